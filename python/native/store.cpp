@@ -199,6 +199,39 @@ Started post_collective(Member &self, const Group &group, int kind, int op, int 
     return started;
 }
 
+/* Post, wait and free in one call, for memory that the caller has checked. If the wait raises, the
+ * task goes to adopt, with the memory's owner. */
+void all_reduce_now(Member &self, const Group &group, int op, int dtype, Handle address,
+                    uint64_t count, std::optional<Handle> stream, uint64_t timeout_ms,
+                    nb::handle adopt, nb::handle owner)
+{
+    struct sv_collective collective = SV_COLLECTIVE_INIT;
+    collective.kind = SV_ALL_REDUCE;
+    collective.op = sv_op(op);
+    collective.dtype = sv_dtype(dtype);
+    collective.count = count;
+    collective.in = collective.out = from_handle<void>(address);
+    collective.memory = stream ? SV_MEMORY_GPU : SV_MEMORY_HOST;
+    collective.stream = from_handle<void>(stream.value_or(0));
+    struct sv_task *task = nullptr;
+    try {
+        self.run([&] {
+            int status = sv_group_post(group.of(self), &collective, &task);
+            status = status == SV_OK ? sv_task_wait(task, timeout_ms) : status;
+            if (status == SV_OK)
+                sv_task_free(std::exchange(task, nullptr));
+            return status;
+        });
+    } catch (const nb::python_error &) {
+        if (task != nullptr) {
+            Started started = std::make_unique<Task>(self);
+            started->task = task;
+            adopt(std::move(started), owner);
+        }
+        throw;
+    }
+}
+
 } // namespace
 
 void bind_store(nb::module_ &module, nb::class_<Member> &member)
@@ -237,6 +270,7 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
         .def("post", post)
         .def("open_group", open_group, "ranks"_a.none())
         .def("group_stream", group_stream)
+        .def("all_reduce_now", all_reduce_now)
         .def("post_collective", post_collective, "group"_a, "kind"_a, "op"_a, "peer"_a, "count"_a,
              "source"_a.none(), "out"_a.none(), "in_counts"_a.none(), "out_counts"_a.none(),
              "stream"_a);

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 version: str
@@ -89,6 +89,19 @@ class Member:
         out_counts: Sizes | None,
         stream: int,
     ) -> Task: ...
+    def all_reduce_now(
+        self,
+        group: Group,
+        op: int,
+        dtype: int,
+        address: int,
+        count: int,
+        stream: int | None,
+        timeout_ms: int,
+        adopt: Callable[[Task, Any], None],
+        owner: Any,
+        /,
+    ) -> None: ...
 
 class Channel:
     calls: int

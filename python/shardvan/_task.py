@@ -22,6 +22,10 @@ class Task:
         self._running.tasks.pop(self, None)
         self._arrays = None
 
+    def _forget_if_ended(self) -> None:
+        with suppress(Error):
+            self.done()
+
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the end, and raise its error, if any. `timeout` is in seconds.
 
@@ -32,8 +36,7 @@ class Task:
         except Timeout:
             raise
         except Error:
-            with suppress(Error):
-                self.done()
+            self._forget_if_ended()
             raise
         self._ended()
 
@@ -84,6 +87,10 @@ class Running:
         self.tasks[task] = None
         if earlier:
             self.sweep(earlier)
+
+    def adopt(self, native: _native.Task, arrays: Any) -> None:
+        """Take over a task whose wait has raised, and which may go on."""
+        Task(self, native, arrays, 0)._forget_if_ended()
 
     def sweep(self, tasks: list[Task]) -> None:
         """Let go of those that have ended. It runs again when the rest have doubled."""

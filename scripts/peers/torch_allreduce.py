@@ -72,7 +72,8 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     """What each call takes beyond its C calls, in a job of one, in microseconds.
 
     The reference is the binding's post and wait, with their arguments ready. Those and the freeing
-    of the task cross into C three times, and a wait on an ended task stands for each crossing.
+    of the task cross into C three times, and a call that finds nothing to do there stands for each
+    crossing. A wait would not do: it makes a pass of the engine, which a C program pays for too.
     """
     for name in "SHARDVAN_SERVERS", "SHARDVAN_GPU":
         os.environ.pop(name, None)
@@ -84,7 +85,7 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     collective = group._handle, 0, 0, 0, 4, buffer, buffer, None, None, 0
     ended = native.post_collective(*collective)
     calls: dict[str, Callable[[], object]] = {
-        "crossing": lambda: ended.wait(0),
+        "crossing": lambda: ended.versions(0),
         "collective": lambda: native.post_collective(*collective).wait(0),
         "Group.all_reduce": lambda: group.all_reduce(array).wait(),
         "dist.all_reduce": lambda: dist.all_reduce(array),

@@ -190,14 +190,34 @@ def check_works(rank, device):
     assert chained.wait().tolist() == [9, 9]
 
 
+def check_late_peers(rank, device):
+    """A synchronous call that has timed out goes on, and keeps its memory."""
+    group = dist.new_group()
+    mine = torch.ones(1 << 16, device=device)
+    if rank == 0:
+        group.set_timeout(timedelta(milliseconds=20))
+        with pytest.raises(sv.Timeout, match="workers 1"):
+            dist.all_reduce(mine, group=group)
+        del mine
+        mine = torch.full((1 << 16,), 3.0, device=device)  # it would take that memory
+        shardvan.torch.node().put("late", b"")
+    else:
+        shardvan.torch.node().get("late")
+        dist.all_reduce(mine, group=group)
+    dist.barrier()
+    assert mine.eq(3).all()
+
+
 def check_refusals(device):
-    ones = torch.ones(3, device=device)
+    ones, emptied = torch.ones(3, device=device), torch.ones(6, device=device)[3:]
+    emptied.untyped_storage().resize_(4)
     refused = {
         "no BXOR": lambda: dist.all_reduce(ones.int(), ReduceOp.BXOR),
         "AVG has no meaning": lambda: dist.all_reduce(ones.bool(), ReduceOp.AVG),
         "PREMUL_SUM has no": lambda: dist.all_reduce(ones.int(), dist._make_nccl_premul_sum(0.5)),
         "cannot reduce": lambda: dist.all_reduce(ones.long().view(torch.uint64)),
         "to_dense": lambda: dist.all_reduce(torch.ones(3).to_sparse()),
+        "lost its memory": lambda: dist.all_reduce(emptied),
         "name the sender": lambda: dist.recv(ones),
         "2 tensors for 3 ranks": lambda: dist.all_gather([ones, ones], ones),
         "must have 9": lambda: dist.all_gather_into_tensor(ones.clone(), ones),
@@ -238,6 +258,7 @@ def test_calls(device):
         check_groups(rank, device)
         check_tensors(rank, device)
         check_works(rank, device)
+        check_late_peers(rank, device)
         check_refusals(device)
         if device == "cuda":
             check_gpu(rank)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _arguments, _arrays
 from .._arguments import Op
 from .._errors import Invalid
 from . import _staging, _world
@@ -27,6 +28,14 @@ _NAMES: dict[str, Op] = {
 }
 # By number, since comparing two of PyTorch's enums takes a microsecond.
 _OPS = {getattr(dist.ReduceOp, name).value: op for name, op in _NAMES.items()}
+# Those that need no factor, by hash, which is the quickest thing to ask of a ReduceOp.
+_PLAIN_OPS = {
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, name))): _arguments.op_code(op)
+    for name, op in _NAMES.items()
+    if name != "PREMUL_SUM"
+}
+_REDUCED_CODES = {dtype: _arrays.dtype_code(dtype) for dtype in _staging.REDUCED}
+_FINISHED = Work([], 0)
 _Base: Any = dist.ProcessGroup  # whose overloads differ from release to release
 Tensors = list[Tensor]
 
@@ -91,7 +100,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         super().__init__(index, size)
         ranks = options.global_ranks_in_group or range(size)
         self._group = _world.join(options.store, index, ranks, options.timeout)
-        self._timeout = options.timeout.total_seconds()
+        self.set_timeout(options.timeout)
         self._name, self._description = options.group_id, ""
         self._store = options.store
 
@@ -126,6 +135,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
+        self._timeout_ms = _arguments.milliseconds(self._timeout)
 
     def shutdown(self) -> None:
         _world.leave(self._group, False)
@@ -138,8 +148,36 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             raise Invalid(f"the list has {len(tensors)} tensors for {self._group.size} ranks")
         return tensors
 
+    def _reduces_at_once(self, tensor: Tensor, opts: Any) -> bool:
+        """Run a synchronous call that needs no copy. Its Work and Task would double its cost."""
+        op, dtype, node = _PLAIN_OPS.get(hash(opts.reduceOp)), tensor.dtype, self._group.node
+        if op is None or dtype not in _REDUCED_CODES or not _staging.is_direct(tensor, dtype):
+            return False
+        storage, count, stream = tensor.untyped_storage(), tensor.numel(), None
+        if storage.nbytes() < (tensor.storage_offset() + count) * dtype.itemsize:
+            return False
+        if not tensor.is_cpu:
+            if not tensor.is_cuda or tensor.get_device() != node._gpu:
+                return False
+            stream = _arrays.stream_handle(None, node._gpu)
+        node._native.all_reduce_now(
+            self._group._handle,
+            op,
+            _REDUCED_CODES[dtype],
+            tensor.data_ptr(),
+            count,
+            stream,
+            self._timeout_ms,
+            node._running.adopt,
+            storage,
+        )
+        return True
+
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         tensors = tensors if isinstance(tensors, list) else [tensors]
+        waits = len(tensors) == 1 and not getattr(opts, "asyncOp", True)
+        if waits and self._reduces_at_once(tensors[0], opts):
+            return _FINISHED
         work = Work(tensors, self._timeout)
         for tensor in tensors:
             terms, result, op = _reduction(work, [tensor], tensor, opts)
