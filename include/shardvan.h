@@ -6,11 +6,13 @@
 #ifndef SHARDVAN_H
 #define SHARDVAN_H
 
+#include <shardvan/checkpoint.h>
 #include <shardvan/exchange.h>
 #include <shardvan/group.h>
 #include <shardvan/layout.h>
 #include <shardvan/memory.h>
 #include <shardvan/node.h>
+#include <shardvan/optimizer.h>
 #include <shardvan/service.h>
 #include <shardvan/set.h>
 #include <shardvan/status.h>

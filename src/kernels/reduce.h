@@ -12,6 +12,7 @@
 #include <shardvan/types.h>
 #include <stdbool.h>
 
+#include "src/base/optimizer.h"
 #include "src/device/gpu.h"
 
 SV_BEGIN_DECLS
@@ -20,6 +21,20 @@ struct sv_operand {
     void *data;          /* aligned to its element */
     uint64_t stride;     /* bytes from one row to the next */
     enum sv_dtype dtype; /* has the same accumulator as the reduction's */
+};
+
+/* An optimizer's step, between the combining and the outputs. The combined value, not yet rounded,
+ * is the gradient; the new weights, rounded to dtype, are what the outputs get. Its operands are
+ * float32, and overlap no other. */
+struct sv_stepping {
+    struct sv_rule rule;
+    uint64_t number; /* of the step, from 1 */
+    struct sv_operand weights;
+    bool in_place;                          /* weights is a master copy, and is written too */
+    struct sv_operand state[SV_MAX_STATES]; /* the rule's; read and written */
+    /* For SV_CUSTOM, on the CPU only. It gets the count and the arrays of a few KiB of elements. */
+    void (*custom)(void *context, struct sv_step *step);
+    void *context;
 };
 
 /* An output is the same elements as an input, or overlaps none. */
@@ -31,7 +46,8 @@ struct sv_reduction {
     uint32_t in_count;  /* at least 1 */
     uint32_t out_count;
     const struct sv_operand *in, *out;
-    bool bypass_cache; /* a hint: the outputs will not be read soon */
+    bool bypass_cache;                  /* a hint: the outputs will not be read soon */
+    const struct sv_stepping *stepping; /* or NULL; dtype's accumulator is then float32 */
 };
 
 enum sv_isa {

@@ -1,0 +1,90 @@
+/* A checkpoint on disk: a folder with manifest.json and one safetensors file for each server that
+ * saved it. docs/checkpoints.md has the format. Nothing here knows of jobs.
+ *
+ * Each save has a generation, which its files carry in their names, so it never touches the last
+ * checkpoint's. It appears when its manifest is renamed into place, after everything is on disk. */
+#ifndef SV_PS_CHECKPOINT_CHECKPOINT_H
+#define SV_PS_CHECKPOINT_CHECKPOINT_H
+
+#include <jansson.h>
+
+#include "src/base/optimizer.h"
+#include "src/layout/box.h"
+
+/* What a checkpoint says of a tensor. It has every part that sv_part_name names, unless its version
+ * is 0: then it has none, since it had no value. */
+struct sv_saved {
+    const char *name;
+    enum sv_dtype dtype;
+    struct sv_shape shape;
+    uint64_t version, steps;
+    struct sv_rule rule;
+};
+
+/* Adjacent elements of one part of a tensor, and where they lie in memory. It is not empty. */
+struct sv_slice {
+    const struct sv_saved *tensor; /* of which the name, dtype, shape and rule are read */
+    int part;
+    struct sv_range range;
+    void *data;
+};
+
+/* How the bytes of slices are reached. Zeroed, they are in host memory and nothing stops the work.
+ */
+struct sv_access {
+    /* For memory that only this can touch: copy between it and a buffer of the callee's, in pieces
+     * of a few MiB. */
+    int (*copy)(void *context, void *to, const void *from, uint64_t bytes, bool to_slice);
+    /* Called every few MiB with the bytes done since the last call. An error ends the work. */
+    int (*progress)(void *context, uint64_t bytes);
+    void *context;
+};
+
+/* --- Saving. One process opens a draft, each server writes a shard, and the first commits. --- */
+
+struct sv_draft;
+
+/* Make the folder if need be, and lock it against other saves. What a crashed save left goes.
+ * Returns: an error if its manifest.json is another program's, or of a newer format. */
+int sv_draft_open(const char *folder, struct sv_draft **draft_p);
+uint64_t sv_draft_generation(const struct sv_draft *draft);
+
+/* Write shard `index` of `count`, and have it on disk. Its receipt says what it holds; it may
+ * travel as JSON text. After an error, which names the file and the tensor, the file is gone. */
+int sv_shard_write(const char *folder, uint64_t generation, int index, int count,
+                   const struct sv_slice *slices, size_t slice_count,
+                   const struct sv_access *access, json_t **receipt_p);
+
+/* Check that this process sees the shards, and that they hold each element of each part once; then
+ * replace the manifest, and remove the last checkpoint's files. receipts is an array, by index;
+ * metadata is an object or NULL. */
+int sv_draft_commit(struct sv_draft *draft, const struct sv_saved *tensors, size_t count,
+                    json_t *receipts, json_t *metadata);
+
+/* Unlock, and remove the draft's files unless it has committed. Keeps the last error. Ignores NULL.
+ */
+void sv_draft_close(struct sv_draft *draft);
+
+/* --- Loading --- */
+
+struct sv_checkpoint;
+
+/* Read and check the manifest, and open no shard yet. */
+int sv_checkpoint_open(const char *folder, struct sv_checkpoint **checkpoint_p);
+void sv_checkpoint_close(struct sv_checkpoint *checkpoint); /* ignores NULL */
+
+/* Tells this checkpoint from any other that the folder has held. */
+uint64_t sv_checkpoint_generation(const struct sv_checkpoint *checkpoint);
+
+/* These belong to the checkpoint. Finding gives NULL if it lacks the name. */
+json_t *sv_checkpoint_metadata(const struct sv_checkpoint *checkpoint); /* an object */
+const struct sv_saved *sv_checkpoint_tensors(const struct sv_checkpoint *checkpoint,
+                                             size_t *count_p);
+const struct sv_saved *sv_checkpoint_find(const struct sv_checkpoint *checkpoint, const char *name);
+
+/* Fill slices of the checkpoint's own tensors, reading only the segments that they touch, and
+ * checking those. An error names the file and the tensor, and leaves the slices unspecified. */
+int sv_checkpoint_read(struct sv_checkpoint *checkpoint, const struct sv_slice *slices,
+                       size_t count, const struct sv_access *access);
+
+#endif
