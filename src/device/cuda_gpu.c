@@ -275,6 +275,11 @@ static int cuda_copy(struct sv_gpu *gpu, void *stream, const struct sv_gpu_copy 
     RETURN_ON_GPU(gpu, copy_rows(gpu, stream, *copy));
 }
 
+static int cuda_zero(struct sv_gpu *gpu, void *stream, void *data, uint64_t bytes)
+{
+    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaMemsetAsync, data, 0, bytes, stream));
+}
+
 static int cuda_sync(struct sv_gpu *gpu)
 {
     RETURN_ON_GPU(gpu, sv_cuda_check(gpu, "cudaDeviceSynchronize", cudaDeviceSynchronize()));
@@ -376,6 +381,7 @@ static const struct sv_gpu_ops cuda_ops = {
     .stream_set_flag = cuda_stream_set_flag,
     .stream_captures = cuda_stream_captures,
     .copy = cuda_copy,
+    .zero = cuda_zero,
     .sync = cuda_sync,
     .capture_begin = cuda_capture_begin,
     .capture_end = cuda_capture_end,

@@ -66,6 +66,7 @@ struct sv_gpu_ops {
     int (*stream_set_flag)(struct sv_gpu *gpu, void *stream, uint32_t *flag, uint32_t value);
     int (*stream_captures)(struct sv_gpu *gpu, void *stream, bool *captures_p);
     int (*copy)(struct sv_gpu *gpu, void *stream, const struct sv_gpu_copy *copy);
+    int (*zero)(struct sv_gpu *gpu, void *stream, void *data, uint64_t bytes); /* GPU memory */
     int (*sync)(struct sv_gpu *gpu); /* every stream of the process */
 
     /* Record a stream's work in place of running it, and replay that. */

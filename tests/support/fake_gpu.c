@@ -265,6 +265,29 @@ static int fake_copy(struct sv_gpu *gpu, void *stream, const struct sv_gpu_copy 
     return SV_OK;
 }
 
+struct zeroing {
+    void *data;
+    uint64_t bytes;
+};
+
+static bool run_zeroing(void *argument)
+{
+    const struct zeroing *zeroing = argument;
+    if (!lies_in(&allocations, zeroing->data, zeroing->bytes))
+        fake_gpu_abort("what is zeroed at %p is not within GPU memory", zeroing->data);
+    memset(fake_gpu_bytes(zeroing->data), 0, zeroing->bytes);
+    return true;
+}
+
+static int fake_zero(struct sv_gpu *gpu, void *stream, void *data, uint64_t bytes)
+{
+    (void)gpu;
+    if (bytes > 0)
+        fake_gpu_enqueue(stream, run_zeroing, &(struct zeroing){ data, bytes },
+                         sizeof(struct zeroing));
+    return SV_OK;
+}
+
 struct launch {
     struct sv_reduction reduction;
     struct sv_operand operands[MAX_OPERANDS];
@@ -351,6 +374,7 @@ static const struct sv_gpu_ops fake_ops = {
     .stream_set_flag = fake_stream_set_flag,
     .stream_captures = fake_stream_captures,
     .copy = fake_copy,
+    .zero = fake_zero,
     .sync = fake_sync,
     .capture_begin = fake_capture_begin,
     .capture_end = fake_capture_end,
