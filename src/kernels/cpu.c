@@ -2,29 +2,10 @@
 #include "src/kernels/cpu.h"
 
 #include "src/base/util.h"
+#include "src/kernels/float_mode.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
-
-enum {
-    MXCSR_DEFAULT = 0x1f80, /* nearest even, subnormals kept, no traps */
-    MXCSR_FLAGS = 0x3f,
-};
-
-typedef unsigned float_mode;
-
-static void enter_default_mode(float_mode *callers)
-{
-    *callers = _mm_getcsr();
-    if ((*callers & ~MXCSR_FLAGS) != MXCSR_DEFAULT)
-        _mm_setcsr(MXCSR_DEFAULT);
-}
-
-static void restore_mode(const float_mode *callers)
-{
-    if ((*callers & ~MXCSR_FLAGS) != MXCSR_DEFAULT)
-        _mm_setcsr(*callers);
-}
 
 static void finish_streaming(void)
 {
@@ -44,21 +25,6 @@ enum sv_isa sv_isa_best(void)
     return wide ? SV_ISA_AVX512 : SV_ISA_AVX2;
 }
 #else
-#include <fenv.h>
-
-typedef fenv_t float_mode;
-
-static void enter_default_mode(float_mode *callers)
-{
-    fegetenv(callers);
-    fesetenv(FE_DFL_ENV);
-}
-
-static void restore_mode(const float_mode *callers)
-{
-    fesetenv(callers);
-}
-
 static void finish_streaming(void)
 {
 }
@@ -108,11 +74,19 @@ static void walk_rows(enum sv_isa isa, const struct sv_reduction *r, uint64_t be
         .streamed = bypass ? outputs_to_stream(r) : 0,
         .prefetch = bypass || bytes > CACHED_BYTES,
     };
+    const bool custom = r->stepping != NULL && r->stepping->rule.kind == SV_CUSTOM;
+    if (r->stepping != NULL && !custom) {
+        job.in_place = r->stepping->in_place;
+        job.factors = sv_factors_of(r->stepping);
+    }
 
     uint64_t row = begin < r->run ? 0 : begin / r->run;
     for (uint64_t at = begin - row * r->run, left = end - begin; left > 0; row++, at = 0) {
         uint64_t count = sv_min(left, r->run - at);
-        kernel(&job, row, at * unit, (at + count) * unit);
+        if (custom)
+            sv_step_custom(kernels[isa], &job, row, at, at + count);
+        else
+            kernel(&job, row, at * unit, (at + count) * unit);
         left -= count;
     }
     if (job.streamed != 0)
@@ -140,15 +114,15 @@ static void copy_to_each(enum sv_isa isa, const struct sv_reduction *r, uint64_t
 void sv_reduce_cpu_part(enum sv_isa isa, const struct sv_reduction *reduction, uint64_t begin,
                         uint64_t end)
 {
-    if (begin == end || reduction->out_count == 0)
+    if (begin == end || !sv_has_effect(reduction))
         return;
-    float_mode callers;
-    enter_default_mode(&callers);
+    sv_float_mode callers;
+    sv_float_mode_enter(&callers);
     if (sv_keeps_bits(reduction) && sv_format_of(reduction) == SV_FORMAT_MIXED)
         copy_to_each(isa, reduction, begin, end);
     else
         walk_rows(isa, reduction, begin, end);
-    restore_mode(&callers);
+    sv_float_mode_leave(&callers);
 }
 
 void sv_reduce_cpu(enum sv_isa isa, const struct sv_reduction *reduction)

@@ -2,13 +2,18 @@
 #ifndef SV_KERNELS_CPU_H
 #define SV_KERNELS_CPU_H
 
+#include "src/kernels/factors.h"
 #include "src/kernels/format.h"
+
+#define SV_CPU_LINE_BYTES 64
 
 /* What a kernel needs to know of a reduction, worked out once. */
 struct sv_cpu_job {
     struct sv_reduction reduction;
     uint64_t streamed; /* bit i: output i is written around the cache, where aligned */
     bool prefetch;
+    bool in_place; /* the stepping's */
+    struct sv_factors factors;
 };
 
 /* Reduces the elements from begin to end of one row; for SV_FORMAT_BYTES, those bytes.
@@ -18,6 +23,10 @@ typedef void sv_cpu_kernel(const struct sv_cpu_job *job, uint64_t row, uint64_t 
 
 typedef sv_cpu_kernel *const sv_cpu_kernels[SV_FORMAT_COUNT][SV_COMBINE_COUNT];
 extern sv_cpu_kernels sv_kernels_portable, sv_kernels_avx2, sv_kernels_avx512;
+
+/* What a kernel does, for a stepping of SV_CUSTOM. */
+void sv_step_custom(sv_cpu_kernels *kernels, const struct sv_cpu_job *job, uint64_t row,
+                    uint64_t begin, uint64_t end);
 
 /* Reduce the elements from begin to end, counted through the rows. */
 void sv_reduce_cpu_part(enum sv_isa isa, const struct sv_reduction *reduction, uint64_t begin,

@@ -36,6 +36,11 @@ INLINE unsigned any_nan(vec a, vec b)
     return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps((__m256)a, (__m256)b, _CMP_UNORD_Q));
 }
 
+INLINE vec_f32 square_root(vec_f32 value)
+{
+    return _mm256_sqrt_ps(value);
+}
+
 INLINE void stream(char *to, vec value)
 {
     _mm256_stream_si256((__m256i *)to, (__m256i)value);

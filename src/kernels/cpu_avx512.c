@@ -51,6 +51,11 @@ INLINE void store_part(char *to, vec value, size_t bytes)
     _mm512_mask_storeu_epi8(to, _bzhi_u64(UINT64_MAX, bytes), (__m512i)value);
 }
 
+INLINE vec_f32 square_root(vec_f32 value)
+{
+    return _mm512_sqrt_ps(value);
+}
+
 INLINE void stream(char *to, vec value)
 {
     _mm512_stream_si512((void *)to, (__m512i)value);

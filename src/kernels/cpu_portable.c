@@ -1,4 +1,8 @@
 /* The CPU kernels for any processor, in the compiler's own vectors. */
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #define VECTOR_BYTES 16
 #define TARGET
 #define KERNELS sv_kernels_portable
@@ -66,6 +70,21 @@ INLINE unsigned any_nan(vec a, vec b)
 {
     vec_u64 lanes = (vec_u64)(IS_NAN(vec_f32, a) | IS_NAN(vec_f32, b));
     return (lanes[0] | lanes[1]) != 0;
+}
+
+/* The compiler would take one lane at a time, in order to set errno. */
+INLINE vec_f32 square_root(vec_f32 value)
+{
+#if defined(__x86_64__)
+    return _mm_sqrt_ps(value);
+#elif defined(__aarch64__)
+    __asm__("fsqrt %0.4s, %0.4s" : "+w"(value));
+    return value;
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        value[lane] = __builtin_sqrtf(value[lane]);
+    return value;
+#endif
 }
 
 INLINE void stream(char *to, vec value)

@@ -4,7 +4,7 @@
 
 #include "src/kernels/reduce.h"
 
-/* The type that a reduction and all its operands share, or one of the last two. */
+/* The type that a reduction and all its operands share, or one of the last three. */
 enum sv_format {
     SV_FORMAT_FLOAT32 = SV_FLOAT32,
     SV_FORMAT_FLOAT16 = SV_FLOAT16,
@@ -12,8 +12,9 @@ enum sv_format {
     SV_FORMAT_FLOAT64 = SV_FLOAT64,
     SV_FORMAT_INT32 = SV_INT32,
     SV_FORMAT_INT64 = SV_INT64,
-    SV_FORMAT_MIXED, /* float32, float16 and bfloat16, as each operand says */
-    SV_FORMAT_BYTES, /* a copy with no conversion */
+    SV_FORMAT_MIXED,    /* float32, float16 and bfloat16, as each operand says */
+    SV_FORMAT_BYTES,    /* a copy with no conversion */
+    SV_FORMAT_STEPPING, /* mixed, with an optimizer's step */
     SV_FORMAT_COUNT,
 };
 
@@ -27,6 +28,8 @@ enum sv_combine {
 
 static inline enum sv_format sv_format_of(const struct sv_reduction *reduction)
 {
+    if (reduction->stepping != NULL)
+        return SV_FORMAT_STEPPING;
     bool mixed = false;
     for (uint32_t i = 0; i < reduction->in_count; i++)
         mixed |= reduction->in[i].dtype != reduction->dtype;
@@ -56,6 +59,18 @@ static inline enum sv_combine sv_combine_of(enum sv_op op)
 static inline bool sv_keeps_bits(const struct sv_reduction *reduction)
 {
     return reduction->op == SV_OP_COPY && reduction->in[0].dtype == reduction->dtype;
+}
+
+/* A step changes its own operands, even with no outputs. */
+static inline bool sv_has_effect(const struct sv_reduction *reduction)
+{
+    return reduction->out_count > 0 || reduction->stepping != NULL;
+}
+
+/* The one to whose alignment the work is cut, in a reduction that has an effect. */
+static inline const struct sv_operand *sv_leading_operand(const struct sv_reduction *reduction)
+{
+    return reduction->out_count > 0 ? reduction->out : &reduction->stepping->weights;
 }
 
 #endif

@@ -3,6 +3,7 @@
 #include "src/base/util.h"
 #include "src/device/cuda_context.h"
 #include "src/kernels/copy_list.h"
+#include "src/kernels/float_mode.h"
 #include "src/kernels/gpu_job.h"
 
 #define MAX_LIST_BLOCKS 128 /* enough to fill the memory bus */
@@ -17,13 +18,16 @@ static uint64_t unit_bytes(enum sv_format format, enum sv_dtype dtype)
     return format == SV_FORMAT_BYTES ? 1 : sv_dtype_size(dtype);
 }
 
-/* Groups begin where the first output's vectors do; the other operands usually match it. */
+/* Groups begin where the leading operand's vectors do; the other operands usually match it. */
 static void choose_groups(const struct sv_reduction *r, enum sv_format format,
                           struct sv_gpu_job *job)
 {
-    enum sv_dtype narrowest = format == SV_FORMAT_MIXED ? SV_FLOAT16 : r->dtype;
-    uint64_t width = SV_GPU_VECTOR_BYTES / unit_bytes(format, narrowest);
-    job->shift = (uintptr_t)r->out->data / unit_bytes(format, r->out->dtype) % width;
+    const struct sv_operand *lead = sv_leading_operand(r);
+    enum sv_dtype fills_vector = format == SV_FORMAT_MIXED ? SV_FLOAT16 : r->dtype;
+    if (format == SV_FORMAT_STEPPING)
+        fills_vector = SV_FLOAT32;
+    uint64_t width = SV_GPU_VECTOR_BYTES / unit_bytes(format, fills_vector);
+    job->shift = (uintptr_t)lead->data / unit_bytes(format, lead->dtype) % width;
     job->row_groups = sv_div_up(job->run + job->shift, width);
 }
 
@@ -34,6 +38,18 @@ static uint32_t take_operands(const struct sv_reduction *r, uint32_t first, stru
     for (uint32_t i = 0; i < count; i++)
         job->operands[i] = *operand_at(r, first + i);
     return count;
+}
+
+static void take_stepping(const struct sv_stepping *stepping, struct sv_gpu_stepping *taken)
+{
+    sv_float_mode callers;
+    sv_float_mode_enter(&callers);
+    taken->factors = sv_factors_of(stepping);
+    sv_float_mode_leave(&callers);
+    taken->in_place = stepping->in_place;
+    taken->weights = stepping->weights;
+    for (int i = 0; i < SV_FORMULA_MAX_STATES; i++)
+        taken->state[i] = stepping->state[i];
 }
 
 static int launch(struct sv_gpu *gpu, void *stream, const void *kernel, uint64_t threads,
@@ -80,6 +96,8 @@ static int launch_reduction(struct sv_gpu *gpu, void *stream, const struct sv_re
         .run = r->run * (format == SV_FORMAT_BYTES ? sv_dtype_size(r->dtype) : 1),
     };
     choose_groups(r, format, &job);
+    if (r->stepping != NULL)
+        take_stepping(r->stepping, &job.stepping);
     if (take_operands(r, 0, &job) < r->in_count + r->out_count)
         return launch_with_table(gpu, stream, kernel, r, &job);
     return launch(gpu, stream, kernel, job.rows * job.row_groups, &job);
@@ -87,7 +105,10 @@ static int launch_reduction(struct sv_gpu *gpu, void *stream, const struct sv_re
 
 int sv_reduce_gpu(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction)
 {
-    if (reduction->rows == 0 || reduction->run == 0 || reduction->out_count == 0)
+    if (reduction->stepping != NULL && reduction->stepping->rule.kind == SV_CUSTOM)
+        return sv_fail(SV_EINVAL, "the custom update \"%s\" cannot run on a GPU",
+                       reduction->stepping->rule.update);
+    if (reduction->rows == 0 || reduction->run == 0 || !sv_has_effect(reduction))
         return SV_OK;
     struct sv_cuda_visit visit;
     int rc = sv_cuda_enter(gpu, &visit);

@@ -2,6 +2,7 @@
 #ifndef SV_KERNELS_GPU_JOB_H
 #define SV_KERNELS_GPU_JOB_H
 
+#include "src/kernels/factors.h"
 #include "src/kernels/format.h"
 
 SV_BEGIN_DECLS
@@ -10,8 +11,14 @@ SV_BEGIN_DECLS
 #define SV_GPU_BLOCK_THREADS 256
 #define SV_GPU_VECTOR_BYTES 16
 
+struct sv_gpu_stepping {
+    struct sv_factors factors;
+    bool in_place;
+    struct sv_operand weights, state[SV_FORMULA_MAX_STATES];
+};
+
 /* The argument of the reduction's kernels. A thread takes one group of adjacent elements: a vector
- * of the narrowest type that its format allows. */
+ * of the narrowest type that its format allows, or of float32 for a step. */
 struct sv_gpu_job {
     enum sv_dtype dtype;
     enum sv_combine combine;
@@ -21,6 +28,7 @@ struct sv_gpu_job {
     uint32_t shift;      /* elements by which a row's first group starts before the row */
     uint64_t rows, run;  /* run counts bytes for SV_FORMAT_BYTES */
     uint64_t row_groups; /* groups in a row */
+    struct sv_gpu_stepping stepping;
     /* The inputs and then the outputs: in GPU memory, or here if table is NULL. */
     struct sv_operand *table;
     struct sv_operand operands[SV_GPU_JOB_OPERANDS];

@@ -1,4 +1,5 @@
-sources += files('cpu.c', 'cpu_avx2.c', 'cpu_avx512.c', 'cpu_portable.c', 'reducers.c')
+sources += files('cpu.c', 'cpu_avx2.c', 'cpu_avx512.c', 'cpu_custom.c', 'cpu_portable.c',
+  'factors.c', 'reducers.c')
 
 if have_cuda
   # nvcc uses its own host compiler, and the objects need no C++ library.

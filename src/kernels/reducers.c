@@ -113,6 +113,8 @@ void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *re
     uint64_t elements = reduction->rows * reduction->run;
     uint64_t element_bytes =
         ((uint64_t)reduction->in_count + reduction->out_count) * sv_dtype_size(reduction->dtype);
+    if (reduction->stepping != NULL)
+        element_bytes += (1 + reduction->stepping->rule.states) * sizeof(float);
     if (reducers->thread_count == 0 || elements * element_bytes < 2 * PIECE_BYTES) {
         sv_reduce_cpu(reducers->isa, reduction);
         return;

@@ -56,8 +56,8 @@ static void fill(void *data, enum sv_dtype dtype, int rank, int count)
             wide.f32 = (float)value;
         struct sv_operand in = { &wide, 0, sv_dtype_accumulator(dtype) };
         struct sv_operand out = { (char *)data + i * sv_dtype_size(dtype), 0, dtype };
-        sv_reduce_cpu(SV_ISA_PORTABLE,
-                      &(struct sv_reduction){ dtype, SV_OP_COPY, 1, 1, 1, 1, 1, &in, &out, false });
+        sv_reduce_cpu(SV_ISA_PORTABLE, &(struct sv_reduction){ dtype, SV_OP_COPY, 1, 1, 1, 1, 1,
+                                                               &in, &out, false, NULL });
     }
 }
 
@@ -73,7 +73,7 @@ static void check_all_reduce(struct rig *rig, struct sv_nccl *nccl, int rank, in
     }
     /* A divisor of 1, since NCCL's part of an average is the sum. */
     sv_reduce_cpu(SV_ISA_PORTABLE, &(struct sv_reduction){ dtype, op, 1, 1, size * COUNT, size, 1,
-                                                           in, &out, false });
+                                                           in, &out, false, NULL });
 
     uint64_t bytes = COUNT * sv_dtype_size(dtype);
     void *all = rig_upload(rig, terms[rank], size * bytes), *mine;

@@ -133,6 +133,19 @@ START_TEST(sync_waits_for_every_stream)
 }
 END_TEST
 
+START_TEST(zeroing_covers_its_bytes_and_no_others)
+{
+    struct rig rig = rig_open();
+    char text[] = "abcdefgh", *data = rig_upload(&rig, text, sizeof(text));
+    assert_ok(rig.ops->zero(rig.gpu, rig.stream, data, 0));
+    assert_ok(rig.ops->zero(rig.gpu, rig.stream, data + 1, 5));
+    rig_copy(&rig, text, data, sizeof(text));
+    ck_assert_mem_eq(text, "a\0\0\0\0\0gh", sizeof(text));
+    rig.ops->free(rig.gpu, data);
+    rig_close(&rig);
+}
+END_TEST
+
 START_TEST(a_capture_that_cannot_be_is_refused)
 {
     struct rig rig = rig_open();
@@ -150,5 +163,6 @@ int main(void)
     rig_skip_unless(NULL);
     return SUITE_RUN("signals", a_stream_waits_for_any_one_of_its_bits,
                      a_flag_follows_earlier_writes_directly_and_in_a_graph,
-                     sync_waits_for_every_stream, a_capture_that_cannot_be_is_refused);
+                     sync_waits_for_every_stream, zeroing_covers_its_bytes_and_no_others,
+                     a_capture_that_cannot_be_is_refused);
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "src/base/dtype.h"
+#include "tests/kernels/rules.h"
 #include "tests/support/suite.h"
 
 enum {
@@ -85,7 +86,7 @@ static double combine_floats(enum sv_op op, double a, double b)
 }
 
 /* A double has over twice a float's digits, so rounding through it gives float arithmetic. */
-static uint64_t reduce_floats(const struct sv_reduction *r, uint64_t row, uint64_t at)
+static double reduce_floats(const struct sv_reduction *r, uint64_t row, uint64_t at)
 {
     bool single = r->dtype != SV_FLOAT64;
     double value = decode(r->in[0].dtype, get(&r->in[0], row, at));
@@ -95,7 +96,7 @@ static uint64_t reduce_floats(const struct sv_reduction *r, uint64_t row, uint64
     }
     if (r->op == SV_OP_AVG)
         value = single ? (float)value / (float)r->divisor : value / r->divisor;
-    return encode(r->dtype, value);
+    return value;
 }
 
 static int64_t wrap(enum sv_dtype dtype, uint64_t bits)
@@ -118,17 +119,54 @@ static uint64_t reduce_integers(const struct sv_reduction *r, uint64_t row, uint
     return (uint64_t)(r->op == SV_OP_AVG ? value / r->divisor : value);
 }
 
+static void expect_bits(struct reduce_case *c, const struct sv_operand *operand, uint64_t row,
+                        uint64_t at, uint64_t bits)
+{
+    memcpy(c->expected + (element(operand, row, at) - c->arena), &bits,
+           sv_dtype_size(operand->dtype));
+}
+
+/* The weights and then the states. */
+static uint32_t stepped_count(const struct reduce_case *c)
+{
+    return c->reduction.stepping != NULL ? 1 + c->stepping.rule.states : 0;
+}
+
+static struct sv_operand *stepped(struct reduce_case *c, uint32_t index)
+{
+    return index == 0 ? &c->stepping.weights : &c->stepping.state[index - 1];
+}
+
+/* Returns the new weight. */
+static float expect_step(struct reduce_case *c, uint64_t row, uint64_t at, float gradient)
+{
+    float values[1 + SV_MAX_STATES] = { 0 };
+    for (uint32_t i = 0; i < stepped_count(c); i++)
+        memcpy(&values[i], element(stepped(c, i), row, at), sizeof(float));
+    rule_apply(&c->stepping, gradient, values);
+    for (uint32_t i = c->stepping.in_place ? 0 : 1; i < stepped_count(c); i++)
+        expect_bits(c, stepped(c, i), row, at, encode(SV_FLOAT32, values[i]));
+    return values[0];
+}
+
 static void expect_element(struct reduce_case *c, uint64_t row, uint64_t at)
 {
     const struct sv_reduction *r = &c->reduction;
-    uint64_t result = is_float(r->dtype) ? reduce_floats(r, row, at) : reduce_integers(r, row, at);
+    uint64_t result;
+    if (r->stepping != NULL)
+        result = encode(r->dtype, expect_step(c, row, at, (float)reduce_floats(r, row, at)));
+    else if (is_float(r->dtype))
+        result = encode(r->dtype, reduce_floats(r, row, at));
+    else
+        result = reduce_integers(r, row, at);
+    const bool copies = r->op == SV_OP_COPY && r->stepping == NULL;
     for (const struct sv_operand *out = r->out; out != r->out + r->out_count; out++) {
         uint64_t bits = result;
-        if (r->op == SV_OP_COPY && r->in->dtype == r->dtype && out->dtype == r->dtype)
+        if (copies && r->in->dtype == r->dtype && out->dtype == r->dtype)
             bits = get(r->in, row, at);
         else if (out->dtype != r->dtype)
             bits = encode(out->dtype, decode(r->dtype, result));
-        memcpy(c->expected + (element(out, row, at) - c->arena), &bits, sv_dtype_size(out->dtype));
+        expect_bits(c, out, row, at, bits);
     }
 }
 
@@ -174,10 +212,10 @@ static void allocate(struct reduce_case *c)
 
 /* Returns the operand's offset in the arena. Aligned operands all start as many elements past a
  * cache line, which is mostly none. */
-static uint64_t place(struct reduce_case *c, uint64_t *state, bool mixed, bool aligned,
+static uint64_t place(struct reduce_case *c, uint64_t *state, enum sv_dtype dtype, bool aligned,
                       struct sv_operand *operand)
 {
-    operand->dtype = mixed ? (enum sv_dtype)pick(state, SV_BFLOAT16 + 1) : c->reduction.dtype;
+    operand->dtype = dtype;
     uint64_t size = sv_dtype_size(operand->dtype), unit = aligned ? ARENA_ALIGNMENT : size;
     uint64_t offset = sv_round_up(c->bytes + 1, ARENA_ALIGNMENT) + unit * pick(state, 17);
     offset += c->seed % 5 < 2 ? c->seed % 11 * size : 0;
@@ -186,12 +224,28 @@ static uint64_t place(struct reduce_case *c, uint64_t *state, bool mixed, bool a
     return offset;
 }
 
+static enum sv_dtype pick_dtype(const struct sv_reduction *r, uint64_t *state, bool mixed)
+{
+    return mixed ? (enum sv_dtype)pick(state, SV_BFLOAT16 + 1) : r->dtype;
+}
+
+static void fill(const struct sv_reduction *r, uint64_t *state, const struct sv_operand *operand,
+                 bool tame, bool negatives)
+{
+    const uint64_t size = sv_dtype_size(operand->dtype), kept = ones(8 * (int)size - !negatives);
+    for (uint64_t n = 0; n < r->rows * r->run; n++) {
+        uint64_t bits = random_value(state, operand->dtype, tame) & kept;
+        memcpy(element(operand, n / r->run, n % r->run), &bits, size);
+    }
+}
+
 static void pick_shape(struct sv_reduction *r, uint64_t *state, uint64_t seed, uint64_t elements)
 {
     static const uint32_t divisors[] = { 1, 2, 3, 4, 7, 48, 1U << 31, UINT32_MAX };
     r->op = (enum sv_op)(seed % SV_OP_COUNT);
+    uint64_t dtypes = r->op == SV_OP_COPY ? SV_DTYPE_COUNT : SV_INT64 + 1;
     r->dtype =
-        (enum sv_dtype)(seed / SV_OP_COUNT % (r->op == SV_OP_COPY ? SV_DTYPE_COUNT : SV_INT64 + 1));
+        (enum sv_dtype)(seed / SV_OP_COUNT % (r->stepping != NULL ? SV_BFLOAT16 + 1 : dtypes));
     r->divisor = divisors[pick(state, SV_COUNT_OF(divisors))];
     bool crowd = pick(state, 12) == 0;
     r->in_count = r->op == SV_OP_COPY ? 1 : 1 + pick(state, crowd ? CASE_MAX_OPERANDS : 5);
@@ -201,45 +255,65 @@ static void pick_shape(struct sv_reduction *r, uint64_t *state, uint64_t seed, u
     r->bypass_cache = pick(state, 2);
 }
 
-void case_make(struct reduce_case *c, uint64_t seed, uint64_t elements)
+static void make(struct reduce_case *c, uint64_t state, uint64_t elements)
 {
-    *c = (struct reduce_case){ .reduction = { .in = c->in, .out = c->out }, .seed = seed };
     struct sv_reduction *r = &c->reduction;
-    uint64_t state = seed, in_offsets[CASE_MAX_OPERANDS], out_offsets[CASE_MAX_OPERANDS];
-    pick_shape(r, &state, seed, elements);
-    const uint32_t in_count = r->in_count, out_count = r->out_count;
+    uint64_t in_offsets[CASE_MAX_OPERANDS], out_offsets[CASE_MAX_OPERANDS];
+    uint64_t stepped_offsets[1 + SV_MAX_STATES];
+    pick_shape(r, &state, c->seed, elements);
+    const uint32_t in_count = r->in_count, out_count = r->out_count, parts = stepped_count(c);
     bool mixed = sv_dtype_accumulator(r->dtype) == SV_FLOAT32 && pick(&state, 2);
     bool aligned = pick(&state, 2), tame = in_count > 5 || pick(&state, 3) == 0;
 
     for (uint32_t i = 0; i < in_count; i++)
-        in_offsets[i] = place(c, &state, mixed, aligned, &c->in[i]);
+        in_offsets[i] = place(c, &state, pick_dtype(r, &state, mixed), aligned, &c->in[i]);
     for (uint32_t i = 0, turn = pick(&state, 4); i < out_count; i++) {
         if (i < in_count && pick(&state, 2)) {
             c->out[i] = c->in[(i + turn) % in_count];
             out_offsets[i] = in_offsets[(i + turn) % in_count];
         } else {
-            out_offsets[i] = place(c, &state, mixed, aligned, &c->out[i]);
+            out_offsets[i] = place(c, &state, pick_dtype(r, &state, mixed), aligned, &c->out[i]);
         }
     }
+    for (uint32_t i = 0; i < parts; i++)
+        stepped_offsets[i] = place(c, &state, SV_FLOAT32, aligned, stepped(c, i));
     allocate(c);
     for (uint32_t i = 0; i < out_count; i++)
         c->out[i].data = c->arena + out_offsets[i];
     for (uint32_t i = 0; i < in_count; i++) {
         c->in[i].data = c->arena + in_offsets[i];
-        for (uint64_t n = 0; n < r->rows * r->run; n++) {
-            uint64_t bits = random_value(&state, c->in[i].dtype, tame);
-            memcpy(element(&c->in[i], n / r->run, n % r->run), &bits,
-                   sv_dtype_size(c->in[i].dtype));
-        }
+        fill(r, &state, &c->in[i], tame, true);
+    }
+    for (uint32_t i = 0; i < parts; i++) {
+        stepped(c, i)->data = c->arena + stepped_offsets[i];
+        fill(r, &state, stepped(c, i), tame, !tame || i != 2); /* Adam takes that one's root */
     }
     expect(c);
+}
+
+void case_make(struct reduce_case *c, uint64_t seed, uint64_t elements)
+{
+    *c = (struct reduce_case){ .reduction = { .in = c->in, .out = c->out }, .seed = seed };
+    make(c, seed, elements);
+}
+
+void case_make_step(struct reduce_case *c, enum sv_optimizer_kind kind, uint64_t seed,
+                    uint64_t elements)
+{
+    *c = (struct reduce_case){
+        .reduction = { .in = c->in, .out = c->out, .stepping = &c->stepping },
+        .seed = seed,
+    };
+    uint64_t state = seed * SV_CUSTOM + kind;
+    rule_pick(&c->stepping, kind, &state);
+    make(c, state, elements);
 }
 
 void case_make_conversion(struct reduce_case *c, enum sv_dtype half, bool narrow)
 {
     const uint64_t count = (UINT16_MAX + UINT64_C(1)) * (narrow ? 3 : 1);
     *c = (struct reduce_case){
-        .reduction = { SV_FLOAT32, SV_OP_COPY, 1, 1, count, 1, 1, c->in, c->out, false },
+        .reduction = { SV_FLOAT32, SV_OP_COPY, 1, 1, count, 1, 1, c->in, c->out, false, NULL },
         .bytes = 8 * count,
     };
     allocate(c);
@@ -263,6 +337,8 @@ void case_move(struct reduce_case *c, const char *from, char *to)
         c->in[i].data = to + ((char *)c->in[i].data - from);
     for (uint32_t i = 0; i < c->reduction.out_count; i++)
         c->out[i].data = to + ((char *)c->out[i].data - from);
+    for (uint32_t i = 0; i < stepped_count(c); i++)
+        stepped(c, i)->data = to + ((char *)stepped(c, i)->data - from);
 }
 
 void case_finish(struct reduce_case *c, const char *backend)

@@ -1,4 +1,4 @@
-reduce_cases = static_library('reduce-cases', 'cases.c', dependencies: testing)
+reduce_cases = static_library('reduce-cases', 'cases.c', 'rules.c', dependencies: testing)
 test('reduce_cpu',
   executable('test_reduce_cpu', 'test_reduce_cpu.c', link_with: reduce_cases, dependencies: testing),
   suite: 'unit', timeout: 180)

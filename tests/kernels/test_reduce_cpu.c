@@ -57,7 +57,8 @@ static uint64_t reduce_one(enum sv_isa isa, enum sv_dtype dtype, enum sv_op op, 
     struct sv_operand in[5], out = { &result, 0, dtype };
     for (uint32_t i = 0; i < count; i++)
         in[i] = (struct sv_operand){ (char *)terms + i * sv_dtype_size(dtype), 0, dtype };
-    sv_reduce_cpu(isa, &(struct sv_reduction){ dtype, op, count, 1, 1, count, 1, in, &out, false });
+    sv_reduce_cpu(
+        isa, &(struct sv_reduction){ dtype, op, count, 1, 1, count, 1, in, &out, false, NULL });
     return result;
 }
 
@@ -150,7 +151,7 @@ START_TEST(threads_reduce_each_element_once_in_every_round)
     for (int at = 0; at < RUN; at++)
         step[at] = at;
     struct sv_operand in[] = { { total, (size_t)RUN * 4, SV_INT32 }, { step, 0, SV_INT32 } };
-    struct sv_reduction add = { SV_INT32, SV_OP_SUM, 1, ROWS, RUN, 2, 1, in, in, false };
+    struct sv_reduction add = { SV_INT32, SV_OP_SUM, 1, ROWS, RUN, 2, 1, in, in, false, NULL };
     struct sv_reducers *reducers;
     assert_ok(sv_reducers_open(4, &reducers));
     for (int round = 0; round < ROUNDS; round++)
@@ -162,6 +163,42 @@ START_TEST(threads_reduce_each_element_once_in_every_round)
     sv_reducers_close(reducers);
     free(total);
     free(step);
+}
+END_TEST
+
+static void check_step(enum sv_isa isa, enum sv_optimizer_kind kind, uint64_t seed)
+{
+    struct reduce_case c;
+    case_make_step(&c, kind, seed, seed < 18 ? 40000 : 500);
+    if (seed % 7 == 0)
+        set_unusual_mode();
+    sv_reduce_cpu(isa, &c.reduction);
+    fesetenv(FE_DFL_ENV);
+    case_finish(&c, sv_isa_name(isa));
+}
+
+START_TEST(steps_match_the_reference_in_any_float_mode)
+{
+    FOR_EACH_ISA(isa)
+        for (enum sv_optimizer_kind kind = SV_SGD; kind <= SV_CUSTOM; kind++)
+            for (uint64_t seed = 0; seed < 360; seed++)
+                check_step(isa, kind, seed);
+}
+END_TEST
+
+START_TEST(threads_step_each_element_once)
+{
+    struct reduce_case c;
+    struct sv_reducers *reducers;
+    assert_ok(sv_reducers_open(3, &reducers));
+    for (enum sv_optimizer_kind kind = SV_SGD; kind <= SV_CUSTOM; kind++) {
+        for (uint64_t seed = 0; seed < 3; seed++) {
+            case_make_step(&c, kind, seed * 7, 300000);
+            sv_reducers_run(reducers, &c.reduction);
+            case_finish(&c, "threads");
+        }
+    }
+    sv_reducers_close(reducers);
 }
 END_TEST
 
@@ -179,5 +216,7 @@ int main(void)
     return SUITE_RUN("reduce_cpu", short_runs_match_the_reference, long_runs_match_the_reference,
                      every_16_bit_value_and_tie_converts_exactly, values_worked_out_by_hand,
                      the_callers_float_mode_is_ignored_and_kept, threads_give_the_same_bits,
-                     threads_reduce_each_element_once_in_every_round, no_threads_is_refused);
+                     threads_reduce_each_element_once_in_every_round,
+                     steps_match_the_reference_in_any_float_mode, threads_step_each_element_once,
+                     no_threads_is_refused);
 }

@@ -290,21 +290,32 @@ static int fake_zero(struct sv_gpu *gpu, void *stream, void *data, uint64_t byte
 
 struct launch {
     struct sv_reduction reduction;
+    struct sv_stepping stepping;
     struct sv_operand operands[MAX_OPERANDS];
 };
 
+static void reach_operands(struct sv_operand *operands, uint32_t count)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        void *data = operands[i].data;
+        if (find(data) == NULL && find_in(&pins, data) == NULL)
+            fake_gpu_abort("an operand at %p is neither GPU memory nor pinned", data);
+        operands[i].data = fake_gpu_bytes(data);
+    }
+}
+
 static bool run_launch(void *argument)
 {
-    struct launch *launch = argument;
-    struct sv_reduction *reduction = &launch->reduction;
-    for (uint32_t i = 0; i < reduction->in_count + reduction->out_count; i++) {
-        void *data = launch->operands[i].data;
-        if (find(data) == NULL && find_in(&pins, data) == NULL)
-            abort();
-        launch->operands[i].data = fake_gpu_bytes(data);
+    struct launch launch = *(struct launch *)argument;
+    struct sv_reduction *reduction = &launch.reduction;
+    reach_operands(launch.operands, reduction->in_count + reduction->out_count);
+    reduction->in = launch.operands;
+    reduction->out = launch.operands + reduction->in_count;
+    if (reduction->stepping != NULL) {
+        reach_operands(&launch.stepping.weights, 1);
+        reach_operands(launch.stepping.state, launch.stepping.rule.states);
+        reduction->stepping = &launch.stepping;
     }
-    reduction->in = launch->operands;
-    reduction->out = launch->operands + reduction->in_count;
     sv_reduce_cpu(sv_isa_best(), reduction);
     return true;
 }
@@ -314,9 +325,14 @@ void fake_gpu_reduce(void *stream, const struct sv_reduction *reduction)
     struct launch launch = { .reduction = *reduction };
     if (reduction->in_count + reduction->out_count > MAX_OPERANDS)
         abort();
+    if (reduction->stepping != NULL)
+        launch.stepping = *reduction->stepping;
+    if (launch.stepping.rule.kind == SV_CUSTOM)
+        fake_gpu_abort("a custom update cannot run on a GPU");
     memcpy(launch.operands, reduction->in, reduction->in_count * sizeof(struct sv_operand));
-    memcpy(launch.operands + reduction->in_count, reduction->out,
-           reduction->out_count * sizeof(struct sv_operand));
+    if (reduction->out_count > 0)
+        memcpy(launch.operands + reduction->in_count, reduction->out,
+               reduction->out_count * sizeof(struct sv_operand));
     fake_gpu_enqueue(stream, run_launch, &launch, sizeof(launch));
 }
 
