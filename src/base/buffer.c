@@ -37,6 +37,15 @@ void *sv_buffer_grow(struct sv_buffer *buffer, size_t bytes)
     return buffer->storage + buffer->end - bytes;
 }
 
+int sv_buffer_append(struct sv_buffer *buffer, const void *data, size_t bytes)
+{
+    void *room = sv_buffer_grow(buffer, bytes);
+    if (room == NULL)
+        return SV_ENOMEM;
+    memcpy(room, data, bytes);
+    return SV_OK;
+}
+
 void sv_buffer_consume(struct sv_buffer *buffer, size_t bytes)
 {
     buffer->start += bytes;

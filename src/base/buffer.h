@@ -23,6 +23,8 @@ static inline size_t sv_buffer_bytes(const struct sv_buffer *buffer)
  * stale. Contents keep their alignment as long as every size is a multiple of it. */
 void *sv_buffer_grow(struct sv_buffer *buffer, size_t bytes);
 
+int sv_buffer_append(struct sv_buffer *buffer, const void *data, size_t bytes);
+
 /* Make sure that growing allocates nothing while it holds no more than now plus bytes. */
 int sv_buffer_reserve(struct sv_buffer *buffer, size_t bytes);
 

@@ -61,6 +61,38 @@ int sv_safetensors_dtype_parse(const char *name, enum sv_dtype *dtype_p)
     return SV_EINVAL;
 }
 
+json_t *sv_safetensors_shape(const uint64_t *sizes, size_t axes)
+{
+    json_t *shape = json_array();
+    for (size_t axis = 0; axis < axes; axis++) {
+        if (json_array_append_new(shape, json_integer((json_int_t)sizes[axis])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return shape;
+}
+
+int sv_safetensors_read_sizes(json_t *entry, const char *field, size_t capacity, uint64_t *sizes,
+                              int *count_p)
+{
+    json_t *list = json_object_get(entry, field);
+    if (!json_is_array(list))
+        return sv_fail(SV_EINVAL, "%s is missing, or is not a list", field);
+    size_t count = json_array_size(list);
+    if (count > capacity)
+        return sv_fail(SV_EINVAL, "%s has %zu numbers, over the limit of %zu", field, count,
+                       capacity);
+    for (size_t i = 0; i < count; i++) {
+        json_t *number = json_array_get(list, i);
+        if (!json_is_integer(number) || json_integer_value(number) < 0)
+            return sv_fail(SV_EINVAL, "%s[%zu] is negative, or not a whole number", field, i);
+        sizes[i] = (uint64_t)json_integer_value(number);
+    }
+    *count_p = (int)count;
+    return SV_OK;
+}
+
 int sv_safetensors_check_size(const struct sv_safetensor *tensor)
 {
     uint64_t needed = sv_dtype_size(tensor->dtype);

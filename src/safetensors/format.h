@@ -15,6 +15,13 @@ int sv_safetensors_shown_bytes(const char *name);
 const char *sv_safetensors_dtype_name(enum sv_dtype dtype);
 int sv_safetensors_dtype_parse(const char *name, enum sv_dtype *dtype_p);
 
+/* Sizes as a JSON list, or NULL without memory. */
+json_t *sv_safetensors_shape(const uint64_t *sizes, size_t axes);
+
+/* Read the list of whole numbers that is a field of a JSON object. */
+int sv_safetensors_read_sizes(json_t *entry, const char *field, size_t capacity, uint64_t *sizes,
+                              int *count_p);
+
 /* Fails unless tensor->bytes is what its shape and dtype need. */
 int sv_safetensors_check_size(const struct sv_safetensor *tensor);
 

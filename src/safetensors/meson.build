@@ -1,1 +1,1 @@
-sources += files('format.c', 'read.c', 'write.c')
+sources += files('format.c', 'output.c', 'read.c', 'write.c')

@@ -120,26 +120,6 @@ static int fail_json(const char *text, const json_error_t *error)
     return SV_EINVAL;
 }
 
-static int read_sizes(json_t *entry, const char *field, size_t capacity, uint64_t *sizes,
-                      int *count_p)
-{
-    json_t *list = json_object_get(entry, field);
-    if (!json_is_array(list))
-        return sv_fail(SV_EINVAL, "%s is missing, or is not a list", field);
-    size_t count = json_array_size(list);
-    if (count > capacity)
-        return sv_fail(SV_EINVAL, "%s has %zu numbers, over the limit of %zu", field, count,
-                       capacity);
-    for (size_t i = 0; i < count; i++) {
-        json_t *number = json_array_get(list, i);
-        if (!json_is_integer(number) || json_integer_value(number) < 0)
-            return sv_fail(SV_EINVAL, "%s[%zu] is negative, or not a whole number", field, i);
-        sizes[i] = (uint64_t)json_integer_value(number);
-    }
-    *count_p = (int)count;
-    return SV_OK;
-}
-
 static int read_tensor(json_t *entry, struct payload payload, struct sv_safetensor *tensor)
 {
     json_t *dtype = json_object_get(entry, "dtype");
@@ -149,9 +129,10 @@ static int read_tensor(json_t *entry, struct payload payload, struct sv_safetens
     int offset_count = 0;
     int rc = sv_safetensors_dtype_parse(json_string_value(dtype), &tensor->dtype);
     if (rc == SV_OK)
-        rc = read_sizes(entry, "shape", SV_MAX_AXES, tensor->shape, &tensor->axes);
+        rc = sv_safetensors_read_sizes(entry, "shape", SV_MAX_AXES, tensor->shape, &tensor->axes);
     if (rc == SV_OK)
-        rc = read_sizes(entry, "data_offsets", SV_COUNT_OF(offsets), offsets, &offset_count);
+        rc = sv_safetensors_read_sizes(entry, "data_offsets", SV_COUNT_OF(offsets), offsets,
+                                       &offset_count);
     if (rc != SV_OK)
         return rc;
     if (offset_count != 2 || offsets[0] > offsets[1])

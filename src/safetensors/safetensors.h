@@ -6,6 +6,8 @@
 #include <jansson.h>
 #include <shardvan/types.h>
 
+#include "src/safetensors/output.h"
+
 #define SV_SAFETENSORS_MAX_HEADER_BYTES 100000000 /* the format's own limit */
 
 struct sv_safetensor {
@@ -36,7 +38,19 @@ int sv_safetensors_open(const char *path, struct sv_safetensors *file);
 /* An empty file struct is ignored. */
 void sv_safetensors_close(struct sv_safetensors *file);
 
-/* Write a file, widest elements first, so that each tensor is aligned. metadata may be NULL.
+/* A file to be streamed to an sv_output: the header, and then each tensor's bytes in this order. */
+struct sv_safetensors_plan {
+    struct sv_buffer header; /* with its length before it */
+    size_t *order;           /* the tensors' indices: widest elements first, so each is aligned */
+    uint64_t data_bytes;
+};
+
+/* The tensors' data is not read, and metadata may be NULL. After an error the plan is empty. */
+int sv_safetensors_plan(const struct sv_safetensor *tensors, size_t count, json_t *metadata,
+                        struct sv_safetensors_plan *plan);
+void sv_safetensors_plan_free(struct sv_safetensors_plan *plan);
+
+/* Plan and write a file of tensors that are in memory.
  * Completion: path has its new contents on disk; after an error, it still has its old ones. */
 int sv_safetensors_write(const char *path, const struct sv_safetensor *tensors, size_t count,
                          json_t *metadata);

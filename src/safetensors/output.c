@@ -1,0 +1,123 @@
+/* Writing a file as a stream, with the disk at work from the start. */
+#include "src/safetensors/output.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "src/base/error.h"
+#include "src/base/util.h"
+
+#define SMALL_BYTES (64 * SV_KIB)
+#define PENDING_BYTES (256 * SV_KIB)
+#define WRITEBACK_BYTES (8 * SV_MIB)
+
+int sv_output_create(const char *path, struct sv_output *output)
+{
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE);
+    if (fd < 0)
+        return sv_fail_errno(errno, "creating a file in its folder");
+    *output = (struct sv_output){ .fd = fd };
+    snprintf(output->made, sizeof output->made, "%s", path);
+    return SV_OK;
+}
+
+/* old is the status of the file at path, or NULL. */
+static int create_beside(const char *path, const struct stat *old, struct sv_output *output)
+{
+    char folder[PATH_MAX], temporary[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s", path);
+    snprintf(temporary, sizeof temporary, "%s/.shardvan-%d-%" PRIx64 ".tmp", dirname(folder),
+             (int)gettid(), sv_now_ns());
+    int rc = sv_output_create(temporary, output); /* mkstemp would ignore the umask */
+    if (rc != SV_OK)
+        return rc;
+    if (old != NULL)
+        (void)fchmod(output->fd, old->st_mode & ACCESSPERMS); /* some file systems have none */
+    snprintf(output->target, sizeof output->target, "%s", path);
+    return SV_OK;
+}
+
+int sv_output_replace(const char *path, struct sv_output *output)
+{
+    struct stat old;
+    if (path[0] == '\0')
+        return sv_fail(SV_EINVAL, "the name is empty");
+    if (stat(path, &old) != 0)
+        return errno == ENAMETOOLONG ? sv_fail_errno(errno, "stat")
+                                     : create_beside(path, NULL, output);
+    char target[PATH_MAX]; /* a link stays a link */
+    if (S_ISREG(old.st_mode))
+        return realpath(path, target) != NULL ? create_beside(target, &old, output)
+                                              : sv_fail_errno(errno, "realpath");
+    if (S_ISFIFO(old.st_mode)) /* it could block, or raise SIGPIPE */
+        return sv_fail(SV_EINVAL, "it is a pipe; name a file");
+    /* Renaming over a device such as /dev/null would remove it. */
+    *output = (struct sv_output){ .fd = open(path, O_WRONLY | O_CLOEXEC) };
+    return output->fd >= 0 ? SV_OK : sv_fail_errno(errno, "open");
+}
+
+static int put(struct sv_output *output, const char *data, uint64_t bytes)
+{
+    while (bytes > 0) {
+        ssize_t done = write(output->fd, data, sv_min(bytes, WRITEBACK_BYTES));
+        if (done < 0 && errno == EINTR)
+            continue;
+        if (done <= 0)
+            return sv_fail_errno(done < 0 ? errno : EIO, "write");
+        data += done;
+        bytes -= (uint64_t)done;
+        output->written += (uint64_t)done;
+
+        /* Whole pages only, so that none is written twice. It is a hint: fsync reports errors. */
+        uint64_t ready = output->written / WRITEBACK_BYTES * WRITEBACK_BYTES;
+        if (ready > output->synced)
+            (void)sync_file_range(output->fd, (off_t)output->synced,
+                                  (off_t)(ready - output->synced), SYNC_FILE_RANGE_WRITE);
+        output->synced = ready;
+    }
+    return SV_OK;
+}
+
+static int put_pending(struct sv_output *output)
+{
+    size_t bytes = sv_buffer_bytes(&output->pending);
+    int rc = put(output, sv_buffer_data(&output->pending), bytes);
+    sv_buffer_consume(&output->pending, bytes);
+    return rc;
+}
+
+int sv_output_write(struct sv_output *output, const void *data, uint64_t bytes)
+{
+    if (bytes == 0)
+        return SV_OK;
+    if (bytes >= SMALL_BYTES) {
+        int rc = put_pending(output);
+        return rc == SV_OK ? put(output, data, bytes) : rc;
+    }
+    if (sv_buffer_append(&output->pending, data, bytes) != SV_OK)
+        return SV_ENOMEM;
+    return sv_buffer_bytes(&output->pending) >= PENDING_BYTES ? put_pending(output) : SV_OK;
+}
+
+int sv_output_end(struct sv_output *output, int status)
+{
+    int rc = status == SV_OK ? put_pending(output) : status;
+    sv_buffer_free(&output->pending);
+    /* EINVAL is a device, which has nothing to sync. */
+    if (rc == SV_OK && fsync(output->fd) != 0 && errno != EINVAL)
+        rc = sv_fail_errno(errno, "fsync");
+    if (close(output->fd) != 0 && rc == SV_OK)
+        rc = sv_fail_errno(errno, "close");
+    if (rc == SV_OK && output->target[0] != '\0' && rename(output->made, output->target) != 0)
+        rc = sv_fail_errno(errno, "rename");
+    if (rc != SV_OK && output->made[0] != '\0')
+        unlink(output->made);
+    return rc;
+}
