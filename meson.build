@@ -21,7 +21,7 @@ includes = [public_includes, include_directories('.')]
 missing = cc.has_header('uthash.h') ? [] : ['uthash-dev']
 foreach library, debian : {'jansson': 'libjansson-dev', 'libsodium': 'libsodium-dev',
     'libzmq': 'libzmq3-dev', 'expat': 'libexpat1-dev', 'libibverbs': 'libibverbs-dev',
-    'librdmacm': 'librdmacm-dev'}
+    'librdmacm': 'librdmacm-dev', 'libxxhash': 'libxxhash-dev'}
   missing += dependency(library, required: false).found() ? [] : [debian]
 endforeach
 if missing.length() > 0

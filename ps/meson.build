@@ -1,4 +1,5 @@
 sources += files('member.c', 'memory.c', 'protocol.c', 'registration.c')
+subdir('checkpoint')
 subdir('control')
 subdir('exchange')
 subdir('server')

@@ -30,7 +30,7 @@ struct sv_slice {
 };
 
 /* How the bytes of slices are reached. Zeroed, they are in host memory and nothing stops the work.
- */
+ * NULL stands for a zeroed one. */
 struct sv_access {
     /* For memory that only this can touch: copy between it and a buffer of the callee's, in pieces
      * of a few MiB. */
@@ -83,8 +83,26 @@ const struct sv_saved *sv_checkpoint_tensors(const struct sv_checkpoint *checkpo
 const struct sv_saved *sv_checkpoint_find(const struct sv_checkpoint *checkpoint, const char *name);
 
 /* Fill slices of the checkpoint's own tensors, reading only the segments that they touch, and
- * checking those. An error names the file and the tensor, and leaves the slices unspecified. */
+ * checking those. An error names the file and the tensor, and leaves the slices unspecified.
+ * A slice whose data is NULL is only checked. One thread at a time may read a checkpoint. */
 int sv_checkpoint_read(struct sv_checkpoint *checkpoint, const struct sv_slice *slices,
                        size_t count, const struct sv_access *access);
+
+/* A shard, as the manifest lists it. */
+struct sv_shard {
+    const char *name; /* in the checkpoint's folder */
+    uint64_t bytes, header_sum;
+};
+
+const struct sv_shard *sv_checkpoint_shards(const struct sv_checkpoint *checkpoint,
+                                            size_t *count_p);
+
+/* Read and check every byte of one of those. */
+int sv_checkpoint_verify(struct sv_checkpoint *checkpoint, size_t shard,
+                         const struct sv_access *access);
+
+/* The name of a part that a saved tensor has, else NULL; and the part's size, else 0. */
+const char *sv_saved_part(const struct sv_saved *tensor, int part);
+uint64_t sv_saved_bytes(const struct sv_saved *tensor, int part);
 
 #endif

@@ -7,7 +7,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
 
 # "a|b" is met by either; the first that apt knows is installed.
 build_packages=(meson ninja-build pkg-config gcc libc6-dev libzmq3-dev libibverbs-dev librdmacm-dev
-    libjansson-dev libsodium-dev uthash-dev libexpat1-dev)
+    libjansson-dev libsodium-dev uthash-dev libexpat1-dev libxxhash-dev)
 # Releases of clang-format and clang-tidy disagree, so prefer the one that the tree is kept with.
 test_packages=(check g++ clang 'clang-format-14|clang-format' 'clang-tidy-14|clang-tidy' shellcheck
     python3 python3-venv python3-dev)

@@ -1,0 +1,230 @@
+/* The order of a save, which keeps a whole checkpoint in the folder at every moment. */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "ps/checkpoint/contents.h"
+
+#define DRAFT_MANIFEST_NAME "manifest.%" PRIu64 ".tmp"
+
+struct sv_draft {
+    DIR *entries; /* its descriptor holds the lock */
+    uint64_t generation;
+    bool committed;
+    char folder[];
+};
+
+/* Whether a save could have given a file this name, and then of which generation. */
+static bool made_by_a_save(const char *name, uint64_t *generation_p)
+{
+    char again[NAME_MAX + 1];
+    unsigned long long numbers[3] = { 0 };
+    const char *next = name;
+    for (size_t i = 0; i < SV_COUNT_OF(numbers); i++) {
+        char *end;
+        numbers[i] = strtoull(next + strcspn(next, "0123456789"), &end, 10);
+        next = end;
+    }
+    *generation_p = numbers[0];
+    snprintf(again, sizeof again, DRAFT_MANIFEST_NAME, *generation_p);
+    if (strcmp(name, again) == 0)
+        return true;
+    *generation_p = numbers[2];
+    snprintf(again, sizeof again, SV_SHARD_NAME, (int)numbers[0], (int)numbers[1], *generation_p);
+    return strcmp(name, again) == 0;
+}
+
+/* Remove the files of saves: the draft's own if `own`, else all but those of `kept`, which may be
+ * NULL. A file that stays is only litter, and the next save tries again. */
+static void sweep(struct sv_draft *draft, bool own, const struct sv_checkpoint *kept)
+{
+    rewinddir(draft->entries);
+    for (struct dirent *entry; (entry = readdir(draft->entries)) != NULL;) {
+        uint64_t generation;
+        if (made_by_a_save(entry->d_name, &generation) &&
+            (generation == draft->generation) == own &&
+            (kept == NULL || json_object_get(kept->shard_names, entry->d_name) == NULL))
+            (void)unlinkat(dirfd(draft->entries), entry->d_name, 0);
+    }
+}
+
+/* EINVAL is a file system that has nothing to sync for a folder. */
+static int sync_folder(int fd)
+{
+    return fsync(fd) == 0 || errno == EINVAL ? SV_OK : sv_fail_errno(errno, "fsync of the folder");
+}
+
+static int sync_parent(const char *folder)
+{
+    char path[PATH_MAX];
+    int fd = sv_path_join(folder, "..", path) == SV_OK ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    if (fd < 0) /* a parent need not be readable */
+        return SV_OK;
+    int rc = sync_folder(fd);
+    close(fd);
+    return rc;
+}
+
+/* With its parents. The text is cut at each in turn, and restored. */
+static int make_folder(char *folder)
+{
+    int rc = SV_OK;
+    for (char *end = folder; rc == SV_OK && *end != '\0';) {
+        end = strchrnul(end + 1, '/');
+        char cut = *end;
+        *end = '\0';
+        if (access(folder, F_OK) != 0)
+            rc = mkdir(folder, ACCESSPERMS) == 0 || errno == EEXIST
+                     ? sync_parent(folder)
+                     : sv_fail_errno(errno, "making the folder %s", folder);
+        *end = cut;
+    }
+    return rc;
+}
+
+static int lock_folder(struct sv_draft *draft)
+{
+    draft->entries = opendir(draft->folder);
+    if (draft->entries == NULL)
+        return sv_fail_errno(errno, "opening the folder");
+    if (faccessat(dirfd(draft->entries), ".", W_OK, AT_EACCESS) != 0)
+        return sv_fail_errno(errno, "writing to the folder");
+    /* Any other error is a file system without locks, as some clusters mount theirs. */
+    if (flock(dirfd(draft->entries), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return sv_fail(SV_EINVAL, "another save to this folder is under way");
+    return SV_OK;
+}
+
+static int clear_litter(struct sv_draft *draft)
+{
+    struct sv_checkpoint *last = NULL;
+    struct stat status;
+    bool ours;
+    bool empty =
+        fstatat(dirfd(draft->entries), SV_MANIFEST_NAME, &status, 0) != 0 && errno == ENOENT;
+    if (empty || sv_manifest_read(draft->folder, &ours, &last) == SV_OK) {
+        sweep(draft, false, last);
+        sv_checkpoint_close(last);
+        return SV_OK;
+    }
+    if (ours) /* but damaged, so its shards stay until there is a new checkpoint */
+        return SV_OK;
+    sv_error_append("; it will not be replaced, so remove it or name another folder");
+    return sv_error_status();
+}
+
+int sv_draft_open(const char *folder, struct sv_draft **draft_p)
+{
+    char path[PATH_MAX];
+    if (sv_path_join(folder, SV_MANIFEST_NAME, path) != SV_OK)
+        return sv_error_status();
+    size_t folder_bytes = strlen(folder) + 1;
+    struct sv_draft *draft = calloc(1, sizeof *draft + folder_bytes);
+    if (draft == NULL)
+        return sv_fail_memory();
+    memcpy(draft->folder, folder, folder_bytes);
+    /* Random, since a count would begin again in an emptied folder. A double holds it exactly. */
+    randombytes_buf(&draft->generation, sizeof draft->generation);
+    draft->generation = (draft->generation >> 12) + 1;
+
+    if (make_folder(draft->folder) != SV_OK || lock_folder(draft) != SV_OK ||
+        clear_litter(draft) != SV_OK) {
+        sv_draft_close(draft);
+        return sv_fail_within("cannot save to %s", folder);
+    }
+    *draft_p = draft;
+    return SV_OK;
+}
+
+uint64_t sv_draft_generation(const struct sv_draft *draft)
+{
+    return draft->generation;
+}
+
+static int find_shard(const struct sv_draft *draft, const struct sv_shard *shard, int index,
+                      int count)
+{
+    char name[NAME_MAX], path[PATH_MAX];
+    snprintf(name, sizeof name, SV_SHARD_NAME, index, count, draft->generation);
+    if (strcmp(name, shard->name) != 0)
+        return sv_fail(SV_EPROTO, "the receipt for %s is that of %s", name, shard->name);
+    int fd = -1;
+    uint64_t bytes = 0;
+    /* Opened, since stat may answer from what a network file system remembers. */
+    if (sv_path_join(draft->folder, name, path) != SV_OK ||
+        sv_file_open(path, &fd, &bytes) != SV_OK) {
+        sv_error_append("; the folder must be on a file system that all servers share");
+        return sv_fail_within("%s", name);
+    }
+    close(fd);
+    return sv_shard_check_size(shard, bytes) == SV_OK ? SV_OK : sv_fail_within("%s", name);
+}
+
+static int collect(const struct sv_draft *draft, struct sv_checkpoint *checkpoint,
+                   const struct sv_saved *tensors, size_t count, json_t *receipts, json_t *metadata)
+{
+    if (metadata != NULL && !json_is_object(metadata))
+        return sv_fail(SV_EINVAL, "the metadata is not a JSON object");
+    checkpoint->generation = draft->generation;
+    checkpoint->metadata = metadata != NULL ? json_incref(metadata) : json_object();
+    for (size_t i = 0; i < count; i++)
+        if (sv_contents_add_tensor(checkpoint, &tensors[i]) != SV_OK)
+            return sv_error_status();
+    for (size_t i = 0; i < json_array_size(receipts); i++)
+        if (sv_receipt_read(checkpoint, i, json_array_get(receipts, i)) != SV_OK)
+            return sv_fail_within("shard %zu", i);
+    int rc = sv_contents_seal(checkpoint);
+    for (size_t i = 0; rc == SV_OK && i < checkpoint->shard_count; i++)
+        rc = find_shard(draft, &checkpoint->shards[i], (int)i, (int)checkpoint->shard_count);
+    return rc;
+}
+
+/* The shards' names are on disk before the manifest's, and that before the last shards go. */
+static int publish(struct sv_draft *draft, const struct sv_checkpoint *checkpoint)
+{
+    char name[NAME_MAX], path[PATH_MAX];
+    int folder = dirfd(draft->entries);
+    snprintf(name, sizeof name, DRAFT_MANIFEST_NAME, draft->generation);
+    if (sv_path_join(draft->folder, name, path) != SV_OK ||
+        sv_manifest_write(checkpoint, path) != SV_OK || sync_folder(folder) != SV_OK)
+        return sv_fail_within(SV_MANIFEST_NAME);
+    if (renameat(folder, name, folder, SV_MANIFEST_NAME) != 0)
+        return sv_fail_errno(errno, SV_MANIFEST_NAME ": rename");
+    draft->committed = true;
+    int rc = sync_folder(folder);
+    if (rc == SV_OK)
+        sweep(draft, false, NULL);
+    return rc;
+}
+
+int sv_draft_commit(struct sv_draft *draft, const struct sv_saved *tensors, size_t count,
+                    json_t *receipts, json_t *metadata)
+{
+    struct sv_checkpoint *checkpoint = NULL;
+    int rc = sv_contents_new(draft->folder, &checkpoint);
+    if (rc == SV_OK)
+        rc = collect(draft, checkpoint, tensors, count, receipts, metadata);
+    if (rc == SV_OK)
+        rc = publish(draft, checkpoint);
+    sv_checkpoint_close(checkpoint);
+    return rc == SV_OK ? SV_OK : sv_fail_within("cannot save to %s", draft->folder);
+}
+
+void sv_draft_close(struct sv_draft *draft)
+{
+    if (draft != NULL && draft->entries != NULL) {
+        if (!draft->committed)
+            sweep(draft, true, NULL);
+        (void)flock(dirfd(draft->entries), LOCK_UN); /* a forked child would keep it */
+        closedir(draft->entries);
+    }
+    free(draft);
+}

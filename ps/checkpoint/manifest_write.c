@@ -1,0 +1,177 @@
+/* Printing a checkpoint's contents as JSON, with a line for each tensor: the manifest, and the
+ * description, which leaves out where the pieces lie. */
+#include <inttypes.h>
+#include <shardvan/checkpoint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ps/checkpoint/contents.h"
+
+struct printer {
+    const struct sv_checkpoint *checkpoint;
+    int (*put)(void *sink, const void *data, uint64_t bytes);
+    void *sink;
+    bool describes;
+    int status; /* after the first error, nothing is printed */
+    uint64_t sum;
+};
+
+static int print_bytes(const char *text, size_t bytes, void *context)
+{
+    struct printer *printer = context;
+    if (printer->status == SV_OK)
+        printer->status = printer->put(printer->sink, text, bytes);
+    return printer->status;
+}
+
+static void print_text(struct printer *printer, const char *text)
+{
+    print_bytes(text, strlen(text), printer);
+}
+
+/* Takes the value, which is NULL if there was no memory for it. Returns its checksum. */
+static uint64_t print_value(struct printer *printer, json_t *value)
+{
+    if (json_dump_callback(value, print_bytes, printer, JSON_COMPACT | JSON_ENCODE_ANY) != 0 &&
+        printer->status == SV_OK)
+        printer->status = sv_fail_memory();
+    uint64_t sum = printer->status == SV_OK ? sv_sum_json(value) : 0;
+    json_decref(value);
+    return sum;
+}
+
+static void print_name(struct printer *printer, const char *before, const char *name)
+{
+    char text[32];
+    snprintf(text, sizeof text, "%s\"%s\":", before, name);
+    print_text(printer, text);
+}
+
+static void print_member(struct printer *printer, const char *before, const char *name,
+                         json_t *value)
+{
+    print_name(printer, before, name);
+    printer->sum += sv_sum_member(name, print_value(printer, value));
+}
+
+static void print_list(struct printer *printer, const char *name, size_t count,
+                       json_t *(*element)(const struct printer *printer, size_t index))
+{
+    uint64_t sum = 0;
+    print_name(printer, ",\n", name);
+    print_text(printer, "[");
+    for (size_t i = 0; i < count && printer->status == SV_OK; i++) {
+        print_text(printer, i > 0 ? ",\n" : "\n");
+        sum = sv_sum_next(sum, print_value(printer, element(printer, i)));
+    }
+    print_text(printer, "]");
+    printer->sum += sv_sum_member(name, sum);
+}
+
+static json_t *unless_failed(json_t *value, int failed)
+{
+    if (failed == 0)
+        return value;
+    json_decref(value);
+    return NULL;
+}
+
+static json_t *list_pieces(const struct sv_checkpoint *checkpoint, size_t tensor, int part)
+{
+    json_t *list = json_array();
+    int failed = 0;
+    uint64_t elements = sv_shape_elements(&checkpoint->tensors[tensor].shape);
+    for (uint64_t next = 0; next < elements;) {
+        const struct sv_piece *piece = sv_contents_piece(checkpoint, tensor, part, next);
+        json_t *sums = sv_sums_to_json(checkpoint->sums + piece->first_sum,
+                                       sv_div_up(piece->bytes, SV_SEGMENT_BYTES));
+        failed |= json_array_append_new(
+            list, json_pack("{s:I, s:I, s:I, s:I, s:o}", "file", (json_int_t)piece->shard, "offset",
+                            (json_int_t)piece->offset, "first", (json_int_t)next, "count",
+                            (json_int_t)piece->range.count, "xxh3", sums));
+        next += piece->range.count;
+    }
+    return unless_failed(list, failed);
+}
+
+static json_t *tensor_entry(const struct printer *printer, size_t index)
+{
+    const struct sv_saved *tensor = &printer->checkpoint->tensors[index];
+    json_t *entry = sv_saved_to_json(tensor);
+    json_t *parts = printer->describes ? json_array() : json_object();
+    int failed = 0;
+    for (int part = 0; part < SV_PART_COUNT; part++) {
+        const char *name = sv_saved_part(tensor, part);
+        if (name != NULL && printer->describes)
+            failed |= json_array_append_new(parts, json_string(name));
+        else if (name != NULL)
+            failed |=
+                json_object_set_new(parts, name, list_pieces(printer->checkpoint, index, part));
+    }
+    failed |= json_object_set_new(entry, "parts", parts);
+    return unless_failed(entry, failed);
+}
+
+static json_t *shard_entry(const struct printer *printer, size_t index)
+{
+    return sv_shard_to_json(&printer->checkpoint->shards[index]);
+}
+
+static int print_contents(struct printer *printer)
+{
+    const struct sv_checkpoint *checkpoint = printer->checkpoint;
+    print_member(printer, "{", "format", json_string(SV_MANIFEST_FORMAT));
+    print_member(printer, ",\n", "version", json_integer(SV_MANIFEST_VERSION));
+    print_member(printer, ",\n", "generation", json_integer((json_int_t)checkpoint->generation));
+    if (!printer->describes)
+        print_member(printer, ",\n", "segment_bytes", json_integer(SV_SEGMENT_BYTES));
+    print_member(printer, ",\n", "metadata", json_incref(checkpoint->metadata));
+    print_list(printer, "files", checkpoint->shard_count, shard_entry);
+    print_list(printer, "tensors", checkpoint->tensor_count, tensor_entry);
+    if (!printer->describes)
+        print_member(printer, ",\n", "xxh3", sv_sums_to_json(&printer->sum, 1));
+    print_text(printer, "}\n");
+    return printer->status;
+}
+
+static int put_in_file(void *output, const void *data, uint64_t bytes)
+{
+    return sv_output_write(output, data, bytes);
+}
+
+int sv_manifest_write(const struct sv_checkpoint *checkpoint, const char *path)
+{
+    struct sv_output output;
+    struct printer printer = { .checkpoint = checkpoint, .put = put_in_file, .sink = &output };
+    int rc = sv_output_create(path, &output);
+    return rc == SV_OK ? sv_output_end(&output, print_contents(&printer)) : rc;
+}
+
+static int put_in_memory(void *buffer, const void *data, uint64_t bytes)
+{
+    return sv_buffer_append(buffer, data, bytes);
+}
+
+int sv_checkpoint_describe(const char *folder, char **json_p)
+{
+    if (folder == NULL || json_p == NULL)
+        return sv_fail(SV_EINVAL, "sv_checkpoint_describe needs a folder and a place for the text");
+    struct sv_checkpoint *checkpoint = NULL;
+    int rc = sv_checkpoint_open(folder, &checkpoint);
+    if (rc != SV_OK)
+        return rc;
+    struct sv_buffer text = { 0 };
+    struct printer printer = {
+        .checkpoint = checkpoint, .put = put_in_memory, .sink = &text, .describes = true
+    };
+    rc = print_contents(&printer);
+    if (rc == SV_OK)
+        rc = sv_buffer_append(&text, "", 1);
+    if (rc == SV_OK)
+        *json_p = text.storage;
+    else
+        sv_buffer_free(&text);
+    sv_checkpoint_close(checkpoint);
+    return rc;
+}

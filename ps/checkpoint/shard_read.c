@@ -1,0 +1,306 @@
+/* Reading slices from shards, and checking them.
+ *
+ * Slices are cut into spans, each within one piece, which are taken in the order of the files.
+ * Segments that are adjacent in a file share one preadv. A segment that is wanted whole lands in
+ * its slice, and any other in a buffer; either way it is checked while it is in the cache. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "ps/checkpoint/contents.h"
+
+enum {
+    MAX_STEPS = 512,
+};
+
+/* Bytes of a piece, and where they go: NULL if they are only checked. */
+struct span {
+    const struct sv_piece *piece;
+    uint64_t start, bytes;
+    char *to;
+};
+
+/* A span within one segment, which is read to `segment`. Neighbours may share that. */
+struct step {
+    struct span span;
+    char *segment;
+};
+
+struct reader {
+    struct sv_checkpoint *checkpoint;
+    struct sv_meter meter;
+    int fd;
+    const struct sv_piece *blamed; /* for an error */
+
+    /* The batch: adjacent bytes of the file. */
+    uint64_t offset, bytes;
+    struct step steps[MAX_STEPS];
+    struct iovec segments[MAX_STEPS];
+    int step_count, segment_count;
+    char buffer[SV_CHUNK_BYTES];
+};
+
+static uint64_t segment_start(const struct span *span)
+{
+    return span->start / SV_SEGMENT_BYTES * SV_SEGMENT_BYTES;
+}
+
+static uint64_t segment_bytes(const struct span *span)
+{
+    return sv_min(span->piece->bytes - segment_start(span), SV_SEGMENT_BYTES);
+}
+
+static char *step_data(const struct step *step)
+{
+    return step->segment + step->span.start % SV_SEGMENT_BYTES;
+}
+
+static int check_steps(struct reader *reader)
+{
+    for (int i = 0; i < reader->step_count; i++) {
+        const struct step *step = &reader->steps[i];
+        const struct span *span = &step->span;
+        const uint64_t *sums = reader->checkpoint->sums + span->piece->first_sum;
+        if (i > 0 && step->segment == step[-1].segment)
+            continue;
+        reader->blamed = span->piece;
+        if (sv_sum_bytes(step->segment, segment_bytes(span)) !=
+            sums[span->start / SV_SEGMENT_BYTES])
+            return sv_fail(SV_EINVAL,
+                           "the file has been altered: its %" PRIu64 " bytes from %" PRIu64
+                           " do not match their checksum",
+                           segment_bytes(span), span->piece->offset + segment_start(span));
+    }
+    return SV_OK;
+}
+
+static int deliver_steps(struct reader *reader)
+{
+    const struct sv_access *access = &reader->meter.access;
+    int rc = SV_OK;
+    for (int i = 0; rc == SV_OK && i < reader->step_count;) {
+        const struct step *step = &reader->steps[i];
+        char *to = step->span.to, *from = step_data(step);
+        uint64_t bytes = step->span.bytes;
+        for (i++; to != NULL && i < reader->step_count && reader->steps[i].span.to == to + bytes &&
+                  reader->steps[i].span.piece == step->span.piece &&
+                  step_data(&reader->steps[i]) == from + bytes;
+             i++)
+            bytes += reader->steps[i].span.bytes;
+        reader->blamed = step->span.piece;
+        if (to != NULL && access->copy != NULL)
+            rc = access->copy(access->context, to, from, bytes, true);
+        else if (to != NULL && to != from)
+            memcpy(to, from, bytes);
+        if (rc == SV_OK)
+            rc = sv_meter_add(&reader->meter, bytes);
+    }
+    return rc;
+}
+
+static int read_batch(struct reader *reader)
+{
+    if (reader->step_count == 0)
+        return SV_OK;
+    reader->blamed = reader->steps[0].span.piece;
+    int rc = sv_file_read(reader->fd, reader->offset, reader->segments, reader->segment_count);
+    if (rc == SV_OK)
+        rc = check_steps(reader);
+    if (rc == SV_OK)
+        rc = deliver_steps(reader);
+    reader->step_count = reader->segment_count = 0;
+    reader->bytes = 0;
+    return rc;
+}
+
+static int add_step(struct reader *reader, struct span span)
+{
+    const struct step *last =
+        reader->step_count > 0 ? &reader->steps[reader->step_count - 1] : NULL;
+    bool full = reader->step_count == MAX_STEPS, direct = reader->meter.access.copy == NULL;
+    if (last != NULL && !full && last->span.piece == span.piece &&
+        segment_start(&last->span) == segment_start(&span)) {
+        reader->steps[reader->step_count++] = (struct step){ span, last->segment };
+        return SV_OK;
+    }
+    uint64_t offset = span.piece->offset + segment_start(&span), bytes = segment_bytes(&span);
+    /* A batch fits a core's own cache, unless copies are dear. */
+    if (full || offset != reader->offset + reader->bytes ||
+        reader->bytes + bytes > (direct ? SV_SEGMENT_BYTES : SV_CHUNK_BYTES)) {
+        int rc = read_batch(reader);
+        if (rc != SV_OK)
+            return rc;
+        reader->offset = offset;
+    }
+    char *segment =
+        direct && span.to != NULL && span.bytes == bytes ? span.to : reader->buffer + reader->bytes;
+    reader->steps[reader->step_count++] = (struct step){ span, segment };
+    reader->segments[reader->segment_count++] = (struct iovec){ segment, bytes };
+    reader->bytes += bytes;
+    return SV_OK;
+}
+
+static int add_span(struct reader *reader, struct span rest)
+{
+    int rc = SV_OK;
+    while (rc == SV_OK && rest.bytes > 0) {
+        struct span step = rest;
+        step.bytes = sv_min(rest.bytes, SV_SEGMENT_BYTES - rest.start % SV_SEGMENT_BYTES);
+        rc = add_step(reader, step);
+        rest.start += step.bytes;
+        rest.bytes -= step.bytes;
+        rest.to = rest.to != NULL ? rest.to + step.bytes : NULL;
+    }
+    return rc;
+}
+
+static int check_header(int fd, const struct sv_shard *shard)
+{
+    uint64_t length = 0;
+    int rc = sv_file_read(fd, 0, &(struct iovec){ &length, sizeof length }, 1);
+    if (rc != SV_OK)
+        return rc;
+    bool sound =
+        length <= SV_SAFETENSORS_MAX_HEADER_BYTES && length + sizeof length <= shard->bytes;
+    if (sound) {
+        size_t bytes = length + sizeof length;
+        void *header = malloc(bytes);
+        rc = header != NULL ? sv_file_read(fd, 0, &(struct iovec){ header, bytes }, 1)
+                            : sv_fail_memory();
+        sound = rc != SV_OK || sv_sum_bytes(header, bytes) == shard->header_sum;
+        free(header);
+    }
+    return sound ? rc
+                 : sv_fail(SV_EINVAL,
+                           "the file has been altered: its header does not match its checksum");
+}
+
+static int read_spans(struct reader *reader, size_t index, uint64_t file_bytes,
+                      const struct span *spans, size_t count)
+{
+    const struct sv_shard *shard = &reader->checkpoint->shards[index];
+    int rc = sv_shard_check_size(shard, file_bytes);
+    for (size_t i = count; rc != SV_OK && i-- > 0;) /* name the first that is cut off */
+        if (spans[i].piece->offset + spans[i].piece->bytes > file_bytes)
+            reader->blamed = spans[i].piece;
+    if (rc == SV_OK && !reader->checkpoint->header_checked[index])
+        rc = check_header(reader->fd, shard);
+    reader->checkpoint->header_checked[index] = rc == SV_OK;
+    for (size_t i = 0; rc == SV_OK && i < count; i++)
+        rc = add_span(reader, spans[i]);
+    if (rc == SV_OK)
+        rc = read_batch(reader);
+    return rc == SV_OK ? sv_meter_report(&reader->meter) : rc;
+}
+
+/* The spans, if there are any, are all in this shard, and in order. */
+static int read_shard(struct sv_checkpoint *checkpoint, size_t index, const struct span *spans,
+                      size_t count, const struct sv_access *access)
+{
+    char path[PATH_MAX];
+    uint64_t file_bytes = 0;
+    if (sv_path_join(checkpoint->folder, checkpoint->shards[index].name, path) != SV_OK)
+        return sv_error_status();
+    struct reader *reader = malloc(sizeof *reader);
+    if (reader == NULL)
+        return sv_fail_memory();
+    memset(reader, 0, offsetof(struct reader, buffer));
+    reader->checkpoint = checkpoint;
+    reader->meter = sv_meter_start(access);
+    reader->blamed = count > 0 ? spans[0].piece : NULL;
+    int rc = sv_file_open(path, &reader->fd, &file_bytes);
+    if (rc == SV_OK) {
+        rc = read_spans(reader, index, file_bytes, spans, count);
+        close(reader->fd);
+    }
+    if (rc != SV_OK && reader->blamed != NULL) {
+        const struct sv_saved *tensor = &checkpoint->tensors[reader->blamed->tensor];
+        sv_error_prefix("tensor \"%.*s\": %s", SV_SAFETENSORS_NAME(tensor->name),
+                        sv_saved_part(tensor, reader->blamed->part));
+    }
+    free(reader);
+    return rc == SV_OK ? SV_OK : sv_fail_within("cannot read %s", path);
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const struct span *a = left, *b = right;
+    if (a->piece->shard != b->piece->shard)
+        return a->piece->shard < b->piece->shard ? -1 : 1;
+    uint64_t a_offset = a->piece->offset + a->start, b_offset = b->piece->offset + b->start;
+    return (a_offset > b_offset) - (a_offset < b_offset);
+}
+
+static const struct span *sort_spans(struct sv_buffer *store, size_t *count_p)
+{
+    void *spans = sv_buffer_data(store);
+    *count_p = sv_buffer_bytes(store) / sizeof(struct span);
+    if (spans != NULL)
+        qsort(spans, *count_p, sizeof(struct span), by_place);
+    return spans;
+}
+
+static int cut_slice(const struct sv_checkpoint *checkpoint, const struct sv_slice *slice,
+                     struct sv_buffer *store)
+{
+    struct sv_slice own = *slice;
+    own.tensor = sv_checkpoint_find(checkpoint, slice->tensor->name);
+    if (own.tensor == NULL)
+        return sv_fail(SV_EINVAL, "it has no tensor \"%.*s\"",
+                       SV_SAFETENSORS_NAME(slice->tensor->name));
+    int rc = sv_slice_check(&own, sv_saved_part(own.tensor, own.part));
+    uint64_t unit = sv_dtype_size(sv_part_dtype(own.tensor->dtype, own.part));
+    for (uint64_t done = 0; rc == SV_OK && done < own.range.count;) {
+        const struct sv_piece *piece =
+            sv_contents_piece(checkpoint, (size_t)(own.tensor - checkpoint->tensors), own.part,
+                              own.range.first + done);
+        uint64_t skipped = own.range.first + done - piece->range.first;
+        uint64_t taken = sv_min(own.range.count - done, piece->range.count - skipped);
+        struct span span = { piece, skipped * unit, taken * unit,
+                             own.data != NULL ? (char *)own.data + done * unit : NULL };
+        rc = sv_buffer_append(store, &span, sizeof span);
+        done += taken;
+    }
+    return rc;
+}
+
+int sv_checkpoint_read(struct sv_checkpoint *checkpoint, const struct sv_slice *slices,
+                       size_t count, const struct sv_access *access)
+{
+    struct sv_buffer store = { 0 };
+    int rc = SV_OK;
+    for (size_t i = 0; rc == SV_OK && i < count; i++)
+        if (cut_slice(checkpoint, &slices[i], &store) != SV_OK)
+            rc = sv_fail_within("cannot read the checkpoint in %s", checkpoint->folder);
+    size_t span_count;
+    const struct span *spans = sort_spans(&store, &span_count);
+    for (size_t first = 0, end = 0; rc == SV_OK && first < span_count; first = end) {
+        size_t shard = spans[first].piece->shard;
+        while (end < span_count && spans[end].piece->shard == shard)
+            end++;
+        rc = read_shard(checkpoint, shard, spans + first, end - first, access);
+    }
+    sv_buffer_free(&store);
+    return rc;
+}
+
+int sv_checkpoint_verify(struct sv_checkpoint *checkpoint, size_t shard,
+                         const struct sv_access *access)
+{
+    struct sv_buffer store = { 0 };
+    int rc = SV_OK;
+    for (size_t i = 0; rc == SV_OK && i < checkpoint->piece_count; i++) {
+        struct span span = { &checkpoint->pieces[i], 0, checkpoint->pieces[i].bytes, NULL };
+        if (span.piece->shard == shard)
+            rc = sv_buffer_append(&store, &span, sizeof span);
+    }
+    size_t count;
+    const struct span *spans = sort_spans(&store, &count);
+    checkpoint->header_checked[shard] = false;
+    if (rc == SV_OK)
+        rc = read_shard(checkpoint, shard, spans, count, access);
+    sv_buffer_free(&store);
+    return rc;
+}
