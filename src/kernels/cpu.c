@@ -62,6 +62,15 @@ static uint64_t outputs_to_stream(const struct sv_reduction *r)
     return streamed;
 }
 
+static void prepare_step(const struct sv_reduction *r, struct sv_cpu_job *job)
+{
+    job->in_place = r->stepping->in_place;
+    job->narrow_outputs = r->dtype != SV_FLOAT32;
+    for (uint32_t i = 0; i < r->out_count; i++)
+        job->narrow_outputs &= r->out[i].dtype == r->dtype;
+    job->factors = sv_factors_of(r->stepping);
+}
+
 static void walk_rows(enum sv_isa isa, const struct sv_reduction *r, uint64_t begin, uint64_t end)
 {
     enum sv_format format = sv_format_of(r);
@@ -75,10 +84,8 @@ static void walk_rows(enum sv_isa isa, const struct sv_reduction *r, uint64_t be
         .prefetch = bypass || bytes > CACHED_BYTES,
     };
     const bool custom = r->stepping != NULL && r->stepping->rule.kind == SV_CUSTOM;
-    if (r->stepping != NULL && !custom) {
-        job.in_place = r->stepping->in_place;
-        job.factors = sv_factors_of(r->stepping);
-    }
+    if (r->stepping != NULL && !custom)
+        prepare_step(r, &job);
 
     uint64_t row = begin < r->run ? 0 : begin / r->run;
     for (uint64_t at = begin - row * r->run, left = end - begin; left > 0; row++, at = 0) {

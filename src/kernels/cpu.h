@@ -12,7 +12,9 @@ struct sv_cpu_job {
     struct sv_reduction reduction;
     uint64_t streamed; /* bit i: output i is written around the cache, where aligned */
     bool prefetch;
-    bool in_place; /* the stepping's */
+    /* For a step by a formula. */
+    bool in_place;
+    bool narrow_outputs; /* all have the reduction's 16-bit dtype, so one rounding serves them */
     struct sv_factors factors;
 };
 

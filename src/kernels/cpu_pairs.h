@@ -273,13 +273,11 @@ INLINE void combine_inputs(enum sv_format format, enum sv_combine combine, size_
     }
 }
 
-INLINE void write_outputs(enum sv_format format, size_t pairs, size_t part,
-                          const struct sv_cpu_job *job, uint64_t row, uint64_t at, struct pair *sum)
+INLINE void store_outputs(enum sv_format format, size_t pairs, size_t part,
+                          const struct sv_cpu_job *job, uint64_t row, uint64_t at,
+                          const struct pair *sum)
 {
     const struct sv_reduction *r = &job->reduction;
-    WITH_CONSTANT(format, r->dtype, dtype,
-                  EACH(i, pairs) sum[i] = finish_pair(format, dtype, sum[i]));
-
     uint64_t streamed = job->streamed;
     for (const struct sv_operand *out = r->out; out != r->out + r->out_count; out++) {
         char *to = address_of(format, out, row, at);
@@ -287,6 +285,14 @@ INLINE void write_outputs(enum sv_format format, size_t pairs, size_t part,
                       store_pairs(format, dtype, pairs, part, streamed & 1, to, sum));
         streamed >>= 1;
     }
+}
+
+INLINE void write_outputs(enum sv_format format, size_t pairs, size_t part,
+                          const struct sv_cpu_job *job, uint64_t row, uint64_t at, struct pair *sum)
+{
+    WITH_CONSTANT(format, job->reduction.dtype, dtype,
+                  EACH(i, pairs) sum[i] = finish_pair(format, dtype, sum[i]));
+    store_outputs(format, pairs, part, job, row, at, sum);
 }
 
 #endif

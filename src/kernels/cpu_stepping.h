@@ -72,7 +72,13 @@ INLINE void step_batch(size_t pairs, size_t part, const struct sv_cpu_job *job, 
         step_pairs_by(SV_FORMULA_MOMENTUM, pairs, part, job, row, at, values);
     else
         step_pairs_by(SV_FORMULA_DESCENT, pairs, part, job, row, at, values);
-    write_outputs(SV_FORMAT_MIXED, pairs, part, job, row, at, values);
+    if (job->narrow_outputs) {
+        WITH_CONSTANT(SV_FORMAT_MIXED, job->reduction.dtype, dtype,
+                      EACH(i, pairs) values[i] = encode_pair(SV_FORMAT_MIXED, dtype, values[i]));
+        store_outputs(SV_FORMAT_FLOAT16, pairs, part, job, row, at, values); /* any 16 bits */
+    } else {
+        write_outputs(SV_FORMAT_MIXED, pairs, part, job, row, at, values);
+    }
 }
 
 #endif
