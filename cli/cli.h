@@ -14,6 +14,7 @@ int sv_cli_server(int argc, char **argv);
 int sv_cli_topo(int argc, char **argv);
 int sv_cli_plan(int argc, char **argv);
 int sv_cli_bench(int argc, char **argv);
+int sv_cli_checkpoint(int argc, char **argv);
 int sv_cli_doctor(int argc, char **argv);
 
 #endif

@@ -16,6 +16,7 @@ static const struct command {
     { "topo", sv_cli_topo, "show each GPU's nearest RDMA NICs" },
     { "plan", sv_cli_plan, "show who sends what to whom in a reshard" },
     { "bench", sv_cli_bench, "time and check a job's transfers" },
+    { "checkpoint", sv_cli_checkpoint, "show, verify, merge or import a checkpoint" },
     { "doctor", sv_cli_doctor, "check this host, or every link of a job" },
     { NULL, NULL, NULL },
 };

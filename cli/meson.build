@@ -6,6 +6,8 @@ cli_sources += files('bench.c', 'bench_memory.c', 'bench_options.c', 'bench_repo
 cli_sources += files('bench_model.c', 'bench_model_report.c', 'bench_reshard.c', 'bench_shards.c',
   'bench_sync.c', 'bench_workload.c')
 cli_sources += files('bench_end.c', 'bench_exchange.c', 'bench_exchange_report.c')
+cli_sources += files('checkpoint.c', 'checkpoint_import.c', 'checkpoint_merge.c',
+  'checkpoint_show.c', 'checkpoint_terminal.c', 'checkpoint_verify.c')
 cli_sources += files('doctor.c', 'doctor_child.c', 'doctor_findings.c', 'doctor_gpu.c',
   'doctor_host.c', 'doctor_job.c', 'doctor_link.c', 'doctor_matrix.c', 'doctor_rdma.c',
   'doctor_report.c', 'doctor_trial.c')

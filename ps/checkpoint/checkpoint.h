@@ -11,6 +11,8 @@
 #include "src/base/optimizer.h"
 #include "src/layout/box.h"
 
+#define SV_MANIFEST_NAME "manifest.json"
+
 /* What a checkpoint says of a tensor. It has every part that sv_part_name names, unless its version
  * is 0: then it has none, since it had no value. */
 struct sv_saved {

@@ -8,7 +8,6 @@
 #include "src/base/util.h"
 #include "src/safetensors/format.h"
 
-#define SV_MANIFEST_NAME "manifest.json"
 #define SV_MANIFEST_FORMAT "shardvan-checkpoint"
 #define SV_MANIFEST_VERSION 1
 #define SV_SHARD_NAME "shard-%d-of-%d.%" PRIu64 ".safetensors"

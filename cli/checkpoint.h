@@ -1,0 +1,51 @@
+/* The parts of `shardvan checkpoint`. Each action returns a status, with the last error set. */
+#ifndef SV_CLI_CHECKPOINT_H
+#define SV_CLI_CHECKPOINT_H
+
+#include <stdio.h>
+
+#include "ps/checkpoint/checkpoint.h"
+
+#define SV_CLI_SIZE_TEXT_BYTES 32
+
+struct sv_cli_checkpoint_args {
+    const char *paths[2];
+    bool json, optimizer;
+    const char **skipped; /* prefixes, ending with NULL */
+};
+
+int sv_cli_checkpoint_show(const struct sv_cli_checkpoint_args *args);
+int sv_cli_checkpoint_verify(const struct sv_cli_checkpoint_args *args);
+int sv_cli_checkpoint_merge(const struct sv_cli_checkpoint_args *args);
+int sv_cli_checkpoint_import(const struct sv_cli_checkpoint_args *args);
+
+/* Of all tensors' parts together. */
+uint64_t sv_cli_checkpoint_bytes(const struct sv_checkpoint *checkpoint);
+
+/* --- checkpoint_terminal.c --- */
+
+/* Print text from a file, with its control characters escaped. */
+void sv_cli_print_text(FILE *stream, const char *text);
+
+/* A line on standard error, escaped in that way. */
+void sv_cli_checkpoint_say(const char *action, const char *text);
+
+/* A value as JSON text, to be freed, with 0.1 as 0.1; NULL without memory. */
+char *sv_cli_json_text(json_t *value);
+
+/* Such as "1.5 GiB". Returns text. */
+const char *sv_cli_size_text(uint64_t bytes, char text[SV_CLI_SIZE_TEXT_BYTES]);
+
+/* A line on standard error, if that is a terminal. The process has one. */
+void sv_cli_progress_begin(const char *doing, uint64_t total_bytes);
+void sv_cli_progress_clear(void);
+
+/* For sv_access. It fails once a signal has been deferred. */
+int sv_cli_progress_add(void *unused, uint64_t bytes);
+
+/* Between these two, a signal to stop makes the work fail, so that its files are removed. The
+ * second then ends the process by that signal. */
+void sv_cli_signals_defer(void);
+void sv_cli_signals_deliver(void);
+
+#endif
