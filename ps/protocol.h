@@ -1,7 +1,7 @@
 /* The records that workers and servers exchange, in the byte order of the hosts.
  *
- * A worker's request (post, pin, commit) carries a ticket, and gets exactly one answer with that
- * ticket. From the answer on, the server leaves the request's buffers alone.
+ * A worker's request (post, pin, commit, errand) carries a ticket, and gets exactly one answer with
+ * that ticket. From the answer on, the server leaves the request's buffers alone.
  *
  * When a link breaks, both ends drop all that was on it, and the worker opens one more. It begins
  * that with RESUME, and with a FORGO for each set that it has pushed to, since it cannot know which
@@ -9,6 +9,7 @@
 #ifndef SV_PS_PROTOCOL_H
 #define SV_PS_PROTOCOL_H
 
+#include "src/base/optimizer.h"
 #include "src/layout/layout.h"
 #include "transport/transport.h"
 
@@ -29,6 +30,7 @@ enum sv_record_type {
     SV_RECORD_RESUME,  /* a note whose ticket rises with each new link, and the old link's fault */
     SV_RECORD_FORGO,   /* a note: no posts will come up to round.number; round.block is the last
                           version that this writer began to commit */
+    SV_RECORD_ERRAND,  /* sv_errand_record */
     /* Server to worker */
     SV_RECORD_RESUMED,     /* the note of the RESUME */
     SV_RECORD_ANSWER,      /* sv_answer_record */
@@ -48,7 +50,8 @@ enum sv_record_type {
 };
 
 /* A context is a sequence of rounds with fixed writers: those of a tensor, of a group, or of one
- * pair within a group. A set is a context too, which has the versions of its tensors. */
+ * pair within a group. A set is a context too, which has the versions of its tensors. So is each
+ * part of a tensor's optimizer state, which has no versions. */
 struct sv_round_id {
     uint64_t context, number, block;
 };
@@ -65,6 +68,9 @@ struct sv_declare_record {
     uint64_t lane;        /* rounds of different lanes do not wait for each other */
     uint64_t shard_bytes; /* what one version has on this server */
     uint64_t lease_ms;
+    uint64_t owner;       /* the tensor, declared before, whose state it is a part of; else 0 */
+    struct sv_rule rule;  /* a tensor's optimizer; each post has its numbers */
+    uint32_t part, dtype; /* the dtype is a tensor's or a part's */
     uint32_t keep, party, name_bytes;
     uint32_t writer_count; /* 0 for all of the job's workers */
     int32_t writers[];     /* ranks within the party, rising */
@@ -94,6 +100,8 @@ struct sv_post_record {
     uint64_t is_committed; /* a pull's version is, on some server, and so is whole on this one */
     uint64_t terms;        /* that each element must have, unless the op is a copy */
     uint64_t set_size;     /* the tensors that are published with it, itself included; else 0 */
+    uint64_t step;         /* of the optimizer, from 1, if the input is a gradient; else 0 */
+    struct sv_hyper hyper; /* for that step */
     uint32_t in_bytes, out_bytes; /* of the payload behind the pieces, and of the answer's */
     struct sv_piece pieces[];
 };
@@ -103,6 +111,32 @@ struct sv_answer_record {
     uint64_t ticket, failed;
     uint64_t version; /* for a pin */
     uint64_t taken_bytes, given_bytes;
+};
+
+enum sv_errand_kind {
+    SV_ERRAND_SAVE,  /* write a shard; the answer's payload is its receipt, as JSON */
+    SV_ERRAND_STAGE, /* read these tensors into memory of their own */
+    SV_ERRAND_ADOPT, /* put what was staged in place */
+    SV_ERRAND_DROP,  /* forget what was staged, as any other errand does too */
+};
+
+#define SV_NO_BLOCK UINT32_MAX
+
+/* A tensor that the server has blocks of; or with SV_NO_BLOCK a set, for its version alone. */
+struct sv_errand_entry {
+    uint64_t context, version;
+    struct sv_shape shape;
+    uint32_t first_block;
+    uint32_t has_state; /* in the checkpoint */
+};
+
+/* A server's share of a save or load, from the first worker. The folder's path follows, with its
+ * zero byte. A server runs its errands one at a time, in order. */
+struct sv_errand_record {
+    uint64_t ticket, generation;
+    uint32_t kind, entry_count;
+    uint64_t prefix_bytes; /* of each tensor's name, which the checkpoint lacks */
+    struct sv_errand_entry entries[];
 };
 
 enum sv_phase {

@@ -7,6 +7,7 @@
 SV_BEGIN_DECLS
 
 struct sv_node;
+struct sv_update;
 
 /* Options for workers, servers and the scheduler. Start from SV_NODE_OPTS_INIT. A field that is
  * left as it is there, or lies beyond size, takes the SHARDVAN_ variable of its name, or else its
@@ -38,12 +39,14 @@ struct sv_node_opts {
     const char *rdma_traffic_class; /* 0 to 255; default: the host's */
     const char *rdma_retries;       /* 0 to 7; default 6 */
     const char *rdma_ack_timeout;   /* 1 to 31, for 4.096 us times 2 to that power; default 17 */
+    int update_count;
+    const struct sv_update *updates; /* a server's own optimizers; the array is copied */
 };
 #define SV_NODE_OPTS_INIT                                                                          \
     {                                                                                              \
         sizeof(struct sv_node_opts), NULL, NULL, SV_UNSET, SV_UNSET, SV_UNSET, SV_UNSET, NULL,     \
             NULL, NULL, NULL, NULL, 0, 0, SV_UNSET, NULL, NULL, SV_UNSET, NULL, NULL, NULL, NULL,  \
-            NULL                                                                                   \
+            NULL, 0, NULL                                                                          \
     }
 
 /* Join a job as a worker. opts may be NULL.

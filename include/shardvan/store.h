@@ -4,6 +4,7 @@
 
 #include <shardvan/layout.h>
 #include <shardvan/node.h>
+#include <shardvan/optimizer.h>
 #include <shardvan/task.h>
 
 SV_BEGIN_DECLS
@@ -26,10 +27,12 @@ struct sv_tensor_opts {
     int writer_count;
     const int *writers; /* the workers that push, in any order; NULL means all */
     struct sv_set *set; /* if it belongs to one, which then decides keep and the writers */
+    const struct sv_optimizer
+        *optimizer; /* NULL for none; else it is float32, float16 or bfloat16 */
 };
 #define SV_TENSOR_OPTS_INIT                                                                        \
     {                                                                                              \
-        sizeof(struct sv_tensor_opts), SV_FLOAT32, 0, NULL, 2, 0, NULL, NULL                       \
+        sizeof(struct sv_tensor_opts), SV_FLOAT32, 0, NULL, 2, 0, NULL, NULL, NULL                 \
     }
 
 /* Open a tensor by name. The first worker to open it defines it; it waits for no other.
@@ -52,6 +55,7 @@ enum sv_action {
     SV_PUSH = 1,      /* contribute to the tensor's next round */
     SV_PULL = 2,      /* read a stored version */
     SV_PUSH_PULL = 3, /* contribute, and receive that round's result */
+    SV_ASSIGN = 4,    /* a push that sets the value, where SV_PUSH would step an optimizer */
 };
 
 /* Versions count a tensor's rounds from 1; a round that fails leaves its number unused. */
@@ -64,7 +68,7 @@ struct sv_item {
     size_t size; /* sizeof this struct as the caller compiled it */
     struct sv_tensor *tensor;
     enum sv_action action;
-    enum sv_op op;         /* if there is no in_layout */
+    enum sv_op op;         /* if there is no in_layout; SV_ASSIGN then copies */
     enum sv_memory memory; /* of both buffers */
     const void *in;
     uint64_t in_bytes;
@@ -94,6 +98,7 @@ int sv_post(struct sv_node *node, const struct sv_item *items, size_t count, voi
 
 /* sv_post for one tensor in host memory, with SV_OP_SUM and SV_VERSION_DEFAULT. */
 int sv_push(struct sv_tensor *tensor, const void *in, uint64_t bytes, struct sv_task **task_p);
+int sv_assign(struct sv_tensor *tensor, const void *in, uint64_t bytes, struct sv_task **task_p);
 int sv_pull(struct sv_tensor *tensor, void *out, uint64_t bytes, struct sv_task **task_p);
 int sv_push_pull(struct sv_tensor *tensor, const void *in, void *out, uint64_t bytes,
                  struct sv_task **task_p);

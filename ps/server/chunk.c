@@ -84,14 +84,16 @@ static struct sv_operand operand_of(const struct sv_chunk *chunk, uint32_t index
                                 site->dtype };
 }
 
-static int describe(const struct sv_chunk *chunk, struct sv_reduction *reduction)
+static int describe(const struct sv_chunk *chunk, struct sv_step_plan *plan,
+                    struct sv_reduction *reduction)
 {
     const struct sv_cell *cell = chunk->cell;
     struct sv_round *round = chunk->round;
     const struct sv_post_record *terms = round->first_post->record;
     struct sv_buffer *room = &round->server->operands;
     sv_buffer_consume(room, sv_buffer_bytes(room));
-    struct sv_operand *operands = sv_buffer_grow(room, sv_cell_sites(cell) * sizeof(*operands));
+    struct sv_operand *operands =
+        sv_buffer_grow(room, (sv_cell_sites(cell) + 1) * sizeof(*operands));
     if (operands == NULL)
         return sv_error_status();
     uint32_t count = 0;
@@ -117,6 +119,8 @@ static int describe(const struct sv_chunk *chunk, struct sv_reduction *reduction
         .bypass_cache =
             cell->mapped && terms->range.count * sv_dtype_size(terms->dtype) >= BYPASS_CACHE_BYTES,
     };
+    if (round->uses_state && round->context->owner == NULL)
+        sv_state_describe(chunk, operands + count, plan, reduction);
     return SV_OK;
 }
 
@@ -153,13 +157,16 @@ static void reduce(struct sv_chunk *chunk)
 {
     struct sv_round *round = chunk->round;
     struct sv_reduction reduction = { 0 };
-    int status = round->failed ? SV_OK : describe(chunk, &reduction);
+    struct sv_step_plan plan;
+    int status = round->failed ? SV_OK : describe(chunk, &plan, &reduction);
     if (reduction.out_count > 0 && round->server->member.gpu != NULL)
         status = reduce_on_gpu(chunk, &reduction);
     else if (reduction.out_count > 0)
         sv_reducers_run(round->server->reducers, &reduction);
     if (status == SV_EAGAIN)
         return;
+    if (status == SV_OK && reduction.stepping != NULL)
+        status = sv_state_check_step(round->server, &plan);
     if (status != SV_OK)
         sv_round_note_failure(round);
     deliver(chunk);

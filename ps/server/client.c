@@ -30,6 +30,17 @@ static struct sv_client *client_of(struct sv_server *server, sv_peer_id peer)
     return NULL;
 }
 
+void sv_client_answer(struct sv_client *client, uint64_t ticket, int status, uint64_t version)
+{
+    struct sv_answer_record record = { .ticket = ticket,
+                                       .failed = status != SV_OK,
+                                       .version = version };
+    if (status == SV_OK)
+        sv_link_send(client->link, SV_RECORD_ANSWER, &record, sizeof(record));
+    else
+        sv_fault_send(client->link, SV_RECORD_ANSWER, &record, sizeof(record));
+}
+
 /* The last error says how it went. */
 static void leave(struct sv_server *server, struct sv_client *client)
 {
@@ -43,6 +54,7 @@ static void leave(struct sv_server *server, struct sv_client *client)
     server->own_clients_gone += sv_peer_party(client->peer) == 0;
     while (client->pins != NULL)
         sv_pin_close(server, client->pins);
+    sv_errands_cancel(server, client, 0);
     sv_rounds_review(server);
     for (struct sv_context *context = server->contexts; context != NULL; context = context->hh.next)
         if (context->parked != NULL || context->pins != NULL)
@@ -63,6 +75,7 @@ static void unlink_client(struct sv_server *server, struct sv_client *client)
     sv_error_keep(&client->why_unlinked);
     while (client->pins != NULL)
         sv_pin_close(server, client->pins);
+    sv_errands_cancel(server, client, 0);
     struct sv_post *post, *next;
     HASH_ITER(hh, client->posts, post, next)
         sv_round_fail(post->round);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ps/server/server.h"
+#include "src/base/dtype.h"
 
 struct sv_context *sv_context_find(struct sv_server *server, uint64_t id)
 {
@@ -11,10 +12,27 @@ struct sv_context *sv_context_find(struct sv_server *server, uint64_t id)
     return context;
 }
 
+static bool optimizer_valid(struct sv_server *server, const struct sv_declare_record *record)
+{
+    if (!sv_rule_valid(&record->rule) || sv_dtype_size(record->dtype) == 0)
+        return false;
+    if (record->rule.kind != 0)
+        return record->owner == 0 && record->keep > 0 &&
+               sv_dtype_accumulator(record->dtype) == SV_FLOAT32;
+    if (record->owner == 0)
+        return true;
+    const struct sv_context *owner = sv_context_find(server, record->owner);
+    return owner != NULL && record->part >= SV_PART_MASTER && record->part < SV_PART_COUNT &&
+           sv_context_has_part(owner, (int)record->part) && record->keep == 0 &&
+           record->dtype == SV_FLOAT32 &&
+           record->shard_bytes == owner->shard_bytes / sv_dtype_size(owner->dtype) * sizeof(float);
+}
+
 static bool declaration_valid(struct sv_server *server, const struct sv_declare_record *record,
                               size_t bytes)
 {
     if (bytes < sizeof(*record) || record->party >= SV_MAX_PARTIES ||
+        record->shard_bytes > UINT64_MAX / sizeof(float) || !optimizer_valid(server, record) ||
         bytes != sizeof(*record) + record->writer_count * sizeof(int32_t) + record->name_bytes)
         return false;
     for (uint32_t i = 0; i < record->writer_count; i++)
@@ -61,6 +79,10 @@ int sv_context_declare(struct sv_server *server, const void *data, size_t bytes)
         .shard_bytes = record->shard_bytes,
         .lease_ms = record->lease_ms,
         .keep = record->keep,
+        .dtype = record->dtype,
+        .rule = record->rule,
+        .owner = record->owner != 0 ? sv_context_find(server, record->owner) : NULL,
+        .part = (int)record->part,
         .name = (char *)(tail + record->writer_count),
         .party = (int)record->party,
         .writer_count = all_write ? server->member.workers : (int)record->writer_count,

@@ -33,7 +33,8 @@ static const struct sv_part *find_result(const struct sv_chunk *chunk, uint32_t 
         bool in_server_memory = site->key != NULL || site->post == NULL;
         if (!in_server_memory || site->dtype != cell->sites[output].dtype)
             continue;
-        if (i >= cell->in_count || (terms->op == SV_OP_COPY && site->dtype == terms->dtype)) {
+        bool is_result = terms->op == SV_OP_COPY && terms->step == 0 && site->dtype == terms->dtype;
+        if (i >= cell->in_count || is_result) {
             *fresh_p = false;
             return &chunk->parts[i];
         }

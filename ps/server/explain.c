@@ -86,6 +86,7 @@ void sv_server_explain(struct sv_server *server, struct sv_client *client,
         sv_error_append("; no%s version has been committed by", pin->above > 0 ? " newer" : "");
         blame_writers(pin->context, NULL);
     }
+    sv_errand_explain(server, client, question->ticket);
     name_other_rounds(server, client, &question->round);
     sv_fault_send(client->link, SV_RECORD_EXPLANATION, question, sizeof(*question));
 }

@@ -34,18 +34,21 @@ static bool post_valid(struct sv_server *server, const struct sv_post_record *re
         return false;
     const struct sv_context *context = sv_context_find(server, record->round.context);
     size_t element_bytes = sv_dtype_size(record->dtype);
+    bool stored = context != NULL && (context->keep > 0 || context->owner != NULL);
     if (context == NULL || element_bytes == 0 || record->op >= SV_OP_COUNT ||
         (record->op != SV_OP_COPY && !sv_dtype_reducible(record->dtype)) ||
         record->action < SV_PUSH || record->action > SV_PUSH_PULL ||
-        (record->action == SV_PULL && (context->keep == 0 || record->op != SV_OP_COPY)) ||
+        (record->action == SV_PULL && (!stored || record->op != SV_OP_COPY)) ||
+        (record->step > 0 && (context->rule.kind == 0 || record->action == SV_PULL)) ||
         record->out_bytes > SV_INLINE_BYTES || !sv_shape_valid(&record->shape, element_bytes))
         return false;
     uint64_t elements = sv_shape_elements(&record->shape);
     if (record->range.first > elements || record->range.count > elements - record->range.first ||
         record->text[sizeof(record->text) - 1] != '\0' || record->terms > UINT32_MAX)
         return false;
-    if (context->keep > 0 &&
-        (record->shard_offset % element_bytes != 0 || record->shard_offset > context->shard_bytes ||
+    if (stored &&
+        (record->dtype != context->dtype || record->shard_offset % element_bytes != 0 ||
+         record->shard_offset > context->shard_bytes ||
          record->range.count * element_bytes > context->shard_bytes - record->shard_offset))
         return false;
     for (uint32_t i = 0; i < record->piece_count; i++)

@@ -44,7 +44,9 @@ static void round_free(struct sv_round *round)
 {
     stop_gathering(round);
     sv_round_enqueue(round, NULL);
-    sv_version_release(round);
+    if (round->version != NULL)
+        sv_version_put(round->server, round->context->set, round->version);
+    round->server->state_rounds -= round->uses_state;
     struct sv_cell *cell, *next;
     DL_FOREACH_SAFE(round->cells, cell, next)
         free(cell);
@@ -103,7 +105,10 @@ void sv_round_begin(struct sv_round *round)
         sv_round_enqueue(round, &round->context->set->parked);
         return;
     }
-    if (status != SV_OK || sv_round_plan(round) != SV_OK) {
+    /* A push's state comes last, so that boxes that are wrong leave it as it is. */
+    bool is_state = round->context->owner != NULL;
+    if (status != SV_OK || (is_state && sv_state_acquire(round) != SV_OK) ||
+        sv_round_plan(round) != SV_OK || (!is_state && sv_state_acquire(round) != SV_OK)) {
         sv_round_fail(round);
         return;
     }
@@ -175,6 +180,13 @@ static void append_terms(const struct sv_post *post)
                     record->text);
     if (record->set_size > 0)
         sv_error_append(", in a set of %" PRIu64 " tensors", record->set_size);
+    struct sv_rule rule = post->round->context->rule;
+    char text[SV_RULE_TEXT_BYTES];
+    rule.hyper = record->hyper;
+    if (record->step > 0)
+        sv_error_append(", for step %" PRIu64 " of %s", record->step, sv_rule_format(&rule, text));
+    else if (rule.kind != 0)
+        sv_error_append(", to assign it");
     sv_error_blame(post->client->peer);
 }
 
@@ -183,6 +195,7 @@ static int check_agreement(const struct sv_post *first, const struct sv_post *po
     const struct sv_post_record *a = first->record, *b = post->record;
     if (a->op == b->op && a->dtype == b->dtype && a->agreement == b->agreement &&
         a->terms == b->terms && a->set_size == b->set_size && a->shard_offset == b->shard_offset &&
+        a->step == b->step && sv_hypers_equal(&a->hyper, &b->hyper) &&
         memcmp(&a->shape, &b->shape, sizeof(a->shape)) == 0 &&
         memcmp(&a->range, &b->range, sizeof(a->range)) == 0)
         return SV_OK;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "src/base/interrupt.h"
+#include "src/base/opts.h"
 #include "src/base/thread.h"
 
 enum {
@@ -20,6 +21,8 @@ static void cancel(struct sv_server *server, struct sv_client *client, uint64_t 
         sv_round_fail(post->round);
     if (pin != NULL)
         sv_pin_close(server, pin);
+    if (ticket != 0)
+        sv_errands_cancel(server, client, ticket);
 }
 
 static int take_note(struct sv_server *server, struct sv_client *client, uint32_t type,
@@ -59,6 +62,8 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
         return sv_round_take_post(server, client, data, bytes);
     if (type == SV_RECORD_DECLARE)
         return sv_context_declare(server, data, bytes);
+    if (type == SV_RECORD_ERRAND)
+        return sv_errand_take(server, client, data, bytes);
     if (bytes < sizeof(struct sv_note))
         return sv_record_refuse(type, bytes);
     return take_note(server, client, type, data, bytes);
@@ -84,6 +89,7 @@ static bool on_poll(void *context)
     if (server->review_rounds)
         sv_rounds_review(server);
     worked |= sv_hub_poll(&server->hub);
+    worked |= sv_errands_poll(server);
     worked |= sv_versions_poll(server);
     worked |= sv_chunks_start(server);
     return worked;
@@ -114,6 +120,11 @@ static int server_start(struct sv_server *server, const struct sv_node_opts *opt
     struct sv_member *member = &server->member;
     server->hub = (struct sv_hub){ .member = member, .reach = reach_worker };
     int status = sv_member_open(member, opts, SV_ROLE_SERVER, &events, server);
+    struct sv_node_opts full = SV_NODE_OPTS_INIT;
+    if (status == SV_OK)
+        status = sv_opts_read(&full, opts, "SV_NODE_OPTS_INIT");
+    if (status == SV_OK)
+        status = sv_updates_read(server, &full);
     if (status == SV_OK)
         status = sv_member_join(member);
     if (status != SV_OK)
@@ -216,12 +227,14 @@ void sv_server_close(struct sv_server *server)
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
     sv_server_leave(server);
+    sv_errands_free(server);
     sv_rounds_free(server);
     sv_contexts_free(server);
     sv_clients_free(server);
     if (server->reducers != NULL)
         sv_reducers_close(server->reducers);
     sv_buffer_free(&server->operands);
+    free(server->updates);
     sv_member_close(&server->member);
     pthread_cond_destroy(&server->end_cond);
     pthread_mutex_destroy(&server->end_mutex);

@@ -15,6 +15,7 @@
 
 #include <pthread.h>
 #include <shardvan/service.h>
+#include <stdatomic.h>
 #include <uthash.h>
 #include <utlist.h>
 
@@ -47,7 +48,7 @@ struct sv_client {
 };
 
 /* This server's part of one tensor in one version. */
-struct sv_shard {
+struct sv_stored {
     struct sv_context *tensor;
     struct sv_block *memory;
     UT_hash_handle hh;
@@ -56,9 +57,9 @@ struct sv_shard {
 struct sv_version {
     uint64_t number;
     uint64_t blocks_written;
-    uint32_t rounds;         /* that read or write it */
-    bool listed;             /* as committed or being written; else it goes with its last round */
-    struct sv_shard *shards; /* by tensor */
+    uint32_t rounds;          /* that read or write it */
+    bool listed;              /* as committed or being written; else it goes with its last round */
+    struct sv_stored *shards; /* by tensor */
     struct sv_version *prev, *next;
 };
 
@@ -72,9 +73,20 @@ struct sv_pin {
     UT_hash_handle hh;
 };
 
+/* One part of a tensor's optimizer state. Its elements lie as those of a shard do. */
+struct sv_state {
+    struct sv_block *memory; /* NULL while it is all zeros */
+    uint64_t changed_in;     /* a round that has begun to change it and has not committed; or 0 */
+};
+
 struct sv_context {
     uint64_t id, shard_bytes, lease_ms;
     uint32_t keep;
+    enum sv_dtype dtype;
+    struct sv_rule rule;
+    struct sv_state states[SV_PART_COUNT]; /* from SV_PART_MASTER */
+    struct sv_context *owner;              /* if it stands for a part of that tensor's state */
+    int part;
     char *name;
     int party, writer_count;
     int32_t *writers; /* NULL for all of the job's workers */
@@ -92,6 +104,11 @@ struct sv_context {
     struct sv_context *prev, *next; /* while stirred */
     UT_hash_handle hh;
 };
+
+static inline bool sv_context_has_part(const struct sv_context *tensor, int part)
+{
+    return sv_part_name(&tensor->rule, tensor->dtype, part) != NULL;
+}
 
 struct sv_post {
     struct sv_client *client;
@@ -162,7 +179,9 @@ struct sv_round {
     bool *seen;             /* by writer: it has posted or abandoned */
     struct sv_lane *lane;
     struct sv_version *version;
-    const struct sv_block *shard; /* of that version */
+    const struct sv_block *shard;      /* of that version, or a part of the state */
+    const struct sv_block *last_shard; /* what a step starts from; it stays until a later commit */
+    bool uses_state;
     struct sv_cell *cells, *cutting;
     uint32_t chunks, kernels; /* in flight */
     bool failed;
@@ -171,6 +190,21 @@ struct sv_round {
     struct sv_round **queue; /* the list that prev and next are in, if any */
     struct sv_round *prev, *next, *prev_of_all, *next_of_all;
     UT_hash_handle hh; /* while gathering */
+};
+
+struct sv_known_update {
+    char name[SV_MAX_UPDATE_NAME_BYTES + 1];
+    int (*run)(void *context, const struct sv_step *step);
+    void *context;
+};
+
+/* What one chunk's step needs while it runs. */
+struct sv_step_plan {
+    struct sv_stepping stepping;
+    const char *tensor;
+    struct sv_optimizer optimizer;
+    const struct sv_known_update *update;
+    atomic_int result; /* any that the update returned, other than 0 */
 };
 
 struct sv_server {
@@ -188,7 +222,11 @@ struct sv_server {
     uint64_t window_used;
     int threads;
     struct sv_reducers *reducers;
-    struct sv_buffer operands; /* room for one reduction's */
+    struct sv_buffer operands;       /* room for one reduction's */
+    struct sv_known_update *updates; /* up to one with no function */
+    uint64_t state_rounds;           /* that use optimizer state */
+    struct sv_errand *errands;       /* the first may be running */
+    struct sv_errand *staged;
     pthread_mutex_t end_mutex; /* guards only `ended` */
     pthread_cond_t end_cond;
     bool ended;
@@ -200,6 +238,8 @@ struct sv_client *sv_client_find(const struct sv_server *server, sv_peer_id peer
 int sv_client_admit(struct sv_server *server, struct sv_link *link, uint32_t type, const void *data,
                     size_t bytes, struct sv_client **client_p);
 void sv_client_lose_link(struct sv_server *server, struct sv_link *link); /* with the last error */
+/* For a request that is no post; with the last error, unless status is SV_OK. */
+void sv_client_answer(struct sv_client *client, uint64_t ticket, int status, uint64_t version);
 bool sv_clients_poll(struct sv_server *server);
 void sv_clients_free(struct sv_server *server);
 
@@ -240,8 +280,14 @@ bool sv_chunks_start(struct sv_server *server);
 void sv_chunk_run(struct sv_chunk *chunk);
 
 /* version.c */
-int sv_version_acquire(struct sv_round *round); /* SV_EAGAIN: park the round */
-void sv_version_release(struct sv_round *round);
+int sv_version_acquire(struct sv_round *round);                     /* SV_EAGAIN: park the round */
+struct sv_version *sv_version_newest(const struct sv_context *set); /* committed; or NULL */
+struct sv_block *sv_version_shard(const struct sv_version *version,
+                                  const struct sv_context *tensor);
+void sv_version_put(struct sv_server *server, struct sv_context *set, struct sv_version *version);
+/* Make this the version being written. A tensor's shard is taken over; a set has none. */
+int sv_version_adopt(struct sv_server *server, struct sv_context *context, uint64_t number,
+                     struct sv_block **shard_p);
 void sv_version_confirm(struct sv_server *server, struct sv_context *set,
                         uint64_t number); /* it is whole on every server */
 void sv_version_commit(struct sv_server *server, struct sv_client *client,
@@ -252,6 +298,29 @@ void sv_pin_close(struct sv_server *server, struct sv_pin *pin); /* with the las
 void sv_context_stir(struct sv_server *server, struct sv_context *context);
 bool sv_versions_poll(struct sv_server *server);
 void sv_versions_free(struct sv_context *context);
+
+/* state.c. Reaching a part checks that it is whole, or is being changed by that round. */
+int sv_updates_read(struct sv_server *server, const struct sv_node_opts *opts);
+int sv_part_alloc(struct sv_server *server, const struct sv_context *tensor, int part,
+                  struct sv_block **block_p);
+int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part, uint64_t number);
+int sv_state_acquire(struct sv_round *round); /* if it needs any */
+void sv_state_commit(struct sv_context *tensor, uint64_t number);
+/* Add the step, or the master weights as the spare output, to a push's reduction. */
+void sv_state_describe(const struct sv_chunk *chunk, struct sv_operand *spare,
+                       struct sv_step_plan *plan, struct sv_reduction *reduction);
+int sv_state_check_step(const struct sv_server *server,
+                        struct sv_step_plan *plan); /* once it has run */
+
+/* errand.c. Cancelling answers with the last error; ticket 0 stands for all of the client's. */
+int sv_errand_take(struct sv_server *server, struct sv_client *client, const void *data,
+                   size_t bytes);
+void sv_errands_cancel(struct sv_server *server, const struct sv_client *client, uint64_t ticket);
+void sv_errands_note_change(struct sv_server *server); /* to the state, which spoils a save */
+void sv_errand_explain(const struct sv_server *server, const struct sv_client *client,
+                       uint64_t ticket);
+bool sv_errands_poll(struct sv_server *server);
+void sv_errands_free(struct sv_server *server);
 
 /* explain.c */
 void sv_server_explain(struct sv_server *server, struct sv_client *client,

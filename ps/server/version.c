@@ -16,14 +16,26 @@ void sv_context_stir(struct sv_server *server, struct sv_context *context)
     context->stirred = true;
 }
 
+struct sv_version *sv_version_newest(const struct sv_context *set)
+{
+    return set->committed != NULL ? set->committed->prev : NULL;
+}
+
 static uint64_t newest(const struct sv_context *context)
 {
-    return context->committed != NULL ? context->committed->prev->number : 0;
+    return context->committed != NULL ? sv_version_newest(context)->number : 0;
+}
+
+struct sv_block *sv_version_shard(const struct sv_version *version, const struct sv_context *tensor)
+{
+    const struct sv_stored *shard;
+    HASH_FIND_PTR(version->shards, &tensor, shard);
+    return shard != NULL ? shard->memory : NULL;
 }
 
 static void version_free(struct sv_transport *transport, struct sv_version *version)
 {
-    struct sv_shard *shard = version->shards, *next;
+    struct sv_stored *shard = version->shards, *next;
     HASH_CLEAR(hh, version->shards);
     for (; shard != NULL; shard = next) {
         next = shard->hh.next;
@@ -89,6 +101,8 @@ static void drop_old_versions(struct sv_server *server, struct sv_context *conte
 
 static void commit_writing(struct sv_server *server, struct sv_context *context)
 {
+    for (struct sv_stored *shard = context->writing->shards; shard != NULL; shard = shard->hh.next)
+        sv_state_commit(shard->tensor, context->writing->number);
     DL_APPEND(context->committed, context->writing);
     context->writing = NULL;
     context->committed_count++;
@@ -137,17 +151,35 @@ static int find_for_pull(const struct sv_round *round, struct sv_version **versi
     return status != SV_OK ? status : SV_EAGAIN;
 }
 
+/* Drop the version being written, unless it has this number. Returns whether it has. */
+static bool keep_writing(struct sv_server *server, struct sv_context *set, uint64_t number)
+{
+    if (set->writing != NULL && set->writing->number != number) {
+        unlist(server, set->writing);
+        set->writing = NULL;
+    }
+    return set->writing != NULL;
+}
+
+static int begin_writing(struct sv_server *server, struct sv_context *set, uint64_t number)
+{
+    if (keep_writing(server, set, number))
+        return SV_OK;
+    set->writing = malloc(sizeof(*set->writing));
+    if (set->writing == NULL)
+        return sv_fail_memory();
+    *set->writing = (struct sv_version){ .number = number, .listed = true };
+    return SV_OK;
+}
+
 static int find_for_push(const struct sv_round *round, struct sv_version **version_p)
 {
     struct sv_server *server = round->server;
     struct sv_context *context = round->context->set;
-    if (context->writing != NULL && context->writing->number == round->id.number) {
+    if (keep_writing(server, context, round->id.number)) {
         *version_p = context->writing;
         return SV_OK;
     }
-    if (context->writing != NULL)
-        unlist(server, context->writing);
-    context->writing = NULL;
     drop_old_versions(server, context, false);
     if (context->committed_count > context->keep) {
         const struct sv_settings *settings = &server->member.settings;
@@ -159,88 +191,69 @@ static int find_for_push(const struct sv_round *round, struct sv_version **versi
         sv_context_stir(server, context);
         return SV_EAGAIN;
     }
-
-    struct sv_version *version = calloc(1, sizeof(*version));
-    if (version == NULL)
-        return sv_fail_memory();
-    *version = (struct sv_version){ .number = round->id.number, .listed = true };
-    *version_p = context->writing = version;
-    return SV_OK;
+    int status = begin_writing(server, context, round->id.number);
+    *version_p = context->writing;
+    return status;
 }
 
-static int add_shard(struct sv_round *round, struct sv_shard **shard_p)
+/* Takes the memory over. */
+static int add_shard(struct sv_version *version, struct sv_context *tensor,
+                     struct sv_block **memory_p)
 {
-    const struct sv_member *member = &round->server->member;
-    struct sv_context *tensor = round->context;
-    enum sv_heap_kind heap = member->gpu != NULL ? SV_HEAP_GPU : SV_HEAP_HOST;
-    if (tensor->spare == NULL &&
-        sv_block_alloc(member->transport, heap, tensor->shard_bytes, &tensor->spare) != SV_OK)
-        return sv_fail_within("server %d cannot store it", member->rank);
-    struct sv_shard *shard = malloc(sizeof(*shard));
+    struct sv_stored *shard = malloc(sizeof(*shard));
     if (shard == NULL)
         return sv_fail_memory();
-    *shard = (struct sv_shard){ .tensor = tensor, .memory = tensor->spare };
-    HASH_ADD_PTR(round->version->shards, tensor, shard);
+    *shard = (struct sv_stored){ .tensor = tensor, .memory = *memory_p };
+    HASH_ADD_PTR(version->shards, tensor, shard);
     if (shard->hh.tbl == NULL) {
         free(shard);
         return sv_fail_memory();
     }
-    tensor->spare = NULL;
-    *shard_p = shard;
+    *memory_p = NULL;
     return SV_OK;
 }
 
 int sv_version_acquire(struct sv_round *round)
 {
+    struct sv_context *tensor = round->context;
     int status = round->is_pull ? find_for_pull(round, &round->version)
                                 : find_for_push(round, &round->version);
     if (round->version == NULL)
         return status;
     round->version->rounds++;
-    struct sv_shard *shard;
-    HASH_FIND_PTR(round->version->shards, &round->context, shard);
-    if (shard == NULL)
-        status = round->is_pull
-                     ? sv_fail(SV_EVERSION, "that version of its set was published without it")
-                     : add_shard(round, &shard);
-    if (shard != NULL)
-        round->shard = shard->memory;
-    return status;
+    round->shard = sv_version_shard(round->version, tensor);
+    if (round->shard != NULL)
+        return SV_OK;
+    if (round->is_pull)
+        return sv_fail(SV_EVERSION, "that version of its set was published without it");
+    if (tensor->spare == NULL)
+        status = sv_part_alloc(round->server, tensor, SV_PART_WEIGHTS, &tensor->spare);
+    round->shard = tensor->spare;
+    return status == SV_OK ? add_shard(round->version, tensor, &tensor->spare) : status;
 }
 
-void sv_version_release(struct sv_round *round)
+void sv_version_put(struct sv_server *server, struct sv_context *set, struct sv_version *version)
 {
-    struct sv_context *context = round->context->set;
-    if (round->version == NULL)
-        return;
-    round->version->rounds--;
-    free_if_unused(round->server, round->version);
-    if (context->committed_count > context->keep)
-        sv_context_stir(round->server, context);
+    version->rounds--;
+    free_if_unused(server, version);
+    if (set->committed_count > set->keep)
+        sv_context_stir(server, set);
 }
 
-static void answer(struct sv_client *client, uint64_t ticket, int status, uint64_t version)
+int sv_version_adopt(struct sv_server *server, struct sv_context *context, uint64_t number,
+                     struct sv_block **shard_p)
 {
-    struct sv_answer_record record = { .ticket = ticket,
-                                       .failed = status != SV_OK,
-                                       .version = version };
-    if (status == SV_OK)
-        sv_link_send(client->link, SV_RECORD_ANSWER, &record, sizeof(record));
-    else
-        sv_fault_send(client->link, SV_RECORD_ANSWER, &record, sizeof(record));
+    int status = begin_writing(server, context->set, number);
+    return status == SV_OK && *shard_p != NULL ? add_shard(context->set->writing, context, shard_p)
+                                               : status;
 }
 
 void sv_version_commit(struct sv_server *server, struct sv_client *client,
                        struct sv_context *context, const struct sv_note *note)
 {
     /* A server that has no block of the set still counts its versions, for the readers' pins. */
-    if (note->round.block == 0 && newest(context) < note->round.number) {
-        if (context->writing != NULL)
-            unlist(server, context->writing);
-        context->writing = calloc(1, sizeof(*context->writing));
-        if (context->writing != NULL)
-            *context->writing = (struct sv_version){ .number = note->round.number, .listed = true };
-    }
+    if (note->round.block == 0 && newest(context) < note->round.number)
+        begin_writing(server, context, note->round.number);
     struct sv_version *version = context->writing;
     if (version != NULL && version->number == note->round.number &&
         version->blocks_written == note->round.block)
@@ -249,7 +262,7 @@ void sv_version_commit(struct sv_server *server, struct sv_client *client,
                      ? SV_OK
                      : sv_fail(SV_EVERSION, "server %d does not hold all of that version",
                                server->member.rank);
-    answer(client, note->ticket, status, note->round.number);
+    sv_client_answer(client, note->ticket, status, note->round.number);
 }
 
 int sv_pin_open(struct sv_server *server, struct sv_client *client, struct sv_context *context,
@@ -274,7 +287,7 @@ int sv_pin_open(struct sv_server *server, struct sv_client *client, struct sv_co
 void sv_pin_close(struct sv_server *server, struct sv_pin *pin)
 {
     if (pin->floor == 0)
-        answer(pin->client, pin->ticket, sv_error_status(), 0);
+        sv_client_answer(pin->client, pin->ticket, sv_error_status(), 0);
     HASH_DEL(pin->client->pins, pin);
     DL_DELETE(pin->context->pins, pin);
     sv_context_stir(server, pin->context);
@@ -289,7 +302,7 @@ static void answer_pins(struct sv_server *server, struct sv_context *context)
             continue;
         pin->floor = newest(context) > pin->above ? newest(context) : 0;
         if (pin->floor > 0)
-            answer(pin->client, pin->ticket, SV_OK, pin->floor);
+            sv_client_answer(pin->client, pin->ticket, SV_OK, pin->floor);
         else if (check_writers(server, context) != SV_OK)
             sv_pin_close(server, pin);
     }

@@ -241,3 +241,22 @@ int sv_group_post(struct sv_group *group, const struct sv_collective *given,
     *task_p = task;
     return SV_OK;
 }
+
+void sv_group_abandon(struct sv_group *group)
+{
+    struct sv_node *node = group->series.node;
+    struct sv_error cause;
+    sv_error_copy(&cause, sv_error_last());
+    struct sv_collective barrier = SV_COLLECTIVE_INIT;
+    barrier.kind = SV_BARRIER;
+    struct sv_task *task = sv_task_new(node, 1);
+    if (task == NULL)
+        return;
+    sv_transport_lock(node->member.transport);
+    int status = sv_task_start(task, define(task, group, &barrier), NULL, &task);
+    sv_error_raise(&cause);
+    if (status == SV_OK)
+        sv_flight_fail(task->flights);
+    sv_transport_unlock(node->member.transport);
+    sv_task_free(status == SV_OK ? task : NULL);
+}

@@ -21,6 +21,7 @@ static void declare(struct sv_series *series, int server)
     if (series->declared[server] == mark)
         return;
     series->declared[server] = mark;
+    declare(series->owner != NULL ? series->owner : series->set, server);
     size_t writer_count = series->writers != NULL ? (size_t)series->writer_count : 0;
     size_t name_bytes = strlen(series->name);
     struct sv_declare_record *record =
@@ -33,6 +34,10 @@ static void declare(struct sv_series *series, int server)
                                           .lane = series->lane,
                                           .shard_bytes = series->shard_bytes,
                                           .lease_ms = series->lease_ms,
+                                          .owner = series->owner != NULL ? series->owner->id : 0,
+                                          .rule = series->rule,
+                                          .part = (uint32_t)series->part,
+                                          .dtype = series->dtype,
                                           .keep = series->keep,
                                           .party = (uint32_t)series->party,
                                           .name_bytes = (uint32_t)name_bytes,
@@ -108,7 +113,6 @@ int sv_series_reach(struct sv_series *series, int first_server, uint32_t spread)
         int server = sv_server_after(series->node, first_server, step);
         int status = sv_contact_reach(series->node, server);
         if (status == SV_OK || status == SV_EAGAIN) {
-            declare(series->set, server);
             declare(series, server);
             result = result == SV_OK ? status : result;
         } else {

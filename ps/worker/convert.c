@@ -48,14 +48,7 @@ int sv_flight_narrow(struct sv_flight *flight)
         return SV_OK;
     struct sv_operand from = { .data = flight->in.data, .dtype = flight->in.dtype };
     struct sv_operand to = { .dtype = (enum sv_dtype)flight->wire_dtype };
-    struct sv_reduction copy = { .dtype = from.dtype,
-                                 .op = SV_OP_COPY,
-                                 .rows = 1,
-                                 .run = flight->gives->own->buffer_elements,
-                                 .in_count = 1,
-                                 .out_count = 1,
-                                 .in = &from,
-                                 .out = &to };
+    struct sv_reduction copy = sv_conversion(&from, &to, flight->gives->own->buffer_elements);
     int status = sv_block_alloc(member->transport, flight->on_gpu ? SV_HEAP_GPU : SV_HEAP_HOST,
                                 copy.run * sv_dtype_size(to.dtype), &flight->narrowed);
     if (status != SV_OK)

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "ps/worker/chore.h"
 #include "ps/worker/local.h"
 
 static void enqueue(struct sv_flight *flight, struct sv_flight **queue)
@@ -27,6 +28,14 @@ void sv_flight_follow(struct sv_flight *flight, struct sv_flight *lead)
     LL_PREPEND2(lead->followers, flight, next_follower);
 }
 
+static void recount(struct sv_flight *flight)
+{
+    struct sv_node *node = flight->task->node;
+    node->early_flights -= flight->is_early;
+    flight->is_early = !flight->is_late && (flight->has_turn || flight->holds_state);
+    node->early_flights += flight->is_early;
+}
+
 void sv_flight_start(struct sv_flight *flight)
 {
     struct sv_series *set = flight->series->set;
@@ -35,19 +44,43 @@ void sv_flight_start(struct sv_flight *flight)
         DL_APPEND(set->node->pushed, set);
     if (flight->action & SV_PUSH)
         flight->number = flight->lead != NULL ? flight->lead->number : ++set->rounds;
-    flight->has_turn = set->keep > 0 && flight->lead == NULL && flight->action != 0;
+    flight->has_turn = sv_series_stored(set) && flight->lead == NULL && flight->action != 0;
     if (flight->has_turn)
-        DL_APPEND2(set->turns, flight, prev_turn, next_turn);
+        DL_APPEND2(sv_series_turns(set)->turns, flight, prev_turn, next_turn);
+    flight->is_late = set->node->chore != NULL;
+    recount(flight);
+    sv_flight_wake(flight);
+}
+
+void sv_flight_admit(struct sv_flight *flight)
+{
+    if (!flight->is_late)
+        return;
+    flight->is_late = false;
+    recount(flight);
     sv_flight_wake(flight);
 }
 
 static void give_up_turn(struct sv_flight *flight)
 {
-    struct sv_series *set = flight->series->set;
+    struct sv_series *set = sv_series_turns(flight->series);
     if (!flight->has_turn)
         return;
     flight->has_turn = false;
+    recount(flight);
     DL_DELETE2(set->turns, flight, prev_turn, next_turn);
+    if (set->turns != NULL)
+        sv_flight_wake(set->turns);
+}
+
+static void hold_state(struct sv_flight *flight, bool holds)
+{
+    struct sv_series *set = sv_series_turns(flight->series);
+    size_t change = holds ? 1 : (size_t)-1;
+    flight->holds_state = holds;
+    recount(flight);
+    flight->series->state_flying += change;
+    set->state_flying += change;
     if (set->turns != NULL)
         sv_flight_wake(set->turns);
 }
@@ -55,14 +88,19 @@ static void give_up_turn(struct sv_flight *flight)
 void sv_flight_describe(const struct sv_flight *flight)
 {
     const char *name = flight->series->name;
+    if (flight->series->unnamed)
+        return;
     if (flight->label != NULL)
         sv_error_prefix("%s in %s (round %" PRIu64 ")", flight->label, name, flight->number);
     else if (flight->action & SV_PUSH)
         sv_error_prefix("%s of \"%s\" (round %" PRIu64 ")",
-                        flight->action == SV_PUSH ? "push" : "push_pull", name, flight->number);
+                        flight->assigns             ? "assign"
+                        : flight->action == SV_PUSH ? "push"
+                                                    : "push_pull",
+                        name, flight->number);
     else if (flight->action == 0)
         sv_error_prefix("waiting for a version of \"%s\" above %" PRIu64, name, flight->above);
-    else if (flight->stage > SV_STAGE_PINNING)
+    else if (flight->stage > SV_STAGE_PINNING && flight->series->owner == NULL)
         sv_error_prefix("pull of \"%s\" (version %" PRIu64 ")", name, flight->number);
     else
         sv_error_prefix("pull of \"%s\"", name);
@@ -158,9 +196,11 @@ void sv_pins_release(struct sv_series *set, uint64_t first_ticket)
     }
 }
 
-static void count_blocks(const struct sv_flight *flight, uint64_t *by_server)
+static void count_as_whole(const struct sv_flight *flight, uint64_t *by_server)
 {
     const struct sv_blocks *blocks = &flight->form.blocks;
+    flight->tensor->version = flight->number;
+    flight->tensor->steps += flight->step > 0;
     for (uint32_t block = 0; block < blocks->spread; block++)
         by_server[sv_flight_server(flight, block)] += blocks->count / blocks->spread;
 }
@@ -174,9 +214,9 @@ static int commit(struct sv_flight *flight)
     if (blocks == NULL)
         return sv_fail_memory();
     const struct sv_flight *follower;
-    count_blocks(flight, blocks);
+    count_as_whole(flight, blocks);
     LL_FOREACH2(flight->followers, follower, next_follower)
-        count_blocks(follower, blocks);
+        count_as_whole(follower, blocks);
     int status = SV_OK;
     for (uint32_t step = 0; step < set->spread && status == SV_OK; step++) {
         int server = sv_server_after(set->node, set->first_server, step);
@@ -191,6 +231,8 @@ static int commit(struct sv_flight *flight)
 static int narrow(struct sv_flight *flight)
 {
     flight->stage = SV_STAGE_NARROWING;
+    if (sv_flight_steps(flight))
+        flight->step = flight->tensor->steps + 1;
     struct sv_flight *follower;
     LL_FOREACH2(flight->followers, follower, next_follower)
         sv_flight_wake(follower);
@@ -217,7 +259,13 @@ static bool must_wait(const struct sv_flight *flight)
         return true;
     if (flight->lead != NULL)
         return flight->lead->stage <= SV_STAGE_PINNING;
-    return flight->has_turn && flight->series->set->turns != flight;
+    if (!flight->has_turn)
+        return false;
+    const struct sv_series *series = flight->series, *set = sv_series_turns(series);
+    if (sv_chore_delays(flight) || set->turns != flight)
+        return true;
+    return series->owner != NULL ? series->state_flying > 0
+                                 : (flight->action & SV_PUSH) && set->state_flying > 0;
 }
 
 /* Returns SV_EAGAIN while the flight has to go on waiting. */
@@ -238,6 +286,9 @@ static int take_off(struct sv_flight *flight)
     if (flight->lead != NULL) {
         flight->number = flight->lead->number;
         flight->is_committed = flight->lead->is_committed;
+    } else if (flight->series->owner != NULL) {
+        give_up_turn(flight);
+        hold_state(flight, true);
     } else if (!(flight->action & SV_PUSH)) {
         give_up_turn(flight);
         if (flight->number == SV_VERSION_DEFAULT)
@@ -276,6 +327,8 @@ static void land(struct sv_flight *flight)
     flight->stage = SV_STAGE_ENDED;
     enqueue(flight, NULL);
     give_up_turn(flight);
+    if (flight->holds_state)
+        hold_state(flight, false);
     sv_flight_release(flight);
     if (flight->lead != NULL && --flight->lead->followers_flying == 0)
         sv_flight_wake(flight->lead);

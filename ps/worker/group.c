@@ -109,17 +109,32 @@ static int claim(struct sv_group *group)
     return status;
 }
 
-int sv_group_open(struct sv_node *node, const int *ranks, int count, struct sv_group **group_p)
+static int open_group(struct sv_node *node, const int *ranks, int count, bool unnamed,
+                      struct sv_group **group_p)
 {
     struct sv_group *group = calloc(1, sizeof(*group));
     if (group == NULL)
         return sv_fail_memory();
-    if (define(group, node, ranks, count) != SV_OK || claim(group) != SV_OK) {
+    int status = define(group, node, ranks, count);
+    group->series.unnamed = unnamed;
+    if (unnamed) /* so that it does not count among the program's groups of that list */
+        memset(group->list, 0, sizeof(group->list));
+    if (status != SV_OK || claim(group) != SV_OK) {
         group_free(node, group);
         return sv_fail_within("cannot open a group");
     }
     *group_p = group;
     return SV_OK;
+}
+
+int sv_group_open(struct sv_node *node, const int *ranks, int count, struct sv_group **group_p)
+{
+    return open_group(node, ranks, count, false, group_p);
+}
+
+int sv_group_open_own(struct sv_node *node, struct sv_group **group_p)
+{
+    return open_group(node, NULL, 0, true, group_p);
 }
 
 int sv_group_size(const struct sv_group *group)

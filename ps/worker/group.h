@@ -16,6 +16,12 @@ struct sv_group {
     struct sv_group *next;
 };
 
+/* The library's own group of all workers. */
+int sv_group_open_own(struct sv_node *node, struct sv_group **group_p);
+
+/* Fail the group's next round for all members, with the last error, which it keeps. */
+void sv_group_abandon(struct sv_group *group);
+
 /* The series of messages from one member to another, by index. Those of an uneven all-to-all count
  * apart from sends. */
 int sv_group_pair(struct sv_group *group, int from, int to, bool all_to_all,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ps/worker/chore.h"
 #include "ps/worker/local.h"
 
 struct sv_inquiry {
@@ -37,14 +38,37 @@ int sv_inquiry_take(struct sv_node *node, struct sv_link *link, const void *data
     return SV_OK;
 }
 
-/* The flight that holds the task up: its first, or what that one waits for. */
+/* The oldest of the flights that a save, a load or a turn waits for; only of that set, if given. */
+static const struct sv_flight *first_early(const struct sv_node *node, const struct sv_series *set)
+{
+    const struct sv_task *task;
+    DL_FOREACH(node->tasks, task)
+        for (const struct sv_flight *flight = task->flights; flight < task->flights + task->count;
+             flight++)
+            if (set != NULL ? flight->holds_state && sv_series_turns(flight->series) == set
+                            : flight->is_early)
+                return flight;
+    return NULL;
+}
+
+/* The flight that holds the task up: its first, or what that one waits for. NULL if it is a save or
+ * load that waits for none. */
 static const struct sv_flight *culprit_of(const struct sv_task *task)
 {
+    if (task->chore != NULL) {
+        const struct sv_task *inner = task->chore->inner;
+        return inner != NULL && inner->unended > 0 ? culprit_of(inner)
+                                                   : first_early(task->node, NULL);
+    }
     const struct sv_flight *flight = task->flights;
     while (flight->stage == SV_STAGE_ENDED)
         flight++;
-    if (flight->has_turn)
-        flight = flight->series->set->turns;
+    if (flight->has_turn) {
+        const struct sv_series *set = sv_series_turns(flight->series);
+        flight = set->state_flying > 0 ? first_early(task->node, set) : set->turns;
+    }
+    if (sv_chore_delays(flight))
+        return culprit_of(task->node->chore->task);
     const struct sv_flight *follower = flight->followers;
     while (follower != NULL && follower->requests == NULL && follower->local == NULL)
         follower = follower->next_follower;
@@ -104,11 +128,15 @@ void sv_task_explain(struct sv_task *task, uint64_t waited_ms, uint64_t patience
     /* Written now, since another task's flight may be gone by the time that the answers come. */
     char subject[SV_ERROR_TEXT_BYTES];
     sv_error_set(SV_ETIMEDOUT, "timed out after %g s%s", (double)waited_ms / 1000,
-                 local_cause(flight));
-    sv_flight_describe(flight);
+                 flight != NULL ? local_cause(flight) : "");
+    if (flight != NULL)
+        sv_flight_describe(flight);
+    if (task->chore != NULL || flight == NULL || flight->series->unnamed)
+        sv_chore_describe(node->chore);
     snprintf(subject, sizeof(subject), "%s", sv_last_error());
 
-    ask(&inquiry, flight);
+    if (flight != NULL)
+        ask(&inquiry, flight);
     DL_APPEND(node->inquiries, &inquiry);
     sv_transport_wait(node->member.transport, settled, &inquiry, sv_deadline_ns(patience_ms));
     DL_DELETE(node->inquiries, &inquiry);

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "ps/worker/chore.h"
 #include "ps/worker/local.h"
 #include "src/base/dtype.h"
 
@@ -49,8 +50,8 @@ static int define_side(struct sv_flight *flight, const struct sv_item *item,
                           .bytes = gives ? item->in_bytes : item->out_bytes,
                           .dtype = dtype != SV_UNSET ? (enum sv_dtype)dtype : flight->form.dtype };
     bool reducible = sv_dtype_reducible(flight->form.dtype);
-    enum sv_op op =
-        gives && (reducible || flight->series->writer_count > 1) ? item->op : SV_OP_COPY;
+    bool has_terms = gives && !flight->assigns && (reducible || flight->series->writer_count > 1);
+    enum sv_op op = has_terms ? item->op : SV_OP_COPY;
     int status = check_dtype(flight, which, dtype);
     if (status == SV_OK)
         status = sv_plan_get(flight, gives ? item->in_layout : item->out_layout, op, direction,
@@ -65,10 +66,12 @@ static int define_side(struct sv_flight *flight, const struct sv_item *item,
 
 static int define_push(struct sv_flight *flight, const struct sv_item *item)
 {
-    const struct sv_member *member = &flight->task->node->member;
-    if (!sv_series_has_writer(flight->series, member->rank))
-        return sv_fail(SV_EINVAL, SV_PEER_FORMAT " is not one of its writers",
-                       SV_PEER_ARGS(sv_member_self(member)));
+    if (sv_series_check_writer(flight->series) != SV_OK)
+        return SV_EINVAL;
+    if (sv_series_stored(flight->series) && sv_chore_loads(flight->task->node->chore))
+        return sv_fail(SV_EINVAL, "a load is under way; wait for it first");
+    if (sv_flight_steps(flight))
+        flight->hyper = flight->tensor->hyper;
     if ((unsigned)item->op >= SV_OP_COUNT)
         return sv_fail(SV_EINVAL, "%d is not an op", (int)item->op);
     flight->wire_dtype = item->wire_dtype;
@@ -134,19 +137,22 @@ static int open_buffers(struct sv_flight *flight)
 
 int sv_flight_define(struct sv_flight *flight, const struct sv_item *item)
 {
-    if (item->action < SV_PUSH || item->action > SV_PUSH_PULL)
+    if (item->action < SV_PUSH || item->action > SV_ASSIGN)
         return sv_fail(SV_EINVAL, "%d is not an action", (int)item->action);
     if (item->memory != SV_MEMORY_HOST && item->memory != SV_MEMORY_GPU)
         return sv_fail(SV_EINVAL, "%d is not a kind of memory", (int)item->memory);
-    if (item->action == SV_PULL && flight->series->keep == 0)
+    if ((item->action == SV_PULL || item->action == SV_ASSIGN) && !sv_series_stored(flight->series))
         return sv_fail(SV_EINVAL, "with keep 0 nothing is stored; use push_pull, or raise keep");
+    if (flight->series->owner != NULL && item->version != SV_VERSION_DEFAULT)
+        return sv_fail(SV_EINVAL, "an optimizer's state has no versions");
     if (item->action != SV_PULL && item->version != SV_VERSION_DEFAULT)
         return sv_fail(SV_EINVAL, "only a pull can name a version");
-    flight->action = item->action;
+    flight->assigns = item->action == SV_ASSIGN;
+    flight->action = flight->assigns ? SV_PUSH : item->action;
     flight->on_gpu = item->memory == SV_MEMORY_GPU;
     flight->number = item->version;
-    int status = item->action & SV_PUSH ? define_push(flight, item) : SV_OK;
-    if (status == SV_OK && item->action & SV_PULL)
+    int status = flight->action & SV_PUSH ? define_push(flight, item) : SV_OK;
+    if (status == SV_OK && flight->action & SV_PULL)
         status = define_side(flight, item, SV_TAKES);
     if (status == SV_OK)
         status = open_buffers(flight);

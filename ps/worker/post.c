@@ -49,7 +49,7 @@ static int read_item(struct sv_task *task, const struct sv_item *items, size_t i
 
 static int check_whole(struct sv_flight *lead)
 {
-    const struct sv_set *set = SV_CONTAINER_OF(lead->series->set, struct sv_set, series);
+    const struct sv_set *set = sv_series_named_set(lead->series);
     const struct sv_node *node = set->series.node;
     lead->set_size = lead->followers_flying + 1;
     if (lead->set_size == set->tensor_count)
@@ -108,6 +108,11 @@ static int post_one(struct sv_tensor *tensor, enum sv_action action, const void 
 int sv_push(struct sv_tensor *tensor, const void *in, uint64_t bytes, struct sv_task **task_p)
 {
     return post_one(tensor, SV_PUSH, in, NULL, bytes, task_p);
+}
+
+int sv_assign(struct sv_tensor *tensor, const void *in, uint64_t bytes, struct sv_task **task_p)
+{
+    return post_one(tensor, SV_ASSIGN, in, NULL, bytes, task_p);
 }
 
 int sv_pull(struct sv_tensor *tensor, void *out, uint64_t bytes, struct sv_task **task_p)

@@ -58,6 +58,20 @@ int sv_request_note(struct sv_flight *flight, int server, uint32_t type, struct 
     return SV_OK;
 }
 
+int sv_request_errand(struct sv_flight *flight, int server, const struct sv_buffer *record,
+                      struct sv_buffer *reply)
+{
+    struct sv_request *request;
+    int status = request_open(flight, server, &request);
+    if (status != SV_OK)
+        return status;
+    request->reply = reply;
+    ((struct sv_errand_record *)sv_buffer_data(record))->ticket = request->ticket;
+    sv_link_send(link_of(request), SV_RECORD_ERRAND, sv_buffer_data(record),
+                 sv_buffer_bytes(record));
+    return SV_OK;
+}
+
 /* One side of a post, whose pieces are in the node's buffer. */
 struct draft {
     const struct sv_side *side;
@@ -136,12 +150,13 @@ static void describe_round(const struct sv_flight *flight, uint64_t block,
         .round = { .context = flight->series->id, .number = flight->number, .block = block },
         .shape = form->shape,
         .range = sv_blocks_range(&form->blocks, block),
-        .shard_offset = block / form->blocks.spread * sv_blocks_pitch(&form->blocks) *
-                        sv_dtype_size(form->dtype),
+        .shard_offset = sv_blocks_place(&form->blocks, block) * sv_dtype_size(form->dtype),
         .action = flight->action,
         .op = SV_OP_COPY,
         .dtype = form->dtype,
         .is_committed = flight->is_committed,
+        .step = flight->step,
+        .hyper = flight->hyper,
     };
     if (flight->gives != NULL) {
         record->set_size = (flight->lead != NULL ? flight->lead : flight)->set_size;
@@ -208,6 +223,12 @@ int sv_request_take_answer(struct sv_node *node, const void *data, size_t bytes)
     struct sv_request *request = NULL;
     if (bytes >= sizeof(*answer))
         HASH_FIND(hh, node->requests, &answer->ticket, sizeof(answer->ticket), request);
+    if (request != NULL && request->reply != NULL && !answer->failed && bytes > sizeof(*answer)) {
+        request->inline_bytes = bytes - sizeof(*answer);
+        request->inline_out = sv_buffer_grow(request->reply, request->inline_bytes);
+        if (request->inline_out == NULL)
+            return sv_error_status();
+    }
     if (request == NULL || (!answer->failed && bytes != sizeof(*answer) + request->inline_bytes))
         return sv_record_refuse(SV_RECORD_ANSWER, bytes);
     if (answer->failed) {

@@ -9,8 +9,9 @@
 
 int sv_series_open(struct sv_series *series, struct sv_node *node, const char *name)
 {
-    *series =
-        (struct sv_series){ .node = node, .writer_count = node->member.job_workers, .set = series };
+    *series = (struct sv_series){
+        .node = node, .dtype = SV_FLOAT32, .writer_count = node->member.job_workers, .set = series
+    };
     if (node->member.servers == 0)
         return sv_fail(SV_EINVAL, "the job has no servers");
     series->name = strdup(name);
@@ -61,6 +62,13 @@ int sv_series_set_writers(struct sv_series *series, const int *ranks, int count,
     return SV_OK;
 }
 
+int sv_series_share_writers(struct sv_series *series, const struct sv_series *other)
+{
+    return sv_series_set_writers(series, other->writers,
+                                 other->writers != NULL ? other->writer_count : 0,
+                                 series->node->member.job_workers);
+}
+
 bool sv_series_has_writer(const struct sv_series *series, int rank)
 {
     if (series->party != series->node->member.party)
@@ -69,6 +77,15 @@ bool sv_series_has_writer(const struct sv_series *series, int rank)
         return rank < series->writer_count;
     return bsearch(&rank, series->writers, (size_t)series->writer_count, sizeof(int32_t),
                    sv_compare_ranks) != NULL;
+}
+
+int sv_series_check_writer(const struct sv_series *series)
+{
+    const struct sv_member *member = &series->node->member;
+    if (sv_series_has_writer(series, member->rank))
+        return SV_OK;
+    return sv_fail(SV_EINVAL, SV_PEER_FORMAT " is not one of its writers",
+                   SV_PEER_ARGS(sv_member_self(member)));
 }
 
 char *sv_series_define(const struct sv_series *series, const char *head)

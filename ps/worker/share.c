@@ -85,14 +85,7 @@ int sv_share_place(struct sv_share *share)
 static int convert(const struct sv_team *team, struct sv_operand from, struct sv_operand to,
                    uint64_t count)
 {
-    struct sv_reduction copy = { .dtype = from.dtype,
-                                 .op = SV_OP_COPY,
-                                 .rows = 1,
-                                 .run = count,
-                                 .in_count = 1,
-                                 .out_count = 1,
-                                 .in = &from,
-                                 .out = &to };
+    struct sv_reduction copy = sv_conversion(&from, &to, count);
     return sv_reduce_gpu(team->host->node->member.gpu, team->stream, &copy);
 }
 

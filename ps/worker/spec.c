@@ -14,6 +14,7 @@ int sv_spec_claim(struct sv_series *series, const struct sv_form *form, const ch
     if (spec == NULL)
         return sv_fail_memory();
     *spec = (struct sv_spec){ .lease_ms = series->lease_ms,
+                              .rule = series->rule,
                               .keep = (int32_t)series->keep,
                               .set_name_bytes = (uint32_t)name_bytes,
                               .writer_count = (int32_t)writer_count };
@@ -47,7 +48,7 @@ int sv_spec_claim(struct sv_series *series, const struct sv_form *form, const ch
 const struct sv_spec *sv_spec_read(const void *data, size_t bytes)
 {
     const struct sv_spec *spec = data;
-    if (bytes >= sizeof(*spec) && spec->writer_count >= 0 &&
+    if (bytes >= sizeof(*spec) && spec->writer_count >= 0 && sv_rule_valid(&spec->rule) &&
         bytes ==
             sizeof(*spec) + (size_t)spec->writer_count * sizeof(int32_t) + spec->set_name_bytes &&
         (spec->set_name_bytes == 0 || ((const char *)data)[bytes - 1] == '\0'))

@@ -8,6 +8,7 @@
 struct sv_spec {
     struct sv_shape shape;
     uint64_t lease_ms;
+    struct sv_rule rule;
     int32_t dtype, keep;
     uint32_t set_name_bytes;
     int32_t writer_count; /* 0 for all */

@@ -1,7 +1,7 @@
 /* Starting, testing, waiting for, cancelling and freeing tasks. */
 #include <stdlib.h>
 
-#include "ps/worker/worker.h"
+#include "ps/worker/chore.h"
 
 /* How long a timed-out wait may go on, to learn why. */
 #define MIN_PATIENCE_MS 200
@@ -63,7 +63,7 @@ void sv_task_end_flight(struct sv_task *task)
     sv_signal_raise(task);
 }
 
-static bool has_ended(void *task)
+bool sv_task_has_ended(void *task)
 {
     return ((const struct sv_task *)task)->unended == 0;
 }
@@ -84,7 +84,8 @@ int sv_task_test(struct sv_task *task)
 {
     struct sv_transport *transport = task->node->member.transport;
     sv_transport_lock(transport);
-    int status = has_ended(task) ? result_of(task) : sv_fail(SV_EAGAIN, "the task has not ended");
+    int status =
+        sv_task_has_ended(task) ? result_of(task) : sv_fail(SV_EAGAIN, "the task has not ended");
     sv_transport_unlock(transport);
     return status;
 }
@@ -94,10 +95,10 @@ static int wait_locked(struct sv_task *task, uint64_t timeout_ms)
     const struct sv_member *member = &task->node->member;
     if (timeout_ms == SV_WAIT_DEFAULT)
         timeout_ms = member->settings.timeout_ms;
-    if (!sv_transport_wait(member->transport, has_ended, task, sv_deadline_ns(timeout_ms)))
+    if (!sv_transport_wait(member->transport, sv_task_has_ended, task, sv_deadline_ns(timeout_ms)))
         sv_task_explain(task, timeout_ms,
                         sv_min(sv_max(timeout_ms, MIN_PATIENCE_MS), MAX_PATIENCE_MS));
-    return has_ended(task) ? result_of(task) : SV_ETIMEDOUT;
+    return sv_task_has_ended(task) ? result_of(task) : SV_ETIMEDOUT;
 }
 
 int sv_task_wait(struct sv_task *task, uint64_t timeout_ms)
@@ -109,8 +110,10 @@ int sv_task_wait(struct sv_task *task, uint64_t timeout_ms)
     return status;
 }
 
-static void cancel_locked(struct sv_task *task)
+void sv_task_cancel_locked(struct sv_task *task)
 {
+    if (task->chore != NULL)
+        sv_chore_cancel(task->chore);
     for (size_t i = 0; i < task->count && task->unended > 0; i++)
         sv_flight_cancel(&task->flights[i]);
 }
@@ -121,7 +124,7 @@ void sv_task_cancel(struct sv_task *task)
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
     sv_transport_lock(transport);
-    cancel_locked(task);
+    sv_task_cancel_locked(task);
     sv_transport_unlock(transport);
     sv_error_raise(&before);
 }
@@ -130,14 +133,15 @@ void sv_task_cancel(struct sv_task *task)
 static void free_locked(struct sv_task *task)
 {
     struct sv_node *node = task->node;
-    if (!has_ended(task)) {
+    if (!sv_task_has_ended(task)) {
         struct sv_error before;
         sv_error_copy(&before, sv_error_last());
-        cancel_locked(task);
-        sv_transport_wait(node->member.transport, has_ended, task, SV_NEVER);
+        sv_task_cancel_locked(task);
+        sv_transport_wait(node->member.transport, sv_task_has_ended, task, SV_NEVER);
         sv_error_raise(&before);
     }
     DL_DELETE(node->tasks, task);
+    sv_chore_free(task->chore);
     free(task->error);
     free(task);
 }
@@ -166,7 +170,7 @@ uint64_t sv_task_version(struct sv_task *task, size_t index)
 {
     struct sv_transport *transport = task->node->member.transport;
     sv_transport_lock(transport);
-    bool known = has_ended(task) && !task->failed && index < task->count;
+    bool known = sv_task_has_ended(task) && !task->failed && index < task->count;
     uint64_t version = known ? task->flights[index].number : 0;
     sv_transport_unlock(transport);
     return version;
@@ -177,7 +181,9 @@ void sv_tasks_close(struct sv_node *node)
     sv_transport_lock(node->member.transport);
     struct sv_task *task, *next;
     DL_FOREACH(node->tasks, task)
-        cancel_locked(task);
+        sv_task_cancel_locked(task);
+    if (node->chore != NULL) /* some of the tasks are its thread's to free */
+        sv_transport_wait(node->member.transport, sv_task_has_ended, node->chore->task, SV_NEVER);
     DL_FOREACH_SAFE(node->tasks, task, next)
         free_locked(task);
     sv_transport_unlock(node->member.transport);

@@ -6,8 +6,12 @@
 #include "ps/worker/spec.h"
 #include "src/base/opts.h"
 
-static void tensor_free(struct sv_tensor *tensor)
+void sv_tensor_free(struct sv_tensor *tensor)
 {
+    if (tensor == NULL)
+        return;
+    for (int part = 0; part < SV_PART_COUNT; part++)
+        sv_tensor_free(tensor->states[part]);
     struct sv_plan *plan, *next;
     LL_FOREACH_SAFE(tensor->plans, plan, next)
         sv_plan_put(plan);
@@ -22,7 +26,7 @@ void sv_tensors_free(struct sv_node *node)
     HASH_CLEAR(hh, node->tensors);
     for (; tensor != NULL; tensor = next) {
         next = tensor->hh.next;
-        tensor_free(tensor);
+        sv_tensor_free(tensor);
     }
 }
 
@@ -39,8 +43,7 @@ static int read_keeping(struct sv_series *series, const struct sv_tensor_opts *o
     if (set->node != series->node)
         return sv_fail(SV_EINVAL, "its set is not one of this node's");
     series->keep = set->keep;
-    return sv_series_set_writers(series, set->writers, set->writers != NULL ? set->writer_count : 0,
-                                 workers);
+    return sv_series_share_writers(series, set);
 }
 
 static int define(struct sv_tensor *tensor, const struct sv_tensor_opts *given)
@@ -52,15 +55,19 @@ static int define(struct sv_tensor *tensor, const struct sv_tensor_opts *given)
         status = sv_form_make(series->node, opts.dtype, opts.axes, opts.shape, &tensor->form);
     if (status == SV_OK)
         status = read_keeping(series, &opts);
+    if (status == SV_OK && opts.optimizer != NULL)
+        status = sv_tensor_read_optimizer(tensor, opts.optimizer);
     if (status != SV_OK)
         return status;
     const struct sv_blocks *blocks = &tensor->form.blocks;
     series->spread = blocks->spread;
-    series->shard_bytes =
-        blocks->count / blocks->spread * sv_blocks_pitch(blocks) * sv_dtype_size(opts.dtype);
-    char shape[SV_SHAPE_TEXT_BYTES], head[SV_SHAPE_TEXT_BYTES + 32];
-    snprintf(head, sizeof(head), "%s %s", sv_dtype_name(opts.dtype),
-             sv_shape_format(&tensor->form.shape, shape));
+    series->dtype = opts.dtype;
+    series->shard_bytes = sv_blocks_shard_elements(blocks) * sv_dtype_size(opts.dtype);
+    char shape[SV_SHAPE_TEXT_BYTES], rule[SV_RULE_TEXT_BYTES];
+    char head[sizeof(shape) + sizeof(rule) + 32];
+    snprintf(head, sizeof(head), opts.optimizer != NULL ? "%s %s for %s" : "%s %s",
+             sv_dtype_name(opts.dtype), sv_shape_format(&tensor->form.shape, shape),
+             sv_rule_format(&series->rule, rule));
     tensor->definition = sv_series_define(series, head);
     return tensor->definition != NULL ? SV_OK : sv_fail_memory();
 }
@@ -76,7 +83,7 @@ static struct sv_tensor *look_up(struct sv_node *node, const char *name, struct 
         HASH_ADD_KEYPTR(hh, node->tensors, added->series.name, strlen(name), added);
         known = added->hh.tbl != NULL ? added : NULL;
         if (known != NULL && known->series.set != &known->series)
-            SV_CONTAINER_OF(known->series.set, struct sv_set, series)->tensor_count++;
+            sv_series_named_set(&known->series)->tensor_count++;
     }
     sv_transport_unlock(node->member.transport);
     return known;
@@ -104,7 +111,7 @@ static int open_defined(struct sv_node *node, const char *name, const struct sv_
     if (status == SV_OK && known == NULL && (known = look_up(node, name, tensor)) == NULL)
         status = sv_fail_memory();
     if (known != tensor)
-        tensor_free(tensor);
+        sv_tensor_free(tensor);
     if (status == SV_OK)
         *tensor_p = known;
     return status;
@@ -114,7 +121,20 @@ struct listing {
     struct sv_node *node;
     struct sv_tensor **tensors;
     size_t capacity, count;
+    bool grows;
 };
+
+static int grow(struct listing *listing)
+{
+    size_t capacity = 2 * listing->capacity + 64;
+    struct sv_tensor **tensors =
+        reallocarray(listing->tensors, capacity, sizeof(struct sv_tensor *));
+    if (tensors == NULL)
+        return sv_fail_memory();
+    listing->tensors = tensors;
+    listing->capacity = capacity;
+    return SV_OK;
+}
 
 static int open_listed(void *context, const char *name, const struct sv_grant *grant,
                        const void *data, size_t bytes)
@@ -130,12 +150,16 @@ static int open_listed(void *context, const char *name, const struct sv_grant *g
     opts.keep = spec->keep;
     opts.writer_count = spec->writer_count;
     opts.writers = spec->writer_count > 0 ? spec->writers : NULL;
+    struct sv_optimizer optimizer = sv_rule_optimizer(&spec->rule);
+    opts.optimizer = spec->rule.kind != 0 ? &optimizer : NULL;
     const char *set_name = (const char *)(spec->writers + spec->writer_count);
     int status =
         spec->set_name_bytes > 0 ? sv_set_open(listing->node, set_name, NULL, &opts.set) : SV_OK;
     struct sv_tensor *tensor;
     if (status == SV_OK)
         status = open_defined(listing->node, name, &opts, grant, &tensor);
+    if (status == SV_OK && listing->grows && listing->count == listing->capacity)
+        status = grow(listing);
     if (status == SV_OK && listing->count++ < listing->capacity)
         listing->tensors[listing->count - 1] = tensor;
     return status;
@@ -169,6 +193,15 @@ int sv_node_tensors(struct sv_node *node, struct sv_set *set, struct sv_tensor *
     return status;
 }
 
+int sv_tensors_list(struct sv_node *node, struct sv_tensor ***tensors_p, size_t *count_p)
+{
+    struct listing listing = { .node = node, .grows = true };
+    int status = sv_control_list(node->member.control, 0, open_listed, &listing);
+    *tensors_p = listing.tensors;
+    *count_p = listing.count;
+    return status;
+}
+
 const char *sv_tensor_name(const struct sv_tensor *tensor)
 {
     return tensor->series.name;
@@ -185,7 +218,8 @@ int sv_tensor_describe(const struct sv_tensor *tensor, struct sv_tensor_opts *op
         .keep = (int)series->keep,
         .writer_count = series->writers != NULL ? series->writer_count : 0,
         .writers = series->writers,
-        .set = series->set != series ? SV_CONTAINER_OF(series->set, struct sv_set, series) : NULL,
+        .set = sv_series_named_set(series),
+        .optimizer = series->rule.kind != 0 ? &tensor->optimizer : NULL,
     };
     return sv_opts_write(opts, &full, "SV_TENSOR_OPTS_INIT");
 }

@@ -11,7 +11,8 @@
  * - A push takes its round number when it is posted, and every block of that round is either
  *   posted or abandoned, so the other writers never wait for a push that has failed.
  * - The leading flights of a stored set start in the order of posting, and none passes a push that
- * has not ended. */
+ *   has not ended. Flights of its optimizer state take their turns among them; they run beside each
+ *   other, but not beside a push or a flight of the same part. */
 #ifndef SV_PS_WORKER_WORKER_H
 #define SV_PS_WORKER_WORKER_H
 
@@ -39,6 +40,12 @@ struct sv_series {
     char *name;
     uint64_t id, lane, shard_bytes, lease_ms;
     uint32_t keep;
+    enum sv_dtype dtype;
+    struct sv_rule rule;     /* as the tensor was opened */
+    struct sv_series *owner; /* the tensor's, if it is a part of that one's state */
+    int part;
+    size_t state_flying; /* flights of that part; for a set, of all its tensors' parts */
+    bool unnamed;        /* errors do not speak of its rounds */
     int party, first_server, writer_count;
     int32_t *writers;   /* rising; NULL for all of the job's workers */
     uint64_t *declared; /* by server: 1 more than the contact's era when that was done */
@@ -82,6 +89,10 @@ struct sv_tensor {
     char *definition;
     struct sv_plan *plans; /* used last, first */
     uint64_t pushed_in_call;
+    uint64_t version, steps;       /* as of the last push that began to commit */
+    struct sv_optimizer optimizer; /* as it was opened */
+    struct sv_hyper hyper, hyper_to_save;
+    struct sv_tensor *states[SV_PART_COUNT]; /* those that have been asked for */
     UT_hash_handle hh;
 };
 
@@ -89,6 +100,7 @@ struct sv_set {
     struct sv_series series;
     char *definition;
     size_t tensor_count; /* that this node has opened */
+    uint64_t met_in_call, version_to_load;
     UT_hash_handle hh;
 };
 
@@ -110,8 +122,9 @@ struct sv_request {
     bool lends;       /* the server may have mapped the flight's buffers */
     char *inline_out; /* where the answer's payload goes */
     size_t inline_bytes;
-    struct sv_share *share; /* under local reduce */
-    uint64_t answer_by_ns;  /* once it has been cancelled */
+    struct sv_buffer *reply; /* or where one of any size does */
+    struct sv_share *share;  /* under local reduce */
+    uint64_t answer_by_ns;   /* once it has been cancelled */
     struct sv_request *prev, *next, *prev_cancelled, *next_cancelled;
     UT_hash_handle hh;
 };
@@ -143,7 +156,12 @@ struct sv_flight {
     uint64_t above;  /* a pin waits for a version newer than this */
     enum sv_stage stage;
     bool failed, has_turn, has_posted;
-    bool is_committed; /* a pull's version is one that some server has answered a pin with */
+    bool assigns, holds_state;
+    bool is_early;         /* a save or load has to wait for it */
+    bool is_late;          /* it was posted during the one that is under way */
+    uint64_t step;         /* of the optimizer, once it has taken off; 0 if it is none */
+    struct sv_hyper hyper; /* as when it was posted */
+    bool is_committed;     /* a pull's version is one that some server has answered a pin with */
     uint64_t blocks_posted, first_pin;
     struct sv_flight *lead, *followers, *next_follower; /* lead is NULL for one that leads */
     size_t followers_flying, set_size;
@@ -164,7 +182,8 @@ struct sv_task {
     int borrower; /* a stopped server that still has its buffers mapped, or SV_UNSET */
     bool awaits_stream;
     struct sv_fence fence;
-    uint32_t *signal; /* that streams wait on, if any */
+    uint32_t *signal;       /* that streams wait on, if any */
+    struct sv_chore *chore; /* of a save or load, which has no flights */
     struct sv_task *prev, *next;
     struct sv_flight flights[];
 };
@@ -188,7 +207,11 @@ struct sv_node {
     uint64_t last_ticket;
     struct sv_inquiry *inquiries;
     struct sv_signals *signals;
-    struct sv_host *host; /* NULL without local reduce */
+    struct sv_host *host;   /* NULL without local reduce */
+    struct sv_chore *chore; /* the save or load that is under way */
+    struct sv_group *chore_group;
+    uint64_t chores;
+    size_t early_flights;
     struct sv_stats stats;
 };
 
@@ -206,6 +229,28 @@ static inline int sv_flight_server(const struct sv_flight *flight, uint64_t bloc
 {
     const struct sv_form *form = &flight->form;
     return sv_server_after(flight->task->node, form->first_server, block % form->blocks.spread);
+}
+
+/* NULL for a tensor that is its own set. */
+static inline struct sv_set *sv_series_named_set(const struct sv_series *series)
+{
+    return series->set != series ? SV_CONTAINER_OF(series->set, struct sv_set, series) : NULL;
+}
+
+/* The set among whose turns a series' flights take theirs. */
+static inline struct sv_series *sv_series_turns(const struct sv_series *series)
+{
+    return (series->owner != NULL ? series->owner : series)->set;
+}
+
+static inline bool sv_series_stored(const struct sv_series *series)
+{
+    return sv_series_turns(series)->keep > 0;
+}
+
+static inline bool sv_flight_steps(const struct sv_flight *flight)
+{
+    return flight->series->rule.kind != 0 && (flight->action & SV_PUSH) && !flight->assigns;
 }
 
 /* A flight's own holdings, where they lie in a buffer. */
@@ -232,13 +277,21 @@ bool sv_contacts_poll(struct sv_node *node);
 /* series.c */
 int sv_series_open(struct sv_series *series, struct sv_node *node, const char *name);
 int sv_series_set_writers(struct sv_series *series, const int *ranks, int count, int workers);
-bool sv_series_has_writer(const struct sv_series *series, int rank);      /* of this node's party */
+int sv_series_share_writers(struct sv_series *series, const struct sv_series *other);
+bool sv_series_has_writer(const struct sv_series *series, int rank); /* of this node's party */
+int sv_series_check_writer(const struct sv_series *series);          /* that this node is one */
 char *sv_series_define(const struct sv_series *series, const char *head); /* to be freed */
 void sv_series_close(struct sv_series *series);
 int sv_form_make(const struct sv_node *node, enum sv_dtype dtype, int axes, const uint64_t *shape,
                  struct sv_form *form);
 
+/* optimizer.c */
+int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer);
+
 /* tensor.c, set.c, group.c */
+void sv_tensor_free(struct sv_tensor *tensor); /* ignores NULL */
+int sv_tensors_list(struct sv_node *node, struct sv_tensor ***tensors_p,
+                    size_t *count_p); /* all; free the array, also after an error */
 void sv_tensors_free(struct sv_node *node);
 void sv_sets_free(struct sv_node *node);
 void sv_groups_free(struct sv_node *node);
@@ -260,6 +313,7 @@ int sv_flight_fill(struct sv_flight *flight);
 void sv_flight_follow(struct sv_flight *flight, struct sv_flight *lead);
 void sv_flight_start(struct sv_flight *flight);
 void sv_flight_release(struct sv_flight *flight); /* what was opened for it */
+void sv_flight_admit(struct sv_flight *flight);   /* if it is late */
 void sv_flight_wake(struct sv_flight *flight);
 void sv_flight_fail(struct sv_flight *flight); /* with the last error, which it keeps */
 void sv_flight_cancel(struct sv_flight *flight);
@@ -269,6 +323,9 @@ bool sv_flights_poll(struct sv_node *node);
 
 /* request.c */
 int sv_request_note(struct sv_flight *flight, int server, uint32_t type, struct sv_round_id round);
+/* Queue an errand that has all but its ticket. */
+int sv_request_errand(struct sv_flight *flight, int server, const struct sv_buffer *record,
+                      struct sv_buffer *reply);
 /* Post the flight's next block. A pull that takes nothing from it may make no request. */
 int sv_request_post(struct sv_flight *flight, const struct sv_side *in, const struct sv_side *out,
                     struct sv_share *share);
@@ -281,6 +338,8 @@ bool sv_requests_poll(struct sv_node *node);
 struct sv_task *sv_task_new(struct sv_node *node, size_t count);
 int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task **task_p);
 void sv_task_end_flight(struct sv_task *task);
+bool sv_task_has_ended(void *task); /* for sv_transport_wait */
+void sv_task_cancel_locked(struct sv_task *task);
 void sv_tasks_close(struct sv_node *node);
 
 /* signal.c */

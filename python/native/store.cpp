@@ -1,8 +1,5 @@
 /* Tensors, sets, groups and their tasks. */
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/unique_ptr.h>
-
-#include "python/native/native.h"
+#include "python/native/store.h"
 
 using namespace nb::literals;
 
@@ -11,7 +8,6 @@ namespace
 
 using Ranks = std::optional<std::vector<int>>;
 using Sizes = std::optional<std::vector<uint64_t>>;
-using Tensor = Part<struct sv_tensor>;
 using Set = Part<struct sv_set>;
 using Group = Part<struct sv_group>;
 
@@ -20,48 +16,10 @@ template <typename Type> Type *or_null(const Part<Type> *part, const Member &use
     return part != nullptr ? part->of(user) : nullptr;
 }
 
-/* The Python task that holds this keeps the arrays alive. */
-struct Task {
-    nb::object owner;
-    Member *member;
-    struct sv_task *task = nullptr;
-
-    explicit Task(Member &poster) : owner(nb::find(poster)), member(&poster)
-    {
-    }
-    Task(const Task &) = delete;
-    ~Task()
-    {
-        if (member->closed || member->is_inherited())
-            return; /* leaving frees it */
-        nb::error_scope pending;
-        member->attempt([&] { return sv_task_free(task), SV_OK; }, false);
-    }
-
-    bool test() const
-    {
-        int status = member->attempt([&] { return sv_task_test(task); });
-        check(status != SV_EAGAIN ? status : SV_OK);
-        return status == SV_OK;
-    }
-
-    std::vector<uint64_t> versions(size_t count) const
-    {
-        std::vector<uint64_t> found(count);
-        member->run([&] {
-            for (size_t i = 0; i < count; i++)
-                found[i] = sv_task_version(task, i);
-            return SV_OK;
-        });
-        return found;
-    }
-};
-
-using Started = std::unique_ptr<Task>;
-
 Tensor open_tensor(Member &self, const char *name, const Sizes &shape, int dtype, int keep,
-                   const Ranks &writers, const Set *set)
+                   const Ranks &writers, const Set *set, const std::optional<Optimizer> &optimizer)
 {
+    struct sv_optimizer read = optimizer ? read_optimizer(*optimizer) : sv_optimizer{};
     struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
     opts.dtype = sv_dtype(dtype);
     opts.axes = count_of(shape);
@@ -70,12 +28,13 @@ Tensor open_tensor(Member &self, const char *name, const Sizes &shape, int dtype
     opts.writer_count = count_of(writers);
     opts.writers = data_or_null(writers);
     opts.set = or_null(set, self);
+    opts.optimizer = optimizer ? &read : nullptr;
     struct sv_tensor *tensor = nullptr;
     self.run([&] { return sv_tensor_open(self.worker(), name, shape ? &opts : nullptr, &tensor); });
     return { self, tensor };
 }
 
-/* name, shape, dtype, size in bytes, keep and writers */
+/* name, shape, dtype, size in bytes, keep, writers, and whether it has an optimizer */
 nb::tuple describe_tensor(Member &self, const Tensor &given)
 {
     const auto *tensor = given.of(self);
@@ -86,7 +45,8 @@ nb::tuple describe_tensor(Member &self, const Tensor &given)
         writers.emplace(opts.writers, opts.writers + opts.writer_count);
     return nb::make_tuple(nb::bytes(sv_tensor_name(tensor)),
                           std::vector<uint64_t>(opts.shape, opts.shape + opts.axes),
-                          int(opts.dtype), sv_tensor_bytes(tensor), opts.keep, writers);
+                          int(opts.dtype), sv_tensor_bytes(tensor), opts.keep, writers,
+                          opts.optimizer != nullptr);
 }
 
 std::vector<Tensor> list_tensors(Member &self, const Set *set)
@@ -126,18 +86,19 @@ uint64_t acquire(Member &self, const Set &set, const Group *group, uint64_t newe
     return version;
 }
 
-/* tensor, op, in, its layout, out, its layout, version and wire dtype */
+/* tensor, op, in, its layout, out, its layout, version, wire dtype, and whether it assigns */
 using Item = std::tuple<Tensor, int, std::optional<Buffer *>, std::optional<Layout *>,
-                        std::optional<Buffer *>, std::optional<Layout *>, uint64_t, int>;
+                        std::optional<Buffer *>, std::optional<Layout *>, uint64_t, int, bool>;
 
 Started post(Member &self, const std::vector<Item> &given, Handle stream)
 {
     std::vector<struct sv_item> items;
     items.reserve(given.size());
-    for (const auto &[tensor, op, in, in_layout, out, out_layout, version, wire_dtype] : given) {
+    for (const auto &[tensor, op, in, in_layout, out, out_layout, version, wire_dtype, assigns] :
+         given) {
         struct sv_item &item = items.emplace_back(sv_item SV_ITEM_INIT);
         item.tensor = tensor.of(self);
-        item.action = !in ? SV_PULL : out ? SV_PUSH_PULL : SV_PUSH;
+        item.action = !in ? SV_PULL : out ? SV_PUSH_PULL : assigns ? SV_ASSIGN : SV_PUSH;
         item.op = sv_op(op);
         item.version = version;
         item.wire_dtype = wire_dtype;
@@ -244,6 +205,12 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
     nb::class_<Task>(module, "Task")
         .def("test", &Task::test)
         .def("versions", &Task::versions)
+        .def("metadata",
+             [](Task &self) {
+                 const char *text = nullptr;
+                 self.member->run([&] { return text = sv_task_metadata(self.task), SV_OK; });
+                 return nb::bytes(text != nullptr ? text : "null");
+             })
         .def("wait",
              [](Task &self, uint64_t timeout_ms) {
                  self.member->run([&] { return sv_task_wait(self.task, timeout_ms); });
@@ -258,7 +225,7 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
         });
     member
         .def("open_tensor", open_tensor, "name"_a, "shape"_a.none(), "dtype"_a, "keep"_a,
-             "writers"_a.none(), "set"_a.none())
+             "writers"_a.none(), "set"_a.none(), "optimizer"_a.none())
         .def("describe_tensor", describe_tensor)
         .def("list_tensors", list_tensors, "set"_a.none())
         .def("open_set", open_set, "name"_a, "keep"_a.none(), "writers"_a.none(), "lease_ms"_a)
@@ -274,4 +241,5 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
         .def("post_collective", post_collective, "group"_a, "kind"_a, "op"_a, "peer"_a, "count"_a,
              "source"_a.none(), "out"_a.none(), "in_counts"_a.none(), "out_counts"_a.none(),
              "stream"_a);
+    bind_training(module, member);
 }

@@ -5,6 +5,7 @@
 
 from . import _native
 from ._arrays import NO_STREAM
+from ._checkpoint import Load, describe_checkpoint
 from ._errors import Cancelled, Closed, Error, Invalid, Mismatch, PeerLost, Timeout, VersionGone
 from ._exchange import Channel, Timing
 from ._group import Group
@@ -12,8 +13,9 @@ from ._job import connect, init
 from ._layout import Box, Layout, LocalPart, Mesh, Partial, Replicate, Shard
 from ._member import Options, Registration
 from ._node import Node, Stats
+from ._optimizer import SGD, Adam, AdamW, Optimizer, Update
 from ._service import Scheduler, Server
-from ._store import NEWEST, Item, Pull, Push, PushPull, Tensor, TensorSet
+from ._store import NEWEST, Assign, Item, Pull, Push, PushPull, Tensor, TensorSet
 from ._task import Task
 
 __version__: str = _native.version
@@ -21,6 +23,10 @@ __version__: str = _native.version
 __all__ = [
     "NEWEST",
     "NO_STREAM",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Assign",
     "Box",
     "Cancelled",
     "Channel",
@@ -30,10 +36,12 @@ __all__ = [
     "Invalid",
     "Item",
     "Layout",
+    "Load",
     "LocalPart",
     "Mesh",
     "Mismatch",
     "Node",
+    "Optimizer",
     "Options",
     "Partial",
     "PeerLost",
@@ -51,7 +59,9 @@ __all__ = [
     "TensorSet",
     "Timeout",
     "Timing",
+    "Update",
     "VersionGone",
     "connect",
+    "describe_checkpoint",
     "init",
 ]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _arguments, _arrays, _native, _store
+from . import _arguments, _arrays, _checkpoint, _native, _optimizer, _store
 from ._arguments import Shape
 from ._arrays import DType, Stream
+from ._checkpoint import Folder, Load
 from ._errors import Error, Invalid, PeerLost
 from ._exchange import Channel
 from ._group import Group
 from ._member import WORKER, Options, Peer, variable
+from ._optimizer import Optimizer
 from ._store import Item, Tensor, TensorSet
 from ._task import Running, Task
 
@@ -87,7 +89,10 @@ class Node(Peer):
         keep: int,
         writers: Iterable[int] | None,
         set_handle: _native.Set | None,
+        optimizer: Optimizer | None,
     ) -> Tensor:
+        if optimizer is not None and shape is None:
+            raise Invalid(f"{name!r} has an optimizer but no shape; give both, or neither")
         handle = self._native.open_tensor(
             _arguments.text(name, "the name"),
             None if shape is None else _arguments.sizes(shape, "the shape"),
@@ -95,6 +100,7 @@ class Node(Peer):
             _arguments.integer(keep, "keep"),
             _arguments.ranks(writers),
             set_handle,
+            None if optimizer is None else _optimizer.to_native(optimizer),
         )
         return self._tensor_at(handle)
 
@@ -109,13 +115,14 @@ class Node(Peer):
         *,
         keep: int = 2,
         writers: Iterable[int] | None = None,
+        optimizer: Optimizer | None = None,
     ) -> Tensor:
         """Open a tensor by name. The first worker defines it; without a shape, wait for that.
 
         Servers store `keep` versions; with 0 only `push_pull` gives results. By default every
-        worker is a writer.
+        worker is a writer. With an `optimizer`, `assign` sets the weights and a push is a gradient.
         """
-        return self._open_tensor(name, shape, dtype, keep, writers, None)
+        return self._open_tensor(name, shape, dtype, keep, writers, None, optimizer)
 
     def tensors(self) -> list[Tensor]:
         """All that any worker has opened so far, in that order."""
@@ -147,11 +154,29 @@ class Node(Peer):
         return TensorSet(self, name, handle)
 
     def post(self, items: Iterable[Item], *, stream: Stream = None) -> Task:
-        """Start any number of `Push`, `Pull` and `PushPull` items as one task.
+        """Start any number of `Push`, `Pull`, `PushPull` and `Assign` items as one task.
 
         GPU arrays are used after the work now on `stream`, by default PyTorch's current one.
         """
         return _store.post(self, map(_store.checked, items), stream)
+
+    def save(
+        self, folder: Folder, metadata: Mapping[str, Any] | None = None, *, prefix: str = ""
+    ) -> Task:
+        """Save the stored tensors and their optimizers, as they are after the pushes so far.
+
+        All workers call this. Later pushes wait for it. Worker 0's `metadata` is kept, as JSON.
+        A `prefix` chooses the tensors whose names begin with it, and the saved names lack it.
+        """
+        return _checkpoint.save(self, folder, metadata, prefix)
+
+    def load(self, folder: Folder, *, prefix: str = "") -> Load:
+        """Load the stored tensors that are open, or those with the `prefix`, from a checkpoint.
+
+        All workers call this, and wait for it before they push or open tensors again. If the
+        checkpoint is at fault, nothing changes.
+        """
+        return _checkpoint.load(self, folder, prefix)
 
     def group(self, ranks: Iterable[int] | None = None) -> Group:
         """Open a group of these workers, or of all. Only members call this, and none waits.

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Final
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Final
 
-from . import _arguments, _arrays, _native
+from . import _arguments, _arrays, _native, _optimizer
 from ._arguments import Op, Shape
 from ._arrays import Array, DType, Stream
 from ._errors import Closed, Invalid
 from ._layout import Layout
+from ._optimizer import Optimizer
 from ._task import Task
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ class Tensor:
     """A named tensor that is sharded over the servers. `Node.tensor` opens one."""
 
     def __init__(self, node: Node, handle: _native.Tensor) -> None:
-        name, shape, self._dtype, nbytes, keep, writers = node._native.describe_tensor(handle)
+        described = node._native.describe_tensor(handle)
+        name, shape, self._dtype, nbytes, keep, writers, self._has_optimizer = described
         self._handle = handle
         self.node = node
         self.name = name.decode(errors="replace")
@@ -113,6 +116,50 @@ class Tensor:
         )
         return post(self.node, (item,), stream)
 
+    def assign(
+        self,
+        array: Array,
+        layout: Layout | None = None,
+        *,
+        convert: bool = False,
+        stream: Stream = None,
+    ) -> Task:
+        """Set the value, where a push would step the optimizer. See `Assign`."""
+        return post(self.node, (Assign(self, array, layout, convert=convert),), stream)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """Its optimizer, with the numbers that this worker's next push will use."""
+        if not self._has_optimizer:
+            return None
+        return _optimizer.from_native(self.node._native.optimizer(self._handle))
+
+    def tune(self, **numbers: Any) -> None:
+        """Change `lr` or other numbers of the optimizer. All writers do so before the same push."""
+        now = _optimizer.from_native(self.node._native.optimizer(self._handle))
+        if unknown := [name for name in numbers if name not in vars(now)]:
+            raise Invalid(f"{type(now).__name__} has no {unknown[0]}, but {', '.join(vars(now))}")
+        self.node._native.tune(self._handle, _optimizer.to_native(replace(now, **numbers)))
+
+    @property
+    def steps(self) -> int:
+        """How many steps the optimizer has taken. Set it for state that comes from elsewhere."""
+        return self.node._native.steps(self._handle)
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self.node._native.set_steps(self._handle, _arguments.size(steps, "steps"))
+
+    def state(self, name: str) -> Tensor:
+        """A part of the optimizer's state, or a 16-bit tensor's "master" weights.
+
+        It is a float32 tensor without versions, which writers `assign` and `pull` in any layout.
+        """
+        native = self.node._native
+        return self.node._tensor_at(
+            native.open_state(self._handle, _arguments.text(name, "the name"))
+        )
+
 
 class Item:
     """One tensor of a `Node.post`. It borrows its arrays, and can be posted again and again."""
@@ -145,6 +192,7 @@ class Item:
             out_layout._native if out_layout is not None else None,
             version,
             -1 if wire_dtype is None else _arrays.dtype_code(wire_dtype),
+            isinstance(self, Assign),
         )
 
 
@@ -169,6 +217,20 @@ class Push(Item):
     ) -> None:
         given = tensor._borrow(array, layout, False, convert)
         self._define(tensor, given, layout, None, None, op, 0, wire_dtype)
+
+
+class Assign(Item):
+    """A `Push` that sets the value, and takes no step. Without a layout each writer has the whole.
+
+    With `convert`, a float32 array gives a 16-bit tensor's master weights all their digits.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self, tensor: Tensor, array: Array, layout: Layout | None = None, *, convert: bool = False
+    ) -> None:
+        self._define(tensor, tensor._borrow(array, layout, False, convert), layout, None, None)
 
 
 class Pull(Item):
@@ -230,9 +292,16 @@ class TensorSet:
     def __init__(self, node: Node, name: str, handle: _native.Set) -> None:
         self.node, self.name, self._handle = node, name, handle
 
-    def tensor(self, name: str, shape: Shape, dtype: DType = "float32") -> Tensor:
+    def tensor(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: DType = "float32",
+        *,
+        optimizer: Optimizer | None = None,
+    ) -> Tensor:
         """Open a tensor of the set, which decides its `keep` and `writers`."""
-        return self.node._open_tensor(name, shape, dtype, 2, None, self._handle)
+        return self.node._open_tensor(name, shape, dtype, 2, None, self._handle, optimizer)
 
     def tensors(self) -> list[Tensor]:
         """Those that any worker has opened so far, in that order."""
@@ -273,7 +342,7 @@ class TensorSet:
 def checked(item: Item) -> Item:
     """An item of the user's, who may have made it long ago."""
     if not isinstance(item, Item):
-        raise Invalid(f"{item!r} is not a Push, Pull or PushPull")
+        raise Invalid(f"{item!r} is not a Push, Pull, PushPull or Assign")
     for buffer in item._fields[2], item._fields[4]:
         if buffer is not None:
             buffer.check_storage(f"an array of {item.tensor.name!r}")

@@ -75,7 +75,7 @@ def check_without_torch(report: Report, wheel: Path) -> None:
             name,
             [sys.executable, "-m", "venv", venv],
             [programs / "python", "-I", "-m", "pip", "install", "--no-compile", wheel],
-            [*launch, programs / "python", "-I", "tests/python/first_program.py"],
+            [*launch, programs / "python", "-I", "tests/python/first_program.py", venv],
         )
 
 

@@ -106,6 +106,13 @@ bool sv_rules_alike(const struct sv_rule *a, const struct sv_rule *b)
     return memcmp(a, b, offsetof(struct sv_rule, hyper)) == 0;
 }
 
+bool sv_hypers_equal(const struct sv_hyper *a, const struct sv_hyper *b)
+{
+    return a->lr == b->lr && a->weight_decay == b->weight_decay && a->momentum == b->momentum &&
+           a->dampening == b->dampening && a->beta1 == b->beta1 && a->beta2 == b->beta2 &&
+           a->eps == b->eps && a->nesterov == b->nesterov;
+}
+
 bool sv_rule_valid(const struct sv_rule *rule)
 {
     struct sv_rule again = { 0 };

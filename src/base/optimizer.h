@@ -42,6 +42,8 @@ bool sv_rule_valid(const struct sv_rule *rule);
 /* Whether they differ in their numbers at most. */
 bool sv_rules_alike(const struct sv_rule *a, const struct sv_rule *b);
 
+bool sv_hypers_equal(const struct sv_hyper *a, const struct sv_hyper *b);
+
 /* Such as "adam(lr 0.001, weight_decay 0, betas 0.9 0.999, eps 1e-08)". Returns text. */
 const char *sv_rule_format(const struct sv_rule *rule, char text[SV_RULE_TEXT_BYTES]);
 

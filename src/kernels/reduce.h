@@ -50,6 +50,16 @@ struct sv_reduction {
     const struct sv_stepping *stepping; /* or NULL; dtype's accumulator is then float32 */
 };
 
+/* A copy of count adjacent elements, into another dtype or the same. */
+static inline struct sv_reduction sv_conversion(const struct sv_operand *from,
+                                                const struct sv_operand *to, uint64_t count)
+{
+    struct sv_reduction copy = {
+        from->dtype, SV_OP_COPY, 0, 1, count, 1, 1, from, to, false, NULL
+    };
+    return copy;
+}
+
 enum sv_isa {
     SV_ISA_PORTABLE,
     SV_ISA_AVX2,

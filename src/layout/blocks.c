@@ -38,7 +38,12 @@ struct sv_range sv_blocks_range(const struct sv_blocks *blocks, uint64_t index)
     return (struct sv_range){ .first = first, .count = first_of(blocks, index + 1) - first };
 }
 
-uint64_t sv_blocks_pitch(const struct sv_blocks *blocks)
+uint64_t sv_blocks_place(const struct sv_blocks *blocks, uint64_t index)
 {
-    return first_of(blocks, 1);
+    return index / blocks->spread * first_of(blocks, 1);
+}
+
+uint64_t sv_blocks_shard_elements(const struct sv_blocks *blocks)
+{
+    return sv_blocks_place(blocks, blocks->count);
 }

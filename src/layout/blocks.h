@@ -22,7 +22,8 @@ struct sv_blocks sv_blocks_cut(const struct sv_shape *shape, size_t element_byte
 
 struct sv_range sv_blocks_range(const struct sv_blocks *blocks, uint64_t index);
 
-/* The elements that a server sets aside for each of its blocks. */
-uint64_t sv_blocks_pitch(const struct sv_blocks *blocks);
+/* The elements that a server sets aside for its blocks, and where among them a block begins. */
+uint64_t sv_blocks_shard_elements(const struct sv_blocks *blocks);
+uint64_t sv_blocks_place(const struct sv_blocks *blocks, uint64_t index);
 
 #endif

@@ -204,7 +204,7 @@ static void assert_gpu_works(struct lane *lane)
     struct rig *rig = &lane->member->rig;
     char *from = lane->out + (PIECES - 1) * BYTES, *to = lane->in + (PIECES - 1) * BYTES;
     const struct sv_operand in = { from, 0, SV_UINT8 }, out = { to, 0, SV_UINT8 };
-    const struct sv_reduction copy = { SV_UINT8, SV_OP_COPY, 1, 1, BYTES, 1, 1, &in, &out, false };
+    const struct sv_reduction copy = sv_conversion(&in, &out, BYTES);
     uint64_t seed = (uint64_t)lane->servers + 100;
     fill(lane, from, seed);
     must(sv_reduce_gpu(rig->gpu, lane->stream, &copy));

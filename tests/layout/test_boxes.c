@@ -68,7 +68,7 @@ START_TEST(blocks_tile_the_tensor_evenly_at_any_size)
         size_t element_bytes = (size_t)1 << random_next(&state) % 4;
         int servers = 1 + (int)(random_next(&state) % 9);
         struct sv_blocks blocks = sv_blocks_cut(&shape, element_bytes, servers);
-        uint64_t next = 0, pitch = sv_blocks_pitch(&blocks);
+        uint64_t next = 0, pitch = sv_blocks_place(&blocks, blocks.spread);
         bool right = blocks.spread <= (uint32_t)servers && blocks.count % blocks.spread == 0 &&
                      pitch * element_bytes <= SV_MAX_BLOCK_BYTES + SV_MAX_BLOCK_BYTES / 16;
         for (uint64_t i = 0; i < blocks.count; i++) {

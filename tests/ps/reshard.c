@@ -104,7 +104,7 @@ static void *reduce(struct sv_operand *terms, int count, enum sv_op op, enum sv_
     struct sv_operand out = { poisoned(elements * sv_dtype_size(out_dtype)), 0, out_dtype };
     sv_reduce_cpu(SV_ISA_PORTABLE,
                   &(struct sv_reduction){ dtype, op, (uint32_t)count, 1, elements, (uint32_t)count,
-                                          1, terms, &out, false });
+                                          1, terms, &out, false, NULL });
     for (int i = 0; i < count; i++)
         free(terms[i].data);
     return out.data;

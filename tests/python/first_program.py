@@ -1,4 +1,7 @@
-"""The first program that anybody writes. Run it under `shardvan launch -w 4 -s 2`."""
+"""The first program that anybody writes. Run it under `shardvan launch -w 4 -s 2`.
+
+Its argument is a folder to save in.
+"""
 
 import sys
 
@@ -18,6 +21,18 @@ with sv.init() as node:
     t.push(whole * (node.rank + 1), partial).wait()
     t.pull(mine, tiles).wait(timeout=10)
     assert (mine == np.split(whole * 4, 2)[node.rank // 2]).all()
+
+    w = node.tensor("w", shape=(10, 4), dtype="float32", optimizer=sv.Adam(lr=1e-3))
+    w.assign(np.zeros((10, 4), np.float32)).wait()
+    w.push(x).wait()
+    w.pull(x).wait()
+    assert np.allclose(x, -1e-3)
+    node.save(sys.argv[1]).wait()
+    w.push(x).wait()
+    node.load(sys.argv[1]).wait()
+    again = np.empty_like(x)
+    w.pull(again).wait()
+    assert (again == x).all()
     node.barrier()
 
 assert "torch" not in sys.modules

@@ -1,0 +1,42 @@
+/* A server's share of a save or load. The engine gathers the memory under the lock, a thread of the
+ * errand's own does the file work without it, and the engine answers.
+ *
+ * A load is staged in new memory, and adopted by a later errand once every server has staged its
+ * share. So a checkpoint that is at fault changes nothing. */
+#ifndef SV_PS_SERVER_ERRAND_H
+#define SV_PS_SERVER_ERRAND_H
+
+#include "ps/checkpoint/checkpoint.h"
+#include "ps/server/server.h"
+
+struct sv_cargo {
+    const struct sv_errand_entry *entry;
+    struct sv_context *context;
+    struct sv_saved saved;
+    struct sv_version *version;            /* that a save holds */
+    struct sv_block *parts[SV_PART_COUNT]; /* a save borrows them; a staging owns them */
+};
+
+struct sv_errand {
+    struct sv_server *server;
+    struct sv_client *client; /* NULL once it has been answered */
+    struct sv_errand_record *record;
+    const char *folder;
+    void *stream; /* with a GPU */
+    bool started;
+    pthread_t thread;
+    atomic_bool stopped;
+    atomic_uint_least64_t done_bytes;
+    /* The thread's, until it has finished. */
+    bool finished;
+    struct sv_error *error;
+    int status;
+    char *receipt;
+    struct sv_errand *prev, *next;
+    struct sv_cargo cargo[]; /* by entry */
+};
+
+/* errand_io.c: the thread. */
+void *sv_errand_run(void *errand);
+
+#endif

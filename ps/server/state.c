@@ -1,0 +1,211 @@
+/* The optimizer state of a tensor: master weights and moments, which steps change in place.
+ *
+ * It has no versions to fall back on. So each part notes the round that began to change it, until
+ * that round's version commits. A part that another round finds so noted is half changed, or is
+ * ahead of the weights, and is refused until it has been loaded or assigned. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ps/server/server.h"
+
+int sv_updates_read(struct sv_server *server, const struct sv_node_opts *opts)
+{
+    if (opts->update_count < 0 || (opts->update_count > 0 && opts->updates == NULL))
+        return sv_fail(SV_EINVAL, "update_count is %d, and updates is %p", opts->update_count,
+                       (const void *)opts->updates);
+    if (opts->update_count > 0 && server->member.gpu != NULL)
+        return sv_fail(SV_EINVAL, "updates run on the CPU, but this server has a GPU");
+    server->updates = calloc((size_t)opts->update_count + 1, sizeof(*server->updates));
+    if (server->updates == NULL)
+        return sv_fail_memory();
+    for (int i = 0; i < opts->update_count; i++) {
+        const struct sv_update *given = &opts->updates[i];
+        struct sv_known_update *update = &server->updates[i];
+        if (given->run == NULL || given->name == NULL || given->name[0] == '\0' ||
+            strlen(given->name) >= sizeof(update->name))
+            return sv_fail(SV_EINVAL, "update %d needs a function, and a name of 1 to %d bytes", i,
+                           SV_MAX_UPDATE_NAME_BYTES);
+        *update = (struct sv_known_update){ .run = given->run, .context = given->context };
+        memcpy(update->name, given->name, strlen(given->name));
+    }
+    return SV_OK;
+}
+
+static const struct sv_known_update *find_update(const struct sv_server *server, const char *name)
+{
+    const struct sv_known_update *update = server->updates;
+    while (update->run != NULL && strcmp(update->name, name) != 0)
+        update++;
+    return update->run != NULL ? update : NULL;
+}
+
+int sv_part_alloc(struct sv_server *server, const struct sv_context *tensor, int part,
+                  struct sv_block **block_p)
+{
+    const struct sv_member *member = &server->member;
+    uint64_t bytes = tensor->shard_bytes / sv_dtype_size(tensor->dtype) *
+                     sv_dtype_size(sv_part_dtype(tensor->dtype, part));
+    if (sv_block_alloc(member->transport, member->gpu != NULL ? SV_HEAP_GPU : SV_HEAP_HOST, bytes,
+                       block_p) != SV_OK)
+        return sv_fail_within("server %d cannot store it", member->rank);
+    return SV_OK;
+}
+
+static int zero(struct sv_member *member, const struct sv_block *block)
+{
+    if (member->gpu == NULL) {
+        memset(block->data, 0, block->bytes);
+        return SV_OK;
+    }
+    /* A pull may be sent from it with no kernel in between, so the stream's order is not enough. */
+    void *stream;
+    int status = sv_transport_stream(member->transport, &stream);
+    if (status == SV_OK)
+        status = member->gpu->ops->zero(member->gpu, stream, block->data, block->bytes);
+    return status == SV_OK ? member->gpu->ops->stream_sync(member->gpu, stream) : status;
+}
+
+int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part, uint64_t number)
+{
+    struct sv_state *state = &tensor->states[part];
+    if (state->changed_in != 0 && state->changed_in != number)
+        return sv_fail(SV_EVERSION,
+                       "round %" PRIu64 " failed after server %d had begun to change its \"%s\"; "
+                       "load a checkpoint, or assign the weights and the state",
+                       state->changed_in, server->member.rank,
+                       sv_part_name(&tensor->rule, tensor->dtype, part));
+    if (state->memory != NULL)
+        return SV_OK;
+    int status = sv_part_alloc(server, tensor, part, &state->memory);
+    if (status == SV_OK && (status = zero(&server->member, state->memory)) != SV_OK) {
+        sv_block_free(server->member.transport, state->memory);
+        state->memory = NULL;
+    }
+    return status;
+}
+
+static int begin_step(struct sv_round *round)
+{
+    struct sv_server *server = round->server;
+    struct sv_context *tensor = round->context;
+    const struct sv_version *newest = sv_version_newest(tensor->set);
+    round->last_shard = newest != NULL ? sv_version_shard(newest, tensor) : NULL;
+    if (round->last_shard == NULL)
+        return sv_fail(SV_EVERSION, "server %d has no weights to step; assign or load them first",
+                       server->member.rank);
+    if (tensor->rule.kind == SV_CUSTOM && find_update(server, tensor->rule.update) == NULL)
+        return sv_fail(SV_EINVAL,
+                       "server %d has no update named \"%s\"; list it in the options of every "
+                       "server",
+                       server->member.rank, tensor->rule.update);
+    int status = SV_OK;
+    for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++)
+        if (sv_context_has_part(tensor, part))
+            status = sv_state_reach(server, tensor, part, round->id.number);
+    for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++)
+        if (sv_context_has_part(tensor, part))
+            tensor->states[part].changed_in = round->id.number;
+    return status;
+}
+
+/* What overwrites a part mends it. */
+static int begin_assignment(struct sv_server *server, struct sv_context *tensor, int part,
+                            uint64_t number)
+{
+    tensor->states[part].changed_in = number;
+    return sv_state_reach(server, tensor, part, number);
+}
+
+int sv_state_acquire(struct sv_round *round)
+{
+    struct sv_server *server = round->server;
+    struct sv_context *context = round->context, *owner = context->owner;
+    int status;
+    if (owner != NULL) {
+        status = round->is_pull ? sv_state_reach(server, owner, context->part, 0)
+                                : begin_assignment(server, owner, context->part, 0);
+        round->shard = owner->states[context->part].memory;
+    } else if (round->first_post->record->step > 0) {
+        status = begin_step(round);
+    } else if (!round->is_pull && sv_context_has_part(context, SV_PART_MASTER)) {
+        status = begin_assignment(server, context, SV_PART_MASTER, round->id.number);
+    } else {
+        return SV_OK;
+    }
+    round->uses_state = true;
+    server->state_rounds++;
+    if (status == SV_OK && !round->is_pull)
+        sv_errands_note_change(server);
+    return status;
+}
+
+void sv_state_commit(struct sv_context *tensor, uint64_t number)
+{
+    for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
+        if (tensor->states[part].changed_in == number)
+            tensor->states[part].changed_in = 0;
+}
+
+/* The elements of a chunk, in a part that lies as the stored version does. */
+static struct sv_operand operand_in(const struct sv_chunk *chunk, const struct sv_block *memory)
+{
+    const struct sv_round *round = chunk->round;
+    const struct sv_part *stored = &chunk->parts[chunk->cell->in_count];
+    uint64_t widening = sizeof(float) / sv_dtype_size(round->context->dtype);
+    return (struct sv_operand){ memory->data + (stored->offset - round->shard->offset) * widening,
+                                stored->local_stride * widening, SV_FLOAT32 };
+}
+
+static void run_update(void *context, struct sv_step *step)
+{
+    struct sv_step_plan *plan = context;
+    step->tensor = plan->tensor;
+    step->optimizer = &plan->optimizer;
+    int result = plan->update->run(plan->update->context, step);
+    if (result != 0)
+        atomic_store(&plan->result, result);
+}
+
+void sv_state_describe(const struct sv_chunk *chunk, struct sv_operand *spare,
+                       struct sv_step_plan *plan, struct sv_reduction *reduction)
+{
+    const struct sv_round *round = chunk->round;
+    const struct sv_context *tensor = round->context;
+    const struct sv_post_record *terms = round->first_post->record;
+    const struct sv_block *master = tensor->states[SV_PART_MASTER].memory;
+    if (terms->step == 0) {
+        reduction->dtype = SV_FLOAT32;
+        *spare = operand_in(chunk, master);
+        reduction->out_count++;
+        return;
+    }
+    struct sv_stepping *stepping = &plan->stepping;
+    *stepping = (struct sv_stepping){
+        .rule = tensor->rule,
+        .number = terms->step,
+        .weights = operand_in(chunk, master != NULL ? master : round->last_shard),
+        .in_place = master != NULL,
+        .custom = run_update,
+        .context = plan,
+    };
+    stepping->rule.hyper = terms->hyper;
+    for (uint32_t i = 0; i < tensor->rule.states; i++)
+        stepping->state[i] = operand_in(chunk, tensor->states[SV_PART_STATE + i].memory);
+    plan->tensor = tensor->name;
+    plan->optimizer = sv_rule_optimizer(&stepping->rule);
+    plan->update = find_update(round->server, tensor->rule.update);
+    atomic_init(&plan->result, 0);
+    reduction->stepping = stepping;
+}
+
+int sv_state_check_step(const struct sv_server *server, struct sv_step_plan *plan)
+{
+    int result = atomic_load(&plan->result);
+    if (result == 0)
+        return SV_OK;
+    sv_error_set(SV_EINVAL, "the update \"%s\" returned %d on server %d", plan->update->name,
+                 result, server->member.rank);
+    sv_error_blame(sv_member_self(&server->member));
+    return SV_EINVAL;
+}

@@ -1,0 +1,326 @@
+/* Starting, cancelling and ending a save or load, and what the two have in common. */
+#include "ps/worker/chore.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "src/base/opts.h"
+#include "src/base/thread.h"
+
+enum {
+    MAX_ROUNDS = 16 /* of one chore */
+};
+
+void sv_chore_cancel(struct sv_chore *chore)
+{
+    chore->cancelled = !chore->irrevocable;
+    if (chore->cancelled && chore->inner != NULL)
+        sv_task_cancel_locked(chore->inner);
+}
+
+void sv_chore_describe(const struct sv_chore *chore)
+{
+    sv_error_prefix("%s \"%.512s\"%s%s", chore->subject.loads ? "load from" : "save to",
+                    chore->subject.folder, chore->doing != NULL ? ", while " : "",
+                    chore->doing != NULL ? chore->doing : "");
+}
+
+static void release(struct sv_chore *chore)
+{
+    free(chore->path);
+    free(chore->metadata);
+    free(chore);
+}
+
+void sv_chore_free(struct sv_chore *chore)
+{
+    if (chore == NULL)
+        return;
+    pthread_join(chore->thread, NULL);
+    release(chore);
+}
+
+static int check_wanted(const struct sv_chore *chore)
+{
+    if (!chore->cancelled)
+        return SV_OK;
+    sv_peer_id self = sv_member_self(&chore->node->member);
+    sv_error_set(SV_ECANCELED, SV_PEER_FORMAT " cancelled it", SV_PEER_ARGS(self));
+    sv_error_blame(self);
+    return SV_ECANCELED;
+}
+
+int sv_chore_begin(struct sv_chore *chore, const char *doing)
+{
+    sv_transport_lock(chore->node->member.transport);
+    chore->doing = doing;
+    int status = check_wanted(chore);
+    sv_transport_unlock(chore->node->member.transport);
+    return status;
+}
+
+int sv_chore_await(struct sv_chore *chore, struct sv_task *inner)
+{
+    struct sv_transport *transport = chore->node->member.transport;
+    sv_transport_lock(transport);
+    chore->inner = inner;
+    if (chore->cancelled)
+        sv_task_cancel_locked(inner);
+    sv_transport_wait(transport, sv_task_has_ended, inner, SV_NEVER);
+    chore->inner = NULL;
+    sv_transport_unlock(transport);
+    return sv_task_finish(inner);
+}
+
+int sv_chore_share(struct sv_chore *chore, enum sv_collective_kind kind, void *data, size_t bytes)
+{
+    struct sv_collective collective = SV_COLLECTIVE_INIT;
+    collective.kind = kind;
+    collective.dtype = kind == SV_ALL_REDUCE ? SV_INT64 : SV_UINT8;
+    collective.op = SV_OP_MAX;
+    collective.peer = 0;
+    collective.count = bytes / sv_dtype_size(collective.dtype);
+    collective.in = collective.out = data;
+    struct sv_task *inner;
+    int status = sv_group_post(chore->node->chore_group, &collective, &inner);
+    if (status != SV_OK)
+        return status;
+    status = sv_chore_await(chore, inner);
+    /* If only this worker's link has broken, the round may have succeeded for the others. */
+    chore->all_know = status != SV_OK && status != SV_EPEERLOST;
+    return status;
+}
+
+static bool may_begin(void *argument)
+{
+    const struct sv_chore *chore = argument;
+    return chore->node->early_flights == 0 || chore->cancelled;
+}
+
+static int await_earlier_calls(struct sv_chore *chore)
+{
+    struct sv_node *node = chore->node;
+    int status = node->chore_group == NULL ? sv_group_open_own(node, &node->chore_group) : SV_OK;
+    if (status != SV_OK)
+        return status;
+    sv_transport_lock(node->member.transport);
+    node->chore_group->series.rounds = node->chores * MAX_ROUNDS;
+    chore->doing = "waiting for an earlier call";
+    sv_transport_wait(node->member.transport, may_begin, chore, SV_NEVER);
+    sv_transport_unlock(node->member.transport);
+    return sv_chore_begin(chore, "waiting for all workers to call it");
+}
+
+static void append_subject(int rank, const struct sv_subject *subject)
+{
+    sv_error_append("worker %d %s \"%.512s\"", rank, subject->loads ? "loads from" : "saves to",
+                    subject->folder);
+    if (subject->prefix[0] != '\0')
+        sv_error_append(" with the prefix \"%.256s\"", subject->prefix);
+    sv_error_blame(sv_peer(SV_ROLE_WORKER, rank));
+}
+
+static int agree_on_subject(struct sv_chore *chore)
+{
+    const struct sv_subject *own = &chore->subject;
+    struct sv_subject first = *own;
+    int status = sv_chore_share(chore, SV_BROADCAST, &first, sizeof(first));
+    if (status != SV_OK || (first.loads == own->loads && strcmp(first.folder, own->folder) == 0 &&
+                            strcmp(first.prefix, own->prefix) == 0))
+        return status;
+    sv_error_set(SV_EMISMATCH, "the workers disagree: ");
+    append_subject(0, &first);
+    sv_error_append(", but ");
+    append_subject(chore->node->member.rank, own);
+    return SV_EMISMATCH;
+}
+
+/* The list only grows, so the shortest that any worker has got is the start of all of them. */
+static int list_tensors(struct sv_chore *chore)
+{
+    size_t count = 0;
+    int status = sv_tensors_list(chore->node, &chore->tensors, &count);
+    uint64_t shortfall = INT64_MAX - count;
+    if (status == SV_OK)
+        status = sv_chore_share(chore, SV_ALL_REDUCE, &shortfall, sizeof(shortfall));
+    const char *prefix = chore->subject.prefix;
+    for (size_t i = 0; i < INT64_MAX - shortfall && status == SV_OK; i++) {
+        struct sv_tensor *tensor = chore->tensors[i];
+        if (tensor->series.keep > 0 && strncmp(tensor->series.name, prefix, strlen(prefix)) == 0)
+            chore->tensors[chore->count++] = tensor;
+    }
+    return status;
+}
+
+static int gather_rows(struct sv_chore *chore)
+{
+    const struct sv_member *member = &chore->node->member;
+    chore->rows = calloc(chore->count + 1, sizeof(*chore->rows));
+    if (chore->rows == NULL)
+        return sv_fail_memory();
+    sv_transport_lock(member->transport);
+    for (size_t i = 0; i < chore->count; i++) {
+        const struct sv_tensor *tensor = chore->tensors[i];
+        const struct sv_series *series = &tensor->series;
+        chore->rows[i] = (struct sv_row){ .rounds = series->set->rounds,
+                                          .version = tensor->version,
+                                          .steps = tensor->steps };
+        if (member->rank == (series->writers != NULL ? series->writers[0] : 0))
+            chore->rows[i].hyper = tensor->hyper_to_save;
+    }
+    sv_transport_unlock(member->transport);
+    return sv_chore_share(chore, SV_ALL_REDUCE, chore->rows, chore->count * sizeof(*chore->rows));
+}
+
+static void end(struct sv_chore *chore, int status)
+{
+    struct sv_node *node = chore->node;
+    sv_transport_lock(node->member.transport);
+    chore->doing = NULL;
+    if (status != SV_OK) {
+        sv_chore_describe(chore);
+        chore->task->failed = true;
+        sv_error_keep(&chore->task->error);
+    }
+    node->chore = NULL;
+    struct sv_task *task;
+    DL_FOREACH(node->tasks, task)
+        for (size_t i = 0; i < task->count; i++)
+            sv_flight_admit(&task->flights[i]);
+    sv_task_end_flight(chore->task);
+    sv_transport_unlock(node->member.transport);
+}
+
+static void *run(void *argument)
+{
+    struct sv_chore *chore = argument;
+    int status = await_earlier_calls(chore);
+    if (status == SV_OK)
+        status = agree_on_subject(chore);
+    if (status == SV_OK)
+        status = list_tensors(chore);
+    if (status == SV_OK)
+        status = gather_rows(chore);
+    if (status == SV_OK)
+        status = chore->subject.loads ? sv_chore_load(chore) : sv_chore_save(chore);
+    if (status != SV_OK && !chore->all_know && chore->node->chore_group != NULL)
+        sv_group_abandon(chore->node->chore_group);
+    free(chore->tensors);
+    free(chore->rows);
+    end(chore, status);
+    return NULL;
+}
+
+static int read_metadata(struct sv_chore *chore, const char *text)
+{
+    if (chore->subject.loads)
+        return sv_fail(SV_EINVAL, "only a save takes metadata; a load's is in sv_task_metadata");
+    if (strnlen(text, SV_MAX_METADATA_BYTES + 1) > SV_MAX_METADATA_BYTES)
+        return sv_fail(SV_EINVAL, "the metadata is above the limit of %d bytes",
+                       SV_MAX_METADATA_BYTES);
+    json_error_t error;
+    json_t *metadata = json_loads(text, JSON_DECODE_ANY, &error);
+    bool is_object = json_is_object(metadata);
+    json_decref(metadata);
+    if (!is_object)
+        return sv_fail(SV_EINVAL, "the metadata is not a JSON object%s%s",
+                       metadata != NULL ? "" : ": ", metadata != NULL ? "" : error.text);
+    chore->metadata = strdup(text);
+    return chore->metadata != NULL ? SV_OK : sv_fail_memory();
+}
+
+/* The servers have working directories of their own. */
+static int make_path(struct sv_chore *chore, const char *folder)
+{
+    char here[PATH_MAX] = "";
+    if (folder[0] != '/' && getcwd(here, sizeof(here)) == NULL)
+        return sv_fail_errno(errno, "cannot find the working directory");
+    if (asprintf(&chore->path, "%s%s%s", here, folder[0] != '/' ? "/" : "", folder) >= 0)
+        return SV_OK;
+    chore->path = NULL;
+    return sv_fail_memory();
+}
+
+static int define(struct sv_chore *chore, const char *folder,
+                  const struct sv_checkpoint_opts *given)
+{
+    struct sv_subject *subject = &chore->subject;
+    struct sv_checkpoint_opts opts = SV_CHECKPOINT_OPTS_INIT;
+    snprintf(subject->folder, sizeof(subject->folder), "%s", folder != NULL ? folder : "");
+    if (folder == NULL || folder[0] == '\0' || strcmp(folder, subject->folder) != 0)
+        return sv_fail(SV_EINVAL, "the folder needs a path of 1 to %d bytes", PATH_MAX - 1);
+    if (chore->node->member.party != 0)
+        return sv_fail(SV_EINVAL, "that is for the job's own workers, and this one has attached");
+    int status = sv_opts_read(&opts, given, "SV_CHECKPOINT_OPTS_INIT");
+    if (status == SV_OK && opts.prefix != NULL &&
+        (status = sv_name_check(opts.prefix, "prefix")) == SV_OK)
+        snprintf(subject->prefix, sizeof(subject->prefix), "%s", opts.prefix);
+    if (status == SV_OK && opts.metadata != NULL)
+        status = read_metadata(chore, opts.metadata);
+    return status == SV_OK ? make_path(chore, folder) : status;
+}
+
+static int launch(struct sv_chore *chore)
+{
+    struct sv_node *node = chore->node;
+    if (node->chore != NULL)
+        return sv_fail(SV_EINVAL, "another save or load is under way; wait for it first");
+    int status = sv_thread_start(&chore->thread, "sv-checkpoint", run, chore);
+    if (status != SV_OK)
+        return status;
+    for (struct sv_tensor *tensor = node->tensors; tensor != NULL; tensor = tensor->hh.next)
+        tensor->hyper_to_save = tensor->hyper;
+    node->chore = chore->task->chore = chore;
+    node->chores++;
+    chore->task->unended = 1;
+    DL_APPEND(node->tasks, chore->task);
+    return SV_OK;
+}
+
+static int start(struct sv_node *node, bool loads, const char *folder,
+                 const struct sv_checkpoint_opts *opts, struct sv_task **task_p)
+{
+    struct sv_chore *chore = calloc(1, sizeof(*chore));
+    if (chore == NULL)
+        return sv_fail_memory();
+    chore->node = node;
+    chore->subject.loads = loads;
+    chore->task = sv_task_new(node, 0);
+    int status = chore->task != NULL ? define(chore, folder, opts) : sv_fail_memory();
+    sv_transport_lock(node->member.transport);
+    if (status == SV_OK)
+        status = launch(chore);
+    sv_transport_unlock(node->member.transport);
+    if (status == SV_OK) {
+        *task_p = chore->task;
+        return SV_OK;
+    }
+    sv_chore_describe(chore);
+    free(chore->task);
+    release(chore);
+    return status;
+}
+
+int sv_node_save(struct sv_node *node, const char *folder, const struct sv_checkpoint_opts *opts,
+                 struct sv_task **task_p)
+{
+    return start(node, false, folder, opts, task_p);
+}
+
+int sv_node_load(struct sv_node *node, const char *folder, const struct sv_checkpoint_opts *opts,
+                 struct sv_task **task_p)
+{
+    return start(node, true, folder, opts, task_p);
+}
+
+const char *sv_task_metadata(struct sv_task *task)
+{
+    struct sv_transport *transport = task->node->member.transport;
+    sv_transport_lock(transport);
+    bool known = sv_chore_loads(task->chore) && sv_task_has_ended(task) && !task->failed;
+    sv_transport_unlock(transport);
+    return known ? task->chore->metadata : NULL;
+}

@@ -1,0 +1,79 @@
+/* A chore: a save or a load. It is a task without flights, whose thread takes the job's workers
+ * through a few collectives, while the first worker sends the servers their errands.
+ *
+ * A worker that cannot go on abandons the next collective, and so all the others get its error.
+ * Every chore begins at a round number of its own, so that one that has failed does not put the
+ * next out of step. */
+#ifndef SV_PS_WORKER_CHORE_H
+#define SV_PS_WORKER_CHORE_H
+
+#include <limits.h>
+#include <pthread.h>
+
+#include "ps/worker/group.h"
+
+/* What all workers must agree on. */
+struct sv_subject {
+    uint32_t loads;
+    char folder[PATH_MAX], prefix[SV_MAX_NAME_BYTES + 1];
+};
+
+/* What the writers know of a tensor, or a checkpoint does. No number is negative, so the highest of
+ * those of all workers can be found as of integers. */
+struct sv_row {
+    uint64_t rounds, version, steps;
+    struct sv_hyper hyper;
+    uint64_t has_state;
+};
+
+struct sv_chore {
+    struct sv_node *node;
+    struct sv_task *task;
+    struct sv_subject subject;
+    char *path;     /* the folder's, from the root */
+    char *metadata; /* the caller's, or the checkpoint's */
+    pthread_t thread;
+    /* The thread's own. */
+    struct sv_tensor **tensors;
+    struct sv_row *rows;
+    size_t count;
+    bool all_know; /* of its failure */
+    /* Under the lock. */
+    struct sv_task *inner; /* that the thread waits for */
+    const char *doing;
+    bool cancelled, irrevocable;
+};
+
+static inline bool sv_chore_loads(const struct sv_chore *chore)
+{
+    return chore != NULL && chore->subject.loads;
+}
+
+static inline bool sv_chore_delays(const struct sv_flight *flight)
+{
+    return flight->is_late && flight->has_turn &&
+           (sv_chore_loads(flight->task->node->chore) || (flight->action & SV_PUSH));
+}
+
+/* chore.c, with the lock. Describing prefixes the last error. Freeing ignores NULL. */
+void sv_chore_cancel(struct sv_chore *chore);
+void sv_chore_describe(const struct sv_chore *chore);
+void sv_chore_free(struct sv_chore *chore);
+
+/* The rest is for its thread. */
+
+/* chore.c. Both fail if it has been cancelled. Awaiting frees the task. */
+int sv_chore_begin(struct sv_chore *chore, const char *doing);
+int sv_chore_await(struct sv_chore *chore, struct sv_task *inner);
+/* Give all workers the first one's data, or the highest of each of their 64-bit integers. */
+int sv_chore_share(struct sv_chore *chore, enum sv_collective_kind kind, void *data, size_t bytes);
+
+/* checkpoint.c */
+int sv_chore_save(struct sv_chore *chore);
+int sv_chore_load(struct sv_chore *chore);
+
+/* errands.c. Tensors whose rows have a version take part. replies is by server, or NULL. */
+int sv_errands_run(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
+                   struct sv_buffer *replies);
+
+#endif

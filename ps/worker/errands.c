@@ -1,0 +1,118 @@
+/* Sending every server its share of a save or load. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ps/worker/chore.h"
+
+static int add_entry(struct sv_buffer *record, const struct sv_errand_entry *entry)
+{
+    if (sv_buffer_bytes(record) + sizeof(*entry) + 2 * (size_t)PATH_MAX > SV_MAX_RECORD_BYTES)
+        return sv_fail(SV_EINVAL, "a server has more than the limit of %zu tensors; use prefixes",
+                       sv_buffer_bytes(record) / sizeof(*entry));
+    struct sv_errand_entry *room = sv_buffer_grow(record, sizeof(*entry));
+    if (room == NULL)
+        return sv_error_status();
+    *room = *entry;
+    ((struct sv_errand_record *)sv_buffer_data(record))->entry_count++;
+    return SV_OK;
+}
+
+static int add_series(struct sv_series *series, struct sv_errand_entry entry,
+                      struct sv_buffer *records)
+{
+    int status = sv_series_reach(series, series->first_server, series->spread);
+    status = status == SV_EAGAIN ? SV_OK : status;
+    entry.context = series->id;
+    for (uint32_t step = 0; step < series->spread && status == SV_OK; step++) {
+        entry.first_block = entry.first_block != SV_NO_BLOCK ? step : SV_NO_BLOCK;
+        status =
+            add_entry(&records[sv_server_after(series->node, series->first_server, step)], &entry);
+    }
+    return status;
+}
+
+static int add_tensors(struct sv_chore *chore, enum sv_errand_kind kind, struct sv_buffer *records)
+{
+    uint64_t call = ++chore->node->calls;
+    int status = SV_OK;
+    for (size_t i = 0; i < chore->count && status == SV_OK; i++) {
+        struct sv_series *series = &chore->tensors[i]->series;
+        struct sv_errand_entry entry = { .version = chore->rows[i].version,
+                                         .shape = chore->tensors[i]->form.shape,
+                                         .has_state = chore->rows[i].has_state != 0 };
+        if (entry.version == 0)
+            continue;
+        status = add_series(series, entry, records);
+        /* Servers that have no block of a set still count its versions. */
+        struct sv_set *set = sv_series_named_set(series);
+        if (status == SV_OK && kind == SV_ERRAND_STAGE && set != NULL && set->met_in_call != call) {
+            set->met_in_call = call;
+            entry.first_block = SV_NO_BLOCK;
+            status = add_series(&set->series, entry, records);
+        }
+    }
+    return status;
+}
+
+static int append(struct sv_buffer *record, const void *data, size_t bytes)
+{
+    void *room = sv_buffer_grow(record, bytes);
+    if (room == NULL)
+        return sv_error_status();
+    memcpy(room, data, bytes);
+    return SV_OK;
+}
+
+static int write_records(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
+                         struct sv_buffer *records)
+{
+    struct sv_errand_record head = { .generation = generation,
+                                     .kind = kind,
+                                     .prefix_bytes = strlen(chore->subject.prefix) };
+    int status = SV_OK, servers = chore->node->member.servers;
+    for (int server = 0; server < servers && status == SV_OK; server++)
+        status = append(&records[server], &head, sizeof(head));
+    if (status == SV_OK && (kind == SV_ERRAND_SAVE || kind == SV_ERRAND_STAGE))
+        status = add_tensors(chore, kind, records);
+    for (int server = 0; server < servers && status == SV_OK; server++)
+        status = append(&records[server], chore->path, strlen(chore->path) + 1);
+    return status;
+}
+
+/* Its one flight is past every stage but the wait for its answers. */
+static int send_records(struct sv_chore *chore, enum sv_errand_kind kind, struct sv_task *task,
+                        const struct sv_buffer *records, struct sv_buffer *replies)
+{
+    struct sv_flight *flight = task->flights;
+    flight->series = &chore->node->chore_group->series;
+    flight->stage = SV_STAGE_FILLING;
+    int status = sv_task_start(task, SV_OK, NULL, &task);
+    for (int server = 0; server < chore->node->member.servers; server++) {
+        /* Whatever becomes of the others, each server should let go of what it has staged. */
+        if ((!flight->failed || kind == SV_ERRAND_DROP) &&
+            sv_request_errand(flight, server, &records[server],
+                              replies != NULL ? &replies[server] : NULL) != SV_OK)
+            sv_flight_fail(flight);
+    }
+    return status;
+}
+
+int sv_errands_run(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
+                   struct sv_buffer *replies)
+{
+    const struct sv_member *member = &chore->node->member;
+    struct sv_buffer *records = calloc((size_t)member->servers, sizeof(*records));
+    struct sv_task *task = records != NULL ? sv_task_new(chore->node, 1) : NULL;
+    sv_transport_lock(member->transport);
+    int status = task != NULL ? write_records(chore, kind, generation, records) : sv_fail_memory();
+    if (status == SV_OK)
+        status = send_records(chore, kind, task, records, replies);
+    else
+        free(task);
+    sv_transport_unlock(member->transport);
+    for (int server = 0; records != NULL && server < member->servers; server++)
+        sv_buffer_free(&records[server]);
+    free(records);
+    return status == SV_OK ? sv_chore_await(chore, task) : status;
+}

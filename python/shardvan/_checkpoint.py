@@ -1,0 +1,56 @@
+"""Saving, loading and describing checkpoints."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from . import _arguments, _native
+from ._errors import Invalid
+from ._task import Task
+
+if TYPE_CHECKING:
+    from ._node import Node
+
+Folder = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+class Load(Task):
+    """The task of `Node.load`."""
+
+    __slots__ = ()
+
+    @property
+    def metadata(self) -> dict[str, Any] | None:
+        """What was saved with the checkpoint; None unless the task has succeeded."""
+        found: dict[str, Any] | None = json.loads(self._native.metadata())
+        return found
+
+
+def _path(folder: Folder) -> bytes:
+    if not isinstance(folder, str | bytes | os.PathLike) or b"\0" in os.fsencode(folder):
+        raise Invalid(f"the folder is {folder!r}, which is not a path")
+    return os.fsencode(folder)
+
+
+def save(node: Node, folder: Folder, metadata: Mapping[str, Any] | None, prefix: str) -> Task:
+    given = dict(metadata) if isinstance(metadata, Mapping) else metadata
+    try:
+        text = json.dumps({} if given is None else given, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise Invalid(f"the metadata is not JSON: {error}") from None
+    native = node._native.checkpoint(_path(folder), _arguments.text(prefix, "the prefix"), text)
+    return Task(node._running, native, None, 0)
+
+
+def load(node: Node, folder: Folder, prefix: str) -> Load:
+    native = node._native.checkpoint(_path(folder), _arguments.text(prefix, "the prefix"), None)
+    return Load(node._running, native, None, 0)
+
+
+def describe_checkpoint(folder: Folder) -> dict[str, Any]:
+    """What `shardvan checkpoint show --json` prints. It needs no job."""
+    found: dict[str, Any] = json.loads(_native.describe_checkpoint(_path(folder)))
+    return found
