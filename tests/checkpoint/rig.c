@@ -14,6 +14,7 @@ enum {
 };
 
 static char scratch[PATH_MAX];
+static pid_t scratch_owner;
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
 {
@@ -23,7 +24,8 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
 
 static void remove_scratch(void)
 {
-    nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    if (getpid() == scratch_owner)
+        nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
 void enter_scratch(void)
@@ -31,6 +33,7 @@ void enter_scratch(void)
     const char *parent = getenv("TMPDIR");
     snprintf(scratch, sizeof scratch, "%s/shardvan-XXXXXX", parent != NULL ? parent : "/tmp");
     ck_assert(mkdtemp(scratch) != NULL && chdir(scratch) == 0);
+    scratch_owner = getpid();
     atexit(remove_scratch);
 }
 

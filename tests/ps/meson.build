@@ -83,3 +83,20 @@ foreach van : ['shm', 'tcp']
   test('reshard-stand-ins-' + van, on_stand_ins, args: van,
     suite: long_suite_of_van[van], timeout: 600)
 endforeach
+
+learner_rig = declare_dependency(dependencies: [job_rig, gpu_rig],
+  link_with: [checkpoint_rig, static_library('learner-rig', 'learner.c', dependencies: testing)])
+foreach name : ['optimizers', 'checkpoints']
+  source = 'test_' + name + '.c'
+  program = executable('test_' + name, source, dependencies: learner_rig)
+  on_stand_ins = executable('test_' + name + '_stand_ins', source, 'stand_ins.c',
+    dependencies: learner_rig)
+  foreach van, suite : long_suite_of_van
+    test(name + '-' + van, program, args: van, suite: suite, timeout: 600,
+      env: {'FIXTURE': checkpoint_fixture})
+  endforeach
+  test(name + '-stand-ins', on_stand_ins, args: ['shm', 'gpu'], suite: 'job', timeout: 600)
+  foreach van : ['shm', 'tcp']
+    test(name + '-gpu-' + van, program, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
+  endforeach
+endforeach
