@@ -11,3 +11,8 @@ foreach job : [['1', '1', 'shm'], ['2', '2', 'shm'], ['3', '2', 'tcp'], ['2', '3
   test('afd-@0@x@1@-@2@'.format(job[0], job[1], job[2]), shardvan_cli, suite: 'job', timeout: 120,
     args: ['launch', '-w', job[0], '-s', job[1], '--van', job[2], '--server-cmd', afd, '--', afd])
 endforeach
+sign_server = executable('sign_server', 'sign_server.c',
+  dependencies: [shardvan, cc.find_library('m')])
+test('sign-server', shardvan_cli, suite: 'job', timeout: 120, args: ['launch', '-w', '4', '-s', '2',
+  '--server-cmd', '"$SIGN_SERVER" serve', '--', sign_server],
+  env: {'SIGN_SERVER': sign_server.full_path()})
