@@ -4,6 +4,7 @@
  * Segments that are adjacent in a file share one preadv. A segment that is wanted whole lands in
  * its slice, and any other in a buffer; either way it is checked while it is in the cache. */
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -212,6 +213,7 @@ static int read_shard(struct sv_checkpoint *checkpoint, size_t index, const stru
     reader->blamed = count > 0 ? spans[0].piece : NULL;
     int rc = sv_file_open(path, &reader->fd, &file_bytes);
     if (rc == SV_OK) {
+        (void)posix_fadvise(reader->fd, 0, 0, POSIX_FADV_SEQUENTIAL); /* doubles the read-ahead */
         rc = read_spans(reader, index, file_bytes, spans, count);
         close(reader->fd);
     }

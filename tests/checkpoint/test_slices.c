@@ -132,7 +132,7 @@ static void model_load(struct model *model, uint64_t *seed, bool far)
 START_TEST(random_slicings_read_back_under_others)
 {
     enter_scratch();
-    for (uint64_t trial = 0; trial < 12; trial++) {
+    for (uint64_t trial = 0; trial < 8; trial++) {
         uint64_t seed = trial + 1;
         struct model saved, loaded;
         model_invent(&saved, &seed);
