@@ -12,7 +12,8 @@
 #include "src/base/util.h"
 
 static const struct sv_bench *const benches[] = { &sv_bench_sync, &sv_bench_reshard,
-                                                  &sv_bench_exchange };
+                                                  &sv_bench_exchange, &sv_bench_save,
+                                                  &sv_bench_load };
 
 static void print_help(void)
 {

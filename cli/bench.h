@@ -2,6 +2,7 @@
 #ifndef SV_CLI_BENCH_H
 #define SV_CLI_BENCH_H
 
+#include <shardvan/optimizer.h>
 #include <shardvan/service.h>
 #include <stdbool.h>
 
@@ -24,8 +25,11 @@ struct sv_bench_options {
     bool has_dtype;
     int keep;
     bool in_place;
-    const char *from, *to; /* layouts; may be NULL */
-    int out_dtype;         /* or SV_UNSET */
+    const char *from, *to;            /* layouts; may be NULL */
+    int out_dtype;                    /* or SV_UNSET */
+    enum sv_optimizer_kind optimizer; /* or 0 */
+    const char *folder;               /* may be NULL */
+    bool cold;
 
     uint64_t send_bytes, recv_bytes;
     int depth;
@@ -35,7 +39,8 @@ struct sv_bench_options {
 
 struct sv_bench {
     const char *name, *summary, *help;
-    const char *letters; /* of the options in bench_options.c that it takes */
+    const char *letters;              /* of the options in bench_options.c that it takes */
+    enum sv_optimizer_kind optimizer; /* unless --optimizer names one; or 0 */
     /* Each runs before a job is started or joined. The first one's error is one of usage. */
     int (*check_options)(const struct sv_bench_options *options);
     int (*check_files)(const struct sv_bench_options *options);
@@ -45,7 +50,8 @@ struct sv_bench {
     int (*serve)(const struct sv_bench_options *options, struct sv_server *server);
 };
 
-extern const struct sv_bench sv_bench_sync, sv_bench_reshard, sv_bench_exchange;
+extern const struct sv_bench sv_bench_sync, sv_bench_reshard, sv_bench_exchange, sv_bench_save,
+    sv_bench_load;
 
 /* argv[0] is the benchmark's name. */
 int sv_bench_options_read(const struct sv_bench *bench, int argc, char **argv,

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "cli/bench_values.h"
+#include "src/base/dtype.h"
 #include "src/base/error.h"
 
 int sv_bench_model_check_options(const struct sv_bench_options *options)
@@ -64,6 +65,19 @@ int sv_bench_model_open(const struct sv_bench_options *options, bool matrix,
 void sv_bench_model_close(struct sv_bench_model *model)
 {
     sv_safetensors_close(&model->file);
+}
+
+int sv_bench_model_check_file(const struct sv_bench_options *options)
+{
+    struct sv_bench_model model;
+    int rc = sv_bench_model_open(options, false, &model);
+    bool idle = rc == SV_OK && options->optimizer != 0;
+    for (size_t i = 0; idle && i < model.count; i++)
+        idle = sv_dtype_accumulator(model.tensors[i].dtype) != SV_FLOAT32;
+    sv_bench_model_close(&model);
+    return idle ? sv_fail(SV_EINVAL, "no tensor is float32, float16 or bfloat16, so an optimizer "
+                                     "has nothing to train")
+                : rc;
 }
 
 void sv_bench_model_read(const struct sv_safetensor *tensor, uint64_t offset, void *values,

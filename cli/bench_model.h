@@ -28,6 +28,9 @@ int sv_bench_model_open(const struct sv_bench_options *options, bool matrix,
                         struct sv_bench_model *model);
 void sv_bench_model_close(struct sv_bench_model *model);
 
+/* Whether it can be opened and, if there is an optimizer, has something to train. */
+int sv_bench_model_check_file(const struct sv_bench_options *options);
+
 /* At most SV_BENCH_BLOCK_BYTES of a tensor, from any byte offset. */
 void sv_bench_model_read(const struct sv_safetensor *tensor, uint64_t offset, void *values,
                          size_t bytes);

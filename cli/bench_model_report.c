@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "src/base/optimizer.h"
 #include "src/base/util.h"
 
 static double gb_per_s(const struct sv_bench_report *report)
@@ -35,12 +36,13 @@ static json_t *details_json(const struct sv_bench_report *report)
 {
     const struct sv_bench_moved *moved = report->details;
     /* clang-format off */
-    json_t *object = json_pack("{sb sI sI sf sb ss* ss*}",
+    json_t *object = json_pack("{sb sI sI sf sb ss* ss* ss*}",
         "bit_exact", report->verified && !report->timing->used_nccl,
         "tensors", (json_int_t)moved->model->count,
         "bytes", (json_int_t)moved->model->bytes,
         "gb_per_s", gb_per_s(report),
         "in_place", report->options->in_place,
+        "optimizer", sv_optimizer_kind_name(report->options->optimizer),
         "from", moved->from,
         "to", moved->to);
     /* clang-format on */
@@ -68,6 +70,9 @@ static void print_details(const struct sv_bench_report *report)
            options->in_place ? ", in place" : "");
     if (moved->from != NULL)
         printf("layouts   from %s to %s\n", moved->from, moved->to);
+    if (options->optimizer != 0)
+        printf("optimizer %s, on the servers; a sample of each tensor is verified\n",
+               sv_optimizer_kind_name(options->optimizer));
     printf("round     p50 %.1f us, p99 %.1f us, of %d; %.3f GB/s%s\n", sv_bench_us(timing->p50_ns),
            sv_bench_us(timing->p99_ns), timing->rounds, gb_per_s(report),
            moved->from == NULL ? " for each worker" : "");

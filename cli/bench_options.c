@@ -41,10 +41,13 @@ static const struct option all_options[] = {
     { "send", required_argument, NULL, 'N' },
     { "dump", required_argument, NULL, 'O' },
     { "depth", required_argument, NULL, 'P' },
+    { "optimizer", required_argument, NULL, 'Q' },
     { "rounds", required_argument, NULL, 'R' },
+    { "folder", required_argument, NULL, 'S' },
     { "dtype", required_argument, NULL, 'T' },
     { "out-dtype", required_argument, NULL, 'U' },
     { "van", required_argument, NULL, 'V' },
+    { "cold", no_argument, NULL, 'W' },
     { "kernel", no_argument, NULL, 'X' },
     { "to", required_argument, NULL, 'Z' },
 };
@@ -100,6 +103,16 @@ static int read_out_dtype(int *dtype_p)
     return SV_OK;
 }
 
+static int read_optimizer(enum sv_optimizer_kind *kind_p)
+{
+    static const char *const names[] = { "sgd", "adam", "adamw", NULL };
+    int index;
+    int rc = sv_parse_choice("--optimizer", optarg, names, &index);
+    if (rc == SV_OK)
+        *kind_p = (enum sv_optimizer_kind)(SV_SGD + index);
+    return rc;
+}
+
 static int read_option(int letter, struct sv_bench_options *options)
 {
     static const char *const vans[] = { "auto", "rdma", "shm", "tcp", NULL };
@@ -148,8 +161,12 @@ static int read_option(int letter, struct sv_bench_options *options)
         return read_path("--dump", &options->dump);
     case 'P':
         return sv_parse_int("--depth", optarg, 1, SV_MAX_DEPTH, &options->depth);
+    case 'Q':
+        return read_optimizer(&options->optimizer);
     case 'R':
         return sv_parse_int("--rounds", optarg, 1, SV_BENCH_MAX_ROUNDS, &options->rounds);
+    case 'S':
+        return read_path("--folder", &options->folder);
     case 'T':
         options->has_dtype = true;
         return sv_dtype_parse(optarg, &options->dtype) == SV_OK ? SV_OK : sv_fail_within("--dtype");
@@ -157,6 +174,9 @@ static int read_option(int letter, struct sv_bench_options *options)
         return read_out_dtype(&options->out_dtype);
     case 'V':
         return read_name("--van", vans, &options->van);
+    case 'W':
+        options->cold = true;
+        return SV_OK;
     case 'X':
         options->kernel = true;
         return SV_OK;
@@ -214,7 +234,9 @@ int sv_bench_options_read(const struct sv_bench *bench, int argc, char **argv,
         .workers = SV_UNSET,
         .servers = SV_UNSET,
         .dtype = SV_FLOAT32,
+        .keep = SV_UNSET,
         .out_dtype = SV_UNSET,
+        .optimizer = bench->optimizer,
         .send_bytes = TOKENS * TOKEN_VALUES,
         .recv_bytes = TOKENS * TOKEN_VALUES * 2,
         .depth = 1,
@@ -226,6 +248,9 @@ int sv_bench_options_read(const struct sv_bench *bench, int argc, char **argv,
     }
     if (optind < argc)
         return sv_fail(SV_EINVAL, "unexpected argument \"%s\"", argv[optind]);
+    if (options->keep == SV_UNSET)
+        options->keep =
+            options->optimizer != 0 ? ((struct sv_tensor_opts)SV_TENSOR_OPTS_INIT).keep : 0;
     const char *scheduler = getenv("SHARDVAN_SCHEDULER");
     options->joins = scheduler != NULL && scheduler[0] != '\0';
     if (!options->joins && (options->workers == SV_UNSET || options->servers == SV_UNSET))

@@ -294,7 +294,7 @@ static int run(const struct sv_bench_options *options, struct sv_node *node)
 {
     struct reshard reshard = { 0 };
     struct sv_bench_timing timing = { 0 };
-    struct sv_bench_round round = { node, NULL, sync_weights, &reshard };
+    struct sv_bench_round round = { .node = node, .run = sync_weights, .context = &reshard };
     int rc = reshard_open(options, node, &reshard);
     if (rc == SV_OK)
         rc = sv_bench_time(&round, options->rounds, &timing);

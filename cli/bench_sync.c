@@ -27,7 +27,11 @@ static const char help[] =
     "  --van auto|rdma|shm|tcp\n"
     "  --local-reduce auto|on|off\n"
     "  --in-place                one buffer for input and output, refilled untimed\n"
-    "  --keep N                  versions that the servers store (default: 0)\n"
+    "  --optimizer sgd|adam|adamw\n"
+    "                            the sums of float32 and 16-bit floats are gradients:\n"
+    "                            the servers step the model, and return its weights\n"
+    "  --keep N                  versions that the servers store (default: 0, or 2\n"
+    "                            with an optimizer)\n"
     "  --rounds N                timed rounds (default: a second or two, at least 5)\n"
     "  --json                    print one JSON object\n";
 
@@ -35,6 +39,8 @@ static int check_options(const struct sv_bench_options *options)
 {
     if (sv_bench_model_check_options(options) != SV_OK)
         return sv_error_status();
+    if (options->optimizer != 0 && options->keep == 0)
+        return sv_fail(SV_EINVAL, "--optimizer needs stored weights; give --keep 1 or more");
     struct stat model, dump;
     if (options->model != NULL && options->dump != NULL && stat(options->model, &model) == 0 &&
         stat(options->dump, &dump) == 0 && model.st_dev == dump.st_dev &&
@@ -46,9 +52,7 @@ static int check_options(const struct sv_bench_options *options)
 
 static int check_files(const struct sv_bench_options *options)
 {
-    struct sv_bench_model model;
-    int rc = sv_bench_model_open(options, false, &model);
-    sv_bench_model_close(&model);
+    int rc = sv_bench_model_check_file(options);
     /* In a job that is joined, the folder need only be on the last worker's host. */
     if (rc == SV_OK && options->dump != NULL && !options->joins)
         rc = sv_bench_check_output(options->dump);
@@ -60,20 +64,21 @@ static int refill(void *workload)
     return sv_bench_workload_fill(workload);
 }
 
-static int sync_all(void *context)
+static int sync_all(void *workload)
 {
-    struct sv_bench_workload *workload = context;
-    struct sv_bench_memory *memory = &workload->memory;
-    struct sv_task *task;
-    int rc = sv_post(memory->node, workload->items, workload->model.count, memory->stream, &task);
-    return rc == SV_OK ? sv_task_finish(task) : rc;
+    return sv_bench_workload_post(workload, SV_PUSH_PULL);
 }
 
 static int run(const struct sv_bench_options *options, struct sv_node *node)
 {
     struct sv_bench_workload workload;
     struct sv_bench_timing timing = { 0 };
-    struct sv_bench_round round = { node, options->in_place ? refill : NULL, sync_all, &workload };
+    struct sv_bench_round round = {
+        .node = node,
+        .prepare = options->in_place ? refill : NULL,
+        .run = sync_all,
+        .context = &workload,
+    };
     bool dumps = options->dump != NULL && sv_node_rank(node) == sv_node_workers(node) - 1;
 
     int rc = sv_bench_workload_open(options, node, &workload);
@@ -100,9 +105,9 @@ static int run(const struct sv_bench_options *options, struct sv_node *node)
 
 const struct sv_bench sv_bench_sync = {
     .name = "sync",
-    .summary = "sum a model's tensors over all workers",
+    .summary = "sum a model's tensors over all workers, or step an optimizer with them",
     .help = help,
-    .letters = "wshBDFGIJKLMORTV",
+    .letters = "wshBDFGIJKLMOQRTV",
     .check_options = check_options,
     .check_files = check_files,
     .run = run,

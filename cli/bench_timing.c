@@ -109,6 +109,8 @@ int sv_bench_run_once(const struct sv_bench_round *round)
 /* Worker 0 decides on the number of rounds. */
 static int warm_up(const struct sv_bench_round *round, int *rounds_p)
 {
+    if (round->is_warm)
+        return sv_bench_share(round->node, "rounds", 0, rounds_p, sizeof *rounds_p);
     struct span spans[1 + WARM_ROUNDS];
     int rc = time_rounds(round, 1 + WARM_ROUNDS, spans);
     if (rc != SV_OK)

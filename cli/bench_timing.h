@@ -9,6 +9,7 @@ struct sv_bench_round {
     int (*prepare)(void *context); /* untimed, and while no worker is in a round; may be NULL */
     int (*run)(void *context);
     void *context;
+    bool is_warm; /* it needs no rounds to warm up, and their number is given */
 };
 
 /* What one worker did in the timed rounds. */

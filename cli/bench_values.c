@@ -93,11 +93,11 @@ void sv_bench_convert(enum sv_dtype from, enum sv_dtype to, void *values, size_t
     narrow(to, wide, values, count);
 }
 
-/* Replace values by the sum of what these ranks contribute, in rank order. */
-static void sum_floats(enum sv_dtype dtype, int first_rank, int end_rank, void *values,
-                       size_t count)
+/* The sum of what these ranks contribute, in rank order. It overwrites values. */
+static void sum_wide(enum sv_dtype dtype, int first_rank, int end_rank, void *values, float *sum,
+                     size_t count)
 {
-    float model[BLOCK_FLOATS], term[BLOCK_FLOATS], sum[BLOCK_FLOATS];
+    float model[BLOCK_FLOATS], term[BLOCK_FLOATS];
     widen(dtype, values, model, count);
     for (size_t i = 0; i < count; i++)
         sum[i] = -0.0F; /* adding to it changes no value, not even a zero's sign */
@@ -111,6 +111,13 @@ static void sum_floats(enum sv_dtype dtype, int first_rank, int end_rank, void *
         for (size_t i = 0; i < count; i++)
             sum[i] += term[i];
     }
+}
+
+static void sum_floats(enum sv_dtype dtype, int first_rank, int end_rank, void *values,
+                       size_t count)
+{
+    float sum[BLOCK_FLOATS];
+    sum_wide(dtype, first_rank, end_rank, values, sum, count);
     narrow(dtype, sum, values, count);
 }
 
@@ -144,6 +151,62 @@ void sv_bench_contribute(enum sv_dtype dtype, int rank, void *values, size_t cou
 void sv_bench_expect(enum sv_dtype dtype, int workers, void *values, size_t count)
 {
     sum_ranks(dtype, 0, workers, values, count);
+}
+
+struct sv_optimizer sv_bench_optimizer(enum sv_optimizer_kind kind)
+{
+    struct sv_optimizer optimizer = SV_OPTIMIZER_INIT(kind, kind == SV_ADAMW ? 0.01 : 0);
+    optimizer.lr = 0.01; /* a few steps show in 16 bits */
+    if (kind == SV_SGD)
+        optimizer.momentum = 0.9;
+    else
+        optimizer.eps = 1; /* near 0, any multiple of the gradient would give the same step */
+    return optimizer;
+}
+
+static void train_sgd(const struct sv_bench_training *training, const float *gradient,
+                      float *weights, size_t count)
+{
+    float buffer[BLOCK_FLOATS] = { 0 };
+    for (uint64_t step = 1; step <= training->steps; step++) {
+        for (size_t i = 0; i < count; i++) {
+            buffer[i] = step == 1 ? gradient[i]
+                                  : buffer[i] * (float)training->optimizer.momentum + gradient[i];
+            weights[i] += (float)-training->optimizer.lr * buffer[i];
+        }
+    }
+}
+
+static void train_adam(const struct sv_bench_training *training, const float *gradient,
+                       float *weights, size_t count)
+{
+    const struct sv_optimizer *adam = &training->optimizer;
+    float mean[BLOCK_FLOATS] = { 0 }, square[BLOCK_FLOATS] = { 0 };
+    float shrink = (float)(1 - adam->lr * adam->weight_decay);
+    for (uint64_t step = 1; step <= training->steps; step++) {
+        float rate = (float)(adam->lr / (1 - pow(adam->beta1, (double)step)));
+        float correction = (float)sqrt(1 - pow(adam->beta2, (double)step));
+        for (size_t i = 0; i < count; i++) {
+            mean[i] += (float)(1 - adam->beta1) * (gradient[i] - mean[i]);
+            square[i] = square[i] * (float)adam->beta2 +
+                        (float)(1 - adam->beta2) * gradient[i] * gradient[i];
+            weights[i] = weights[i] * shrink +
+                         -rate * mean[i] / (sqrtf(square[i]) / correction + (float)adam->eps);
+        }
+    }
+}
+
+void sv_bench_train(enum sv_dtype dtype, const struct sv_bench_training *training, void *values,
+                    size_t count)
+{
+    float weights[BLOCK_FLOATS], gradient[BLOCK_FLOATS];
+    widen(dtype, values, weights, count);
+    sum_wide(dtype, 0, training->workers, values, gradient, count);
+    if (training->optimizer.kind == SV_SGD)
+        train_sgd(training, gradient, weights, count);
+    else
+        train_adam(training, gradient, weights, count);
+    narrow(dtype, weights, values, count);
 }
 
 void sv_bench_invent(enum sv_dtype dtype, uint64_t offset, void *values, size_t bytes)
@@ -201,6 +264,24 @@ size_t sv_bench_find_mismatch(enum sv_dtype dtype, const void *got, const void *
         bool got_nan = is_summed_float(dtype) && isnan(element_value(dtype, got, i));
         bool expected_nan = is_summed_float(dtype) && isnan(element_value(dtype, expected, i));
         if (got_nan != expected_nan || (!got_nan && (a > b ? a - b : b - a) > ulps))
+            return i;
+    }
+    return count;
+}
+
+size_t sv_bench_find_drift(enum sv_dtype dtype, const struct sv_bench_training *training,
+                           const void *start, const void *got, const void *expected, size_t count)
+{
+    /* Each step may round the other way, and a 16-bit gradient may have been rounded on its way. A
+     * weight can pass through 0, so this is a share of all the sizes that it has had. */
+    double share = (double)(training->steps + (uint64_t)training->workers) * 0x1p-22 +
+                   (dtype == SV_BFLOAT16  ? 0x1p-6
+                    : dtype == SV_FLOAT16 ? 0x1p-9
+                                          : 0);
+    for (size_t i = 0; i < count; i++) {
+        double a = element_value(dtype, got, i), b = element_value(dtype, expected, i);
+        double room = share * (fabs(element_value(dtype, start, i)) + fabs(b));
+        if (isfinite(b) ? !(fabs(a - b) <= room) : isfinite(a))
             return i;
     }
     return count;

@@ -5,7 +5,7 @@
 #ifndef SV_CLI_BENCH_VALUES_H
 #define SV_CLI_BENCH_VALUES_H
 
-#include <shardvan/types.h>
+#include <shardvan/optimizer.h>
 #include <stdbool.h>
 
 #define SV_BENCH_BLOCK_BYTES 8192
@@ -20,6 +20,26 @@ void sv_bench_contribute(enum sv_dtype dtype, int rank, void *values, size_t cou
 
 /* Turn a model's values into the result of a round. */
 void sv_bench_expect(enum sv_dtype dtype, int workers, void *values, size_t count);
+
+/* Steps of an optimizer whose weights begin as a model's values, and whose every gradient is the
+ * sum of what the workers contribute. */
+struct sv_bench_training {
+    struct sv_optimizer optimizer;
+    int workers;
+    uint64_t steps;
+};
+
+/* The optimizer of that kind that the benchmarks use. */
+struct sv_optimizer sv_bench_optimizer(enum sv_optimizer_kind kind);
+
+/* Turn a model's values, of float32 or a 16-bit float, into the weights after those steps. */
+void sv_bench_train(enum sv_dtype dtype, const struct sv_bench_training *training, void *values,
+                    size_t count);
+
+/* The first weight that is further from what is expected than another order of summing the
+ * gradients explains, or count. start has the model's values. */
+size_t sv_bench_find_drift(enum sv_dtype dtype, const struct sv_bench_training *training,
+                           const void *start, const void *got, const void *expected, size_t count);
 
 /* Convert in place between float32, float16 and bfloat16. values has room for either. */
 void sv_bench_convert(enum sv_dtype from, enum sv_dtype to, void *values, size_t count);

@@ -1,4 +1,4 @@
-/* One worker's tensors in `bench sync`. Inputs and expected results are worked out from the model
+/* One worker's tensors in a benchmark. Inputs and expected results are worked out from the model
  * a window at a time, so the worker holds nothing large beside the buffers that it syncs. */
 #include "cli/bench_workload.h"
 
@@ -6,10 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/bench_values.h"
 #include "src/base/dtype.h"
 #include "src/base/error.h"
 #include "src/base/util.h"
+
+/* A prime, so that the sample meets every lane of a vector; a window's sample fits a block. */
+#define SAMPLE_STRIDE 67
 
 /* A part of a tensor that fits the window. */
 struct piece {
@@ -45,21 +47,36 @@ static size_t load_block(const struct piece *piece, size_t at, void *values)
     return bytes / sv_dtype_size(tensor->dtype);
 }
 
+static bool is_trained(const struct sv_bench_workload *workload, enum sv_dtype dtype)
+{
+    return workload->training.optimizer.kind != 0 && sv_dtype_accumulator(dtype) == SV_FLOAT32;
+}
+
+/* context points to the rank whose contribution it is. */
 static int fill_piece(struct sv_bench_workload *workload, const struct piece *piece, void *context)
 {
-    (void)context;
     struct sv_bench_memory *memory = &workload->memory;
     for (size_t at = 0; at < piece->bytes; at += SV_BENCH_BLOCK_BYTES) {
         size_t count = load_block(piece, at, memory->window + at);
-        sv_bench_contribute(piece->tensor->dtype, sv_node_rank(memory->node), memory->window + at,
-                            count);
+        sv_bench_contribute(piece->tensor->dtype, *(int *)context, memory->window + at, count);
     }
     return sv_bench_write(memory, (char *)piece->item->in + piece->offset, piece->bytes);
 }
 
 int sv_bench_workload_fill(struct sv_bench_workload *workload)
 {
-    return for_each_piece(workload, fill_piece, NULL);
+    return for_each_piece(workload, fill_piece, &(int){ sv_node_rank(workload->memory.node) });
+}
+
+int sv_bench_workload_post(struct sv_bench_workload *workload, enum sv_action action)
+{
+    struct sv_bench_memory *memory = &workload->memory;
+    for (size_t i = 0; i < workload->model.count; i++)
+        workload->items[i].action = action;
+    workload->training.steps += (action & SV_PUSH) != 0;
+    struct sv_task *task;
+    int rc = sv_post(memory->node, workload->items, workload->model.count, memory->stream, &task);
+    return rc == SV_OK ? sv_task_finish(task) : rc;
 }
 
 static int poison_piece(struct sv_bench_workload *workload, const struct piece *piece,
@@ -83,8 +100,51 @@ static int read_output(struct sv_bench_workload *workload, const struct piece *p
 
 struct check {
     bool any_order;
-    void *expected; /* a block */
+    char *expected, *start; /* a block each */
 };
+
+/* index is that of the element in got and in expected, and offset its place in the piece. */
+static int fail_at(const struct sv_bench_workload *workload, const struct piece *piece,
+                   size_t offset, const void *got, const void *expected, size_t index)
+{
+    enum sv_dtype dtype = piece->tensor->dtype;
+    char got_text[SV_BENCH_VALUE_TEXT_BYTES], expected_text[SV_BENCH_VALUE_TEXT_BYTES];
+    return sv_fail(
+        SV_EMISMATCH, "worker %d got %s, not %s, in element %" PRIu64 " of %s tensor \"%s\"",
+        sv_node_rank(workload->memory.node), sv_bench_value_text(dtype, got, index, got_text),
+        sv_bench_value_text(dtype, expected, index, expected_text),
+        (piece->offset + offset) / sv_dtype_size(dtype), sv_dtype_name(dtype), piece->tensor->name);
+}
+
+/* The sample has a piece's first and last elements. */
+static size_t sample_offset(const struct piece *piece, size_t index)
+{
+    size_t size = sv_dtype_size(piece->tensor->dtype);
+    return sv_min(index * SAMPLE_STRIDE * size, piece->bytes - size);
+}
+
+/* Repeating every step for every weight would take many times as long as the benchmark. */
+static int verify_sample(struct sv_bench_workload *workload, const struct piece *piece,
+                         const struct check *check)
+{
+    enum sv_dtype dtype = piece->tensor->dtype;
+    size_t size = sv_dtype_size(dtype);
+    size_t count = sv_div_up(piece->bytes / size - 1, SAMPLE_STRIDE) + 1;
+    char *got = workload->memory.window;
+    for (size_t i = 0; i < count; i++) {
+        size_t offset = sample_offset(piece, i);
+        memmove(got + i * size, got + offset, size);
+        sv_bench_model_read(piece->tensor, piece->offset + offset, check->start + i * size, size);
+    }
+    memcpy(check->expected, check->start, count * size);
+    sv_bench_train(dtype, &workload->training, check->expected, count);
+    size_t wrong = check->any_order ? sv_bench_find_drift(dtype, &workload->training, check->start,
+                                                          got, check->expected, count)
+                                    : sv_bench_find_mismatch(dtype, got, check->expected, count, 0);
+    if (wrong == count)
+        return SV_OK;
+    return fail_at(workload, piece, sample_offset(piece, wrong), got, check->expected, wrong);
+}
 
 static int verify_piece(struct sv_bench_workload *workload, const struct piece *piece,
                         void *context)
@@ -94,31 +154,28 @@ static int verify_piece(struct sv_bench_workload *workload, const struct piece *
     int workers = sv_node_workers(workload->memory.node);
     uint64_t ulps = check->any_order ? sv_bench_reordering_ulps(dtype, workers) : 0;
     int rc = read_output(workload, piece);
+    if (rc == SV_OK && is_trained(workload, dtype))
+        return verify_sample(workload, piece, check);
     for (size_t at = 0; rc == SV_OK && at < piece->bytes; at += SV_BENCH_BLOCK_BYTES) {
         const char *got = workload->memory.window + at;
         size_t count = load_block(piece, at, check->expected);
         sv_bench_expect(dtype, workers, check->expected, count);
         size_t wrong = sv_bench_find_mismatch(dtype, got, check->expected, count, ulps);
-        char got_text[SV_BENCH_VALUE_TEXT_BYTES], expected_text[SV_BENCH_VALUE_TEXT_BYTES];
         if (wrong < count)
-            rc = sv_fail(SV_EMISMATCH,
-                         "worker %d got %s, not %s, in element %" PRIu64 " of %s tensor \"%s\"",
-                         sv_node_rank(workload->memory.node),
-                         sv_bench_value_text(dtype, got, wrong, got_text),
-                         sv_bench_value_text(dtype, check->expected, wrong, expected_text),
-                         (piece->offset + at) / sv_dtype_size(dtype) + wrong, sv_dtype_name(dtype),
-                         piece->tensor->name);
+            rc = fail_at(workload, piece, at + wrong * sv_dtype_size(dtype), got, check->expected,
+                         wrong);
     }
     return rc;
 }
 
 int sv_bench_workload_verify(struct sv_bench_workload *workload, bool any_order)
 {
-    struct check check = { any_order, malloc(SV_BENCH_BLOCK_BYTES) };
-    if (check.expected == NULL)
+    char *blocks = calloc(2, SV_BENCH_BLOCK_BYTES);
+    if (blocks == NULL)
         return sv_fail_memory();
+    struct check check = { any_order, blocks, blocks + SV_BENCH_BLOCK_BYTES };
     int rc = for_each_piece(workload, verify_piece, &check);
-    free(check.expected);
+    free(blocks);
     return rc;
 }
 
@@ -186,14 +243,24 @@ static int open_item(struct sv_bench_workload *workload, size_t index, uint64_t 
 
     struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
     opts.keep = keep;
+    opts.optimizer = is_trained(workload, tensor->dtype) ? &workload->training.optimizer : NULL;
     return sv_bench_model_tensor(&workload->model, index, workload->memory.node, &opts,
                                  &item->tensor);
+}
+
+/* Worker 0's contribution is the model itself. */
+static int assign_model(struct sv_bench_workload *workload)
+{
+    int rc = for_each_piece(workload, fill_piece, &(int){ 0 });
+    return rc == SV_OK ? sv_bench_workload_post(workload, SV_ASSIGN) : rc;
 }
 
 int sv_bench_workload_open(const struct sv_bench_options *options, struct sv_node *node,
                            struct sv_bench_workload *workload)
 {
-    *workload = (struct sv_bench_workload){ 0 };
+    *workload = (struct sv_bench_workload){
+        .training = { sv_bench_optimizer(options->optimizer), sv_node_workers(node), 0 },
+    };
     int rc = sv_bench_memory_open(options, node, &workload->memory);
     if (rc == SV_OK)
         rc = sv_bench_model_open(options, false, &workload->model);
@@ -203,7 +270,7 @@ int sv_bench_workload_open(const struct sv_bench_options *options, struct sv_nod
         rc = open_item(workload, i, offset, options->keep);
         offset += sv_round_up(workload->model.tensors[i].bytes, SV_BENCH_TENSOR_ALIGNMENT);
     }
-    return rc;
+    return rc == SV_OK && options->optimizer != 0 ? assign_model(workload) : rc;
 }
 
 void sv_bench_workload_close(struct sv_bench_workload *workload)

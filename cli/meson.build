@@ -4,7 +4,7 @@ cli_sources += files('plan.c', 'topo.c', 'topo_json.c', 'topo_tables.c')
 cli_sources += files('bench.c', 'bench_memory.c', 'bench_options.c', 'bench_report.c',
   'bench_timing.c')
 cli_sources += files('bench_model.c', 'bench_model_report.c', 'bench_reshard.c', 'bench_shards.c',
-  'bench_sync.c', 'bench_workload.c')
+  'bench_sync.c', 'bench_workload.c', 'bench_checkpoint.c')
 cli_sources += files('bench_end.c', 'bench_exchange.c', 'bench_exchange_report.c')
 cli_sources += files('checkpoint.c', 'checkpoint_import.c', 'checkpoint_merge.c',
   'checkpoint_show.c', 'checkpoint_terminal.c', 'checkpoint_verify.c')

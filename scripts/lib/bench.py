@@ -1,6 +1,6 @@
 """Time one sum of float32 tensors with shardvan, Open MPI's MPI_Allreduce and a bare one-pass
-loop: on the same cores, in turns, and with every result checked. --reshard, --exchange, --rdma
-and --torch compare other work in the same way."""
+loop: on the same cores, in turns, and with every result checked. --reshard, --exchange, --rdma,
+--torch and --train compare other work in the same way."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ from bench_rdma import report_rdma
 from bench_reshard import report_reshard
 from bench_rows import UNITS, Row, cpu_name, measure_in_turns, mpirun, rounds_for, size_text
 from bench_torch import report_torch
+from bench_train import report_train
 from server_memory import peak_bytes
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -67,12 +68,12 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("-w", "--workers", type=positive, help="default: 4, or 6 with --reshard")
     add("-s", "--servers", type=positive, help="default: 2, or with --torch one in each rank")
-    add("--bytes", type=sizes, help="such as 4K,1M; default: 64M, or 256M with --reshard")
-    add("--van", choices=["shm", "tcp"], help="only this one; default: both")
+    add("--bytes", type=sizes, help="such as 4K,1M; default: 64M; --reshard: 256M; --train: GPT-2")
+    add("--van", choices=["shm", "tcp"], help="only this one; default: both, or shm with --train")
     add("--in-place", action="store_true", help="write the result over the input")
     add("--cores", type=positive, default=cores, help=f"how many to use; default: {cores}")
     add("--repeat", type=positive, default=3, help="runs of each program; default: 3")
-    add("--rounds", type=positive, help="timed rounds of each run, with --exchange or --rdma")
+    add("--rounds", type=positive, help="of each run, with --exchange, --rdma or --train")
     add("--build", type=Path, default=ROOT / "build", metavar="DIR", help="default: build")
     add("--no-setup", action="store_true", help="install and build nothing; use DIR as it is")
     add("--server-memory", action="store_true", help="measure that instead of time")
@@ -80,6 +81,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--exchange", action="store_true", help="time round trips, against MPI, a socket, ZeroMQ")
     add("--rdma", action="store_true", help="time RDMA NICs, against ib_write_bw")
     add("--torch", action="store_true", help="time torch.distributed's all_reduce, against gloo")
+    add("--train", action="store_true", help="time Adam, save and load, against a loop and files")
     add("--device", choices=["cpu", "cuda"], help="of the data, with --exchange or --torch")
     add("--json", action="store_true", help="print one object instead of the table")
     add = parser.add_argument_group("with --exchange, which has 1 worker and 1 server").add_argument
@@ -90,6 +92,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--nic", help="the worker's, as in SHARDVAN_NIC; with --host it may be left to choose")
     add("--peer-nic", metavar="NIC", help="the server's, likewise")
     add("--ssh", default="ssh", metavar="COMMAND", help="what reaches HOST; default: ssh")
+    add = parser.add_argument_group("with --train").add_argument
+    add(
+        "--folder", default="/var/tmp", metavar="DIR", help="on the disk to time; default: /var/tmp"
+    )
     args = parser.parse_args()
     if args.cores > cores:
         parser.error(f"--cores is {args.cores}, but this process may use only {cores}")
@@ -99,13 +105,15 @@ def parse_arguments() -> argparse.Namespace:
     own = {"exchange": ["send", "recv"], "rdma": ["host", "nic", "peer_nic", "ssh"], "torch": []}
     foreign = {"exchange": [*sums, "bytes", "rdma"], "rdma": [*sums, "van"]}
     foreign["torch"] = ["in_place", "server_memory", "reshard", "exchange", "rdma", "build"]
+    own["train"] = ["folder"]
+    foreign["train"] = ["in_place", "server_memory", "reshard", "exchange", "rdma", "torch"]
     for mode in own:
         for name in foreign[mode] if getattr(args, mode) else own[mode]:
             if getattr(args, name) != parser.get_default(name):
                 relation = "does not go with" if getattr(args, mode) else "needs"
                 parser.error(f"--{name.replace('_', '-')} {relation} --{mode}")
-    if args.rounds and not (args.exchange or args.rdma):
-        parser.error("--rounds needs --exchange or --rdma")
+    if args.rounds and not (args.exchange or args.rdma or args.train):
+        parser.error("--rounds needs --exchange, --rdma or --train")
     if args.device and not (args.exchange or args.torch):
         parser.error("--device needs --exchange or --torch")
     if (args.send is None) != (args.recv is None):
@@ -113,7 +121,8 @@ def parse_arguments() -> argparse.Namespace:
     args.device = args.device or "cpu"
     args.workers = args.workers or (6 if args.reshard else 4)
     args.servers = args.servers or (args.workers if args.torch else 2)
-    args.bytes = args.bytes or sizes("256M" if args.reshard else "64M")
+    if not args.train:
+        args.bytes = args.bytes or sizes("256M" if args.reshard else "64M")
     args.build = args.build.resolve()
     return args
 
@@ -192,6 +201,9 @@ def main() -> None:
         return
     if args.reshard:
         report_reshard(args)
+        return
+    if args.train:
+        report_train(args)
         return
     if args.rdma:
         report_rdma(args)

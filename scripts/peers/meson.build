@@ -3,6 +3,11 @@ foreach name : ['one_pass', 'rows_to_columns']
   executable(name, name + '.c', 'loop.c', 'work.c',
     include_directories: includes, dependencies: dependency('threads'))
 endforeach
+executable('fused_adam', 'fused_adam.c', 'loop.c', 'work.c', include_directories: includes,
+  c_args: '-fno-math-errno', # or square roots are taken one at a time
+  dependencies: [dependency('threads'), meson.get_compiler('c').find_library('m')])
+executable('plain_files', 'plain_files.c', 'work.c',
+  include_directories: includes, dependencies: dependency('threads'))
 
 pair = declare_dependency(dependencies: internal,
   link_with: static_library('pair', 'pair.c', 'work.c', payload_sources, dependencies: internal))

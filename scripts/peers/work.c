@@ -16,8 +16,7 @@ void work_require(bool ok, const char *what)
     }
 }
 
-/* A number from 1 to most; 0 for any other text. */
-static uint64_t number(const char *text, uint64_t most)
+uint64_t work_number(const char *text, uint64_t most)
 {
     char *end;
     uint64_t value = strtoull(text, &end, 10);
@@ -28,9 +27,10 @@ struct work work_parse(int argc, char **argv)
 {
     if (argc == 5) {
         struct work work = {
-            .workers = (int)number(argv[1], MAX_WORKERS),
-            .count = number(argv[2], INT32_MAX * sizeof(float)) / sizeof(float), /* MPI's limit */
-            .rounds = (int)number(argv[3], MAX_ROUNDS),
+            .workers = (int)work_number(argv[1], MAX_WORKERS),
+            .count =
+                work_number(argv[2], INT32_MAX * sizeof(float)) / sizeof(float), /* MPI's limit */
+            .rounds = (int)work_number(argv[3], MAX_ROUNDS),
             .in_place = strcmp(argv[4], "in-place") == 0,
         };
         if (work.workers > 0 && work.count > 0 && work.rounds > 0 &&
@@ -56,11 +56,16 @@ void work_fill(const struct work *work, int rank, float *input)
         input[i] = (float)(pattern(i) + rank);
 }
 
-bool work_verify(const struct work *work, const float *output)
+float work_sum(const struct work *work, size_t index)
 {
     int sum_of_ranks = work->workers * (work->workers - 1) / 2;
+    return (float)(pattern(index) * work->workers + sum_of_ranks);
+}
+
+bool work_verify(const struct work *work, const float *output)
+{
     for (size_t i = 0; i < work->count; i++)
-        if (output[i] != (float)(pattern(i) * work->workers + sum_of_ranks))
+        if (output[i] != work_sum(work, i))
             return false;
     return true;
 }

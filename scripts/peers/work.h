@@ -23,11 +23,17 @@ struct work {
 /* Unless ok, exit with what and the text of errno. */
 void work_require(bool ok, const char *what);
 
+/* A number from 1 to most; 0 for any other text. */
+uint64_t work_number(const char *text, uint64_t most);
+
 /* Read WORKERS BYTES ROUNDS separate|in-place, or exit with status 2. */
 struct work work_parse(int argc, char **argv);
 
 /* A worker's input: small integers, whose sum is exact in any order. */
 void work_fill(const struct work *work, int rank, float *input);
+
+/* One element of the sum of all inputs. */
+float work_sum(const struct work *work, size_t index);
 
 /* Whether output is the sum of all inputs. */
 bool work_verify(const struct work *work, const float *output);

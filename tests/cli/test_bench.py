@@ -1,6 +1,6 @@
 """`shardvan bench`. Usage: test_bench.py SHARDVAN [VAN [DEVICE]]
 
-With a van, it checks sums and reshards over that van; without, the command's own behaviour.
+With a van, it checks sums, steps, saves and reshards over that van; without, the command's own behaviour.
 """
 
 import ctypes
@@ -192,6 +192,13 @@ class Sums(Case):
             self.skipTest("needs the device cuda")
         self.check_model(4, 1, "--server-device", "cuda")
 
+    def test_optimizers_step_every_kind_of_float(self):
+        save(self.model, every_kind_of_tensor())
+        servers = ["--server-device", DEVICE]
+        for name, args in ("sgd", ["--in-place"]), ("adam", servers), ("adamw", ["--keep", 1]):
+            report = self.sync(3, 2, "--model", self.model, "--optimizer", name, *args)
+            self.assertEqual(report["optimizer"], name)
+
     def test_each_worker_moves_its_bytes_once_a_round(self):
         report = self.sync(2, 2, "--bytes", "1.5m", "--dtype", "bfloat16")
         self.assertEqual(report["bytes"], 3 << 19)
@@ -248,6 +255,27 @@ class Command(Case):
         self.assertIs(json.loads((self.folder / "0").read_text())["verified"], False)
         self.assertEqual(self.dump.read_text(), "earlier")
 
+    def test_adam_takes_a_step_in_every_round(self):
+        save(self.model, {"w": ("F32", [1], encode("F32", 1.0))})
+        args = ["--model", self.model, "--dump", self.dump, "--optimizer", "adam", "--rounds", 4]
+        self.report("-w2", "-s1", *args)
+        steps, gradient = 3 + 4 + 1, 1 + 2  # with those that warm up and the one that is checked
+        expected = 1 - steps * 0.01 * gradient / (gradient + 1)
+        self.assertAlmostEqual(decode("F32", load(self.dump)[0]["w"][2]), expected, places=5)
+
+    def test_a_wrong_gradient_fails(self):
+        for rank, last in enumerate([1.0, 0.5]):
+            data = encode("F32", 1.0) * 69999 + encode("F32", last)
+            save(self.folder / f"model{rank}", {"h.0.bias": ("F32", [70000], data)})
+        for bench in "sync --optimizer adam", 'save --folder "$1/c"', 'load --folder "$1/c"':
+            done = self.launch(
+                f'exec "$0" bench {bench} --model "$1/model$SHARDVAN_RANK" --rounds 1 --json '
+                '>"$1/$SHARDVAN_RANK"'
+            )
+            self.assertEqual(done.returncode, 1)
+            self.assertIn('element 69999 of float32 tensor "h.0.bias"', done.stderr)
+            self.assertIs(json.loads((self.folder / "0").read_text())["verified"], False)
+
     def test_the_dump_cannot_replace_the_model(self):
         save(self.model, {"w": ("U8", [1], b"x")})
         before = self.model.read_bytes()
@@ -268,6 +296,8 @@ class Command(Case):
         check('tensor "w": shape [3] of F32 needs 12 bytes')
         save(self.model, {"w": ("F32", [2], bytes(8))})
         check("no float16 tensor", "--dtype", "float16")
+        save(self.model, {"w": ("I32", [2], bytes(8))})
+        check("nothing to train", "--optimizer", "sgd")
         check("none/out: No such file", "--dump", self.folder / "none/out")
         check("it is a folder", "--dump", self.folder)
         self.model.write_bytes(self.model.read_bytes()[:-1])
@@ -288,6 +318,8 @@ class Command(Case):
             "tcp": "-w1 -s1 --bytes 4 --van udp",
             "--rounds": "-w1 -s1 --bytes 4 --rounds 0",
             "needs --device cuda": "-w1 -s1 --bytes 4 --server-device cuda",
+            "adamw": "-w1 -s1 --bytes 4 --optimizer lion",
+            "--keep 1": "-w1 -s1 --bytes 4 --optimizer sgd --keep 0",
             "--depth": "-w1 -s1 --bytes 4 --depth 2",
             "extra": "-w1 -s1 --bytes 4 extra",
         }.items():
@@ -302,6 +334,40 @@ class Command(Case):
     def test_cuda_with_no_gpu_says_so(self):
         args = ["-w2", "-s1", "--bytes", 4, "--device", "cuda"]
         self.refused(1, "CUDA", *args, CUDA_VISIBLE_DEVICES="")
+
+
+class Saves(Case):
+    BENCH = "save"
+
+    def test_every_kind_of_tensor_comes_back(self):
+        save(self.model, every_kind_of_tensor())
+        self.sync(2, 3, "--model", self.model, "--folder", self.folder, "--server-device", DEVICE)
+
+
+class LoadCommand(Case):
+    BENCH = "load"
+
+    def test_it_counts_the_files_and_replaces_its_own_checkpoint(self):
+        args = ["-w2", "-s2", "--bytes", "1M", "--folder", self.folder, "--rounds", 2]
+        for parts, more in (3, []), (2, ["--cold", "--optimizer", "sgd"]):
+            report = self.report(*args, *more)
+            sizes = [path.stat().st_size for path in self.folder.glob("shard-*")]
+            self.assertEqual((len(sizes), sum(sizes)), (2, report["file_bytes"]))
+            self.assertEqual(report["file_bytes"] >> 20, parts)
+
+    def test_one_worker_prints_a_table(self):
+        done = shardvan("bench", "load", "-w1", "-s1", "--bytes", 8, "--folder", self.folder)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertIn("8 bytes of weights; with the state of adam", done.stdout)
+
+    def test_it_needs_a_folder_with_no_other_checkpoint(self):
+        self.refused(2, "give --folder", "-w1", "-s1", "--bytes", 4)
+        save(self.model, {"w": ("F32", [2], bytes(8))})
+        folder = self.folder / "precious"
+        self.assertEqual(shardvan("checkpoint", "import", self.model, folder).returncode, 0)
+        before = sorted(folder.iterdir())
+        self.refused(1, "would replace", "-w1", "-s1", "--bytes", 4, "--folder", folder)
+        self.assertEqual(sorted(folder.iterdir()), before)
 
 
 class Reshards(Case):
@@ -387,7 +453,7 @@ if __name__ == "__main__":
     if why_not_here():
         print(f"skipped: {why_not_here()}")
         sys.exit(SKIPPED)
-    cases = ["Sums", "Reshards"] if VAN else ["Command", "ReshardCommand"]
+    cases = ["Sums", "Saves", "Reshards"] if VAN else ["Command", "LoadCommand", "ReshardCommand"]
     if VAN == "rdma":  # the guest is slow, and the store's own tests have the variations
         cases = [
             "Sums.test_shared_memory",

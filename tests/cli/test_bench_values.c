@@ -39,8 +39,29 @@ START_TEST(a_nan_matches_any_nan_and_nothing_else)
 }
 END_TEST
 
+START_TEST(trained_weights_may_drift_but_not_by_a_step_or_a_worker)
+{
+    static float start[COUNT], expected[COUNT], got[COUNT];
+    const struct sv_bench_training training = { sv_bench_optimizer(SV_ADAM), 4, 10 };
+    const struct sv_bench_training others[] = { { training.optimizer, 4, 9 },
+                                                { training.optimizer, 3, 10 } };
+    sv_bench_invent(SV_FLOAT32, 0, start, sizeof start);
+    sv_bench_train(SV_FLOAT32, &training, memcpy(expected, start, sizeof start), COUNT);
+    for (size_t i = 0; i < COUNT; i++)
+        got[i] = expected[i] * 1.000001F;
+    ck_assert_uint_eq(sv_bench_find_drift(SV_FLOAT32, &training, start, got, expected, COUNT),
+                      COUNT);
+    for (int i = 0; i < 2; i++) {
+        sv_bench_train(SV_FLOAT32, &others[i], memcpy(got, start, sizeof start), COUNT);
+        ck_assert_uint_eq(sv_bench_find_drift(SV_FLOAT32, &training, start, got, expected, COUNT),
+                          0);
+    }
+}
+END_TEST
+
 int main(void)
 {
     return SUITE_RUN("bench values", another_order_of_addition_passes_only_with_the_allowance,
-                     a_nan_matches_any_nan_and_nothing_else);
+                     a_nan_matches_any_nan_and_nothing_else,
+                     trained_weights_may_drift_but_not_by_a_step_or_a_worker);
 }
