@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from . import _arguments, _native
@@ -29,28 +30,36 @@ class Load(Task):
         return found
 
 
-def _path(folder: Folder) -> bytes:
-    if not isinstance(folder, str | bytes | os.PathLike) or b"\0" in os.fsencode(folder):
-        raise Invalid(f"the folder is {folder!r}, which is not a path")
-    return os.fsencode(folder)
+def path_bytes(folder: Folder) -> bytes:
+    with suppress(TypeError, UnicodeError):
+        if (path := os.fsencode(folder)) and b"\0" not in path:
+            return path
+    raise Invalid(f"the folder is {folder!r}, which is not a path")
+
+
+def metadata_text(metadata: Mapping[str, Any] | None) -> str:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise Invalid(f"the metadata is a {type(metadata).__name__}, not a dict")
+    try:
+        return json.dumps(dict(metadata or {}), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise Invalid(f"the metadata is not JSON: {error}") from None
 
 
 def save(node: Node, folder: Folder, metadata: Mapping[str, Any] | None, prefix: str) -> Task:
-    given = dict(metadata) if isinstance(metadata, Mapping) else metadata
-    try:
-        text = json.dumps({} if given is None else given, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise Invalid(f"the metadata is not JSON: {error}") from None
-    native = node._native.checkpoint(_path(folder), _arguments.text(prefix, "the prefix"), text)
+    path, text = path_bytes(folder), metadata_text(metadata)
+    native = node._native.checkpoint(path, _arguments.text(prefix, "the prefix"), text)
     return Task(node._running, native, None, 0)
 
 
 def load(node: Node, folder: Folder, prefix: str) -> Load:
-    native = node._native.checkpoint(_path(folder), _arguments.text(prefix, "the prefix"), None)
+    native = node._native.checkpoint(
+        path_bytes(folder), _arguments.text(prefix, "the prefix"), None
+    )
     return Load(node._running, native, None, 0)
 
 
 def describe_checkpoint(folder: Folder) -> dict[str, Any]:
     """What `shardvan checkpoint show --json` prints. It needs no job."""
-    found: dict[str, Any] = json.loads(_native.describe_checkpoint(_path(folder)))
+    found: dict[str, Any] = json.loads(_native.describe_checkpoint(path_bytes(folder)))
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -67,13 +68,17 @@ class Update(Optimizer):
 
 
 def _number(value: Any, what: str) -> float:
-    if not hasattr(value, "__float__"):
-        raise Invalid(f"{what} is {value!r}, which is not a number")
-    return float(value)
+    with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+        if hasattr(value, "__float__"):
+            return float(value)
+    raise Invalid(f"{what} is {value!r}, which is not a number")
 
 
 def to_native(optimizer: Optimizer) -> _native.Optimizer:
-    if not isinstance(optimizer, Optimizer):
+    if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
+        name = optimizer.__name__
+        raise Invalid(f"the optimizer is the class {name}; call it, as in {name}(lr=1e-3)")
+    if not isinstance(optimizer, Optimizer) or optimizer._kind == 0:
         raise Invalid(f"the optimizer is {optimizer!r}; use shardvan's SGD, Adam, AdamW or Update")
     full = Update(**{"name": "", **vars(optimizer)})
     try:

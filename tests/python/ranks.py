@@ -17,7 +17,7 @@ import pytest
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the other way to ask starts CUDA
 
 import torch  # noqa: E402
-from shardvan import _errors, _member  # noqa: E402
+from shardvan import _errors, _member, init  # noqa: E402
 
 torch.set_num_threads(1)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -98,6 +98,16 @@ def torchrun_variables(size, **more):
 def run_ranks(work, size, **variables):
     """Run work() in each rank of a job, as under torchrun."""
     return run_processes([(work, env) for env in torchrun_variables(size, **variables)])
+
+
+def run_job(work, workers, servers, **variables):
+    """Run work(node) in each worker of a job whose first workers host the servers."""
+
+    def main():
+        with init(servers=servers) as node:
+            return work(node)
+
+    return run_ranks(main, workers, **variables)
 
 
 def skip_without_distilgpt2():

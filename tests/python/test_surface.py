@@ -7,7 +7,9 @@ import shardvan as sv
 
 ROOT = Path(__file__).parents[2]
 # Python reaches what these do through a more general call.
-SHORTHANDS = {"push", "pull", "push_pull", "task_finish", "dtype_parse"}
+SHORTHANDS = {"push", "assign", "pull", "push_pull", "task_finish", "dtype_parse"}
+# An update function runs on a server's own threads, so it is written in C.
+FOR_C_SERVERS = {"updates", "update_count"}
 
 
 def code(pattern):
@@ -27,7 +29,10 @@ def test_every_function_is_bound():
 
 def test_every_option_and_counter_has_a_name():
     options = {name.removesuffix("_ms") for name in fields("sv_node_opts")}
-    assert options == set(sv.Options.__annotations__)
+    assert options - set(sv.Options.__annotations__) == FOR_C_SERVERS
+    assert options >= set(sv.Options.__annotations__)
+    numbers = fields("sv_optimizer") - {"kind", "update", "beta1", "beta2"} | {"name", "betas"}
+    assert numbers == set(vars(sv.Update("any")))
     assert fields("sv_stats") == set(sv.Stats._fields)
     assert fields("sv_local_part") == set(sv.LocalPart._fields)
 
