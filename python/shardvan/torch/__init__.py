@@ -1,10 +1,12 @@
 """shardvan for PyTorch. Importing this registers the torch.distributed backend "shardvan"."""
 
 from . import _backend, _launch
+from ._transfer import Slice
 from ._world import empty, node
-from .weights import Slice, fetch, publish
+from .checkpoints import load, save
+from .weights import fetch, publish
 
 _backend.register()
 _launch.register()
 
-__all__ = ["Slice", "empty", "fetch", "node", "publish"]
+__all__ = ["Slice", "empty", "fetch", "load", "node", "publish", "save"]
