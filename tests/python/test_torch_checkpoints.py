@@ -11,7 +11,7 @@ import shardvan as sv
 import torch
 import torch._dynamo  # an optimizer imports it, which would take each rank seconds
 import torch.distributed as dist
-from ranks import DEVICES, run_job, run_ranks
+from ranks import DEVICES, needs_gpu, run_job, run_ranks
 from safetensors.torch import load_file, save_file
 from shardvan.torch import load, node, save
 from torch import nn
@@ -136,6 +136,23 @@ def test_fsdp_saved_on_4_resumes_on_3(tmp_path, device):
 
     command("merge", tmp_path / "1d", tmp_path / "merged.safetensors", "--skip", "optimizer/")
     torch.testing.assert_close(load_file(tmp_path / "merged.safetensors"), weights, rtol=0, atol=0)
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_state_from_the_cpu_suits_a_fused_optimizer_on_a_gpu(tmp_path):
+    def work():
+        train(model := Net(1), optimizer := torch.optim.AdamW(model.parameters(), 0.01))
+        save(tmp_path, model, optimizer)
+        twin = Net(2).cuda()
+        load(tmp_path, twin, fused := torch.optim.AdamW(twin.parameters(), fused=True))
+        saved = snapshot(model, optimizer)[0]
+        torch.testing.assert_close(snapshot(twin, fused)[0], saved, rtol=0, atol=0)
+        train(twin, fused)
+        step = fused.state[twin.up.weight]["step"]
+        assert step.is_cuda and step == 4
+
+    in_backend(work, 1, "cuda")
 
 
 def test_ddp_and_zero_resume_in_one_process_and_back(tmp_path):
