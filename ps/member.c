@@ -35,10 +35,9 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
 static json_t *card_write(const struct sv_member *member)
 {
     const struct sv_transport *transport = member->transport;
-    return json_pack("{s:s, s:s*, s:i, s:I, s:s*, s:s*, s:s*}", "host_id", member->settings.host_id,
+    return json_pack("{s:s, s:s*, s:i, s:s*, s:s*, s:s*}", "host_id", member->settings.host_id,
                      "gpu", member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
-                     (int)member->settings.local_reduce, "incarnation",
-                     (json_int_t)member->incarnation, "shm",
+                     (int)member->settings.local_reduce, "shm",
                      sv_transport_address(transport, SV_VAN_SHM), "rdma",
                      sv_transport_address(transport, SV_VAN_RDMA), "tcp",
                      sv_transport_address(transport, SV_VAN_TCP));
@@ -47,15 +46,15 @@ static json_t *card_write(const struct sv_member *member)
 static int card_read(json_t *given, sv_peer_id peer, struct sv_card *card)
 {
     int local_reduce;
-    json_int_t incarnation;
-    if (json_unpack(given, "{s:s, s?s, s:i, s:I, s?s, s?s, s?s}", "host_id", &card->host_id, "gpu",
-                    &card->gpu, "local_reduce", &local_reduce, "incarnation", &incarnation, "shm",
+    json_int_t life = 0;
+    if (json_unpack(given, "{s:s, s?s, s:i, s?I, s?s, s?s, s?s}", "host_id", &card->host_id, "gpu",
+                    &card->gpu, "local_reduce", &local_reduce, "life", &life, "shm",
                     &card->addresses[SV_VAN_SHM], "rdma", &card->addresses[SV_VAN_RDMA], "tcp",
                     &card->addresses[SV_VAN_TCP]) != 0)
         return sv_fail(SV_EPROTO, SV_PEER_FORMAT " joined with a malformed card",
                        SV_PEER_ARGS(peer));
     card->local_reduce = (enum sv_switch)local_reduce;
-    card->incarnation = (uint64_t)incarnation;
+    card->life = (uint64_t)life;
     return SV_OK;
 }
 
@@ -70,23 +69,37 @@ static int cards_read(struct sv_member *member, enum sv_role role, int count)
     return status;
 }
 
+/* The engine reads it once the member has started. */
+static void pass_on(struct sv_member *member, struct sv_news *news)
+{
+    sv_transport_lock(member->transport);
+    struct sv_news *room = sv_buffer_grow(&member->news, sizeof(*news));
+    if (news->card != NULL && json_array_append_new(member->later_cards, news->card) != 0)
+        news->card = NULL;
+    if (room != NULL)
+        *room = *news;
+    sv_transport_unlock(member->transport);
+}
+
 static void on_gone(void *context, sv_peer_id peer, bool in_order, const char *how)
 {
-    struct sv_member *member = context;
-    sv_transport_lock(member->transport);
-    struct sv_departure *departure = sv_buffer_grow(&member->departures, sizeof(*departure));
-    if (departure != NULL) {
-        *departure = (struct sv_departure){ .peer = peer, .in_order = in_order };
-        snprintf(departure->how, sizeof(departure->how), "%s", how);
-    }
-    sv_transport_unlock(member->transport);
+    struct sv_news news = { .kind = SV_NEWS_GONE, .peer = peer, .in_order = in_order };
+    snprintf(news.how, sizeof(news.how), "%s", how);
+    pass_on(context, &news);
+}
+
+static void on_epoch(void *context, uint64_t epoch, sv_peer_id peer, json_t *card)
+{
+    pass_on(context, &(struct sv_news){ .kind = SV_NEWS_EPOCH,
+                                        .peer = peer,
+                                        .epoch = epoch,
+                                        .card = json_deep_copy(card) });
 }
 
 int sv_member_join(struct sv_member *member)
 {
-    static const struct sv_control_events events = { .gone = on_gone };
-    randombytes_buf(&member->incarnation, sizeof(member->incarnation));
-    member->incarnation >>= 1; /* JSON's integers are signed */
+    static const struct sv_control_events events = { .gone = on_gone, .epoch = on_epoch };
+    member->later_cards = json_array();
     json_t *card = card_write(member);
     if (card == NULL)
         return sv_fail(SV_EINVAL, "the host id is not UTF-8; set SHARDVAN_HOST_ID");
@@ -102,8 +115,13 @@ int sv_member_join(struct sv_member *member)
              SV_PEER_ARGS(sv_member_self(member)));
     member->workers = roster->workers;
     member->servers = roster->servers;
+    member->heard_epoch = roster->epoch;
     status = cards_read(member, SV_ROLE_WORKER, member->workers);
-    return status == SV_OK ? cards_read(member, SV_ROLE_SERVER, member->servers) : status;
+    if (status == SV_OK)
+        status = cards_read(member, SV_ROLE_SERVER, member->servers);
+    if (status == SV_OK)
+        member->life = sv_member_card(member, sv_member_self(member))->life;
+    return status;
 }
 
 int sv_member_start(struct sv_member *member)
@@ -129,7 +147,8 @@ void sv_member_close(struct sv_member *member)
         member->gpu->ops->close(member->gpu);
     free(member->cards[SV_ROLE_WORKER]);
     free(member->cards[SV_ROLE_SERVER]);
-    sv_buffer_free(&member->departures);
+    sv_buffer_free(&member->news);
+    json_decref(member->later_cards);
     sodium_memzero(member->settings.job_key, sizeof(member->settings.job_key));
 }
 
@@ -172,17 +191,36 @@ int sv_member_connect(struct sv_member *member, sv_peer_id peer, struct sv_link 
                         link_p);
 }
 
-bool sv_member_departure(struct sv_member *member, struct sv_departure *departure)
+/* An attached worker has no cards of the job's own workers. */
+static bool replace_card(struct sv_member *member, const struct sv_news *news)
 {
-    if (sv_buffer_bytes(&member->departures) == 0)
+    enum sv_role role = sv_peer_role(news->peer);
+    int count = role == SV_ROLE_SERVER                         ? member->servers
+                : role == SV_ROLE_WORKER && member->party == 0 ? member->workers
+                                                               : 0;
+    struct sv_card card = { 0 };
+    if (news->card == NULL || sv_peer_rank(news->peer) >= count ||
+        card_read(news->card, news->peer, &card) != SV_OK)
         return false;
-    memcpy(departure, sv_buffer_data(&member->departures), sizeof(*departure));
-    sv_buffer_consume(&member->departures, sizeof(*departure));
-    if (sv_peer_role(departure->peer) == SV_ROLE_SCHEDULER)
-        sv_error_set(SV_EPEERLOST, "the scheduler %s", departure->how);
+    member->cards[role][sv_peer_rank(news->peer)] = card;
+    return true;
+}
+
+bool sv_member_news(struct sv_member *member, struct sv_news *news)
+{
+    if (sv_buffer_bytes(&member->news) == 0)
+        return false;
+    memcpy(news, sv_buffer_data(&member->news), sizeof(*news));
+    sv_buffer_consume(&member->news, sizeof(*news));
+    if (news->kind != SV_NEWS_GONE) {
+        member->heard_epoch = news->epoch;
+        news->kind = replace_card(member, news) ? SV_NEWS_BACK : SV_NEWS_EPOCH;
+        return true;
+    }
+    if (sv_peer_role(news->peer) == SV_ROLE_SCHEDULER)
+        sv_error_set(SV_EPEERLOST, "the scheduler %s", news->how);
     else
-        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(departure->peer),
-                     departure->how);
-    sv_error_blame(departure->peer);
+        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(news->peer), news->how);
+    sv_error_blame(news->peer);
     return true;
 }

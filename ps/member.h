@@ -12,14 +12,22 @@ struct sv_card {
     const char *gpu;                     /* its bus id, or NULL */
     const char *addresses[SV_VAN_COUNT]; /* NULL for a van that it lacks */
     enum sv_switch local_reduce;
-    uint64_t incarnation; /* tells this life of its rank from any other */
+    uint64_t life; /* the epoch that began with its joining; 0 for the first of its rank */
 };
 
-/* A peer that the scheduler no longer counts in the job. */
-struct sv_departure {
+enum sv_news_kind {
+    SV_NEWS_GONE, /* the scheduler no longer counts the peer in the job */
+    SV_NEWS_BACK, /* another process has its rank, and its card is that one's */
+    SV_NEWS_EPOCH,
+};
+
+struct sv_news {
+    enum sv_news_kind kind;
     sv_peer_id peer;
     bool in_order;
     char how[160];
+    uint64_t epoch;
+    json_t *card;
 };
 
 struct sv_member {
@@ -29,10 +37,12 @@ struct sv_member {
     struct sv_control *control;
     int party, rank, workers, servers; /* as in the roster */
     int job_workers;
-    uint64_t incarnation;
-    struct sv_card *cards[2];    /* by role, then rank; the workers are its party's */
-    struct sv_buffer departures; /* under the transport's lock */
-    void *allocations;           /* a search tree, likewise */
+    uint64_t life;
+    struct sv_card *cards[2]; /* by role, then rank; the workers are its party's */
+    struct sv_buffer news;    /* under the transport's lock */
+    uint64_t heard_epoch;     /* likewise */
+    json_t *later_cards;      /* which the cards' strings may belong to */
+    void *allocations;        /* a search tree, likewise */
 };
 
 /* Opening takes three steps, with the owner's own between them. member starts zeroed, and
@@ -65,7 +75,7 @@ int sv_member_van(const struct sv_member *member, sv_peer_id peer, enum sv_van_k
 /* With the lock held: */
 int sv_member_connect(struct sv_member *member, sv_peer_id peer, struct sv_link **link_p);
 
-/* Take the oldest departure, if there is one, and make it the last error too. */
-bool sv_member_departure(struct sv_member *member, struct sv_departure *departure);
+/* Take the oldest news, if there is any. That a peer is gone becomes the last error too. */
+bool sv_member_news(struct sv_member *member, struct sv_news *news);
 
 #endif

@@ -1,11 +1,16 @@
 /* The records that workers and servers exchange, in the byte order of the hosts.
  *
- * A worker's request (post, pin, commit, errand) carries a ticket, and gets exactly one answer with
- * that ticket. From the answer on, the server leaves the request's buffers alone.
+ * A worker's request (post, pin, commit, recall, errand) carries a ticket, and gets exactly one
+ * answer with that ticket. From the answer on, the server leaves the request's buffers alone.
  *
  * When a link breaks, both ends drop all that was on it, and the worker opens one more. It begins
  * that with RESUME, and with a FORGO for each set that it has pushed to, since it cannot know which
- * of its posts have arrived. So every writer's count of rounds stays in step. */
+ * of its posts have arrived. So every writer's count of rounds stays in step.
+ *
+ * When a process is restarted, or the workers recover, the scheduler begins an epoch. Workers enter
+ * it at a barrier, and count the rounds of every context from its first number. A process's life is
+ * the epoch that it joined in. A link begins with that life, so one of an earlier life is refused,
+ * and a round of an earlier epoch fails if it needs the process. */
 #ifndef SV_PS_PROTOCOL_H
 #define SV_PS_PROTOCOL_H
 
@@ -15,6 +20,17 @@
 
 /* Payloads up to this size ride inside posts and answers, which saves two round trips. */
 #define SV_INLINE_BYTES (4 * SV_KIB)
+
+/* Far more than a job can take, and such that a version's digits show both its parts. */
+#define SV_EPOCH_ROUNDS UINT64_C(1000000000000)
+
+static inline uint64_t sv_epoch_of(uint64_t round)
+{
+    return round / SV_EPOCH_ROUNDS;
+}
+
+/* The remedy, for a round that fails because it is of an earlier epoch. */
+#define SV_RECOVER_TEXT "call sv_node_recover on every worker"
 
 enum sv_record_type {
     /* Worker to server */
@@ -27,9 +43,14 @@ enum sv_record_type {
     SV_RECORD_CANCEL, /* a note and a fault: answer this ticket soon */
     SV_RECORD_ABANDON, /* a note and a fault, in place of a post that will never come */
     SV_RECORD_EXPLAIN, /* a note: why does this round wait? Also sent to a host's leader */
-    SV_RECORD_RESUME,  /* a note whose ticket rises with each new link, and the old link's fault */
+    SV_RECORD_HELLO,   /* a note that begins a first link; round.number is the worker's life */
+    SV_RECORD_RESUME,  /* the same for a later link; its ticket rises, and the old link's fault
+                          follows */
     SV_RECORD_FORGO,   /* a note: no posts will come up to round.number; round.block is the last
                           version that this writer began to commit */
+    SV_RECORD_RECOVER, /* a note: no posts will come in the epochs before round.number */
+    SV_RECORD_RECALL,  /* a note: round.number is whole everywhere; answer with the newest version,
+                          and an sv_progress */
     SV_RECORD_ERRAND,  /* sv_errand_record */
     /* Server to worker */
     SV_RECORD_RESUMED,     /* the note of the RESUME */
@@ -89,7 +110,7 @@ struct sv_piece {
 
 /* The round descriptor: one worker's part in one block of one round. */
 struct sv_post_record {
-    uint64_t ticket, incarnation;
+    uint64_t ticket;
     struct sv_round_id round; /* number is the version, for a pull */
     struct sv_shape shape;
     struct sv_range range; /* the block */
@@ -113,6 +134,12 @@ struct sv_answer_record {
     uint64_t taken_bytes, given_bytes;
 };
 
+/* The optimizer's last step, as of one version of a tensor. */
+struct sv_progress {
+    uint64_t steps;
+    struct sv_hyper hyper;
+};
+
 enum sv_errand_kind {
     SV_ERRAND_SAVE,  /* write a shard; the answer's payload is its receipt, as JSON */
     SV_ERRAND_STAGE, /* read these tensors into memory of their own */
@@ -126,6 +153,7 @@ enum sv_errand_kind {
 struct sv_errand_entry {
     uint64_t context, version;
     struct sv_shape shape;
+    struct sv_progress progress;
     uint32_t first_block;
     uint32_t has_state; /* in the checkpoint */
 };

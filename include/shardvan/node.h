@@ -41,12 +41,13 @@ struct sv_node_opts {
     const char *rdma_ack_timeout;   /* 1 to 31, for 4.096 us times 2 to that power; default 17 */
     int update_count;
     const struct sv_update *updates; /* a server's own optimizers; the array is copied */
+    uint64_t rejoin_ms; /* how long a server waits for a return once every worker is gone */
 };
 #define SV_NODE_OPTS_INIT                                                                          \
     {                                                                                              \
         sizeof(struct sv_node_opts), NULL, NULL, SV_UNSET, SV_UNSET, SV_UNSET, SV_UNSET, NULL,     \
             NULL, NULL, NULL, NULL, 0, 0, SV_UNSET, NULL, NULL, SV_UNSET, NULL, NULL, NULL, NULL,  \
-            NULL, 0, NULL                                                                          \
+            NULL, 0, NULL, 0                                                                       \
     }
 
 /* Join a job as a worker. opts may be NULL.
@@ -74,6 +75,16 @@ const char *sv_node_van(const struct sv_node *node, int server);
 /* Wait until every worker has called this as many times. After a timeout, the next call waits at
  * the same barrier again. */
 int sv_node_barrier(struct sv_node *node);
+
+/* Whether this process has joined a running job, in place of an earlier one of its rank. It can
+ * pull at once. Pushes that need other workers fail until all have passed sv_node_recover or a
+ * barrier. */
+int sv_node_restarted(const struct sv_node *node);
+
+/* Start afresh after a failure. This cancels the worker's tasks, and is then a barrier that also
+ * waits for every worker and server that is gone to be restarted. After it, each worker's next push
+ * or collective meets the others' next. */
+int sv_node_recover(struct sv_node *node);
 
 /* The job's key-value table, for small things such as addresses. A put replaces the value. */
 #define SV_MAX_VALUE_BYTES 65536

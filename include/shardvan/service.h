@@ -40,7 +40,7 @@ int sv_server_free(struct sv_server *server, void *data);
 int sv_server_register(struct sv_server *server, enum sv_memory memory, void *data, uint64_t bytes);
 int sv_server_unregister(struct sv_server *server, void *data);
 
-/* Wait, with no deadline, until every worker has left or died. */
+/* Wait, with no deadline, until every worker has left or died, and after a death for rejoin_ms. */
 int sv_server_wait(struct sv_server *server);
 
 /* Threads: no other call on the server may be running. NULL is ignored. */

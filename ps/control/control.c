@@ -44,6 +44,8 @@ static int join(struct sv_control *control, const struct sv_settings *settings, 
     roster->servers = (int)json_array_size(roster->cards[SV_ROLE_SERVER]);
     roster->party = (int)sv_wire_int(sv_line_roster(control->line), "party");
     roster->job_workers = (int)sv_wire_int(sv_line_roster(control->line), "job_workers");
+    roster->epoch = (uint64_t)sv_wire_int(sv_line_roster(control->line), "epoch");
+    control->barriers_passed = sv_wire_int(sv_line_roster(control->line), "barriers");
     if (roster->workers == 0)
         return sv_fail(SV_EPROTO, "the scheduler sent no roster");
     return SV_OK;
@@ -86,14 +88,18 @@ void sv_control_close(struct sv_control *control)
     free(control);
 }
 
-int sv_control_barrier(struct sv_control *control)
+int sv_control_barrier(struct sv_control *control, bool patient, uint64_t *epoch_p)
 {
     pthread_mutex_lock(&control->barrier_lock);
     json_int_t number = control->barriers_passed + 1;
-    int rc = sv_line_call(control->line, json_pack("{ss sI}", "type", "barrier", "number", number),
-                          NULL);
-    if (rc == SV_OK)
+    json_t *reply,
+        *request = json_pack("{ss sI sb}", "type", "barrier", "number", number, "patient", patient);
+    int rc = sv_line_call(control->line, request, &reply);
+    if (rc == SV_OK) {
         control->barriers_passed = number;
+        *epoch_p = (uint64_t)sv_wire_int(reply, "epoch");
+        json_decref(reply);
+    }
     pthread_mutex_unlock(&control->barrier_lock);
     return rc == SV_OK ? SV_OK : sv_fail_within("barrier %" JSON_INTEGER_FORMAT, number);
 }

@@ -16,18 +16,22 @@ struct sv_control;
 /* These run on the control thread, must not call sv_control_*, and may come before
  * sv_control_open has returned. */
 struct sv_control_events {
-    /* A member, or the scheduler, is no longer in the job. Once for each. how reads after its
+    /* A member, or the scheduler, is no longer in the job. Once for each life. how reads after its
      * name: "left the job", "was silent for 20 s". in_order is true if it said goodbye. Only
      * servers and its own party hear of an attached worker. */
     void (*gone)(void *context, sv_peer_id peer, bool in_order, const char *how);
+    /* An epoch has begun, which all hear. With a card, which is borrowed, it is the life of a
+     * process that has joined in place of that peer. */
+    void (*epoch)(void *context, uint64_t epoch, sv_peer_id peer, json_t *card);
 };
 
-/* The job as it formed. */
+/* The job as this node found it. The card of a member that has replaced another has its "life". */
 struct sv_roster {
     int rank;             /* this node's */
     int party;            /* 0, unless it has attached */
     int workers, servers; /* the workers are those of its party, here and in the cards */
     int job_workers;      /* those of party 0 */
+    uint64_t epoch;       /* the last life that has begun */
     json_t *cards[2];     /* by role: an array, by rank, of what each member gave when it joined */
 };
 
@@ -46,8 +50,10 @@ const struct sv_roster *sv_control_roster(const struct sv_control *control);
 /* Say goodbye, without waiting long, and free. No event runs after this returns. */
 void sv_control_close(struct sv_control *control);
 
-/* As sv_node_barrier, sv_node_put and sv_node_get. */
-int sv_control_barrier(struct sv_control *control);
+/* As sv_node_barrier; or if patient, as the wait in sv_node_recover. It gives the party's epoch. */
+int sv_control_barrier(struct sv_control *control, bool patient, uint64_t *epoch_p);
+
+/* As sv_node_put and sv_node_get. */
 int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes);
 int sv_control_get(struct sv_control *control, const char *key, void *value, size_t capacity,
                    size_t *bytes_p);

@@ -33,11 +33,12 @@ struct sv_attendee {
     struct sv_getter *getters;      /* likewise */
     int fd;                         /* its key in by_fd, or -1 */
     json_int_t barrier;             /* the last that it reached */
+    bool patient;                   /* there, it waits for those that are gone */
     UT_hash_handle by_route, by_fd;
 };
 
 struct sv_seat {
-    struct sv_attendee *member; /* once the party has formed, it stays even when gone */
+    struct sv_attendee *member; /* once the party has formed, it stays until it is replaced */
     bool vacated;               /* one was here, and went before the party formed */
 };
 
@@ -52,6 +53,7 @@ struct sv_party {
     int joined[2];               /* how many they are */
     bool formed;
     json_int_t barriers_passed;
+    json_int_t epoch; /* from the last of those on */
     int at_barrier;
     UT_hash_handle hh; /* in the job's forming */
 };
@@ -73,9 +75,10 @@ struct sv_job {
     struct sv_party *forming; /* groups that have yet to form, by name */
     int groups, last_party;   /* how many there are, formed or not; the last number given */
     struct sv_attendee *by_route, *by_fd; /* those present, of every party */
-    uint64_t form_by_ns;                  /* SV_NEVER until the first of its own joins */
-    bool hang_ups;                        /* some member has hung_up */
-    bool refused;                         /* a connection had the wrong secret */
+    json_int_t epoch, last_life; /* the last that has begun, and that began with a return */
+    uint64_t form_by_ns;         /* SV_NEVER until the first of its own joins */
+    bool hang_ups;               /* some member has hung_up */
+    bool refused;                /* a connection had the wrong secret */
     bool over;
     struct sv_error outcome; /* once over */
 
@@ -98,6 +101,7 @@ struct sv_request {
 /* scheduler.c. Each takes its message or results; results may be NULL. */
 void sv_job_send(struct sv_job *job, const struct sv_route *route, json_t *message);
 void sv_job_tell_party(struct sv_job *job, const struct sv_party *party, json_t *message);
+void sv_job_tell_all(struct sv_job *job, json_t *message); /* whose parties have formed */
 void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone); /* those it concerns */
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results);
 void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id);
@@ -108,12 +112,14 @@ void sv_party_clear(struct sv_party *party); /* frees those in its seats too */
 int sv_party_add(struct sv_job *job, const char *name, int workers, struct sv_party **party_p);
 void sv_party_drop_if_empty(struct sv_job *job, struct sv_party *party);
 void sv_party_form_if_ready(struct sv_job *job, struct sv_party *party);
+void sv_party_take_back(struct sv_job *job, struct sv_attendee *member); /* in a formed job */
 json_t *sv_party_gone_message(const struct sv_attendee *gone);
 
 /* join.c */
 int sv_join(struct sv_job *job, const struct sv_request *request);
 
 /* members.c */
+#define SV_DIED "died, or exited without leaving the job"
 struct sv_attendee *sv_members_find(struct sv_job *job, const struct sv_route *route);
 int sv_members_add(struct sv_job *job, const struct sv_request *request,
                    struct sv_attendee *member);
@@ -138,7 +144,8 @@ int sv_missing_job(const struct sv_job *job); /* it is over; returns the status 
 /* barrier.c. expire returns whether that request was waiting, and then sets the last error. */
 int sv_barrier_enter(struct sv_job *job, const struct sv_request *request);
 bool sv_barrier_expire(const struct sv_request *request, uint64_t after_ms);
-void sv_barrier_break(struct sv_job *job, struct sv_party *party); /* a worker is gone */
+void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone);
+void sv_barrier_pass_if_full(struct sv_job *job, struct sv_party *party);
 
 /* table.c. A request waits under a key until a wake gives it results, which are borrowed. If it
  * expires first, lack says what did not happen, and must outlive it. */

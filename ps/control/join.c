@@ -50,13 +50,16 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
                        kind, member->where, member->rank, counter.kind, counter.where, size, kind);
     const struct sv_attendee *holder =
         member->rank != SV_UNSET ? party->seats[member->role][member->rank].member : NULL;
+    if (party->formed && job->over)
+        return sv_missing_job(job);
+    if (holder != NULL && holder->how[0] != '\0')
+        return SV_OK;
     if (holder != NULL) {
         sv_error_set(SV_EMISMATCH, "rank %d is taken twice: by this %s (%s), and first by %s",
                      member->rank, kind, member->where, holder->where);
-        if (holder->how[0] != '\0')
-            sv_error_append(", which %s; a job that has formed takes no new members", holder->how);
-        else
-            sv_error_append("; give each %s its own SHARDVAN_RANK", kind);
+        sv_error_append("; give each %s its own SHARDVAN_RANK", kind);
+        if (party->formed)
+            sv_error_append(", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
         if (party != &job->own)
             sv_error_append(", and each group its own SHARDVAN_ATTACH");
         sv_error_blame(sv_attendee_peer(member));
@@ -67,6 +70,19 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
                        "this %s (%s) is one too many: %s (%s) counts %d %ss, and all have joined",
                        kind, member->where, counter.kind, counter.where, size, kind);
     return job->over ? sv_missing_job(job) : SV_OK;
+}
+
+/* In a job that has formed, it replaces one that is gone; without a rank, the lowest. */
+static void find_vacancy(struct sv_job *job, struct sv_attendee *member)
+{
+    const struct sv_party *party = member->party;
+    for (int rank = 0; party->formed && rank < party->size[member->role]; rank++) {
+        struct sv_seat *seat = &party->seats[member->role][rank];
+        if (member->rank == rank && seat->member->hung_up && !sv_seat_is_gone(seat))
+            sv_members_remove(job, seat->member, false, SV_DIED);
+        if (member->rank == SV_UNSET && sv_seat_is_gone(seat))
+            member->rank = rank;
+    }
 }
 
 static int read_member(const struct sv_job *job, const json_t *join, struct sv_attendee *member)
@@ -124,8 +140,10 @@ int sv_join(struct sv_job *job, const struct sv_request *request)
         rc = find_party(job, request->body, member);
     if (rc == SV_OK)
         rc = check_counts(job, member, request->body);
-    if (rc == SV_OK)
+    if (rc == SV_OK) {
+        find_vacancy(job, member);
         rc = check_seat(job, member);
+    }
     if (rc == SV_OK)
         rc = sv_members_add(job, request, member);
     if (rc != SV_OK) {
@@ -140,6 +158,9 @@ int sv_join(struct sv_job *job, const struct sv_request *request)
     sv_job_send(
         job, &member->route,
         json_pack("{ss sI}", "type", "welcome", "heartbeat_ms", (json_int_t)member->heartbeat_ms));
-    sv_party_form_if_ready(job, member->party);
+    if (member->party->formed)
+        sv_party_take_back(job, member);
+    else
+        sv_party_form_if_ready(job, member->party);
     return SV_OK;
 }

@@ -71,12 +71,17 @@ static bool failed(const struct sv_line *line)
     return line->failure.status != SV_OK;
 }
 
-static void tell_gone(struct sv_line *line, sv_peer_id peer, bool in_order, const char *how)
+static bool wants_events(struct sv_line *line)
 {
     pthread_mutex_lock(&line->lock);
-    bool wanted = !line->closing && line->roster != NULL && line->events.gone != NULL;
+    bool wanted = !line->closing && line->roster != NULL;
     pthread_mutex_unlock(&line->lock);
-    if (wanted)
+    return wanted;
+}
+
+static void tell_gone(struct sv_line *line, sv_peer_id peer, bool in_order, const char *how)
+{
+    if (line->events.gone != NULL && wants_events(line))
         line->events.gone(line->context, peer, in_order, how);
 }
 
@@ -113,6 +118,10 @@ static void handle(struct sv_line *line, json_t *message)
         line->roster = json_incref(message);
     else if (sv_wire_is(message, "gone"))
         tell_gone(line, (sv_peer_id)sv_wire_int(message, "peer"), in_order, how);
+    else if (sv_wire_is(message, "epoch") && line->events.epoch != NULL && wants_events(line))
+        line->events.epoch(line->context, (uint64_t)sv_wire_int(message, "epoch"),
+                           (sv_peer_id)sv_wire_int(message, "peer"),
+                           json_object_get(message, "card"));
     else if (sv_wire_is(message, "end"))
         lose_scheduler(line, in_order, how);
 }

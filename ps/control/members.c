@@ -1,6 +1,7 @@
 /* Who is present: arriving, leaving and dying.
  *
- * Until its party forms, a member that goes frees its rank and is forgotten. */
+ * Until its party forms, a member that goes frees its rank and is forgotten. After that it keeps
+ * its seat, until another process joins under its rank. */
 #include <stdio.h>
 #include <utlist.h>
 
@@ -53,11 +54,13 @@ int sv_members_add(struct sv_job *job, const struct sv_request *request, struct 
 
     struct sv_party *party = member->party;
     DL_APPEND(party->members, member);
-    if (member->rank != SV_UNSET)
+    if (member->rank != SV_UNSET) {
+        sv_attendee_free(party->seats[member->role][member->rank].member);
         party->seats[member->role][member->rank].member = member;
+    }
     party->joined[member->role]++;
     job->beat_ns = sv_min(job->beat_ns, sv_beat_ns(member->heartbeat_ms));
-    if (party == &job->own)
+    if (party == &job->own && !party->formed)
         job->form_by_ns = sv_min(job->form_by_ns, sv_deadline_ns(job->settings.timeout_ms));
     return SV_OK;
 }
@@ -75,7 +78,7 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
            SV_PEER_ARGS(sv_attendee_peer(member)), member->where, how);
     sv_job_tell_gone(job, member);
     if (member->role == SV_ROLE_WORKER)
-        sv_barrier_break(job, member->party);
+        sv_barrier_break(job, member);
     if (member->party != &job->own || job->own.members != NULL)
         return;
     job->over = true;
@@ -118,7 +121,7 @@ void sv_members_sweep(struct sv_job *job)
     for (struct sv_attendee *member = job->by_route, *next; member != NULL; member = next) {
         next = member->by_route.next;
         if (member->hung_up) {
-            sv_members_remove(job, member, false, "died, or exited without leaving the job");
+            sv_members_remove(job, member, false, SV_DIED);
         } else if ((job->clock.now_ns - member->heard_ns) / SV_NS_PER_MS >= member->heartbeat_ms) {
             char how[sizeof(member->how)];
             snprintf(how, sizeof(how), "was silent for %g s", (double)member->heartbeat_ms / 1000);

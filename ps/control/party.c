@@ -91,24 +91,50 @@ static json_t *cards(const struct sv_party *party, enum sv_role role)
     return array;
 }
 
-static void form(struct sv_job *job, struct sv_party *party)
+static json_t *roster_message(const struct sv_job *job, const struct sv_party *party)
+{
+    return json_pack("{ss si si sI sI so so}", "type", "roster", "party", party->number,
+                     "job_workers", job->own.size[SV_ROLE_WORKER], "barriers",
+                     party->barriers_passed, "epoch", job->last_life, "workers",
+                     cards(party, SV_ROLE_WORKER), "servers", cards(&job->own, SV_ROLE_SERVER));
+}
+
+/* It has been sent the roster. */
+static void finish_join(struct sv_job *job, struct sv_attendee *member)
 {
     const struct sv_party *own = &job->own;
-    give_ranks(party);
-    party->formed = true;
-    sv_job_tell_party(job, party,
-                      json_pack("{ss si si so so}", "type", "roster", "party", party->number,
-                                "job_workers", own->size[SV_ROLE_WORKER], "workers",
-                                cards(party, SV_ROLE_WORKER), "servers",
-                                cards(own, SV_ROLE_SERVER)));
-    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++)
+    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER && !sv_party_is_full(own);
+         role++)
         for (int rank = 0; rank < own->size[role]; rank++)
             if (sv_seat_is_gone(&own->seats[role][rank]))
-                sv_job_tell_party(job, party, sv_party_gone_message(own->seats[role][rank].member));
-    for (struct sv_attendee *member = party->members; member; member = member->next) {
-        sv_job_reply(job, &member->route, member->join_id, json_pack("{si}", "rank", member->rank));
-        member->join_id = 0;
-    }
+                sv_job_send(job, &member->route,
+                            sv_party_gone_message(own->seats[role][rank].member));
+    sv_job_reply(job, &member->route, member->join_id, json_pack("{si}", "rank", member->rank));
+    member->join_id = 0;
+}
+
+static void form(struct sv_job *job, struct sv_party *party)
+{
+    give_ranks(party);
+    party->formed = true;
+    sv_job_tell_party(job, party, roster_message(job, party));
+    for (struct sv_attendee *member = party->members; member; member = member->next)
+        finish_join(job, member);
+}
+
+void sv_party_take_back(struct sv_job *job, struct sv_attendee *member)
+{
+    sv_peer_id peer = sv_attendee_peer(member);
+    job->last_life = ++job->epoch;
+    json_object_set_new(member->card, "life", json_integer(job->last_life));
+    member->barrier = job->own.barriers_passed;
+    sv_log(&job->settings.log, SV_LOG_WARN, SV_PEER_FORMAT " is back (%s)", SV_PEER_ARGS(peer),
+           member->where);
+    sv_job_tell_all(job, json_pack("{ss sI sI sO}", "type", "epoch", "epoch", job->epoch, "peer",
+                                   (json_int_t)peer, "card", member->card));
+    sv_job_send(job, &member->route, roster_message(job, &job->own));
+    finish_join(job, member);
+    sv_barrier_pass_if_full(job, &job->own);
 }
 
 static void attach_if_full(struct sv_job *job, struct sv_party *party)

@@ -76,18 +76,29 @@ void sv_job_tell_party(struct sv_job *job, const struct sv_party *party, json_t 
 
 static bool hears_of(const struct sv_attendee *member, const struct sv_attendee *gone)
 {
-    return member->party->formed && (gone->party->number == 0 || gone->party == member->party ||
-                                     member->role == SV_ROLE_SERVER);
+    return gone->party->number == 0 || gone->party == member->party ||
+           member->role == SV_ROLE_SERVER;
+}
+
+static void tell(struct sv_job *job, json_t *message, const struct sv_attendee *about)
+{
+    size_t length;
+    char *text = dump(job, message, &length);
+    for (struct sv_attendee *member = job->by_route; text && member; member = member->by_route.next)
+        if (member->party->formed && member->join_id == 0 &&
+            (about == NULL || hears_of(member, about)))
+            send_text(job, &member->route, text, length);
+    free(text);
+}
+
+void sv_job_tell_all(struct sv_job *job, json_t *message)
+{
+    tell(job, message, NULL);
 }
 
 void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone)
 {
-    size_t length;
-    char *text = dump(job, sv_party_gone_message(gone), &length);
-    for (struct sv_attendee *member = job->by_route; text && member; member = member->by_route.next)
-        if (hears_of(member, gone))
-            send_text(job, &member->route, text, length);
-    free(text);
+    tell(job, sv_party_gone_message(gone), gone);
 }
 
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results)

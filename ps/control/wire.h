@@ -2,7 +2,7 @@
  *
  * A member's request has an "id", and gets one "reply" with that id and either results or "error".
  *     join     version, role, rank, workers, servers, attach, host, pid, heartbeat_ms, card -> rank
- *     barrier  number
+ *     barrier  number, patient -> epoch
  *     put      key, value
  *     get      key -> value
  *     claim    kind, name, definition, spec, set, bytes, spread -> claim, first_server
@@ -12,8 +12,9 @@
  * Join, barrier, get and find may have to wait. "expire" (id, after_ms) asks for their reply now:
  * an error that says who is missing. "ping" is answered by "pong". Unasked, there come:
  *     welcome  heartbeat_ms                    the join is accepted
- *     roster   party, job_workers, workers, servers   the cards, just before the reply to join
+ *     roster   party, job_workers, barriers, epoch, and the cards of workers and servers
  *     gone     peer, in_order, how
+ *     epoch    epoch, and peer and card if it begins with that one's return
  *     end      in_order, how                   the scheduler serves this member no longer
  * Users' text and values travel as base64, since they need not be UTF-8. The "version" of join and
  * the form of an error stay the same in every release. */
@@ -24,7 +25,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define SV_WIRE_VERSION 2
+#define SV_WIRE_VERSION 3
 #define SV_WIRE_MAX_BYTES (1 << 20) /* of a request */
 #define SV_WIRE_BEATS 8             /* heartbeats in the silence that counts as death */
 

@@ -1,5 +1,6 @@
-/* A server's workers: their links, a new link after a broken one, and their leaving. */
+/* A server's workers: their links, a new link after a broken one, their leaving and return. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "ps/server/server.h"
 
@@ -23,6 +24,8 @@ static struct sv_client *client_of(struct sv_server *server, sv_peer_id peer)
     if (client != NULL || (client = calloc(1, sizeof(*client))) == NULL)
         return client;
     client->peer = peer;
+    if (sv_peer_party(peer) == 0)
+        client->life = sv_member_card(&server->member, peer)->life;
     HASH_ADD(hh, server->clients, peer, sizeof(peer), client);
     if (client->hh.tbl != NULL)
         return client;
@@ -30,15 +33,31 @@ static struct sv_client *client_of(struct sv_server *server, sv_peer_id peer)
     return NULL;
 }
 
+void sv_client_reply(struct sv_client *client, uint64_t ticket, uint64_t version,
+                     const void *payload, size_t bytes)
+{
+    struct sv_answer_record *record =
+        sv_link_record(client->link, SV_RECORD_ANSWER, sizeof(*record) + bytes);
+    if (record != NULL)
+        *record = (struct sv_answer_record){ .ticket = ticket, .version = version };
+    if (record != NULL && bytes > 0)
+        memcpy(record + 1, payload, bytes);
+}
+
 void sv_client_answer(struct sv_client *client, uint64_t ticket, int status, uint64_t version)
 {
-    struct sv_answer_record record = { .ticket = ticket,
-                                       .failed = status != SV_OK,
-                                       .version = version };
+    struct sv_answer_record failure = { .ticket = ticket, .failed = true };
     if (status == SV_OK)
-        sv_link_send(client->link, SV_RECORD_ANSWER, &record, sizeof(record));
+        sv_client_reply(client, ticket, version, NULL, 0);
     else
-        sv_fault_send(client->link, SV_RECORD_ANSWER, &record, sizeof(record));
+        sv_fault_send(client->link, SV_RECORD_ANSWER, &failure, sizeof(failure));
+}
+
+static void keep_anew(struct sv_error **kept_p)
+{
+    free(*kept_p);
+    *kept_p = NULL;
+    sv_error_keep(kept_p);
 }
 
 /* The last error says how it went. */
@@ -47,7 +66,7 @@ static void leave(struct sv_server *server, struct sv_client *client)
     if (client->gone)
         return;
     client->gone = true;
-    sv_error_keep(&client->why_gone);
+    keep_anew(&client->why_gone);
     if (client->link == NULL)
         sv_hub_lose(&server->hub, client->peer);
     server->clients_gone++;
@@ -59,20 +78,13 @@ static void leave(struct sv_server *server, struct sv_client *client)
     for (struct sv_context *context = server->contexts; context != NULL; context = context->hh.next)
         if (context->parked != NULL || context->pins != NULL)
             sv_context_stir(server, context);
-    if (server->own_clients_gone == server->member.workers) {
-        pthread_mutex_lock(&server->end_mutex);
-        server->ended = true;
-        pthread_cond_broadcast(&server->end_cond);
-        pthread_mutex_unlock(&server->end_mutex);
-    }
+    server->review_at_ns = 0;
 }
 
 /* End what came over its link, with the last error. */
 static void unlink_client(struct sv_server *server, struct sv_client *client)
 {
-    free(client->why_unlinked);
-    client->why_unlinked = NULL;
-    sv_error_keep(&client->why_unlinked);
+    keep_anew(&client->why_unlinked);
     while (client->pins != NULL)
         sv_pin_close(server, client->pins);
     sv_errands_cancel(server, client, 0);
@@ -82,66 +94,113 @@ static void unlink_client(struct sv_server *server, struct sv_client *client)
     client->link = NULL;
 }
 
-static int resume(struct sv_server *server, struct sv_client *client, struct sv_link *link,
-                  const struct sv_note *note, size_t bytes)
+/* This end had not noticed that its link is of no more use. The last error says why. */
+static void drop_link(struct sv_server *server, struct sv_client *client)
 {
-    if (bytes < sizeof(*note) || note->ticket <= client->era || client->link == link)
-        return sv_record_refuse(SV_RECORD_RESUME, bytes);
-    sv_fault_raise(note, bytes, sizeof(*note));
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(client->peer), sv_last_error());
-    sv_error_blame(client->peer);
-    if (client->link != NULL) { /* this end had not noticed */
+    if (client->link != NULL) {
         sv_link_close(client->link);
         sv_hub_lose(&server->hub, client->peer);
     }
     unlink_client(server, client);
+    client->resume_by_ns = 0;
+}
+
+static int resume(struct sv_server *server, struct sv_client *client, struct sv_link *link,
+                  const struct sv_note *note, size_t bytes)
+{
+    if (note->ticket <= client->era || client->link == link)
+        return sv_record_refuse(SV_RECORD_RESUME, bytes);
+    sv_fault_raise(note, bytes, sizeof(*note));
+    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(client->peer), sv_last_error());
+    sv_error_blame(client->peer);
+    drop_link(server, client);
     client->link = link;
     client->era = note->ticket;
-    client->resume_by_ns = 0;
     sv_link_send(link, SV_RECORD_RESUMED, note, sizeof(*note));
     return SV_OK;
+}
+
+static void skip_to(struct sv_server *server, struct sv_client *client, uint64_t epoch,
+                    const char *why)
+{
+    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s; " SV_RECOVER_TEXT, SV_PEER_ARGS(client->peer),
+                 why);
+    sv_error_blame(client->peer);
+    keep_anew(&client->why_later);
+    client->first_epoch = sv_max(client->first_epoch, epoch);
+    server->first_epoch = sv_max(server->first_epoch, epoch);
+    server->review_rounds = true;
+}
+
+void sv_client_recover(struct sv_server *server, struct sv_client *client, uint64_t epoch)
+{
+    skip_to(server, client, epoch, "is recovering from a failure");
+}
+
+/* The process itself may be here before the scheduler's word of it. */
+static void take_back(struct sv_server *server, struct sv_client *client, uint64_t life)
+{
+    if (life <= client->life)
+        return;
+    skip_to(server, client, life, "has been restarted");
+    drop_link(server, client);
+    server->clients_gone -= client->gone;
+    server->own_clients_gone -= client->gone;
+    server->review_at_ns = 0;
+    client->life = life;
+    client->era = 0;
+    client->gone = client->departed = client->left_in_order = false;
 }
 
 int sv_client_admit(struct sv_server *server, struct sv_link *link, uint32_t type, const void *data,
                     size_t bytes, struct sv_client **client_p)
 {
     struct sv_client *client = *client_p = client_of(server, sv_link_peer(link));
-    if (client == NULL || client->gone)
+    bool begins = type == SV_RECORD_HELLO || type == SV_RECORD_RESUME;
+    const struct sv_note *note = data;
+    if (begins && bytes < sizeof(*note))
+        return sv_record_refuse(type, bytes);
+    if (begins && client != NULL && sv_peer_party(client->peer) == 0)
+        take_back(server, client, note->round.number);
+    if (client == NULL || client->gone || (begins && note->round.number != client->life))
         return sv_fail(SV_EPROTO, "it is not, or no longer, a worker of this job");
     if (type == SV_RECORD_RESUME)
-        return resume(server, client, link, data, bytes);
-    if (client->link != link && (client->link != NULL || client->resume_by_ns != 0))
-        return sv_fail(SV_EPROTO, "it has used another link before");
-    client->link = link;
-    return SV_OK;
+        return resume(server, client, link, note, bytes);
+    if (type == SV_RECORD_HELLO && client->link == NULL && client->resume_by_ns == 0)
+        client->link = link;
+    return client->link == link ? SV_OK
+                                : sv_fail(SV_EPROTO, "it uses another link, or has not said hello");
 }
 
 void sv_client_lose_link(struct sv_server *server, struct sv_link *link)
 {
-    struct sv_client *client = client_of(server, sv_link_peer(link));
-    if (client == NULL || client->gone || (client->link != NULL && client->link != link))
+    struct sv_client *client = sv_client_find(server, sv_link_peer(link));
+    if (client == NULL || client->gone || client->link != link)
         return;
     /* Only the scheduler tells a dead worker from a broken link. */
     if (client->departed || server->orphaned || !sv_link_mendable(link)) {
         leave(server, client);
-    } else if (client->resume_by_ns == 0) {
+    } else {
         unlink_client(server, client);
         client->resume_by_ns = sv_deadline_ns(RESUME_MS);
         server->review_at_ns = sv_min(server->review_at_ns, client->resume_by_ns);
     }
 }
 
-static void take_departure(struct sv_server *server, const struct sv_departure *departure)
+static void take_departure(struct sv_server *server, const struct sv_news *departure)
 {
     if (sv_peer_role(departure->peer) == SV_ROLE_SCHEDULER) {
         server->orphaned = true;
         server->orphaned_until_ns = sv_deadline_ns(server->member.settings.timeout_ms);
-        server->review_at_ns = 0;
+        server->review_rounds = true;
     }
+    server->review_at_ns = 0;
     struct sv_client *client = client_of(server, departure->peer);
-    if (client == NULL)
+    if (client == NULL || (sv_peer_party(client->peer) == 0 &&
+                           sv_member_card(&server->member, client->peer)->life < client->life))
         return;
     client->departed = true;
+    client->left_in_order = departure->in_order;
     /* A worker ends its tasks before it says goodbye, so there is nothing more to hear. */
     if (client->link != NULL)
         sv_link_expire(client->link);
@@ -162,6 +221,39 @@ static void give_up_on_unlinked(struct sv_server *server)
     }
 }
 
+static void take_news(struct sv_server *server, const struct sv_news *news)
+{
+    struct sv_client *client = sv_client_find(server, news->peer);
+    if (news->kind == SV_NEWS_GONE)
+        take_departure(server, news);
+    else
+        server->review_rounds = true;
+    if (news->kind == SV_NEWS_BACK && client != NULL)
+        take_back(server, client, news->epoch);
+}
+
+/* Returns when to look again. */
+static uint64_t review_end(struct sv_server *server, uint64_t now_ns)
+{
+    if (server->own_clients_gone < server->member.workers) {
+        server->end_at_ns = SV_NEVER;
+        return SV_NEVER;
+    }
+    server->end_at_ns =
+        sv_min(server->end_at_ns, sv_deadline_ns(server->member.settings.rejoin_ms));
+    bool may_return = false;
+    for (struct sv_client *client = server->clients; client != NULL; client = client->hh.next)
+        may_return |= sv_peer_party(client->peer) == 0 && !client->left_in_order;
+    if (may_return && !server->orphaned && server->member.settings.rejoin_ms > 0 &&
+        now_ns < server->end_at_ns)
+        return server->end_at_ns;
+    pthread_mutex_lock(&server->end_mutex);
+    server->ended = true;
+    pthread_cond_broadcast(&server->end_cond);
+    pthread_mutex_unlock(&server->end_mutex);
+    return SV_NEVER;
+}
+
 static void review_deadlines(struct sv_server *server)
 {
     uint64_t now_ns = sv_now_ns(), next_ns = SV_NEVER;
@@ -177,14 +269,15 @@ static void review_deadlines(struct sv_server *server)
     }
     if (now_ns >= server->orphaned_until_ns)
         give_up_on_unlinked(server);
-    server->review_at_ns = sv_min(next_ns, server->orphaned_until_ns);
+    server->review_at_ns =
+        sv_min(sv_min(next_ns, server->orphaned_until_ns), review_end(server, now_ns));
 }
 
 bool sv_clients_poll(struct sv_server *server)
 {
     bool worked = false;
-    for (struct sv_departure departure; sv_member_departure(&server->member, &departure);) {
-        take_departure(server, &departure);
+    for (struct sv_news news; sv_member_news(&server->member, &news);) {
+        take_news(server, &news);
         worked = true;
     }
     if (server->review_at_ns != SV_NEVER && sv_now_ns() >= server->review_at_ns) {
@@ -203,6 +296,7 @@ void sv_clients_free(struct sv_server *server)
         next = client->hh.next;
         free(client->why_unlinked);
         free(client->why_gone);
+        free(client->why_later);
         free(client);
     }
 }

@@ -86,17 +86,11 @@ static void answer(struct sv_errand *errand, int status)
     atomic_store(&errand->stopped, true);
     if (client == NULL)
         return;
-    if (status != SV_OK || errand->receipt == NULL) {
+    if (status != SV_OK || errand->receipt == NULL)
         sv_client_answer(client, errand->record->ticket, status, 0);
-        return;
-    }
-    size_t bytes = strlen(errand->receipt);
-    struct sv_answer_record *record =
-        sv_link_record(client->link, SV_RECORD_ANSWER, sizeof(*record) + bytes);
-    if (record != NULL) {
-        *record = (struct sv_answer_record){ .ticket = errand->record->ticket };
-        memcpy(record + 1, errand->receipt, bytes);
-    }
+    else
+        sv_client_reply(client, errand->record->ticket, 0, errand->receipt,
+                        strlen(errand->receipt));
 }
 
 static int hold_for_save(struct sv_server *server, struct sv_cargo *cargo)
@@ -163,7 +157,7 @@ static int adopt(struct sv_server *server, struct sv_errand *staged)
     uint32_t count = staged->record->entry_count;
     for (struct sv_cargo *cargo = staged->cargo; cargo < staged->cargo + count; cargo++) {
         int status = sv_version_adopt(server, cargo->context, cargo->entry->version,
-                                      &cargo->parts[SV_PART_WEIGHTS]);
+                                      &cargo->entry->progress, &cargo->parts[SV_PART_WEIGHTS]);
         if (status != SV_OK)
             return status;
     }

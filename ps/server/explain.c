@@ -85,6 +85,8 @@ void sv_server_explain(struct sv_server *server, struct sv_client *client,
     if (pin != NULL && pin->floor == 0) {
         sv_error_append("; no%s version has been committed by", pin->above > 0 ? " newer" : "");
         blame_writers(pin->context, NULL);
+        if (server->member.life > 0 && pin->context->committed == NULL)
+            sv_error_append(" since server %d was restarted", server->member.rank);
     }
     sv_errand_explain(server, client, question->ticket);
     name_other_rounds(server, client, &question->round);

@@ -63,10 +63,6 @@ int sv_post_read(struct sv_server *server, struct sv_client *client, const void 
     const struct sv_post_record *record = data;
     if (!post_valid(server, record, bytes))
         return sv_record_refuse(SV_RECORD_POST, bytes);
-    /* An attached worker has no card here, and needs none: its id is never used again. */
-    if (sv_peer_party(client->peer) == 0 &&
-        record->incarnation != sv_member_card(&server->member, client->peer)->incarnation)
-        return sv_fail(SV_EPROTO, "it is not the process that joined the job under that rank");
     size_t padded = sv_round_up(bytes, sizeof(uint64_t));
     struct sv_post *post = malloc(sizeof(*post) + padded + record->out_bytes);
     if (post == NULL)

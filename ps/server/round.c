@@ -128,21 +128,43 @@ static void mark_seen(struct sv_round *round, int slot)
         stop_gathering(round);
 }
 
+/* Why a writer's post will never come, or NULL. */
+static const struct sv_error *why_missing(const struct sv_round *round,
+                                          const struct sv_client *client, int slot)
+{
+    const struct sv_server *server = round->server;
+    const uint64_t *forgone = round->context->set->forgone;
+    uint64_t epoch = sv_epoch_of(round->id.number);
+    /* In an epoch that this server has yet to hear of, the writer may be back. */
+    if (client->gone && (epoch <= server->member.heard_epoch || server->orphaned))
+        return client->why_gone;
+    if (epoch < client->first_epoch && !round->seen[slot])
+        return client->why_later;
+    return forgone != NULL && round->id.number <= forgone[slot] ? client->why_unlinked : NULL;
+}
+
 /* Fail the round if it needs a worker that has gone or has given it up, and stop waiting for that
  * one's post. */
 static void count_the_gone(struct sv_round *round)
 {
-    const uint64_t *forgone = round->is_pull ? NULL : round->context->set->forgone;
-    if (round->server->clients_gone == 0 && forgone == NULL)
+    const struct sv_server *server = round->server;
+    if (round->is_pull) {
+        if (round->posts[0]->client->gone) {
+            sv_error_raise(round->posts[0]->client->why_gone);
+            sv_round_note_failure(round);
+        }
+        return;
+    }
+    if (server->clients_gone == 0 && round->context->set->forgone == NULL &&
+        sv_epoch_of(round->id.number) >= server->first_epoch)
         return;
     for (int slot = 0; slot < round->slot_count; slot++) {
         const struct sv_client *client =
-            round->is_pull ? round->posts[slot]->client
-                           : sv_client_find(round->server, sv_context_writer(round->context, slot));
-        bool given_up = forgone != NULL && round->id.number <= forgone[slot];
-        if (client == NULL || !(client->gone || given_up))
+            sv_client_find(server, sv_context_writer(round->context, slot));
+        const struct sv_error *why = client != NULL ? why_missing(round, client, slot) : NULL;
+        if (why == NULL)
             continue;
-        sv_error_raise(client->gone ? client->why_gone : client->why_unlinked);
+        sv_error_raise(why);
         sv_round_note_failure(round);
         if (!round->seen[slot])
             mark_seen(round, slot);

@@ -40,6 +40,10 @@ static int take_note(struct sv_server *server, struct sv_client *client, uint32_
         return sv_pin_open(server, client, context, note);
     } else if (type == SV_RECORD_FORGO && context != NULL) {
         return sv_rounds_forgo(server, client, context, note);
+    } else if (type == SV_RECORD_RECOVER) {
+        sv_client_recover(server, client, note->round.number);
+    } else if (type == SV_RECORD_RECALL && context != NULL) {
+        sv_version_recall(server, client, context, note);
     } else if (type == SV_RECORD_COMMIT && context != NULL) {
         sv_version_commit(server, client, context, note);
     } else {
@@ -54,7 +58,7 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
     struct sv_server *server = context;
     struct sv_client *client;
     int status = sv_client_admit(server, link, type, data, bytes, &client);
-    if (status != SV_OK || type == SV_RECORD_RESUME)
+    if (status != SV_OK || type == SV_RECORD_HELLO || type == SV_RECORD_RESUME)
         return status;
     if (type >= SV_RECORD_ASK)
         return sv_hub_take(&server->hub, link, type, data, bytes);
@@ -129,6 +133,7 @@ static int server_start(struct sv_server *server, const struct sv_node_opts *opt
         status = sv_member_join(member);
     if (status != SV_OK)
         return status;
+    server->hub.last_id = member->life * SV_EPOCH_ROUNDS;
     server->threads = member->settings.threads;
     if (member->gpu != NULL)
         server->threads = 1;
@@ -147,7 +152,7 @@ int sv_server_open(const struct sv_node_opts *opts, struct sv_server **server_p)
     struct sv_server *server = calloc(1, sizeof(*server));
     if (server == NULL)
         return sv_fail_memory();
-    server->orphaned_until_ns = server->review_at_ns = SV_NEVER;
+    server->orphaned_until_ns = server->review_at_ns = server->end_at_ns = SV_NEVER;
     pthread_mutex_init(&server->end_mutex, NULL);
     sv_cond_init(&server->end_cond);
     int status = server_start(server, opts);

@@ -39,8 +39,10 @@ struct sv_client {
     sv_peer_id peer;
     struct sv_link *link;       /* NULL before its first record, and until it resumes */
     uint64_t era, resume_by_ns; /* of the last RESUME; the deadline of the next, or 0 */
-    struct sv_error *why_unlinked, *why_gone;
-    bool departed, gone;   /* by the scheduler's word; and for this server */
+    uint64_t life, first_epoch; /* in which it may still post */
+    struct sv_error *why_unlinked, *why_gone, *why_later;
+    bool departed, gone; /* by the scheduler's word; and for this server */
+    bool left_in_order;
     struct sv_post *posts; /* not yet answered, by ticket */
     struct sv_pin *pins;   /* by ticket */
     struct sv_lane pulls;
@@ -51,6 +53,7 @@ struct sv_client {
 struct sv_stored {
     struct sv_context *tensor;
     struct sv_block *memory;
+    struct sv_progress progress;
     UT_hash_handle hh;
 };
 
@@ -212,6 +215,8 @@ struct sv_server {
     struct sv_hub hub;
     struct sv_client *clients;          /* by peer */
     int clients_gone, own_clients_gone; /* all, and those that have not just attached */
+    uint64_t first_epoch;               /* the latest of the clients' */
+    uint64_t end_at_ns;                 /* once all are gone, unless one comes back */
     bool orphaned;                      /* the scheduler is gone */
     uint64_t orphaned_until_ns; /* and from then on, workers that have never come count as gone */
     uint64_t review_at_ns;      /* the first of that and the clients' deadlines */
@@ -234,12 +239,15 @@ struct sv_server {
 
 /* client.c. Finding gives NULL if nothing has been heard from or of it. */
 struct sv_client *sv_client_find(const struct sv_server *server, sv_peer_id peer);
-/* The sender of a record, if it may use this link. A RESUME needs no more than this. */
+/* The sender of a record, if it may use this link. A HELLO or RESUME needs no more than this. */
 int sv_client_admit(struct sv_server *server, struct sv_link *link, uint32_t type, const void *data,
                     size_t bytes, struct sv_client **client_p);
+void sv_client_recover(struct sv_server *server, struct sv_client *client, uint64_t epoch);
 void sv_client_lose_link(struct sv_server *server, struct sv_link *link); /* with the last error */
 /* For a request that is no post; with the last error, unless status is SV_OK. */
 void sv_client_answer(struct sv_client *client, uint64_t ticket, int status, uint64_t version);
+void sv_client_reply(struct sv_client *client, uint64_t ticket, uint64_t version,
+                     const void *payload, size_t bytes);
 bool sv_clients_poll(struct sv_server *server);
 void sv_clients_free(struct sv_server *server);
 
@@ -287,7 +295,9 @@ struct sv_block *sv_version_shard(const struct sv_version *version,
 void sv_version_put(struct sv_server *server, struct sv_context *set, struct sv_version *version);
 /* Make this the version being written. A tensor's shard is taken over; a set has none. */
 int sv_version_adopt(struct sv_server *server, struct sv_context *context, uint64_t number,
-                     struct sv_block **shard_p);
+                     const struct sv_progress *progress, struct sv_block **shard_p);
+void sv_version_recall(struct sv_server *server, struct sv_client *client,
+                       struct sv_context *context, const struct sv_note *note);
 void sv_version_confirm(struct sv_server *server, struct sv_context *set,
                         uint64_t number); /* it is whole on every server */
 void sv_version_commit(struct sv_server *server, struct sv_client *client,

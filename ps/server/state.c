@@ -85,12 +85,22 @@ int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part
     return status;
 }
 
+/* On a server that has been restarted, a part that has no memory may not stand for zeros. */
+static int check_not_lost(const struct sv_server *server, const struct sv_context *tensor, int part)
+{
+    if (server->member.life == 0 || tensor->states[part].memory != NULL)
+        return SV_OK;
+    return sv_fail(SV_EVERSION,
+                   "server %d has been restarted, and has no \"%s\"; load a checkpoint, or assign "
+                   "the weights and the state",
+                   server->member.rank, sv_part_name(&tensor->rule, tensor->dtype, part));
+}
+
 static int begin_step(struct sv_round *round)
 {
     struct sv_server *server = round->server;
     struct sv_context *tensor = round->context;
-    const struct sv_version *newest = sv_version_newest(tensor->set);
-    round->last_shard = newest != NULL ? sv_version_shard(newest, tensor) : NULL;
+    round->last_shard = sv_version_shard(sv_version_newest(tensor->set), tensor);
     if (round->last_shard == NULL)
         return sv_fail(SV_EVERSION, "server %d has no weights to step; assign or load them first",
                        server->member.rank);
@@ -100,9 +110,13 @@ static int begin_step(struct sv_round *round)
                        "server",
                        server->member.rank, tensor->rule.update);
     int status = SV_OK;
-    for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++)
-        if (sv_context_has_part(tensor, part))
+    for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++) {
+        if (!sv_context_has_part(tensor, part))
+            continue;
+        status = round->first_post->record->step > 1 ? check_not_lost(server, tensor, part) : SV_OK;
+        if (status == SV_OK)
             status = sv_state_reach(server, tensor, part, round->id.number);
+    }
     for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++)
         if (sv_context_has_part(tensor, part))
             tensor->states[part].changed_in = round->id.number;
@@ -123,6 +137,9 @@ int sv_state_acquire(struct sv_round *round)
     struct sv_context *context = round->context, *owner = context->owner;
     int status;
     if (owner != NULL) {
+        if (round->is_pull && owner->set->committed == NULL &&
+            check_not_lost(server, owner, context->part) != SV_OK)
+            return SV_EVERSION;
         status = round->is_pull ? sv_state_reach(server, owner, context->part, 0)
                                 : begin_assignment(server, owner, context->part, 0);
         round->shard = owner->states[context->part].memory;

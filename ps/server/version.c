@@ -26,10 +26,25 @@ static uint64_t newest(const struct sv_context *context)
     return context->committed != NULL ? sv_version_newest(context)->number : 0;
 }
 
+/* version may be NULL. */
+static const struct sv_stored *find_shard(const struct sv_version *version,
+                                          const struct sv_context *tensor)
+{
+    const struct sv_stored *shard = NULL;
+    if (version != NULL)
+        HASH_FIND_PTR(version->shards, &tensor, shard);
+    return shard;
+}
+
+static struct sv_progress progress_of(const struct sv_context *tensor)
+{
+    const struct sv_stored *shard = find_shard(sv_version_newest(tensor->set), tensor);
+    return shard != NULL ? shard->progress : (struct sv_progress){ 0 };
+}
+
 struct sv_block *sv_version_shard(const struct sv_version *version, const struct sv_context *tensor)
 {
-    const struct sv_stored *shard;
-    HASH_FIND_PTR(version->shards, &tensor, shard);
+    const struct sv_stored *shard = find_shard(version, tensor);
     return shard != NULL ? shard->memory : NULL;
 }
 
@@ -141,6 +156,10 @@ static int find_for_pull(const struct sv_round *round, struct sv_version **versi
         *version_p = version;
         return SV_OK;
     }
+    if (sv_epoch_of(round->id.number) < round->server->member.life)
+        return sv_fail(SV_EVERSION,
+                       "server %d has been restarted since; load a checkpoint, or push again",
+                       round->server->member.rank);
     if (context->committed != NULL && round->id.number < newest(context))
         return sv_fail(SV_EVERSION,
                        "it was dropped or never committed; server %d holds versions %" PRIu64
@@ -198,12 +217,12 @@ static int find_for_push(const struct sv_round *round, struct sv_version **versi
 
 /* Takes the memory over. */
 static int add_shard(struct sv_version *version, struct sv_context *tensor,
-                     struct sv_block **memory_p)
+                     struct sv_progress progress, struct sv_block **memory_p)
 {
     struct sv_stored *shard = malloc(sizeof(*shard));
     if (shard == NULL)
         return sv_fail_memory();
-    *shard = (struct sv_stored){ .tensor = tensor, .memory = *memory_p };
+    *shard = (struct sv_stored){ .tensor = tensor, .memory = *memory_p, .progress = progress };
     HASH_ADD_PTR(version->shards, tensor, shard);
     if (shard->hh.tbl == NULL) {
         free(shard);
@@ -229,7 +248,10 @@ int sv_version_acquire(struct sv_round *round)
     if (tensor->spare == NULL)
         status = sv_part_alloc(round->server, tensor, SV_PART_WEIGHTS, &tensor->spare);
     round->shard = tensor->spare;
-    return status == SV_OK ? add_shard(round->version, tensor, &tensor->spare) : status;
+    const struct sv_post_record *terms = round->first_post->record;
+    struct sv_progress progress =
+        terms->step > 0 ? (struct sv_progress){ terms->step, terms->hyper } : progress_of(tensor);
+    return status == SV_OK ? add_shard(round->version, tensor, progress, &tensor->spare) : status;
 }
 
 void sv_version_put(struct sv_server *server, struct sv_context *set, struct sv_version *version)
@@ -241,11 +263,12 @@ void sv_version_put(struct sv_server *server, struct sv_context *set, struct sv_
 }
 
 int sv_version_adopt(struct sv_server *server, struct sv_context *context, uint64_t number,
-                     struct sv_block **shard_p)
+                     const struct sv_progress *progress, struct sv_block **shard_p)
 {
     int status = begin_writing(server, context->set, number);
-    return status == SV_OK && *shard_p != NULL ? add_shard(context->set->writing, context, shard_p)
-                                               : status;
+    return status == SV_OK && *shard_p != NULL
+               ? add_shard(context->set->writing, context, *progress, shard_p)
+               : status;
 }
 
 void sv_version_commit(struct sv_server *server, struct sv_client *client,
@@ -263,6 +286,16 @@ void sv_version_commit(struct sv_server *server, struct sv_client *client,
                      : sv_fail(SV_EVERSION, "server %d does not hold all of that version",
                                server->member.rank);
     sv_client_answer(client, note->ticket, status, note->round.number);
+}
+
+void sv_version_recall(struct sv_server *server, struct sv_client *client,
+                       struct sv_context *context, const struct sv_note *note)
+{
+    struct sv_context *set = context->set;
+    sv_version_confirm(server, set, note->round.number);
+    struct sv_progress progress = progress_of(context);
+    bool has_it = context == set || find_shard(sv_version_newest(set), context) != NULL;
+    sv_client_reply(client, note->ticket, has_it ? newest(set) : 0, &progress, sizeof(progress));
 }
 
 int sv_pin_open(struct sv_server *server, struct sv_client *client, struct sv_context *context,

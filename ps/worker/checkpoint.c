@@ -105,7 +105,9 @@ static int match(struct sv_chore *chore, const struct sv_checkpoint *checkpoint)
         if (status != SV_OK)
             return sv_fail(status, "%s/manifest.json %s", chore->path, sv_last_error());
         struct sv_row *row = &chore->rows[i];
-        row->version = saved->version > 0 ? sv_max(saved->version, row->rounds + 1) : 0;
+        uint64_t in_this_epoch =
+            sv_epoch_of(row->rounds) * SV_EPOCH_ROUNDS + saved->version % SV_EPOCH_ROUNDS;
+        row->version = saved->version > 0 ? sv_max(in_this_epoch, row->rounds + 1) : 0;
         row->has_state = saved->rule.kind != 0 && tensor->series.rule.kind != 0;
         row->steps = row->has_state ? saved->steps : 0;
         row->hyper = saved->rule.hyper;

@@ -107,7 +107,7 @@ static int await_earlier_calls(struct sv_chore *chore)
     if (status != SV_OK)
         return status;
     sv_transport_lock(node->member.transport);
-    node->chore_group->series.rounds = node->chores * MAX_ROUNDS;
+    node->chore_group->series.rounds = node->epoch * SV_EPOCH_ROUNDS + node->chores * MAX_ROUNDS;
     chore->doing = "waiting for an earlier call";
     sv_transport_wait(node->member.transport, may_begin, chore, SV_NEVER);
     sv_transport_unlock(node->member.transport);
@@ -165,7 +165,7 @@ static int gather_rows(struct sv_chore *chore)
     for (size_t i = 0; i < chore->count; i++) {
         const struct sv_tensor *tensor = chore->tensors[i];
         const struct sv_series *series = &tensor->series;
-        chore->rows[i] = (struct sv_row){ .rounds = series->set->rounds,
+        chore->rows[i] = (struct sv_row){ .rounds = sv_series_rounds(series->set),
                                           .version = tensor->version,
                                           .steps = tensor->steps };
         if (member->rank == (series->writers != NULL ? series->writers[0] : 0))

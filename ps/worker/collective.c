@@ -92,8 +92,8 @@ static int define_leg(struct sv_flight *flight, const struct sv_group *group,
     flight->series = leg->series;
     flight->label = recipe->name;
     /* Block 0 is on one server whatever the shape, so members that disagree find out there. */
-    flight->form.first_server =
-        sv_server_after(node, leg->series->first_server, leg->series->id + leg->series->rounds);
+    flight->form.first_server = sv_server_after(node, leg->series->first_server,
+                                                leg->series->id + sv_series_rounds(leg->series));
 
     struct sv_item item = SV_ITEM_INIT;
     item.memory = collective->memory;

@@ -15,6 +15,15 @@ static int connect_to(struct sv_node *node, int server)
     return status;
 }
 
+static int connect_first(struct sv_node *node, int server)
+{
+    struct sv_note hello = { .round.number = node->member.life };
+    int status = connect_to(node, server);
+    if (status == SV_OK)
+        sv_link_send(node->contacts[server].link, SV_RECORD_HELLO, &hello, sizeof(hello));
+    return status;
+}
+
 static void declare(struct sv_series *series, int server)
 {
     uint64_t mark = series->node->contacts[server].era + 1;
@@ -47,11 +56,19 @@ static void declare(struct sv_series *series, int server)
     memcpy(record->writers + writer_count, series->name, name_bytes);
 }
 
+void sv_contact_tell_epoch(struct sv_node *node, int server)
+{
+    struct sv_note note = { .round.number = node->left_before };
+    if (node->left_before > 0 && sv_contact_reach(node, server) != SV_EPEERLOST &&
+        !node->contacts[server].gone)
+        sv_link_send(node->contacts[server].link, SV_RECORD_RECOVER, &note, sizeof(note));
+}
+
 static void resume(struct sv_node *node, int server)
 {
     struct sv_contact *contact = &node->contacts[server];
     contact->resuming = true;
-    struct sv_note note = { .ticket = contact->era };
+    struct sv_note note = { .ticket = contact->era, .round.number = node->member.life };
     sv_fault_send(contact->link, SV_RECORD_RESUME, &note, sizeof(note));
     struct sv_series *set;
     DL_FOREACH(node->pushed, set) {
@@ -59,13 +76,53 @@ static void resume(struct sv_node *node, int server)
         note = (struct sv_note){ .round = { set->id, set->rounds, set->last_whole } };
         sv_link_send(contact->link, SV_RECORD_FORGO, &note, sizeof(note));
     }
+    sv_contact_tell_epoch(node, server);
+}
+
+static bool is_replaced(const struct sv_node *node, int server)
+{
+    return sv_member_card(&node->member, sv_peer(SV_ROLE_SERVER, server))->life >
+           node->contacts[server].life;
+}
+
+/* The link to the earlier life is down, and its requests have ended. */
+static void revive(struct sv_node *node, int server)
+{
+    struct sv_contact *contact = &node->contacts[server];
+    sv_peer_id peer = sv_peer(SV_ROLE_SERVER, server);
+    contact->life = sv_member_card(&node->member, peer)->life;
+    contact->era = ++node->era;
+    contact->resuming = false;
+    if (contact->departed)
+        return;
+    contact->gone = sv_member_van(&node->member, peer, &contact->van) != SV_OK ||
+                    connect_first(node, server) != SV_OK;
+    if (!contact->gone) {
+        sv_error_set(SV_EPEERLOST, "server %d has been restarted; " SV_RECOVER_TEXT, server);
+        sv_error_blame(peer);
+    }
+    free(contact->why_lost);
+    contact->why_lost = NULL;
+    sv_error_keep(&contact->why_lost);
+}
+
+void sv_contact_take_back(struct sv_node *node, int server)
+{
+    struct sv_contact *contact = &node->contacts[server];
+    contact->departed = false;
+    sv_error_set(SV_EPEERLOST, "server %d has been restarted", server);
+    sv_error_blame(sv_peer(SV_ROLE_SERVER, server));
+    if (contact->gone)
+        revive(node, server);
+    else
+        sv_link_close(contact->link); /* which was expiring */
 }
 
 void sv_contact_lose(struct sv_node *node, int server)
 {
     struct sv_contact *contact = &node->contacts[server];
-    contact->gone |= contact->departed || contact->resuming || contact->link == NULL ||
-                     !sv_link_mendable(contact->link);
+    contact->gone |= contact->departed || is_replaced(node, server) || contact->resuming ||
+                     contact->link == NULL || !sv_link_mendable(contact->link);
     if (!contact->resuming) { /* else the first loss says more */
         free(contact->why_lost);
         contact->why_lost = NULL;
@@ -77,6 +134,8 @@ void sv_contact_lose(struct sv_node *node, int server)
     sv_error_raise(contact->why_lost);
     if (!contact->gone)
         resume(node, server);
+    else if (is_replaced(node, server))
+        revive(node, server);
 }
 
 int sv_contact_take_resumed(struct sv_node *node, struct sv_link *link, size_t bytes)
@@ -98,7 +157,7 @@ int sv_contact_take_resumed(struct sv_node *node, struct sv_link *link, size_t b
 int sv_contact_reach(struct sv_node *node, int server)
 {
     struct sv_contact *contact = &node->contacts[server];
-    if (!contact->gone && contact->link == NULL && connect_to(node, server) != SV_OK)
+    if (!contact->gone && contact->link == NULL && connect_first(node, server) != SV_OK)
         sv_contact_lose(node, server);
     if (contact->gone)
         return sv_error_raise(contact->why_lost);

@@ -40,6 +40,7 @@ static int add_tensors(struct sv_chore *chore, enum sv_errand_kind kind, struct 
         struct sv_series *series = &chore->tensors[i]->series;
         struct sv_errand_entry entry = { .version = chore->rows[i].version,
                                          .shape = chore->tensors[i]->form.shape,
+                                         .progress = { chore->rows[i].steps, chore->rows[i].hyper },
                                          .has_state = chore->rows[i].has_state != 0 };
         if (entry.version == 0)
             continue;

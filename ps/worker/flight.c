@@ -42,8 +42,10 @@ void sv_flight_start(struct sv_flight *flight)
     flight->era = set->node->era;
     if ((flight->action & SV_PUSH) && set->prev == NULL)
         DL_APPEND(set->node->pushed, set);
+    if ((flight->action & SV_PUSH) && flight->lead == NULL)
+        set->rounds = sv_series_rounds(set) + 1;
     if (flight->action & SV_PUSH)
-        flight->number = flight->lead != NULL ? flight->lead->number : ++set->rounds;
+        flight->number = flight->lead != NULL ? flight->lead->number : set->rounds;
     flight->has_turn = sv_series_stored(set) && flight->lead == NULL && flight->action != 0;
     if (flight->has_turn)
         DL_APPEND2(sv_series_turns(set)->turns, flight, prev_turn, next_turn);
@@ -90,7 +92,9 @@ void sv_flight_describe(const struct sv_flight *flight)
     const char *name = flight->series->name;
     if (flight->series->unnamed)
         return;
-    if (flight->label != NULL)
+    if (flight->label != NULL && flight->action == 0)
+        sv_error_prefix("%s \"%s\"", flight->label, name);
+    else if (flight->label != NULL)
         sv_error_prefix("%s in %s (round %" PRIu64 ")", flight->label, name, flight->number);
     else if (flight->action & SV_PUSH)
         sv_error_prefix("%s of \"%s\" (round %" PRIu64 ")",
@@ -200,7 +204,7 @@ static void count_as_whole(const struct sv_flight *flight, uint64_t *by_server)
 {
     const struct sv_blocks *blocks = &flight->form.blocks;
     flight->tensor->version = flight->number;
-    flight->tensor->steps += flight->step > 0;
+    flight->tensor->steps = flight->step > 0 ? flight->step : flight->tensor->steps;
     for (uint32_t block = 0; block < blocks->spread; block++)
         by_server[sv_flight_server(flight, block)] += blocks->count / blocks->spread;
 }
@@ -320,7 +324,7 @@ static void land(struct sv_flight *flight)
         sv_flight_fail(flight);
     if (flight->stage == SV_STAGE_COMMITTING && !flight->failed)
         set->last_commit = flight->number;
-    if (flight->action == 0 && !flight->failed)
+    if (flight->action == 0 && flight->first_pin != 0 && !flight->failed)
         set->held_pin = flight->first_pin;
     else
         sv_pins_release(set, flight->first_pin);

@@ -44,7 +44,7 @@ static bool find_members(const struct sv_member *member, struct sv_host *host)
 int sv_host_open(struct sv_node *node)
 {
     const struct sv_member *member = &node->member;
-    if (member->gpu == NULL || member->settings.local_reduce == SV_SWITCH_OFF)
+    if (member->gpu == NULL || member->settings.local_reduce == SV_SWITCH_OFF || member->life > 0)
         return SV_OK;
     struct sv_host *host = calloc(1, sizeof(*host));
     if (host == NULL)

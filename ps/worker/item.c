@@ -70,6 +70,11 @@ static int define_push(struct sv_flight *flight, const struct sv_item *item)
         return SV_EINVAL;
     if (sv_series_stored(flight->series) && sv_chore_loads(flight->task->node->chore))
         return sv_fail(SV_EINVAL, "a load is under way; wait for it first");
+    const struct sv_node *node = flight->task->node;
+    if (node->epoch < node->left_before)
+        return sv_fail(SV_EPEERLOST, "this worker has not finished recovering; " SV_RECOVER_TEXT);
+    if (node->is_apart && flight->series->writer_count > 1)
+        return sv_fail(SV_EPEERLOST, "this worker has been restarted; " SV_RECOVER_TEXT);
     if (sv_flight_steps(flight))
         flight->hyper = flight->tensor->hyper;
     if ((unsigned)item->op >= SV_OP_COUNT)

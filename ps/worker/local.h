@@ -28,6 +28,7 @@ struct sv_host {
     struct sv_link *leaders[SV_MAX_HOST_WORKERS];   /* links that this worker has opened */
     struct sv_link *followers[SV_MAX_HOST_WORKERS]; /* and accepted; both may lead to itself */
     uint64_t lost;
+    bool retired; /* a member has been restarted, and so the others push apart too */
     struct sv_error *why_lost;
     struct sv_team *teams;
     struct sv_local_round *rounds; /* those that are running, by id */

@@ -19,7 +19,7 @@ int sv_local_round_open(struct sv_flight *flight)
 {
     const struct sv_plan *gives = flight->gives, *takes = flight->takes;
     if (!flight->on_gpu || gives == NULL || gives->op == SV_OP_COPY ||
-        __builtin_popcountll(gives->alike) < 2)
+        __builtin_popcountll(gives->alike) < 2 || flight->task->node->host->retired)
         return SV_OK;
     struct sv_team_id id = { .owner = flight->tensor == NULL ? flight->series->id : 0,
                              .members = gives->alike };

@@ -42,22 +42,35 @@ static void on_down(void *context, struct sv_link *link)
     lose_peer(context, sv_link_peer(link));
 }
 
+static void take_departure(struct sv_node *node, sv_peer_id peer)
+{
+    struct sv_link *link = NULL;
+    if (sv_peer_role(peer) == SV_ROLE_SERVER) {
+        node->contacts[sv_peer_rank(peer)].departed = true;
+        link = node->contacts[sv_peer_rank(peer)].link;
+    }
+    if (link != NULL)
+        sv_link_expire(link);
+    else
+        lose_peer(node, peer);
+}
+
+static bool take_news(struct sv_node *node)
+{
+    bool worked = false;
+    for (struct sv_news news; sv_member_news(&node->member, &news); worked = true) {
+        if (news.kind == SV_NEWS_GONE)
+            take_departure(node, news.peer);
+        else if (news.kind == SV_NEWS_BACK && sv_peer_role(news.peer) == SV_ROLE_SERVER)
+            sv_contact_take_back(node, sv_peer_rank(news.peer));
+    }
+    return worked;
+}
+
 static bool on_poll(void *context)
 {
     struct sv_node *node = context;
-    bool worked = false;
-    for (struct sv_departure departure; sv_member_departure(&node->member, &departure);) {
-        struct sv_link *link = NULL;
-        if (sv_peer_role(departure.peer) == SV_ROLE_SERVER) {
-            node->contacts[sv_peer_rank(departure.peer)].departed = true;
-            link = node->contacts[sv_peer_rank(departure.peer)].link;
-        }
-        if (link != NULL)
-            sv_link_expire(link);
-        else
-            lose_peer(node, departure.peer);
-        worked = true;
-    }
+    bool worked = take_news(node);
     worked |= sv_hub_poll(&node->hub);
     worked |= sv_contacts_poll(node);
     if (node->host != NULL)
@@ -85,6 +98,7 @@ static int choose_vans(struct sv_node *node, bool partly)
     for (int server = 0; server < member->servers && status == SV_OK; server++) {
         int found =
             sv_member_van(member, sv_peer(SV_ROLE_SERVER, server), &node->contacts[server].van);
+        node->contacts[server].life = sv_member_card(member, sv_peer(SV_ROLE_SERVER, server))->life;
         status = partly ? SV_OK : found;
     }
     return status;
@@ -104,6 +118,9 @@ static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_nod
         status = sv_host_prepare(node);
     if (status == SV_OK)
         status = sv_member_join(&node->member);
+    node->epoch = node->member.heard_epoch;
+    node->is_apart = node->member.life > 0;
+    node->last_ticket = node->hub.last_id = node->member.life * SV_EPOCH_ROUNDS;
     if (status == SV_OK)
         status = choose_vans(node, partly);
     if (status == SV_OK)
@@ -187,11 +204,6 @@ const char *sv_node_van(const struct sv_node *node, int server)
 {
     bool exists = server >= 0 && server < node->member.servers;
     return exists ? sv_van_name(node->contacts[server].van) : NULL;
-}
-
-int sv_node_barrier(struct sv_node *node)
-{
-    return sv_control_barrier(node->member.control);
 }
 
 int sv_node_put(struct sv_node *node, const char *key, const void *value, size_t bytes)

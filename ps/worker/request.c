@@ -54,6 +54,8 @@ int sv_request_note(struct sv_flight *flight, int server, uint32_t type, struct 
     if (status != SV_OK)
         return status;
     struct sv_note note = { .ticket = request->ticket, .round = round };
+    request->recalls = type == SV_RECORD_RECALL;
+    request->inline_bytes = request->recalls ? sizeof(struct sv_progress) : 0;
     sv_link_send(link_of(request), type, &note, sizeof(note));
     return SV_OK;
 }
@@ -146,7 +148,6 @@ static void describe_round(const struct sv_flight *flight, uint64_t block,
 {
     const struct sv_form *form = &flight->form;
     *record = (struct sv_post_record){
-        .incarnation = flight->task->node->member.incarnation,
         .round = { .context = flight->series->id, .number = flight->number, .block = block },
         .shape = form->shape,
         .range = sv_blocks_range(&form->blocks, block),
@@ -217,6 +218,16 @@ int sv_request_post(struct sv_flight *flight, const struct sv_side *in, const st
     return SV_OK;
 }
 
+static void take_progress(struct sv_flight *flight, const struct sv_answer_record *answer)
+{
+    const struct sv_progress *progress = (const void *)(answer + 1);
+    if (answer->version <= flight->number)
+        return;
+    flight->number = answer->version;
+    flight->step = progress->steps;
+    flight->hyper = progress->hyper;
+}
+
 int sv_request_take_answer(struct sv_node *node, const void *data, size_t bytes)
 {
     const struct sv_answer_record *answer = data;
@@ -233,6 +244,8 @@ int sv_request_take_answer(struct sv_node *node, const void *data, size_t bytes)
         return sv_record_refuse(SV_RECORD_ANSWER, bytes);
     if (answer->failed) {
         sv_fault_raise(data, bytes, sizeof(*answer));
+    } else if (request->recalls) {
+        take_progress(request->flight, answer);
     } else {
         if (request->inline_bytes > 0)
             memcpy(request->inline_out, answer + 1, request->inline_bytes);

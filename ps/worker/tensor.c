@@ -108,6 +108,9 @@ static int open_defined(struct sv_node *node, const char *name, const struct sv_
                strcmp(known->definition, tensor->definition) != 0) {
         status = sv_spec_claim(&tensor->series, &tensor->form, tensor->definition);
     }
+    if (status == SV_OK && known == NULL && node->member.life > 0 &&
+        look_up(node, name, NULL) == NULL)
+        status = sv_tensors_recall(node, &tensor, 1);
     if (status == SV_OK && known == NULL && (known = look_up(node, name, tensor)) == NULL)
         status = sv_fail_memory();
     if (known != tensor)

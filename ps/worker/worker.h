@@ -30,7 +30,8 @@ struct sv_contact {
     struct sv_link *link; /* NULL before first use */
     enum sv_van_kind van;
     bool connecting, resuming, departed, gone;
-    uint64_t era; /* the node's, when the last link broke. Older flights post no more */
+    uint64_t life; /* of the server that the link leads to */
+    uint64_t era;  /* the node's, when the last link broke. Older flights post no more */
     struct sv_error *why_lost; /* that link, or the server */
 };
 
@@ -119,6 +120,7 @@ struct sv_request {
     uint64_t ticket;
     struct sv_flight *flight;
     int server;
+    bool recalls;
     bool lends;       /* the server may have mapped the flight's buffers */
     char *inline_out; /* where the answer's payload goes */
     size_t inline_bytes;
@@ -193,6 +195,9 @@ struct sv_node {
     struct sv_contact *contacts; /* by server */
     int connecting;
     uint64_t era;              /* how many links have broken */
+    uint64_t epoch;            /* that it pushes in */
+    uint64_t left_before;      /* it has given up the epochs before this */
+    bool is_apart;             /* it has been restarted, and has passed no barrier since */
     struct sv_series *pushed;  /* the sets that have rounds */
     struct sv_tensor *tensors; /* by name */
     struct sv_set *sets;
@@ -222,7 +227,15 @@ static inline int sv_server_after(const struct sv_node *node, int first, uint64_
 
 static inline bool sv_flight_cut_off(const struct sv_flight *flight, int server)
 {
-    return flight->era < flight->task->node->contacts[server].era;
+    const struct sv_contact *contact = &flight->task->node->contacts[server];
+    return flight->era < contact->era ||
+           ((flight->action & SV_PUSH) && sv_epoch_of(flight->number) < contact->life);
+}
+
+/* How many pushes have been posted, counting from the start of the node's epoch. */
+static inline uint64_t sv_series_rounds(const struct sv_series *series)
+{
+    return sv_max(series->rounds, series->node->epoch * SV_EPOCH_ROUNDS);
 }
 
 static inline int sv_flight_server(const struct sv_flight *flight, uint64_t block)
@@ -271,6 +284,8 @@ static inline struct sv_side sv_plan_side(const struct sv_plan *plan, const stru
 int sv_contact_reach(struct sv_node *node, int server);
 int sv_series_reach(struct sv_series *series, int first_server, uint32_t spread);
 void sv_contact_lose(struct sv_node *node, int server); /* or just its link; with the last error */
+void sv_contact_take_back(struct sv_node *node, int server);  /* it has a new card */
+void sv_contact_tell_epoch(struct sv_node *node, int server); /* the node's left_before */
 int sv_contact_take_resumed(struct sv_node *node, struct sv_link *link, size_t bytes);
 bool sv_contacts_poll(struct sv_node *node);
 
@@ -284,6 +299,9 @@ char *sv_series_define(const struct sv_series *series, const char *head); /* to 
 void sv_series_close(struct sv_series *series);
 int sv_form_make(const struct sv_node *node, enum sv_dtype dtype, int axes, const uint64_t *shape,
                  struct sv_form *form);
+
+/* recovery.c. Learn from the servers how far these have come. It takes the lock, and waits. */
+int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count);
 
 /* optimizer.c */
 int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer);

@@ -53,7 +53,7 @@ struct sv_node_opts read_options(const nb::dict &given)
     TAKE(scheduler), TAKE(secret), TAKE(rank), TAKE(workers), TAKE(servers), TAKE(gpu), TAKE(van);
     TAKE(nic), TAKE(host_id), TAKE(local_reduce), TAKE(log), TAKE(timeout_ms), TAKE(heartbeat_ms);
     TAKE(threads), TAKE(attach), TAKE(cores), TAKE(rails), TAKE(rdma_gid), TAKE(rdma_mtu);
-    TAKE(rdma_traffic_class), TAKE(rdma_retries), TAKE(rdma_ack_timeout);
+    TAKE(rdma_traffic_class), TAKE(rdma_retries), TAKE(rdma_ack_timeout), TAKE(rejoin_ms);
 #undef TAKE
     if (known != given.size())
         raise_own(SV_EINVAL, "an option is not one of the library's");
@@ -244,6 +244,9 @@ NB_MODULE(_native, module)
         .def("wait", wait_for_end)
         .def("barrier",
              [](Member &self) { self.run([&] { return sv_node_barrier(self.worker()); }); })
+        .def("recover",
+             [](Member &self) { self.run([&] { return sv_node_recover(self.worker()); }); })
+        .def("restarted", [](Member &self) { return sv_node_restarted(self.worker()) != 0; })
         .def("put",
              [](Member &self, const char *key, const nb::bytes &value) {
                  const void *data = value.c_str();

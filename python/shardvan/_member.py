@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     log: Literal["error", "warn", "info", "debug"] | None
     timeout: float | None
     heartbeat: float | None
+    rejoin: float | None
     threads: int | None
     attach: str | None
     cores: str | None
@@ -52,7 +53,7 @@ class Options(TypedDict, total=False):
 
 
 _NUMBERS = {"rank", "workers", "servers", "gpu", "rails", "threads"}
-_TIMES = {"timeout", "heartbeat"}
+_TIMES = {"timeout", "heartbeat", "rejoin"}
 
 
 def _native_options(options: Mapping[str, Any]) -> dict[str, int | str]:

@@ -47,6 +47,8 @@ class Node(Peer):
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(WORKER, options)
         self.size = self.workers
+        self.restarted = self._native.restarted()
+        """Whether it has joined a running job, in place of an earlier process of its rank."""
         self.scheduler = options.get("scheduler") or variable("SHARDVAN_SCHEDULER")
         self._running.gpu = self._gpu
 
@@ -209,6 +211,13 @@ class Node(Peer):
     def barrier(self) -> None:
         """Wait until every worker has called this as many times."""
         self._native.barrier()
+
+    def recover(self) -> None:
+        """Start afresh after a failure, with all workers, once those that died are restarted.
+
+        It cancels this worker's tasks. Afterwards each worker's next push meets the others' next.
+        """
+        self._native.recover()
 
     def put(self, key: str, value: bytes) -> None:
         """Set an entry of the job's key-value table, of up to 64 KiB."""

@@ -299,6 +299,8 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
     if (rc == SV_OK)
         rc = read_time(full.heartbeat_ms, variable("SHARDVAN_HEARTBEAT"), &found.heartbeat_ms);
     if (rc == SV_OK)
+        rc = read_time(full.rejoin_ms, variable("SHARDVAN_REJOIN"), &found.rejoin_ms);
+    if (rc == SV_OK)
         rc = read_text(SOURCE(&full, nic, "NIC"), found.nic);
     if (rc == SV_OK)
         rc = read_text(SOURCE(&full, host_id, "HOST_ID"), found.host_id);

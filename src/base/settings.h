@@ -46,7 +46,7 @@ struct sv_settings {
     bool cores_near;              /* the engine's are those near its NIC */
     cpu_set_t cores;              /* else these; if there are none it is not pinned */
     struct sv_port_setting ports[SV_PORT_SETTING_COUNT];
-    uint64_t timeout_ms, heartbeat_ms;
+    uint64_t timeout_ms, heartbeat_ms, rejoin_ms;
     struct sv_log log;
 };
 

@@ -126,6 +126,7 @@ static void run_worker(const struct job_plan *plan, struct board *board, struct 
     struct sv_node_opts opts = opts_for(plan, board->address, SV_ROLE_WORKER, worker.rank);
     opts.attach = attaches ? "readers" : NULL;
     opts.workers = worker.workers = attaches ? plan->attached : plan->workers;
+    worker.opts = opts;
     worker.pids = &board->pids;
     (attaches ? board->pids.attached : board->pids.workers)[worker.rank] = getpid();
     assert_ok(sv_node_open(&opts, &worker.node));
@@ -136,12 +137,40 @@ static void run_worker(const struct job_plan *plan, struct board *board, struct 
     close_gpu(worker.gpu, worker.stream);
 }
 
-static void reap_all(void)
+/* The next process that has been killed, or 0 when all have ended. */
+static pid_t reap_until_killed(void)
 {
     int status;
-    for (pid_t pid; (pid = wait(&status)) > 0;)
-        ck_assert_msg(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL),
-                      "process %d of the job ended with status %#x", pid, status);
+    for (pid_t pid; (pid = wait(&status)) > 0;) {
+        if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL)
+            return pid;
+        ck_assert_msg(status == 0, "process %d of the job ended with status %#x", pid, status);
+    }
+    return 0;
+}
+
+static void reap_all(void)
+{
+    while (reap_until_killed() != 0)
+        continue;
+}
+
+/* The servers come first. */
+static pid_t start_member(const struct job_plan *plan, struct board *board, int index, int restart,
+                          void (*work)(struct worker *))
+{
+    pid_t pid = spawn();
+    if (pid == 0 && index < plan->servers)
+        run_server(plan, board, index);
+    else if (pid == 0)
+        run_worker(plan, board,
+                   (struct worker){ .rank = index - plan->servers, .restart = restart }, false,
+                   work);
+    if (pid == 0)
+        exit(EXIT_SUCCESS);
+    if (index < plan->servers)
+        board->pids.servers[index] = pid;
+    return pid;
 }
 
 static void run_attached(const struct job_plan *plan, struct board *board)
@@ -171,22 +200,18 @@ void job_run(struct job_plan plan, void (*work)(struct worker *worker))
     board->pids.scheduler = pid;
     while (!board->listening)
         usleep(1000);
-    for (int i = 0; i < plan.servers + plan.workers; i++) {
-        pid = spawn();
-        if (pid == 0 && i < plan.servers)
-            run_server(&plan, board, i);
-        else if (pid == 0)
-            run_worker(&plan, board, (struct worker){ .rank = i - plan.servers }, false, work);
-        if (pid == 0)
-            exit(EXIT_SUCCESS);
-        if (i < plan.servers)
-            board->pids.servers[i] = pid;
-    }
+    pid_t members[2 * JOB_MAX_MEMBERS];
+    int restarts[2 * JOB_MAX_MEMBERS] = { 0 };
+    for (int i = 0; i < plan.servers + plan.workers; i++)
+        members[i] = start_member(&plan, board, i, 0, work);
     if (plan.attached > 0 && spawn() == 0) {
         run_attached(&plan, board);
         exit(EXIT_SUCCESS);
     }
-    reap_all();
+    while ((pid = reap_until_killed()) != 0)
+        for (int i = 0; plan.revives && i < plan.servers + plan.workers; i++)
+            if (members[i] == pid)
+                members[i] = start_member(&plan, board, i, ++restarts[i], work);
     munmap(board, sizeof(*board));
 }
 

@@ -25,6 +25,7 @@ struct job_plan {
     void (*configure)(struct sv_node_opts *opts, enum sv_role role, int rank);
     int attached; /* workers in a group that attaches, and runs attached_work */
     int restarts; /* of that group, each when all its processes have ended */
+    bool revives; /* a worker or server that is killed is started again */
     void (*attached_work)(struct worker *worker);
 };
 
@@ -38,8 +39,9 @@ struct job_pids {
 /* What a worker of the job sees. */
 struct worker {
     struct sv_node *node;
+    struct sv_node_opts opts;
     int rank, workers;
-    int restart; /* how often an attached group has been started before */
+    int restart; /* how often it, or its attached group, has been started before */
     struct sv_gpu *gpu;
     void *stream;
     struct job_pids *pids;

@@ -86,6 +86,10 @@ endforeach
 
 learner_rig = declare_dependency(dependencies: [job_rig, gpu_rig],
   link_with: [checkpoint_rig, static_library('learner-rig', 'learner.c', dependencies: testing)])
+program = executable('test_rejoin', 'test_rejoin.c', dependencies: learner_rig)
+foreach van, suite : long_suite_of_van
+  test('rejoin-' + van, program, args: van, suite: suite, timeout: 600)
+endforeach
 foreach name : ['optimizers', 'checkpoints']
   source = 'test_' + name + '.c'
   program = executable('test_' + name, source, dependencies: learner_rig)

@@ -1,0 +1,181 @@
+/* Barriers, and the epochs that they begin: how workers get in step again after a failure. */
+#include <stdlib.h>
+
+#include "ps/worker/local.h"
+
+static bool is_own(const struct sv_tensor *tensor)
+{
+    const struct sv_series *series = &tensor->series;
+    return series->keep > 0 && sv_series_has_writer(series, series->node->member.rank);
+}
+
+/* A server that is gone has nothing to tell. */
+static void ask_servers(struct sv_flight *flight)
+{
+    struct sv_series *series = flight->series;
+    struct sv_node *node = series->node;
+    struct sv_round_id round = { .context = series->id, .number = series->set->last_whole };
+    sv_series_reach(series, series->first_server, series->spread);
+    for (uint32_t step = 0; step < series->spread && !flight->failed; step++) {
+        int server = sv_server_after(node, series->first_server, step);
+        if (!node->contacts[server].gone &&
+            sv_request_note(flight, server, SV_RECORD_RECALL, round) != SV_OK)
+            sv_flight_fail(flight);
+    }
+}
+
+static void take_answer(const struct sv_flight *flight)
+{
+    struct sv_tensor *tensor = flight->tensor;
+    struct sv_series *set = flight->series->set;
+    set->last_whole = sv_max(set->last_whole, flight->number);
+    if (tensor == NULL || flight->number <= tensor->version)
+        return;
+    tensor->version = flight->number;
+    if (flight->step > 0) {
+        tensor->steps = flight->step;
+        tensor->hyper = flight->hyper;
+    }
+}
+
+static int recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count,
+                  bool of_sets)
+{
+    struct sv_task *task = sv_task_new(node, count);
+    if (task == NULL)
+        return sv_fail_memory();
+    sv_transport_lock(node->member.transport);
+    uint64_t call = ++node->calls;
+    task->count = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct sv_set *set = of_sets ? sv_series_named_set(&tensors[i]->series) : NULL;
+        if (!is_own(tensors[i]) || (set != NULL && set->met_in_call == call))
+            continue;
+        if (set != NULL)
+            set->met_in_call = call;
+        struct sv_flight *flight = &task->flights[task->count++];
+        flight->series = of_sets ? tensors[i]->series.set : &tensors[i]->series;
+        flight->tensor = of_sets ? NULL : tensors[i];
+        flight->label = "asking the servers about";
+        flight->stage = SV_STAGE_PINNING;
+    }
+    task->unended = task->count;
+    int status = sv_task_start(task, SV_OK, NULL, &task);
+    for (size_t i = 0; status == SV_OK && i < task->count; i++)
+        ask_servers(&task->flights[i]);
+    sv_transport_unlock(node->member.transport);
+    if (status != SV_OK)
+        return status;
+    status = sv_task_wait(task, SV_WAIT_DEFAULT);
+    sv_transport_lock(node->member.transport);
+    for (size_t i = 0; status == SV_OK && i < task->count; i++)
+        take_answer(&task->flights[i]);
+    sv_transport_unlock(node->member.transport);
+    sv_task_free(task);
+    return status;
+}
+
+/* Writers that died may have committed a version on some servers only. The first question finds it,
+ * and the second has it committed on the others. */
+int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count)
+{
+    int status = recall(node, tensors, count, true);
+    return status == SV_OK ? recall(node, tensors, count, false) : status;
+}
+
+/* NCCL cannot take a new process into a communicator, and so the host does without from then on. */
+static void retire_host(struct sv_host *host, uint64_t epoch)
+{
+    const struct sv_member *member = &host->node->member;
+    for (int index = 0; index < host->size && !host->retired; index++) {
+        uint64_t life = sv_member_card(member, sv_host_peer(host, index))->life;
+        host->retired = life > 0 && life <= epoch;
+        if (host->retired)
+            sv_log(&member->settings.log, SV_LOG_WARN,
+                   "no more local reduce on this host, since worker %d has been restarted",
+                   host->ranks[index]);
+    }
+}
+
+static bool has_heard(void *node)
+{
+    return sv_buffer_bytes(&((struct sv_node *)node)->member.news) == 0;
+}
+
+static int enter(struct sv_node *node, uint64_t epoch)
+{
+    struct sv_transport *transport = node->member.transport;
+    if (epoch == 0)
+        return SV_OK;
+    sv_transport_lock(transport);
+    sv_transport_wait(transport, has_heard, node, SV_NEVER);
+    bool is_new = epoch > node->epoch || node->is_apart;
+    size_t count = 0;
+    struct sv_tensor **tensors =
+        is_new ? calloc(HASH_COUNT(node->tensors) + 1, sizeof(struct sv_tensor *)) : NULL;
+    for (struct sv_tensor *tensor = node->tensors; tensors != NULL && tensor != NULL;
+         tensor = tensor->hh.next)
+        tensors[count++] = tensor;
+    if (is_new) {
+        node->epoch = epoch;
+        node->is_apart = false;
+        node->chores = 0;
+    }
+    if (is_new && node->host != NULL)
+        retire_host(node->host, epoch);
+    sv_transport_unlock(transport);
+    int status = !is_new           ? SV_OK
+                 : tensors != NULL ? sv_tensors_recall(node, tensors, count)
+                                   : sv_fail_memory();
+    free(tensors);
+    return status;
+}
+
+int sv_node_barrier(struct sv_node *node)
+{
+    uint64_t epoch;
+    int status = sv_control_barrier(node->member.control, false, &epoch);
+    return status == SV_OK ? enter(node, epoch) : status;
+}
+
+int sv_node_restarted(const struct sv_node *node)
+{
+    return node->member.life > 0;
+}
+
+static bool is_idle(void *node)
+{
+    const struct sv_task *task = ((struct sv_node *)node)->tasks;
+    while (task != NULL && task->unended == 0)
+        task = task->next;
+    return task == NULL;
+}
+
+/* Workers that have seen no failure learn of it from their next push. Returns the epoch it leaves.
+ */
+static uint64_t leave_epoch(struct sv_node *node)
+{
+    sv_transport_lock(node->member.transport);
+    uint64_t epoch = node->epoch;
+    node->left_before = epoch + 1;
+    struct sv_task *task;
+    DL_FOREACH(node->tasks, task)
+        sv_task_cancel_locked(task);
+    sv_transport_wait(node->member.transport, is_idle, node, SV_NEVER);
+    for (int server = 0; server < node->member.servers; server++)
+        sv_contact_tell_epoch(node, server);
+    sv_transport_unlock(node->member.transport);
+    return epoch;
+}
+
+int sv_node_recover(struct sv_node *node)
+{
+    uint64_t left = leave_epoch(node), epoch = left;
+    int status = SV_OK;
+    /* The first may be an ordinary barrier that timed out here, and that the others have passed. */
+    while (status == SV_OK && epoch <= left)
+        status = sv_control_barrier(node->member.control, true, &epoch);
+    if (status == SV_OK)
+        status = enter(node, epoch);
+    return status == SV_OK ? SV_OK : sv_fail_within("cannot recover");
+}
