@@ -179,7 +179,7 @@ static int write_shards(const struct model *model, const char *folder, uint64_t 
     json_t *name;
     json_object_foreach(model->paths, path, name) {
         struct source source = { .path = path };
-        struct sv_access access = { copy_from_file, sv_cli_progress_add, &source };
+        struct sv_access access = { copy_from_file, sv_cli_progress_add, &source, NULL };
         struct sv_buffer slices = { 0 };
         json_t *receipt = NULL;
         uint64_t bytes;

@@ -13,7 +13,7 @@
 #include "transport/internal.h"
 
 #define BLOCK_ALIGN 256
-#define SLAB_ALIGN (2 * SV_MIB)
+#define SLAB_ALIGN (2 * SV_MIB) /* a huge page; ps/server/pages.c relies on it */
 #define MIN_SLAB_BYTES (4 * SV_MIB)
 #define MAX_GROWTH_BYTES SV_GIB
 #define KEPT_BYTES (64 * SV_MIB) /* a heap this small keeps its empty slabs */
@@ -33,6 +33,25 @@ struct sv_extent {
     struct sv_extent *prev, *next, *prev_hole, *next_hole;
 };
 
+/* The kernel aligns a mapping for huge pages only if it gives them by default. */
+static void *map_aligned(int memfd, uint64_t bytes)
+{
+    char *room = mmap(NULL, bytes + SLAB_ALIGN, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+        return MAP_FAILED;
+    size_t before = -(uintptr_t)room % SLAB_ALIGN;
+    void *base =
+        mmap(room + before, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memfd, 0);
+    if (base == MAP_FAILED) {
+        munmap(room, bytes + SLAB_ALIGN);
+        return MAP_FAILED;
+    }
+    if (before > 0)
+        munmap(room, before);
+    munmap(room + before + bytes, SLAB_ALIGN - before);
+    return base;
+}
+
 static int map_shared(uint64_t bytes, void **base_p, int *memfd_p)
 {
     /* The kernel would grant any size, and kill the process when it touched the pages. */
@@ -42,7 +61,7 @@ static int map_shared(uint64_t bytes, void **base_p, int *memfd_p)
     int memfd = memfd_create("shardvan", MFD_CLOEXEC);
     void *base = MAP_FAILED;
     if (memfd >= 0 && ftruncate(memfd, (off_t)bytes) == 0)
-        base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
+        base = map_aligned(memfd, bytes);
     if (base == MAP_FAILED) {
         int status = sv_fail_errno(errno, "cannot make %" PRIu64 " bytes of shared memory", bytes);
         if (memfd >= 0)

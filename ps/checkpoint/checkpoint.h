@@ -40,6 +40,8 @@ struct sv_access {
     /* Called every few MiB with the bytes done since the last call. An error ends the work. */
     int (*progress)(void *context, uint64_t bytes);
     void *context;
+    /* Called just before bytes of a slice are filled. */
+    void (*prepare)(void *to, uint64_t bytes);
 };
 
 /* --- Saving. One process opens a draft, each server writes a shard, and the first commits. --- */

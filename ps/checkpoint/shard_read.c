@@ -149,6 +149,8 @@ static int add_span(struct reader *reader, struct span rest)
     while (rc == SV_OK && rest.bytes > 0) {
         struct span step = rest;
         step.bytes = sv_min(rest.bytes, SV_SEGMENT_BYTES - rest.start % SV_SEGMENT_BYTES);
+        if (step.to != NULL && reader->meter.access.prepare != NULL)
+            reader->meter.access.prepare(step.to, step.bytes);
         rc = add_step(reader, step);
         rest.start += step.bytes;
         rest.bytes -= step.bytes;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ps/server/errand.h"
+#include "ps/server/pages.h"
 #include "src/layout/blocks.h"
 
 static int on_progress(void *context, uint64_t bytes)
@@ -134,7 +135,8 @@ void *sv_errand_run(void *argument)
     const struct sv_member *member = &errand->server->member;
     struct sv_access access = { .copy = member->gpu != NULL ? copy_with_gpu : NULL,
                                 .progress = on_progress,
-                                .context = errand };
+                                .context = errand,
+                                .prepare = member->gpu == NULL ? sv_pages_prepare : NULL };
     struct sv_buffer slices = { 0 };
     errand->status =
         (errand->record->kind == SV_ERRAND_SAVE ? save : stage)(errand, &slices, &access);

@@ -94,7 +94,7 @@ static void model_save(const struct model *model, uint64_t *seed, bool far)
     struct sv_buffer slices[MAX_SHARDS] = { 0 };
     int shards = 1 + (int)(random_next(seed) % MAX_SHARDS);
     uint64_t reported = 0, total = model_deal(model, seed, far, shards, slices);
-    struct sv_access access = { far ? copy_far : NULL, count_bytes, &reported };
+    struct sv_access access = { far ? copy_far : NULL, count_bytes, &reported, NULL };
     struct sv_draft *draft;
     json_t *receipts = json_array(), *receipt;
     assert_ok(sv_draft_open("saved", &draft));
@@ -116,7 +116,7 @@ static void model_load(struct model *model, uint64_t *seed, bool far)
     struct sv_buffer slices[MAX_SHARDS] = { 0 };
     int readers = 1 + (int)(random_next(seed) % MAX_SHARDS);
     uint64_t reported = 0, total = model_deal(model, seed, far, readers, slices);
-    struct sv_access access = { far ? copy_far : NULL, count_bytes, &reported };
+    struct sv_access access = { far ? copy_far : NULL, count_bytes, &reported, NULL };
     struct sv_checkpoint *checkpoint;
     assert_ok(sv_checkpoint_open("saved", &checkpoint));
     for (int i = 0; i < readers; i++) {
