@@ -29,7 +29,7 @@ struct sv_bench_options {
     int out_dtype;                    /* or SV_UNSET */
     enum sv_optimizer_kind optimizer; /* or 0 */
     const char *folder;               /* may be NULL */
-    bool cold;
+    bool cold, replace;
 
     uint64_t send_bytes, recv_bytes;
     int depth;

@@ -2,11 +2,13 @@
  *
  * A step comes before each round, so the servers never hold what the folder does. The check pulls
  * the loaded weights and then takes one more step, which is right only with the saved state. */
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <shardvan/checkpoint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/bench_report.h"
@@ -36,8 +38,8 @@
 static const char save_help[] =
     "Usage: shardvan bench save -w W -s S --folder DIR (--bytes N | --model FILE) [OPTION...]\n"
     "\n"
-    "Time saves of a model and its optimizer, each in place of the last, and check "
-    "one.\n" OPTIONS_HELP;
+    "Time saves of a model and its optimizer, and check one.\n" OPTIONS_HELP
+    "  --replace                 also time the deletion of the last save's files\n";
 
 static const char load_help[] =
     "Usage: shardvan bench load -w W -s S --folder DIR (--bytes N | --model FILE) [OPTION...]\n"
@@ -97,40 +99,68 @@ static int load(void *context)
     return rc == SV_OK ? sv_task_finish(task) : rc;
 }
 
-static int drop_from_cache(const char *folder, const char *name)
+static int count_file(struct trial *trial, const char *path)
 {
-    char path[PATH_MAX];
-    int fd = -1;
-    uint64_t bytes;
-    if (sv_path_join(folder, name, path) != SV_OK || sv_file_open(path, &fd, &bytes) != SV_OK)
-        return sv_fail_within("%s", name);
-    int error = posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
-    close(fd);
-    return error == 0 ? SV_OK : sv_fail_errno(error, "cannot drop %s from the page cache", path);
+    struct stat status;
+    if (stat(path, &status) != 0)
+        return sv_fail_errno(errno, "stat");
+    trial->file_bytes += (uint64_t)status.st_size;
+    return SV_OK;
 }
 
-/* Add up the shards' sizes, and with `drop` have the next load read them from the disk. */
-static int visit_shards(struct trial *trial, bool drop)
+static int drop_from_cache(struct trial *trial, const char *path)
 {
+    (void)trial;
+    int fd = -1;
+    uint64_t bytes;
+    if (sv_file_open(path, &fd, &bytes) != SV_OK)
+        return sv_error_status();
+    int error = posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    close(fd);
+    return error == 0 ? SV_OK : sv_fail_errno(error, "posix_fadvise");
+}
+
+static int remove_file(struct trial *trial, const char *path)
+{
+    (void)trial;
+    return unlink(path) == 0 ? SV_OK : sv_fail_errno(errno, "unlink");
+}
+
+static int for_each_shard(struct trial *trial, int (*visit)(struct trial *, const char *path))
+{
+    const char *folder = trial->options->folder;
     struct sv_checkpoint *checkpoint = NULL;
-    int rc = sv_checkpoint_open(trial->options->folder, &checkpoint);
+    int rc = sv_checkpoint_open(folder, &checkpoint);
     size_t count = 0;
     const struct sv_shard *shards = rc == SV_OK ? sv_checkpoint_shards(checkpoint, &count) : NULL;
-    trial->file_bytes = 0;
     for (size_t i = 0; rc == SV_OK && i < count; i++) {
-        trial->file_bytes += shards[i].bytes;
-        if (drop)
-            rc = drop_from_cache(trial->options->folder, shards[i].name);
+        char path[PATH_MAX];
+        rc = sv_path_join(folder, shards[i].name, path);
+        if (rc == SV_OK && visit(trial, path) != SV_OK)
+            rc = sv_fail_within("%s", path);
     }
     sv_checkpoint_close(checkpoint);
     return rc;
 }
 
-static int move_on(void *context)
+static int step(struct trial *trial)
+{
+    return sv_bench_workload_post(&trial->workload, SV_PUSH_PULL);
+}
+
+static int before_save(void *context)
 {
     struct trial *trial = context;
-    int rc = sv_bench_workload_post(&trial->workload, SV_PUSH_PULL);
-    return rc == SV_OK && trial->options->cold ? visit_shards(trial, true) : rc;
+    bool removes = !trial->options->replace && sv_node_rank(trial->workload.memory.node) == 0;
+    int rc = step(trial);
+    return rc == SV_OK && removes ? for_each_shard(trial, remove_file) : rc;
+}
+
+static int before_load(void *context)
+{
+    struct trial *trial = context;
+    int rc = step(trial);
+    return rc == SV_OK && trial->options->cold ? for_each_shard(trial, drop_from_cache) : rc;
 }
 
 /* A wrong result goes to *checked_p and ends nothing, since the other workers need this one. */
@@ -189,7 +219,8 @@ static int run(const struct sv_bench_options *options, struct sv_node *node,
 {
     struct trial trial = { .options = options };
     struct sv_bench_timing timing = { 0 };
-    struct sv_bench_round round = { node, move_on, timed, &trial, .is_warm = true };
+    struct sv_bench_round round = { node, timed == save ? before_save : before_load, timed, &trial,
+                                    .is_warm = true };
     struct sv_bench_report report = {
         .options = options,
         .timing = &timing,
@@ -201,16 +232,16 @@ static int run(const struct sv_bench_options *options, struct sv_node *node,
     if (rc == SV_OK)
         rc = sv_bench_workload_fill(&trial.workload);
     if (rc == SV_OK)
-        rc = sv_bench_workload_post(&trial.workload, SV_PUSH_PULL);
+        rc = step(&trial);
     if (rc == SV_OK)
         rc = save(&trial);
     if (rc == SV_OK)
         rc =
             sv_bench_time(&round, options->rounds != 0 ? options->rounds : DEFAULT_ROUNDS, &timing);
-    if (rc == SV_OK && timed == save && (rc = move_on(&trial)) == SV_OK)
+    if (rc == SV_OK && timed == save && (rc = step(&trial)) == SV_OK)
         rc = load(&trial);
     if (rc == SV_OK && sv_node_rank(node) == 0)
-        rc = visit_shards(&trial, false);
+        rc = for_each_shard(&trial, count_file);
     if (rc == SV_OK)
         rc = check(&trial, timing.used_nccl, &checked);
     if (rc == SV_OK)
@@ -234,7 +265,7 @@ const struct sv_bench sv_bench_save = {
     .name = "save",
     .summary = "save a model and its optimizer",
     .help = save_help,
-    .letters = "wshBDFGJQRSTV",
+    .letters = "wshBDFGJQRSTVY",
     .optimizer = SV_ADAM,
     .check_options = check_options,
     .check_files = check_files,

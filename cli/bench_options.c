@@ -49,6 +49,7 @@ static const struct option all_options[] = {
     { "van", required_argument, NULL, 'V' },
     { "cold", no_argument, NULL, 'W' },
     { "kernel", no_argument, NULL, 'X' },
+    { "replace", no_argument, NULL, 'Y' },
     { "to", required_argument, NULL, 'Z' },
 };
 
@@ -179,6 +180,9 @@ static int read_option(int letter, struct sv_bench_options *options)
         return SV_OK;
     case 'X':
         options->kernel = true;
+        return SV_OK;
+    case 'Y':
+        options->replace = true;
         return SV_OK;
     case 'Z':
         options->to = optarg;

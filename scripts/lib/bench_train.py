@@ -52,7 +52,8 @@ def plan(args: argparse.Namespace, model: list[str], count: int, folder: Path) -
     ]:
         ours = shardvan(*bench, "--folder", str(folder / "checkpoint"), "--rounds", rounds)
         pairs.append(Pair(work, ours, Row(peer, van, "plain", [*files, way, str(folder)])))
-    return pairs
+    huge = Row("read, huge pages", van, "plain", [*files, "huge-read", str(folder)])
+    return [*pairs, Pair(pairs[-1].work, pairs[-1].ours, huge)]
 
 
 def merge_peak_bytes(args: argparse.Namespace, folder: Path) -> int:
@@ -75,7 +76,8 @@ def measure(args: argparse.Namespace, count: int | None, folder: Path) -> dict[s
         title, model = "GPT-2", ["--model", str(folder / "gpt2.safetensors")]
         count = write_gpt2(Path(model[1]))
     pairs = plan(args, model, count, folder)
-    measure_in_turns([row for pair in pairs for row in (pair.ours, pair.peer)], title, args.repeat)
+    programs = {id(row): row for pair in pairs for row in (pair.ours, pair.peer)}  # each once
+    measure_in_turns(list(programs.values()), title, args.repeat)
     rows = [pair.summary(count) for pair in pairs]
     return {"model": title, "rows": rows, "merge_peak_bytes": merge_peak_bytes(args, folder)}
 

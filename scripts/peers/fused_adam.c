@@ -4,9 +4,14 @@
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "scripts/peers/loop.h"
 #include "src/base/util.h"
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 #define LR 0.01
 #define BETA1 0.9
@@ -102,6 +107,15 @@ static bool verify(const struct loop *loop)
     return true;
 }
 
+/* In huge pages where the kernel makes them on request, as a server's state is. */
+static vector *map_state(size_t bytes)
+{
+    char *data = loop_map_shared(bytes);
+    memset(data, 0, bytes);
+    madvise(data, bytes, MADV_COLLAPSE);
+    return (vector *)data;
+}
+
 int main(int argc, char **argv)
 {
     struct work work = work_parse(argc, argv);
@@ -115,8 +129,8 @@ int main(int argc, char **argv)
         outputs[rank] = loop_map_shared(bytes);
         work_fill(&work, rank, (float *)gradients[rank]);
     }
-    weights = loop_map_shared(bytes);
-    means = loop_map_shared(bytes);
-    squares = loop_map_shared(bytes);
+    weights = map_state(bytes);
+    means = map_state(bytes);
+    squares = map_state(bytes);
     return loop_run(&(struct loop){ work, blocks, WAYS, prepare, step_blocks, verify });
 }

@@ -11,6 +11,8 @@
 
 #include "src/base/util.h"
 
+#define HUGE_PAGE_BYTES (2 * SV_MIB)
+
 struct share {
     struct team *team;
     pthread_t thread;
@@ -31,7 +33,10 @@ void *loop_map_shared(size_t bytes)
     bytes = sv_max(bytes, 1);
     int fd = memfd_create("loop", MFD_CLOEXEC);
     work_require(fd >= 0 && ftruncate(fd, (off_t)bytes) == 0, "memfd");
-    void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    char *room = mmap(NULL, bytes + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    work_require(room != MAP_FAILED, "mmap");
+    void *data = mmap(room + -(uintptr_t)room % HUGE_PAGE_BYTES, bytes, PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_FIXED, fd, 0);
     work_require(data != MAP_FAILED, "mmap");
     madvise(data, bytes, MADV_HUGEPAGE); /* a hint, which many kernels ignore */
     close(fd);

@@ -18,10 +18,11 @@ enum way {
     WRITE,
     COLD_READ, /* from the disk, into new memory */
     WARM_READ, /* from the page cache, into new memory */
+    HUGE_READ, /* the same, into huge pages if the kernel gives them */
     WAYS,
 };
 
-static const char *const way_names[WAYS] = { "write", "cold-read", "warm-read" };
+static const char *const way_names[WAYS] = { "write", "cold-read", "warm-read", "huge-read" };
 
 struct file {
     char path[PATH_MAX];
@@ -31,6 +32,7 @@ struct file {
 
 static struct file files[MAX_WORKERS];
 static size_t file_bytes;
+static enum way way;
 
 /* What malloc gives for a large block: private pages that have not been touched. */
 static char *map_new(void)
@@ -60,6 +62,8 @@ static void *read_file(void *argument)
     int fd = open(file->path, O_RDONLY | O_CLOEXEC);
     work_require(fd >= 0, file->path);
     file->read = map_new();
+    if (way == HUGE_READ)
+        madvise(file->read, file_bytes, MADV_HUGEPAGE);
     for (size_t at = 0; at < file_bytes;) {
         ssize_t done = read(fd, file->read + at, file_bytes - at);
         work_require(done > 0, "read");
@@ -81,7 +85,7 @@ static uint64_t time_all(int count, void *(*run)(void *))
     return sv_now_ns() - start_ns;
 }
 
-static void prepare(struct file *file, enum way way)
+static void prepare(struct file *file)
 {
     if (file->read != NULL)
         munmap(file->read, file_bytes);
@@ -97,7 +101,8 @@ static void prepare(struct file *file, enum way way)
 
 static int usage(const char *program)
 {
-    fprintf(stderr, "usage: %s FILES BYTES ROUNDS write|cold-read|warm-read FOLDER\n", program);
+    fprintf(stderr, "usage: %s FILES BYTES ROUNDS write|cold-read|warm-read|huge-read FOLDER\n",
+            program);
     return 2;
 }
 
@@ -106,7 +111,7 @@ int main(int argc, char **argv)
     static uint64_t times_ns[MAX_ROUNDS];
     if (argc != 6)
         return usage(argv[0]);
-    int count = (int)work_number(argv[1], MAX_WORKERS), way = 0;
+    int count = (int)work_number(argv[1], MAX_WORKERS);
     uint64_t bytes = work_number(argv[2], PTRDIFF_MAX);
     struct work work = { .rounds = (int)work_number(argv[3], MAX_ROUNDS) };
     while (way < WAYS && strcmp(argv[4], way_names[way]) != 0)
@@ -124,7 +129,7 @@ int main(int argc, char **argv)
     time_all(count, write_file);
     for (int round = 0; round < work.rounds; round++) {
         for (int i = 0; i < count; i++)
-            prepare(&files[i], way);
+            prepare(&files[i]);
         times_ns[round] = time_all(count, way == WRITE ? write_file : read_file);
     }
     if (way == WRITE)

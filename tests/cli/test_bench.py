@@ -1,6 +1,6 @@
 """`shardvan bench`. Usage: test_bench.py SHARDVAN [VAN [DEVICE]]
 
-With a van, it checks sums, steps, saves and reshards over that van; without, the command's own behaviour.
+With a van, it checks the benchmarks over that van; without, the command's own behaviour.
 """
 
 import ctypes
@@ -359,6 +359,12 @@ class LoadCommand(Case):
         done = shardvan("bench", "load", "-w1", "-s1", "--bytes", 8, "--folder", self.folder)
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertIn("8 bytes of weights; with the state of adam", done.stdout)
+
+    def test_saves_leave_one_checkpoint(self):
+        self.BENCH = "save"
+        for more in [], ["--replace"]:
+            self.report("-w2", "-s2", "--bytes", "1M", "--folder", self.folder, *more)
+            self.assertEqual(len(list(self.folder.iterdir())), 3)
 
     def test_it_needs_a_folder_with_no_other_checkpoint(self):
         self.refused(2, "give --folder", "-w1", "-s1", "--bytes", 4)
