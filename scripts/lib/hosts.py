@@ -1,0 +1,127 @@
+"""Several hosts on this machine, as namespaces that need no privilege.
+
+    with Cluster(4) as cluster:
+        first = cluster.hosts[0]
+        subprocess.run(first.command("ip", "address"))
+        first.cut()
+
+Host N is named nodeN, and has an interface on each of NETWORKS, with an IPv4 and an IPv6 address.
+Nothing leads out of the cluster. Names stand for addresses on the first network: nodeN for IPv4 and
+nodeN-v6 for IPv6. As on Debian, a host's own name is 127.0.1.1 there.
+
+Each namespace is held by a process that waits for the end of a pipe, so it goes away with its
+maker, however that ends. The commands that run in the hosts are the caller's to stop.
+"""
+
+import os
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+NETWORKS = ("mgmt0", "fast0")
+HOLD = ["sh", "-c", "echo && exec cat"]
+
+
+class Unavailable(Exception):
+    """This machine does not allow the namespaces, or lacks a program; the text says which."""
+
+
+class Namespace:
+    def __init__(self, stack: ExitStack, unshare: list[str]) -> None:
+        pipe = subprocess.PIPE
+        try:
+            holder = subprocess.Popen(
+                [*unshare, *HOLD], stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            )
+        except OSError as error:
+            raise Unavailable(f"cannot make namespaces: {error}") from None
+        stack.enter_context(holder)
+        assert holder.stdout is not None and holder.stderr is not None
+        if not holder.stdout.readline():
+            raise Unavailable(f"cannot make namespaces: {holder.stderr.read().decode().strip()}")
+        self.pid = holder.pid
+
+    def command(self, *words: str | Path) -> list[str]:
+        """What runs words in here, in the current folder. The process keeps its pid."""
+        enter = [
+            "nsenter",
+            f"--target={self.pid}",
+            "--preserve-credentials",
+            "-U",
+            "-n",
+            "-u",
+            "-m",
+        ]
+        return [*enter, "env", "-C", os.getcwd(), *map(str, words)]
+
+    def set_up(self, *words: str | Path, lines: str = "") -> None:
+        env = {**os.environ, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+        done = subprocess.run(
+            self.command(*words), input=lines, env=env, text=True, capture_output=True, check=False
+        )
+        if done.returncode != 0:
+            raise Unavailable(f"{words[0]} fails in a namespace: {done.stderr.strip()}")
+
+    def ip(self, *commands: str) -> None:
+        self.set_up("ip", "-batch", "-", lines="\n".join(commands))
+
+
+class Host(Namespace):
+    def __init__(self, stack: ExitStack, switch: Namespace, index: int) -> None:
+        super().__init__(stack, switch.command("unshare", "--net", "--uts", "--mount"))
+        self.index, self.name, self._switch = index, f"node{index}", switch
+        for network in NETWORKS:
+            port = self._port(network)
+            switch.ip(
+                f"link add {port} type veth peer name {network} netns {self.pid}",
+                f"link set {port} master {network} up",
+            )
+            self.ip(
+                "link set lo up",
+                f"address add {self.address(network)}/24 dev {network}",
+                f"address add {self.address(network, 6)}/64 dev {network} nodad",
+                f"link set {network} up",
+            )
+
+    def _port(self, network: str) -> str:
+        return f"{network}-{self.index}"
+
+    def address(self, network: str = NETWORKS[0], version: int = 4) -> str:
+        subnet, own = NETWORKS.index(network) + 1, self.index + 1
+        return f"10.{subnet}.0.{own}" if version == 4 else f"fd00:{subnet}::{own}"
+
+    def cut(self, *networks: str) -> None:
+        """Drop its packets on those networks, or on all. Its own interfaces stay up."""
+        self._switch.ip(*(f"link set {self._port(each)} nomaster" for each in networks or NETWORKS))
+
+    def mend(self) -> None:
+        self._switch.ip(*(f"link set {self._port(each)} master {each}" for each in NETWORKS))
+        # A neighbour that was found to be missing meanwhile would stay so for a while.
+        self.ip(*(f"neigh flush dev {each}" for each in NETWORKS))
+
+
+class Cluster(ExitStack):
+    """Raises Unavailable where it cannot be made."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        try:
+            switch = Namespace(self, ["unshare", "--map-root-user", "--net", "--uts", "--mount"])
+            switch.ip(*(f"link add {each} up type bridge mcast_snooping 0" for each in NETWORKS))
+            self.hosts = [Host(self, switch, index) for index in range(count)]
+            for host in self.hosts:
+                self._name(host)
+        except BaseException:
+            self.close()
+            raise
+
+    def _name(self, host: Host) -> None:
+        with tempfile.NamedTemporaryFile("w") as names:
+            print("127.0.0.1 localhost", file=names)
+            for other in self.hosts:
+                print("127.0.1.1" if other is host else other.address(), other.name, file=names)
+                print(other.address(version=6), f"{other.name}-v6", file=names)
+            names.flush()
+            host.set_up("mount", "--bind", names.name, "/etc/hosts")
+        host.set_up("hostname", host.name)
