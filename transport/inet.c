@@ -1,6 +1,7 @@
-/* IP addresses to and from text. */
+/* IP addresses to and from text, and ports to listen at. */
 #include "transport/inet.h"
 
+#include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
@@ -39,4 +40,29 @@ void sv_inet_format(const union sv_inet *inet, char address[SV_VAN_ADDRESS_BYTES
                 NI_NUMERICHOST | NI_NUMERICSERV);
     snprintf(address, SV_VAN_ADDRESS_BYTES, inet->any.sa_family == AF_INET6 ? "[%s]:%s" : "%s:%s",
              host, port);
+}
+
+int sv_inet_take_port(const struct sv_settings *settings, union sv_inet *inet,
+                      int (*take)(void *context, union sv_inet *inet), void *context)
+{
+    in_port_t *field = inet->any.sa_family == AF_INET ? &inet->v4.sin_port : &inet->v6.sin6_port;
+    int error = EADDRINUSE;
+    for (unsigned port = settings->first_port; port <= settings->last_port && error == EADDRINUSE;
+         port++) {
+        *field = htons((uint16_t)port);
+        /* The scheduler may be about to start on this host. */
+        if (port == 0 || port != settings->scheduler_port)
+            error = take(context, inet);
+    }
+    if (error == 0)
+        return SV_OK;
+    if (error == EADDRINUSE && settings->first_port != 0)
+        return sv_fail(
+            SV_ESYSTEM,
+            "the ports %u-%u are all in use; widen SHARDVAN_PORTS, since each worker and "
+            "each server of this host takes one",
+            settings->first_port, settings->last_port);
+    char address[SV_VAN_ADDRESS_BYTES];
+    sv_inet_format(inet, address);
+    return sv_fail_errno(error, "cannot listen at %s", address);
 }

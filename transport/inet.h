@@ -23,4 +23,9 @@ int sv_inet_make(const char *host, const char *port, union sv_inet *inet);
 int sv_inet_parse(const char *address, union sv_inet *inet);
 void sv_inet_format(const union sv_inet *inet, char address[SV_VAN_ADDRESS_BYTES]);
 
+/* Call take with each port that the settings allow, until it has one; inet is left with that port.
+ * take returns 0 or an errno. Without a range the port is 0, for the kernel to choose. */
+int sv_inet_take_port(const struct sv_settings *settings, union sv_inet *inet,
+                      int (*take)(void *context, union sv_inet *inet), void *context);
+
 #endif

@@ -42,12 +42,13 @@ struct sv_node_opts {
     int update_count;
     const struct sv_update *updates; /* a server's own optimizers; the array is copied */
     uint64_t rejoin_ms; /* how long a server waits for a return once every worker is gone */
+    const char *ports;  /* where the tcp and rdma vans listen, as in "9401-9499"; default: any */
 };
 #define SV_NODE_OPTS_INIT                                                                          \
     {                                                                                              \
         sizeof(struct sv_node_opts), NULL, NULL, SV_UNSET, SV_UNSET, SV_UNSET, SV_UNSET, NULL,     \
             NULL, NULL, NULL, NULL, 0, 0, SV_UNSET, NULL, NULL, SV_UNSET, NULL, NULL, NULL, NULL,  \
-            NULL, 0, NULL, 0                                                                       \
+            NULL, 0, NULL, 0, NULL                                                                 \
     }
 
 /* Join a job as a worker. opts may be NULL.

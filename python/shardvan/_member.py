@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     servers: int | None
     gpu: int | None
     van: Literal["auto", "rdma", "shm", "tcp"] | None
+    ports: int | str | None
     nic: str | None
     rails: int | None
     host_id: str | None

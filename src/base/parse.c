@@ -127,23 +127,46 @@ int sv_parse_size(const char *what, const char *text, uint64_t *bytes_p)
     return SV_OK;
 }
 
-/* Step over a core's number and the spaces around it. */
-static bool read_core(const char **text_p, uint64_t *core_p)
+/* Step over a number and the spaces around it. */
+static bool read_spaced(const char **text_p, uint64_t *value_p)
 {
     *text_p += strspn(*text_p, SPACES);
-    bool read = is_digit(**text_p) && read_digits(text_p, core_p) && *core_p < CPU_SETSIZE;
+    bool read = is_digit(**text_p) && read_digits(text_p, value_p);
     *text_p += strspn(*text_p, SPACES);
     return read;
+}
+
+/* Step over "4" or "4-7". */
+static bool read_range(const char **text_p, uint64_t *first_p, uint64_t *last_p)
+{
+    if (!read_spaced(text_p, first_p))
+        return false;
+    *last_p = *first_p;
+    if (**text_p != '-')
+        return true;
+    ++*text_p;
+    return read_spaced(text_p, last_p) && *last_p >= *first_p;
+}
+
+int sv_parse_ports(const char *what, const char *text, uint16_t *first_p, uint16_t *last_p)
+{
+    const char *at = text;
+    uint64_t first, last;
+    if (!read_range(&at, &first, &last) || *at != '\0' || first == 0 || last > UINT16_MAX)
+        return sv_fail(SV_EINVAL,
+                       "%s is \"%.100s\"; it must be FIRST-LAST with ports from 1 to 65535, such "
+                       "as 9401-9499",
+                       what, text);
+    *first_p = (uint16_t)first;
+    *last_p = (uint16_t)last;
+    return SV_OK;
 }
 
 int sv_parse_cores(const char *what, const char *text, cpu_set_t *cores)
 {
     CPU_ZERO(cores);
     uint64_t first, last;
-    for (const char *at = text; read_core(&at, &first); at++) {
-        last = first;
-        if (*at == '-' && (at++, !read_core(&at, &last) || last < first))
-            break;
+    for (const char *at = text; read_range(&at, &first, &last) && last < CPU_SETSIZE; at++) {
         for (uint64_t core = first; core <= last; core++)
             CPU_SET(core, cores);
         if (*at == '\0')

@@ -23,6 +23,9 @@ int sv_parse_size(const char *what, const char *text, uint64_t *bytes_p);
 /* Cores as Linux lists them, such as "0-3,8". */
 int sv_parse_cores(const char *what, const char *text, cpu_set_t *cores);
 
+/* One port, or a range of them, such as "9401-9499". */
+int sv_parse_ports(const char *what, const char *text, uint16_t *first_p, uint16_t *last_p);
+
 /* The index of text among names, which end with NULL. */
 int sv_parse_choice(const char *what, const char *text, const char *const *names, int *index_p);
 

@@ -247,7 +247,14 @@ static int read_cores(struct source source, struct sv_settings *settings)
     return rc;
 }
 
-static int read_ports(const struct sv_node_opts *opts, struct sv_settings *settings)
+static int read_listening_ports(struct source source, struct sv_settings *settings)
+{
+    if (source.text == NULL)
+        return SV_OK;
+    return sv_parse_ports(source.name, source.text, &settings->first_port, &settings->last_port);
+}
+
+static int read_rdma_ports(const struct sv_node_opts *opts, struct sv_settings *settings)
 {
     const struct source sources[SV_PORT_SETTING_COUNT] = {
         [SV_PORT_GID] = SOURCE(opts, rdma_gid, "RDMA_GID"),
@@ -309,7 +316,9 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
     if (rc == SV_OK)
         rc = read_cores(SOURCE(&full, cores, "CORES"), &found);
     if (rc == SV_OK)
-        rc = read_ports(&full, &found);
+        rc = read_rdma_ports(&full, &found);
+    if (rc == SV_OK)
+        rc = read_listening_ports(SOURCE(&full, ports, "PORTS"), &found);
     if (rc == SV_OK)
         rc = read_scheduler(&full, &found);
     if (rc == SV_OK)

@@ -46,6 +46,7 @@ struct sv_settings {
     bool cores_near;              /* the engine's are those near its NIC */
     cpu_set_t cores;              /* else these; if there are none it is not pinned */
     struct sv_port_setting ports[SV_PORT_SETTING_COUNT];
+    uint16_t first_port, last_port; /* for the vans to listen at; both 0 for any */
     uint64_t timeout_ms, heartbeat_ms, rejoin_ms;
     struct sv_log log;
 };

@@ -238,6 +238,18 @@ START_TEST(cores_are_near_or_a_list)
 }
 END_TEST
 
+START_TEST(ports_are_one_or_a_range)
+{
+    assert_ok(READ_WORKER("SHARDVAN_PORTS", " 9401 - 65535\r"));
+    ck_assert(settings.first_port == 9401 && settings.last_port == 65535);
+    assert_ok(READ_WORKER("SHARDVAN_PORTS", "9401"));
+    ck_assert(settings.first_port == 9401 && settings.last_port == 9401);
+    const char *wrong[] = { "0", "0-9", "9-8", "1-65536", "1-", "1,2", "1:2", "1-2-3", "any" };
+    for (size_t i = 0; i < SV_COUNT_OF(wrong); i++)
+        assert_fails(READ_WORKER("SHARDVAN_PORTS", wrong[i]), SV_EINVAL, "must be FIRST-LAST");
+}
+END_TEST
+
 static int port_value(enum sv_port_setting_kind kind, const char *device, int port)
 {
     return sv_port_setting_get(&settings.ports[kind], device, port);
@@ -279,5 +291,5 @@ int main(void)
         a_worker_falls_back_to_the_innermost_launcher, the_job_key_follows_the_secret,
         a_wrong_value_is_named_with_its_variable, sizes_and_seconds_are_exact,
         only_workers_attach_and_they_know_their_count, cores_are_near_or_a_list,
-        a_port_takes_the_item_that_names_it_most_exactly);
+        ports_are_one_or_a_range, a_port_takes_the_item_that_names_it_most_exactly);
 }

@@ -168,20 +168,35 @@ static void explain_gid(struct sv_rdma_van *van, enum scope scope)
         snprintf(reason, room, "for %s, the RoCE v2 GID of %s", van->interface, scopes[scope]);
 }
 
-static void adopt(struct sv_rdma_van *van, const struct candidate *best)
+static int take_port(void *context, union sv_inet *inet)
+{
+    struct sv_rdma_van *van = context;
+    if (van->listener != NULL)
+        rdma_destroy_id(van->listener);
+    van->listener = NULL;
+    bool taken = rdma_create_id(van->cm, &van->listener, NULL, RDMA_PS_TCP) == 0 &&
+                 rdma_bind_addr(van->listener, &inet->any) == 0;
+    return taken ? 0 : errno;
+}
+
+static int adopt(struct sv_rdma_van *van, const struct candidate *best)
 {
     union sv_inet inet = best->inet;
     van->source = inet;
     van->path.gid = best->gid;
     snprintf(van->interface, sizeof(van->interface), "%s", best->interface);
     explain_gid(van, scope_of(&inet));
+    int rc = sv_inet_take_port(van->config.settings, &inet, take_port, van);
+    if (rc != SV_OK)
+        return rc;
     if (inet.any.sa_family == AF_INET) {
-        inet.v4.sin_port = rdma_get_src_port(best->id);
+        inet.v4.sin_port = rdma_get_src_port(van->listener);
     } else {
-        inet.v6.sin6_port = rdma_get_src_port(best->id);
+        inet.v6.sin6_port = rdma_get_src_port(van->listener);
         inet.v6.sin6_scope_id = 0; /* the peer puts in its own interface */
     }
     sv_inet_format(&inet, van->base.address);
+    return SV_OK;
 }
 
 static int bind_best(struct sv_rdma_van *van, const struct gid_table *table)
@@ -194,8 +209,8 @@ static int bind_best(struct sv_rdma_van *van, const struct gid_table *table)
     for (struct ifaddrs *each = interfaces; each != NULL && rc == SV_OK; each = each->ifa_next)
         rc = try_address(van, table, each, &best);
     van->listener = best.id;
-    if (best.id != NULL)
-        adopt(van, &best);
+    if (rc == SV_OK && best.id != NULL)
+        rc = adopt(van, &best);
     freeifaddrs(interfaces);
     return rc != SV_OK || best.id != NULL ? rc : explain_no_address(van, table);
 }

@@ -33,19 +33,32 @@ static bool watch(struct sv_tcp_van *van, int *fd)
     return *fd >= 0 && epoll_ctl(van->base.fd, EPOLL_CTL_ADD, *fd, &event) == 0;
 }
 
-static bool listen_at(struct sv_tcp_van *van, union sv_inet *inet)
+/* SO_REUSEADDR keeps an earlier job's closed connections from using up a range. With it two
+ * processes can bind one port, and only `listen` tells the loser, which needs a new socket. */
+static int take_port(void *context, union sv_inet *inet)
+{
+    struct sv_tcp_van *van = context;
+    if (van->listener >= 0)
+        close(van->listener);
+    van->listener = socket(inet->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int reuse = van->config.settings->first_port != 0;
+    socklen_t bytes = sv_inet_bytes(inet);
+    bool taken = van->listener >= 0 &&
+                 setsockopt(van->listener, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
+                 bind(van->listener, &inet->any, bytes) == 0 &&
+                 listen(van->listener, SOMAXCONN) == 0 &&
+                 getsockname(van->listener, &inet->any, &bytes) == 0 && watch(van, &van->listener);
+    return taken ? 0 : errno;
+}
+
+static int listen_at(struct sv_tcp_van *van, union sv_inet *inet)
 {
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    if (van->base.fd < 0)
-        return false;
-    van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
+    if (van->base.fd >= 0)
+        van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
     if (!watch(van, &van->timer))
-        return false;
-    van->listener = socket(inet->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    socklen_t bytes = sv_inet_bytes(inet);
-    return van->listener >= 0 && bind(van->listener, &inet->any, bytes) == 0 &&
-           listen(van->listener, SOMAXCONN) == 0 &&
-           getsockname(van->listener, &inet->any, &bytes) == 0 && watch(van, &van->listener);
+        return sv_fail_errno(errno, "cannot set up the tcp van's descriptors");
+    return sv_inet_take_port(van->config.settings, inet, take_port, van);
 }
 
 static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
@@ -59,8 +72,8 @@ static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
     van->base.ops = &sv_tcp_van_ops;
     van->config = *config;
     van->listener = van->timer = -1;
-    if (!listen_at(van, &inet)) {
-        int rc = sv_fail_errno(errno, "the tcp van cannot listen at %s", config->host);
+    int rc = listen_at(van, &inet);
+    if (rc != SV_OK) {
         tcp_close(&van->base);
         return rc;
     }
