@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ps/server/pages.h"
 #include "ps/server/server.h"
 
 int sv_updates_read(struct sv_server *server, const struct sv_node_opts *opts)
@@ -55,6 +56,7 @@ int sv_part_alloc(struct sv_server *server, const struct sv_context *tensor, int
 static int zero(struct sv_member *member, const struct sv_block *block)
 {
     if (member->gpu == NULL) {
+        sv_pages_prepare(block->data, block->bytes);
         memset(block->data, 0, block->bytes);
         return SV_OK;
     }
