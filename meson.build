@@ -73,6 +73,7 @@ import('pkgconfig').generate(
 
 subdir('examples')
 subdir('scripts/peers')
+subdir('tests/chaos')
 
 check = dependency('check', required: get_option('tests'))
 if check.found()

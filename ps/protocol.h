@@ -44,11 +44,12 @@ enum sv_record_type {
     SV_RECORD_ABANDON, /* a note and a fault, in place of a post that will never come */
     SV_RECORD_EXPLAIN, /* a note: why does this round wait? Also sent to a host's leader */
     SV_RECORD_HELLO,   /* a note that begins a first link; round.number is the worker's life */
-    SV_RECORD_RESUME,  /* the same for a later link; its ticket rises, and the old link's fault
-                          follows */
-    SV_RECORD_FORGO,   /* a note: no posts will come up to round.number; round.block is the last
-                          version that this writer began to commit */
-    SV_RECORD_RECOVER, /* a note: no posts will come in the epochs before round.number */
+    SV_RECORD_RESUME, /* the same for a later link; its ticket rises, round.block says whether it is
+                         recovering, and the old link's fault follows */
+    SV_RECORD_FORGO,  /* a note: no posts will come up to round.number; round.block is the last
+                         version that this writer began to commit */
+    SV_RECORD_RECOVER, /* a note and a fault: no posts will come in the epochs before round.number
+                        */
     SV_RECORD_RECALL,  /* a note: round.number is whole everywhere; answer with the newest version,
                           and an sv_progress */
     SV_RECORD_ERRAND,  /* sv_errand_record */

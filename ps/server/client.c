@@ -120,21 +120,20 @@ static int resume(struct sv_server *server, struct sv_client *client, struct sv_
     return SV_OK;
 }
 
-static void skip_to(struct sv_server *server, struct sv_client *client, uint64_t epoch,
-                    const char *why)
+void sv_client_skip_to(struct sv_server *server, struct sv_client *client, uint64_t epoch)
 {
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s; " SV_RECOVER_TEXT, SV_PEER_ARGS(client->peer),
-                 why);
-    sv_error_blame(client->peer);
     keep_anew(&client->why_later);
     client->first_epoch = sv_max(client->first_epoch, epoch);
     server->first_epoch = sv_max(server->first_epoch, epoch);
     server->review_rounds = true;
 }
 
-void sv_client_recover(struct sv_server *server, struct sv_client *client, uint64_t epoch)
+static void count_as_present(struct sv_server *server, struct sv_client *client)
 {
-    skip_to(server, client, epoch, "is recovering from a failure");
+    server->clients_gone -= client->gone;
+    server->own_clients_gone -= client->gone && sv_peer_party(client->peer) == 0;
+    server->review_at_ns = 0;
+    client->gone = client->departed = client->left_in_order = false;
 }
 
 /* The process itself may be here before the scheduler's word of it. */
@@ -142,14 +141,14 @@ static void take_back(struct sv_server *server, struct sv_client *client, uint64
 {
     if (life <= client->life)
         return;
-    skip_to(server, client, life, "has been restarted");
+    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT,
+                 SV_PEER_ARGS(client->peer));
+    sv_error_blame(client->peer);
+    sv_client_skip_to(server, client, life);
     drop_link(server, client);
-    server->clients_gone -= client->gone;
-    server->own_clients_gone -= client->gone;
-    server->review_at_ns = 0;
+    count_as_present(server, client);
     client->life = life;
     client->era = 0;
-    client->gone = client->departed = client->left_in_order = false;
 }
 
 int sv_client_admit(struct sv_server *server, struct sv_link *link, uint32_t type, const void *data,
@@ -162,6 +161,10 @@ int sv_client_admit(struct sv_server *server, struct sv_link *link, uint32_t typ
         return sv_record_refuse(type, bytes);
     if (begins && client != NULL && sv_peer_party(client->peer) == 0)
         take_back(server, client, note->round.number);
+    /* One that only this server had given up comes back when it recovers. */
+    if (type == SV_RECORD_RESUME && client != NULL && !client->departed &&
+        note->round.number == client->life && note->round.block != 0)
+        count_as_present(server, client);
     if (client == NULL || client->gone || (begins && note->round.number != client->life))
         return sv_fail(SV_EPROTO, "it is not, or no longer, a worker of this job");
     if (type == SV_RECORD_RESUME)

@@ -41,7 +41,8 @@ static int take_note(struct sv_server *server, struct sv_client *client, uint32_
     } else if (type == SV_RECORD_FORGO && context != NULL) {
         return sv_rounds_forgo(server, client, context, note);
     } else if (type == SV_RECORD_RECOVER) {
-        sv_client_recover(server, client, note->round.number);
+        sv_fault_raise(note, bytes, sizeof(*note));
+        sv_client_skip_to(server, client, note->round.number);
     } else if (type == SV_RECORD_RECALL && context != NULL) {
         sv_version_recall(server, client, context, note);
     } else if (type == SV_RECORD_COMMIT && context != NULL) {

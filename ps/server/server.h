@@ -242,7 +242,8 @@ struct sv_client *sv_client_find(const struct sv_server *server, sv_peer_id peer
 /* The sender of a record, if it may use this link. A HELLO or RESUME needs no more than this. */
 int sv_client_admit(struct sv_server *server, struct sv_link *link, uint32_t type, const void *data,
                     size_t bytes, struct sv_client **client_p);
-void sv_client_recover(struct sv_server *server, struct sv_client *client, uint64_t epoch);
+/* It will post in no earlier epoch, for the reason that the last error gives. */
+void sv_client_skip_to(struct sv_server *server, struct sv_client *client, uint64_t epoch);
 void sv_client_lose_link(struct sv_server *server, struct sv_link *link); /* with the last error */
 /* For a request that is no post; with the last error, unless status is SV_OK. */
 void sv_client_answer(struct sv_client *client, uint64_t ticket, int status, uint64_t version);

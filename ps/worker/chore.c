@@ -45,12 +45,7 @@ void sv_chore_free(struct sv_chore *chore)
 
 static int check_wanted(const struct sv_chore *chore)
 {
-    if (!chore->cancelled)
-        return SV_OK;
-    sv_peer_id self = sv_member_self(&chore->node->member);
-    sv_error_set(SV_ECANCELED, SV_PEER_FORMAT " cancelled it", SV_PEER_ARGS(self));
-    sv_error_blame(self);
-    return SV_ECANCELED;
+    return chore->cancelled ? sv_node_why_cancelling(chore->node) : SV_OK;
 }
 
 int sv_chore_begin(struct sv_chore *chore, const char *doing)

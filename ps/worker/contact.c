@@ -56,19 +56,20 @@ static void declare(struct sv_series *series, int server)
     memcpy(record->writers + writer_count, series->name, name_bytes);
 }
 
-void sv_contact_tell_epoch(struct sv_node *node, int server)
+static void tell_epoch(struct sv_node *node, int server)
 {
     struct sv_note note = { .round.number = node->left_before };
-    if (node->left_before > 0 && sv_contact_reach(node, server) != SV_EPEERLOST &&
-        !node->contacts[server].gone)
-        sv_link_send(node->contacts[server].link, SV_RECORD_RECOVER, &note, sizeof(note));
+    sv_node_why_cancelling(node);
+    sv_fault_send(node->contacts[server].link, SV_RECORD_RECOVER, &note, sizeof(note));
 }
 
 static void resume(struct sv_node *node, int server)
 {
     struct sv_contact *contact = &node->contacts[server];
     contact->resuming = true;
-    struct sv_note note = { .ticket = contact->era, .round.number = node->member.life };
+    struct sv_note note = { .ticket = contact->era,
+                            .round = { .number = node->member.life,
+                                       .block = node->epoch < node->left_before } };
     sv_fault_send(contact->link, SV_RECORD_RESUME, &note, sizeof(note));
     struct sv_series *set;
     DL_FOREACH(node->pushed, set) {
@@ -76,7 +77,21 @@ static void resume(struct sv_node *node, int server)
         note = (struct sv_note){ .round = { set->id, set->rounds, set->last_whole } };
         sv_link_send(contact->link, SV_RECORD_FORGO, &note, sizeof(note));
     }
-    sv_contact_tell_epoch(node, server);
+    if (node->epoch < node->left_before)
+        tell_epoch(node, server);
+}
+
+void sv_contact_recover(struct sv_node *node, int server)
+{
+    struct sv_contact *contact = &node->contacts[server];
+    if (contact->gone && !contact->departed && connect_to(node, server) == SV_OK) {
+        contact->gone = false;
+        contact->era = ++node->era;
+        sv_error_raise(contact->why_lost);
+        resume(node, server);
+    } else if (sv_contact_reach(node, server) != SV_EPEERLOST && !contact->gone) {
+        tell_epoch(node, server);
+    }
 }
 
 static bool is_replaced(const struct sv_node *node, int server)
@@ -129,6 +144,7 @@ void sv_contact_lose(struct sv_node *node, int server)
         sv_error_keep(&contact->why_lost);
     }
     contact->era = ++node->era;
+    sv_node_note_loss(node);
     sv_requests_lose(node, server);
     contact->gone = contact->gone || connect_to(node, server) != SV_OK;
     sv_error_raise(contact->why_lost);

@@ -147,6 +147,7 @@ void sv_flight_fail(struct sv_flight *flight)
 {
     if (flight->failed || flight->stage == SV_STAGE_ENDED)
         return;
+    sv_node_note_loss(flight->task->node);
     /* The peers get the cause itself, so that every worker's error names the same one. */
     struct sv_error cause;
     sv_error_copy(&cause, sv_error_last());
@@ -166,9 +167,7 @@ void sv_flight_fail(struct sv_flight *flight)
 
 void sv_flight_cancel(struct sv_flight *flight)
 {
-    sv_peer_id self = sv_member_self(&flight->task->node->member);
-    sv_error_set(SV_ECANCELED, SV_PEER_FORMAT " cancelled it", SV_PEER_ARGS(self));
-    sv_error_blame(self);
+    sv_node_why_cancelling(flight->task->node);
     /* Once the servers have it all their answers decide, so that all writers get one outcome. */
     if (flight->stage >= SV_STAGE_RUNNING && flight->blocks_posted == flight->form.blocks.count)
         sv_requests_cancel(flight);

@@ -172,6 +172,7 @@ void sv_node_close(struct sv_node *node)
     sv_sets_free(node);
     sv_groups_free(node);
     sv_buffer_free(&node->pieces);
+    free(node->last_loss);
     for (int server = 0; node->contacts != NULL && server < node->member.servers; server++)
         free(node->contacts[server].why_lost);
     free(node->contacts);

@@ -3,6 +3,28 @@
 
 #include "ps/worker/local.h"
 
+void sv_node_note_loss(struct sv_node *node)
+{
+    if (sv_error_status() != SV_EPEERLOST || node->epoch < node->left_before)
+        return;
+    free(node->last_loss);
+    node->last_loss = NULL;
+    sv_error_keep(&node->last_loss);
+}
+
+/* The others may hear this before they notice the loss themselves, so it names that. */
+int sv_node_why_cancelling(const struct sv_node *node)
+{
+    sv_peer_id self = sv_member_self(&node->member);
+    bool recovers = node->epoch < node->left_before;
+    if (recovers && node->last_loss != NULL)
+        return sv_error_raise(node->last_loss);
+    sv_error_set(recovers ? SV_EPEERLOST : SV_ECANCELED, SV_PEER_FORMAT " %s", SV_PEER_ARGS(self),
+                 recovers ? "is recovering from a failure; " SV_RECOVER_TEXT : "cancelled it");
+    sv_error_blame(self);
+    return sv_error_status();
+}
+
 static bool is_own(const struct sv_tensor *tensor)
 {
     const struct sv_series *series = &tensor->series;
@@ -120,6 +142,8 @@ static int enter(struct sv_node *node, uint64_t epoch)
         node->epoch = epoch;
         node->is_apart = false;
         node->chores = 0;
+        free(node->last_loss);
+        node->last_loss = NULL;
     }
     if (is_new && node->host != NULL)
         retire_host(node->host, epoch);
@@ -151,6 +175,15 @@ static bool is_idle(void *node)
     return task == NULL;
 }
 
+static bool none_resumes(void *argument)
+{
+    const struct sv_node *node = argument;
+    for (int server = 0; server < node->member.servers; server++)
+        if (node->contacts[server].resuming && !node->contacts[server].gone)
+            return false;
+    return true;
+}
+
 /* Workers that have seen no failure learn of it from their next push. Returns the epoch it leaves.
  */
 static uint64_t leave_epoch(struct sv_node *node)
@@ -163,7 +196,8 @@ static uint64_t leave_epoch(struct sv_node *node)
         sv_task_cancel_locked(task);
     sv_transport_wait(node->member.transport, is_idle, node, SV_NEVER);
     for (int server = 0; server < node->member.servers; server++)
-        sv_contact_tell_epoch(node, server);
+        sv_contact_recover(node, server);
+    sv_transport_wait(node->member.transport, none_resumes, node, SV_NEVER);
     sv_transport_unlock(node->member.transport);
     return epoch;
 }

@@ -194,12 +194,13 @@ struct sv_node {
     struct sv_member member;
     struct sv_contact *contacts; /* by server */
     int connecting;
-    uint64_t era;              /* how many links have broken */
-    uint64_t epoch;            /* that it pushes in */
-    uint64_t left_before;      /* it has given up the epochs before this */
-    bool is_apart;             /* it has been restarted, and has passed no barrier since */
-    struct sv_series *pushed;  /* the sets that have rounds */
-    struct sv_tensor *tensors; /* by name */
+    uint64_t era;               /* how many links have broken */
+    uint64_t epoch;             /* that it pushes in */
+    uint64_t left_before;       /* it has given up the epochs before this */
+    struct sv_error *last_loss; /* of a peer, in this epoch: why it recovers, if it does */
+    bool is_apart;              /* it has been restarted, and has passed no barrier since */
+    struct sv_series *pushed;   /* the sets that have rounds */
+    struct sv_tensor *tensors;  /* by name */
     struct sv_set *sets;
     struct sv_group *groups;
     uint64_t calls;
@@ -284,8 +285,9 @@ static inline struct sv_side sv_plan_side(const struct sv_plan *plan, const stru
 int sv_contact_reach(struct sv_node *node, int server);
 int sv_series_reach(struct sv_series *series, int first_server, uint32_t spread);
 void sv_contact_lose(struct sv_node *node, int server); /* or just its link; with the last error */
-void sv_contact_take_back(struct sv_node *node, int server);  /* it has a new card */
-void sv_contact_tell_epoch(struct sv_node *node, int server); /* the node's left_before */
+void sv_contact_take_back(struct sv_node *node, int server); /* it has a new card */
+/* Tell it of the node's left_before, over a new link if only the old one was at fault. */
+void sv_contact_recover(struct sv_node *node, int server);
 int sv_contact_take_resumed(struct sv_node *node, struct sv_link *link, size_t bytes);
 bool sv_contacts_poll(struct sv_node *node);
 
@@ -302,6 +304,9 @@ int sv_form_make(const struct sv_node *node, enum sv_dtype dtype, int axes, cons
 
 /* recovery.c. Learn from the servers how far these have come. It takes the lock, and waits. */
 int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count);
+
+void sv_node_note_loss(struct sv_node *node);           /* if the last error is one */
+int sv_node_why_cancelling(const struct sv_node *node); /* as the last error */
 
 /* optimizer.c */
 int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer);
