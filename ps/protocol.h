@@ -122,6 +122,7 @@ struct sv_post_record {
     uint64_t is_committed; /* a pull's version is, on some server, and so is whole on this one */
     uint64_t terms;        /* that each element must have, unless the op is a copy */
     uint64_t set_size;     /* the tensors that are published with it, itself included; else 0 */
+    uint64_t set_steps;    /* a hash of their steps and numbers */
     uint64_t step;         /* of the optimizer, from 1, if the input is a gradient; else 0 */
     struct sv_hyper hyper; /* for that step */
     uint32_t in_bytes, out_bytes; /* of the payload behind the pieces, and of the answer's */

@@ -188,7 +188,7 @@ static int advance(struct sv_errand *errand)
         pthread_join(errand->thread, NULL);
         return errand->status == SV_OK ? SV_OK : sv_error_raise(errand->error);
     }
-    if (errand->client == NULL)
+    if (errand->client == NULL && kind != SV_ERRAND_DROP)
         return SV_OK;
     /* A round that has failed may still be sending from the state that is about to go. */
     if (kind == SV_ERRAND_ADOPT && server->state_rounds > 0)

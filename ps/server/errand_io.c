@@ -47,12 +47,8 @@ static int add_slices(const struct sv_errand *errand, const struct sv_cargo *car
                 .range = sv_blocks_range(&blocks, block),
                 .data = cargo->parts[part]->data + sv_blocks_place(&blocks, block) * element_bytes,
             };
-            if (slice.range.count == 0)
-                continue;
-            struct sv_slice *room = sv_buffer_grow(slices, sizeof(slice));
-            if (room == NULL)
+            if (slice.range.count > 0 && sv_buffer_append(slices, &slice, sizeof(slice)) != SV_OK)
                 return sv_error_status();
-            *room = slice;
         }
     }
     return SV_OK;

@@ -219,8 +219,16 @@ static int check_agreement(const struct sv_post *first, const struct sv_post *po
         a->terms == b->terms && a->set_size == b->set_size && a->shard_offset == b->shard_offset &&
         a->step == b->step && sv_hypers_equal(&a->hyper, &b->hyper) &&
         memcmp(&a->shape, &b->shape, sizeof(a->shape)) == 0 &&
-        memcmp(&a->range, &b->range, sizeof(a->range)) == 0)
-        return SV_OK;
+        memcmp(&a->range, &b->range, sizeof(a->range)) == 0) {
+        if (a->set_steps == b->set_steps)
+            return SV_OK;
+        sv_error_set(SV_EMISMATCH, "the writers disagree on the step or the optimizer's numbers of "
+                                   "another tensor of its set; tune it alike on");
+        sv_error_blame(first->client->peer);
+        sv_error_blame(post->client->peer);
+        sv_error_append_blamed();
+        return SV_EMISMATCH;
+    }
     sv_error_set(SV_EMISMATCH, "the writers disagree: ");
     append_terms(first);
     sv_error_append(", but ");

@@ -44,6 +44,24 @@ static int commit(struct sv_chore *chore, struct sv_draft *draft, const struct s
     return status;
 }
 
+/* So that a good checkpoint is not replaced by a useless one. */
+static int check_worth_saving(const struct sv_chore *chore)
+{
+    bool has_value = false;
+    for (size_t i = 0; i < chore->count; i++) {
+        const struct sv_row *row = &chore->rows[i];
+        const struct sv_tensor *tensor = chore->tensors[i];
+        if (row->spoiled_part != 0)
+            return sv_tensor_refuse_spoiled(tensor, (int)row->spoiled_part);
+        if (row->version == 0 && (row->has_state || row->steps > 0))
+            return sv_fail(SV_EVERSION,
+                           "\"%s\" has an optimizer's state, but no weights; assign them",
+                           tensor->series.name);
+        has_value |= row->version > 0;
+    }
+    return has_value ? SV_OK : sv_fail(SV_EVERSION, "no tensor has a value yet");
+}
+
 static int lead_save(struct sv_chore *chore)
 {
     int servers = chore->node->member.servers;
@@ -68,6 +86,8 @@ static int lead_save(struct sv_chore *chore)
 int sv_chore_save(struct sv_chore *chore)
 {
     int status = sv_chore_begin(chore, "the servers write and worker 0 waits for them");
+    if (status == SV_OK)
+        status = check_worth_saving(chore);
     if (status == SV_OK && chore->node->member.rank == 0)
         status = lead_save(chore);
     return status == SV_OK ? sv_chore_share(chore, SV_BARRIER, NULL, 0) : status;
@@ -102,9 +122,12 @@ static int match(struct sv_chore *chore, const struct sv_checkpoint *checkpoint)
                                              "lacks the tensor \"%s\"; open it after the "
                                              "load, or choose tensors with a prefix",
                                              saved_name(chore, i));
-        if (status != SV_OK)
-            return sv_fail(status, "%s/manifest.json %s", chore->path, sv_last_error());
         struct sv_row *row = &chore->rows[i];
+        if (status == SV_OK && saved->version == 0 && row->version > 0)
+            status = sv_fail(SV_EMISMATCH, "has no value for \"%s\", which has one in the job",
+                             saved->name);
+        if (status != SV_OK)
+            return sv_fail(status, "%s/" SV_MANIFEST_NAME " %s", chore->path, sv_last_error());
         uint64_t in_this_epoch =
             sv_epoch_of(row->rounds) * SV_EPOCH_ROUNDS + saved->version % SV_EPOCH_ROUNDS;
         row->version = saved->version > 0 ? sv_max(in_this_epoch, row->rounds + 1) : 0;
@@ -200,6 +223,9 @@ static void take_rows(struct sv_chore *chore)
         if (row->version == 0)
             continue;
         tensor->hyper = row->has_state ? row->hyper : tensor->hyper;
+        for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
+            if (tensor->states[part] != NULL)
+                tensor->states[part]->is_spoiled = false;
         if (sv_series_has_writer(set, member->rank)) {
             tensor->version = set->last_commit = set->last_whole = row->version;
             tensor->steps = row->steps;

@@ -30,6 +30,7 @@ void sv_chore_describe(const struct sv_chore *chore)
 
 static void release(struct sv_chore *chore)
 {
+    free(chore->refusal);
     free(chore->path);
     free(chore->metadata);
     free(chore);
@@ -92,7 +93,7 @@ int sv_chore_share(struct sv_chore *chore, enum sv_collective_kind kind, void *d
 static bool may_begin(void *argument)
 {
     const struct sv_chore *chore = argument;
-    return chore->node->early_flights == 0 || chore->cancelled;
+    return chore->node->early_flights == 0 || chore->cancelled || chore->refusal != NULL;
 }
 
 static int await_earlier_calls(struct sv_chore *chore)
@@ -106,6 +107,10 @@ static int await_earlier_calls(struct sv_chore *chore)
     chore->doing = "waiting for an earlier call";
     sv_transport_wait(node->member.transport, may_begin, chore, SV_NEVER);
     sv_transport_unlock(node->member.transport);
+    if (chore->refusal != NULL) {
+        sv_error_raise(chore->refusal);
+        return sv_fail_within("worker %d", node->member.rank);
+    }
     return sv_chore_begin(chore, "waiting for all workers to call it");
 }
 
@@ -147,7 +152,11 @@ static int list_tensors(struct sv_chore *chore)
         if (tensor->series.keep > 0 && strncmp(tensor->series.name, prefix, strlen(prefix)) == 0)
             chore->tensors[chore->count++] = tensor;
     }
-    return status;
+    if (status != SV_OK || chore->count > 0)
+        return status;
+    if (prefix[0] != '\0')
+        return sv_fail(SV_EINVAL, "no stored tensor's name begins with \"%s\"", prefix);
+    return sv_fail(SV_EINVAL, "no stored tensor is open; open them first");
 }
 
 static int gather_rows(struct sv_chore *chore)
@@ -165,6 +174,10 @@ static int gather_rows(struct sv_chore *chore)
                                           .steps = tensor->steps };
         if (member->rank == (series->writers != NULL ? series->writers[0] : 0))
             chore->rows[i].hyper = tensor->hyper_to_save;
+        chore->rows[i].spoiled_part = (uint64_t)sv_tensor_spoiled_part(tensor);
+        for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
+            chore->rows[i].has_state |=
+                tensor->states[part] != NULL && tensor->states[part]->series.rounds > 0;
     }
     sv_transport_unlock(member->transport);
     return sv_chore_share(chore, SV_ALL_REDUCE, chore->rows, chore->count * sizeof(*chore->rows));
@@ -220,6 +233,12 @@ static int read_metadata(struct sv_chore *chore, const char *text)
     json_t *metadata = json_loads(text, JSON_DECODE_ANY, &error);
     bool is_object = json_is_object(metadata);
     json_decref(metadata);
+    if (metadata == NULL && json_error_code(&error) == json_error_numeric_overflow)
+        return sv_fail(SV_EINVAL,
+                       "the metadata has a number beyond 64 signed bits; save it as a string (%s)",
+                       error.text);
+    if (metadata == NULL && json_error_code(&error) == json_error_null_character)
+        return sv_fail(SV_EINVAL, "the metadata has a string with a NUL character");
     if (!is_object)
         return sv_fail(SV_EINVAL, "the metadata is not a JSON object%s%s",
                        metadata != NULL ? "" : ": ", metadata != NULL ? "" : error.text);
@@ -247,8 +266,6 @@ static int define(struct sv_chore *chore, const char *folder,
     snprintf(subject->folder, sizeof(subject->folder), "%s", folder != NULL ? folder : "");
     if (folder == NULL || folder[0] == '\0' || strcmp(folder, subject->folder) != 0)
         return sv_fail(SV_EINVAL, "the folder needs a path of 1 to %d bytes", PATH_MAX - 1);
-    if (chore->node->member.party != 0)
-        return sv_fail(SV_EINVAL, "that is for the job's own workers, and this one has attached");
     int status = sv_opts_read(&opts, given, "SV_CHECKPOINT_OPTS_INIT");
     if (status == SV_OK && opts.prefix != NULL &&
         (status = sv_name_check(opts.prefix, "prefix")) == SV_OK)
@@ -261,6 +278,8 @@ static int define(struct sv_chore *chore, const char *folder,
 static int launch(struct sv_chore *chore)
 {
     struct sv_node *node = chore->node;
+    if (node->member.party != 0)
+        return sv_fail(SV_EINVAL, "that is for the job's own workers, and this one has attached");
     if (node->chore != NULL)
         return sv_fail(SV_EINVAL, "another save or load is under way; wait for it first");
     int status = sv_thread_start(&chore->thread, "sv-checkpoint", run, chore);
@@ -285,10 +304,14 @@ static int start(struct sv_node *node, bool loads, const char *folder,
     chore->subject.loads = loads;
     chore->task = sv_task_new(node, 0);
     int status = chore->task != NULL ? define(chore, folder, opts) : sv_fail_memory();
+    if (status == SV_EINVAL)
+        sv_error_keep(&chore->refusal);
     sv_transport_lock(node->member.transport);
-    if (status == SV_OK)
+    if (status == SV_OK || chore->refusal != NULL)
         status = launch(chore);
     sv_transport_unlock(node->member.transport);
+    if (status == SV_OK && chore->refusal != NULL)
+        return sv_task_finish(chore->task);
     if (status == SV_OK) {
         *task_p = chore->task;
         return SV_OK;

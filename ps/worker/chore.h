@@ -23,15 +23,17 @@ struct sv_subject {
 struct sv_row {
     uint64_t rounds, version, steps;
     struct sv_hyper hyper;
-    uint64_t has_state;
+    uint64_t has_state;    /* in the job: some has been assigned */
+    uint64_t spoiled_part; /* that a failed assign has left unspecified, or 0 */
 };
 
 struct sv_chore {
     struct sv_node *node;
     struct sv_task *task;
     struct sv_subject subject;
-    char *path;     /* the folder's, from the root */
-    char *metadata; /* the caller's, or the checkpoint's */
+    char *path;               /* the folder's, from the root */
+    char *metadata;           /* the caller's, or the checkpoint's */
+    struct sv_error *refusal; /* of this worker's arguments, which the others must hear of */
     pthread_t thread;
     /* The thread's own. */
     struct sv_tensor **tensors;

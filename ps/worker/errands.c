@@ -10,12 +10,8 @@ static int add_entry(struct sv_buffer *record, const struct sv_errand_entry *ent
     if (sv_buffer_bytes(record) + sizeof(*entry) + 2 * (size_t)PATH_MAX > SV_MAX_RECORD_BYTES)
         return sv_fail(SV_EINVAL, "a server has more than the limit of %zu tensors; use prefixes",
                        sv_buffer_bytes(record) / sizeof(*entry));
-    struct sv_errand_entry *room = sv_buffer_grow(record, sizeof(*entry));
-    if (room == NULL)
-        return sv_error_status();
-    *room = *entry;
     ((struct sv_errand_record *)sv_buffer_data(record))->entry_count++;
-    return SV_OK;
+    return sv_buffer_append(record, entry, sizeof(*entry));
 }
 
 static int add_series(struct sv_series *series, struct sv_errand_entry entry,
@@ -56,15 +52,6 @@ static int add_tensors(struct sv_chore *chore, enum sv_errand_kind kind, struct 
     return status;
 }
 
-static int append(struct sv_buffer *record, const void *data, size_t bytes)
-{
-    void *room = sv_buffer_grow(record, bytes);
-    if (room == NULL)
-        return sv_error_status();
-    memcpy(room, data, bytes);
-    return SV_OK;
-}
-
 static int write_records(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
                          struct sv_buffer *records)
 {
@@ -73,11 +60,11 @@ static int write_records(struct sv_chore *chore, enum sv_errand_kind kind, uint6
                                      .prefix_bytes = strlen(chore->subject.prefix) };
     int status = SV_OK, servers = chore->node->member.servers;
     for (int server = 0; server < servers && status == SV_OK; server++)
-        status = append(&records[server], &head, sizeof(head));
+        status = sv_buffer_append(&records[server], &head, sizeof(head));
     if (status == SV_OK && (kind == SV_ERRAND_SAVE || kind == SV_ERRAND_STAGE))
         status = add_tensors(chore, kind, records);
     for (int server = 0; server < servers && status == SV_OK; server++)
-        status = append(&records[server], chore->path, strlen(chore->path) + 1);
+        status = sv_buffer_append(&records[server], chore->path, strlen(chore->path) + 1);
     return status;
 }
 

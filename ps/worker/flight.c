@@ -234,8 +234,6 @@ static int commit(struct sv_flight *flight)
 static int narrow(struct sv_flight *flight)
 {
     flight->stage = SV_STAGE_NARROWING;
-    if (sv_flight_steps(flight))
-        flight->step = flight->tensor->steps + 1;
     struct sv_flight *follower;
     LL_FOREACH2(flight->followers, follower, next_follower)
         sv_flight_wake(follower);
@@ -292,6 +290,10 @@ static int take_off(struct sv_flight *flight)
     } else if (flight->series->owner != NULL) {
         give_up_turn(flight);
         hold_state(flight, true);
+        if (flight->action == SV_PULL && flight->tensor->is_spoiled)
+            return sv_tensor_refuse_spoiled(
+                SV_CONTAINER_OF(flight->series->owner, struct sv_tensor, series),
+                flight->series->part);
     } else if (!(flight->action & SV_PUSH)) {
         give_up_turn(flight);
         if (flight->number == SV_VERSION_DEFAULT)
@@ -299,6 +301,8 @@ static int take_off(struct sv_flight *flight)
         if (flight->number == SV_VERSION_NEWEST)
             return pin(flight);
         flight->is_committed = flight->number == set->held;
+    } else if (sv_flight_number_steps(flight) != SV_OK) {
+        return SV_EVERSION;
     }
     return narrow(flight);
 }
@@ -330,6 +334,8 @@ static void land(struct sv_flight *flight)
     flight->stage = SV_STAGE_ENDED;
     enqueue(flight, NULL);
     give_up_turn(flight);
+    if (flight->series->owner != NULL && (flight->action & SV_PUSH))
+        flight->tensor->is_spoiled = flight->failed;
     if (flight->holds_state)
         hold_state(flight, false);
     sv_flight_release(flight);

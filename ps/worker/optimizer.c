@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "ps/worker/worker.h"
 #include "src/base/dtype.h"
@@ -18,6 +19,52 @@ int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer
     int status = sv_rule_read(optimizer, &series->rule);
     tensor->optimizer = sv_rule_optimizer(&series->rule);
     tensor->hyper = tensor->hyper_to_save = series->rule.hyper;
+    return status;
+}
+
+int sv_tensor_spoiled_part(const struct sv_tensor *tensor)
+{
+    int part = SV_PART_COUNT - 1;
+    while (part > 0 && (tensor->states[part] == NULL || !tensor->states[part]->is_spoiled))
+        part--;
+    return part;
+}
+
+int sv_tensor_refuse_spoiled(const struct sv_tensor *tensor, int part)
+{
+    const struct sv_series *series = &tensor->series;
+    return sv_fail(
+        SV_EVERSION,
+        "the last assign to the \"%s\" of \"%s\" has failed; assign it again, or load a checkpoint",
+        sv_part_name(&series->rule, series->dtype, part), series->name);
+}
+
+static int number_step(struct sv_flight *flight, struct sv_flight *lead)
+{
+    const struct sv_tensor *tensor = flight->tensor;
+    if (!sv_flight_steps(flight))
+        return SV_OK;
+    if (tensor->version == 0)
+        return sv_fail(SV_EVERSION, "\"%s\" has no weights to step; assign or load them first",
+                       tensor->series.name);
+    if (sv_tensor_spoiled_part(tensor) != 0)
+        return sv_tensor_refuse_spoiled(tensor, sv_tensor_spoiled_part(tensor));
+    flight->step = tensor->steps + 1;
+    struct {
+        uint64_t id;
+        struct sv_progress progress;
+    } subject = { tensor->series.id, { flight->step, flight->hyper } };
+    lead->set_steps += XXH3_64bits(&subject, sizeof(subject));
+    return SV_OK;
+}
+
+/* What is wrong with one tensor's step must stop them all, before any has changed its state. */
+int sv_flight_number_steps(struct sv_flight *lead)
+{
+    int status = number_step(lead, lead);
+    for (struct sv_flight *follower = lead->followers; follower != NULL && status == SV_OK;
+         follower = follower->next_follower)
+        status = number_step(follower, lead);
     return status;
 }
 

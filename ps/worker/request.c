@@ -160,7 +160,9 @@ static void describe_round(const struct sv_flight *flight, uint64_t block,
         .hyper = flight->hyper,
     };
     if (flight->gives != NULL) {
-        record->set_size = (flight->lead != NULL ? flight->lead : flight)->set_size;
+        const struct sv_flight *lead = flight->lead != NULL ? flight->lead : flight;
+        record->set_size = lead->set_size;
+        record->set_steps = lead->set_steps;
         record->op = flight->gives->op;
         record->terms = flight->gives->terms;
         record->agreement = flight->gives->agreement;

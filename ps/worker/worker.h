@@ -91,6 +91,7 @@ struct sv_tensor {
     struct sv_plan *plans; /* used last, first */
     uint64_t pushed_in_call;
     uint64_t version, steps;       /* as of the last push that began to commit */
+    bool is_spoiled;               /* it is a part of the state, and its last push has failed */
     struct sv_optimizer optimizer; /* as it was opened */
     struct sv_hyper hyper, hyper_to_save;
     struct sv_tensor *states[SV_PART_COUNT]; /* those that have been asked for */
@@ -167,7 +168,8 @@ struct sv_flight {
     uint64_t blocks_posted, first_pin;
     struct sv_flight *lead, *followers, *next_follower; /* lead is NULL for one that leads */
     size_t followers_flying, set_size;
-    bool converting; /* on the GPU, until the fence */
+    uint64_t set_steps; /* a hash of its own and its followers' steps and numbers */
+    bool converting;    /* on the GPU, until the fence */
     struct sv_fence fence;
     uint64_t identity_bits; /* what a fill copies from */
     struct sv_request *requests;
@@ -310,6 +312,10 @@ int sv_node_why_cancelling(const struct sv_node *node); /* as the last error */
 
 /* optimizer.c */
 int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer);
+
+int sv_tensor_spoiled_part(const struct sv_tensor *tensor); /* or 0 */
+int sv_tensor_refuse_spoiled(const struct sv_tensor *tensor, int part);
+int sv_flight_number_steps(struct sv_flight *lead); /* and its followers'; it has the turn */
 
 /* tensor.c, set.c, group.c */
 void sv_tensor_free(struct sv_tensor *tensor); /* ignores NULL */

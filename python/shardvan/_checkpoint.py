@@ -47,8 +47,14 @@ def metadata_text(metadata: Mapping[str, Any] | None) -> str:
 
 
 def save(node: Node, folder: Folder, metadata: Mapping[str, Any] | None, prefix: str) -> Task:
-    path, text = path_bytes(folder), metadata_text(metadata)
-    native = node._native.checkpoint(path, _arguments.text(prefix, "the prefix"), text)
+    path, prefix = path_bytes(folder), _arguments.text(prefix, "the prefix")
+    try:
+        text = metadata_text(metadata)
+    except Invalid:
+        with suppress(Invalid):  # the library refuses this too, and tells the other workers
+            node._native.checkpoint(path, prefix, "null")
+        raise
+    native = node._native.checkpoint(path, prefix, text)
     return Task(node._running, native, None, 0)
 
 

@@ -38,7 +38,7 @@ struct worker {
     struct sv_task *tasks[PARTS];
     int64_t pass;
     bool ends, is_alone; /* as all have agreed */
-    uint64_t published; /* the last version */
+    uint64_t published; /* the version of this pass, once it has committed */
 };
 
 static volatile sig_atomic_t asked[NSIG];
@@ -202,6 +202,7 @@ static int finish(struct worker *worker, enum part part)
 static int run_store(struct worker *worker)
 {
     int status = SV_OK;
+    worker->published = 0;
     for (enum part part = 0; part < PARTS && status == SV_OK; part++)
         status = report(post(worker, part));
     static const enum part sums[] = { SUM_LARGE, SUM_SMALL, ALL_REDUCE };

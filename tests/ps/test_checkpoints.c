@@ -254,6 +254,18 @@ static void load_what_is_wrong(struct worker *worker)
     assert_ok(sv_task_finish(start(worker, false, "part", "bi", NULL)));
     assert_fails(sv_task_finish(start(worker, true, "part", "bi", NULL)), SV_EINVAL,
                  "out of the set \"model\"");
+    for (int loads = 0; loads < 2; loads++)
+        assert_fails(sv_task_finish(start(worker, loads, "part", "Bi", NULL)), SV_EINVAL,
+                     "no stored tensor's name begins with \"Bi\"");
+    assert_fails(sv_task_finish(start(worker, false, "part", "b/", NULL)), SV_EVERSION,
+                 "no tensor has a value yet");
+    struct sv_tensor *early = job_tensor(worker, "c/early", SV_FLOAT32, 1, 1);
+    struct sv_tensor *late = job_tensor(worker, "c/late", SV_FLOAT32, 1, 1);
+    assert_ok(learner_move(worker, early, SV_PUSH, NULL, &(float){ 1 }, sizeof(float)));
+    assert_ok(sv_task_finish(start(worker, false, "part", "c/", NULL)));
+    assert_ok(learner_move(worker, late, SV_PUSH, NULL, &(float){ 1 }, sizeof(float)));
+    assert_fails(sv_task_finish(start(worker, true, "part", "c/", NULL)), SV_EMISMATCH,
+                 "has no value for \"late\"");
     learners_check(worker, learners);
     learners_train(worker, learners, 1);
     learners_free(learners);
@@ -263,6 +275,35 @@ START_TEST(a_load_that_fails_tells_every_worker_why_and_changes_nothing)
 {
     enter_scratch();
     run(2, 2, load_what_is_wrong);
+}
+END_TEST
+
+static void fail_to_assign_state(struct worker *worker)
+{
+    struct learner *learners = trained(worker, 1);
+    struct sv_tensor *state;
+    float value = 1;
+    assert_ok(save(worker, "last"));
+    assert_ok(sv_tensor_state(learners[4].tensor, "exp_avg", &state));
+    assert_fails(learner_move(worker, state, worker->rank == 0 ? SV_ASSIGN : SV_PUSH, NULL, &value,
+                              sizeof(value)),
+                 SV_EMISMATCH, "disagree");
+    static const char words[] = "the last assign to the \"exp_avg\" of \"__metadata__\" has failed";
+    assert_fails(learner_move(worker, state, SV_PULL, NULL, &value, sizeof(value)), SV_EVERSION,
+                 words);
+    assert_fails(learner_move(worker, learners[4].tensor, SV_PUSH, NULL, &value, sizeof(value)),
+                 SV_EVERSION, words);
+    assert_fails(save(worker, "last"), SV_EVERSION, words);
+    assert_ok(load(worker, "last"));
+    learners_train(worker, learners, 1);
+    learners_check(worker, learners);
+    learners_free(learners);
+}
+
+START_TEST(state_that_an_assign_has_failed_on_is_not_read_stepped_or_saved)
+{
+    enter_scratch();
+    run(2, 1, fail_to_assign_state);
 }
 END_TEST
 
@@ -327,6 +368,10 @@ static void wait_and_cancel(struct worker *worker)
     struct sv_checkpoint_opts opts = { sizeof(opts), NULL, "[1]" };
     assert_fails(sv_node_save(worker->node, "last", &opts, &refused), SV_EINVAL,
                  "not a JSON object");
+    opts.metadata = "{\"seed\": 9223372036854775808}";
+    assert_fails(worker->rank == 0 ? sv_node_save(worker->node, "last", &opts, &refused)
+                                   : save(worker, "last"),
+                 SV_EINVAL, "worker 0: the metadata has a number beyond 64 signed bits");
     assert_fails(sv_node_save(worker->node, "", NULL, &refused), SV_EINVAL, "needs a path");
 
     assert_ok(save(worker, "last"));
@@ -467,6 +512,7 @@ int main(int argc, char **argv)
     return status | SUITE_RUN("checkpoints' failures",
                               a_load_into_a_running_job_is_a_new_version_for_its_readers,
                               format_1_loads_whole,
+                              state_that_an_assign_has_failed_on_is_not_read_stepped_or_saved,
                               a_load_that_fails_tells_every_worker_why_and_changes_nothing,
                               a_full_disk_leaves_the_last_checkpoint_and_the_state,
                               a_save_or_load_explains_its_wait_and_can_be_cancelled_at_any_moment,

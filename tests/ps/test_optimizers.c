@@ -151,9 +151,28 @@ static void disagree(struct worker *worker)
     assert_holds(worker, tensor, 6);
 }
 
+static void disagree_within_a_set(struct worker *worker)
+{
+    static float gradients[2][LEARNER_ELEMENTS];
+    struct learner *learners = learners_open(worker, "");
+    learners_assign(worker, learners);
+    struct sv_optimizer other = learners[2].optimizer;
+    other.lr += worker->rank;
+    assert_ok(sv_tensor_tune(learners[2].tensor, &other));
+    struct sv_item items[] = { job_item(learners[1].tensor, gradients[0]),
+                               job_item(learners[2].tensor, gradients[1]) };
+    struct sv_task *task;
+    assert_ok(sv_post(worker->node, items, 2, NULL, &task));
+    assert_fails(sv_task_finish(task), SV_EMISMATCH, "the writers disagree");
+    learners_train(worker, learners, 1);
+    learners_check(worker, learners);
+    learners_free(learners);
+}
+
 START_TEST(a_step_that_the_writers_disagree_on_changes_nothing)
 {
     run(2, 3, disagree);
+    run(2, 2, disagree_within_a_set);
 }
 END_TEST
 
