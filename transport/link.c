@@ -117,8 +117,10 @@ void sv_link_break(struct sv_link *link)
         return;
     /* Only a peer that has closed its end is known to have let go. */
     link->on_loan = link->up && link->ops->map != NULL && sv_error_status() != SV_EPEERLOST;
+    bool timed_out = sv_error_status() == SV_ETIMEDOUT;
     blame_peer(link);
-    link->mendable = link->up && link->ops->map == NULL && sv_error_status() == SV_EPEERLOST;
+    link->mendable =
+        link->up && link->ops->map == NULL && !timed_out && sv_error_status() == SV_EPEERLOST;
     begin_closing(link);
 }
 

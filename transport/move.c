@@ -170,7 +170,8 @@ static int check_move(const struct sv_move *move)
         return sv_fail(SV_EINVAL, "a move's runs are empty or overlap");
     uint64_t local_end = sv_stripes_end(stripes, stripes->local_offset, stripes->local_stride);
     uint64_t remote_end = sv_stripes_end(stripes, stripes->remote_offset, stripes->remote_stride);
-    if (local_end > transfer->local->bytes || remote_end > transfer->remote->bytes)
+    if (local_end > transfer->local->bytes || remote_end > transfer->remote->bytes ||
+        remote_end == UINT64_MAX) /* an overflow, whatever size the key claims */
         return sv_fail(SV_EINVAL,
                        "a move ends outside its regions: at %" PRIu64 " of %" PRIu64
                        " bytes here, and %" PRIu64 " of %" PRIu64 " at " SV_PEER_FORMAT,

@@ -105,7 +105,8 @@ int sv_link_status(const struct sv_link *link);
  * then still touch the regions that it was offered. */
 bool sv_link_on_loan(const struct sv_link *link);
 
-/* Whether the link has gone down in a way that a fault of the network would explain. */
+/* Whether the link has gone down in a way that a fault of the network would explain, and that a
+ * new link may get around. A path that was silent for the whole heartbeat limit counts as dead. */
 bool sv_link_mendable(const struct sv_link *link);
 
 /* Whether the peer's regions are reached by mapping them, and not by reads and writes. */

@@ -107,7 +107,8 @@ struct sv_van_events {
     /* data is valid until this returns. */
     void (*message)(void *context, struct sv_van_link *link, const void *data, size_t bytes);
     /* The link failed or the peer closed it; the last error says how. Runs at most once, after
-     * the messages that had arrived. The link then waits for `disconnect`. */
+     * the messages that had arrived. The link then waits for `disconnect`. SV_ETIMEDOUT means that
+     * the peer has had all the time that it gets, so no new link is tried. */
     void (*down)(void *context, struct sv_van_link *link);
     /* The region with this id, or NULL, for a van that answers the peer's reads and writes itself.
      * A region is closed only after the peer has said that it is done, or after `disconnect`. */

@@ -31,6 +31,8 @@ test_tcp = executable('test_tcp', 'test_tcp.c',
   link_args: '-Wl,--wrap=clock_gettime', dependencies: rig)
 test('tcp', test_tcp, suite: 'job')
 test('tcp-ipv6', test_tcp, args: 'ipv6', suite: 'unit')
+test('tcp-paths', executable('test_paths', 'test_paths.c', dependencies: rig),
+  suite: ['job', 'repeat'], timeout: 180)
 
 test('registration', executable('test_registration', 'test_registration.c',
   link_args: '-Wl,--wrap=ibv_reg_dmabuf_mr,--wrap=ibv_reg_mr_iova2,--wrap=ibv_dereg_mr',

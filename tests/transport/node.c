@@ -266,6 +266,7 @@ int node_open(struct node *node, const struct rig_setup *setup, bool far, int si
                                            .rails = SV_MAX_RAILS,
                                            .job_key = { far && setup->far_has_other_secret },
                                            .sysfs = "/sys",
+                                           .heartbeat_ms = setup->heartbeat_ms,
                                            .log.level = SV_LOG_WARN };
     snprintf(node->settings.log.tag, sizeof(node->settings.log.tag), far ? "far" : "near");
     memcpy(node->settings.nic, setup->nics[far], sizeof(node->settings.nic));

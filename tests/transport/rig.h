@@ -17,6 +17,7 @@ struct rig_setup {
     const char *host;
     char nics[2][SV_SETTING_BYTES]; /* near and far */
     struct sv_port_setting ports[SV_PORT_SETTING_COUNT];
+    uint64_t heartbeat_ms;
     bool real_gpu;
     bool forked;
     bool far_has_other_secret;

@@ -3,7 +3,6 @@
  * A host slab travels as a descriptor, ahead of the first key that names it. GPU memory travels as
  * the IPC handle of its whole allocation, inside the key. Either is mapped once per link, until
  * the owner recalls it. A peer in the same process just gets the address. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -256,14 +255,11 @@ static void map_slab(struct sv_shm_link *link, const struct sv_shm_packet *packe
     struct sv_shm_mapping *mapping = add_mapping(link, packet->id);
     if (mapping == NULL)
         return;
-    void *base = mmap(NULL, packet->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
-    if (base == MAP_FAILED) {
-        sv_error_set_errno(memfd < 0 ? EMFILE : errno, "cannot map a peer's memory");
-        sv_log(sv_shm_van_of(link)->config.log, SV_LOG_WARN, "%s", sv_last_error());
-        return;
-    }
-    mapping->base = base;
+    mapping->base = sv_shm_map_file(memfd, packet->bytes);
     mapping->bytes = packet->bytes;
+    if (mapping->base == NULL)
+        sv_log(sv_shm_van_of(link)->config.log, SV_LOG_WARN, "cannot map a peer's slab: %s",
+               sv_last_error());
 }
 
 int sv_shm_take_packets(struct sv_shm_link *link)
@@ -291,11 +287,16 @@ static struct sv_shm_mapping *map_allocation(struct sv_shm_link *link, const str
     if (mapping == NULL)
         return NULL;
     void *base;
-    if (config->gpu->ops->ipc_open(config->gpu, key->handle, &base) == SV_OK)
-        mapping->base = base;
-    else
+    if (config->gpu->ops->ipc_open(config->gpu, key->handle, &base) != SV_OK) {
         sv_log(config->log, SV_LOG_WARN, "cannot map a peer's GPU buffer, so it will be staged: %s",
                sv_last_error());
+        return mapping;
+    }
+    /* Where the driver does not tell its size, the GPU's own page tables are the only check. */
+    struct sv_gpu_allocation found;
+    bool sized = config->gpu->ops->locate(config->gpu, base, &found) == SV_OK && found.bytes > 0;
+    mapping->base = base;
+    mapping->bytes = sized ? found.bytes : UINT64_MAX;
     return mapping;
 }
 
@@ -309,6 +310,8 @@ char *sv_shm_map(struct sv_van_link *base, const struct sv_key *key, bool pin)
         return NULL;
     if (link->same_process)
         return !key->on_gpu || given.id == (uint64_t)gpu->index ? given.address : NULL;
+    if ((key->on_gpu != 0) != ((given.id & GPU_ID_BIT) != 0))
+        return NULL;
 
     struct sv_shm_mapping *mapping = find_mapping(link, given.id);
     if (mapping == NULL) {
@@ -317,13 +320,12 @@ char *sv_shm_map(struct sv_van_link *base, const struct sv_key *key, bool pin)
         sv_shm_take_packets(link);
         mapping = key->on_gpu ? map_allocation(link, &given) : find_mapping(link, given.id);
     }
-    if (mapping == NULL || mapping->base == NULL)
+    if (mapping == NULL || mapping->base == NULL ||
+        !sv_range_fits(given.offset, key->bytes, mapping->bytes))
         return NULL;
-    if (key->on_gpu)
-        return mapping->base + given.offset;
-    if (pin && !mapping->pin_tried) {
+    if (pin && !key->on_gpu && !mapping->pin_tried) {
         mapping->pin_tried = true; /* copies work without, more slowly */
         mapping->pinned = gpu->ops->pin(gpu, mapping->base, mapping->bytes) == SV_OK;
     }
-    return key->bytes <= mapping->bytes ? mapping->base : NULL;
+    return mapping->base + given.offset;
 }

@@ -9,8 +9,8 @@
 #include <uthash.h>
 #include <utlist.h>
 
+#include "transport/door.h"
 #include "transport/shm/ring.h"
-#include "transport/van.h"
 
 enum sv_shm_packet_type {
     SV_SHM_GREETING,
@@ -27,7 +27,7 @@ struct sv_shm_packet {
 };
 
 enum sv_shm_state {
-    SV_SHM_AWAITING_GREETING,
+    SV_SHM_ENTERING, /* its greeting is being checked */
     SV_SHM_AWAITING_REPLY,
     SV_SHM_UP,
     SV_SHM_DOWN,
@@ -39,7 +39,6 @@ struct sv_shm_link {
     int socket;
     bool same_process;
     bool blocked; /* a send found the ring full */
-    uint64_t deadline_ns;
     struct sv_shm_ring *rings, *in, *out;
     struct sv_shm_loan *loans;       /* what the peer has been given */
     struct sv_shm_mapping *mappings; /* what it has given */
@@ -49,7 +48,7 @@ struct sv_shm_link {
 struct sv_shm_van {
     struct sv_van base;
     struct sv_van_config config;
-    int listener;
+    struct sv_door *door;
     bool armed, keeps_mappings;
     unsigned passes;
     struct sv_shm_link *links;
@@ -70,6 +69,8 @@ int sv_shm_packet_receive(int socket, struct sv_shm_packet *packet, int *fd_p);
 int sv_shm_listen(char *address, int *socket_p);
 int sv_shm_connect(const char *address, int *socket_p);
 bool sv_shm_same_process(int socket);
+/* Map the start of a peer's file, or return NULL with the last error set. */
+void *sv_shm_map_file(int memfd, uint64_t bytes);
 
 /* mapping.c */
 bool sv_shm_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key);

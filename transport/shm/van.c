@@ -39,8 +39,7 @@ static int link_open(struct sv_shm_van *van, int socket, enum sv_shm_state state
     *link = (struct sv_shm_link){ .base.van = &van->base,
                                   .state = state,
                                   .socket = socket,
-                                  .same_process = sv_shm_same_process(socket),
-                                  .deadline_ns = sv_deadline_ns(SV_VAN_GREETING_MS) };
+                                  .same_process = sv_shm_same_process(socket) };
     DL_APPEND(van->links, link);
     *link_p = link;
     return SV_OK;
@@ -107,12 +106,9 @@ static bool take_messages(struct sv_shm_link *link, unsigned limit)
 
 static int map_rings(struct sv_shm_link *link, int memfd, bool accepted)
 {
-    if (memfd < 0)
-        return sv_fail(SV_ESYSTEM, "this process has run out of descriptors; raise ulimit -n");
-    void *rings = mmap(NULL, RINGS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
-    if (rings == MAP_FAILED)
-        return sv_fail_errno(errno, "cannot map the link's rings");
-    link->rings = rings;
+    link->rings = sv_shm_map_file(memfd, RINGS_BYTES);
+    if (link->rings == NULL)
+        return sv_error_status();
     link->in = &link->rings[accepted];
     link->out = &link->rings[!accepted];
     link->state = SV_SHM_UP;
@@ -139,7 +135,16 @@ static int answer_greeting(struct sv_shm_link *link, const uint8_t *greeting)
     return status;
 }
 
-static int take_handshake(struct sv_shm_link *link)
+static void enter(struct sv_van *van, int socket, const void *hello)
+{
+    const struct sv_shm_packet *packet = hello;
+    struct sv_shm_link *link;
+    if (link_open((struct sv_shm_van *)van, socket, SV_SHM_ENTERING, &link) == SV_OK &&
+        answer_greeting(link, packet->greeting) != SV_OK)
+        link_fail(link);
+}
+
+static int take_reply(struct sv_shm_link *link)
 {
     const struct sv_van_config *config = &sv_shm_van_of(link)->config;
     struct sv_shm_packet packet;
@@ -147,9 +152,7 @@ static int take_handshake(struct sv_shm_link *link)
     int status = sv_shm_packet_receive(link->socket, &packet, &memfd);
     if (status != SV_OK)
         return status;
-    if (link->state == SV_SHM_AWAITING_GREETING && packet.type == SV_SHM_GREETING)
-        status = answer_greeting(link, packet.greeting);
-    else if (link->state != SV_SHM_AWAITING_REPLY || packet.type != SV_SHM_REPLY)
+    if (packet.type != SV_SHM_REPLY)
         status = sv_fail(SV_EPROTO, "it did not greet");
     else if (config->events->answered(config->context, &link->base, packet.greeting))
         status = map_rings(link, memfd, false);
@@ -160,39 +163,20 @@ static int take_handshake(struct sv_shm_link *link)
     return status;
 }
 
-/* Strangers are dropped when the next one comes, which bounds them without a timer. */
-static void accept_links(struct sv_shm_van *van)
-{
-    struct sv_shm_link *link, *next;
-    uint64_t now_ns = sv_now_ns();
-    DL_FOREACH_SAFE(van->links, link, next) {
-        if (link->state == SV_SHM_AWAITING_GREETING && now_ns > link->deadline_ns)
-            shm_disconnect(&link->base);
-    }
-    int socket;
-    while ((socket = accept4(van->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)) >= 0)
-        link_open(van, socket, SV_SHM_AWAITING_GREETING, &link);
-    if (errno == EMFILE || errno == ENFILE)
-        sv_log(van->config.log, SV_LOG_ERROR, "cannot accept an shm link; raise ulimit -n");
-}
-
 static bool check_sockets(struct sv_shm_van *van)
 {
     struct epoll_event events[EVENTS_PER_PASS];
     int count = epoll_wait(van->base.fd, events, EVENTS_PER_PASS, 0);
-    bool knocked = false;
     for (int i = 0; i < count; i++) {
-        struct sv_shm_link *link = events[i].data.ptr;
-        if (link == NULL) {
-            knocked = true;
+        if (events[i].data.ptr == van->door) {
+            sv_door_serve(van->door);
             continue;
         }
-        int status = link->state == SV_SHM_UP ? sv_shm_take_packets(link) : take_handshake(link);
+        struct sv_shm_link *link = events[i].data.ptr;
+        int status = link->state == SV_SHM_UP ? sv_shm_take_packets(link) : take_reply(link);
         if (status != SV_OK && status != SV_EAGAIN)
             link_fail(link);
     }
-    if (knocked)
-        accept_links(van);
     return count > 0;
 }
 
@@ -273,8 +257,7 @@ static void shm_close(struct sv_van *base)
         shm_disconnect(&link->base);
     sv_shm_keep_mappings(base, false);
     sv_shm_drop_exports(van);
-    if (van->listener >= 0)
-        close(van->listener);
+    sv_door_close(van->door);
     if (base->fd >= 0)
         close(base->fd);
     free(van);
@@ -285,13 +268,14 @@ static int shm_open_van(const struct sv_van_config *config, struct sv_van **van_
     struct sv_shm_van *van = malloc(sizeof(*van));
     if (van == NULL)
         return sv_fail_memory();
-    *van = (struct sv_shm_van){ .base.ops = &sv_shm_van_ops, .config = *config, .listener = -1 };
+    *van = (struct sv_shm_van){ .base.ops = &sv_shm_van_ops, .config = *config };
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    int status = sv_shm_listen(van->base.address, &van->listener);
-    /* Edge-triggered, so that a connection that cannot be accepted does not keep it spinning. */
-    struct epoll_event event = { .events = EPOLLIN | EPOLLET };
-    if (status == SV_OK && epoll_ctl(van->base.fd, EPOLL_CTL_ADD, van->listener, &event) != 0)
-        status = sv_fail_errno(errno, "cannot watch the Unix socket");
+    _Static_assert(sizeof(struct sv_shm_packet) <= SV_DOOR_HELLO_BYTES, "the door holds a packet");
+    struct sv_door_config door = { config->log, SV_SHM_GREETING, sizeof(struct sv_shm_packet),
+                                   enter, &van->base };
+    int listener, status = sv_shm_listen(van->base.address, &listener);
+    if (status == SV_OK)
+        status = sv_door_open(&door, listener, &van->door);
     if (status != SV_OK) {
         shm_close(&van->base);
         return status;

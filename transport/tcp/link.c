@@ -1,7 +1,6 @@
 /* The life of a tcp link: connecting, hellos, failing and closing. */
 #include <errno.h>
 #include <limits.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -12,33 +11,13 @@
 #include "transport/inet.h"
 #include "transport/tcp/tcp.h"
 
-/* "svtcp1" and a sign, on a little-endian host. Frames are in the host's byte order, so a peer
- * with the other order is a stranger. */
-#define MAGIC(sign) (UINT64_C(0x317063747673) | (uint64_t)(sign) << 48)
-#define MAGIC_ASK MAGIC('?')
-#define MAGIC_ACCEPT MAGIC('+')
-#define MAGIC_REFUSE MAGIC('-')
-
-enum {
-    MAX_STRANGERS = 512,
-    ACCEPTS_PER_TURN = 16,
-    TICK_MS = 250,
-};
-
 static void set_ticking(struct sv_tcp_van *van, bool on)
 {
     if (van->ticking == on)
         return;
-    struct timespec period = { .tv_nsec = on ? TICK_MS * (long)SV_NS_PER_MS : 0 };
+    struct timespec period = { .tv_nsec = on ? SV_TCP_TICK_MS * (long)SV_NS_PER_MS : 0 };
     timerfd_settime(van->timer, 0, &(struct itimerspec){ period, period }, NULL);
     van->ticking = on;
-}
-
-static void pause_listener(struct sv_tcp_van *van, bool paused)
-{
-    struct epoll_event event = { .events = paused ? 0 : EPOLLIN, .data.ptr = &van->listener };
-    epoll_ctl(van->base.fd, EPOLL_CTL_MOD, van->listener, &event);
-    van->listener_paused = paused;
 }
 
 void sv_tcp_watch(struct sv_tcp_link *link, uint32_t events)
@@ -57,7 +36,7 @@ static int link_open(struct sv_tcp_van *van, int fd, const union sv_inet *peer,
     struct sv_tcp_link *link = calloc(1, sizeof(*link));
     struct epoll_event event = { .events = state == SV_TCP_DIALING ? EPOLLOUT : EPOLLIN,
                                  .data.ptr = link };
-    if (link == NULL || setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int)) != 0 ||
+    if (link == NULL || !sv_tcp_tune(fd) ||
         epoll_ctl(van->base.fd, EPOLL_CTL_ADD, fd, &event) != 0) {
         int rc = sv_fail_errno(errno, "cannot set up a tcp link");
         free(link);
@@ -70,29 +49,19 @@ static int link_open(struct sv_tcp_van *van, int fd, const union sv_inet *peer,
     link->watched = event.events;
     link->deadline_ns = sv_deadline_ns(SV_VAN_GREETING_MS);
     sv_inet_format(peer, link->peer);
-    DL_APPEND(van->greeting, link);
+    DL_APPEND(van->live, link);
     van->links++;
-    van->strangers += state == SV_TCP_STRANGER;
     set_ticking(van, true);
     *link_p = link;
     return SV_OK;
-}
-
-/* Move on to up or down. */
-static void settle(struct sv_tcp_link *link, enum sv_tcp_state state)
-{
-    struct sv_tcp_van *van = sv_tcp_van_of(link->base.van);
-    if (link->state < SV_TCP_UP)
-        DL_DELETE(van->greeting, link);
-    van->strangers -= link->state == SV_TCP_STRANGER;
-    link->state = state;
 }
 
 static void hang_up(struct sv_tcp_link *link)
 {
     if (link->state == SV_TCP_DOWN)
         return;
-    settle(link, SV_TCP_DOWN);
+    link->state = SV_TCP_DOWN;
+    DL_DELETE(sv_tcp_van_of(link->base.van)->live, link);
     sv_tcp_clear_due(link);
     /* A forked child may hold the socket too, and then closing it would do neither of these. */
     epoll_ctl(link->base.van->fd, EPOLL_CTL_DEL, link->fd, NULL);
@@ -127,12 +96,6 @@ void sv_tcp_disconnect(struct sv_van_link *base)
 void sv_tcp_fail(struct sv_tcp_link *link)
 {
     const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
-    if (link->state == SV_TCP_STRANGER) {
-        sv_log(config->log, SV_LOG_DEBUG, "dropped a tcp connection from %s: %s", link->peer,
-               sv_last_error());
-        sv_tcp_disconnect(&link->base);
-        return;
-    }
     sv_error_prefix("tcp link to %s", link->peer);
     char reason[SV_ERROR_TEXT_BYTES];
     memcpy(reason, sv_error_last()->text, sizeof(reason));
@@ -167,40 +130,10 @@ int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *gree
     rc = link_open(sv_tcp_van_of(base), fd, &peer, SV_TCP_DIALING, &link);
     if (rc != SV_OK)
         return rc;
-    link->hello.magic = MAGIC_ASK;
+    link->hello.magic = SV_TCP_ASK;
     memcpy(link->hello.greeting, greeting, SV_VAN_GREETING_BYTES);
     *link_p = &link->base;
     return SV_OK;
-}
-
-void sv_tcp_accept(struct sv_tcp_van *van)
-{
-    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
-        union sv_inet peer;
-        socklen_t bytes = sizeof(peer);
-        int fd = accept4(van->listener, &peer.any, &bytes, SOCK_NONBLOCK | SOCK_CLOEXEC);
-        if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)) {
-            /* The listener stays readable, so it has to rest until the next tick. */
-            sv_error_set_errno(errno, "cannot accept a tcp link (see ulimit -n)");
-            sv_log(van->config.log, SV_LOG_WARN, "%s", sv_last_error());
-            pause_listener(van, true);
-            set_ticking(van, true);
-        }
-        if (fd < 0)
-            return;
-        if (van->strangers == MAX_STRANGERS) {
-            struct sv_tcp_link *oldest = van->greeting;
-            while (oldest->state != SV_TCP_STRANGER)
-                oldest = oldest->next;
-            sv_error_set(SV_ETIMEDOUT, "too many connections have sent no greeting");
-            sv_tcp_fail(oldest);
-        }
-        struct sv_tcp_link *link;
-        if (link_open(van, fd, &peer, SV_TCP_STRANGER, &link) == SV_OK)
-            sv_tcp_greet(link);
-        else
-            sv_log(van->config.log, SV_LOG_WARN, "%s", sv_last_error());
-    }
 }
 
 void sv_tcp_tick(struct sv_tcp_van *van)
@@ -208,15 +141,17 @@ void sv_tcp_tick(struct sv_tcp_van *van)
     uint64_t ticks;
     if (read(van->timer, &ticks, sizeof(ticks)) < 0)
         return;
-    if (van->listener_paused)
-        pause_listener(van, false);
     uint64_t now = sv_now_ns();
-    while (van->greeting != NULL && van->greeting->deadline_ns <= now) {
-        sv_error_set(SV_ETIMEDOUT, "no greeting came in %d s; is a firewall in the way?",
-                     SV_VAN_GREETING_MS / 1000);
-        sv_tcp_fail(van->greeting);
+    struct sv_tcp_link *link, *next;
+    DL_FOREACH_SAFE(van->live, link, next) {
+        int rc = sv_tcp_check_pulse(link);
+        if (rc == SV_OK && link->state != SV_TCP_UP && link->deadline_ns <= now)
+            rc = sv_fail(SV_ETIMEDOUT, "no greeting came in %d s; is a firewall in the way?",
+                         SV_VAN_GREETING_MS / 1000);
+        if (rc != SV_OK)
+            sv_tcp_fail(link);
     }
-    set_ticking(van, van->greeting != NULL);
+    set_ticking(van, van->live != NULL);
 }
 
 /* A new socket has room for a hello. If it could not connect, this is where that shows. */
@@ -226,33 +161,55 @@ static int send_hello(struct sv_tcp_link *link, const struct sv_tcp_hello *hello
     return sent == (ssize_t)sizeof(*hello) ? SV_OK : lost("connect", sent < 0 ? errno : ENOBUFS);
 }
 
-static int take_request(struct sv_tcp_link *link, const struct sv_van_config *config)
+static int make_room(struct sv_tcp_link *link)
 {
-    struct sv_tcp_hello reply = { 0 };
-    /* The link is up for the callback, whose frames wait in the outbox until it has returned. */
-    settle(link, SV_TCP_UP);
-    if (config->events->asked(config->context, &link->base, link->hello.greeting, reply.greeting)) {
-        reply.magic = MAGIC_ACCEPT;
-        return send_hello(link, &reply);
-    }
-    reply.magic = MAGIC_REFUSE;
-    send_hello(link, &reply);
-    sv_tcp_disconnect(&link->base);
-    return SV_OK;
+    link->inbox = malloc(SV_TCP_INBOX_BYTES);
+    link->message_room = malloc(SV_TCP_QUEUED_MESSAGES * SV_TCP_MESSAGE_FRAME_BYTES);
+    return link->inbox != NULL && link->message_room != NULL ? SV_OK : sv_fail_memory();
 }
 
-static int take_reply(struct sv_tcp_link *link, const struct sv_van_config *config)
+void sv_tcp_enter(struct sv_van *van, int fd, const void *hello)
 {
-    bool accepted = link->hello.magic == MAGIC_ACCEPT;
+    const struct sv_van_config *config = &sv_tcp_van_of(van)->config;
+    const struct sv_tcp_hello *request = hello;
+    union sv_inet peer = { .v6 = { 0 } };
+    getpeername(fd, &peer.any, &(socklen_t){ sizeof(peer) });
+    /* The link is up for the callback, whose frames wait in the outbox until it has returned. */
+    struct sv_tcp_link *link = NULL;
+    if (link_open(sv_tcp_van_of(van), fd, &peer, SV_TCP_UP, &link) != SV_OK ||
+        make_room(link) != SV_OK) {
+        sv_log(config->log, SV_LOG_WARN, "%s", sv_last_error());
+        if (link != NULL)
+            sv_tcp_disconnect(&link->base);
+        return;
+    }
+    struct sv_tcp_hello reply = { 0 };
+    bool accepted =
+        config->events->asked(config->context, &link->base, request->greeting, reply.greeting);
+    reply.magic = accepted ? SV_TCP_ACCEPT : SV_TCP_REFUSE;
+    int rc = send_hello(link, &reply);
+    if (!accepted)
+        sv_tcp_disconnect(&link->base);
+    else if (rc != SV_OK)
+        sv_tcp_fail(link);
+}
+
+static int take_reply(struct sv_tcp_link *link)
+{
+    const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
+    int rc = make_room(link);
+    if (rc != SV_OK)
+        return rc;
+    bool accepted = link->hello.magic == SV_TCP_ACCEPT;
     if (accepted)
-        settle(link, SV_TCP_UP);
+        link->state = SV_TCP_UP;
     if (config->events->answered(config->context, &link->base, link->hello.greeting))
         return accepted ? SV_OK : sv_fail(SV_EPEERLOST, "the peer refused it");
     hang_up(link);
     return SV_OK;
 }
 
-static int receive_hello(struct sv_tcp_link *link)
+static int receive_reply(struct sv_tcp_link *link)
 {
     struct sv_tcp_hello *hello = &link->hello;
     ssize_t got =
@@ -262,20 +219,10 @@ static int receive_hello(struct sv_tcp_link *link)
     if (got == 0)
         return sv_fail(SV_EPEERLOST, "the peer closed the connection without a greeting");
     link->hello_bytes += (size_t)got;
-    bool stranger = link->state == SV_TCP_STRANGER;
-    bool known = stranger ? hello->magic == MAGIC_ASK
-                          : hello->magic == MAGIC_ACCEPT || hello->magic == MAGIC_REFUSE;
-    if (!known && link->hello_bytes >= sizeof(hello->magic))
+    if (link->hello_bytes >= sizeof(hello->magic) && hello->magic != SV_TCP_ACCEPT &&
+        hello->magic != SV_TCP_REFUSE)
         return sv_fail(SV_EPROTO, "the peer is not this version of shardvan");
-    if (link->hello_bytes < sizeof(*hello))
-        return SV_OK;
-
-    link->inbox = malloc(SV_TCP_INBOX_BYTES);
-    link->message_room = malloc(SV_TCP_QUEUED_MESSAGES * SV_TCP_MESSAGE_FRAME_BYTES);
-    if (link->inbox == NULL || link->message_room == NULL)
-        return sv_fail_memory();
-    const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
-    return stranger ? take_request(link, config) : take_reply(link, config);
+    return link->hello_bytes < sizeof(*hello) ? SV_OK : take_reply(link);
 }
 
 void sv_tcp_greet(struct sv_tcp_link *link)
@@ -286,7 +233,7 @@ void sv_tcp_greet(struct sv_tcp_link *link)
         link->state = SV_TCP_ASKING;
         sv_tcp_watch(link, EPOLLIN);
     } else {
-        rc = receive_hello(link);
+        rc = receive_reply(link);
     }
     if (rc != SV_OK)
         sv_tcp_fail(link);

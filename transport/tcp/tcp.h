@@ -12,13 +12,21 @@
 #include <sys/uio.h>
 
 #include "src/base/util.h"
-#include "transport/van.h"
+#include "transport/door.h"
 
 /* What one link may move each way before the others get their turn. */
 #define SV_TCP_TURN_BYTES SV_MIB
 #define SV_TCP_INBOX_BYTES (2 * SV_VAN_MESSAGE_BYTES + 256)
 #define SV_TCP_IOVECS 1024
 #define SV_TCP_QUEUED_MESSAGES 16
+#define SV_TCP_TICK_MS 250
+
+/* "svtcp1" and a sign, on a little-endian host. Frames are in the host's byte order, so a peer
+ * with the other order is a stranger. */
+#define SV_TCP_MAGIC(sign) (UINT64_C(0x317063747673) | (uint64_t)(sign) << 48)
+#define SV_TCP_ASK SV_TCP_MAGIC('?')
+#define SV_TCP_ACCEPT SV_TCP_MAGIC('+')
+#define SV_TCP_REFUSE SV_TCP_MAGIC('-')
 
 struct sv_tcp_hello {
     uint64_t magic;
@@ -62,9 +70,8 @@ struct sv_tcp_frame {
 #define SV_TCP_MESSAGE_FRAME_BYTES (sizeof(struct sv_tcp_frame) + SV_VAN_MESSAGE_BYTES)
 
 enum sv_tcp_state {
-    SV_TCP_DIALING,  /* the socket is connecting */
-    SV_TCP_ASKING,   /* our hello is sent */
-    SV_TCP_STRANGER, /* accepted, and without an owner until its hello is approved */
+    SV_TCP_DIALING, /* the socket is connecting */
+    SV_TCP_ASKING,  /* our hello is sent */
     SV_TCP_UP,
     SV_TCP_DOWN,
 };
@@ -76,8 +83,10 @@ struct sv_tcp_link {
     uint32_t watched; /* the epoll events */
     char peer[SV_VAN_ADDRESS_BYTES];
 
-    struct sv_tcp_link *prev, *next; /* in van->greeting until up or down */
-    uint64_t deadline_ns;
+    struct sv_tcp_link *prev, *next; /* in van->live until down */
+    uint64_t deadline_ns;            /* for being up */
+    uint64_t silent_ms;
+    uint32_t segments;         /* that had arrived by the last tick */
     struct sv_tcp_hello hello; /* ours while dialing, then the peer's */
     size_t hello_bytes;
 
@@ -98,11 +107,12 @@ struct sv_tcp_link {
 struct sv_tcp_van {
     struct sv_van base;
     struct sv_van_config config;
-    int listener, timer;
-    bool listener_paused, ticking, in_progress, armed;
+    struct sv_door *door;
+    int listener; /* until the door takes it */
+    int timer;
+    bool ticking, in_progress, armed;
     unsigned links, passes;
-    struct sv_tcp_link *greeting; /* oldest first */
-    unsigned strangers;
+    struct sv_tcp_link *live;
     struct sv_tcp_link *due; /* have frames to send or writes to end, with no event to wait for */
     struct iovec iovecs[SV_TCP_IOVECS];
 };
@@ -138,13 +148,17 @@ static inline struct iovec sv_tcp_cursor_take(struct sv_tcp_cursor *cursor, uint
 int sv_tcp_connect(struct sv_van *van, const char *address, const uint8_t *greeting,
                    struct sv_van_link **link_p);
 void sv_tcp_disconnect(struct sv_van_link *link);
-void sv_tcp_accept(struct sv_tcp_van *van);
+void sv_tcp_enter(struct sv_van *van, int fd, const void *hello);
 void sv_tcp_tick(struct sv_tcp_van *van);
-/* Take the next step towards being up. May free a stranger. */
+/* Take the next step towards being up. */
 void sv_tcp_greet(struct sv_tcp_link *link);
 void sv_tcp_watch(struct sv_tcp_link *link, uint32_t events);
-/* Take the link down because of the last error. Frees a stranger. Only inside `progress`. */
+/* Take the link down because of the last error. Only inside `progress`. */
 void sv_tcp_fail(struct sv_tcp_link *link);
+
+/* pulse.c. Checking is for each tick, and fails once the peer's host has been silent too long. */
+bool sv_tcp_tune(int fd);
+int sv_tcp_check_pulse(struct sv_tcp_link *link);
 
 /* send.c */
 bool sv_tcp_send(struct sv_van_link *link, const void *data, size_t bytes);

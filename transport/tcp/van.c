@@ -17,8 +17,7 @@
 static void tcp_close(struct sv_van *base)
 {
     struct sv_tcp_van *van = sv_tcp_van_of(base);
-    while (van->greeting != NULL)
-        sv_tcp_disconnect(&van->greeting->base);
+    sv_door_close(van->door);
     int fds[] = { van->listener, van->timer, base->fd };
     for (size_t i = 0; i < SV_COUNT_OF(fds); i++)
         if (fds[i] >= 0)
@@ -47,7 +46,7 @@ static int take_port(void *context, union sv_inet *inet)
                  setsockopt(van->listener, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
                  bind(van->listener, &inet->any, bytes) == 0 &&
                  listen(van->listener, SOMAXCONN) == 0 &&
-                 getsockname(van->listener, &inet->any, &bytes) == 0 && watch(van, &van->listener);
+                 getsockname(van->listener, &inet->any, &bytes) == 0;
     return taken ? 0 : errno;
 }
 
@@ -58,7 +57,15 @@ static int listen_at(struct sv_tcp_van *van, union sv_inet *inet)
         van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
     if (!watch(van, &van->timer))
         return sv_fail_errno(errno, "cannot set up the tcp van's descriptors");
-    return sv_inet_take_port(van->config.settings, inet, take_port, van);
+    int rc = sv_inet_take_port(van->config.settings, inet, take_port, van);
+    if (rc != SV_OK)
+        return rc;
+    _Static_assert(sizeof(struct sv_tcp_hello) <= SV_DOOR_HELLO_BYTES, "the door holds a hello");
+    struct sv_door_config door = { van->config.log, SV_TCP_ASK, sizeof(struct sv_tcp_hello),
+                                   sv_tcp_enter, &van->base };
+    rc = sv_door_open(&door, van->listener, &van->door);
+    van->listener = -1;
+    return rc;
 }
 
 static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
@@ -84,6 +91,8 @@ static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
 
 static void serve(struct sv_tcp_link *link, uint32_t events)
 {
+    if (link->state == SV_TCP_DOWN) /* since this turn's events were read */
+        return;
     if (link->state != SV_TCP_UP) {
         sv_tcp_greet(link);
         return;
@@ -101,26 +110,20 @@ static bool tcp_progress(struct sv_van *base)
         return false;
     van->armed = false;
     van->in_progress = true;
-    bool worked = van->due != NULL, accept = false, tick = false;
+    bool worked = van->due != NULL;
     sv_tcp_serve_due(van);
 
     struct epoll_event events[EVENTS_PER_TURN];
     int count = epoll_wait(base->fd, events, EVENTS_PER_TURN, 0);
     for (int i = 0; i < count; i++) {
-        if (events[i].data.ptr == &van->listener) {
-            accept = true;
-        } else if (events[i].data.ptr == &van->timer) {
-            tick = true;
-        } else {
+        if (events[i].data.ptr == van->door)
+            sv_door_serve(van->door);
+        else if (events[i].data.ptr == &van->timer)
+            sv_tcp_tick(van);
+        else
             serve(events[i].data.ptr, events[i].events);
-            sv_tcp_serve_due(van);
-        }
+        sv_tcp_serve_due(van);
     }
-    /* These free strangers, so they come after the events that point to them. */
-    if (accept)
-        sv_tcp_accept(van);
-    if (tick)
-        sv_tcp_tick(van);
     sv_tcp_serve_due(van);
     van->in_progress = false;
     return worked || count > 0;

@@ -1,0 +1,51 @@
+/* Telling a dead path from a peer that is only busy.
+ *
+ * Both kernels send keepalive probes, so something arrives from a living peer every second whatever
+ * its process is doing: data, an acknowledgement or a probe. The van counts the segments that
+ * arrive. TCP_USER_TIMEOUT would not do, since it also ends a link whose peer answers but has not
+ * read for that long. */
+#include <linux/tcp.h>
+#include <netinet/in.h>
+
+#include "transport/tcp/tcp.h"
+
+enum {
+    PROBE_S = 1, /* the least there is. It is no setting, because the peer counts on it */
+    MOST_PROBES = 127,
+    SHORTEST_SILENCE_MS = 1500,
+};
+
+static bool set_int(int fd, int level, int option, int value)
+{
+    return setsockopt(fd, level, option, &value, sizeof(value)) == 0;
+}
+
+bool sv_tcp_tune(int fd)
+{
+    return set_int(fd, IPPROTO_TCP, TCP_NODELAY, 1) &&
+           set_int(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_S) &&
+           set_int(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_S) &&
+           set_int(fd, IPPROTO_TCP, TCP_KEEPCNT, MOST_PROBES) &&
+           set_int(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+int sv_tcp_check_pulse(struct sv_tcp_link *link)
+{
+    struct tcp_info info = { 0 };
+    getsockopt(link->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof(info) });
+    bool uncounted = info.tcpi_segs_in == 0 && link->state != SV_TCP_DIALING; /* by this kernel */
+    bool heard = uncounted || info.tcpi_segs_in != link->segments;
+    link->segments = info.tcpi_segs_in;
+    /* Ticks, not the clock: while this process is not reading, the peer may have no room to send.
+     */
+    link->silent_ms = heard ? 0 : link->silent_ms + SV_TCP_TICK_MS;
+    uint64_t limit_ms =
+        sv_max(sv_tcp_van_of(link->base.van)->config.settings->heartbeat_ms, SHORTEST_SILENCE_MS);
+    if (link->silent_ms < limit_ms)
+        return SV_OK;
+    /* What is unsent must not arrive when the path comes back. */
+    setsockopt(link->fd, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = 1 },
+               sizeof(struct linger));
+    return sv_fail(SV_ETIMEDOUT, "its host was silent for %g s; check the network between the two",
+                   (double)limit_ms / 1000);
+}
