@@ -274,7 +274,7 @@ const struct sv_bench sv_bench_save = {
 
 const struct sv_bench sv_bench_load = {
     .name = "load",
-    .summary = "load them",
+    .summary = "load a model and its optimizer",
     .help = load_help,
     .letters = "wshBDFGJQRSTVW",
     .optimizer = SV_ADAM,

@@ -5,6 +5,7 @@ import argparse
 import json
 import os
 import shlex
+import signal
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -98,6 +99,7 @@ def print_table(found: dict[str, Any]) -> None:
 
 
 def report_train(args: argparse.Namespace) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or gigabytes would stay behind
     models = []
     for count in args.bytes or [None]:
         try:
