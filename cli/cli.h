@@ -16,5 +16,6 @@ int sv_cli_plan(int argc, char **argv);
 int sv_cli_bench(int argc, char **argv);
 int sv_cli_checkpoint(int argc, char **argv);
 int sv_cli_doctor(int argc, char **argv);
+int sv_cli_status(int argc, char **argv);
 
 #endif

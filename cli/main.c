@@ -18,6 +18,7 @@ static const struct command {
     { "bench", sv_cli_bench, "time and check a job's transfers" },
     { "checkpoint", sv_cli_checkpoint, "show, verify, merge or import a checkpoint" },
     { "doctor", sv_cli_doctor, "check this host, or every link of a job" },
+    { "status", sv_cli_status, "show what a running job waits for" },
     { NULL, NULL, NULL },
 };
 

@@ -11,6 +11,8 @@ cli_sources += files('checkpoint.c', 'checkpoint_import.c', 'checkpoint_merge.c'
 cli_sources += files('doctor.c', 'doctor_child.c', 'doctor_findings.c', 'doctor_gpu.c',
   'doctor_host.c', 'doctor_job.c', 'doctor_link.c', 'doctor_matrix.c', 'doctor_rdma.c',
   'doctor_report.c', 'doctor_trial.c')
+cli_sources += files('status.c', 'status_findings.c', 'status_process.c', 'status_tally.c',
+  'status_text.c')
 payload_sources = files('bench_payload.c', 'bench_values.c') # scripts/peers has them too
 cli_sources += payload_sources
 

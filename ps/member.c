@@ -14,6 +14,7 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
                    const struct sv_transport_events *events, void *context)
 {
     char host[NI_MAXHOST];
+    pthread_mutex_init(&member->report_lock, NULL);
     int status = sv_settings_read(opts, role, &member->settings);
     if (status == SV_OK)
         status = sv_control_local_host(&member->settings, host, sizeof(host));
@@ -98,7 +99,9 @@ static void on_epoch(void *context, uint64_t epoch, sv_peer_id peer, json_t *car
 
 int sv_member_join(struct sv_member *member)
 {
-    static const struct sv_control_events events = { .gone = on_gone, .epoch = on_epoch };
+    static const struct sv_control_events events = { .gone = on_gone,
+                                                     .epoch = on_epoch,
+                                                     .report = sv_member_report };
     member->later_cards = json_array();
     json_t *card = card_write(member);
     if (card == NULL)
@@ -124,13 +127,24 @@ int sv_member_join(struct sv_member *member)
     return status;
 }
 
-int sv_member_start(struct sv_member *member)
+static void set_report(struct sv_member *member, sv_role_report *report)
 {
-    return sv_transport_start(member->transport, sv_member_self(member));
+    pthread_mutex_lock(&member->report_lock);
+    member->report = report;
+    pthread_mutex_unlock(&member->report_lock);
+}
+
+int sv_member_start(struct sv_member *member, sv_role_report *report)
+{
+    int status = sv_transport_start(member->transport, sv_member_self(member));
+    if (status == SV_OK)
+        set_report(member, report);
+    return status;
 }
 
 void sv_member_stop(struct sv_member *member)
 {
+    set_report(member, NULL);
     if (member->transport != NULL)
         sv_transport_stop(member->transport);
     if (member->control != NULL)
@@ -149,6 +163,7 @@ void sv_member_close(struct sv_member *member)
     free(member->cards[SV_ROLE_SERVER]);
     sv_buffer_free(&member->news);
     json_decref(member->later_cards);
+    pthread_mutex_destroy(&member->report_lock);
     sodium_memzero(member->settings.job_key, sizeof(member->settings.job_key));
 }
 

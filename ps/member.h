@@ -2,7 +2,10 @@
 #ifndef SV_PS_MEMBER_H
 #define SV_PS_MEMBER_H
 
+#include <pthread.h>
+
 #include "ps/control/control.h"
+#include "ps/control/report.h"
 #include "src/base/buffer.h"
 #include "transport/transport.h"
 
@@ -30,6 +33,12 @@ struct sv_news {
     json_t *card;
 };
 
+struct sv_member;
+
+/* A role's share of a status report, made with the transport's lock, on which it may wait briefly.
+ * Returns its counters. */
+typedef json_t *sv_role_report(struct sv_member *member, struct sv_waits *waits);
+
 struct sv_member {
     struct sv_settings settings;
     struct sv_gpu *gpu;
@@ -38,11 +47,13 @@ struct sv_member {
     int party, rank, workers, servers; /* as in the roster */
     int job_workers;
     uint64_t life;
-    struct sv_card *cards[2]; /* by role, then rank; the workers are its party's */
-    struct sv_buffer news;    /* under the transport's lock */
-    uint64_t heard_epoch;     /* likewise */
-    json_t *later_cards;      /* which the cards' strings may belong to */
-    void *allocations;        /* a search tree, likewise */
+    struct sv_card *cards[2];    /* by role, then rank; the workers are its party's */
+    struct sv_buffer news;       /* under the transport's lock */
+    uint64_t heard_epoch;        /* likewise */
+    json_t *later_cards;         /* which the cards' strings may belong to */
+    void *allocations;           /* a search tree, likewise */
+    pthread_mutex_t report_lock; /* held for a whole report; taken before the transport's */
+    sv_role_report *report;      /* under that; NULL unless the member runs */
 };
 
 /* Opening takes three steps, with the owner's own between them. member starts zeroed, and
@@ -50,7 +61,7 @@ struct sv_member {
 int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, enum sv_role role,
                    const struct sv_transport_events *events, void *context);
 int sv_member_join(struct sv_member *member);
-int sv_member_start(struct sv_member *member);
+int sv_member_start(struct sv_member *member, sv_role_report *report);
 
 /* Close the links, with their events, and leave the job. Heap blocks stay valid until close. */
 void sv_member_stop(struct sv_member *member);
@@ -71,6 +82,9 @@ bool sv_member_shares_host(const struct sv_member *member, sv_peer_id peer);
 
 /* The best van that both ends have. Returns SV_ENODEV if none leads to the peer. */
 int sv_member_van(const struct sv_member *member, sv_peer_id peer, enum sv_van_kind *van_p);
+
+/* report.c: the `report` of sv_control_events, whose context is the member. */
+void sv_member_report(void *context, json_t *report);
 
 /* With the lock held: */
 int sv_member_connect(struct sv_member *member, sv_peer_id peer, struct sv_link **link_p);

@@ -88,6 +88,7 @@ static void wake(struct sv_engine *engine)
 static bool arm(struct sv_transport *transport)
 {
     struct sv_engine *engine = &transport->engine;
+    engine->recent_ns = 0;
     if (engine->woken) {
         eventfd_t count;
         eventfd_read(engine->wake_fd, &count);
@@ -138,6 +139,11 @@ static void review_lease(struct sv_engine *engine)
         set_detached(engine, false);
 }
 
+static bool is_kept_awake(const struct sv_engine *engine)
+{
+    return engine->awake_until_ns != 0 && engine->awake_until_ns > sv_now_ns();
+}
+
 /* Restore the invariant before this thread stops making passes. */
 static void hand_over(struct sv_transport *transport)
 {
@@ -149,7 +155,7 @@ static void hand_over(struct sv_transport *transport)
         return;
     }
     if (!engine->background_awake &&
-        ((worked && pass(transport)) || engine->awake_until_ns > sv_now_ns() || !arm(transport)))
+        ((worked && pass(transport)) || is_kept_awake(engine) || !arm(transport)))
         wake(engine);
     set_detached(engine, false);
 }
@@ -163,7 +169,7 @@ struct driver {
 static bool pace(struct sv_transport *transport, struct driver *driver, bool worked)
 {
     struct sv_engine *engine = &transport->engine;
-    driver->now_ns = sv_now_ns();
+    driver->now_ns = engine->recent_ns = sv_now_ns();
     if (worked)
         driver->busy_at_ns = driver->now_ns;
     uint64_t idle_ns = driver->now_ns - driver->busy_at_ns;
@@ -305,6 +311,14 @@ void sv_transport_unlock_briefly(struct sv_transport *transport)
 void sv_transport_stay_awake(struct sv_transport *transport, uint64_t until_ns)
 {
     transport->engine.awake_until_ns = sv_max(transport->engine.awake_until_ns, until_ns);
+}
+
+uint64_t sv_transport_recent_ns(struct sv_transport *transport)
+{
+    struct sv_engine *engine = &transport->engine;
+    if (engine->recent_ns == 0)
+        engine->recent_ns = sv_now_ns();
+    return engine->recent_ns;
 }
 
 void sv_transport_wake_at(struct sv_transport *transport, uint64_t when_ns)

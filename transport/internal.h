@@ -60,6 +60,7 @@ struct sv_engine {
     int background_fd; /* epoll: stop_fd, lease_fd, and events_fd unless it is detached */
     int wake_fd, timer_fd, stop_fd, lease_fd;
     uint64_t wake_at_ns, timer_ns, awake_until_ns, yield_at_ns;
+    uint64_t recent_ns; /* a driver's last look at the clock; 0 once it may be asleep */
     int followers;
     bool running, stopping, waiter_drives, waiter_sleeps, background_awake, woken;
     bool detached, leased, visited;

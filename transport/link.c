@@ -161,6 +161,12 @@ bool sv_link_up(const struct sv_link *link)
     return link->up && !link->closing;
 }
 
+const struct sv_link *sv_link_older(const struct sv_transport *transport,
+                                    const struct sv_link *link)
+{
+    return link != NULL ? link->next : transport->links;
+}
+
 sv_peer_id sv_link_peer(const struct sv_link *link)
 {
     return link->peer;

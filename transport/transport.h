@@ -71,6 +71,9 @@ void sv_transport_unlock_briefly(struct sv_transport *transport);
 bool sv_transport_wait(struct sv_transport *transport, bool (*ready)(void *), void *argument,
                        uint64_t deadline_ns);
 
+/* The time as of the last pass, or now if the engine has slept since. */
+uint64_t sv_transport_recent_ns(struct sv_transport *transport);
+
 /* Have `poll` run no later than when_ns. A pass forgets this, so `poll` asks again. */
 void sv_transport_wake_at(struct sv_transport *transport, uint64_t when_ns);
 
@@ -92,6 +95,10 @@ void sv_link_expire(struct sv_link *link);
 
 /* Whether both greetings have passed, and it is not closing. Offers and moves need that. */
 bool sv_link_up(const struct sv_link *link);
+
+/* The link that was made before this one, or for NULL the newest. NULL after the oldest. */
+const struct sv_link *sv_link_older(const struct sv_transport *transport,
+                                    const struct sv_link *link);
 
 sv_peer_id sv_link_peer(const struct sv_link *link);
 

@@ -87,6 +87,8 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_request *request)
     if (!patient && party->joined[SV_ROLE_WORKER] < party->size[SV_ROLE_WORKER])
         return fail_broken(party);
 
+    if (member->barrier < number)
+        member->barrier_ns = job->clock.now_ns;
     party->at_barrier += member->barrier < number;
     member->barrier = number;
     member->barrier_id = request->id;
@@ -101,12 +103,16 @@ bool sv_barrier_expire(const struct sv_request *request, uint64_t after_ms)
         return false;
     request->member->barrier_id = 0;
     sv_error_set(SV_ETIMEDOUT, "after %g s, ", (double)after_ms / 1000);
-    const struct sv_party *party = request->member->party;
+    sv_barrier_append_missing(request->member->party);
+    return true;
+}
+
+void sv_barrier_append_missing(const struct sv_party *party)
+{
     if (has_patient(party) && sv_missing_append(party, sv_seat_is_gone) > 0)
         sv_error_append(" had not been restarted");
     else if (sv_missing_append(party, is_late_worker) > 0)
         sv_error_append(" had not reached it; every worker must call it equally often");
-    return true;
 }
 
 static void withdraw(struct sv_attendee *member)

@@ -5,8 +5,10 @@
 #ifndef SV_PS_CONTROL_JOB_H
 #define SV_PS_CONTROL_JOB_H
 
+#include <limits.h>
 #include <uthash.h>
 
+#include "ps/control/report.h"
 #include "ps/control/scheduler.h"
 #include "ps/control/socket.h"
 #include "ps/control/wire.h"
@@ -24,7 +26,9 @@ struct sv_attendee {
     enum sv_role role;
     int rank;       /* SV_UNSET until its party forms, if it asked for none */
     char where[96]; /* "pid 12 on node3" */
-    char how[48];   /* it went; "" while it is present */
+    char host[HOST_NAME_MAX + 1];
+    int pid;
+    char how[48]; /* it went; "" while it is present */
     bool in_order;
     bool hung_up; /* its connection has closed; its last messages may still be unread */
     json_t *card;
@@ -33,6 +37,7 @@ struct sv_attendee {
     struct sv_getter *getters;      /* likewise */
     int fd;                         /* its key in by_fd, or -1 */
     json_int_t barrier;             /* the last that it reached */
+    uint64_t barrier_ns;            /* when it did */
     bool patient;                   /* there, it waits for those that are gone */
     UT_hash_handle by_route, by_fd;
 };
@@ -117,6 +122,7 @@ json_t *sv_party_gone_message(const struct sv_attendee *gone);
 
 /* join.c */
 int sv_join(struct sv_job *job, const struct sv_request *request);
+int sv_join_check_version(const struct sv_job *job, const json_t *request);
 
 /* members.c */
 #define SV_DIED "died, or exited without leaving the job"
@@ -144,6 +150,7 @@ int sv_missing_job(const struct sv_job *job); /* it is over; returns the status 
 /* barrier.c. expire returns whether that request was waiting, and then sets the last error. */
 int sv_barrier_enter(struct sv_job *job, const struct sv_request *request);
 bool sv_barrier_expire(const struct sv_request *request, uint64_t after_ms);
+void sv_barrier_append_missing(const struct sv_party *party); /* to the last error */
 void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone);
 void sv_barrier_pass_if_full(struct sv_job *job, struct sv_party *party);
 
@@ -156,7 +163,12 @@ int sv_table_wait(struct sv_job *job, const struct sv_request *request, const ch
 void sv_table_wake(struct sv_job *job, const char *key, json_t *results);
 bool sv_table_expire(struct sv_job *job, const struct sv_request *request, uint64_t after_ms);
 void sv_table_forget(struct sv_job *job, struct sv_attendee *member); /* its waiting requests */
+void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, uint64_t now_ns);
 void sv_table_free(struct sv_job *job);
+
+/* relay.c */
+int sv_relay_status(struct sv_job *job, const struct sv_request *request);
+int sv_relay_report(struct sv_job *job, const struct sv_request *request);
 
 /* placement.c */
 int sv_placement_claim(struct sv_job *job, const struct sv_request *request);

@@ -85,13 +85,21 @@ static void find_vacancy(struct sv_job *job, struct sv_attendee *member)
     }
 }
 
-static int read_member(const struct sv_job *job, const json_t *join, struct sv_attendee *member)
+int sv_join_check_version(const struct sv_job *job, const json_t *request)
 {
-    if (sv_wire_int(join, "version") != SV_WIRE_VERSION)
+    if (sv_wire_int(request, "version") != SV_WIRE_VERSION)
         return sv_fail(SV_EMISMATCH,
                        "it speaks control protocol %lld, but the scheduler (%s, shardvan %s) "
                        "speaks %d; run the same release everywhere",
-                       sv_wire_int(join, "version"), job->where, sv_version(), SV_WIRE_VERSION);
+                       sv_wire_int(request, "version"), job->where, sv_version(), SV_WIRE_VERSION);
+    return SV_OK;
+}
+
+static int read_member(const struct sv_job *job, const json_t *join, struct sv_attendee *member)
+{
+    int rc = sv_join_check_version(job, join);
+    if (rc != SV_OK)
+        return rc;
     json_int_t role = sv_wire_int(join, "role"), heartbeat_ms = sv_wire_int(join, "heartbeat_ms");
     member->card = json_incref(json_object_get(join, "card"));
     if ((role != SV_ROLE_WORKER && role != SV_ROLE_SERVER) || heartbeat_ms <= 0 ||
@@ -100,8 +108,9 @@ static int read_member(const struct sv_job *job, const json_t *join, struct sv_a
     char *host = sv_wire_to_bytes(json_object_get(join, "host"), NULL);
     if (host == NULL)
         return sv_error_status();
-    snprintf(member->where, sizeof(member->where), "pid %lld on %s", sv_wire_int(join, "pid"),
-             host);
+    member->pid = (int)sv_wire_int(join, "pid");
+    snprintf(member->host, sizeof(member->host), "%s", host);
+    snprintf(member->where, sizeof(member->where), "pid %d on %s", member->pid, host);
     free(host);
     member->role = (enum sv_role)role;
     member->rank = (int)sv_wire_int(join, "rank");

@@ -12,6 +12,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
+#include "ps/control/reporter.h"
 #include "ps/control/socket.h"
 #include "ps/control/wire.h"
 #include "src/base/interrupt.h"
@@ -44,6 +45,7 @@ struct sv_line {
     uint64_t heartbeat_ms, heard_ns, ping_ns, dial_ns;
     int refusals;
     json_t *roster;
+    struct sv_reporter *reporter;
 
     /* Under the lock. Only the thread writes connected and failure. */
     pthread_mutex_t lock;
@@ -94,6 +96,7 @@ static void lose_scheduler(struct sv_line *line, bool in_order, const char *how)
     tell_gone(line, scheduler, in_order, how);
 }
 
+/* Takes reply. JSON values are handed over, never shared: their counts order no other access. */
 static void deliver(struct sv_line *line, json_t *reply)
 {
     struct call *call;
@@ -101,7 +104,9 @@ static void deliver(struct sv_line *line, json_t *reply)
     pthread_mutex_lock(&line->lock);
     DL_SEARCH_SCALAR(line->calls, call, id, id);
     if (call != NULL && call->reply == NULL)
-        call->reply = json_incref(reply);
+        call->reply = reply;
+    else
+        json_decref(reply);
     pthread_mutex_unlock(&line->lock);
     pthread_cond_broadcast(&line->changed);
 }
@@ -110,9 +115,7 @@ static void handle(struct sv_line *line, json_t *message)
 {
     bool in_order = json_is_true(json_object_get(message, "in_order"));
     const char *how = sv_wire_string(message, "how");
-    if (sv_wire_is(message, "reply"))
-        deliver(line, message);
-    else if (sv_wire_is(message, "welcome"))
+    if (sv_wire_is(message, "welcome"))
         line->heartbeat_ms = (uint64_t)sv_wire_int(message, "heartbeat_ms");
     else if (sv_wire_is(message, "roster") && line->roster == NULL)
         line->roster = json_incref(message);
@@ -124,6 +127,10 @@ static void handle(struct sv_line *line, json_t *message)
                            json_object_get(message, "card"));
     else if (sv_wire_is(message, "end"))
         lose_scheduler(line, in_order, how);
+    else if (sv_wire_is(message, "question"))
+        sv_reporter_ask(&line->reporter, line, &line->events, line->context, message);
+    else if (line->events.other != NULL)
+        line->events.other(line->context, message);
 }
 
 static void receive(struct sv_line *line)
@@ -134,11 +141,14 @@ static void receive(struct sv_line *line)
         line->heard_ns = line->clock.now_ns;
         json_t *message =
             json_loadb(zmq_msg_data(&frame), zmq_msg_size(&frame), JSON_ALLOW_NUL, NULL);
-        if (message != NULL)
-            handle(line, message);
-        else
+        if (message == NULL) {
             lose_scheduler(line, false, "sent a message that cannot be read");
-        json_decref(message);
+        } else if (sv_wire_is(message, "reply")) {
+            deliver(line, message);
+        } else {
+            handle(line, message);
+            json_decref(message);
+        }
     }
     zmq_msg_close(&frame);
 }
@@ -314,6 +324,13 @@ int sv_line_call(struct sv_line *line, json_t *request, json_t **reply_p)
     return rc;
 }
 
+void sv_line_tell(struct sv_line *line, json_t *message)
+{
+    pthread_mutex_lock(&line->lock);
+    post(line, message, 0);
+    pthread_mutex_unlock(&line->lock);
+}
+
 json_t *sv_line_roster(const struct sv_line *line)
 {
     return line->roster;
@@ -373,6 +390,7 @@ void sv_line_close(struct sv_line *line)
 
     eventfd_write(line->wake_fd, 1);
     pthread_join(line->thread, NULL);
+    sv_reporter_close(line->reporter);
     json_decref(call.reply);
     line_free(line);
     *sv_error_last() = before;

@@ -15,6 +15,9 @@ int sv_line_open(const struct sv_settings *settings, const struct sv_control_eve
  * Threads:   any. */
 int sv_line_call(struct sv_line *line, json_t *request, json_t **reply_p);
 
+/* Send a message that has no reply, if memory allows. Takes it. Threads: any. */
+void sv_line_tell(struct sv_line *line, json_t *message);
+
 /* The "roster" message, once a join has succeeded. It belongs to the line. */
 json_t *sv_line_roster(const struct sv_line *line);
 

@@ -1,7 +1,8 @@
 deps += dependency('libzmq', version: '>=4.3')
 sources += files(
-  'address.c', 'socket.c', 'wire.c', # both ends
-  'control.c', 'line.c', # a member's end
+  'address.c', 'report.c', 'socket.c', 'wire.c', # both ends
+  'control.c', 'line.c', 'reporter.c', # a member's end
   'barrier.c', 'join.c', 'members.c', 'missing.c', 'party.c', # the scheduler's
-  'placement.c', 'scheduler.c', 'table.c',
+  'placement.c', 'relay.c', 'scheduler.c', 'table.c',
+  'survey.c', # an onlooker's
 )

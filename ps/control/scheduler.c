@@ -180,6 +180,8 @@ static int dispatch(struct sv_job *job, const struct sv_request *request)
         { "join", on_join, false },
         { "leave", on_leave, false },
         { "expire", on_expire, false },
+        { "status", sv_relay_status, false },
+        { "report", sv_relay_report, false },
         { "barrier", sv_barrier_enter, true },
         { "put", sv_table_put, true },
         { "get", sv_table_get, true },

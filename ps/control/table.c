@@ -16,6 +16,7 @@ struct sv_getter {
     struct sv_attendee *member;
     json_int_t id;
     const char *lack;
+    uint64_t since_ns;
     struct sv_entry *entry;
     struct sv_getter *prev, *next, *member_prev, *member_next;
 };
@@ -67,6 +68,7 @@ int sv_table_wait(struct sv_job *job, const struct sv_request *request, const ch
     *getter = (struct sv_getter){
         .member = request->member, .id = request->id, .lack = lack, .entry = entry
     };
+    getter->since_ns = job->clock.now_ns;
     DL_APPEND(entry->getters, getter);
     DL_APPEND2(request->member->getters, getter, member_prev, member_next);
     return SV_OK;
@@ -131,6 +133,25 @@ bool sv_table_expire(struct sv_job *job, const struct sv_request *request, uint6
     if (request->member->party != &job->own)
         append_gone(request->member->party);
     return true;
+}
+
+void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, uint64_t now_ns)
+{
+    const struct sv_getter *getter;
+    DL_FOREACH2(member->getters, getter, member_next) {
+        if (!sv_waits_admit(waits, getter->since_ns, now_ns))
+            continue;
+        const char *colon = strchr(getter->entry->key, ':'); /* after a claim's kind */
+        json_t *encoded = json_string(colon != NULL ? colon + 1 : getter->entry->key);
+        char *name = sv_wire_to_bytes(encoded, NULL);
+        struct sv_wait wait = { colon != NULL ? "open" : "get", name, 0, getter->since_ns };
+        if (name != NULL) {
+            sv_error_set(SV_ETIMEDOUT, "%s of \"%s\": %s", wait.kind, name, getter->lack);
+            sv_waits_list(waits, &wait, now_ns);
+        }
+        free(name);
+        json_decref(encoded);
+    }
 }
 
 void sv_table_forget(struct sv_job *job, struct sv_attendee *member)

@@ -16,6 +16,9 @@
  *     gone     peer, in_order, how
  *     epoch    epoch, and peer and card if it begins with that one's return
  *     end      in_order, how                   the scheduler serves this member no longer
+ * Anyone with the secret may ask for "status" (version -> scheduler). A "party" and a "member" for
+ * each come before the reply. The members get a "question" (for), and each sends a "report" (for)
+ * at once and another with its report, which the asker gets with "from" as in "member".
  * Users' text and values travel as base64, since they need not be UTF-8. The "version" of join and
  * the form of an error stay the same in every release. */
 #ifndef SV_PS_CONTROL_WIRE_H

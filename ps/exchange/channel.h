@@ -145,6 +145,7 @@ struct sv_slot {
     int owed;       /* tracks that are */
     int pending;    /* orders, not captured, that their streams have yet to reach */
     bool called;    /* by the worker's program, which has not waited since */
+    bool awaited;   /* a thread is in sv_slot_wait */
     bool by_stream; /* its last wait was sv_channel_wait_stream */
     bool open;      /* the gate is, for the letters that are there now */
     bool may_copy;  /* after the gate */
@@ -247,6 +248,9 @@ struct sv_berth sv_berth_make(int slot, const struct sv_place *place, struct sv_
 int sv_berth_admit(const struct sv_partner *partner, const struct sv_berth *berths, size_t count,
                    uint64_t key);
 
+/* open.c. Adds who has not opened it to the last error. */
+void sv_channel_append_unopened(const struct sv_channel *channel);
+
 /* handshake.c */
 int sv_handshake_begin(struct sv_channel *channel);
 int sv_handshake_take_ask(struct sv_hub *hub, struct sv_link *link, const void *data, size_t bytes);
@@ -284,6 +288,9 @@ void sv_track_drop_berths(struct sv_track *track); /* if they are a call's */
 int sv_slot_check_wait(const struct sv_channel *channel, int slot);
 int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms);
 void sv_slot_explain(const struct sv_channel *channel, int slot, uint64_t waited_ms);
+/* Add to the last error whom a wait for the slot, or for any request, lacks. */
+void sv_slot_append_missing(const struct sv_channel *channel, int slot);
+void sv_channel_append_silent(const struct sv_channel *channel);
 
 /* stream.c. Posting and waiting let go of the lock meanwhile, and copying does not need it. */
 int sv_streams_open(struct sv_channel *channel);

@@ -31,4 +31,6 @@ void sv_hub_lose(struct sv_hub *hub, sv_peer_id peer);
 
 bool sv_hub_poll(struct sv_hub *hub);
 
+void sv_hub_report(const struct sv_hub *hub, struct sv_waits *waits, uint64_t now_ns);
+
 #endif

@@ -31,15 +31,20 @@ static bool has_opened(void *argument)
     return channel->failed || channel->ready_count == channel->partner_count;
 }
 
-static int fail_unopened(const struct sv_channel *channel, uint64_t timeout_ms)
+void sv_channel_append_unopened(const struct sv_channel *channel)
 {
-    sv_error_set(SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
     for (int i = 0; i < channel->partner_count; i++)
         if (!channel->partners[i].ready)
             sv_error_blame(channel->partners[i].peer);
     sv_error_append_blamed();
     sv_error_append(" had not opened a channel of this name, or had failed to%s",
                     channel->is_server ? "" : "; a built-in server never does (see --server-cmd)");
+}
+
+static int fail_unopened(const struct sv_channel *channel, uint64_t timeout_ms)
+{
+    sv_error_set(SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
+    sv_channel_append_unopened(channel);
     return SV_ETIMEDOUT;
 }
 
@@ -90,6 +95,7 @@ int sv_hub_open_channel(struct sv_hub *hub, const char *name, const struct sv_ch
     *channel = (struct sv_channel){ .hub = hub,
                                     .transport = hub->member->transport,
                                     .name = strdup(name),
+                                    .active_ns = sv_now_ns(),
                                     .review_at_ns = SV_NEVER };
     int status = channel->name != NULL ? sv_channel_define(channel, opts) : sv_fail_memory();
     if (status == SV_OK) {

@@ -52,6 +52,11 @@ static bool await(struct sv_channel *channel, bool (*ready)(void *), void *argum
 void sv_slot_explain(const struct sv_channel *channel, int slot, uint64_t waited_ms)
 {
     sv_error_set(SV_ETIMEDOUT, "after %g s,", (double)waited_ms / 1000);
+    sv_slot_append_missing(channel, slot);
+}
+
+void sv_slot_append_missing(const struct sv_channel *channel, int slot)
+{
     const struct sv_partner *missing = NULL;
     for (int i = 0; i < channel->partner_count; i++) {
         if (channel->partners[i].tracks[slot].turn == SV_TURN_THEIRS &&
@@ -142,7 +147,10 @@ int sv_slot_check_wait(const struct sv_channel *channel, int slot)
 int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
 {
     channel->slots[slot].by_stream = false;
-    if (!await(channel, slot_has_news, &(struct awaited){ channel, slot }, &timeout_ms)) {
+    channel->slots[slot].awaited = true;
+    bool in_time = await(channel, slot_has_news, &(struct awaited){ channel, slot }, &timeout_ms);
+    channel->slots[slot].awaited = false;
+    if (!in_time) {
         sv_slot_explain(channel, slot, timeout_ms);
         return SV_ETIMEDOUT;
     }
@@ -182,22 +190,24 @@ static bool any_has_news(void *argument)
     return channel->failed || channel->arrivals != NULL || departed(channel) != NULL;
 }
 
-static int fail_silent(const struct sv_channel *channel, uint64_t waited_ms)
+void sv_channel_append_silent(const struct sv_channel *channel)
 {
-    sv_error_set(SV_ETIMEDOUT, "after %g s, no request had come from", (double)waited_ms / 1000);
+    sv_error_append(" no request had come from");
     for (int i = 0; i < channel->partner_count; i++)
         if (!channel->partners[i].ended)
             sv_error_blame(channel->partners[i].peer);
     sv_error_append_blamed();
-    return SV_ETIMEDOUT;
 }
 
 static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p, int *worker_p)
 {
     if (!channel->is_server || channel->waits_by_stream)
         return sv_fail(SV_EINVAL, "sv_channel_wait_any is for a server that waits on the host");
-    if (!await(channel, any_has_news, channel, &timeout_ms))
-        return fail_silent(channel, timeout_ms);
+    if (!await(channel, any_has_news, channel, &timeout_ms)) {
+        sv_error_set(SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
+        sv_channel_append_silent(channel);
+        return SV_ETIMEDOUT;
+    }
     if (channel->failed)
         return sv_error_raise(channel->error);
     struct sv_partner *gone = departed(channel);

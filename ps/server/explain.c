@@ -32,8 +32,9 @@ static void blame_movers(const struct sv_server *server, const struct sv_lane *l
     }
 }
 
-static void explain_round(const struct sv_server *server, const struct sv_round *round)
+void sv_round_explain(const struct sv_round *round)
 {
+    const struct sv_server *server = round->server;
     const struct sv_context *context = round->context;
     if (round->gathering) {
         sv_error_append("; it has not been posted by");
@@ -81,7 +82,7 @@ void sv_server_explain(struct sv_server *server, struct sv_client *client,
     HASH_FIND(hh, client->posts, &question->ticket, sizeof(question->ticket), post);
     HASH_FIND(hh, client->pins, &question->ticket, sizeof(question->ticket), pin);
     if (post != NULL)
-        explain_round(server, post->round);
+        sv_round_explain(post->round);
     if (pin != NULL && pin->floor == 0) {
         sv_error_append("; no%s version has been committed by", pin->above > 0 ? " newer" : "");
         blame_writers(pin->context, NULL);

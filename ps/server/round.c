@@ -17,6 +17,7 @@ static int round_open(struct sv_server *server, struct sv_context *context,
     round->context = context;
     round->lane = context->lane;
     round->is_pull = is_pull;
+    round->since_ns = sv_transport_recent_ns(server->member.transport);
     round->slot_count = (int)slots;
     round->posts = (struct sv_post **)(round + 1);
     round->seen = (bool *)(round->posts + slots);
@@ -46,6 +47,8 @@ static void round_free(struct sv_round *round)
     sv_round_enqueue(round, NULL);
     if (round->version != NULL)
         sv_version_put(round->server, round->context->set, round->version);
+    round->server->rounds_done += !round->failed;
+    round->server->rounds_failed += round->failed;
     round->server->state_rounds -= round->uses_state;
     struct sv_cell *cell, *next;
     DL_FOREACH_SAFE(round->cells, cell, next)

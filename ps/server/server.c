@@ -145,7 +145,7 @@ static int server_start(struct sv_server *server, const struct sv_node_opts *opt
         return status;
     sv_log(&member->settings.log, SV_LOG_INFO, "reducing with %s on %d thread(s)",
            member->gpu != NULL ? "CUDA" : sv_isa_name(sv_isa_best()), server->threads);
-    return sv_member_start(member);
+    return sv_member_start(member, sv_server_report);
 }
 
 int sv_server_open(const struct sv_node_opts *opts, struct sv_server **server_p)

@@ -176,6 +176,7 @@ struct sv_round {
     struct sv_server *server;
     struct sv_context *context;
     const struct sv_post *first_post; /* the others must agree with it */
+    uint64_t since_ns;
     bool is_pull, gathering;
     int slot_count, seen_count;
     struct sv_post **posts; /* by writer */
@@ -222,6 +223,7 @@ struct sv_server {
     uint64_t review_at_ns;      /* the first of that and the clients' deadlines */
     struct sv_context *contexts, *stirred;
     struct sv_round *rounds, *gathering;
+    uint64_t rounds_done, rounds_failed;
     bool review_rounds; /* once for all that a pass has heard of */
     struct sv_lane *lanes, *active;
     uint64_t window_used;
@@ -333,7 +335,11 @@ void sv_errand_explain(const struct sv_server *server, const struct sv_client *c
 bool sv_errands_poll(struct sv_server *server);
 void sv_errands_free(struct sv_server *server);
 
+/* report.c */
+sv_role_report sv_server_report;
+
 /* explain.c */
+void sv_round_explain(const struct sv_round *round); /* adds to the last error */
 void sv_server_explain(struct sv_server *server, struct sv_client *client,
                        const struct sv_note *question);
 

@@ -290,6 +290,7 @@ static int launch(struct sv_chore *chore)
     node->chore = chore->task->chore = chore;
     node->chores++;
     chore->task->unended = 1;
+    chore->task->since_ns = sv_now_ns();
     DL_APPEND(node->tasks, chore->task);
     return SV_OK;
 }

@@ -87,6 +87,15 @@ static void hold_state(struct sv_flight *flight, bool holds)
         sv_flight_wake(set->turns);
 }
 
+const char *sv_flight_operation(const struct sv_flight *flight)
+{
+    if (flight->label != NULL && flight->action != 0)
+        return flight->label;
+    if (flight->action & SV_PUSH)
+        return flight->assigns ? "assign" : flight->action == SV_PUSH ? "push" : "push_pull";
+    return flight->action != 0 ? "pull" : "version";
+}
+
 void sv_flight_describe(const struct sv_flight *flight)
 {
     const char *name = flight->series->name;
@@ -97,11 +106,8 @@ void sv_flight_describe(const struct sv_flight *flight)
     else if (flight->label != NULL)
         sv_error_prefix("%s in %s (round %" PRIu64 ")", flight->label, name, flight->number);
     else if (flight->action & SV_PUSH)
-        sv_error_prefix("%s of \"%s\" (round %" PRIu64 ")",
-                        flight->assigns             ? "assign"
-                        : flight->action == SV_PUSH ? "push"
-                                                    : "push_pull",
-                        name, flight->number);
+        sv_error_prefix("%s of \"%s\" (round %" PRIu64 ")", sv_flight_operation(flight), name,
+                        flight->number);
     else if (flight->action == 0)
         sv_error_prefix("waiting for a version of \"%s\" above %" PRIu64, name, flight->above);
     else if (flight->stage > SV_STAGE_PINNING && flight->series->owner == NULL)

@@ -126,7 +126,7 @@ static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_nod
     if (status == SV_OK)
         status = sv_host_open(node);
     if (status == SV_OK)
-        status = sv_member_start(&node->member);
+        status = sv_member_start(&node->member, sv_node_report);
     if (status == SV_OK)
         status = sv_host_start(node);
     if (status != SV_OK) {

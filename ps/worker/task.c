@@ -48,6 +48,7 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
         free(task);
         return status;
     }
+    task->since_ns = sv_transport_recent_ns(node->member.transport);
     DL_APPEND(node->tasks, task);
     *task_p = task;
     return SV_OK;
@@ -60,6 +61,8 @@ void sv_task_end_flight(struct sv_task *task)
     if (task->awaits_stream)
         sv_fence_cancel(task->node->member.transport, &task->fence);
     task->awaits_stream = false;
+    task->node->tasks_done += !task->failed;
+    task->node->tasks_failed += task->failed;
     sv_signal_raise(task);
 }
 

@@ -181,6 +181,7 @@ struct sv_flight {
 struct sv_task {
     struct sv_node *node;
     size_t count, unended;
+    uint64_t since_ns;
     bool failed;
     struct sv_error *error;
     int borrower; /* a stopped server that still has its buffers mapped, or SV_UNSET */
@@ -221,6 +222,7 @@ struct sv_node {
     uint64_t chores;
     size_t early_flights;
     struct sv_stats stats;
+    uint64_t tasks_done, tasks_failed;
 };
 
 static inline int sv_server_after(const struct sv_node *node, int first, uint64_t steps)
@@ -347,7 +349,8 @@ void sv_flight_wake(struct sv_flight *flight);
 void sv_flight_fail(struct sv_flight *flight); /* with the last error, which it keeps */
 void sv_flight_cancel(struct sv_flight *flight);
 void sv_pins_release(struct sv_series *set, uint64_t first_ticket);
-void sv_flight_describe(const struct sv_flight *flight); /* prefix the last error */
+const char *sv_flight_operation(const struct sv_flight *flight); /* such as "push" */
+void sv_flight_describe(const struct sv_flight *flight);         /* prefix the last error */
 bool sv_flights_poll(struct sv_node *node);
 
 /* request.c */
@@ -377,6 +380,12 @@ void sv_signals_close(struct sv_node *node);
 
 /* inquiry.c. Sets the last error to why the task has not ended, asking for at most patience_ms. */
 void sv_task_explain(struct sv_task *task, uint64_t waited_ms, uint64_t patience_ms);
+/* List why each has not ended. It lets go of the lock, so the tasks may be gone afterwards. */
+void sv_tasks_report(const struct sv_task *const *tasks, size_t count, struct sv_waits *waits,
+                     uint64_t now_ns);
 int sv_inquiry_take(struct sv_node *node, struct sv_link *link, const void *data, size_t bytes);
+
+/* report.c */
+sv_role_report sv_node_report;
 
 #endif

@@ -3,6 +3,7 @@
 #define SV_BASE_PEER_H
 
 #include <shardvan/types.h>
+#include <stdbool.h>
 
 /* From the top: party, role and rank. Party 0 is the job's own members. Each group of workers that
  * attaches gets the next number, so an id is never used twice. */
@@ -37,6 +38,12 @@ static inline enum sv_role sv_peer_role(sv_peer_id peer)
 static inline int sv_peer_rank(sv_peer_id peer)
 {
     return (int)(peer & (SV_MAX_RANKS - 1));
+}
+
+/* Whether it has the next rank, in the same party and role. */
+static inline bool sv_peer_follows(sv_peer_id before, sv_peer_id peer)
+{
+    return peer == before + 1 && sv_peer_rank(peer) > 0;
 }
 
 static inline const char *sv_role_name(enum sv_role role)
