@@ -79,7 +79,7 @@ struct sv_transport {
     const struct sv_log *log;
     sv_peer_id self;
     struct sv_doorman doorman;
-    bool refused_any;
+    uint64_t quiet_until_ns; /* about refusals */
     struct sv_nic_choice nic;
     struct sv_van *vans[SV_VAN_COUNT];
     char addresses[SV_VAN_COUNT][SV_ADDRESS_BYTES];

@@ -10,6 +10,7 @@
 #include "transport/internal.h"
 
 #define EXPIRY_MS 300
+#define QUIET_MS 60000
 
 struct record_header {
     uint32_t bytes; /* of the body, which is padded to RECORD_ALIGN */
@@ -301,10 +302,12 @@ static bool on_asked(void *context, struct sv_van_link *wire, const uint8_t *gre
     struct sv_transport *transport = context;
     sv_peer_id peer;
     if (sv_greeting_check(&transport->doorman, greeting, reply, &peer) != SV_OK) {
-        /* Once at this level, or a port scanner could fill the log. */
-        sv_log(transport->log, transport->refused_any ? SV_LOG_DEBUG : SV_LOG_WARN,
-               "refused a %s link: %s", sv_van_name(wire->van->ops->kind), sv_last_error());
-        transport->refused_any = true;
+        /* Seldom at this level, or a stranger could fill the log. */
+        bool quiet = sv_now_ns() < transport->quiet_until_ns;
+        sv_log(transport->log, quiet ? SV_LOG_DEBUG : SV_LOG_WARN, "refused a %s link: %s",
+               sv_van_name(wire->van->ops->kind), sv_last_error());
+        if (!quiet)
+            transport->quiet_until_ns = sv_deadline_ns(QUIET_MS);
         return false;
     }
     struct sv_link *link = link_new(transport, peer, wire->van->ops);

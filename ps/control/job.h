@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <uthash.h>
 
+#include "ps/control/limits.h"
 #include "ps/control/report.h"
 #include "ps/control/scheduler.h"
 #include "ps/control/socket.h"
@@ -69,10 +70,17 @@ struct sv_listing {
     struct sv_placed *first, *last;
 };
 
+struct sv_lobby {
+    struct sv_guest *guests; /* by descriptor, oldest first */
+    uint64_t entered;
+    int grip, blank_fd; /* a descriptor that is kept in reserve, and what it is when not in use */
+};
+
 struct sv_job {
     struct sv_settings settings;
     char where[96]; /* as a member's */
     struct sv_socket socket;
+    struct sv_lobby lobby;
     struct sv_awake_clock clock;
     uint64_t beat_ns;
 
@@ -88,6 +96,7 @@ struct sv_job {
     struct sv_error outcome; /* once over */
 
     struct sv_entry *entries;
+    uint64_t table_bytes;
 
     struct sv_placed *claims;  /* by kind and name */
     struct sv_buffer by_id;    /* pointers to them */
@@ -110,6 +119,14 @@ void sv_job_tell_all(struct sv_job *job, json_t *message); /* whose parties have
 void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone); /* those it concerns */
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results);
 void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id);
+void sv_job_read_events(struct sv_job *job);
+
+/* lobby.c. blank_fd is any descriptor that outlives it. A zeroed lobby can be closed. */
+int sv_lobby_open(struct sv_lobby *lobby, int blank_fd);
+void sv_lobby_enter(struct sv_lobby *lobby, int fd);
+void sv_lobby_leave(struct sv_lobby *lobby, int fd);
+void sv_lobby_thin(struct sv_job *job); /* drop those for which there is no place */
+void sv_lobby_close(struct sv_lobby *lobby);
 
 /* party.c */
 int sv_party_init(struct sv_party *party, int workers, int servers);

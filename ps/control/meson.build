@@ -3,6 +3,6 @@ sources += files(
   'address.c', 'report.c', 'socket.c', 'wire.c', # both ends
   'control.c', 'line.c', 'reporter.c', # a member's end
   'barrier.c', 'join.c', 'members.c', 'missing.c', 'party.c', # the scheduler's
-  'placement.c', 'relay.c', 'scheduler.c', 'table.c',
+  'limits.c', 'lobby.c', 'placement.c', 'relay.c', 'scheduler.c', 'table.c',
   'survey.c', # an onlooker's
 )

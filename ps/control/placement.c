@@ -74,11 +74,29 @@ static int charge_servers(struct sv_job *job, uint64_t bytes, uint64_t spread)
     return first;
 }
 
+static int check_new(const struct sv_job *job, const json_t *claim)
+{
+    static const char *const fields[] = { "name", "definition", "spec" };
+    for (size_t i = 0; i < SV_COUNT_OF(fields); i++)
+        if (!json_is_string(json_object_get(claim, fields[i])))
+            return sv_fail(SV_EPROTO, "the request has no %s", fields[i]);
+    if (sv_wire_bytes(json_object_get(claim, "name")) > SV_MAX_NAME_BYTES)
+        return sv_fail(SV_EINVAL, "a name has at most %d bytes", SV_MAX_NAME_BYTES);
+    if (HASH_COUNT(job->claims) >= sv_job_limits.claims)
+        return sv_fail(SV_ENOMEM,
+                       "the job has %u tensors, sets and groups, which is the most that one takes; "
+                       "use names again, or join small tensors into larger ones",
+                       HASH_COUNT(job->claims));
+    return SV_OK;
+}
+
 static int place(struct sv_job *job, const struct sv_request *request, json_t *key,
                  struct sv_placed **placed_p)
 {
     struct sv_listing *listing;
-    int rc = find_listing(job, request, &listing);
+    int rc = check_new(job, request->body);
+    if (rc == SV_OK)
+        rc = find_listing(job, request, &listing);
     if (rc != SV_OK)
         return rc;
     /* Room that a failed claim has left is used by the next. */

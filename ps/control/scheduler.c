@@ -115,15 +115,19 @@ void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_i
                 json_pack("{ss sI so}", "type", "reply", "id", id, "error", sv_wire_from_error()));
 }
 
-static void read_events(struct sv_job *job)
+void sv_job_read_events(struct sv_job *job)
 {
     int event, value;
     while ((event = sv_socket_event(&job->socket, &value)) != 0) {
         bool wrong_key = event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH ||
                          (event == ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL &&
                           value == ZMQ_PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC);
-        if (event == ZMQ_EVENT_DISCONNECTED)
+        if (event == ZMQ_EVENT_ACCEPTED)
+            sv_lobby_enter(&job->lobby, value);
+        if (event == ZMQ_EVENT_DISCONNECTED) {
+            sv_lobby_leave(&job->lobby, value);
             sv_members_note_closed(job, value);
+        }
         if (wrong_key)
             sv_log(&job->settings.log, job->refused ? SV_LOG_DEBUG : SV_LOG_WARN,
                    "refused a connection with the wrong secret");
@@ -133,7 +137,7 @@ static void read_events(struct sv_job *job)
 
 static int on_join(struct sv_job *job, const struct sv_request *request)
 {
-    read_events(job);
+    sv_job_read_events(job);
     if (job->hang_ups && request->member == NULL)
         sv_members_sweep_waiting(job); /* this may be the successor of one that died */
     return sv_join(job, request);
@@ -214,6 +218,7 @@ static bool serve_one(struct sv_job *job)
     while (zmq_msg_recv(&frame, job->socket.data, ZMQ_DONTWAIT) >= 0 && zmq_msg_more(&frame))
         continue;
     request.fd = zmq_msg_get(&frame, ZMQ_SRCFD);
+    sv_lobby_leave(&job->lobby, request.fd);
     request.body = json_loadb(zmq_msg_data(&frame), zmq_msg_size(&frame), JSON_ALLOW_NUL, NULL);
     zmq_msg_close(&frame);
 
@@ -257,7 +262,7 @@ static void *run(void *argument)
         uint64_t sleep_ns = sv_min(job->beat_ns, sv_max(job->form_by_ns, now_ns) - now_ns);
         sv_socket_wait(&job->socket, scheduler->wake_fd, job->hang_ups ? 0 : sleep_ns);
         sv_awake_clock_advance(&job->clock, job->beat_ns);
-        read_events(job);
+        sv_job_read_events(job);
         int served = 0;
         while (served < BATCH && serve_one(job))
             served++;
@@ -265,6 +270,7 @@ static void *run(void *argument)
             swept_ns = job->clock.now_ns;
             sv_members_sweep(job);
         }
+        sv_lobby_thin(job);
         if (sv_now_ns() >= job->form_by_ns)
             sv_members_give_up(job);
         while (job->over && job->forming != NULL) {
@@ -326,6 +332,7 @@ static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
 static void scheduler_free(struct sv_scheduler *scheduler)
 {
     sv_socket_close(&scheduler->job.socket);
+    sv_lobby_close(&scheduler->job.lobby);
     sv_placement_free(&scheduler->job);
     sv_table_free(&scheduler->job);
     sv_members_free(&scheduler->job);
@@ -348,6 +355,8 @@ int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **sch
     scheduler->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     int rc = scheduler->wake_fd < 0 ? sv_fail_errno(errno, "cannot make an eventfd")
                                     : job_init(&scheduler->job, opts);
+    if (rc == SV_OK)
+        rc = sv_lobby_open(&scheduler->job.lobby, scheduler->wake_fd);
     if (rc == SV_OK)
         rc = start_listening(scheduler);
     if (rc == SV_OK)

@@ -19,6 +19,8 @@ enum {
     RETRY_FIRST_MS = 10,
     RETRY_LONGEST_MS = 250,
     CURVE_OVERHEAD_BYTES = 64,
+    SHORTEST_HANDSHAKE_MS = 5000,
+    LONGEST_HANDSHAKE_MS = 120000,
     LONGEST_SLEEP_MS = 3600000,
 };
 
@@ -60,7 +62,7 @@ static bool open_one(struct sv_socket *socket, int type, void **opened_p)
 static bool open_data(struct sv_socket *socket, int type, const struct sv_settings *settings,
                       const struct sv_address *address)
 {
-    const int events = ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
+    const int events = ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
                        ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH;
     sv_key_pair_derive(settings, SV_ROLE_SCHEDULER, &socket->scheduler);
     sv_key_pair_derive(settings, SV_ROLE_WORKER, &socket->member);
@@ -103,6 +105,8 @@ int sv_socket_listen(struct sv_socket *socket, const struct sv_settings *setting
                      const struct sv_address *address, unsigned *port_p)
 {
     const int64_t largest = SV_WIRE_MAX_BYTES + CURVE_OVERHEAD_BYTES;
+    uint64_t handshake_ms =
+        sv_min(sv_max(settings->heartbeat_ms, SHORTEST_HANDSHAKE_MS), LONGEST_HANDSHAKE_MS);
     char endpoint[SV_ADDRESS_BYTES];
     size_t length = sizeof(endpoint);
     if (open_data(socket, ZMQ_ROUTER, settings, address) &&
@@ -112,6 +116,7 @@ int sv_socket_listen(struct sv_socket *socket, const struct sv_settings *setting
         set_key(socket->data, ZMQ_CURVE_SECRETKEY, socket->scheduler.secret_key) &&
         zmq_setsockopt(socket->data, ZMQ_MAXMSGSIZE, &largest, sizeof(largest)) == 0 &&
         set_int(socket->data, ZMQ_ROUTER_MANDATORY, 1) &&
+        set_int(socket->data, ZMQ_HANDSHAKE_IVL, (int)handshake_ms) &&
         set_int(socket->data, ZMQ_BACKLOG, BACKLOG) &&
         set_int(socket->data, ZMQ_LINGER, LINGER_MS) &&
         attach(zmq_bind, socket->data, address, settings->scheduler_port) &&

@@ -1,11 +1,14 @@
 /* The job's key-value table, and requests that wait under a key. Keys and values stay as they came,
  * in base64, so a key with any other character in it is not a user's. */
+#include <inttypes.h>
 #include <utlist.h>
 
 #include "ps/control/job.h"
+#include "src/base/util.h"
 
 struct sv_entry {
     json_t *results; /* of a get; NULL while it is only waited for */
+    uint64_t bytes;  /* that count against the table's limit */
     struct sv_getter *getters;
     UT_hash_handle hh;
     char key[];
@@ -90,6 +93,14 @@ int sv_table_put(struct sv_job *job, const struct sv_request *request)
     if (!json_is_string(value))
         return sv_fail(SV_EPROTO, "the request has no value");
     const char *key = sv_wire_string(request->body, "key");
+    const struct sv_entry *old = find_entry(job, key);
+    uint64_t others = job->table_bytes - (old != NULL ? old->bytes : 0);
+    uint64_t bytes = SV_ENTRY_OVERHEAD_BYTES + strlen(key) + json_string_length(value);
+    if (others + bytes > sv_job_limits.table_bytes)
+        return sv_fail(SV_ENOMEM,
+                       "the job's key-value table is full at %" PRIu64
+                       " MiB; use keys again, and keep large values in tensors",
+                       sv_job_limits.table_bytes / SV_MIB);
     json_t *results = json_pack("{sO}", "value", value);
     struct sv_entry *entry = results != NULL ? find_or_add_entry(job, key) : NULL;
     if (entry == NULL) {
@@ -98,6 +109,8 @@ int sv_table_put(struct sv_job *job, const struct sv_request *request)
     }
     json_decref(entry->results);
     entry->results = results;
+    entry->bytes = bytes;
+    job->table_bytes = others + bytes;
     sv_table_wake(job, key, results);
     sv_job_reply(job, &request->route, request->id, NULL);
     return SV_OK;

@@ -46,6 +46,14 @@ char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p)
     return data;
 }
 
+size_t sv_wire_bytes(const json_t *value)
+{
+    size_t length = json_string_length(value);
+    while (length > 0 && json_string_value(value)[length - 1] == '=')
+        length--;
+    return length * 3 / 4;
+}
+
 json_t *sv_wire_from_error(void)
 {
     const struct sv_error *error = sv_error_last();

@@ -39,6 +39,9 @@ json_t *sv_wire_from_text(const char *text);
 /* And back, with a zero byte after them; free the result. NULL, and an error, on failure. */
 char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p);
 
+/* How many bytes that would give, if the value is well formed. */
+size_t sv_wire_bytes(const json_t *value);
+
 /* The last error as a JSON value, and back. The second returns its status. */
 json_t *sv_wire_from_error(void);
 int sv_wire_to_error(const json_t *value);

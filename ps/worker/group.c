@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ps/control/limits.h"
+
 enum {
     NAMED_RANKS = 8
 };
@@ -14,6 +16,7 @@ enum {
  */
 #define PAIR_BIT (UINT64_C(1) << 31)
 #define ALL_TO_ALL_BIT (UINT64_C(1) << 30)
+_Static_assert(SV_MAX_CLAIMS < ALL_TO_ALL_BIT, "no id has these bits");
 
 struct sv_pair {
     struct sv_series series;

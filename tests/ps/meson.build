@@ -16,6 +16,8 @@ foreach van, suite : long_suite_of_van
   test('sets-' + van, sets, args: van, suite: suite, timeout: 600)
 endforeach
 test('input', executable('test_input', 'test_input.c', dependencies: job_rig), suite: 'job')
+test('strangers', executable('test_strangers', 'test_strangers.c', 'listeners.c',
+  dependencies: job_rig), suite: 'job', timeout: 300)
 test('leaving', executable('test_leaving', 'test_leaving.c', dependencies: job_rig), suite: 'job',
   timeout: 300)
 

@@ -3,8 +3,11 @@ rig = declare_dependency(dependencies: testing, link_args: '-Wl,--wrap=sv_reduce
 
 conformance = executable('test_transport', 'test_transport.c', 'test_links.c', 'test_moves.c',
   link_args: '-Wl,--wrap=ibv_query_device', dependencies: rig)
+greetings = executable('test_greetings', 'test_greetings.c', dependencies: rig,
+  link_args: '-Wl,--wrap=sv_greeting_make,--wrap=sv_greeting_check_reply')
 foreach van, suite : {'shm': 'job', 'tcp': 'job', 'rdma': 'rdma'}
-  test('transport-' + van, conformance, args: van, suite: suite, timeout: 600)
+  test('transport-' + van, find_program('sh'), suite: suite, timeout: 600,
+    args: ['-c', '"$1" "$0" && exec "$2" "$0"', van, greetings, conformance])
   test('transport-' + van + '-gpu', conformance, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
 endforeach
 test('transport-rdma-cramped', conformance, args: ['rdma', 'cramped'], suite: ['rdma', 'long'],

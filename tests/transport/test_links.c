@@ -308,6 +308,43 @@ START_TEST(owner_refuses_what_a_wrong_key_asks)
 }
 END_TEST
 
+/* No van reaches all of these, so their owner is asked to copy, or its mapping has an end. */
+START_TEST(a_key_that_claims_too_much_reaches_nothing_more)
+{
+    struct rig *rig = rig_start();
+    uint64_t bytes = 300 * SV_KIB, ends = 0;
+    assert_ok(node_open_buffer(&rig->near, SLAB, bytes, 1));
+    const enum memory memories[] = { GPU_PLAIN, PLAIN, SLAB };
+    for (size_t i = 0; i < (rig_setup.van == SV_VAN_SHM ? SV_COUNT_OF(memories) : 1); i++) {
+        struct far_buffer far = rig_open_far(rig, memories[i], bytes, 2);
+        uint64_t before = rig_ask(rig, ASK_HASH, NULL, 0), end = far.key.bytes - far.offset;
+        const struct sv_stripes wrong[] = {
+            { .run_bytes = 100, .rows = 1, .remote_offset = end - 99 },
+            { .run_bytes = 8, .rows = 99, .local_stride = 16, .remote_stride = end },
+            { .run_bytes = 8, .rows = 3, .local_stride = 8, .remote_stride = UINT64_C(1) << 63 },
+        };
+        far.key.bytes = UINT64_MAX;
+        for (size_t step = 0; step < 2 * SV_COUNT_OF(wrong); step++) {
+            struct counted_move move;
+            rig_move(rig, &move, &far, wrong[step / 2], step % 2, &ends);
+            rig_await(rig, &ends, ends + 1);
+            ck_assert_int_eq(move.status, SV_EINVAL);
+        }
+        ck_assert_uint_eq(rig_ask(rig, ASK_HASH, NULL, 0), before);
+    }
+    rig_stop(rig);
+}
+END_TEST
+
+START_TEST(record_past_the_limit_closes_its_link)
+{
+    struct rig *rig = rig_start();
+    ck_assert_ptr_null(sv_link_record(rig->link, ASK_COUNT, SV_MAX_RECORD_BYTES + 1));
+    assert_fails(sv_link_status(rig->link), SV_EPROTO, "above the limit");
+    rig_stop(rig);
+}
+END_TEST
+
 int run_link_tests(const char *name, int many_links)
 {
     link_count = many_links;
@@ -320,6 +357,7 @@ int run_link_tests(const char *name, int many_links)
         closing_in_mid_transfer_lets_go_of_the_memory,
         peer_that_closes_is_noticed_and_can_be_linked_again,
         record_sent_before_closing_arrives,
+        record_past_the_limit_closes_its_link,
     };
     size_t count = 0;
     while (tests[count] != NULL)
@@ -327,6 +365,7 @@ int run_link_tests(const char *name, int many_links)
     if (rig_setup.forked) {
         tests[count++] = killed_peer_fails_its_moves;
         tests[count++] = many_links_are_busy_at_once;
+        tests[count++] = a_key_that_claims_too_much_reaches_nothing_more;
     }
     if (rig_setup.van != SV_VAN_SHM) /* whose peers reach what they have mapped */
         tests[count++] = owner_refuses_what_a_wrong_key_asks;
