@@ -256,6 +256,8 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.default_int_handler)
     try:
         sys.exit(main())
     except KeyboardInterrupt:

@@ -91,6 +91,7 @@ class Job(ExitStack):
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self.log,
+            start_new_session=True,  # a group with a stopped process is hung up when it is orphaned
         )
         self.started.append(Process(name, popen, host))
         return self.started[-1]

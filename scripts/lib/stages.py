@@ -144,6 +144,8 @@ def scripts(report: Report, builds: Builds) -> None:
     report.check(
         "scripts: launch", ["scripts/launch", "-w", "3", "-s", "1", "--", "build/examples/sum"]
     )
+    chaos = ["scripts/chaos", "--rounds", "12", "--heartbeat", "3", "--no-deadlines"]
+    report.check("scripts: chaos", [*chaos, "--on", "shm", "--on", "tcp"])
     report.check(
         "scripts: bench",
         ["scripts/bench", "--bytes", "1M", "--repeat", "1", "--van", "shm"],
