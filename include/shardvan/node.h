@@ -82,9 +82,9 @@ int sv_node_barrier(struct sv_node *node);
  * barrier. */
 int sv_node_restarted(const struct sv_node *node);
 
-/* Start afresh after a failure. This cancels the worker's tasks, and is then a barrier that also
- * waits for every worker and server that is gone to be restarted. After it, each worker's next push
- * or collective meets the others' next. */
+/* Start afresh after a failure. This fails the worker's tasks and channels, and is then a barrier
+ * that also waits for every worker and server that is gone to be restarted. After it, each worker's
+ * next push or collective meets the others' next. */
 int sv_node_recover(struct sv_node *node);
 
 /* The job's key-value table, for small things such as addresses. A put replaces the value. */

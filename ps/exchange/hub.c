@@ -53,6 +53,16 @@ void sv_hub_lose(struct sv_hub *hub, sv_peer_id peer)
     }
 }
 
+void sv_hub_fail(struct sv_hub *hub)
+{
+    struct sv_error why;
+    sv_error_copy(&why, sv_error_last());
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next) {
+        sv_channel_fail(channel);
+        sv_error_raise(&why);
+    }
+}
+
 bool sv_hub_poll(struct sv_hub *hub)
 {
     bool worked = false;

@@ -29,6 +29,9 @@ int sv_hub_take(struct sv_hub *hub, struct sv_link *link, uint32_t type, const v
 /* The peer is gone, as the last error says, and its link is down by the end of this pass. */
 void sv_hub_lose(struct sv_hub *hub, sv_peer_id peer);
 
+/* Fail every channel with the last error. */
+void sv_hub_fail(struct sv_hub *hub);
+
 bool sv_hub_poll(struct sv_hub *hub);
 
 void sv_hub_report(const struct sv_hub *hub, struct sv_waits *waits, uint64_t now_ns);

@@ -191,6 +191,8 @@ static uint64_t leave_epoch(struct sv_node *node)
     sv_transport_lock(node->member.transport);
     uint64_t epoch = node->epoch;
     node->left_before = epoch + 1;
+    sv_node_why_cancelling(node);
+    sv_hub_fail(&node->hub);
     struct sv_task *task;
     DL_FOREACH(node->tasks, task)
         sv_task_cancel_locked(task);

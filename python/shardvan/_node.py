@@ -215,7 +215,7 @@ class Node(Peer):
     def recover(self) -> None:
         """Start afresh after a failure, with all workers, once those that died are restarted.
 
-        It cancels this worker's tasks. Afterwards each worker's next push meets the others' next.
+        It fails this worker's tasks and channels. Then each one's next push meets the others' next.
         """
         self._native.recover()
 

@@ -38,7 +38,7 @@ struct worker {
     struct sv_task *tasks[PARTS];
     int64_t pass;
     bool ends, is_alone; /* as all have agreed */
-    uint64_t published; /* the version of this pass, once it has committed */
+    uint64_t published;  /* the version of this pass, once it has committed */
 };
 
 static volatile sig_atomic_t asked[NSIG];
@@ -98,10 +98,12 @@ static void open_all(struct worker *worker)
     worker->tensors[SUM_LARGE] = open_tensor(worker, "large", LARGE, 0, NULL);
     worker->tensors[SUM_SMALL] = open_tensor(worker, "small", SMALL, 0, NULL);
     worker->tensors[STEP] = open_tensor(worker, "saved/weights", MEDIUM, 1, &sgd);
-    worker->tensors[PUBLISH] = worker->tensors[FETCH] = open_tensor(worker, "news", MEDIUM, 1, NULL);
+    worker->tensors[PUBLISH] = worker->tensors[FETCH] =
+        open_tensor(worker, "news", MEDIUM, 1, NULL);
     must(sv_group_open(worker->node, NULL, 0, &worker->all));
     for (int i = 0; i < 2 * PARTS; i++)
-        worker->buffers[i % 2][i / 2] = (struct guarded){ .count = counts[i / 2], .is_shared = i % 2 };
+        worker->buffers[i % 2][i / 2] =
+            (struct guarded){ .count = counts[i / 2], .is_shared = i % 2 };
 }
 
 static int checkpoint(struct worker *worker, bool loads)
@@ -145,7 +147,8 @@ static float pass_value(const struct worker *worker)
 static int post(struct worker *worker, enum part part)
 {
     struct guarded *buffer = buffer_of(worker, part);
-    guarded_fill(worker->node, buffer, part == STEP ? 1 : pass_value(worker) + (float)(worker->rank + part));
+    guarded_fill(worker->node, buffer,
+                 part == STEP ? 1 : pass_value(worker) + (float)(worker->rank + part));
     struct sv_collective sum = SV_COLLECTIVE_INIT;
     sum.count = buffer->count;
     sum.in = sum.out = buffer->data;
@@ -155,7 +158,7 @@ static int post(struct worker *worker, enum part part)
     item.in = item.out = buffer->data;
     item.in_bytes = item.out_bytes = buffer->count * sizeof(float);
     int status = part == ALL_REDUCE ? sv_group_post(worker->all, &sum, &worker->tasks[part])
-                                     : sv_post(worker->node, &item, 1, NULL, &worker->tasks[part]);
+                                    : sv_post(worker->node, &item, 1, NULL, &worker->tasks[part]);
     if (status != SV_OK)
         guarded_release(worker->node, buffer, false, false);
     return status;
@@ -207,7 +210,8 @@ static int run_store(struct worker *worker)
         status = report(post(worker, part));
     static const enum part sums[] = { SUM_LARGE, SUM_SMALL, ALL_REDUCE };
     enum part cancelled = worker->pass % 5 == 0 ? sums[worker->pass % 3] : PARTS;
-    if (status == SV_OK && cancelled < PARTS && worker->pass / 15 % worker->workers == worker->rank) {
+    if (status == SV_OK && cancelled < PARTS &&
+        worker->pass / 15 % worker->workers == worker->rank) {
         usleep((useconds_t)(worker->pass * 7919 % 1500));
         sv_task_cancel(worker->tasks[cancelled]);
     }
@@ -222,7 +226,9 @@ static int run_exchange(struct worker *worker)
 {
     static float request[LETTER_FLOATS];
     struct sv_channel_opts opts = chaos_channel();
-    int status = worker->channel == NULL ? sv_channel_open(worker->node, "letters", &opts, &worker->channel) : SV_OK;
+    int status = worker->channel == NULL
+                     ? sv_channel_open(worker->node, "letters", &opts, &worker->channel)
+                     : SV_OK;
     float value = pass_value(worker) + (float)worker->rank;
     for (size_t i = 0; i < LETTER_FLOATS; i++)
         request[i] = value;
@@ -236,7 +242,8 @@ static int run_exchange(struct worker *worker)
         size_t count;
         status = sv_channel_received(worker->channel, 0, server, &answer, &count);
         if (status == SV_OK)
-            guarded_expect(&(struct guarded){ answer->data, LETTER_FLOATS, false }, value + (float)server, 0, "an answer");
+            guarded_expect(&(struct guarded){ answer->data, LETTER_FLOATS, false },
+                           value + (float)server, 0, "an answer");
     }
     return status;
 }
@@ -274,8 +281,6 @@ static int run_pass(struct worker *worker, bool *wants_load_p)
 
 static void recover(struct worker *worker)
 {
-    sv_channel_close(worker->channel);
-    worker->channel = NULL;
     int status;
     do {
         status = report(sv_node_recover(worker->node));
@@ -284,6 +289,8 @@ static void recover(struct worker *worker)
     } while (status != SV_OK && sv_last_error_ranks(SV_ROLE_SERVER, NULL, 0) > 0);
     for (enum part part = 0; part < PARTS; part++)
         finish(worker, part);
+    sv_channel_close(worker->channel);
+    worker->channel = NULL;
     guarded_check_retired();
     must(status);
 }
