@@ -9,6 +9,7 @@
 
 #include "cli/args.h"
 #include "cli/launch.h"
+#include "src/base/settings.h"
 #include "src/base/util.h"
 
 static const struct sv_bench *const benches[] = { &sv_bench_sync, &sv_bench_reshard,
@@ -79,6 +80,12 @@ static int join_job(const char *command, const struct sv_bench *bench,
     opts.local_reduce = options->local_reduce;
     if (options->serves)
         return serve(command, bench, options, &opts);
+    struct sv_settings settings;
+    if (bench->serve != NULL && sv_settings_read(&opts, SV_ROLE_WORKER, &settings) == SV_OK &&
+        (settings.embed & SV_EMBED_SERVER))
+        return sv_cli_usage(command,
+                            "embedded servers answer no calls; set SHARDVAN_EMBED=scheduler, and "
+                            "run this command with SHARDVAN_ROLE=server for each server");
     struct sv_node *node;
     if (sv_node_open(&opts, &node) != SV_OK)
         return sv_cli_failed(command);

@@ -19,7 +19,8 @@ enum {
 /* Whatever job the doctor was started in is not the trial's. */
 static void forget_job(void)
 {
-    static const char *const names[] = { "SHARDVAN_ATTACH", "SHARDVAN_GPU", "SHARDVAN_ROLE" };
+    static const char *const names[] = { "SHARDVAN_ATTACH", "SHARDVAN_EMBED", "SHARDVAN_GPU",
+                                         "SHARDVAN_ROLE" };
     for (size_t i = 0; i < SV_COUNT_OF(names); i++)
         unsetenv(names[i]);
 }

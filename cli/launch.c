@@ -86,6 +86,8 @@ static int prepare(struct job *job)
     if (rc == SV_OK && !sv_variable_is_set("PYTHONUNBUFFERED"))
         rc = set_text("PYTHONUNBUFFERED", "1"); /* or a stopped worker's last lines are lost */
     if (rc == SV_OK)
+        rc = set_text("SHARDVAN_EMBED", NULL); /* they get processes of their own */
+    if (rc == SV_OK)
         rc = set_text("SHARDVAN_ATTACH", launch->attach);
     if (rc == SV_OK && launch->attach != NULL)
         rc = set_number("SHARDVAN_WORKERS", launch->group_size);

@@ -1,5 +1,7 @@
+examples = {}
 foreach name : ['sum', 'train']
   example = executable(name, name + '.c', dependencies: [shardvan, cc.find_library('m')])
+  examples += {name: example}
   test(name, shardvan_cli, args: ['launch', '-w', '4', '-s', '2', '--', example],
     suite: 'job', timeout: 120)
 endforeach

@@ -21,6 +21,11 @@ static inline socklen_t sv_inet_bytes(const union sv_inet *inet)
 int sv_inet_make(const char *host, const char *port, union sv_inet *inet);
 
 int sv_inet_parse(const char *address, union sv_inet *inet);
+
+/* The same for a peer's. One that listens at all its addresses is on the scheduler's host. */
+int sv_inet_parse_peer(const struct sv_settings *settings, const char *address,
+                       union sv_inet *inet);
+
 void sv_inet_format(const union sv_inet *inet, char address[SV_VAN_ADDRESS_BYTES]);
 
 /* Call take with each port that the settings allow, until it has one; inet is left with that port.

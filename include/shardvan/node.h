@@ -43,12 +43,18 @@ struct sv_node_opts {
     const struct sv_update *updates; /* a server's own optimizers; the array is copied */
     uint64_t rejoin_ms; /* how long a server waits for a return once every worker is gone */
     const char *ports;  /* where the tcp and rdma vans listen, as in "9401-9499"; default: any */
+    /* Where the tcp van listens: names, their prefixes or subnets, as in "ib,10.2.0.0/16", or what
+     * to avoid, as in "^docker". Default: on the way to the scheduler. */
+    const char *interface;
+    /* What a worker runs in its own process: "none" (default); "server", the one of its rank, if
+     * the job has that many; "scheduler", in worker 0; or "all". */
+    const char *embed;
 };
 #define SV_NODE_OPTS_INIT                                                                          \
     {                                                                                              \
         sizeof(struct sv_node_opts), NULL, NULL, SV_UNSET, SV_UNSET, SV_UNSET, SV_UNSET, NULL,     \
             NULL, NULL, NULL, NULL, 0, 0, SV_UNSET, NULL, NULL, SV_UNSET, NULL, NULL, NULL, NULL,  \
-            NULL, 0, NULL, 0, NULL                                                                 \
+            NULL, 0, NULL, 0, NULL, NULL, NULL                                                     \
     }
 
 /* Join a job as a worker. opts may be NULL.
@@ -56,14 +62,20 @@ struct sv_node_opts {
 int sv_node_open(const struct sv_node_opts *opts, struct sv_node **node_p);
 
 /* Leave the job. Tasks that are still running are cancelled first.
+ * Completion: a node that embeds a server or the scheduler waits until the others have left; after
+ *             a member's death, for 2 s at most.
  * Ownership: frees the node with its tensors, tasks and sv_alloc buffers. NULL is ignored.
  * Threads:   no other call on the node may be running. */
 void sv_node_close(struct sv_node *node);
 
 /* The first half of sv_node_close, for a program whose sv_alloc buffers outlive its part in the
- * job. Afterwards only sv_free, sv_unregister and sv_node_close may be called. Its tasks and
- * channels are freed. */
+ * job. Afterwards only sv_free, sv_unregister, sv_node_end_embedded and sv_node_close may be
+ * called. Its tasks and channels are freed. */
 void sv_node_leave(struct sv_node *node);
+
+/* Close what the node embeds: at once, for a program that is failing, or with wait, once the others
+ * have left. Waiting is for after sv_node_leave, since it includes this worker. */
+void sv_node_end_embedded(struct sv_node *node, int wait);
 
 int sv_node_rank(const struct sv_node *node);
 int sv_node_workers(const struct sv_node *node);

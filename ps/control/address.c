@@ -1,6 +1,12 @@
-/* Finding the scheduler, and this host's way to it. */
+/* Finding the scheduler, and the address that a member offers to its peers.
+ *
+ * A host's own name often resolves to loopback there (127.0.1.1 on Debian), and nothing on that
+ * host tells by which address the others know it. So with such a name and a secret, the scheduler
+ * and the members on its host listen at all addresses, and peers look for those members where they
+ * found the scheduler. */
 #include "ps/control/address.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
@@ -9,6 +15,7 @@
 #include <unistd.h>
 
 #include "ps/control/control.h"
+#include "ps/control/interface.h"
 
 enum {
     ZMTP_SIGNATURE = 0xff
@@ -19,10 +26,13 @@ static socklen_t length_of(const struct sv_address *address)
     return address->any.sa_family == AF_INET ? sizeof(address->v4) : sizeof(address->v6);
 }
 
-/* Fill in numeric and loopback from the socket address. */
-static int describe(struct sv_address *address)
+int sv_address_set(struct sv_address *address, const struct sockaddr *given)
 {
+    address->any.sa_family = given->sa_family;
+    memcpy(&address->v6, given, length_of(address));
     const struct in6_addr *v6 = &address->v6.sin6_addr;
+    address->wildcard = given->sa_family == AF_INET ? address->v4.sin_addr.s_addr == INADDR_ANY
+                                                    : IN6_IS_ADDR_UNSPECIFIED(v6);
     if (address->any.sa_family == AF_INET)
         address->loopback =
             ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
@@ -39,6 +49,24 @@ static int describe(struct sv_address *address)
 void sv_address_format(const char *host, unsigned port, char text[SV_ADDRESS_BYTES])
 {
     snprintf(text, SV_ADDRESS_BYTES, strchr(host, ':') != NULL ? "[%s]:%u" : "%s:%u", host, port);
+}
+
+/* Whether the host is a name that may mean another address on other hosts. */
+static bool is_shared_name(const char *host)
+{
+    struct in_addr unused;
+    return strchr(host, ':') == NULL && inet_aton(host, &unused) == 0 &&
+           strcasestr(host, "localhost") == NULL && strcasestr(host, "loopback") == NULL;
+}
+
+/* An IPv6 socket takes IPv4 too, where the kernel has both. */
+static int set_to_all(struct sv_address *address)
+{
+    int fd = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    struct sockaddr_in6 all = { .sin6_family = fd >= 0 ? AF_INET6 : AF_INET };
+    if (fd >= 0)
+        close(fd);
+    return sv_address_set(address, (const struct sockaddr *)&all);
 }
 
 int sv_address_resolve(const struct sv_settings *settings, struct sv_address *address)
@@ -58,9 +86,23 @@ int sv_address_resolve(const struct sv_settings *settings, struct sv_address *ad
     for (const struct addrinfo *other = found->ai_next; other != NULL; other = other->ai_next)
         if (best->ai_family != AF_INET && other->ai_family == AF_INET)
             best = other;
-    memcpy(&address->v6, best->ai_addr, best->ai_addrlen);
+    int rc = sv_address_set(address, best->ai_addr);
     freeaddrinfo(found);
-    return describe(address);
+    address->wildcard |= address->loopback && is_shared_name(host);
+    return rc;
+}
+
+int sv_address_to_listen(const struct sv_settings *settings, struct sv_address *address)
+{
+    int rc = sv_address_resolve(settings, address);
+    if (rc != SV_OK || !address->loopback || !address->wildcard)
+        return rc;
+    if (settings->has_secret)
+        return set_to_all(address);
+    sv_log(&settings->log, SV_LOG_WARN,
+           "%s is %s here, which other hosts cannot reach; for them, set SHARDVAN_SECRET",
+           settings->scheduler_host, address->numeric);
+    return SV_OK;
 }
 
 bool sv_address_has_zeromq(const struct sv_address *address)
@@ -78,31 +120,49 @@ bool sv_address_has_zeromq(const struct sv_address *address)
     return greeted;
 }
 
-int sv_control_local_host(const struct sv_settings *settings, char *host, size_t capacity)
+/* Connecting a datagram socket picks a route, and sends nothing. */
+static int find_route(const struct sv_address *scheduler, struct sv_address *local)
 {
-    struct sv_address scheduler, local = { 0 };
-    int rc = sv_address_resolve(settings, &scheduler);
-    if (rc != SV_OK)
-        return rc;
-
-    /* Connecting a datagram socket picks a route, and sends nothing. */
-    socklen_t length = sizeof(local.v6);
-    int fd = socket(scheduler.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (fd < 0 || connect(fd, &scheduler.any, length_of(&scheduler)) != 0 ||
-        getsockname(fd, &local.any, &length) != 0)
-        rc = sv_fail_errno(errno, "cannot find a route to the scheduler at %s", scheduler.text);
+    struct sockaddr_in6 own = { 0 };
+    socklen_t length = sizeof(own);
+    int fd = socket(scheduler->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0), rc;
+    if (fd < 0 || connect(fd, &scheduler->any, length_of(scheduler)) != 0 ||
+        getsockname(fd, (struct sockaddr *)&own, &length) != 0)
+        rc = sv_fail_errno(errno, "cannot find a route to the scheduler at %s", scheduler->text);
+    else
+        rc = sv_address_set(local, (const struct sockaddr *)&own);
     if (fd >= 0)
         close(fd);
+    return rc;
+}
+
+int sv_control_local_host(struct sv_settings *settings, char *host, size_t capacity)
+{
+    struct sv_address scheduler = { 0 }, local = { 0 };
+    int rc = sv_address_resolve(settings, &scheduler);
     if (rc == SV_OK)
-        rc = describe(&local);
+        rc = find_route(&scheduler, &local);
     if (rc != SV_OK)
         return rc;
-
     if (!local.loopback && !settings->has_secret)
         return sv_fail(SV_EAUTH,
                        "the scheduler at %s is beyond loopback, which needs a job secret; set "
                        "SHARDVAN_SECRET to the scheduler's",
                        scheduler.text);
+    memcpy(settings->scheduler_ip, scheduler.numeric, sizeof(settings->scheduler_ip));
+
+    local.wildcard = scheduler.wildcard && settings->has_secret;
+    if (settings->interface[0] != '\0')
+        rc = sv_interface_choose(settings, &local);
+    else if (local.wildcard)
+        rc = set_to_all(&local);
+    if (rc != SV_OK)
+        return rc;
+    if (!local.loopback && !settings->has_secret)
+        return sv_fail(SV_EAUTH,
+                       "%s chooses %s, beyond loopback, which needs a job secret; set "
+                       "SHARDVAN_SECRET to the same random text for every process of the job",
+                       settings->interface_source, local.numeric);
     if ((size_t)snprintf(host, capacity, "%s", local.numeric) >= capacity)
         return sv_fail(SV_EINVAL, "the address %s does not fit %zu bytes", local.numeric, capacity);
     return SV_OK;

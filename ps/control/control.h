@@ -39,9 +39,10 @@ struct sv_roster {
     json_t *cards[2];     /* by role: an array, by rank, of what each member gave when it joined */
 };
 
-/* The numeric address of this host that leads to the scheduler, for the vans to listen at.
+/* The numeric address of this host for the tcp van to listen at, which may stand for all of them.
+ * It also fills in settings->scheduler_ip.
  * Returns: SV_EAUTH if that is not loopback and there is no secret. */
-int sv_control_local_host(const struct sv_settings *settings, char *host, size_t capacity);
+int sv_control_local_host(struct sv_settings *settings, char *host, size_t capacity);
 
 /* Join, and wait until everyone has. The scheduler may start later than this call.
  * Ownership: settings outlives the control; card is borrowed; the roster belongs to the control. */

@@ -289,7 +289,7 @@ static int start_listening(struct sv_scheduler *scheduler)
     const struct sv_settings *settings = &scheduler->job.settings;
     const char *host = settings->scheduler_host;
     struct sv_address address;
-    int rc = sv_address_resolve(settings, &address);
+    int rc = sv_address_to_listen(settings, &address);
     if (rc != SV_OK)
         return rc;
     if (!address.loopback && !settings->has_secret)
@@ -297,10 +297,6 @@ static int start_listening(struct sv_scheduler *scheduler)
                        "the scheduler needs a job secret to listen at %s, beyond loopback; set "
                        "SHARDVAN_SECRET to the same random text for every process of the job",
                        address.text);
-    if (address.loopback && strcmp(host, address.numeric) != 0 && strcmp(host, "localhost") != 0)
-        sv_log(&settings->log, SV_LOG_WARN,
-               "%s is %s here, which other hosts cannot reach; for them, listen at 0.0.0.0", host,
-               address.numeric);
     unsigned port;
     rc = sv_socket_listen(&scheduler->job.socket, settings, &address, &port);
     if (rc == SV_OK)

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "ps/worker/echo.h"
+#include "ps/worker/embedded.h"
 #include "ps/worker/local.h"
 #include "src/base/opts.h"
 
@@ -59,6 +60,7 @@ static bool take_news(struct sv_node *node)
 {
     bool worked = false;
     for (struct sv_news news; sv_member_news(&node->member, &news); worked = true) {
+        sv_embedded_hear(node->embedded, &news);
         if (news.kind == SV_NEWS_GONE)
             take_departure(node, news.peer);
         else if (news.kind == SV_NEWS_BACK && sv_peer_role(news.peer) == SV_ROLE_SERVER)
@@ -104,15 +106,18 @@ static int choose_vans(struct sv_node *node, bool partly)
     return status;
 }
 
-static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_node **node_p)
+struct opening {
+    struct sv_node *node;
+    bool partly;
+};
+
+static int join(void *context, const struct sv_node_opts *opts)
 {
     static const struct sv_transport_events events = {
         .record = on_record, .failing = on_failing, .down = on_down, .poll = on_poll
     };
-    struct sv_node *node = calloc(1, sizeof(*node));
-    if (node == NULL)
-        return sv_fail_memory();
-    node->hub = (struct sv_hub){ .member = &node->member, .reach = reach_server };
+    const struct opening *opening = context;
+    struct sv_node *node = opening->node;
     int status = sv_member_open(&node->member, opts, SV_ROLE_WORKER, &events, node);
     if (status == SV_OK)
         status = sv_host_prepare(node);
@@ -122,14 +127,26 @@ static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_nod
     node->is_apart = node->member.life > 0;
     node->last_ticket = node->hub.last_id = node->member.life * SV_EPOCH_ROUNDS;
     if (status == SV_OK)
-        status = choose_vans(node, partly);
+        status = choose_vans(node, opening->partly);
     if (status == SV_OK)
         status = sv_host_open(node);
     if (status == SV_OK)
         status = sv_member_start(&node->member, sv_node_report);
     if (status == SV_OK)
         status = sv_host_start(node);
+    return status;
+}
+
+static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_node **node_p)
+{
+    struct sv_node *node = calloc(1, sizeof(*node));
+    if (node == NULL)
+        return sv_fail_memory();
+    node->hub = (struct sv_hub){ .member = &node->member, .reach = reach_server };
+    int status = sv_embedded_open(opts, join, &(struct opening){ node, partly }, &node->embedded);
     if (status != SV_OK) {
+        sv_node_leave(node);
+        sv_node_end_embedded(node, false);
         sv_node_close(node);
         return status;
     }
@@ -160,6 +177,11 @@ void sv_node_leave(struct sv_node *node)
     sv_error_raise(&before);
 }
 
+void sv_node_end_embedded(struct sv_node *node, int wait)
+{
+    sv_embedded_end(node->embedded, wait);
+}
+
 void sv_node_close(struct sv_node *node)
 {
     if (node == NULL)
@@ -167,6 +189,7 @@ void sv_node_close(struct sv_node *node)
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
     sv_node_leave(node);
+    sv_embedded_close(node->embedded);
     sv_signals_close(node);
     sv_tensors_free(node);
     sv_sets_free(node);

@@ -223,6 +223,7 @@ struct sv_node {
     size_t early_flights;
     struct sv_stats stats;
     uint64_t tasks_done, tasks_failed;
+    struct sv_embedded *embedded; /* or NULL */
 };
 
 static inline int sv_server_after(const struct sv_node *node, int first, uint64_t steps)

@@ -33,7 +33,7 @@ int is_interrupted(void *member)
 {
     Released::retake();
     bool interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0 ||
-                       static_cast<Member *>(member)->closed;
+                       (member != nullptr && static_cast<Member *>(member)->closed);
     PyEval_SaveThread();
     return interrupted;
 }
@@ -54,7 +54,7 @@ struct sv_node_opts read_options(const nb::dict &given)
     TAKE(nic), TAKE(host_id), TAKE(local_reduce), TAKE(log), TAKE(timeout_ms), TAKE(heartbeat_ms);
     TAKE(threads), TAKE(attach), TAKE(cores), TAKE(rails), TAKE(rdma_gid), TAKE(rdma_mtu);
     TAKE(rdma_traffic_class), TAKE(rdma_retries), TAKE(rdma_ack_timeout), TAKE(rejoin_ms);
-    TAKE(ports);
+    TAKE(ports), TAKE(interface), TAKE(embed);
 #undef TAKE
     if (known != given.size())
         raise_own(SV_EINVAL, "an option is not one of the library's");
@@ -133,6 +133,8 @@ Member::~Member()
     if (is_inherited())
         return;
     Released released;
+    if (node != nullptr)
+        sv_node_end_embedded(node, false);
     sv_node_close(node);
     sv_server_close(server);
     sv_scheduler_close(scheduler);
@@ -162,6 +164,21 @@ void Member::close()
 {
     closed = true;
     leave_if_idle();
+}
+
+/* Not through run(): it comes after closing, and only a signal ends its wait. */
+void Member::end_embedded(bool wait) const
+{
+    if (node == nullptr)
+        return;
+    sv_set_interrupt(is_interrupted, nullptr);
+    {
+        Released released;
+        sv_node_end_embedded(node, wait);
+    }
+    Visit::watch(Visit::innermost);
+    if (PyErr_Occurred() != nullptr)
+        throw nb::python_error();
 }
 
 void Member::leave_if_idle()
@@ -236,6 +253,7 @@ NB_MODULE(_native, module)
     member.def(nb::init<>())
         .def("open", open)
         .def("close", &Member::close)
+        .def("end_embedded", &Member::end_embedded)
         .def_ro("calls", &Member::calls)
         .def_ro("closed", &Member::closed)
         .def("is_called_here", &Member::is_called_here)

@@ -108,6 +108,7 @@ struct Member {
     bool is_called_here() const;    /* by this thread, which then runs a signal's handler */
     struct sv_node *worker() const; /* needs no GIL */
     void close();
+    void end_embedded(bool wait) const;
     void leave_if_idle();
 
     /* Run a C call without the GIL. Its waits end early on a signal, or if the member closes. */

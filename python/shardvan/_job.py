@@ -3,56 +3,17 @@
 from __future__ import annotations
 
 import secrets
-from contextlib import ExitStack, suppress
-from threading import Thread
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from . import _arguments, _arrays, _meeting
-from ._errors import Closed, Error, Invalid, Timeout
+from . import _arguments, _meeting
+from ._errors import Invalid
 from ._member import Options, forget, variable
 from ._node import Node
-from ._service import Scheduler, Server
+from ._service import Scheduler
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-def _open_together(node: Node, server: Server, options: Options) -> None:
-    """Each waits for the whole job, the other included; so if one fails, the other is closed."""
-    failures: list[BaseException] = []
-
-    def serve() -> None:
-        try:
-            Server.__init__(server, **options)
-        except BaseException as error:
-            failures.append(error)
-            if not isinstance(error, Timeout):  # which the node is about to have too
-                node._native.close()
-
-    thread = Thread(target=serve, name="shardvan-open", daemon=True)
-    thread.start()
-    try:
-        Node.__init__(node, **options)
-    except BaseException as error:
-        server._native.close()
-        if not (isinstance(error, Closed) and failures):
-            raise
-    finally:
-        thread.join()
-    if failures:
-        raise failures[0]
-
-
-def _stop(services: list[Scheduler | Server], failing: bool) -> None:
-    """The other workers need these until they are done, unless the job is failing anyway."""
-    with ExitStack() as closing:
-        for service in services:
-            closing.callback(service._close, failing)
-        for service in reversed(services):
-            with suppress(Error):  # the others' faults are theirs to report
-                if not failing:
-                    service.wait()
-            service._close(failing)
 
 
 def _server_count(given: int | None, workers: int) -> int:
@@ -76,43 +37,35 @@ def _listening_address(given: str | None) -> str | None:
 def _host(meeting: _meeting.Meeting, listen: str | None, options: Options) -> Node:
     servers = _server_count(options.get("servers"), meeting.size)
     options = {**options, "rank": meeting.rank, "workers": meeting.size, "servers": servers}
-    if options.get("gpu") is None and variable("SHARDVAN_GPU") is None:
-        options["gpu"] = _arrays.torch_gpu()  # which differs from thread to thread
-    node = Node.__new__(Node)
-    services: list[Scheduler | Server] = []
-    try:
-        has_secret = bool(options.get("secret") or variable("SHARDVAN_SECRET"))
-        made = None if has_secret or meeting.rank != 0 else secrets.token_hex(32)
-        options["secret"] = options.get("secret") or made
+    options["embed"] = "server"
+    has_secret = bool(options.get("secret") or variable("SHARDVAN_SECRET"))
+    made = None if has_secret or meeting.rank != 0 else secrets.token_hex(32)
+    options["secret"] = options.get("secret") or made
+    scheduler = None
+    with ExitStack() as undoing:
+        # The library does not embed this one, since the others must be told the port that it takes.
         with _meeting.store_errors(), meeting.invite(listen, made) as invitation:
             if invitation.listen is not None:
                 own: Options = {**options, "scheduler": invitation.listen, "rank": None}
-                services.append(scheduler := Scheduler(**own))
+                scheduler = undoing.enter_context(Scheduler(**own))
                 invitation.port = scheduler.address.rpartition(":")[2]
         options["scheduler"] = invitation.address
         options["secret"] = options["secret"] or invitation.secret
-        if meeting.rank < servers:
-            services.append(server := Server.__new__(Server))
-            _open_together(node, server, options)
-        else:
-            Node.__init__(node, **options)
-    except BaseException:
-        node._close_once(True)
-        _stop(services, True)
-        raise
-    finally:
-        forget(*services)
-    node._after_leaving = lambda failing: _stop(services, failing)
+        node = Node(**options)
+        undoing.pop_all()
+    if scheduler is not None:
+        forget(scheduler)
+        node._hosted = scheduler
     return node
 
 
 def init(*, store: Any = None, listen: str | None = None, **options: Unpack[Options]) -> Node:
     """Open this process's worker, and return when the whole job has joined.
 
-    With a scheduler's address, as under `shardvan launch`, it joins that job. Otherwise rank 0
-    hosts the scheduler and every worker a server, or the first `servers` of them. Under torchrun
-    they meet through PyTorch's store, or through `store` with the options `rank` and `workers`. A
-    program that runs alone is a job of one.
+    With a scheduler's address, as under `shardvan launch`, it joins that job, and hosts what
+    `embed` says. Otherwise rank 0 hosts the scheduler and every worker a server, or the first
+    `servers` of them. Under torchrun they meet through PyTorch's store, or through `store` with the
+    options `rank` and `workers`. A program that runs alone is a job of one.
 
     `listen`, or SHARDVAN_LISTEN, is the "host:port" of a hosted scheduler, for jobs that `connect`.
     Closing a worker that hosts a server waits until the other workers have left.

@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     gpu: int | None
     van: Literal["auto", "rdma", "shm", "tcp"] | None
     ports: int | str | None
+    interface: str | None
+    embed: Literal["none", "server", "scheduler", "all"] | None
     nic: str | None
     rails: int | None
     host_id: str | None

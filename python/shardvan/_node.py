@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _arguments, _arrays, _checkpoint, _native, _optimizer, _store
 from ._arguments import Shape
 from ._arrays import DType, Stream
 from ._checkpoint import Folder, Load
-from ._errors import Error, Invalid, PeerLost
+from ._errors import Error, Invalid
 from ._exchange import Channel
 from ._group import Group
 from ._member import WORKER, Options, Peer, variable
 from ._optimizer import Optimizer
+from ._service import Scheduler
 from ._store import Item, Tensor, TensorSet
 from ._task import Running, Task
 
@@ -40,7 +41,8 @@ class Node(Peer):
 
     def _prepare(self) -> None:
         super()._prepare()
-        self._after_leaving: Callable[[bool], None] | None = None
+        self._hosted: Scheduler | None = None
+        self._is_ending = False
         self._tensors: dict[int, Tensor] = {}
         self._running = Running(self._native)
 
@@ -55,23 +57,21 @@ class Node(Peer):
     def __repr__(self) -> str:
         return f"<Node: worker {self.rank} of {self.size}, with {self.servers} servers>"
 
-    def _has_lost_scheduler(self) -> bool:
-        try:
-            self._native.put("shardvan/closing", b"")
-        except Error as error:
-            return isinstance(error, PeerLost)
-        return False
-
     def _close(self, failing: bool) -> None:
-        after = None if self._native.is_called_here() else self._after_leaving
-        gives_up = True
+        if self._native.is_called_here() or self._is_ending:  # in a signal's handler
+            self._leave(failing)
+            return
+        self._is_ending = True
         with ExitStack() as steps:
-            if after is not None:
-                self._after_leaving = None
-                steps.callback(lambda: after(gives_up))
-            steps.callback(self._leave, failing)
-            # Without the scheduler, a hosted server would not learn that the others have left.
-            gives_up = failing or (after is not None and self._has_lost_scheduler())
+            if self._hosted is not None:
+                steps.callback(self._hosted._close, failing)
+            steps.callback(self._native.end_embedded, False)
+            self._leave(failing)
+            # The other workers need these until they are done, unless the job is failing anyway.
+            self._native.end_embedded(not failing)
+            with suppress(Error):  # the others' faults are theirs to report
+                if self._hosted is not None and not failing:
+                    self._hosted.wait()
 
     def _leave(self, failing: bool) -> None:
         super()._close(failing)

@@ -22,6 +22,11 @@ void sv_set_interrupt(int (*check)(void *context), void *context)
     hook.due_ns = 0;
 }
 
+struct sv_interrupt sv_interrupt_get(void)
+{
+    return (struct sv_interrupt){ hook.check, hook.context };
+}
+
 uint64_t sv_interrupt_pause_ns(uint64_t deadline_ns)
 {
     if (hook.check == NULL || deadline_ns == SV_NEVER)

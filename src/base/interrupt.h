@@ -9,6 +9,14 @@
 /* A deadline that never comes, for a wait that can be interrupted. One until SV_NEVER cannot. */
 #define SV_UNTIL_INTERRUPTED (UINT64_MAX - 1)
 
+struct sv_interrupt {
+    int (*check)(void *context);
+    void *context;
+};
+
+/* What this thread last gave to sv_set_interrupt. */
+struct sv_interrupt sv_interrupt_get(void);
+
 /* When a wait that begins now should pause: deadline_ns, or earlier if this thread has a check. */
 uint64_t sv_interrupt_pause_ns(uint64_t deadline_ns);
 

@@ -1,4 +1,4 @@
 sources += files(
   'buffer.c', 'dtype.c', 'error.c', 'interrupt.c', 'log.c', 'optimizer.c', 'opts.c', 'parse.c',
-  'port_setting.c', 'settings.c', 'thread.c', 'version.c',
+  'port_setting.c', 'settings.c', 'thread.c', 'variables.c', 'version.c',
 )

@@ -13,6 +13,7 @@
 #include "src/base/opts.h"
 #include "src/base/parse.h"
 #include "src/base/util.h"
+#include "src/base/variables.h"
 
 enum {
     DEFAULT_TIMEOUT_MS = 120000,
@@ -172,6 +173,32 @@ static int read_place(const struct sv_node_opts *opts, struct sv_settings *setti
     return rc;
 }
 
+static int read_embed(const struct sv_node_opts *opts, struct sv_settings *settings)
+{
+    static const char *const names[] = { "none", "server", "scheduler", "all", NULL };
+    struct source source = SOURCE(opts, embed, "EMBED");
+    /* For a group that attaches, the variable describes the job that it was launched as. */
+    bool attaches = settings->attach[0] != '\0';
+    if (settings->role != SV_ROLE_WORKER || (attaches && source.text != opts->embed))
+        return SV_OK;
+    int embed = SV_EMBED_NONE, rc = read_choice(source, names, &embed);
+    if (rc != SV_OK || embed == SV_EMBED_NONE)
+        return rc;
+    if (attaches)
+        return sv_fail(SV_EINVAL, "%s is %s, but a worker that attaches can embed nothing",
+                       source.name, names[embed]);
+    if (settings->rank == SV_UNSET || settings->workers == SV_UNSET)
+        return sv_fail(
+            SV_EINVAL,
+            "%s is %s, which needs this worker's rank and the count of workers; start it "
+            "with mpirun, srun or torchrun, or set SHARDVAN_RANK and SHARDVAN_WORKERS",
+            source.name, names[embed]);
+    if (settings->servers == SV_UNSET && (embed & SV_EMBED_SERVER))
+        settings->servers = settings->workers;
+    settings->embed = (enum sv_embed)embed;
+    return SV_OK;
+}
+
 static int read_scheduler(const struct sv_node_opts *opts, struct sv_settings *settings)
 {
     struct source source = SOURCE(opts, scheduler, "SCHEDULER");
@@ -279,6 +306,7 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
         .role = role,
         .rank = SV_UNSET,
         .sysfs = "/sys",
+        .log.level = SV_LOG_WARN,
         .timeout_ms = DEFAULT_TIMEOUT_MS,
         .heartbeat_ms = DEFAULT_HEARTBEAT_MS,
     };
@@ -289,6 +317,8 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
         rc = read_attach(&full, &found);
     if (rc == SV_OK)
         rc = read_place(&full, &found);
+    if (rc == SV_OK)
+        rc = read_embed(&full, &found);
     if (rc == SV_OK)
         rc = read_choices(&full, &found);
     if (rc == SV_OK)
@@ -319,20 +349,24 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
         rc = read_rdma_ports(&full, &found);
     if (rc == SV_OK)
         rc = read_listening_ports(SOURCE(&full, ports, "PORTS"), &found);
+    struct source interface = SOURCE(&full, interface, "INTERFACE");
+    found.interface_source = interface.name;
+    if (rc == SV_OK)
+        rc = read_text(interface, found.interface);
     if (rc == SV_OK)
         rc = read_scheduler(&full, &found);
     if (rc == SV_OK)
         rc = read_secret(&full, &found);
-    if (rc != SV_OK)
-        return rc;
 
     const char *kind =
         found.attach[0] != '\0' ? sv_peer_kind(sv_party_worker(1, 0)) : sv_role_name(role);
     snprintf(found.log.tag, sizeof(found.log.tag), "%s", kind);
     if (found.rank != SV_UNSET)
         snprintf(found.log.tag, sizeof(found.log.tag), SV_PEER_FORMAT, kind, found.rank);
-    *settings = found;
-    return SV_OK;
+    sv_variables_check(&found.log); /* after a failure too, which a misspelling may explain */
+    if (rc == SV_OK)
+        *settings = found;
+    return rc;
 }
 
 const char *sv_van_name(enum sv_van_kind van)

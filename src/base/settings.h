@@ -29,11 +29,22 @@ enum sv_switch {
     SV_SWITCH_OFF,
 };
 
+enum sv_embed {
+    SV_EMBED_NONE,
+    SV_EMBED_SERVER,
+    SV_EMBED_SCHEDULER,
+    SV_EMBED_ALL = SV_EMBED_SERVER | SV_EMBED_SCHEDULER,
+};
+
 struct sv_settings {
     enum sv_role role;
     int rank, workers, servers, gpu, threads; /* each may be SV_UNSET */
     char scheduler_host[SV_SETTING_BYTES];    /* an IPv6 address has no brackets here */
     uint16_t scheduler_port;
+    char scheduler_ip[SV_SETTING_BYTES]; /* what the host is here, from sv_control_local_host */
+    char interface[SV_SETTING_BYTES];    /* "" to choose */
+    const char *interface_source;        /* the name of its option or variable */
+    enum sv_embed embed;                 /* with any, the rank and the count of workers are set */
     bool has_secret;
     uint8_t job_key[SV_JOB_KEY_BYTES]; /* a hash of the secret, or of "" without one */
     enum sv_van_kind van;

@@ -250,6 +250,24 @@ START_TEST(ports_are_one_or_a_range)
 }
 END_TEST
 
+START_TEST(a_worker_that_embeds_knows_its_place)
+{
+    assert_ok(READ_WORKER("SHARDVAN_EMBED", " All\n", "RANK", "1", "WORLD_SIZE", "3"));
+    ck_assert(settings.embed == SV_EMBED_ALL && settings.servers == 3);
+    assert_ok(READ_WORKER("SHARDVAN_EMBED", "scheduler", "RANK", "1", "WORLD_SIZE", "3"));
+    ck_assert(settings.embed == SV_EMBED_SCHEDULER && settings.servers == SV_UNSET);
+    assert_fails(READ_WORKER("SHARDVAN_EMBED", "server"), SV_EINVAL, "start it with mpirun");
+    assert_fails(READ_WORKER("SHARDVAN_EMBED", "1"), SV_EINVAL, "none, server, scheduler or all");
+
+    struct sv_node_opts opts = SV_NODE_OPTS_INIT;
+    opts.attach = "readers";
+    assert_ok(READ(&opts, SV_ROLE_WORKER, "SHARDVAN_EMBED", "all", "SHARDVAN_WORKERS", "1"));
+    ck_assert(settings.embed == SV_EMBED_NONE);
+    opts.embed = "server";
+    assert_fails(READ(&opts, SV_ROLE_WORKER, "SHARDVAN_WORKERS", "1"), SV_EINVAL, "embed nothing");
+}
+END_TEST
+
 static int port_value(enum sv_port_setting_kind kind, const char *device, int port)
 {
     return sv_port_setting_get(&settings.ports[kind], device, port);
@@ -291,5 +309,6 @@ int main(void)
         a_worker_falls_back_to_the_innermost_launcher, the_job_key_follows_the_secret,
         a_wrong_value_is_named_with_its_variable, sizes_and_seconds_are_exact,
         only_workers_attach_and_they_know_their_count, cores_are_near_or_a_list,
-        ports_are_one_or_a_range, a_port_takes_the_item_that_names_it_most_exactly);
+        ports_are_one_or_a_range, a_worker_that_embeds_knows_its_place,
+        a_port_takes_the_item_that_names_it_most_exactly);
 }

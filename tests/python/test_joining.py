@@ -1,12 +1,11 @@
 """`init` and `connect`: how processes find each other."""
 
-import ctypes
 import os
-import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import timedelta
 
 import numpy as np
@@ -14,6 +13,7 @@ import pytest
 import shardvan as sv
 import torch
 import torch.distributed as dist
+from hosts import Cluster, Unavailable
 from ranks import free_port, run_processes, run_ranks, torchrun_variables
 
 
@@ -168,31 +168,47 @@ def test_under_torchrun_without_closing():
 
 @pytest.fixture
 def hosts():
-    """Two network namespaces and a cable between them."""
-    names = [f"shardvan-{os.getpid()}-{index}" for index in range(2)]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
-        pytest.skip("network namespaces need iproute2 and root")
     try:
-        cable = f"-n {names[0]} link add cable type veth peer cable netns {names[1]}"
-        steps = [f"netns add {names[1]}", cable]
-        for index, name in enumerate(names):
-            steps.append(f"-n {name} address add 10.77.0.{index + 1}/24 dev cable")
-            steps += [f"-n {name} link set {device} up" for device in ("lo", "cable")]
-        for step in steps:
-            subprocess.run(["ip", *step.split()], check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
+        cluster = Cluster(2)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    with cluster:
+        yield cluster.hosts
 
 
-def test_two_hosts_of_which_the_first_knows_itself_as_loopback(hosts):
-    def work():
-        rank = int(os.environ["RANK"])
-        with open(f"/run/netns/{hosts[rank]}") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-        os.environ["MASTER_ADDR"] = ["127.0.0.1", "10.77.0.1"][rank]
-        with sv.init() as node:
-            return total(node), node.scheduler.partition(":")[0], node.van(rank), node.van(1 - rank)
+def run_on_hosts(hosts, commands, **variables):
+    """What each command printed, on the host of its index."""
+    with ExitStack() as stack:
+        started = []
+        for host, command in zip(hosts, commands, strict=True):
+            env, pipe = os.environ | variables, subprocess.PIPE
+            process = subprocess.Popen(host.command(*command), env=env, stdout=pipe, text=True)
+            started.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        outputs = [process.communicate(timeout=300)[0] for process in started]
+    assert [process.returncode for process in started] == [0] * len(hosts)
+    return outputs
 
-    assert run_ranks(work, 2) == [(2, "10.77.0.1", "shm", "tcp")] * 2
+
+BACKEND = """
+import shardvan.torch, torch, torch.distributed as dist
+dist.init_process_group("shardvan")
+x, node = torch.full([1 << 16], dist.get_rank() + 1.0), shardvan.torch.node()
+dist.all_reduce(x)
+print(x[-1].item(), node.van(0), node.van(1))
+dist.destroy_process_group()
+"""
+ON_TWO_HOSTS = ["3.0 shm tcp\n", "3.0 tcp shm\n"]
+
+
+def test_under_torchrun_on_two_hosts_of_which_the_first_knows_itself_as_loopback(hosts):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=node0"]
+    program = ["--no-python", sys.executable, "-c", BACKEND]
+    commands = [[*torchrun, f"--node-rank={rank}", *program] for rank in range(2)]
+    assert run_on_hosts(hosts, commands) == ON_TWO_HOSTS
+
+
+def test_the_backend_on_two_hosts_with_the_variables_of_srun(hosts):
+    commands = [["env", f"SLURM_PROCID={rank}", sys.executable, "-c", BACKEND] for rank in range(2)]
+    job = {"SHARDVAN_SCHEDULER": "node0:9400", "SHARDVAN_SECRET": "sesame", "SHARDVAN_EMBED": "all"}
+    assert run_on_hosts(hosts, commands, SLURM_STEP_NUM_TASKS="2", **job) == ON_TWO_HOSTS

@@ -59,6 +59,11 @@ class FirstMessage(Case):
         self.assertTrue(self.result_of(done)["verified"])
         self.check_first(done, "limited to 64 KiB", "ulimit -l unlimited", "reached by tcp")
 
+    def test_too_few_ports_to_listen_at(self):
+        env = {"NIC": "rxe0", "PORTS": "9401", "TIMEOUT": "1"}
+        done = run(SHARDVAN, *SMALL_SYNC, "--van", "rdma", env=env)
+        self.assertIn("the ports 9401-9401 are all in use; widen SHARDVAN_PORTS", done.stderr)
+
     def test_port_that_is_down(self):
         shell("ip link set sw0 down")
         self.addCleanup(shell, "ip link set sw0 up")

@@ -11,6 +11,10 @@
 #include "transport/inet.h"
 #include "transport/tcp/tcp.h"
 
+#define UNREACHABLE                                                                                \
+    "; if that process is running, set SHARDVAN_INTERFACE to a network that both hosts are on, "   \
+    "or SHARDVAN_PORTS to a range that the firewall leaves open"
+
 static void set_ticking(struct sv_tcp_van *van, bool on)
 {
     if (van->ticking == on)
@@ -111,20 +115,29 @@ static int lost(const char *doing, int errnum)
                    strerror_r(errnum, reason, sizeof(reason)));
 }
 
+static int cannot_connect(int errnum)
+{
+    int rc = lost("connect", errnum);
+    sv_error_append(UNREACHABLE);
+    return rc;
+}
+
 int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *greeting,
                    struct sv_van_link **link_p)
 {
     union sv_inet peer;
-    int rc = sv_inet_parse(address, &peer);
+    int rc = sv_inet_parse_peer(sv_tcp_van_of(base)->config.settings, address, &peer);
     if (rc != SV_OK)
         return rc;
     int fd = socket(peer.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return sv_fail_errno(errno, "cannot open a socket for %s (see ulimit -n)", address);
     if (connect(fd, &peer.any, sv_inet_bytes(&peer)) != 0 && errno != EINPROGRESS) {
-        lost("connect", errno);
+        cannot_connect(errno);
         close(fd);
-        return sv_fail_within("tcp link to %s", address);
+        char tried[SV_VAN_ADDRESS_BYTES];
+        sv_inet_format(&peer, tried);
+        return sv_fail_within("tcp link to %s", tried);
     }
     struct sv_tcp_link *link;
     rc = link_open(sv_tcp_van_of(base), fd, &peer, SV_TCP_DIALING, &link);
@@ -146,8 +159,9 @@ void sv_tcp_tick(struct sv_tcp_van *van)
     DL_FOREACH_SAFE(van->live, link, next) {
         int rc = sv_tcp_check_pulse(link);
         if (rc == SV_OK && link->state != SV_TCP_UP && link->deadline_ns <= now)
-            rc = sv_fail(SV_ETIMEDOUT, "no greeting came in %d s; is a firewall in the way?",
-                         SV_VAN_GREETING_MS / 1000);
+            rc = sv_fail(SV_ETIMEDOUT, "no greeting came in %d s", SV_VAN_GREETING_MS / 1000);
+        if (rc != SV_OK && link->state != SV_TCP_UP)
+            sv_error_append(UNREACHABLE);
         if (rc != SV_OK)
             sv_tcp_fail(link);
     }
@@ -158,7 +172,7 @@ void sv_tcp_tick(struct sv_tcp_van *van)
 static int send_hello(struct sv_tcp_link *link, const struct sv_tcp_hello *hello)
 {
     ssize_t sent = send(link->fd, hello, sizeof(*hello), MSG_NOSIGNAL);
-    return sent == (ssize_t)sizeof(*hello) ? SV_OK : lost("connect", sent < 0 ? errno : ENOBUFS);
+    return sent == (ssize_t)sizeof(*hello) ? SV_OK : cannot_connect(sent < 0 ? errno : ENOBUFS);
 }
 
 static int make_room(struct sv_tcp_link *link)

@@ -42,11 +42,13 @@ static int take_port(void *context, union sv_inet *inet)
     van->listener = socket(inet->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     int reuse = van->config.settings->first_port != 0;
     socklen_t bytes = sv_inet_bytes(inet);
-    bool taken = van->listener >= 0 &&
-                 setsockopt(van->listener, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
-                 bind(van->listener, &inet->any, bytes) == 0 &&
-                 listen(van->listener, SOMAXCONN) == 0 &&
-                 getsockname(van->listener, &inet->any, &bytes) == 0;
+    bool taken =
+        van->listener >= 0 &&
+        setsockopt(van->listener, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
+        (inet->any.sa_family == AF_INET ||
+         setsockopt(van->listener, IPPROTO_IPV6, IPV6_V6ONLY, &(int){ 0 }, sizeof(int)) == 0) &&
+        bind(van->listener, &inet->any, bytes) == 0 && listen(van->listener, SOMAXCONN) == 0 &&
+        getsockname(van->listener, &inet->any, &bytes) == 0;
     return taken ? 0 : errno;
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 from torch._C._distributed_c10d import Store, TCPStore
@@ -19,10 +20,12 @@ def _meet(timeout: timedelta) -> tuple[Store, int, int]:
     """Rank 0 hosts PyTorch's store, whose address travels through the job's key-value table."""
     rank, size = own_place(None, None)
     node = _world.open_node(range(size), timeout, None, rank)
+    scheduler = (node.scheduler or "").removeprefix("tcp://").rpartition(":")[0].strip("[]")
     if rank != 0:
         host, port = node.get("torch/store").decode().split()
+        if ip_address(host).is_loopback:  # rank 0 is on the scheduler's host
+            host = scheduler
         return TCPStore(host, int(port), size, False, timeout), rank, size
-    scheduler = (node.scheduler or "").removeprefix("tcp://").rpartition(":")[0].strip("[]")
     host = _address_toward(scheduler)
     store = TCPStore(host, 0, size, True, timeout, wait_for_workers=False)
     node.put("torch/store", f"{host} {store.port}".encode())
