@@ -177,7 +177,10 @@ int sv_member_van(const struct sv_member *member, sv_peer_id peer, enum sv_van_k
     const struct sv_card *card = sv_member_card(member, peer);
     for (int kind = 0; kind < SV_VAN_COUNT; kind++) {
         enum sv_van_kind van = (enum sv_van_kind)kind;
-        if (card->addresses[van] != NULL && sv_transport_address(member->transport, van) != NULL &&
+        bool allowed = member->settings.van == SV_VAN_AUTO || member->settings.van == van ||
+                       sv_peer_role(peer) == member->settings.role; /* for local reduce */
+        if (allowed && card->addresses[van] != NULL &&
+            sv_transport_address(member->transport, van) != NULL &&
             (van != SV_VAN_SHM || sv_member_shares_host(member, peer))) {
             *van_p = van;
             return SV_OK;

@@ -58,12 +58,16 @@ enum sv_record_type {
     SV_RECORD_ANSWER,      /* sv_answer_record */
     SV_RECORD_EXPLANATION, /* a note with the question's ticket, and a fault */
     /* Between a host's workers and their leader, as sv_step_record */
-    SV_RECORD_VOTE,  /* I am ready for this NCCL call */
+    SV_RECORD_VOTE,  /* I am ready for this call */
     SV_RECORD_GO,    /* all are; issue it now */
-    SV_RECORD_QUIT,  /* with a fault: give this round up */
+    SV_RECORD_QUIT,  /* with a fault: give this round up; I vote no more in it */
     SV_RECORD_ABORT, /* with a fault: no more calls will come for it */
     SV_RECORD_BREAK, /* with a fault, either way: nor for any round of that team */
     SV_RECORD_LOST,  /* with a fault: nor of any team that has one of these members */
+    /* Between the members of a team in host memory */
+    SV_RECORD_PART,   /* sv_part_record */
+    SV_RECORD_TAKEN,  /* sv_team_id: I have read the parts of the next call */
+    SV_RECORD_HALTED, /* sv_team_id: it is broken, and I read no more */
     /* Of channels: exchange/records.h */
     SV_RECORD_ASK,
     SV_RECORD_OFFER,
@@ -177,8 +181,16 @@ enum sv_phase {
 
 /* Those of a host's workers that reduce together, each a bit by its index on the host. */
 struct sv_team_id {
-    uint64_t owner; /* a group's context, or 0 for the store */
+    uint64_t owner; /* the context of a group that has its own communicator; else 0 */
     uint64_t members;
+    uint64_t on_gpu;
+};
+
+/* Where the receiver finds what it needs from the sender for the team's next call. */
+struct sv_part_record {
+    struct sv_team_id team;
+    uint64_t offset, dtype;
+    struct sv_key key;
 };
 
 /* The next call of one phase of a round. Each phase takes the round's blocks in order. */
@@ -189,8 +201,9 @@ struct sv_step_record {
     uint8_t op, scatter_dtype;
     uint8_t gathers, gather_dtype;
     uint8_t phase;
-    uint8_t is_last; /* of the whole round */
-    uint8_t reserved[2];
+    uint8_t is_last;   /* of the whole round */
+    uint8_t has_voted; /* in a QUIT */
+    uint8_t reserved;
 };
 
 /* An error on the wire: the blamed peers, then the text. */

@@ -50,8 +50,13 @@ static int open_van(struct sv_transport *transport, enum sv_van_kind kind)
 static int open_vans(struct sv_transport *transport)
 {
     const struct sv_settings *settings = transport->config.settings;
-    if (settings->van != SV_VAN_AUTO)
-        return open_van(transport, settings->van);
+    if (settings->van != SV_VAN_AUTO) {
+        /* A host's workers reduce through shm, whatever leads to their servers. */
+        bool adds_shm = settings->van != SV_VAN_SHM && settings->role == SV_ROLE_WORKER &&
+                        settings->local_reduce == SV_SWITCH_ON;
+        int status = open_van(transport, settings->van);
+        return status == SV_OK && adds_shm ? open_van(transport, SV_VAN_SHM) : status;
+    }
     for (int kind = 0; kind < SV_VAN_COUNT; kind++) {
         int status = open_van(transport, (enum sv_van_kind)kind);
         if (status == SV_OK)

@@ -2,8 +2,9 @@
  *
  * A task ends exactly once, and from then on nothing touches its buffers. The one exception is
  * memory mapped by a server that has stopped without dying: the error then says that the buffer
- * is on loan, and sv_free never reuses its pages. After a failure the output is unspecified, and
- * so is the input of an in-place call. */
+ * is on loan, and sv_free never reuses its pages. (Under local reduce, a stopped worker that wakes
+ * may likewise read an sv_alloc input, to no effect.) After a failure the output is unspecified,
+ * and so is the input of an in-place call. */
 #ifndef SHARDVAN_TASK_H
 #define SHARDVAN_TASK_H
 

@@ -1,8 +1,9 @@
-/* A host's GPU workers: whether they reduce together, and what their leaders announce. */
+/* A host's workers: whether they reduce together, and what their leaders announce. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "ps/worker/local.h"
+#include "src/device/nccl.h"
 
 int sv_host_prepare(struct sv_node *node)
 {
@@ -22,56 +23,98 @@ int sv_host_prepare(struct sv_node *node)
     return SV_OK;
 }
 
+static uint64_t find_gpu_members(const struct sv_card *cards, const struct sv_host *host)
+{
+    uint64_t members = 0;
+    bool all_on = true, gpu_shared = false;
+    for (int index = 0; index < host->size; index++) {
+        const struct sv_card *card = &cards[host->ranks[index]];
+        if (card->gpu == NULL)
+            continue;
+        if (card->local_reduce == SV_SWITCH_OFF)
+            return 0;
+        all_on &= card->local_reduce == SV_SWITCH_ON;
+        for (int i = 0; i < index; i++)
+            gpu_shared |=
+                sv_members_have(members, i) && strcmp(card->gpu, cards[host->ranks[i]].gpu) == 0;
+        members |= UINT64_C(1) << index;
+    }
+    return all_on || !gpu_shared ? members : 0;
+}
+
 /* Every worker of the host finds the same from the same cards. */
-static bool find_members(const struct sv_member *member, struct sv_host *host)
+static void find_members(const struct sv_member *member, struct sv_host *host)
 {
     const struct sv_card *cards = member->cards[SV_ROLE_WORKER];
-    bool all_on = true, gpu_shared = false;
+    uint64_t insisting = 0;
     for (int rank = 0; rank < member->workers; rank++) {
-        if (cards[rank].gpu == NULL ||
+        bool insists = cards[rank].local_reduce == SV_SWITCH_ON;
+        if ((cards[rank].gpu == NULL && !insists) ||
             !sv_member_shares_host(member, sv_peer(SV_ROLE_WORKER, rank)))
             continue;
-        if (cards[rank].local_reduce == SV_SWITCH_OFF || host->size == SV_MAX_HOST_WORKERS)
-            return false;
-        all_on &= cards[rank].local_reduce == SV_SWITCH_ON;
-        for (int i = 0; i < host->size; i++)
-            gpu_shared |= strcmp(cards[rank].gpu, cards[host->ranks[i]].gpu) == 0;
+        if (host->size == SV_MAX_HOST_WORKERS)
+            return;
+        insisting |= (uint64_t)insists << host->size;
         host->ranks[host->size++] = rank;
     }
-    return host->size > 1 && (all_on || !gpu_shared);
+    host->able[false] = insisting;
+    host->able[true] = find_gpu_members(cards, host);
+}
+
+static bool takes_part(const struct sv_host *host, bool on_gpu)
+{
+    return host->index >= 0 && sv_members_have(host->able[on_gpu], host->index) &&
+           __builtin_popcountll(host->able[on_gpu]) > 1;
+}
+
+static void report(const struct sv_host *host, bool on_gpu)
+{
+    const struct sv_settings *settings = &host->node->member.settings;
+    int count = __builtin_popcountll(host->able[on_gpu]);
+    const char *memory = on_gpu ? "GPU" : "host";
+    if (takes_part(host, on_gpu))
+        sv_log(&settings->log, SV_LOG_INFO, "local reduce among %d workers for %s memory", count,
+               memory);
+    else
+        sv_log(&settings->log,
+               settings->local_reduce == SV_SWITCH_ON && count != 1 ? SV_LOG_WARN : SV_LOG_INFO,
+               "no local reduce for %s memory: it takes 2 to %d %s", memory, SV_MAX_HOST_WORKERS,
+               on_gpu ? "GPU workers on a host, none with local_reduce off, and all with it on if "
+                        "they share a GPU"
+                      : "workers on a host that have local_reduce on");
 }
 
 int sv_host_open(struct sv_node *node)
 {
     const struct sv_member *member = &node->member;
-    if (member->gpu == NULL || member->settings.local_reduce == SV_SWITCH_OFF || member->life > 0)
+    enum sv_switch mode = member->settings.local_reduce;
+    if (mode == SV_SWITCH_OFF || (mode == SV_SWITCH_AUTO && member->gpu == NULL) ||
+        member->life > 0)
         return SV_OK;
     struct sv_host *host = calloc(1, sizeof(*host));
     if (host == NULL)
         return sv_fail_memory();
-    if (!find_members(member, host)) {
-        bool insisted = member->settings.local_reduce == SV_SWITCH_ON && host->size != 1;
-        sv_log(&member->settings.log, insisted ? SV_LOG_WARN : SV_LOG_INFO,
-               "no local reduce: it takes 2 to %d GPU workers on a host, none with local_reduce "
-               "off, and all with it on if they share a GPU",
-               SV_MAX_HOST_WORKERS);
-        free(host);
-        return SV_OK;
-    }
     host->node = node;
+    find_members(member, host);
     host->index = sv_host_index(host, sv_member_self(member));
-    node->host = host;
-    sv_log(&member->settings.log, SV_LOG_INFO, "local reduce among %d workers", host->size);
+    if (member->gpu != NULL)
+        report(host, true);
+    if (mode == SV_SWITCH_ON)
+        report(host, false);
+    if (takes_part(host, false) || takes_part(host, true))
+        node->host = host;
+    else
+        free(host);
     return SV_OK;
 }
 
-/* The team of all is formed now, before the program can have parked a stream. */
+/* The team of all GPUs is formed now, before the program can have parked a stream. */
 int sv_host_start(struct sv_node *node)
 {
     struct sv_host *host = node->host;
-    if (host == NULL)
+    if (host == NULL || !takes_part(host, true))
         return SV_OK;
-    struct sv_team_id all = { .members = UINT64_MAX >> (SV_MAX_HOST_WORKERS - host->size) };
+    struct sv_team_id all = { .members = host->able[true], .on_gpu = true };
     sv_transport_lock(node->member.transport);
     struct sv_team *team = sv_team_get(host, &all);
     int status = team != NULL ? sv_team_form(team) : sv_error_status();
@@ -107,15 +150,26 @@ sv_peer_id sv_host_peer(const struct sv_host *host, int index)
     return sv_party_worker(host->node->member.party, host->ranks[index]);
 }
 
+int sv_host_connect(struct sv_host *host, int index)
+{
+    if (host->leaders[index] != NULL)
+        return SV_OK;
+    return sv_member_connect(&host->node->member, sv_host_peer(host, index), &host->leaders[index]);
+}
+
 void sv_host_lose(struct sv_host *host, uint64_t members)
 {
     if ((members & ~host->lost) == 0)
         return;
     host->lost |= members;
     sv_error_keep(&host->why_lost);
-    /* A follower has no link to the others, and the scheduler may be gone too. */
-    sv_leader_announce(host, ~host->lost, SV_RECORD_LOST,
-                       &(struct sv_step_record){ .team.members = members });
+    /* A follower may have no link to the others, and the scheduler may be gone too. And if this
+     * worker now leaves, nobody is to take that for the cause. */
+    struct sv_step_record step = { .team.members = members };
+    sv_leader_announce(host, ~host->lost, SV_RECORD_LOST, &step);
+    for (int index = 0; index < host->size; index++)
+        if (host->leaders[index] != NULL && !sv_members_have(host->lost, index))
+            sv_fault_send(host->leaders[index], SV_RECORD_LOST, &step, sizeof(step));
     struct sv_team *team;
     LL_FOREACH(host->teams, team)
         if (team->id.members & members)
@@ -126,19 +180,19 @@ static int take_go(struct sv_host *host, struct sv_local_round *round,
                    const struct sv_step_record *step)
 {
     struct sv_team *team = sv_team_get(host, &step->team);
-    if (team == NULL || team->broken || team->nccl == NULL)
+    if (team == NULL || team->halted)
         return SV_OK;
     if (round == NULL)
         return sv_record_refuse(SV_RECORD_GO, sizeof(*step));
-    if (sv_local_round_call(round, step->phase) != SV_OK)
-        sv_team_falter(team);
-    return SV_OK;
+    return sv_local_round_call(round, step->phase);
 }
 
 int sv_host_take(struct sv_host *host, struct sv_link *link, uint32_t type, const void *data,
                  size_t bytes)
 {
-    if (link != host->leaders[sv_host_index(host, sv_link_peer(link))])
+    if (type >= SV_RECORD_PART && type <= SV_RECORD_HALTED)
+        return sv_shm_team_take(host, link, type, data, bytes);
+    if (type != SV_RECORD_LOST && link != host->leaders[sv_host_index(host, sv_link_peer(link))])
         return sv_leader_take(host, link, type, data, bytes);
     const struct sv_step_record *step = data;
     if (bytes < sizeof(*step))

@@ -1,16 +1,18 @@
-/* A team's leader: it counts votes, and so fixes the order of the team's NCCL calls. */
+/* A team's leader: it counts votes, and so fixes the order of the team's calls. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ps/worker/local.h"
 
-/* One round's votes. That of an aborted round stays, to answer those who have yet to vote. */
+/* One round's votes. That of an aborted round stays until every member has quit, to answer those
+ * who have yet to vote. */
 struct sv_ballot {
     struct sv_step_record terms; /* the first vote */
     int first_voter;
     uint64_t announced[SV_PHASE_COUNT];
     bool aborted;
+    uint64_t unquit; /* members */
     struct sv_fault *fault;
     size_t fault_bytes;
     UT_hash_handle hh;
@@ -33,6 +35,7 @@ static struct sv_ballot *ballot_open(struct sv_host *host, const struct sv_step_
         return NULL;
     ballot->terms = *step;
     ballot->first_voter = index;
+    ballot->unquit = step->team.members;
     HASH_ADD(hh, host->ballots, terms.round, sizeof(step->round), ballot);
     if (ballot->hh.tbl != NULL)
         return ballot;
@@ -40,16 +43,18 @@ static struct sv_ballot *ballot_open(struct sv_host *host, const struct sv_step_
     return NULL;
 }
 
-static bool has(uint64_t members, int index)
+static void ballot_close(struct sv_host *host, struct sv_ballot *ballot)
 {
-    return members >> index & 1;
+    HASH_DEL(host->ballots, ballot);
+    free(ballot->fault);
+    free(ballot);
 }
 
 void sv_leader_announce(struct sv_host *host, uint64_t members, uint32_t type,
                         const struct sv_step_record *step)
 {
     for (int i = 0; i < host->size; i++)
-        if (has(members, i) && host->followers[i] != NULL)
+        if (sv_members_have(members, i) && host->followers[i] != NULL)
             sv_fault_send(host->followers[i], type, step, sizeof(*step));
 }
 
@@ -60,11 +65,16 @@ static void ballot_abort(struct sv_host *host, struct sv_ballot *ballot)
     sv_leader_announce(host, UINT64_MAX, SV_RECORD_ABORT, &ballot->terms);
 }
 
+static const char *memory_of(const struct sv_step_record *step)
+{
+    return step->team.on_gpu ? "GPU" : "host";
+}
+
 static void append_terms(const struct sv_host *host, int index, const struct sv_step_record *step)
 {
     sv_peer_id peer = sv_host_peer(host, index);
-    sv_error_append(SV_PEER_FORMAT " reduces with %s in %s", SV_PEER_ARGS(peer),
-                    sv_op_name(step->op), sv_dtype_name(step->scatter_dtype));
+    sv_error_append(SV_PEER_FORMAT " reduces %s memory with %s in %s", SV_PEER_ARGS(peer),
+                    memory_of(step), sv_op_name(step->op), sv_dtype_name(step->scatter_dtype));
     if (step->gathers)
         sv_error_append(" and takes those elements back as %s", sv_dtype_name(step->gather_dtype));
     sv_error_blame(peer);
@@ -86,21 +96,21 @@ static void count_vote(struct sv_host *host, struct sv_ballot *ballot, int index
         append_terms(host, index, step);
         if (step->agreement != ballot->terms.agreement)
             sv_error_append(", with another layout or size");
+        ballot->unquit |= members;
         ballot_abort(host, ballot);
         return;
     }
     ballot->votes[index][step->phase]++;
     for (int i = 0; i < host->size; i++)
-        if (has(members, i) && ballot->votes[i][step->phase] == ballot->announced[step->phase])
+        if (sv_members_have(members, i) &&
+            ballot->votes[i][step->phase] == ballot->announced[step->phase])
             return;
     ballot->announced[step->phase]++;
     for (int i = 0; i < host->size; i++)
-        if (has(members, i))
+        if (sv_members_have(members, i))
             sv_link_send(host->followers[i], SV_RECORD_GO, step, sizeof(*step));
-    if (step->is_last) {
-        HASH_DEL(host->ballots, ballot);
-        free(ballot);
-    }
+    if (step->is_last)
+        ballot_close(host, ballot);
 }
 
 static void explain(struct sv_host *host, struct sv_link *link, int asker,
@@ -110,18 +120,19 @@ static void explain(struct sv_host *host, struct sv_link *link, int asker,
     sv_error_set(SV_ETIMEDOUT, "%s", "");
     for (int i = 0; asked != NULL && i < host->size; i++)
         for (int phase = 0; phase < SV_PHASE_COUNT; phase++)
-            if (has(asked->terms.team.members, i) &&
+            if (sv_members_have(asked->terms.team.members, i) &&
                 asked->votes[i][phase] == asked->announced[phase] &&
                 asked->votes[asker][phase] > asked->announced[phase])
                 sv_error_blame(sv_host_peer(host, i));
-    if (sv_error_last()->blamed_count == 0) {
-        sv_error_append("; an NCCL call inside the host has not finished");
+    if (asked == NULL || sv_error_last()->blamed_count == 0) {
+        sv_error_append("; a call inside the host has not finished");
     } else {
-        sv_error_append("; to reduce inside the host, it must be posted from GPU memory by");
+        sv_error_append("; to reduce inside the host, it must be posted from %s memory by",
+                        memory_of(&asked->terms));
         sv_error_append_blamed();
     }
     for (const struct sv_ballot *other = host->ballots; other != NULL; other = other->hh.next) {
-        if (other->aborted || !has(other->terms.team.members, asker) ||
+        if (other->aborted || !sv_members_have(other->terms.team.members, asker) ||
             other->votes[asker][SV_PHASE_SCATTER] > 0)
             continue;
         const struct sv_tensor *tensor = host->node->tensors;
@@ -161,6 +172,8 @@ int sv_leader_take(struct sv_host *host, struct sv_link *link, uint32_t type, co
         return SV_OK;
     }
     struct sv_ballot *ballot = ballot_find(host, &step->round);
+    if (ballot == NULL && type == SV_RECORD_QUIT && step->has_voted)
+        return SV_OK; /* it crossed the round's last call */
     if (ballot == NULL && (ballot = ballot_open(host, step, index)) == NULL)
         return sv_fail_memory();
     if (ballot->aborted) {
@@ -172,6 +185,8 @@ int sv_leader_take(struct sv_host *host, struct sv_link *link, uint32_t type, co
     } else {
         count_vote(host, ballot, index, step);
     }
+    if (type == SV_RECORD_QUIT && (ballot->unquit &= ~(UINT64_C(1) << index)) == 0)
+        ballot_close(host, ballot);
     return SV_OK;
 }
 

@@ -5,7 +5,7 @@
 #include "src/base/dtype.h"
 
 enum {
-    MIN_WINDOW = 4, /* blocks in flight: one in each NCCL phase, and two at the servers */
+    MIN_WINDOW = 4, /* blocks in flight: one in each phase, and two at the servers */
     MAX_WINDOW = 16,
 };
 
@@ -18,12 +18,16 @@ static struct sv_range held_of_block(const struct sv_flight *flight, uint64_t bl
 int sv_local_round_open(struct sv_flight *flight)
 {
     const struct sv_plan *gives = flight->gives, *takes = flight->takes;
-    if (!flight->on_gpu || gives == NULL || gives->op == SV_OP_COPY ||
-        __builtin_popcountll(gives->alike) < 2 || flight->task->node->host->retired)
+    struct sv_host *host = flight->task->node->host;
+    if (host == NULL || host->retired || gives == NULL || gives->op == SV_OP_COPY)
         return SV_OK;
-    struct sv_team_id id = { .owner = flight->tensor == NULL ? flight->series->id : 0,
-                             .members = gives->alike };
-    struct sv_team *team = sv_team_get(flight->task->node->host, &id);
+    struct sv_team_id id = { .owner =
+                                 flight->on_gpu && flight->tensor == NULL ? flight->series->id : 0,
+                             .members = gives->alike & host->able[flight->on_gpu],
+                             .on_gpu = flight->on_gpu };
+    if (!sv_members_have(id.members, host->index) || __builtin_popcountll(id.members) < 2)
+        return SV_OK;
+    struct sv_team *team = sv_team_get(host, &id);
     struct sv_local_round *round = flight->local = team != NULL ? malloc(sizeof(*round)) : NULL;
     if (round == NULL)
         return sv_fail_memory();
@@ -33,6 +37,7 @@ int sv_local_round_open(struct sv_flight *flight)
         .flight = flight,
         .team = team,
         .dtype = widens ? sv_dtype_accumulator(flight->in.dtype) : flight->in.dtype,
+        .order = gives->alike_order[flight->on_gpu],
         .gathers = takes != NULL && sv_holdings_alike(gives->own, takes->own) &&
                    (id.members & ~takes->alike) == 0,
     };
@@ -77,7 +82,8 @@ static void vote(struct sv_share *share, enum sv_phase phase)
 void sv_local_round_quit(struct sv_local_round *round)
 {
     struct sv_step_record step = step_of(round);
-    if (!round->aborted && round->calls_left > 0 && round->team->leader != NULL)
+    step.has_voted = round->has_voted;
+    if (round->calls_left > 0 && round->team->leader != NULL)
         sv_fault_send(round->team->leader, SV_RECORD_QUIT, &step, sizeof(step));
 }
 
@@ -103,6 +109,7 @@ static int begin_block(struct sv_local_round *round)
             return sv_error_status();
         }
         round->window_used++;
+        round->has_voted = true;
         vote(share, SV_PHASE_SCATTER);
     }
     DL_APPEND(round->shares, share);
@@ -186,51 +193,34 @@ bool sv_local_round_advance(struct sv_local_round *round)
            (!flight->failed && round->blocks_begun < flight->form.blocks.count);
 }
 
-/* A call that NCCL gave up on ends like any other. It counts as never made, and so its round
- * fails when the team breaks, with the reason for that. */
-static void take_back_call(struct sv_share *share)
-{
-    struct sv_team *team = share->round->team;
-    sv_team_falter(team);
-    share->stage = SV_SHARE_VOTED_SCATTER;
-    share->round->calls_left++;
-    if (team->broken) {
-        sv_error_raise(team->why_broken);
-        sv_local_round_abort(share->round);
-    }
-}
-
-static void on_called(struct sv_fence *fence, int status)
-{
-    struct sv_share *share = SV_CONTAINER_OF(fence, struct sv_share, fence);
-    struct sv_team *team = share->round->team;
-    team->calls_in_flight--;
-    if (status != SV_OK || team->nccl == NULL || sv_nccl_check(team->nccl) != SV_OK)
-        take_back_call(share);
-    else
-        share->stage = share->stage == SV_SHARE_SCATTERING ? SV_SHARE_SCATTERED : SV_SHARE_DONE;
-    sv_flight_wake(share->round->flight);
-}
-
 int sv_local_round_call(struct sv_local_round *round, enum sv_phase phase)
 {
-    struct sv_team *team = round->team;
-    struct sv_node *node = team->host->node;
     bool scatters = phase == SV_PHASE_SCATTER;
     enum sv_share_stage voted = scatters ? SV_SHARE_VOTED_SCATTER : SV_SHARE_VOTED_GATHER;
     struct sv_share *share;
     DL_SEARCH_SCALAR(round->shares, share, stage, voted);
     if (share == NULL)
         return sv_fail(SV_EPROTO, "the team's leader announced a call that was not voted for");
-    share->fence.done = on_called;
-    int status = scatters ? sv_share_scatter(share) : sv_share_gather(share);
-    if (status == SV_OK)
-        status = sv_fence_start(node->member.transport, &share->fence, team->stream);
-    if (status != SV_OK)
-        return status;
-    share->stage = scatters ? SV_SHARE_SCATTERING : SV_SHARE_GATHERING;
-    round->calls_left--;
-    team->calls_in_flight++;
-    node->stats.nccl_calls++;
+    if (round->team->ops->call(share, phase)) {
+        share->stage = scatters ? SV_SHARE_SCATTERING : SV_SHARE_GATHERING;
+        round->calls_left--;
+    }
     return SV_OK;
+}
+
+void sv_local_round_end_call(struct sv_share *share, bool made)
+{
+    struct sv_local_round *round = share->round;
+    sv_flight_wake(round->flight);
+    if (made) {
+        share->stage = share->stage == SV_SHARE_SCATTERING ? SV_SHARE_SCATTERED : SV_SHARE_DONE;
+        return;
+    }
+    /* It is still owed, and so its round fails when the team breaks, with the reason for that. */
+    share->stage = SV_SHARE_VOTED_SCATTER;
+    round->calls_left++;
+    if (round->team->broken) {
+        sv_error_raise(round->team->why_broken);
+        sv_local_round_abort(round);
+    }
 }

@@ -64,7 +64,7 @@ bool sv_holdings_alike(const struct sv_holdings *a, const struct sv_holdings *b)
 static int find_alike(const struct sv_host *host, const struct sv_layout *layout,
                       const struct sv_shape *shape, struct sv_plan *plan)
 {
-    plan->alike_order = plan->own->order;
+    plan->alike_order[false] = plan->alike_order[true] = plan->own->order;
     for (int index = 0; index < host->size; index++) {
         struct sv_holdings *other;
         int status = sv_layout_holdings(layout, shape, host->ranks[index], plan->direction, &other);
@@ -72,7 +72,10 @@ static int find_alike(const struct sv_host *host, const struct sv_layout *layout
             return status;
         if (sv_holdings_alike(plan->own, other)) {
             plan->alike |= UINT64_C(1) << index;
-            plan->alike_order = other->order < plan->alike_order ? other->order : plan->alike_order;
+            for (int on_gpu = 0; on_gpu < 2; on_gpu++)
+                if (sv_members_have(host->able[on_gpu], index) &&
+                    other->order < plan->alike_order[on_gpu])
+                    plan->alike_order[on_gpu] = other->order;
         }
         free(other);
     }

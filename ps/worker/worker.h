@@ -6,7 +6,7 @@
  * several tensors of one set, the first one's flight leads: it pins or commits for them all.
  *
  * Invariants:
- * - A flight ends only when each request has been answered or its link is down, and no NCCL call
+ * - A flight ends only when each request has been answered or its link is down, and no team's call
  *   uses its buffers. So an ended task's buffers are untouched.
  * - A push takes its round number when it is posted, and every block of that round is either
  *   posted or abandoned, so the other writers never wait for a push that has failed.
@@ -79,8 +79,8 @@ struct sv_plan {
     char text[SV_LAYOUT_TEXT_BYTES];
     bool is_explicit;
     struct sv_holdings *own;
-    uint64_t alike;  /* the host's GPU workers that hold the same elements, a bit for each */
-    int alike_order; /* the lowest of their terms' */
+    uint64_t alike;     /* the host's workers that hold the same elements, a bit for each */
+    int alike_order[2]; /* by on_gpu: the lowest of the terms' of that team */
     struct sv_plan *next;
 };
 
@@ -173,7 +173,7 @@ struct sv_flight {
     struct sv_fence fence;
     uint64_t identity_bits; /* what a fill copies from */
     struct sv_request *requests;
-    struct sv_local_round *local; /* if it goes through NCCL first */
+    struct sv_local_round *local; /* if it goes through a team first */
     struct sv_flight **queue;     /* the node's list that prev and next are in, if any */
     struct sv_flight *prev, *next, *prev_turn, *next_turn;
 };

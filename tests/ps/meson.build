@@ -42,6 +42,9 @@ foreach van : ['shm', 'tcp']
     suite: long_suite_of_van[van], timeout: 600)
 endforeach
 
+program = executable('test_host_reduce', 'test_host_reduce.c', 'exercise.c', dependencies: job_rig)
+test('host-reduce-shm', program, args: 'shm', suite: 'job', timeout: 600)
+
 relink = executable('test_relink', 'test_relink.c', dependencies: job_rig)
 counts_registrations = '-Wl,--wrap=ibv_reg_mr_iova2'
 register = executable('test_register', 'test_register.c', dependencies: [job_rig, gpu_rig],
