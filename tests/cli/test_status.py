@@ -15,6 +15,7 @@ from pathlib import Path
 SHARDVAN, WAITER = (str(Path(path).resolve()) for path in sys.argv[1:3])
 PLAIN = {name: value for name, value in os.environ.items() if not name.startswith("SHARDVAN_")}
 PATIENCE = 60
+OWN_SERVER = ["--server-cmd", f"exec {shlex.quote(WAITER)}"]
 HOLDS_UP = "awaited by others, and not waiting in shardvan"
 
 
@@ -161,7 +162,7 @@ class Jobs(Case):
             self.assertIn(words, text)
 
     def test_a_channel_that_lacks_a_call(self):
-        self.launch("call", "channel", options=["--server-cmd", f"exec {shlex.quote(WAITER)}"])
+        self.launch("call", "channel", options=OWN_SERVER)
         texts = [
             'channel "ffn", slot 0: server 0 had not answered call 1',
             'channel "ffn", slot 0: worker 1 had not made call 1',
@@ -170,6 +171,15 @@ class Jobs(Case):
             lambda status: [w["text"] for m in status["members"] for w in m["waits"]] == texts
         )
         self.assertEqual(status["findings"][0], f"worker 1: {HOLDS_UP}")
+
+    def test_a_server_whose_engine_hangs(self):
+        self.launch("push=hang", options=OWN_SERVER)
+        status = self.until(
+            lambda status: waiting(status) == [1, 0] and status["members"][1]["answer"] == "busy",
+            *("--timeout", "0.8"),
+        )
+        self.assertRegex(status["findings"][0], "^server 0: running, but")
+        self.assertIn("server 0 does not answer", status["members"][0]["waits"][0]["text"])
 
     def test_members_that_stop_die_and_return(self):
         self.schedule(2)

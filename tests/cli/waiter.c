@@ -17,8 +17,13 @@ static int push(struct sv_node *node, const char *name, float *data, struct sv_t
     struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
     opts.axes = 1;
     opts.shape = (uint64_t[]){ 2 };
+    struct sv_optimizer optimizer = SV_CUSTOM_INIT;
+    optimizer.update = "hang";
+    opts.optimizer = strcmp(name, "hang") == 0 ? &optimizer : NULL;
     struct sv_tensor *tensor;
     return sv_tensor_open(node, name, &opts, &tensor) ||
+           (opts.optimizer != NULL &&
+            (sv_assign(tensor, data, sizeof(values[0]), task_p) || sv_task_finish(*task_p))) ||
            sv_push_pull(tensor, data, data, sizeof(values[0]), task_p);
 }
 
@@ -59,6 +64,13 @@ static int act(struct sv_node *node, const char *action)
     return 0;
 }
 
+static int hang(void *context, const struct sv_step *step)
+{
+    (void)context;
+    (void)step;
+    return (int)sleep(3600);
+}
+
 /* As a server it waits for a batch, of which a worker that only opens the channel gives no part. */
 static int serve(void)
 {
@@ -66,7 +78,10 @@ static int serve(void)
     struct sv_channel *channel;
     struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
     opts.request_bytes = opts.answer_bytes = sizeof(values[0]);
-    return sv_server_open(NULL, &server) ||
+    struct sv_node_opts node_opts = SV_NODE_OPTS_INIT;
+    node_opts.updates = &(struct sv_update){ "hang", hang, NULL };
+    node_opts.update_count = 1;
+    return sv_server_open(&node_opts, &server) ||
            sv_server_channel_open(server, "ffn", &opts, &channel) ||
            sv_channel_wait(channel, 0, SV_WAIT_DEFAULT);
 }
