@@ -77,6 +77,18 @@ def sanitize(report: Report, builds: Builds) -> None:
     run_here(report, "sanitize", builds.get("sanitize"), options)
 
 
+def threads(report: Report, builds: Builds) -> None:
+    """Tests in which many threads meet and few bytes move, since each access is slow."""
+    tests = ["control_attach", "control_failure", "exchange-failures-tcp", "exchange-stand-ins-shm"]
+    tests += ["optimizers-shm", "rejoin-shm", "status"]
+    run_here(report, "threads", builds.get("threads"), ["-t", "3", *tests])
+
+
+def threads_long(report: Report, builds: Builds) -> None:
+    options = ["--suite", "unit", "--suite", "job", "-t", "10"]
+    run_here(report, "threads-long", builds.get("threads"), options)
+
+
 def rdma(report: Report, builds: Builds) -> None:
     run_in_guest(report, "rdma", builds.get("gcc"), ["--suite", "rdma", "--no-suite", "long"])
     report.skip("rdma: suite long", "it would take too long here; run scripts/test rdma-long")
@@ -162,6 +174,8 @@ STAGES: dict[str, Callable[[Report, Builds], None]] = {
     "api": public_api,
     "clang": clang,
     "sanitize": sanitize,
+    "threads": threads,
+    "threads-long": threads_long,
     "rdma": rdma,
     "rdma-long": rdma_long,
     "tidy": tidy,

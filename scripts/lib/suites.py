@@ -23,6 +23,23 @@ SETTINGS = {
             "-Dc_args=-fno-sanitize-recover=all",
         ],
     ),
+    "threads": (
+        "gcc",
+        [
+            "-Dcuda=disabled",
+            "-Doptimization=0",
+            "-Ddebug=false",
+            "-Dc_args=-g1",
+            "-Db_sanitize=thread",
+        ],
+    ),
+}
+BUILT_ON_DEMAND = {"threads"}  # Meson builds what the tests that are run need, and nothing else
+SANITIZER_OPTIONS = {
+    "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
+    # It halts, because many tests kill processes, whose exit status would then tell nothing.
+    "TSAN_OPTIONS": "halt_on_error=1:atexit_sleep_ms=0:second_deadlock_stack=1:suppressions="
+    + f"'{Path('tests/support/threads.supp').resolve()}'",
 }
 MOST_GUESTS = 4  # each may take 2 GiB of memory
 
@@ -47,7 +64,7 @@ class Builds:
             self.built[name] = self.report.check(
                 f"{name}: build",
                 ["meson", "setup", *again, "-Dwerror=true", "-Dtests=enabled", *options, directory],
-                ["ninja", "-C", directory, "-k", "20"],
+                *([] if name in BUILT_ON_DEMAND else [["ninja", "-C", directory, "-k", "20"]]),
                 env={"CC": compiler},
             )
         if not self.built[name]:
@@ -99,7 +116,7 @@ def meson_test(directory: Path, stage: str, options: list[str]) -> tuple[Command
         "test",
         "-C",
         str(directory),
-        "--no-rebuild",
+        *([] if directory.name.removeprefix("build-") in BUILT_ON_DEMAND else ["--no-rebuild"]),
         "--logbase",
         stage,
         *options,
@@ -108,16 +125,15 @@ def meson_test(directory: Path, stage: str, options: list[str]) -> tuple[Command
 
 @cache
 def fixed_addresses() -> list[str]:
-    """The ASan of gcc 12 crashes at start on kernels that randomise 32 bits of an address."""
+    """The sanitizers of gcc 12 crash at start on kernels that randomise 32 bits of an address."""
     prefix = ["setarch", os.uname().machine, "-R"]
     return prefix if run([*prefix, "true"])[0] == 0 else []
 
 
 def run_here(report: Report, stage: str, directory: Path, options: list[str]) -> None:
     command, log = meson_test(directory, stage, options)
-    prefix = fixed_addresses() if stage == "sanitize" else []
-    env = {"UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1"}
-    record_log(report, stage, log, *run([*prefix, *command], env))
+    prefix = fixed_addresses() if stage.startswith(("sanitize", "threads")) else []
+    record_log(report, stage, log, *run([*prefix, *command], SANITIZER_OPTIONS))
 
 
 def run_in_guest(report: Report, stage: str, directory: Path, options: list[str]) -> None:

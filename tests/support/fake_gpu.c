@@ -347,9 +347,11 @@ static bool run_list(void *argument)
 {
     const struct sv_copy_list *list = *(const struct sv_copy_list **)argument;
     require_pinned("a list", list, SV_COPY_LIST_MIN_BYTES, SV_COPY_LIST_MIN_BYTES);
-    require_pinned("a list's end", list->copies, list->count * sizeof(list->copies[0]), 1);
+    /* Once, as a GPU fetches it: a channel that fails empties its lists at any moment. */
+    uint64_t count = __atomic_load_n(&list->count, __ATOMIC_RELAXED);
+    require_pinned("a list's end", list->copies, count * sizeof(list->copies[0]), 1);
     /* Backwards, since a GPU keeps no order. */
-    for (uint64_t i = list->count; i-- > 0;) {
+    for (uint64_t i = count; i-- > 0;) {
         struct sv_listed_copy copy = list->copies[i];
         if (copy.bytes > 0)
             memcpy(reach(copy.to, copy.bytes), reach(copy.from, copy.bytes), copy.bytes);
