@@ -7,6 +7,7 @@
 #include "ps/control/wire.h"
 
 enum {
+    MAX_WAITS_EACH = 3,
     MAX_SINGLE_MEMBERS = 16 /* in a larger job, only those in trouble get a line each */
 };
 
@@ -46,12 +47,17 @@ static void print_waits(const json_t *members)
         json_array_foreach(json_object_get(member, "waits"), j, wait)
             if (seconds(wait, "age_s") > seconds(ages, sv_wire_string(wait, "text")))
                 json_object_set(ages, sv_wire_string(wait, "text"), json_object_get(wait, "age_s"));
-    json_array_foreach(members, i, member) {
-        json_array_foreach(json_object_get(member, "waits"), j, wait)
-            sv_tally_add(tally, member, "[%.0f s] %s", seconds(ages, sv_wire_string(wait, "text")),
-                         sv_wire_string(wait, "text"));
-        if (sv_wire_int(member, "more_waits") > 0)
-            sv_tally_add(tally, member, "%lld more", sv_wire_int(member, "more_waits"));
+    /* Every member's first comes before any one's second, lest the cap hide a member. */
+    for (j = 0; j <= MAX_WAITS_EACH; j++) {
+        json_array_foreach(members, i, member) {
+            const json_t *waits = json_object_get(member, "waits");
+            const char *text = sv_wire_string(json_array_get(waits, j), "text");
+            json_int_t left = (json_int_t)json_array_size(waits) - (json_int_t)j;
+            if (left > 0 && j < MAX_WAITS_EACH)
+                sv_tally_add(tally, member, "[%.0f s] %s", seconds(ages, text), text);
+            else if (left > 0)
+                sv_tally_add(tally, member, "%lld more", left + sv_wire_int(member, "more_waits"));
+        }
     }
     json_decref(ages);
     print_tally("Waits", tally);

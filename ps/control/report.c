@@ -8,7 +8,9 @@
 
 json_t *sv_report_text(const char *text)
 {
-    json_t *value = text != NULL ? json_string(text) : json_null();
+    if (text == NULL)
+        return json_null();
+    json_t *value = json_string(text);
     if (value != NULL)
         return value;
     char escaped[SV_ERROR_TEXT_BYTES];

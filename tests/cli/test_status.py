@@ -156,7 +156,7 @@ class Jobs(Case):
             'get of "go": nobody had put a value',
             'save to "saved"',
             'channel "ffn": server 0 had not opened',
-            "worker 6: 992 more",
+            "worker 6: 997 more",
             f"workers 0-17 and server 0: on {socket.gethostname()}, present",
         ):
             self.assertIn(words, text)
