@@ -120,7 +120,7 @@ def tidy(report: Report, builds: Builds) -> None:
     # A file that one configuration leaves out, such as the stand-in for CUDA, is in the other.
     # One entry for each: clang-tidy would analyse a file once for every target that has it.
     entries = {}
-    for build in (builds.get("sanitize"), builds.get("gcc")):
+    for build in (builds.get("threads"), builds.get("sanitize"), builds.get("gcc")):
         for entry in json.loads((build / "compile_commands.json").read_text()):
             entries[Path(entry["directory"], entry["file"]).resolve()] = entry
     database = builds.get("gcc") / "tidy"

@@ -61,10 +61,11 @@ class Builds:
             compiler, options = SETTINGS[name]
             # Configuring again finds the packages that were installed since the last run.
             again = ["--reconfigure"] if (directory / "build.ninja").exists() else []
+            ninja: Command = ["ninja", "-C", directory, "-k", "20"]
             self.built[name] = self.report.check(
                 f"{name}: build",
                 ["meson", "setup", *again, "-Dwerror=true", "-Dtests=enabled", *options, directory],
-                *([] if name in BUILT_ON_DEMAND else [["ninja", "-C", directory, "-k", "20"]]),
+                *([] if name in BUILT_ON_DEMAND else [ninja]),
                 env={"CC": compiler},
             )
         if not self.built[name]:

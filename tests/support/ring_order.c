@@ -1,5 +1,5 @@
-/* For ThreadSanitizer, which knows memory by its address. Two nodes in one process map a ring at two
- * addresses, so it cannot see that a message is read after it was written. */
+/* For ThreadSanitizer, which knows memory by its address. Two nodes in one process map a ring at
+ * two addresses, so it cannot see that a message is read after it was written. */
 #include <sanitizer/tsan_interface.h>
 
 #include "transport/shm/ring.h"
