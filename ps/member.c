@@ -224,12 +224,27 @@ static bool replace_card(struct sv_member *member, const struct sv_news *news)
     return true;
 }
 
+/* Servers also hear of the workers of groups that attach. */
+static bool can_exist(const struct sv_member *member, sv_peer_id peer)
+{
+    enum sv_role role = sv_peer_role(peer);
+    int party = sv_peer_party(peer), rank = sv_peer_rank(peer);
+    if (role != SV_ROLE_WORKER)
+        return party == 0 &&
+               rank < (role == SV_ROLE_SERVER ? member->servers : role == SV_ROLE_SCHEDULER);
+    if (party == member->party)
+        return rank < member->workers;
+    return party == 0 ? rank < member->job_workers : party < SV_MAX_PARTIES;
+}
+
 bool sv_member_news(struct sv_member *member, struct sv_news *news)
 {
-    if (sv_buffer_bytes(&member->news) == 0)
-        return false;
-    memcpy(news, sv_buffer_data(&member->news), sizeof(*news));
-    sv_buffer_consume(&member->news, sizeof(*news));
+    do {
+        if (sv_buffer_bytes(&member->news) == 0)
+            return false;
+        memcpy(news, sv_buffer_data(&member->news), sizeof(*news));
+        sv_buffer_consume(&member->news, sizeof(*news));
+    } while (!can_exist(member, news->peer));
     if (news->kind != SV_NEWS_GONE) {
         member->heard_epoch = news->epoch;
         news->kind = replace_card(member, news) ? SV_NEWS_BACK : SV_NEWS_EPOCH;

@@ -283,7 +283,7 @@ static int take_answer(struct sv_link *link, const struct served_record *record,
     if (move == NULL)
         return sv_fail(SV_EPROTO, "it answered a request that was not made");
     DL_DELETE(link->asked, move);
-    int status = (int)record->status;
+    int status = record->status == SV_OK ? SV_OK : sv_status_of_failure(record->status);
     if (status != SV_OK) {
         sv_error_set(status, SV_PEER_FORMAT " could not copy its buffer: %.*s",
                      SV_PEER_ARGS(link->peer), (int)text_bytes, record->text);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "ps/control/limits.h"
 #include "ps/control/line.h"
 #include "ps/control/wire.h"
 #include "src/base/util.h"
@@ -21,6 +22,34 @@ struct sv_control {
     json_int_t barriers_passed;
 };
 
+/* A number that is used as an index, or -1 if it is not below end. */
+static int read_index(const json_t *message, const char *field, json_int_t end)
+{
+    json_int_t index = sv_wire_int(message, field);
+    return index >= 0 && index < end ? (int)index : -1;
+}
+
+static int read_roster(struct sv_control *control, enum sv_role role, const json_t *reply)
+{
+    const json_t *given = sv_line_roster(control->line);
+    struct sv_roster *roster = &control->roster;
+    roster->cards[SV_ROLE_WORKER] = json_object_get(given, "workers");
+    roster->cards[SV_ROLE_SERVER] = json_object_get(given, "servers");
+    roster->workers = (int)json_array_size(roster->cards[SV_ROLE_WORKER]);
+    roster->servers = (int)json_array_size(roster->cards[SV_ROLE_SERVER]);
+    roster->rank = read_index(reply, "rank", (json_int_t)json_array_size(roster->cards[role]));
+    roster->party = read_index(given, "party", role == SV_ROLE_WORKER ? SV_MAX_PARTIES : 1);
+    roster->job_workers = read_index(given, "job_workers", SV_MAX_RANKS + 1);
+    roster->epoch = (uint64_t)sv_wire_int(given, "epoch");
+    control->barriers_passed = sv_wire_int(given, "barriers");
+    if (roster->workers < 1 || roster->workers > SV_MAX_RANKS || roster->servers > SV_MAX_RANKS ||
+        roster->rank < 0 || roster->party < 0 || roster->job_workers < 1 ||
+        (roster->party == 0 && roster->job_workers != roster->workers) ||
+        control->barriers_passed > INT64_MAX / 2)
+        return sv_fail(SV_EPROTO, "the scheduler sent no roster, or a malformed one");
+    return SV_OK;
+}
+
 static int join(struct sv_control *control, const struct sv_settings *settings, json_t *card)
 {
     char host[HOST_NAME_MAX + 1] = "";
@@ -35,20 +64,9 @@ static int join(struct sv_control *control, const struct sv_settings *settings, 
     int rc = sv_line_call(control->line, request, &reply);
     if (rc != SV_OK)
         return rc;
-    struct sv_roster *roster = &control->roster;
-    roster->rank = (int)sv_wire_int(reply, "rank");
+    rc = read_roster(control, settings->role, reply);
     json_decref(reply);
-    roster->cards[SV_ROLE_WORKER] = json_object_get(sv_line_roster(control->line), "workers");
-    roster->cards[SV_ROLE_SERVER] = json_object_get(sv_line_roster(control->line), "servers");
-    roster->workers = (int)json_array_size(roster->cards[SV_ROLE_WORKER]);
-    roster->servers = (int)json_array_size(roster->cards[SV_ROLE_SERVER]);
-    roster->party = (int)sv_wire_int(sv_line_roster(control->line), "party");
-    roster->job_workers = (int)sv_wire_int(sv_line_roster(control->line), "job_workers");
-    roster->epoch = (uint64_t)sv_wire_int(sv_line_roster(control->line), "epoch");
-    control->barriers_passed = sv_wire_int(sv_line_roster(control->line), "barriers");
-    if (roster->workers == 0)
-        return sv_fail(SV_EPROTO, "the scheduler sent no roster");
-    return SV_OK;
+    return rc;
 }
 
 int sv_control_open(const struct sv_settings *settings, json_t *card,
@@ -169,10 +187,15 @@ static int fail_to_open(enum sv_claim_kind kind, const char *name)
     return sv_fail_within("cannot open the %s \"%.256s\"", kinds[kind], name);
 }
 
-static struct sv_grant read_grant(const json_t *record)
+static int read_grant(const struct sv_control *control, const json_t *record,
+                      struct sv_grant *grant)
 {
-    return (struct sv_grant){ .id = (uint32_t)sv_wire_int(record, "claim"),
-                              .first_server = (int)sv_wire_int(record, "first_server") };
+    int id = read_index(record, "claim", SV_MAX_CLAIMS + 1);
+    int first_server = read_index(record, "first_server", control->roster.servers);
+    if (id < 1 || first_server < 0)
+        return sv_fail(SV_EPROTO, "the scheduler gave an id or a server that cannot be");
+    *grant = (struct sv_grant){ .id = (uint32_t)id, .first_server = first_server };
+    return SV_OK;
 }
 
 int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
@@ -186,15 +209,18 @@ int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
                                         "spread", (json_int_t)claim->spread);
     if (sv_line_call(control->line, request, &reply) != SV_OK)
         return fail_to_open(claim->kind, claim->name);
-    *grant = read_grant(reply);
+    int rc = read_grant(control, reply, grant);
     json_decref(reply);
-    return SV_OK;
+    return rc;
 }
 
-static int visit_record(const json_t *record, sv_claim_visitor *visit, void *context)
+static int visit_record(const struct sv_control *control, const json_t *record,
+                        sv_claim_visitor *visit, void *context)
 {
     size_t spec_bytes;
-    struct sv_grant grant = read_grant(record);
+    struct sv_grant grant;
+    if (read_grant(control, record, &grant) != SV_OK)
+        return sv_error_status();
     char *name = sv_wire_to_bytes(json_object_get(record, "name"), NULL);
     char *spec = sv_wire_to_bytes(json_object_get(record, "spec"), &spec_bytes);
     int rc = name != NULL && spec != NULL ? visit(context, name, &grant, spec, spec_bytes)
@@ -211,7 +237,7 @@ int sv_control_find(struct sv_control *control, enum sv_claim_kind kind, const c
                                         sv_wire_from_text(name));
     if (sv_line_call(control->line, request, &reply) != SV_OK)
         return fail_to_open(kind, name);
-    int rc = visit_record(reply, visit, context);
+    int rc = visit_record(control, reply, visit, context);
     json_decref(reply);
     return rc;
 }
@@ -228,8 +254,8 @@ int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *
             return sv_fail_within("cannot list the tensors");
         const json_t *page = json_object_get(reply, "tensors");
         for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++) {
-            after = read_grant(json_array_get(page, i)).id;
-            rc = visit_record(json_array_get(page, i), visit, context);
+            after = sv_wire_int(json_array_get(page, i), "claim");
+            rc = visit_record(control, json_array_get(page, i), visit, context);
         }
         more = json_is_true(json_object_get(reply, "more"));
         json_decref(reply);

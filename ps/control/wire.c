@@ -69,7 +69,7 @@ int sv_wire_to_error(const json_t *value)
     char *text = sv_wire_to_bytes(json_object_get(value, "text"), NULL);
     if (text == NULL)
         return sv_error_status();
-    sv_error_set((int)sv_wire_int(value, "status"), "%s", text);
+    sv_error_set(sv_status_of_failure(sv_wire_int(value, "status")), "%s", text);
     free(text);
     const json_t *blamed = json_object_get(value, "blamed");
     for (size_t i = 0; i < json_array_size(blamed); i++)

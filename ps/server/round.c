@@ -53,8 +53,12 @@ static void round_free(struct sv_round *round)
     struct sv_cell *cell, *next;
     DL_FOREACH_SAFE(round->cells, cell, next)
         free(cell);
-    for (int slot = 0; slot < round->slot_count; slot++)
-        free(round->posts[slot]);
+    for (int slot = 0; slot < round->slot_count; slot++) {
+        struct sv_post *post = round->posts[slot];
+        if (post != NULL && !post->answered) /* the server is closing */
+            HASH_DEL(post->client->posts, post);
+        free(post);
+    }
     DL_DELETE2(round->server->rounds, round, prev_of_all, next_of_all);
     free(round->fault);
     free(round);

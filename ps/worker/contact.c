@@ -127,7 +127,7 @@ void sv_contact_take_back(struct sv_node *node, int server)
     contact->departed = false;
     sv_error_set(SV_EPEERLOST, "server %d has been restarted", server);
     sv_error_blame(sv_peer(SV_ROLE_SERVER, server));
-    if (contact->gone)
+    if (contact->gone || contact->link == NULL)
         revive(node, server);
     else
         sv_link_close(contact->link); /* which was expiring */

@@ -10,7 +10,7 @@ build_packages=(meson ninja-build pkg-config gcc libc6-dev libzmq3-dev libibverb
     libjansson-dev libsodium-dev uthash-dev libexpat1-dev libxxhash-dev)
 # Releases of clang-format and clang-tidy disagree, so prefer the one that the tree is kept with.
 test_packages=(check g++ clang 'clang-format-14|clang-format' 'clang-tidy-14|clang-tidy' shellcheck
-    python3 python3-venv python3-dev iproute2 openmpi-bin)
+    python3 python3-venv python3-dev iproute2 openmpi-bin libclang-rt-dev)
 guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers make)
 bench_packages=(openmpi-bin libopenmpi-dev)
 

@@ -59,7 +59,7 @@ def style(report: Report, builds: Builds) -> None:
 
 
 def gcc(report: Report, builds: Builds) -> None:
-    run_here(report, "gcc", builds.get("gcc"), ["--no-suite", "rdma"])
+    run_here(report, "gcc", builds.get("gcc"), ["--no-suite", "rdma", "--no-suite", "fuzz"])
 
 
 def public_api(report: Report, builds: Builds) -> None:
@@ -69,7 +69,7 @@ def public_api(report: Report, builds: Builds) -> None:
 
 
 def clang(report: Report, builds: Builds) -> None:
-    run_here(report, "clang", builds.get("clang"), ["--suite", "unit"])
+    run_here(report, "clang", builds.get("clang"), ["--suite", "unit", "--suite", "fuzz"])
 
 
 def sanitize(report: Report, builds: Builds) -> None:

@@ -126,14 +126,14 @@ def meson_test(directory: Path, stage: str, options: list[str]) -> tuple[Command
 
 @cache
 def fixed_addresses() -> list[str]:
-    """The sanitizers of gcc 12 crash at start on kernels that randomise 32 bits of an address."""
+    """Sanitizers of gcc 12 and clang 14 crash on kernels that randomise 32 bits of an address."""
     prefix = ["setarch", os.uname().machine, "-R"]
     return prefix if run([*prefix, "true"])[0] == 0 else []
 
 
 def run_here(report: Report, stage: str, directory: Path, options: list[str]) -> None:
     command, log = meson_test(directory, stage, options)
-    prefix = fixed_addresses() if stage.startswith(("sanitize", "threads")) else []
+    prefix = fixed_addresses() if stage.startswith(("sanitize", "threads", "clang")) else []
     record_log(report, stage, log, *run([*prefix, *command], SANITIZER_OPTIONS))
 
 

@@ -56,6 +56,12 @@ static inline int sv_error_status(void)
     return status != SV_OK ? status : SV_ESYSTEM;
 }
 
+/* The status with which a peer says that something failed, which must read as a failure here. */
+static inline int sv_status_of_failure(int64_t given)
+{
+    return given < SV_OK && given > INT16_MIN && given != SV_EAGAIN ? (int)given : SV_EPROTO;
+}
+
 /* As above, for `return sv_fail(...)`. Macros, so that analysers see that none gives SV_OK. */
 #define sv_fail(status, ...) (sv_error_set(status, __VA_ARGS__), (status))
 #define sv_fail_errno(errnum, ...) (sv_error_set_errno(errnum, __VA_ARGS__), sv_error_status())

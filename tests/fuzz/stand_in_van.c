@@ -1,0 +1,181 @@
+/* The stand-in van and heap. */
+#include "tests/fuzz/stand_in_van.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "tests/fuzz/fuzz.h"
+
+#define MOST_BLOCK_BYTES (4 * SV_MIB)
+#define MOST_MAPPED_BYTES (64 * SV_KIB)
+
+struct mapping {
+    struct mapping *next;
+    char data[];
+};
+
+/* It lies in the transfer's room. */
+struct pending {
+    struct sv_transfer *transfer;
+    struct sv_van_link *link;
+    struct pending *prev, *next;
+};
+
+struct held {
+    struct sv_block block;
+    struct held *prev, *next;
+};
+
+extern struct sv_van_ops __wrap_sv_shm_van_ops;
+static struct sv_van van;
+static struct mapping *mappings;
+static struct pending *pendings;
+static struct held *blocks;
+
+static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
+{
+    (void)config;
+    van = (struct sv_van){ .ops = &__wrap_sv_shm_van_ops, .fd = eventfd(0, EFD_CLOEXEC) };
+    *van_p = &van;
+    return SV_OK;
+}
+
+static void block_free(struct held *held)
+{
+    DL_DELETE(blocks, held);
+    free(held->block.data);
+    free(held);
+}
+
+/* The real heap too frees the blocks that are left. */
+static void van_close(struct sv_van *base)
+{
+    close(base->fd);
+    while (blocks != NULL)
+        block_free(blocks);
+    for (struct mapping *next; mappings != NULL; mappings = next) {
+        next = mappings->next;
+        free(mappings);
+    }
+}
+
+static void finish(struct pending *pending, int status)
+{
+    struct sv_transfer *transfer = pending->transfer;
+    const struct sv_stripes *stripes = &transfer->stripes;
+    DL_DELETE(pendings, pending);
+    uint64_t end = sv_stripes_end(stripes, stripes->local_offset, stripes->local_stride);
+    fuzz_touch(transfer->local->base + stripes->local_offset, end - stripes->local_offset);
+    transfer->done(transfer, status);
+}
+
+static bool van_progress(struct sv_van *base)
+{
+    (void)base;
+    bool worked = pendings != NULL;
+    while (pendings != NULL)
+        finish(pendings, SV_OK);
+    return worked;
+}
+
+static bool van_arm(struct sv_van *base)
+{
+    (void)base;
+    return pendings == NULL;
+}
+
+static void van_disconnect(struct sv_van_link *link)
+{
+    struct pending *pending, *next;
+    DL_FOREACH_SAFE(pendings, pending, next)
+        if (pending->link == link)
+            finish(pending, sv_fail(SV_EPEERLOST, "the link was closed"));
+    free(link);
+}
+
+static bool van_send(struct sv_van_link *link, const void *data, size_t bytes)
+{
+    (void)link, (void)data, (void)bytes;
+    return true;
+}
+
+static bool van_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key)
+{
+    (void)link, (void)region, (void)key;
+    return true;
+}
+
+static int van_transfer(struct sv_van_link *link, struct sv_transfer *transfer)
+{
+    struct pending *pending = (void *)transfer->van_room;
+    *pending = (struct pending){ .transfer = transfer, .link = link };
+    DL_APPEND(pendings, pending);
+    return SV_OK;
+}
+
+static char *van_map(struct sv_van_link *link, const struct sv_key *key, bool pin)
+{
+    (void)link, (void)pin;
+    if (key->on_gpu || key->bytes > MOST_MAPPED_BYTES)
+        return NULL;
+    struct mapping *mapping = calloc(1, sizeof(*mapping) + key->bytes);
+    fuzz_assert(mapping != NULL);
+    LL_PREPEND(mappings, mapping);
+    return mapping->data;
+}
+
+struct sv_van_ops __wrap_sv_shm_van_ops = {
+    .kind = SV_VAN_SHM,
+    .open = van_open,
+    .close = van_close,
+    .progress = van_progress,
+    .arm = van_arm,
+    .disconnect = van_disconnect,
+    .send = van_send,
+    .offer = van_offer,
+};
+
+void stand_in_van_choose(bool maps)
+{
+    __wrap_sv_shm_van_ops.map = maps ? van_map : NULL;
+    __wrap_sv_shm_van_ops.read = __wrap_sv_shm_van_ops.write = maps ? NULL : van_transfer;
+}
+
+struct sv_link *stand_in_van_accept(struct sv_transport *transport, sv_peer_id peer)
+{
+    uint8_t greeting[SV_VAN_GREETING_BYTES], reply[SV_VAN_GREETING_BYTES];
+    struct sv_van_link *link = calloc(1, sizeof(*link));
+    fuzz_assert(link != NULL);
+    link->van = &van;
+    sv_greeting_make(&transport->doorman, peer, transport->doorman.salt, greeting);
+    fuzz_assert(sv_link_events.asked(transport, link, greeting, reply));
+    return link->owner;
+}
+
+int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
+                          struct sv_block **block_p);
+int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
+                          struct sv_block **block_p)
+{
+    (void)heap;
+    if (bytes > MOST_BLOCK_BYTES)
+        return sv_fail_memory();
+    void *data;
+    struct held *held = malloc(sizeof(*held));
+    fuzz_assert(held != NULL && posix_memalign(&data, 256, bytes) == 0);
+    DL_APPEND(blocks, held);
+    struct sv_block *block = &held->block;
+    *block = (struct sv_block){ .data = data, .bytes = bytes };
+    fuzz_assert(sv_region_open(transport, data, bytes, false, false, &block->region) == SV_OK);
+    *block_p = block;
+    return SV_OK;
+}
+
+void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block);
+void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block)
+{
+    if (block == NULL)
+        return;
+    sv_region_close(transport, block->region);
+    block_free(SV_CONTAINER_OF(block, struct held, block));
+}
