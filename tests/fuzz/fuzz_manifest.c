@@ -70,8 +70,9 @@ void fuzz_write_seeds(void)
         sv_buffer_free(&shard);
     }
     const char *sum = json_string_value(json_object_get(manifest, "xxh3"));
-    memset(memmem(sv_buffer_data(&input), sv_buffer_bytes(&input), sum, strlen(sum)), '0',
-           strlen(sum));
+    char *digits = memmem(sv_buffer_data(&input), sv_buffer_bytes(&input), sum, strlen(sum));
+    for (size_t i = 0; i < strlen(sum); i++)
+        digits[i] = '0';
     json_decref(manifest);
     fuzz_seed("sample", FUZZ_TAKEN, &input);
 }
