@@ -13,6 +13,7 @@ Each namespace is held by a process that waits for the end of a pipe, so it goes
 maker, however that ends. The commands that run in the hosts are the caller's to stop.
 """
 
+import ctypes
 import os
 import subprocess
 import tempfile
@@ -54,6 +55,15 @@ class Namespace:
             "-m",
         ]
         return [*enter, "env", "-C", os.getcwd(), *map(str, words)]
+
+    def enter(self) -> None:
+        """Move this process in here for good. It must have one thread, as after a fork."""
+        folder = os.getcwd()
+        for kind in "user", "net", "uts", "mnt":
+            with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
+                    raise OSError(ctypes.get_errno(), f"cannot enter a {kind} namespace")
+        os.chdir(folder)
 
     def set_up(self, *words: str | Path, lines: str = "") -> None:
         env = {**os.environ, "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}

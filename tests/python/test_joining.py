@@ -11,6 +11,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import shardvan as sv
+import shardvan.torch
 import torch
 import torch.distributed as dist
 from hosts import Cluster, Unavailable
@@ -149,23 +150,6 @@ def test_a_job_from_its_three_roles():
     run_processes([(work, {})])
 
 
-PROGRAM = """
-import numpy as np, shardvan as sv
-node = sv.init()
-x = np.full(1 << 16, node.rank + 1, np.float32)
-node.tensor("x", x.shape).push_pull(x).wait()
-print(f"<{node.rank} {x[-1]} {node.van(0)} {node.van(1)}>", end="")
-"""
-
-
-def test_under_torchrun_without_closing():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [*torchrun, *place, sys.executable, "-c", PROGRAM]
-    output = subprocess.check_output(command, text=True, timeout=180)
-    assert "<0 3.0 shm shm>" in output and "<1 3.0 shm shm>" in output
-
-
 @pytest.fixture
 def hosts():
     try:
@@ -176,39 +160,40 @@ def hosts():
         yield cluster.hosts
 
 
-def run_on_hosts(hosts, commands, **variables):
-    """What each command printed, on the host of its index."""
-    with ExitStack() as stack:
-        started = []
-        for host, command in zip(hosts, commands, strict=True):
-            env, pipe = os.environ | variables, subprocess.PIPE
-            process = subprocess.Popen(host.command(*command), env=env, stdout=pipe, text=True)
-            started.append(stack.enter_context(process))
-            stack.callback(process.terminate)
-        outputs = [process.communicate(timeout=300)[0] for process in started]
-    assert [process.returncode for process in started] == [0] * len(hosts)
-    return outputs
-
-
-BACKEND = """
-import shardvan.torch, torch, torch.distributed as dist
+PROGRAM = """
+import shardvan as sv, shardvan.torch, torch, torch.distributed as dist
 dist.init_process_group("shardvan")
-x, node = torch.full([1 << 16], dist.get_rank() + 1.0), shardvan.torch.node()
+x = torch.full([1 << 16], dist.get_rank() + 1.0)
 dist.all_reduce(x)
-print(x[-1].item(), node.van(0), node.van(1))
+node = sv.init()  # which is never closed
+node.tensor("x", x.shape).push_pull(x).wait()
+print(x[-1].item(), sv.torch.node().van(0), node.van(1))
 dist.destroy_process_group()
 """
-ON_TWO_HOSTS = ["3.0 shm tcp\n", "3.0 tcp shm\n"]
 
 
 def test_under_torchrun_on_two_hosts_of_which_the_first_knows_itself_as_loopback(hosts):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=node0"]
-    program = ["--no-python", sys.executable, "-c", BACKEND]
-    commands = [[*torchrun, f"--node-rank={rank}", *program] for rank in range(2)]
-    assert run_on_hosts(hosts, commands) == ON_TWO_HOSTS
+    program = ["--no-python", sys.executable, "-c", PROGRAM]
+    with ExitStack() as stack:
+        started = []
+        for host in hosts:
+            command = host.command(*torchrun, f"--node-rank={host.index}", *program)
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+            started.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        ends = [(each.communicate(timeout=300)[0], each.returncode) for each in started]
+    assert ends == [("6.0 shm tcp\n", 0), ("6.0 tcp shm\n", 0)]
 
 
 def test_the_backend_on_two_hosts_with_the_variables_of_srun(hosts):
-    commands = [["env", f"SLURM_PROCID={rank}", sys.executable, "-c", BACKEND] for rank in range(2)]
+    def work():
+        hosts[int(os.environ["SLURM_PROCID"])].enter()
+        dist.init_process_group("shardvan")
+        x = torch.ones(1 << 16)
+        dist.all_reduce(x)
+        return x[-1].item(), shardvan.torch.node().van(0)
+
     job = {"SHARDVAN_SCHEDULER": "node0:9400", "SHARDVAN_SECRET": "sesame", "SHARDVAN_EMBED": "all"}
-    assert run_on_hosts(hosts, commands, SLURM_STEP_NUM_TASKS="2", **job) == ON_TWO_HOSTS
+    tasks = [job | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": rank} for rank in "01"]
+    assert run_processes([(work, env) for env in tasks]) == [(2, "shm"), (2, "tcp")]
