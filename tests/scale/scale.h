@@ -1,0 +1,56 @@
+/* Trials of scale. Each is a job on this host, with a process for every node. */
+#ifndef SV_TESTS_SCALE_SCALE_H
+#define SV_TESTS_SCALE_SCALE_H
+
+#include <shardvan.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+#define CREW_MAX_NODES 512
+
+/* In memory that all processes of the job share. */
+struct crew {
+    int workers, servers;
+    const char *van, *local_reduce;
+    int variant;                    /* the trial's own */
+    pid_t pids[1 + CREW_MAX_NODES]; /* the scheduler, the servers, the workers */
+    char address[64];
+    _Atomic bool listening;
+    double began_s;
+    double findings[CREW_MAX_NODES]; /* the trial's own */
+};
+
+/* Run work in every worker. Returns whether every process ended well; *crew is then as they left
+ * it. */
+bool crew_run(struct crew *crew, void (*work)(struct crew *crew, struct sv_node *node));
+
+struct usage {
+    uint64_t resident_kib;
+    int descriptors;
+    double cpu_s;
+};
+
+/* Of the process at this index of pids. */
+struct usage crew_usage(const struct crew *crew, int index);
+void crew_print_name(const struct crew *crew, int index);
+
+double now_s(void);
+
+/* These end the process, and so the trial, on a failure. */
+void must(int status);
+void expect(bool holds, const char *what);
+void *must_allocate(uint64_t bytes);
+struct sv_tensor *open_vector(struct sv_node *node, const char *name, enum sv_dtype dtype,
+                              uint64_t elements, int keep);
+void run_items(struct sv_node *node, const struct sv_item *items, size_t count);
+
+struct sv_item item_in_place(struct sv_tensor *tensor, enum sv_action action, void *data);
+
+/* Each prints its figures, and returns whether they are within its bounds. */
+bool try_large(const char *van);
+bool try_many(const char *van);
+bool try_nodes(const char *van);
+bool try_soak(const char *van);
+bool try_idle(const char *van);
+
+#endif
