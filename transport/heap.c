@@ -2,7 +2,7 @@
  *
  * A slab is a list of extents in address order, each a block or a hole. Slabs grow with the heap,
  * so their number, and that of descriptors and registrations, grows with its logarithm. The hole
- * freed last is tried first, which keeps scratch memory in cache. */
+ * freed or cut last is tried first, which keeps scratch memory in cache. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -163,6 +163,9 @@ int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind kind, uint6
             return status;
         hole = heap->holes;
     }
+    /* Or a run of allocations would each pass all the holes that are too small. */
+    DL_DELETE2(heap->holes, hole, prev_hole, next_hole);
+    DL_PREPEND2(heap->holes, hole, prev_hole, next_hole);
     struct sv_extent *extent = calloc(1, sizeof(*extent));
     if (extent == NULL)
         return sv_fail_memory();
