@@ -32,10 +32,8 @@ void must(int status)
     _exit(EXIT_FAILURE);
 }
 
-void expect(bool holds, const char *what)
+void fail_expecting(const char *what)
 {
-    if (holds)
-        return;
     fprintf(stderr, "  expected %s\n", what);
     _exit(EXIT_FAILURE);
 }

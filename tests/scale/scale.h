@@ -38,7 +38,8 @@ double now_s(void);
 
 /* These end the process, and so the trial, on a failure. */
 void must(int status);
-void expect(bool holds, const char *what);
+#define expect(holds, what) ((holds) ? (void)0 : fail_expecting(what))
+_Noreturn void fail_expecting(const char *what);
 void *must_allocate(uint64_t bytes);
 struct sv_tensor *open_vector(struct sv_node *node, const char *name, enum sv_dtype dtype,
                               uint64_t elements, int keep);
