@@ -4,9 +4,6 @@
 
 #include "ps/server/server.h"
 
-/* Time for a worker to notice that its link has broken, and to make another. */
-#define RESUME_MS (2 * (uint64_t)SV_VAN_GREETING_MS)
-
 struct sv_client *sv_client_find(const struct sv_server *server, sv_peer_id peer)
 {
     struct sv_client *client;
@@ -185,7 +182,7 @@ void sv_client_lose_link(struct sv_server *server, struct sv_link *link)
         leave(server, client);
     } else {
         unlink_client(server, client);
-        client->resume_by_ns = sv_deadline_ns(RESUME_MS);
+        client->resume_by_ns = sv_deadline_ns(server->member.settings.heartbeat_ms);
         server->review_at_ns = sv_min(server->review_at_ns, client->resume_by_ns);
     }
 }

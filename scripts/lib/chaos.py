@@ -22,6 +22,12 @@ from pathlib import Path
 from chaos_job import SERVERS, WORKERS, Job, Process, Violation
 from hosts import NETWORKS, Cluster, Host, Unavailable
 
+PLACES = {
+    "shm": {"SHARDVAN_VAN": "shm"},
+    "tcp": {"SHARDVAN_VAN": "tcp"},
+    "hosts": {"SHARDVAN_VAN": "tcp"},
+    "local": {"SHARDVAN_VAN": "tcp", "SHARDVAN_LOCAL_REDUCE": "on"},
+}
 ROUNDS_PER_JOB = 20
 SPARE_DESCRIPTORS = 12
 """For links that are being made or closed when they are counted."""
@@ -166,7 +172,7 @@ class Chaos:
         for process in [*job.members.values(), *([] if alone else [job.scheduler])]:
             if process.popen.returncode != 0:
                 raise Violation(f"{process.name} ended with status {process.popen.returncode}")
-        verify = [job.build / "cli/shardvan", "checkpoint", "verify", job.folder / "checkpoint"]
+        verify = [f"{job.build}/cli/shardvan", "checkpoint", "verify", f"{job.folder}/checkpoint"]
         verdict = subprocess.run(verify, capture_output=True, text=True, check=False)
         if verdict.returncode != 0:
             raise Violation(f"the checkpoint is damaged: {verdict.stderr}")
@@ -179,7 +185,7 @@ class Chaos:
         job.launch()
         usual = {name: process.descriptors() for name, process in job.members.items()}
         for index in range(rounds):
-            ends_alone = index == rounds - 1 and self.random.random() < 0.5
+            ends_alone = index == rounds - 1 and self.random.random() < min(rounds / 20, 0.5)
             fault = self.kill_scheduler if ends_alone else self.choose(job)
             job.listen(self.random.uniform(0, 0.03))
             try:
@@ -194,10 +200,9 @@ class Chaos:
         self.end(job)
 
     def run_job(self, where: str, rounds: int, hosts: list[Host] | None) -> bool:
-        van = "shm" if where == "shm" else "tcp"
         with (
             tempfile.TemporaryDirectory(prefix="shardvan-chaos-") as folder,
-            Job(self.arguments.build, Path(folder), van, self.heartbeat, hosts) as job,
+            Job(self.arguments.build, Path(folder), PLACES[where], self.heartbeat, hosts) as job,
         ):
             try:
                 self.play(job, rounds)
@@ -214,8 +219,8 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--on",
         action="append",
-        choices=["shm", "tcp", "hosts"],
-        help="a van on loopback, or tcp between network namespaces; by default all in turn",
+        choices=PLACES,
+        help="a van on loopback, tcp between namespaces, or local reduce; by default all in turn",
     )
     parser.add_argument("--heartbeat", type=float, default=1, help="in seconds (default 1)")
     parser.add_argument(
@@ -229,7 +234,7 @@ def read_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = read_arguments()
     arguments.build = arguments.build.resolve()
-    chaos, places = Chaos(arguments), arguments.on or ["shm", "tcp", "hosts"]
+    chaos, places = Chaos(arguments), arguments.on or list(PLACES)
     with ExitStack() as stack:
         hosts = None
         try:
@@ -243,8 +248,10 @@ def main() -> int:
         per_job = max(min(ROUNDS_PER_JOB, arguments.rounds // len(places)), 1)
         for number, done in enumerate(range(0, arguments.rounds, per_job)):
             where, rounds = places[number % len(places)], min(per_job, arguments.rounds - done)
-            if not chaos.run_job(where, rounds, hosts if where == "hosts" else None):
-                return 1
+            # A worker's restart ends local reduce, so those jobs are short.
+            for share in [1] * rounds if where == "local" else [rounds]:
+                if not chaos.run_job(where, share, hosts if where == "hosts" else None):
+                    return 1
             print(f"chaos: {done + rounds} rounds, the last on {where}", file=sys.stderr)
     slowest = {kind: round(max(delays), 3) for kind, delays in chaos.delays.items()}
     if arguments.json:

@@ -49,7 +49,12 @@ class Job(ExitStack):
     """With hosts, the scheduler has the first, and every member one of its own."""
 
     def __init__(
-        self, build: Path, folder: Path, van: str, heartbeat: float, hosts: list[Host] | None
+        self,
+        build: Path,
+        folder: Path,
+        env: dict[str, str],
+        heartbeat: float,
+        hosts: list[Host] | None,
     ) -> None:
         super().__init__()
         self.build, self.folder, self.hosts = build, folder, hosts
@@ -62,7 +67,7 @@ class Job(ExitStack):
             "SHARDVAN_SECRET": secrets.token_hex(16),
             "SHARDVAN_WORKERS": str(WORKERS),
             "SHARDVAN_SERVERS": str(SERVERS),
-            "SHARDVAN_VAN": van,
+            **env,
             "SHARDVAN_HEARTBEAT": str(heartbeat),
             "SHARDVAN_TIMEOUT": str(PATIENCE / 2),
             "SHARDVAN_REJOIN": str(PATIENCE),
