@@ -97,11 +97,16 @@ static void on_epoch(void *context, uint64_t epoch, sv_peer_id peer, json_t *car
                                         .card = json_deep_copy(card) });
 }
 
+static void on_recover(void *context, uint64_t epoch, sv_peer_id peer)
+{
+    pass_on(context, &(struct sv_news){ .kind = SV_NEWS_RECOVER, .peer = peer, .epoch = epoch });
+}
+
 int sv_member_join(struct sv_member *member)
 {
-    static const struct sv_control_events events = { .gone = on_gone,
-                                                     .epoch = on_epoch,
-                                                     .report = sv_member_report };
+    static const struct sv_control_events events = {
+        .gone = on_gone, .epoch = on_epoch, .recover = on_recover, .report = sv_member_report
+    };
     member->later_cards = json_array();
     json_t *card = card_write(member);
     if (card == NULL)
@@ -245,6 +250,8 @@ bool sv_member_news(struct sv_member *member, struct sv_news *news)
         memcpy(news, sv_buffer_data(&member->news), sizeof(*news));
         sv_buffer_consume(&member->news, sizeof(*news));
     } while (!can_exist(member, news->peer));
+    if (news->kind == SV_NEWS_RECOVER)
+        return true;
     if (news->kind != SV_NEWS_GONE) {
         member->heard_epoch = news->epoch;
         news->kind = replace_card(member, news) ? SV_NEWS_BACK : SV_NEWS_EPOCH;

@@ -22,6 +22,7 @@ enum sv_news_kind {
     SV_NEWS_GONE, /* the scheduler no longer counts the peer in the job */
     SV_NEWS_BACK, /* another process has its rank, and its card is that one's */
     SV_NEWS_EPOCH,
+    SV_NEWS_RECOVER, /* the peer waits for the others to enter that epoch */
 };
 
 struct sv_news {

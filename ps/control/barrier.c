@@ -87,6 +87,10 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_request *request)
     if (!patient && party->joined[SV_ROLE_WORKER] < party->size[SV_ROLE_WORKER])
         return fail_broken(party);
 
+    if (patient && !has_patient(party))
+        sv_job_tell_party(job, party,
+                          json_pack("{ss sI sI}", "type", "recover", "epoch", job->epoch + 1,
+                                    "peer", (json_int_t)sv_attendee_peer(member)));
     if (member->barrier < number)
         member->barrier_ns = job->clock.now_ns;
     party->at_barrier += member->barrier < number;

@@ -23,6 +23,8 @@ struct sv_control_events {
     /* An epoch has begun, which all hear. With a card, which is borrowed, it is the life of a
      * process that has joined in place of that peer. */
     void (*epoch)(void *context, uint64_t epoch, sv_peer_id peer, json_t *card);
+    /* A worker of its party has begun to recover, which leads to this epoch or a later one. */
+    void (*recover)(void *context, uint64_t epoch, sv_peer_id peer);
     /* A message that is not for a member, which is borrowed. */
     void (*other)(void *context, json_t *message);
     /* Fill in the answer to `shardvan status`. This one has a thread to itself, and may block. */

@@ -14,6 +14,7 @@
  *     welcome  heartbeat_ms                    the join is accepted
  *     roster   party, job_workers, barriers, epoch, and the cards of workers and servers
  *     gone     peer, in_order, how
+ *     recover  peer, epoch                     it waits at a barrier that begins at least that one
  *     epoch    epoch, and peer and card if it begins with that one's return
  *     end      in_order, how                   the scheduler serves this member no longer
  * Anyone with the secret may ask for "status" (version -> scheduler). A "party" and a "member" for

@@ -61,8 +61,13 @@ static bool take_news(struct sv_node *node)
     bool worked = false;
     for (struct sv_news news; sv_member_news(&node->member, &news); worked = true) {
         sv_embedded_hear(node->embedded, &news);
+        if (news.kind == SV_NEWS_GONE && !news.in_order &&
+            sv_peer_role(news.peer) != SV_ROLE_SCHEDULER)
+            sv_node_note_loss(node);
         if (news.kind == SV_NEWS_GONE)
             take_departure(node, news.peer);
+        else if (news.kind == SV_NEWS_RECOVER)
+            sv_node_hear_of_recovery(node, &news);
         else if (news.kind == SV_NEWS_BACK && sv_peer_role(news.peer) == SV_ROLE_SERVER)
             sv_contact_take_back(node, sv_peer_rank(news.peer));
     }
@@ -85,7 +90,9 @@ static bool on_poll(void *context)
 static int reach_server(struct sv_hub *hub, int server, struct sv_link **link_p)
 {
     struct sv_node *node = SV_CONTAINER_OF(hub, struct sv_node, hub);
-    int status = sv_contact_reach(node, server);
+    int status = sv_node_check_not_awaited(node);
+    if (status == SV_OK)
+        status = sv_contact_reach(node, server);
     if (status != SV_OK && status != SV_EAGAIN)
         return status;
     *link_p = node->contacts[server].link;

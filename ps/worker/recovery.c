@@ -12,17 +12,38 @@ void sv_node_note_loss(struct sv_node *node)
     sv_error_keep(&node->last_loss);
 }
 
-/* The others may hear this before they notice the loss themselves, so it names that. */
+/* Those who hear this may not have noticed the loss themselves, so it names that. */
+static int why_recovering(const struct sv_node *node, sv_peer_id worker)
+{
+    if (node->last_loss != NULL)
+        return sv_error_raise(node->last_loss);
+    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure; " SV_RECOVER_TEXT,
+                 SV_PEER_ARGS(worker));
+    sv_error_blame(worker);
+    return SV_EPEERLOST;
+}
+
 int sv_node_why_cancelling(const struct sv_node *node)
 {
     sv_peer_id self = sv_member_self(&node->member);
-    bool recovers = node->epoch < node->left_before;
-    if (recovers && node->last_loss != NULL)
-        return sv_error_raise(node->last_loss);
-    sv_error_set(recovers ? SV_EPEERLOST : SV_ECANCELED, SV_PEER_FORMAT " %s", SV_PEER_ARGS(self),
-                 recovers ? "is recovering from a failure; " SV_RECOVER_TEXT : "cancelled it");
+    if (node->epoch < node->left_before)
+        return why_recovering(node, self);
+    sv_error_set(SV_ECANCELED, SV_PEER_FORMAT " cancelled it", SV_PEER_ARGS(self));
     sv_error_blame(self);
-    return sv_error_status();
+    return SV_ECANCELED;
+}
+
+int sv_node_check_not_awaited(const struct sv_node *node)
+{
+    return node->epoch < node->awaited_in ? why_recovering(node, node->awaited_by) : SV_OK;
+}
+
+void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news)
+{
+    node->awaited_in = news->epoch;
+    node->awaited_by = news->peer;
+    if (sv_node_check_not_awaited(node) != SV_OK)
+        sv_hub_fail(&node->hub);
 }
 
 static bool is_own(const struct sv_tensor *tensor)

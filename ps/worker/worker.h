@@ -201,9 +201,11 @@ struct sv_node {
     uint64_t epoch;             /* that it pushes in */
     uint64_t left_before;       /* it has given up the epochs before this */
     struct sv_error *last_loss; /* of a peer, in this epoch: why it recovers, if it does */
-    bool is_apart;              /* it has been restarted, and has passed no barrier since */
-    struct sv_series *pushed;   /* the sets that have rounds */
-    struct sv_tensor *tensors;  /* by name */
+    uint64_t awaited_in;        /* the epoch that a recovering worker waits for this one to enter */
+    sv_peer_id awaited_by;
+    bool is_apart;             /* it has been restarted, and has passed no barrier since */
+    struct sv_series *pushed;  /* the sets that have rounds */
+    struct sv_tensor *tensors; /* by name */
     struct sv_set *sets;
     struct sv_group *groups;
     uint64_t calls;
@@ -310,6 +312,9 @@ int sv_form_make(const struct sv_node *node, enum sv_dtype dtype, int axes, cons
 /* recovery.c. Learn from the servers how far these have come. It takes the lock, and waits. */
 int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count);
 
+/* Channels do not pass through rounds, so they fail on the scheduler's word of a recovery. */
+void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news);
+int sv_node_check_not_awaited(const struct sv_node *node);
 void sv_node_note_loss(struct sv_node *node);           /* if the last error is one */
 int sv_node_why_cancelling(const struct sv_node *node); /* as the last error */
 

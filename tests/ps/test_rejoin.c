@@ -293,8 +293,21 @@ static void give_up(struct worker *worker)
     assert_values(2);
 }
 
+/* No server ever opens it. */
+static void give_up_a_channel(struct worker *worker)
+{
+    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
+    struct sv_channel *channel;
+    opts.request_bytes = opts.answer_bytes = 8;
+    for (int i = 0; worker->rank == 1 && i < 2; i++)
+        assert_fails(sv_channel_open(worker->node, "c", &opts, &channel), SV_EPEERLOST,
+                     "worker 0 is recovering from a failure");
+    assert_ok(sv_node_recover(worker->node));
+}
+
 START_TEST(a_worker_that_recovers_takes_the_others_along)
 {
+    job_run((struct job_plan){ .workers = 2, .servers = 1 }, give_up_a_channel);
     job_run((struct job_plan){ .workers = 2, .servers = 2 }, give_up);
 }
 END_TEST
