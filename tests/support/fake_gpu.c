@@ -217,7 +217,13 @@ static bool run_bits_wait(void *argument)
 {
     const struct bits_wait *wait = argument;
     require_pinned("a word", wait->word, sizeof(uint64_t), sizeof(uint64_t));
-    return (__atomic_load_n(wait->word, __ATOMIC_ACQUIRE) & wait->bits) != 0;
+    /* The halves are stored apart, and ThreadSanitizer pairs a load with a store by address. */
+    const uint32_t *halves = (const void *)wait->word;
+    uint32_t seen[2] = { __atomic_load_n(&halves[0], __ATOMIC_ACQUIRE),
+                         __atomic_load_n(&halves[1], __ATOMIC_ACQUIRE) };
+    uint64_t word;
+    memcpy(&word, seen, sizeof(word));
+    return (word & wait->bits) != 0;
 }
 
 static int fake_stream_wait_bits(struct sv_gpu *gpu, void *stream, uint64_t *word, uint64_t bits)
