@@ -15,6 +15,7 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
 {
     char host[NI_MAXHOST];
     pthread_mutex_init(&member->report_lock, NULL);
+    pthread_mutex_init(&member->news_lock, NULL);
     int status = sv_settings_read(opts, role, &member->settings);
     if (status == SV_OK)
         status = sv_control_local_host(&member->settings, host, sizeof(host));
@@ -47,15 +48,16 @@ static json_t *card_write(const struct sv_member *member)
 static int card_read(json_t *given, sv_peer_id peer, struct sv_card *card)
 {
     int local_reduce;
-    json_int_t life = 0;
-    if (json_unpack(given, "{s:s, s?s, s:i, s?I, s?s, s?s, s?s}", "host_id", &card->host_id, "gpu",
-                    &card->gpu, "local_reduce", &local_reduce, "life", &life, "shm",
-                    &card->addresses[SV_VAN_SHM], "rdma", &card->addresses[SV_VAN_RDMA], "tcp",
-                    &card->addresses[SV_VAN_TCP]) != 0)
+    json_int_t life = 0, claims = 0;
+    if (json_unpack(given, "{s:s, s?s, s:i, s?I, s?I, s?s, s?s, s?s}", "host_id", &card->host_id,
+                    "gpu", &card->gpu, "local_reduce", &local_reduce, "life", &life, "claims",
+                    &claims, "shm", &card->addresses[SV_VAN_SHM], "rdma",
+                    &card->addresses[SV_VAN_RDMA], "tcp", &card->addresses[SV_VAN_TCP]) != 0)
         return sv_fail(SV_EPROTO, SV_PEER_FORMAT " joined with a malformed card",
                        SV_PEER_ARGS(peer));
     card->local_reduce = (enum sv_switch)local_reduce;
     card->life = (uint64_t)life;
+    card->claims = (uint64_t)claims;
     return SV_OK;
 }
 
@@ -73,13 +75,13 @@ static int cards_read(struct sv_member *member, enum sv_role role, int count)
 /* The engine reads it once the member has started. */
 static void pass_on(struct sv_member *member, struct sv_news *news)
 {
-    sv_transport_lock(member->transport);
-    struct sv_news *room = sv_buffer_grow(&member->news, sizeof(*news));
+    pthread_mutex_lock(&member->news_lock);
     if (news->card != NULL && json_array_append_new(member->later_cards, news->card) != 0)
         news->card = NULL;
-    if (room != NULL)
-        *room = *news;
-    sv_transport_unlock(member->transport);
+    if (sv_buffer_append(&member->news, news, sizeof(*news)) == SV_OK)
+        member->has_news = true;
+    pthread_mutex_unlock(&member->news_lock);
+    sv_transport_poke(member->transport);
 }
 
 static void on_gone(void *context, sv_peer_id peer, bool in_order, const char *how)
@@ -169,6 +171,7 @@ void sv_member_close(struct sv_member *member)
     sv_buffer_free(&member->news);
     json_decref(member->later_cards);
     pthread_mutex_destroy(&member->report_lock);
+    pthread_mutex_destroy(&member->news_lock);
     sodium_memzero(member->settings.job_key, sizeof(member->settings.job_key));
 }
 
@@ -245,10 +248,13 @@ static bool can_exist(const struct sv_member *member, sv_peer_id peer)
 bool sv_member_news(struct sv_member *member, struct sv_news *news)
 {
     do {
-        if (sv_buffer_bytes(&member->news) == 0)
+        if (!member->has_news)
             return false;
+        pthread_mutex_lock(&member->news_lock);
         memcpy(news, sv_buffer_data(&member->news), sizeof(*news));
         sv_buffer_consume(&member->news, sizeof(*news));
+        member->has_news = sv_buffer_bytes(&member->news) > 0;
+        pthread_mutex_unlock(&member->news_lock);
     } while (!can_exist(member, news->peer));
     if (news->kind == SV_NEWS_RECOVER)
         return true;

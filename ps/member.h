@@ -4,6 +4,8 @@
 
 #include <pthread.h>
 
+#include <stdatomic.h>
+
 #include "ps/control/control.h"
 #include "ps/control/report.h"
 #include "src/base/buffer.h"
@@ -15,7 +17,8 @@ struct sv_card {
     const char *gpu;                     /* its bus id, or NULL */
     const char *addresses[SV_VAN_COUNT]; /* NULL for a van that it lacks */
     enum sv_switch local_reduce;
-    uint64_t life; /* the epoch that began with its joining; 0 for the first of its rank */
+    uint64_t life;   /* the epoch that began with its joining; 0 for the first of its rank */
+    uint64_t claims; /* the ids up to this one were given out before that */
 };
 
 enum sv_news_kind {
@@ -48,10 +51,12 @@ struct sv_member {
     int party, rank, workers, servers; /* as in the roster */
     int job_workers;
     uint64_t life;
-    struct sv_card *cards[2];    /* by role, then rank; the workers are its party's */
-    struct sv_buffer news;       /* under the transport's lock */
-    uint64_t heard_epoch;        /* likewise */
-    json_t *later_cards;         /* which the cards' strings may belong to */
+    struct sv_card *cards[2];  /* by role, then rank; the workers are its party's */
+    pthread_mutex_t news_lock; /* so that heartbeats never wait for the engine */
+    struct sv_buffer news;
+    json_t *later_cards; /* which the cards' strings may belong to */
+    atomic_bool has_news;
+    uint64_t heard_epoch;        /* under the transport's lock */
     void *allocations;           /* a search tree, likewise */
     pthread_mutex_t report_lock; /* held for a whole report; taken before the transport's */
     sv_role_report *report;      /* under that; NULL unless the member runs */

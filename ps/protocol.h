@@ -37,7 +37,7 @@ enum sv_record_type {
     SV_RECORD_DECLARE = SV_FIRST_RECORD_TYPE, /* sv_declare_record */
     SV_RECORD_POST,                           /* sv_post_record */
     SV_RECORD_PIN,    /* a note: once there is a version above round.number, answer with the newest,
-                         and keep it and later ones */
+                         and keep it and later ones. round.block is 1 for a pull */
     SV_RECORD_UNPIN,  /* a note with the pin's ticket */
     SV_RECORD_COMMIT, /* a note: every server has all of that version; here, round.block blocks */
     SV_RECORD_CANCEL, /* a note and a fault: answer this ticket soon */
@@ -123,7 +123,8 @@ struct sv_post_record {
     uint64_t agreement;    /* on the layout or the collective; text says it in words */
     char text[SV_LAYOUT_TEXT_BYTES];
     uint32_t action, op, dtype, piece_count;
-    uint64_t is_committed; /* a pull's version is, on some server, and so is whole on this one */
+    uint64_t is_committed; /* a pull's version is, on some server, and so is whole on this one; or
+                              its state has been stepped */
     uint64_t terms;        /* that each element must have, unless the op is a copy */
     uint64_t set_size;     /* the tensors that are published with it, itself included; else 0 */
     uint64_t set_steps;    /* a hash of their steps and numbers */

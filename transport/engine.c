@@ -89,10 +89,13 @@ static bool arm(struct sv_transport *transport)
 {
     struct sv_engine *engine = &transport->engine;
     engine->recent_ns = 0;
-    if (engine->woken) {
-        eventfd_t count;
+    bool poked = atomic_load(&engine->poked) && atomic_exchange(&engine->poked, false);
+    if (engine->woken || poked) {
+        eventfd_t count = 0, own = engine->woken;
         eventfd_read(engine->wake_fd, &count);
         engine->woken = false;
+        if (count > own) /* a poke, which may have come after the pass */
+            return false;
     }
     if (engine->timer_ns != engine->wake_at_ns) {
         struct itimerspec timer = { 0 };
@@ -306,6 +309,12 @@ void sv_transport_unlock_briefly(struct sv_transport *transport)
     if (!engine->leased)
         start_lease(engine);
     pthread_mutex_unlock(&engine->mutex);
+}
+
+void sv_transport_poke(struct sv_transport *transport)
+{
+    eventfd_write(transport->engine.wake_fd, 1);
+    atomic_store(&transport->engine.poked, true);
 }
 
 void sv_transport_stay_awake(struct sv_transport *transport, uint64_t until_ns)

@@ -63,6 +63,7 @@ struct sv_engine {
     uint64_t recent_ns; /* a driver's last look at the clock; 0 once it may be asleep */
     int followers;
     bool running, stopping, waiter_drives, waiter_sleeps, background_awake, woken;
+    atomic_bool poked; /* wake_fd has been written without the lock */
     bool detached, leased, visited;
     pthread_t thread;
 };

@@ -74,6 +74,9 @@ bool sv_transport_wait(struct sv_transport *transport, bool (*ready)(void *), vo
 /* The time as of the last pass, or now if the engine has slept since. */
 uint64_t sv_transport_recent_ns(struct sv_transport *transport);
 
+/* Have a pass made soon. It needs no lock, and never waits. */
+void sv_transport_poke(struct sv_transport *transport);
+
 /* Have `poll` run no later than when_ns. A pass forgets this, so `poll` asks again. */
 void sv_transport_wake_at(struct sv_transport *transport, uint64_t when_ns);
 

@@ -86,12 +86,11 @@ int sv_node_gpu(const struct sv_node *node); /* its CUDA index, or SV_UNSET */
 const char *sv_node_van(const struct sv_node *node, int server);
 
 /* Wait until every worker has called this as many times. After a timeout, the next call waits at
- * the same barrier again. */
+ * the same barrier again. After a restart it fails for a worker that has yet to hear of that. */
 int sv_node_barrier(struct sv_node *node);
 
 /* Whether this process has joined a running job, in place of an earlier one of its rank. It can
- * pull at once. Pushes that need other workers fail until all have passed sv_node_recover or a
- * barrier. */
+ * pull at once. Pushes that need other workers fail until all have recovered. */
 int sv_node_restarted(const struct sv_node *node);
 
 /* Start afresh after a failure. This fails the worker's tasks and channels, and is then a barrier

@@ -2,12 +2,18 @@
  *
  * Barriers are numbered from 1. A worker whose wait expired has still arrived, so the others may
  * pass; when it asks for the same number again, it passes too. A patient worker waits there for
- * members that are gone, servers too, and makes the barrier begin a new epoch. */
+ * members that are gone, servers too, and makes the barrier begin a new epoch. So does a return.
+ * That pairs each worker's next push with the others' next, and so none may pass it unawares. */
 #include "ps/control/job.h"
 
 static bool is_gone_worker(const struct sv_seat *seat)
 {
     return sv_seat_is_gone(seat) && seat->member->role == SV_ROLE_WORKER;
+}
+
+static bool is_gone_server(const struct sv_seat *seat)
+{
+    return sv_seat_is_gone(seat) && seat->member->role == SV_ROLE_SERVER;
 }
 
 static bool is_lost_worker(const struct sv_seat *seat)
@@ -35,12 +41,31 @@ static bool has_arrived(const struct sv_attendee *member)
     return member->barrier > member->party->barriers_passed;
 }
 
-static bool has_patient(const struct sv_party *party)
+static const struct sv_attendee *find_patient(const struct sv_party *party)
 {
     const struct sv_attendee *member = party->members;
-    while (member != NULL && !(has_arrived(member) && member->patient))
+    while (member != NULL && !(has_arrived(member) && member->arrival == SV_ARRIVAL_PATIENT))
         member = member->next;
-    return member != NULL;
+    return member;
+}
+
+static void withdraw(struct sv_attendee *member)
+{
+    member->party->at_barrier -= has_arrived(member);
+    member->barrier = member->party->barriers_passed;
+    member->barrier_id = 0;
+}
+
+/* With the last error. */
+static void turn_back(struct sv_job *job, struct sv_party *party, enum sv_arrival below)
+{
+    for (struct sv_attendee *member = party->members; member; member = member->next) {
+        if (member->arrival >= below)
+            continue;
+        if (member->barrier_id != 0)
+            sv_job_reply_error(job, &member->route, member->barrier_id);
+        withdraw(member);
+    }
 }
 
 static void let_pass(struct sv_job *job, const struct sv_attendee *member, json_int_t id)
@@ -48,20 +73,32 @@ static void let_pass(struct sv_job *job, const struct sv_attendee *member, json_
     sv_job_reply(job, &member->route, id, json_pack("{sI}", "epoch", member->party->epoch));
 }
 
-void sv_barrier_pass_if_full(struct sv_job *job, struct sv_party *party)
+void sv_barrier_review(struct sv_job *job, struct sv_party *party)
 {
-    if (party->at_barrier < party->size[SV_ROLE_WORKER])
+    /* A group that has attached needs only the servers. */
+    bool is_own = party == &job->own;
+    json_int_t life = is_own ? job->last_life : job->last_server_life;
+    const struct sv_attendee *patient = party->has_patient ? find_patient(party) : NULL;
+    if (party->epoch < life || patient != NULL) {
+        sv_peer_id peer = party->epoch < life ? job->last_back[!is_own] : sv_attendee_peer(patient);
+        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s; call sv_node_recover on every worker",
+                     SV_PEER_ARGS(peer),
+                     party->epoch < life ? "has been restarted" : "is recovering from a failure");
+        sv_error_blame(peer);
+        turn_back(job, party, SV_ARRIVAL_READY);
+    }
+    if (party->at_barrier < party->size[SV_ROLE_WORKER] ||
+        (patient != NULL && job->own.joined[SV_ROLE_SERVER] < job->own.size[SV_ROLE_SERVER]))
         return;
-    if (has_patient(party)) {
-        if (!sv_party_is_full(party))
-            return;
+    if (patient != NULL) {
         party->epoch = ++job->epoch;
         sv_job_tell_all(job, json_pack("{ss sI}", "type", "epoch", "epoch", job->epoch));
-    } else if (party->epoch < job->last_life) {
-        party->epoch = job->last_life;
+    } else if (party->epoch < life) {
+        party->epoch = life;
     }
     party->barriers_passed++;
     party->at_barrier = 0;
+    party->has_patient = false;
     for (struct sv_attendee *member = party->members; member; member = member->next) {
         if (member->barrier_id != 0)
             let_pass(job, member, member->barrier_id);
@@ -83,11 +120,14 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_request *request)
     if (number > party->barriers_passed + 1)
         return sv_fail(SV_EPROTO, "the workers have passed only %lld barriers",
                        party->barriers_passed);
-    bool patient = json_is_true(json_object_get(request->body, "patient"));
+    json_int_t arrival = sv_wire_int(request->body, "arrival");
+    if (arrival < SV_ARRIVAL_PLAIN || arrival > SV_ARRIVAL_PATIENT)
+        return sv_fail(SV_EPROTO, "%lld is no way to arrive at a barrier", arrival);
+    bool patient = arrival == SV_ARRIVAL_PATIENT;
     if (!patient && party->joined[SV_ROLE_WORKER] < party->size[SV_ROLE_WORKER])
         return fail_broken(party);
 
-    if (patient && !has_patient(party))
+    if (patient && find_patient(party) == NULL)
         sv_job_tell_party(job, party,
                           json_pack("{ss sI sI}", "type", "recover", "epoch", job->epoch + 1,
                                     "peer", (json_int_t)sv_attendee_peer(member)));
@@ -96,34 +136,30 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_request *request)
     party->at_barrier += member->barrier < number;
     member->barrier = number;
     member->barrier_id = request->id;
-    member->patient = patient;
-    sv_barrier_pass_if_full(job, party);
+    member->arrival = (enum sv_arrival)arrival;
+    party->has_patient |= patient;
+    sv_barrier_review(job, party);
     return SV_OK;
 }
 
-bool sv_barrier_expire(const struct sv_request *request, uint64_t after_ms)
+bool sv_barrier_expire(const struct sv_job *job, const struct sv_request *request,
+                       uint64_t after_ms)
 {
     if (request->member->barrier_id != request->id)
         return false;
     request->member->barrier_id = 0;
     sv_error_set(SV_ETIMEDOUT, "after %g s, ", (double)after_ms / 1000);
-    sv_barrier_append_missing(request->member->party);
+    sv_barrier_append_missing(job, request->member->party);
     return true;
 }
 
-void sv_barrier_append_missing(const struct sv_party *party)
+void sv_barrier_append_missing(const struct sv_job *job, const struct sv_party *party)
 {
-    if (has_patient(party) && sv_missing_append(party, sv_seat_is_gone) > 0)
+    if (find_patient(party) != NULL && (sv_missing_append(party, sv_seat_is_gone) > 0 ||
+                                        sv_missing_append(&job->own, is_gone_server) > 0))
         sv_error_append(" had not been restarted");
     else if (sv_missing_append(party, is_late_worker) > 0)
         sv_error_append(" had not reached it; every worker must call it equally often");
-}
-
-static void withdraw(struct sv_attendee *member)
-{
-    member->party->at_barrier -= has_arrived(member);
-    member->barrier = member->party->barriers_passed;
-    member->barrier_id = 0;
 }
 
 void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone)
@@ -133,11 +169,5 @@ void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone)
     if (party->at_barrier == 0)
         return;
     fail_broken(party);
-    for (struct sv_attendee *member = party->members; member; member = member->next) {
-        if (member->patient)
-            continue;
-        if (member->barrier_id != 0)
-            sv_job_reply_error(job, &member->route, member->barrier_id);
-        withdraw(member);
-    }
+    turn_back(job, party, SV_ARRIVAL_PATIENT);
 }

@@ -106,12 +106,12 @@ void sv_control_close(struct sv_control *control)
     free(control);
 }
 
-int sv_control_barrier(struct sv_control *control, bool patient, uint64_t *epoch_p)
+int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, uint64_t *epoch_p)
 {
     pthread_mutex_lock(&control->barrier_lock);
     json_int_t number = control->barriers_passed + 1;
-    json_t *reply,
-        *request = json_pack("{ss sI sb}", "type", "barrier", "number", number, "patient", patient);
+    json_t *reply, *request = json_pack("{ss sI si}", "type", "barrier", "number", number,
+                                        "arrival", (int)arrival);
     int rc = sv_line_call(control->line, request, &reply);
     if (rc == SV_OK) {
         control->barriers_passed = number;

@@ -57,8 +57,14 @@ const struct sv_roster *sv_control_roster(const struct sv_control *control);
 /* Say goodbye, without waiting long, and free. No event runs after this returns. */
 void sv_control_close(struct sv_control *control);
 
-/* As sv_node_barrier; or if patient, as the wait in sv_node_recover. It gives the party's epoch. */
-int sv_control_barrier(struct sv_control *control, bool patient, uint64_t *epoch_p);
+enum sv_arrival {
+    SV_ARRIVAL_PLAIN,   /* it fails if the barrier would begin an epoch */
+    SV_ARRIVAL_READY,   /* the worker has seen a failure, and has no push in flight */
+    SV_ARRIVAL_PATIENT, /* it recovers */
+};
+
+/* As sv_node_barrier. It gives the party's epoch. */
+int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, uint64_t *epoch_p);
 
 /* As sv_node_put and sv_node_get. */
 int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes);

@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <uthash.h>
 
+#include "ps/control/control.h"
 #include "ps/control/limits.h"
 #include "ps/control/report.h"
 #include "ps/control/scheduler.h"
@@ -39,7 +40,7 @@ struct sv_attendee {
     int fd;                         /* its key in by_fd, or -1 */
     json_int_t barrier;             /* the last that it reached */
     uint64_t barrier_ns;            /* when it did */
-    bool patient;                   /* there, it waits for those that are gone */
+    enum sv_arrival arrival;        /* there */
     UT_hash_handle by_route, by_fd;
 };
 
@@ -61,6 +62,7 @@ struct sv_party {
     json_int_t barriers_passed;
     json_int_t epoch; /* from the last of those on */
     int at_barrier;
+    bool has_patient;  /* or has had, at this barrier */
     UT_hash_handle hh; /* in the job's forming */
 };
 #define SV_PARTY_FORMING (SV_MAX_PARTIES - 1)
@@ -89,9 +91,11 @@ struct sv_job {
     int groups, last_party;   /* how many there are, formed or not; the last number given */
     struct sv_attendee *by_route, *by_fd; /* those present, of every party */
     json_int_t epoch, last_life; /* the last that has begun, and that began with a return */
-    uint64_t form_by_ns;         /* SV_NEVER until the first of its own joins */
-    bool hang_ups;               /* some member has hung_up */
-    bool refused;                /* a connection had the wrong secret */
+    json_int_t last_server_life;
+    sv_peer_id last_back[2]; /* whose those lives are */
+    uint64_t form_by_ns;     /* SV_NEVER until the first of its own joins */
+    bool hang_ups;           /* some member has hung_up */
+    bool refused;            /* a connection had the wrong secret */
     bool over;
     struct sv_error outcome; /* once over */
 
@@ -166,10 +170,13 @@ int sv_missing_job(const struct sv_job *job); /* it is over; returns the status 
 
 /* barrier.c. expire returns whether that request was waiting, and then sets the last error. */
 int sv_barrier_enter(struct sv_job *job, const struct sv_request *request);
-bool sv_barrier_expire(const struct sv_request *request, uint64_t after_ms);
-void sv_barrier_append_missing(const struct sv_party *party); /* to the last error */
+bool sv_barrier_expire(const struct sv_job *job, const struct sv_request *request,
+                       uint64_t after_ms);
+void sv_barrier_append_missing(const struct sv_job *job,
+                               const struct sv_party *party); /* to the last error */
 void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone);
-void sv_barrier_pass_if_full(struct sv_job *job, struct sv_party *party);
+void sv_barrier_review(struct sv_job *job,
+                       struct sv_party *party); /* after an arrival or a return */
 
 /* table.c. A request waits under a key until a wake gives it results, which are borrowed. If it
  * expires first, lack says what did not happen, and must outlive it. */

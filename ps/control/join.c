@@ -72,17 +72,23 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
     return job->over ? sv_missing_job(job) : SV_OK;
 }
 
-/* In a job that has formed, it replaces one that is gone; without a rank, the lowest. */
+/* In a job that has formed, it replaces one that is gone; without a rank, the lowest that died, if
+ * any did. */
 static void find_vacancy(struct sv_job *job, struct sv_attendee *member)
 {
     const struct sv_party *party = member->party;
+    const struct sv_attendee *best = NULL;
     for (int rank = 0; party->formed && rank < party->size[member->role]; rank++) {
         struct sv_seat *seat = &party->seats[member->role][rank];
-        if (member->rank == rank && seat->member->hung_up && !sv_seat_is_gone(seat))
+        if (member->rank != SV_UNSET && member->rank != rank)
+            continue;
+        if (seat->member->hung_up && !sv_seat_is_gone(seat))
             sv_members_remove(job, seat->member, false, SV_DIED);
-        if (member->rank == SV_UNSET && sv_seat_is_gone(seat))
-            member->rank = rank;
+        if (sv_seat_is_gone(seat) && (best == NULL || (best->in_order && !seat->member->in_order)))
+            best = seat->member;
     }
+    if (best != NULL)
+        member->rank = best->rank;
 }
 
 int sv_join_check_version(const struct sv_job *job, const json_t *request)

@@ -117,6 +117,7 @@ static void form(struct sv_job *job, struct sv_party *party)
 {
     give_ranks(party);
     party->formed = true;
+    party->epoch = job->last_life;
     sv_job_tell_party(job, party, roster_message(job, party));
     for (struct sv_attendee *member = party->members; member; member = member->next)
         finish_join(job, member);
@@ -127,6 +128,13 @@ void sv_party_take_back(struct sv_job *job, struct sv_attendee *member)
     sv_peer_id peer = sv_attendee_peer(member);
     job->last_life = ++job->epoch;
     json_object_set_new(member->card, "life", json_integer(job->last_life));
+    json_object_set_new(member->card, "claims",
+                        json_integer((json_int_t)(sv_buffer_bytes(&job->by_id) / sizeof(void *))));
+    job->last_back[false] = peer;
+    if (member->role == SV_ROLE_SERVER) {
+        job->last_server_life = job->last_life;
+        job->last_back[true] = peer;
+    }
     member->barrier = job->own.barriers_passed;
     sv_log(&job->settings.log, SV_LOG_WARN, SV_PEER_FORMAT " is back (%s)", SV_PEER_ARGS(peer),
            member->where);
@@ -134,7 +142,9 @@ void sv_party_take_back(struct sv_job *job, struct sv_attendee *member)
                                    (json_int_t)peer, "card", member->card));
     sv_job_send(job, &member->route, roster_message(job, &job->own));
     finish_join(job, member);
-    sv_barrier_pass_if_full(job, &job->own);
+    for (struct sv_attendee *each = job->by_route; each != NULL; each = each->by_route.next)
+        if (each == each->party->members && each->party->formed)
+            sv_barrier_review(job, each->party);
 }
 
 static void attach_if_full(struct sv_job *job, struct sv_party *party)

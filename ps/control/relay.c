@@ -78,7 +78,7 @@ static void send_party(struct sv_job *job, const struct sv_route *asker,
     struct sv_error barrier;
     sv_error_set(SV_ETIMEDOUT, "barrier %lld: ", party->barriers_passed + 1);
     if (party->formed)
-        sv_barrier_append_missing(party);
+        sv_barrier_append_missing(job, party);
     sv_error_copy(&barrier, sv_error_last());
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++)
         for (int rank = 0; rank < party->size[role]; rank++)

@@ -168,7 +168,7 @@ static int on_expire(struct sv_job *job, const struct sv_request *request)
         sv_members_remove(job, request->member, true, "");
         return SV_ETIMEDOUT;
     }
-    return sv_barrier_expire(request, after_ms) || sv_table_expire(job, request, after_ms)
+    return sv_barrier_expire(job, request, after_ms) || sv_table_expire(job, request, after_ms)
                ? SV_ETIMEDOUT
                : SV_OK;
 }

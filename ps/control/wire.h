@@ -2,7 +2,7 @@
  *
  * A member's request has an "id", and gets one "reply" with that id and either results or "error".
  *     join     version, role, rank, workers, servers, attach, host, pid, heartbeat_ms, card -> rank
- *     barrier  number, patient -> epoch
+ *     barrier  number, arrival -> epoch
  *     put      key, value
  *     get      key -> value
  *     claim    kind, name, definition, spec, set, bytes, spread -> claim, first_server

@@ -107,7 +107,11 @@ static int hold_for_save(struct sv_server *server, struct sv_cargo *cargo)
     newest->rounds++;
     int status = SV_OK;
     for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++) {
-        if (sv_context_has_part(tensor, part))
+        if (!sv_context_has_part(tensor, part))
+            continue;
+        status = cargo->entry->progress.steps > 0 ? sv_state_check_not_lost(server, tensor, part)
+                                                  : SV_OK;
+        if (status == SV_OK)
             status = sv_state_reach(server, tensor, part, 0);
         cargo->parts[part] = tensor->states[part].memory;
     }

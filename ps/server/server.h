@@ -318,7 +318,9 @@ int sv_part_alloc(struct sv_server *server, const struct sv_context *tensor, int
                   struct sv_block **block_p);
 int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part, uint64_t number);
 int sv_state_acquire(struct sv_round *round); /* if it needs any */
-void sv_state_commit(struct sv_context *tensor, uint64_t number);
+int sv_state_check_not_lost(const struct sv_server *server, const struct sv_context *tensor,
+                            int part);
+void sv_state_commit(struct sv_context *context, uint64_t number); /* a tensor, or a part */
 /* Add the step, or the master weights as the spare output, to a push's reduction. */
 void sv_state_describe(const struct sv_chunk *chunk, struct sv_operand *spare,
                        struct sv_step_plan *plan, struct sv_reduction *reduction);

@@ -10,6 +10,9 @@
 #include "ps/server/pages.h"
 #include "ps/server/server.h"
 
+/* A part counts the rounds that assign it apart from its tensor's. */
+#define OWN_ROUND (UINT64_C(1) << 63)
+
 int sv_updates_read(struct sv_server *server, const struct sv_node_opts *opts)
 {
     if (opts->update_count < 0 || (opts->update_count > 0 && opts->updates == NULL))
@@ -73,9 +76,10 @@ int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part
     struct sv_state *state = &tensor->states[part];
     if (state->changed_in != 0 && state->changed_in != number)
         return sv_fail(SV_EVERSION,
-                       "round %" PRIu64 " failed after server %d had begun to change its \"%s\"; "
+                       "%s %" PRIu64 " failed after server %d had begun to change its \"%s\"; "
                        "load a checkpoint, or assign the weights and the state",
-                       state->changed_in, server->member.rank,
+                       state->changed_in & OWN_ROUND ? "assign" : "round",
+                       state->changed_in & ~OWN_ROUND, server->member.rank,
                        sv_part_name(&tensor->rule, tensor->dtype, part));
     if (state->memory != NULL)
         return SV_OK;
@@ -88,7 +92,8 @@ int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part
 }
 
 /* On a server that has been restarted, a part that has no memory may not stand for zeros. */
-static int check_not_lost(const struct sv_server *server, const struct sv_context *tensor, int part)
+int sv_state_check_not_lost(const struct sv_server *server, const struct sv_context *tensor,
+                            int part)
 {
     if (server->member.life == 0 || tensor->states[part].memory != NULL)
         return SV_OK;
@@ -115,7 +120,8 @@ static int begin_step(struct sv_round *round)
     for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++) {
         if (!sv_context_has_part(tensor, part))
             continue;
-        status = round->first_post->record->step > 1 ? check_not_lost(server, tensor, part) : SV_OK;
+        status = round->first_post->record->step > 1 ? sv_state_check_not_lost(server, tensor, part)
+                                                     : SV_OK;
         if (status == SV_OK)
             status = sv_state_reach(server, tensor, part, round->id.number);
     }
@@ -139,11 +145,13 @@ int sv_state_acquire(struct sv_round *round)
     struct sv_context *context = round->context, *owner = context->owner;
     int status;
     if (owner != NULL) {
-        if (round->is_pull && owner->set->committed == NULL &&
-            check_not_lost(server, owner, context->part) != SV_OK)
+        if (round->is_pull &&
+            (owner->set->committed == NULL || round->first_post->record->is_committed) &&
+            sv_state_check_not_lost(server, owner, context->part) != SV_OK)
             return SV_EVERSION;
-        status = round->is_pull ? sv_state_reach(server, owner, context->part, 0)
-                                : begin_assignment(server, owner, context->part, 0);
+        status = round->is_pull
+                     ? sv_state_reach(server, owner, context->part, 0)
+                     : begin_assignment(server, owner, context->part, round->id.number | OWN_ROUND);
         round->shard = owner->states[context->part].memory;
     } else if (round->first_post->record->step > 0) {
         status = begin_step(round);
@@ -159,11 +167,14 @@ int sv_state_acquire(struct sv_round *round)
     return status;
 }
 
-void sv_state_commit(struct sv_context *tensor, uint64_t number)
+void sv_state_commit(struct sv_context *context, uint64_t number)
 {
+    if (context->owner != NULL &&
+        context->owner->states[context->part].changed_in == (number | OWN_ROUND))
+        context->owner->states[context->part].changed_in = 0;
     for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
-        if (tensor->states[part].changed_in == number)
-            tensor->states[part].changed_in = 0;
+        if (context->states[part].changed_in == number)
+            context->states[part].changed_in = 0;
 }
 
 /* The elements of a chunk, in a part that lies as the stored version does. */

@@ -144,6 +144,13 @@ static int check_writers(const struct sv_server *server, const struct sv_context
     return SV_OK;
 }
 
+static int fail_restarted(const struct sv_server *server)
+{
+    return sv_fail(SV_EVERSION,
+                   "server %d has been restarted since; load a checkpoint, or push again",
+                   server->member.rank);
+}
+
 static int find_for_pull(const struct sv_round *round, struct sv_version **version_p)
 {
     struct sv_context *context = round->context->set;
@@ -157,9 +164,7 @@ static int find_for_pull(const struct sv_round *round, struct sv_version **versi
         return SV_OK;
     }
     if (sv_epoch_of(round->id.number) < round->server->member.life)
-        return sv_fail(SV_EVERSION,
-                       "server %d has been restarted since; load a checkpoint, or push again",
-                       round->server->member.rank);
+        return fail_restarted(round->server);
     if (context->committed != NULL && round->id.number < newest(context))
         return sv_fail(SV_EVERSION,
                        "it was dropped or never committed; server %d holds versions %" PRIu64
@@ -274,6 +279,11 @@ int sv_version_adopt(struct sv_server *server, struct sv_context *context, uint6
 void sv_version_commit(struct sv_server *server, struct sv_client *client,
                        struct sv_context *context, const struct sv_note *note)
 {
+    if (context->owner != NULL) {
+        sv_state_commit(context, note->round.number);
+        sv_client_answer(client, note->ticket, SV_OK, note->round.number);
+        return;
+    }
     /* A server that has no block of the set still counts its versions, for the readers' pins. */
     if (note->round.block == 0 && newest(context) < note->round.number)
         begin_writing(server, context, note->round.number);
@@ -301,6 +311,12 @@ void sv_version_recall(struct sv_server *server, struct sv_client *client,
 int sv_pin_open(struct sv_server *server, struct sv_client *client, struct sv_context *context,
                 const struct sv_note *note)
 {
+    const struct sv_member *member = &server->member;
+    if (note->round.block != 0 && context->committed == NULL &&
+        context->id <= sv_member_card(member, sv_member_self(member))->claims) {
+        sv_client_answer(client, note->ticket, fail_restarted(server), 0);
+        return SV_OK;
+    }
     struct sv_pin *pin = malloc(sizeof(*pin));
     if (pin == NULL)
         return sv_fail_memory();

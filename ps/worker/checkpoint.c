@@ -44,6 +44,17 @@ static int commit(struct sv_chore *chore, struct sv_draft *draft, const struct s
     return status;
 }
 
+static bool has_restarted_server(const struct sv_series *series)
+{
+    const struct sv_node *node = series->node;
+    bool found = false;
+    sv_transport_lock(node->member.transport);
+    for (uint32_t step = 0; step < series->spread; step++)
+        found |= node->contacts[sv_server_after(node, series->first_server, step)].life > 0;
+    sv_transport_unlock(node->member.transport);
+    return found;
+}
+
 /* So that a good checkpoint is not replaced by a useless one. */
 static int check_worth_saving(const struct sv_chore *chore)
 {
@@ -51,8 +62,11 @@ static int check_worth_saving(const struct sv_chore *chore)
     for (size_t i = 0; i < chore->count; i++) {
         const struct sv_row *row = &chore->rows[i];
         const struct sv_tensor *tensor = chore->tensors[i];
-        if (row->spoiled_part != 0)
-            return sv_tensor_refuse_spoiled(tensor, (int)row->spoiled_part);
+        if (row->version == 0 && !row->has_witness && has_restarted_server(&tensor->series))
+            return sv_fail(SV_EVERSION,
+                           "\"%s\" has no value, and its writers and a server have been restarted; "
+                           "load a checkpoint, or push it",
+                           tensor->series.name);
         if (row->version == 0 && (row->has_state || row->steps > 0))
             return sv_fail(SV_EVERSION,
                            "\"%s\" has an optimizer's state, but no weights; assign them",
@@ -220,12 +234,10 @@ static void take_rows(struct sv_chore *chore)
         const struct sv_row *row = &chore->rows[i];
         struct sv_tensor *tensor = chore->tensors[i];
         struct sv_series *set = tensor->series.set;
+        tensor->was_loaded = true;
         if (row->version == 0)
             continue;
         tensor->hyper = row->has_state ? row->hyper : tensor->hyper;
-        for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
-            if (tensor->states[part] != NULL)
-                tensor->states[part]->is_spoiled = false;
         if (sv_series_has_writer(set, member->rank)) {
             tensor->version = set->last_commit = set->last_whole = row->version;
             tensor->steps = row->steps;

@@ -174,7 +174,8 @@ static int gather_rows(struct sv_chore *chore)
                                           .steps = tensor->steps };
         if (member->rank == (series->writers != NULL ? series->writers[0] : 0))
             chore->rows[i].hyper = tensor->hyper_to_save;
-        chore->rows[i].spoiled_part = (uint64_t)sv_tensor_spoiled_part(tensor);
+        chore->rows[i].has_witness =
+            sv_series_has_writer(series, member->rank) && (member->life == 0 || tensor->was_loaded);
         for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
             chore->rows[i].has_state |=
                 tensor->states[part] != NULL && tensor->states[part]->series.rounds > 0;

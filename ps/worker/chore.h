@@ -23,8 +23,8 @@ struct sv_subject {
 struct sv_row {
     uint64_t rounds, version, steps;
     struct sv_hyper hyper;
-    uint64_t has_state;    /* in the job: some has been assigned */
-    uint64_t spoiled_part; /* that a failed assign has left unspecified, or 0 */
+    uint64_t has_state;   /* in the job: some has been assigned */
+    uint64_t has_witness; /* a writer that would know if it had had a value */
 };
 
 struct sv_chore {

@@ -154,6 +154,8 @@ void sv_flight_fail(struct sv_flight *flight)
     if (flight->failed || flight->stage == SV_STAGE_ENDED)
         return;
     sv_node_note_loss(flight->task->node);
+    if (sv_error_status() == SV_EPEERLOST)
+        flight->task->node->has_failed = true;
     /* The peers get the cause itself, so that every worker's error names the same one. */
     struct sv_error cause;
     sv_error_copy(&cause, sv_error_last());
@@ -184,7 +186,7 @@ void sv_flight_cancel(struct sv_flight *flight)
 static int pin(struct sv_flight *flight)
 {
     const struct sv_series *set = flight->series->set;
-    struct sv_round_id round = { .context = set->id, .number = flight->above };
+    struct sv_round_id round = { set->id, flight->above, flight->action == SV_PULL };
     flight->stage = SV_STAGE_PINNING;
     flight->number = 0; /* each answer raises it */
     flight->is_committed = true;
@@ -296,10 +298,8 @@ static int take_off(struct sv_flight *flight)
     } else if (flight->series->owner != NULL) {
         give_up_turn(flight);
         hold_state(flight, true);
-        if (flight->action == SV_PULL && flight->tensor->is_spoiled)
-            return sv_tensor_refuse_spoiled(
-                SV_CONTAINER_OF(flight->series->owner, struct sv_tensor, series),
-                flight->series->part);
+        flight->is_committed =
+            SV_CONTAINER_OF(flight->series->owner, struct sv_tensor, series)->steps > 0;
     } else if (!(flight->action & SV_PUSH)) {
         give_up_turn(flight);
         if (flight->number == SV_VERSION_DEFAULT)
@@ -340,8 +340,6 @@ static void land(struct sv_flight *flight)
     flight->stage = SV_STAGE_ENDED;
     enqueue(flight, NULL);
     give_up_turn(flight);
-    if (flight->series->owner != NULL && (flight->action & SV_PUSH))
-        flight->tensor->is_spoiled = flight->failed;
     if (flight->holds_state)
         hold_state(flight, false);
     sv_flight_release(flight);
@@ -366,7 +364,8 @@ static int step(struct sv_flight *flight)
     }
     if (flight->followers_flying > 0)
         return SV_EAGAIN;
-    if (stage == SV_STAGE_FILLING && flight->has_turn)
+    if (stage == SV_STAGE_FILLING &&
+        (flight->has_turn || (flight->holds_state && (flight->action & SV_PUSH))))
         return commit(flight);
     land(flight);
     return SV_EAGAIN;

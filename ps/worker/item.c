@@ -73,6 +73,8 @@ static int define_push(struct sv_flight *flight, const struct sv_item *item)
     const struct sv_node *node = flight->task->node;
     if (node->epoch < node->left_before)
         return sv_fail(SV_EPEERLOST, "this worker has not finished recovering; " SV_RECOVER_TEXT);
+    if (sv_node_check_not_awaited(node) != SV_OK)
+        return SV_EPEERLOST;
     if (node->is_apart && flight->series->writer_count > 1)
         return sv_fail(SV_EPEERLOST, "this worker has been restarted; " SV_RECOVER_TEXT);
     if (sv_flight_steps(flight))

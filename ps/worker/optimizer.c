@@ -22,23 +22,6 @@ int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer
     return status;
 }
 
-int sv_tensor_spoiled_part(const struct sv_tensor *tensor)
-{
-    int part = SV_PART_COUNT - 1;
-    while (part > 0 && (tensor->states[part] == NULL || !tensor->states[part]->is_spoiled))
-        part--;
-    return part;
-}
-
-int sv_tensor_refuse_spoiled(const struct sv_tensor *tensor, int part)
-{
-    const struct sv_series *series = &tensor->series;
-    return sv_fail(
-        SV_EVERSION,
-        "the last assign to the \"%s\" of \"%s\" has failed; assign it again, or load a checkpoint",
-        sv_part_name(&series->rule, series->dtype, part), series->name);
-}
-
 static int number_step(struct sv_flight *flight, struct sv_flight *lead)
 {
     const struct sv_tensor *tensor = flight->tensor;
@@ -47,8 +30,6 @@ static int number_step(struct sv_flight *flight, struct sv_flight *lead)
     if (tensor->version == 0)
         return sv_fail(SV_EVERSION, "\"%s\" has no weights to step; assign or load them first",
                        tensor->series.name);
-    if (sv_tensor_spoiled_part(tensor) != 0)
-        return sv_tensor_refuse_spoiled(tensor, sv_tensor_spoiled_part(tensor));
     flight->step = tensor->steps + 1;
     struct {
         uint64_t id;

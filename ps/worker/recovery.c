@@ -42,8 +42,15 @@ void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news)
 {
     node->awaited_in = news->epoch;
     node->awaited_by = news->peer;
-    if (sv_node_check_not_awaited(node) != SV_OK)
-        sv_hub_fail(&node->hub);
+    if (sv_node_check_not_awaited(node) == SV_OK)
+        return;
+    sv_hub_fail(&node->hub);
+    struct sv_task *task;
+    DL_FOREACH(node->tasks, task)
+        for (size_t i = 0; i < task->count; i++)
+            if (task->flights[i].local != NULL &&
+                task->flights[i].blocks_posted < task->flights[i].form.blocks.count)
+                sv_flight_fail(&task->flights[i]);
 }
 
 static bool is_own(const struct sv_tensor *tensor)
@@ -72,6 +79,8 @@ static void take_answer(const struct sv_flight *flight)
     struct sv_tensor *tensor = flight->tensor;
     struct sv_series *set = flight->series->set;
     set->last_whole = sv_max(set->last_whole, flight->number);
+    if (tensor != NULL && set->last_commit != 0)
+        set->last_commit = sv_max(set->last_commit, flight->number);
     if (tensor == NULL || flight->number <= tensor->version)
         return;
     tensor->version = flight->number;
@@ -142,7 +151,7 @@ static void retire_host(struct sv_host *host, uint64_t epoch)
 
 static bool has_heard(void *node)
 {
-    return sv_buffer_bytes(&((struct sv_node *)node)->member.news) == 0;
+    return !((struct sv_node *)node)->member.has_news;
 }
 
 static int enter(struct sv_node *node, uint64_t epoch)
@@ -162,6 +171,7 @@ static int enter(struct sv_node *node, uint64_t epoch)
     if (is_new) {
         node->epoch = epoch;
         node->is_apart = false;
+        node->has_failed = false;
         node->chores = 0;
         free(node->last_loss);
         node->last_loss = NULL;
@@ -173,13 +183,37 @@ static int enter(struct sv_node *node, uint64_t epoch)
                  : tensors != NULL ? sv_tensors_recall(node, tensors, count)
                                    : sv_fail_memory();
     free(tensors);
+    if (status != SV_OK) { /* its counts of steps may be behind */
+        sv_transport_lock(transport);
+        node->left_before = epoch + 1;
+        sv_transport_unlock(transport);
+    }
     return status;
+}
+
+static bool has_push_in_flight(const struct sv_node *node)
+{
+    const struct sv_task *task;
+    DL_FOREACH(node->tasks, task) {
+        if (task->unended > 0 && task->chore != NULL)
+            return true;
+        for (size_t i = 0; task->unended > 0 && i < task->count; i++)
+            if ((task->flights[i].action & SV_PUSH) && task->flights[i].stage != SV_STAGE_ENDED)
+                return true;
+    }
+    return false;
 }
 
 int sv_node_barrier(struct sv_node *node)
 {
     uint64_t epoch;
-    int status = sv_control_barrier(node->member.control, false, &epoch);
+    sv_transport_lock(node->member.transport);
+    bool ready = (node->has_failed || node->is_apart) && !has_push_in_flight(node);
+    sv_transport_unlock(node->member.transport);
+    int status = sv_control_barrier(node->member.control,
+                                    ready ? SV_ARRIVAL_READY : SV_ARRIVAL_PLAIN, &epoch);
+    if (status == SV_EPEERLOST)
+        node->has_failed = true;
     return status == SV_OK ? enter(node, epoch) : status;
 }
 
@@ -231,7 +265,7 @@ int sv_node_recover(struct sv_node *node)
     int status = SV_OK;
     /* The first may be an ordinary barrier that timed out here, and that the others have passed. */
     while (status == SV_OK && epoch <= left)
-        status = sv_control_barrier(node->member.control, true, &epoch);
+        status = sv_control_barrier(node->member.control, SV_ARRIVAL_PATIENT, &epoch);
     if (status == SV_OK)
         status = enter(node, epoch);
     return status == SV_OK ? SV_OK : sv_fail_within("cannot recover");

@@ -90,8 +90,8 @@ struct sv_tensor {
     char *definition;
     struct sv_plan *plans; /* used last, first */
     uint64_t pushed_in_call;
+    bool was_loaded;
     uint64_t version, steps;       /* as of the last push that began to commit */
-    bool is_spoiled;               /* it is a part of the state, and its last push has failed */
     struct sv_optimizer optimizer; /* as it was opened */
     struct sv_hyper hyper, hyper_to_save;
     struct sv_tensor *states[SV_PART_COUNT]; /* those that have been asked for */
@@ -203,6 +203,7 @@ struct sv_node {
     struct sv_error *last_loss; /* of a peer, in this epoch: why it recovers, if it does */
     uint64_t awaited_in;        /* the epoch that a recovering worker waits for this one to enter */
     sv_peer_id awaited_by;
+    atomic_bool has_failed;    /* it has been told of a lost peer in this epoch */
     bool is_apart;             /* it has been restarted, and has passed no barrier since */
     struct sv_series *pushed;  /* the sets that have rounds */
     struct sv_tensor *tensors; /* by name */
@@ -312,7 +313,8 @@ int sv_form_make(const struct sv_node *node, enum sv_dtype dtype, int axes, cons
 /* recovery.c. Learn from the servers how far these have come. It takes the lock, and waits. */
 int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count);
 
-/* Channels do not pass through rounds, so they fail on the scheduler's word of a recovery. */
+/* Channels and teams may be waiting apart from any round, so they fail on the scheduler's word of a
+ * recovery. */
 void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news);
 int sv_node_check_not_awaited(const struct sv_node *node);
 void sv_node_note_loss(struct sv_node *node);           /* if the last error is one */
@@ -321,8 +323,6 @@ int sv_node_why_cancelling(const struct sv_node *node); /* as the last error */
 /* optimizer.c */
 int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer);
 
-int sv_tensor_spoiled_part(const struct sv_tensor *tensor); /* or 0 */
-int sv_tensor_refuse_spoiled(const struct sv_tensor *tensor, int part);
 int sv_flight_number_steps(struct sv_flight *lead); /* and its followers'; it has the turn */
 
 /* tensor.c, set.c, group.c */

@@ -285,10 +285,13 @@ static void fail_to_assign_state(struct worker *worker)
     float value = 1;
     assert_ok(save(worker, "last"));
     assert_ok(sv_tensor_state(learners[4].tensor, "exp_avg", &state));
-    assert_fails(learner_move(worker, state, worker->rank == 0 ? SV_ASSIGN : SV_PUSH, NULL, &value,
-                              sizeof(value)),
-                 SV_EMISMATCH, "disagree");
-    static const char words[] = "the last assign to the \"exp_avg\" of \"__metadata__\" has failed";
+    struct sv_layout *nothing;
+    assert_ok(sv_layout_boxes(2, NULL, 0, SV_OP_COPY, &nothing));
+    assert_fails(learner_move(worker, state, SV_ASSIGN, nothing, &value, sizeof(value)),
+                 SV_EMISMATCH, "hole");
+    sv_layout_free(nothing);
+    static const char words[] =
+        "assign 1 failed after server 0 had begun to change its \"exp_avg\"";
     assert_fails(learner_move(worker, state, SV_PULL, NULL, &value, sizeof(value)), SV_EVERSION,
                  words);
     assert_fails(learner_move(worker, learners[4].tensor, SV_PUSH, NULL, &value, sizeof(value)),

@@ -124,6 +124,79 @@ START_TEST(an_ordinary_barrier_takes_a_restarted_worker_in_too)
 }
 END_TEST
 
+/* Worker 2 does none of the sending, and nothing of the others' fails when it dies. */
+static void send_across_a_barrier(struct worker *worker)
+{
+    struct sv_task *task = NULL;
+    struct sv_group *pair;
+    struct sv_collective send = SV_COLLECTIVE_INIT;
+    float value = 1;
+    send.kind = SV_SEND;
+    send.peer = 1;
+    send.count = 1;
+    send.in = &value;
+    if (worker->rank == 0) {
+        assert_ok(sv_group_open(worker->node, (int[]){ 0, 1 }, 2, &pair));
+        assert_ok(sv_group_post(pair, &send, &task));
+    }
+    if (worker->rank == 2 && worker->restart == 0)
+        raise(SIGKILL);
+    if (worker->rank == 2)
+        assert_ok(sv_node_put(worker->node, "back", "", 0));
+    assert_ok(sv_node_get(worker->node, "back", NULL, 0, NULL));
+    /* Having been told once is enough for worker 1, which has nothing in flight. */
+    for (int i = 0; i < 2 - worker->rank; i++)
+        assert_fails(sv_node_barrier(worker->node), SV_EPEERLOST,
+                     "worker 2 has been restarted; call sv_node_recover");
+    assert_ok(worker->rank == 0 ? sv_node_recover(worker->node) : sv_node_barrier(worker->node));
+    if (task != NULL)
+        ck_assert_int_eq(sv_task_finish(task), SV_EPEERLOST);
+}
+
+START_TEST(no_worker_enters_an_epoch_unawares_or_with_a_push_in_flight)
+{
+    job_run((struct job_plan){ .workers = 3, .servers = 1, .revives = true },
+            send_across_a_barrier);
+}
+END_TEST
+
+/* Worker 1 keeps the job going, and writes nothing. */
+static void lose_a_tensor_without_trace(struct worker *worker)
+{
+    struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
+    opts.writers = &(int){ 0 };
+    opts.writer_count = 1;
+    struct sv_tensor *lost, *new;
+    struct sv_task *task;
+    assert_ok(sv_tensor_open(worker->node, "lost", &opts, &lost));
+    assert_ok(sv_tensor_open(worker->node, "new", &opts, &new));
+    if (worker->rank == 0 && worker->restart == 0) {
+        assert_ok(learner_move(worker, lost, SV_PUSH, NULL, values, sizeof(float)));
+        kill(worker->pids->servers[0], SIGKILL);
+        while (learner_move(worker, lost, SV_PULL, NULL, values, sizeof(float)) != SV_EVERSION)
+            usleep(1000);
+        raise(SIGKILL);
+    }
+    if (worker->rank == 0)
+        assert_ok(sv_node_put(worker->node, "back", "", 0));
+    assert_ok(sv_node_get(worker->node, "back", NULL, 0, NULL));
+    assert_ok(sv_node_recover(worker->node));
+    if (worker->rank == 0)
+        assert_ok(learner_move(worker, new, SV_PUSH, NULL, values, sizeof(float)));
+    assert_ok(sv_node_save(worker->node, "last", NULL, &task));
+    assert_fails(sv_task_finish(task), SV_EVERSION,
+                 "\"lost\" has no value, and its writers and a server have been restarted");
+    job_meet(worker, 2);
+}
+
+START_TEST(a_tensor_that_nobody_remembers_is_not_saved_as_empty)
+{
+    enter_scratch();
+    job_run((struct job_plan){ .workers = 2, .servers = 1, .revives = true },
+            lose_a_tensor_without_trace);
+}
+END_TEST
+
 static void lose_a_server(struct worker *worker)
 {
     struct learner *learners = learners_open(worker, "");
@@ -152,7 +225,20 @@ static void lose_a_server(struct worker *worker)
                  SV_EVERSION, "server 1 has been restarted since; load");
     assert_fails(learner_move(worker, state, SV_PULL, NULL, whole, sizeof(whole)), SV_EVERSION,
                  "server 1 has been restarted, and has no \"exp_avg\"");
+    struct sv_item newest = job_item(learners[0].tensor, whole);
+    newest.action = SV_PULL;
+    newest.version = SV_VERSION_NEWEST;
+    assert_fails(sv_task_finish(job_post(worker, &newest)), SV_EVERSION,
+                 "server 1 has been restarted since");
+    job_meet(worker, 2);
     assert_ok(learner_move(worker, learners[0].tensor, SV_ASSIGN, NULL, whole, sizeof(whole)));
+    assert_fails(learner_move(worker, state, SV_PULL, NULL, whole, sizeof(whole)), SV_EVERSION,
+                 "has no \"exp_avg\"");
+    assert_ok(sv_node_save(
+        worker->node, "last",
+        &(struct sv_checkpoint_opts){ sizeof(struct sv_checkpoint_opts), "embedding", NULL },
+        &task));
+    assert_fails(sv_task_finish(task), SV_EVERSION, "has no \"exp_avg\"");
     assert_fails(learner_move(worker, learners[0].tensor, SV_PUSH, NULL, whole, sizeof(whole)),
                  SV_EVERSION, "server 1 has been restarted, and has no");
     assert_ok(sv_node_load(worker->node, "last", NULL, &task));
@@ -230,6 +316,11 @@ START_TEST(servers_can_outlast_all_workers_and_a_half_committed_step_is_complete
 }
 END_TEST
 
+static uint64_t short_heartbeat_ms(void)
+{
+    return strcmp(job_van, "rdma") == 0 ? 5000 : 1500;
+}
+
 static void *recover(void *node)
 {
     assert_ok(sv_node_recover(node));
@@ -275,9 +366,7 @@ static void wake_up_replaced(struct worker *worker)
 
 START_TEST(an_earlier_life_that_wakes_up_is_refused_and_disturbs_nobody)
 {
-    job_run((struct job_plan){ .workers = 2,
-                               .servers = 2,
-                               .heartbeat_ms = strcmp(job_van, "rdma") == 0 ? 5000 : 1500 },
+    job_run((struct job_plan){ .workers = 2, .servers = 2, .heartbeat_ms = short_heartbeat_ms() },
             wake_up_replaced);
 }
 END_TEST
@@ -308,7 +397,27 @@ static void give_up_a_channel(struct worker *worker)
 START_TEST(a_worker_that_recovers_takes_the_others_along)
 {
     job_run((struct job_plan){ .workers = 2, .servers = 1 }, give_up_a_channel);
+    job_run((struct job_plan){ .workers = 2, .servers = 1, .local_reduce = "on" }, give_up);
     job_run((struct job_plan){ .workers = 2, .servers = 2 }, give_up);
+}
+END_TEST
+
+static void hold_the_engine(struct worker *worker)
+{
+    if (worker->rank == 0)
+        sv_transport_lock(worker->node->member.transport);
+    job_meet(worker, 2);
+    if (worker->rank == 1)
+        raise(SIGKILL);
+    usleep((useconds_t)worker->opts.heartbeat_ms * 1500);
+    sv_transport_unlock(worker->node->member.transport);
+    assert_ok(sv_node_put(worker->node, "alive", "", 0));
+}
+
+START_TEST(news_that_finds_the_engine_busy_does_not_stop_the_heartbeats)
+{
+    job_run((struct job_plan){ .workers = 2, .servers = 1, .heartbeat_ms = short_heartbeat_ms() },
+            hold_the_engine);
 }
 END_TEST
 
@@ -337,9 +446,12 @@ int main(int argc, char **argv)
         return SUITE_SKIPPED;
     return SUITE_RUN("rejoin", a_restarted_worker_finds_the_tensors_and_trains_on_with_the_others,
                      an_ordinary_barrier_takes_a_restarted_worker_in_too,
+                     no_worker_enters_an_epoch_unawares_or_with_a_push_in_flight,
+                     a_tensor_that_nobody_remembers_is_not_saved_as_empty,
                      a_restarted_server_gives_no_zeros_and_is_restored_by_a_load,
                      servers_can_outlast_all_workers_and_a_half_committed_step_is_completed,
                      an_earlier_life_that_wakes_up_is_refused_and_disturbs_nobody,
                      a_worker_that_recovers_takes_the_others_along,
+                     news_that_finds_the_engine_busy_does_not_stop_the_heartbeats,
                      a_recovery_that_times_out_names_who_is_missing);
 }

@@ -18,20 +18,20 @@ shape, steps = (60000,), {STEPS}
 initial, weights = np.zeros(shape, np.float32), np.empty(shape, np.float32)
 first_life = "again" not in sys.argv
 
-def gradient(step):
+def gradient(weights, step):
     if step == 2:
         node.save("last").wait()
     if first_life and (node.rank, step) == (1, 4):
         os.kill(os.getpid(), 9)
     if node.rank == 0 and step == 7 and (pid := os.environ.pop("SERVER", None)):
         os.kill(int(pid), 9)
-    return np.full(shape, step + node.rank, np.float32)
+    return weights + np.float32(step + node.rank)
 """
 AFTER = """
     whole = node.tensor("whole", shape, optimizer=w.optimizer)
     whole.assign(initial).wait()
     for step in range(steps):
-        whole.push_pull(np.full(shape, step + node.rank, np.float32), out=initial).wait()
+        whole.push_pull(initial + np.float32(step + node.rank), out=initial).wait()
     assert weights.any() and (weights == initial).all()
     node.barrier()
 """
