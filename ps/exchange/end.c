@@ -56,9 +56,19 @@ static bool is_finishing(const struct sv_channel *channel, const struct sv_partn
     return finishing;
 }
 
+/* The request of one that has failed could meet those of the others' next channel. */
+static bool leaves_stale_request(const struct sv_channel *channel, const struct sv_partner *partner)
+{
+    bool has_called = false;
+    for (int slot = 0; channel->is_server && slot < channel->depth; slot++)
+        has_called |=
+            partner->tracks[slot].has_letter || partner->tracks[slot].turn != SV_TURN_THEIRS;
+    return has_called && channel->ready_count < channel->partner_count;
+}
+
 static bool is_needed(const struct sv_channel *channel, const struct sv_partner *partner)
 {
-    if (!partner->ready)
+    if (!partner->ready || leaves_stale_request(channel, partner))
         return true;
     /* Nothing tells when a graph is launched, or when a server's stream begins to wait. */
     if (channel->waits_by_stream &&

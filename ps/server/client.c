@@ -92,12 +92,12 @@ static void unlink_client(struct sv_server *server, struct sv_client *client)
 }
 
 /* This end had not noticed that its link is of no more use. The last error says why. */
-static void drop_link(struct sv_server *server, struct sv_client *client)
+static void drop_link(struct sv_server *server, struct sv_client *client, bool is_replaced)
 {
-    if (client->link != NULL) {
+    if (client->link != NULL)
         sv_link_close(client->link);
+    if (client->link != NULL || is_replaced)
         sv_hub_lose(&server->hub, client->peer);
-    }
     unlink_client(server, client);
     client->resume_by_ns = 0;
 }
@@ -110,7 +110,7 @@ static int resume(struct sv_server *server, struct sv_client *client, struct sv_
     sv_fault_raise(note, bytes, sizeof(*note));
     sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(client->peer), sv_last_error());
     sv_error_blame(client->peer);
-    drop_link(server, client);
+    drop_link(server, client, false);
     client->link = link;
     client->era = note->ticket;
     sv_link_send(link, SV_RECORD_RESUMED, note, sizeof(*note));
@@ -142,7 +142,7 @@ static void take_back(struct sv_server *server, struct sv_client *client, uint64
                  SV_PEER_ARGS(client->peer));
     sv_error_blame(client->peer);
     sv_client_skip_to(server, client, life);
-    drop_link(server, client);
+    drop_link(server, client, !client->gone);
     count_as_present(server, client);
     client->life = life;
     client->era = 0;

@@ -382,17 +382,53 @@ static void give_up(struct worker *worker)
     assert_values(2);
 }
 
+static struct sv_channel_opts small_channel(void)
+{
+    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
+    opts.request_bytes = opts.answer_bytes = 8;
+    return opts;
+}
+
 /* No server ever opens it. */
 static void give_up_a_channel(struct worker *worker)
 {
-    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
+    struct sv_channel_opts opts = small_channel();
     struct sv_channel *channel;
-    opts.request_bytes = opts.answer_bytes = 8;
     for (int i = 0; worker->rank == 1 && i < 2; i++)
         assert_fails(sv_channel_open(worker->node, "c", &opts, &channel), SV_EPEERLOST,
                      "worker 0 is recovering from a failure");
     assert_ok(sv_node_recover(worker->node));
 }
+
+static void open_in_vain(struct server *server)
+{
+    struct sv_channel_opts opts = small_channel();
+    struct sv_channel *channel;
+    assert_fails(sv_server_channel_open(server->server, "c", &opts, &channel), SV_EPEERLOST,
+                 "is recovering");
+    job_meet(server, 3);
+}
+
+/* Worker 1 has not opened it yet. */
+static void call_and_give_up(struct worker *worker)
+{
+    struct sv_channel_opts opts = small_channel();
+    struct sv_channel *channel;
+    if (worker->rank == 0) {
+        assert_ok(sv_channel_open(worker->node, "c", &opts, &channel));
+        assert_ok(sv_channel_call(channel, 0, NULL, 0, NULL, 0, NULL));
+    }
+    assert_ok(sv_node_barrier(worker->node));
+    assert_ok(sv_node_recover(worker->node));
+    job_meet(worker, 3);
+}
+
+START_TEST(a_request_from_before_a_recovery_joins_no_later_batch)
+{
+    job_run((struct job_plan){ .workers = 2, .servers = 1, .serve = open_in_vain },
+            call_and_give_up);
+}
+END_TEST
 
 START_TEST(a_worker_that_recovers_takes_the_others_along)
 {
@@ -452,6 +488,7 @@ int main(int argc, char **argv)
                      servers_can_outlast_all_workers_and_a_half_committed_step_is_completed,
                      an_earlier_life_that_wakes_up_is_refused_and_disturbs_nobody,
                      a_worker_that_recovers_takes_the_others_along,
+                     a_request_from_before_a_recovery_joins_no_later_batch,
                      news_that_finds_the_engine_busy_does_not_stop_the_heartbeats,
                      a_recovery_that_times_out_names_who_is_missing);
 }
