@@ -98,9 +98,9 @@ static int hold_for_save(struct sv_server *server, struct sv_cargo *cargo)
     struct sv_context *tensor = cargo->context;
     sv_version_confirm(server, tensor->set, cargo->entry->version);
     struct sv_version *newest = sv_version_newest(tensor->set);
-    if (newest != NULL && newest->number == cargo->entry->version)
-        cargo->parts[SV_PART_WEIGHTS] = sv_version_shard(newest, tensor);
-    if (cargo->parts[SV_PART_WEIGHTS] == NULL)
+    cargo->parts[SV_PART_WEIGHTS] = sv_version_shard(newest, tensor);
+    if (newest == NULL || newest->number != cargo->entry->version ||
+        cargo->parts[SV_PART_WEIGHTS] == NULL)
         return sv_fail(SV_EVERSION, "server %d does not have version %" PRIu64 " as its newest",
                        server->member.rank, cargo->entry->version);
     cargo->version = newest;

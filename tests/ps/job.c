@@ -200,7 +200,7 @@ void job_run(struct job_plan plan, void (*work)(struct worker *worker))
     board->pids.scheduler = pid;
     while (!board->listening)
         usleep(1000);
-    pid_t members[2 * JOB_MAX_MEMBERS];
+    pid_t members[2 * JOB_MAX_MEMBERS] = { 0 };
     int restarts[2 * JOB_MAX_MEMBERS] = { 0 };
     for (int i = 0; i < plan.servers + plan.workers; i++)
         members[i] = start_member(&plan, board, i, 0, work);
