@@ -179,6 +179,11 @@ void sv_node_leave(struct sv_node *node)
         sv_tasks_close(node);
     sv_hub_close(&node->hub);
     sv_teams_join_threads(node);
+    /* One more pass, since how long an embedded server stays depends on the news. */
+    if (node->member.has_news) {
+        sv_transport_lock(node->member.transport);
+        sv_transport_unlock(node->member.transport);
+    }
     sv_member_stop(&node->member);
     sv_host_close(node);
     sv_error_raise(&before);

@@ -160,7 +160,7 @@ def test_any_path_and_any_name_and_what_is_neither(tmp_path):
             ({"a": {1, 2}}, "not JSON: .* set "),
             ({"a": np.zeros(2)}, "not JSON: .* ndarray "),
             ({"loss": math.nan}, "not JSON"),
-            ({"seed": 1 << 64}, "not a JSON object: too big"),
+            ({"seed": 1 << 64}, "beyond 64 signed bits; save it as a string"),
             ([1], "is a list, not a dict"),
             ("{}", "is a str, not a dict"),
         ]:
