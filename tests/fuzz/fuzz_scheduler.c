@@ -154,11 +154,11 @@ void fuzz_write_seeds(void)
     fuzz_seed("names", FUZZ_TAKEN, &input);
 
     form(&input);
-    fuzz_print(&input, "0{'type':'barrier','id':2,'number':1,'patient':false}\n"
-                       "1{'type':'barrier','id':2,'number':1,'patient':false}\n1\n"
-                       "0{'type':'barrier','id':3,'number':2,'patient':true}\n");
+    fuzz_print(&input, "0{'type':'barrier','id':2,'number':1,'arrival':0}\n"
+                       "1{'type':'barrier','id':2,'number':1,'arrival':0}\n1\n"
+                       "0{'type':'barrier','id':3,'number':2,'arrival':2}\n");
     join(&input, 1, SV_ROLE_WORKER, 1, "");
-    fuzz_print(&input, "1{'type':'barrier','id':2,'number':2,'patient':true}\n");
+    fuzz_print(&input, "1{'type':'barrier','id':2,'number':2,'arrival':2}\n");
     fuzz_seed("rejoin", FUZZ_TAKEN, &input);
 
     join(&input, 3, SV_ROLE_WORKER, 1, "Zw==");
