@@ -32,7 +32,7 @@ struct sv_bench_options {
     bool cold, replace;
 
     uint64_t send_bytes, recv_bytes;
-    int depth;
+    int depth, compute_us;
     bool graph, kernel;
     const char *trace; /* may be NULL */
 };

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "cli/bench_payload.h"
+#include "src/base/util.h"
 #include "src/kernels/reduce.h"
 
 enum {
@@ -106,8 +107,18 @@ static int read_payloads(struct sv_bench_end *end, int slot, uint64_t round, boo
     return rc;
 }
 
+/* Stands for a layer's work: the thread is busy, and makes no call that could move data. */
+static void compute(int us)
+{
+    uint64_t end_ns = sv_now_ns() + (uint64_t)us * SV_NS_PER_US;
+    while (sv_now_ns() < end_ns)
+        continue;
+}
+
 static int send_payloads(struct sv_bench_end *end, int slot, void *stream)
 {
+    if (end->options->compute_us > 0)
+        compute(end->options->compute_us);
     size_t count = (size_t)end->out.count;
     const struct sv_parcel *parcels = &end->parcels[(size_t)slot * count];
     return end->serves

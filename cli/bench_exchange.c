@@ -23,6 +23,8 @@ static const char help[] =
     "  --send N                  bytes to each server (default: 917504)\n"
     "  --recv N                  bytes back from each (default: 1835008)\n"
     "  --depth D                 calls in flight (default: 1)\n"
+    "  --compute US              keep the CPU busy this many microseconds before\n"
+    "                            each call and each answer, to show what overlaps\n"
     "  --memory shared|plain     buffers from sv_alloc (default), or from malloc or\n"
     "                            cudaMalloc\n"
     "  --device cpu|cuda         where they are, on both sides; the GPU is\n"
@@ -67,6 +69,8 @@ static int check_options(const struct sv_bench_options *options)
     if ((options->graph || options->kernel) && !options->on_gpu)
         return sv_fail(SV_EINVAL, "%s needs --device cuda",
                        options->graph ? "--graph" : "--kernel");
+    if (options->compute_us > 0 && options->on_gpu)
+        return sv_fail(SV_EINVAL, "--compute needs --device cpu; on a GPU, give --kernel");
     return SV_OK;
 }
 
@@ -293,7 +297,7 @@ const struct sv_bench sv_bench_exchange = {
     .name = "exchange",
     .summary = "call servers and wait for their answers",
     .help = help,
-    .letters = "wshCDEHJMNPRVX",
+    .letters = "wshcCDEHJMNPRVX",
     .check_options = check_options,
     .check_files = check_files,
     .run = run,

@@ -74,10 +74,11 @@ static json_t *details_json(const struct sv_bench_report *report)
     const struct details *details = report->details;
     const struct sv_bench_options *options = report->options;
     /* clang-format off */
-    return json_pack("{sI sI si sb sb sf sI sI sI si sf so}",
+    return json_pack("{sI sI si si sb sb sf sI sI sI si sf so}",
         "send_bytes", (json_int_t)options->send_bytes,
         "recv_bytes", (json_int_t)options->recv_bytes,
         "depth", options->depth,
+        "compute_us", options->compute_us,
         "graph", options->graph,
         "kernel", options->kernel,
         "calls_per_s", calls_per_s(details->calls),
@@ -115,6 +116,8 @@ static void print_details(const struct sv_bench_report *report)
            options->send_bytes, options->recv_bytes, options->plain_memory ? "plain" : "shared",
            options->on_gpu ? "GPU" : "host", options->depth, options->graph ? ", graph" : "",
            options->kernel ? ", kernels" : "");
+    if (options->compute_us > 0)
+        printf("compute   %d us before each call and each answer\n", options->compute_us);
     printf("round     p50 %.2f us, p99 %.2f us, of %d; %.0f calls a second for each worker\n",
            sv_bench_us(report->timing->p50_ns), sv_bench_us(report->timing->p99_ns), calls->rounds,
            calls_per_s(calls));

@@ -15,6 +15,8 @@
 #include "src/base/settings.h"
 #include "src/base/util.h"
 
+#define MAX_COMPUTE_US 1000000
+
 /* By default a call carries a microbatch in fp8, and its answer the same in bfloat16. */
 enum {
     TOKENS = 128,
@@ -51,6 +53,7 @@ static const struct option all_options[] = {
     { "kernel", no_argument, NULL, 'X' },
     { "replace", no_argument, NULL, 'Y' },
     { "to", required_argument, NULL, 'Z' },
+    { "compute", required_argument, NULL, 'c' },
 };
 
 static int read_name(const char *what, const char *const *names, const char **name_p)
@@ -187,6 +190,8 @@ static int read_option(int letter, struct sv_bench_options *options)
     case 'Z':
         options->to = optarg;
         return SV_OK;
+    case 'c':
+        return sv_parse_int("--compute", optarg, 0, MAX_COMPUTE_US, &options->compute_us);
     default:
         return sv_error_status();
     }

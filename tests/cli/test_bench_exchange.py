@@ -48,6 +48,13 @@ class OnHost(Case):
             report = self.exchange(3, 2, *sizes, "--depth", 3, "--memory", memory)
             self.assertEqual((report["depth"], report["memory"]), (3, memory))
 
+    def test_both_ends_compute_in_every_round(self):
+        """A busy machine can only make a round longer."""
+        for depth in 1, 3:
+            report = self.exchange(1, 1, "--send", 8, "--compute", 5000, "--depth", depth, rounds=6)
+            self.assertEqual(report["compute_us"], 5000)
+            self.assertGreaterEqual(report["p50_us"], 2 * 5000)
+
     def test_fewer_rounds_than_slots(self):
         self.exchange(1, 2, "--send", 8, "--recv", 8, "--depth", 5, rounds=1)
 
@@ -159,6 +166,8 @@ class Command(Case):
             "--depth is": "-w1 -s1 --depth 257",
             "--graph needs --device cuda": "-w1 -s1 --graph",
             "--kernel needs --device cuda": "-w1 -s1 --kernel",
+            "--compute is": "-w1 -s1 --compute -1",
+            "--compute needs --device cpu": "-w1 -s1 --compute 5 --device cuda",
             "--trace needs a file name": "-w1 -s1 --trace=",
             "unknown option --bytes": "-w1 -s1 --bytes 4",
         }.items():
