@@ -4,17 +4,12 @@
  *
  * A graph cannot change the values of its flags, so the CPU that has seen one lowers it. */
 #include <sched.h>
-#include <shardvan/status.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "scripts/peers/gpu_loop.h"
 #include "scripts/peers/pair.h"
-#include "src/base/parse.h"
-#include "src/base/settings.h"
 #include "src/base/util.h"
-#include "src/device/gpu.h"
 
 enum {
     FROM_HOST,
@@ -39,24 +34,17 @@ static void *stream, *graph;
 static struct flags *flags;
 static struct buffers own, servers;
 
-static void check(int rc)
-{
-    if (rc != SV_OK) {
-        fprintf(stderr, "cuda_exchange: %s\n", sv_last_error());
-        exit(EXIT_FAILURE);
-    }
-}
-
 static void copy(void *to, const void *from, size_t bytes)
 {
-    check(gpu->ops->copy(gpu, stream, &(struct sv_gpu_copy){ to, from, bytes, 1, bytes, bytes }));
+    gpu_check(
+        gpu->ops->copy(gpu, stream, &(struct sv_gpu_copy){ to, from, bytes, 1, bytes, bytes }));
 }
 
 static void put_on_stream(const struct pair *pair)
 {
     copy(servers.in, own.out, pair->out_bytes);
-    check(gpu->ops->stream_set_flag(gpu, stream, &flags->called, 1));
-    check(gpu->ops->stream_wait_flag(gpu, stream, &flags->answered, 1));
+    gpu_check(gpu->ops->stream_set_flag(gpu, stream, &flags->called, 1));
+    gpu_check(gpu->ops->stream_wait_flag(gpu, stream, &flags->answered, 1));
     copy(own.in, servers.out, pair->in_bytes);
 }
 
@@ -65,7 +53,7 @@ static void send_out(const struct pair *pair)
     if (pair->serves)
         __atomic_store_n(&flags->answered, 1, __ATOMIC_RELEASE);
     else if (graph != NULL)
-        check(gpu->ops->graph_launch(gpu, graph, stream));
+        gpu_check(gpu->ops->graph_launch(gpu, graph, stream));
     else
         put_on_stream(pair);
 }
@@ -77,7 +65,7 @@ static const char *receive_in(const struct pair *pair)
             if (looks % LOOKS_PER_YIELD == 0)
                 sched_yield();
     } else {
-        check(gpu->ops->stream_sync(gpu, stream));
+        gpu_check(gpu->ops->stream_sync(gpu, stream));
     }
     __atomic_store_n(pair->serves ? &flags->called : &flags->answered, 0, __ATOMIC_SEQ_CST);
     return pair->in;
@@ -86,13 +74,13 @@ static const char *receive_in(const struct pair *pair)
 static void upload(const struct pair *pair)
 {
     copy(own.out, pair->out, pair->out_bytes);
-    check(gpu->ops->stream_sync(gpu, stream));
+    gpu_check(gpu->ops->stream_sync(gpu, stream));
 }
 
 static void download(const struct pair *pair)
 {
     copy(pair->in, own.in, pair->in_bytes);
-    check(gpu->ops->stream_sync(gpu, stream));
+    gpu_check(gpu->ops->stream_sync(gpu, stream));
 }
 
 /* The server offers one of its buffers, and the worker maps it. */
@@ -100,35 +88,32 @@ static void share(const struct pair *pair, void *offered, void **mapped_p)
 {
     uint8_t handle[SV_GPU_IPC_BYTES] = { 0 };
     if (pair->serves) {
-        check(gpu->ops->ipc_export(gpu, offered, handle));
+        gpu_check(gpu->ops->ipc_export(gpu, offered, handle));
         pair_tell(pair, handle, sizeof handle);
     } else {
         pair_hear(pair, handle, sizeof handle);
-        check(gpu->ops->ipc_open(gpu, handle, mapped_p));
+        gpu_check(gpu->ops->ipc_open(gpu, handle, mapped_p));
     }
 }
 
 static void open_gpu(const struct pair *pair)
 {
-    int index = 0;
-    if (sv_variable_is_set("SHARDVAN_GPU"))
-        check(sv_parse_int("SHARDVAN_GPU", getenv("SHARDVAN_GPU"), 0, SV_MAX_GPU, &index));
-    check(sv_gpu_open(index, &gpu));
-    check(gpu->ops->stream_open(gpu, &stream));
+    gpu = gpu_open_chosen();
+    gpu_check(gpu->ops->stream_open(gpu, &stream));
     /* Smaller allocations would share one block of the driver, and so one IPC handle. */
-    check(gpu->ops->alloc(gpu, sv_max(pair->in_bytes, 2 * SV_MIB), &own.in));
-    check(gpu->ops->alloc(gpu, sv_max(pair->out_bytes, 2 * SV_MIB), &own.out));
-    check(gpu->ops->pin(gpu, pair->in, pair->in_bytes + 1));
-    check(gpu->ops->pin(gpu, pair->out, pair->out_bytes + 1));
+    gpu_check(gpu->ops->alloc(gpu, sv_max(pair->in_bytes, 2 * SV_MIB), &own.in));
+    gpu_check(gpu->ops->alloc(gpu, sv_max(pair->out_bytes, 2 * SV_MIB), &own.out));
+    gpu_check(gpu->ops->pin(gpu, pair->in, pair->in_bytes + 1));
+    gpu_check(gpu->ops->pin(gpu, pair->out, pair->out_bytes + 1));
     share(pair, own.in, &servers.in);
     share(pair, own.out, &servers.out);
     if (pair->serves)
         return;
-    check(gpu->ops->pin(gpu, flags, (uint64_t)getpagesize()));
+    gpu_check(gpu->ops->pin(gpu, flags, (uint64_t)getpagesize()));
     if (pair->way == FROM_GRAPH) {
-        check(gpu->ops->capture_begin(gpu, stream));
+        gpu_check(gpu->ops->capture_begin(gpu, stream));
         put_on_stream(pair);
-        check(gpu->ops->capture_end(gpu, stream, &graph));
+        gpu_check(gpu->ops->capture_end(gpu, stream, &graph));
     }
 }
 

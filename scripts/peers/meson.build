@@ -14,9 +14,21 @@ pair = declare_dependency(dependencies: internal,
 foreach name : ['socket_exchange', 'zmq_exchange']
   executable(name, name + '.c', dependencies: pair)
 endforeach
-cuda_exchange_source = files('cuda_exchange.c')
+cuda_exchange_source = files('cuda_exchange.c', 'gpu_loop.c')
 if have_cuda
   executable('cuda_exchange', cuda_exchange_source, dependencies: pair)
+  cuda_sum = custom_target('cuda_sum_kernel', input: 'cuda_sum.cu', output: 'cuda_sum.o',
+    depfile: 'cuda_sum.d',
+    command: [
+      nvcc, '-std=c++17', '-O3',
+      '-gencode=arch=compute_80,code=sm_80', '-gencode=arch=compute_90,code=[sm_90,compute_90]',
+      '-Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics',
+      '-I' + meson.project_source_root(),
+      '-MMD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@',
+    ])
+  foreach name, source : {'cuda_sum': cuda_sum, 'cuda_copies': 'cuda_copies.c'}
+    executable(name, source, 'gpu_loop.c', 'work.c', dependencies: internal)
+  endforeach
 endif
 
 mpi = dependency('ompi-c', required: false, include_type: 'system')
