@@ -2,10 +2,10 @@
 
 import argparse
 import json
-import sys
 from typing import Any
 
-from bench_rows import Row, cpu_name, measure_in_turns, mpirun, size_text
+from bench_mpi import mpirun
+from bench_rows import Row, cpu_name, measure_in_turns, present, size_text, unbuilt
 
 MICROBATCH = (917504, 1835008)  # 128 tokens of 7,168 values: out in fp8, and back in bfloat16
 ONE_WORD = (8, 8)
@@ -36,11 +36,8 @@ def peer_rows(args: argparse.Namespace, sizes: tuple[int, int], van: str) -> lis
     for name, kind, way in peers:
         program = args.build / f"scripts/peers/{kind}_exchange"
         command = [str(program), *map(str, sizes), str(args.rounds or 0), *way]
-        if not program.exists():
-            print(f"bench: leaving out {name}, since {program} is not built", file=sys.stderr)
-            continue
         launcher = mpirun(2, args.cores, van) if kind == "mpi" else []
-        rows.append(Row(name, van, "plain", [*launcher, *command]))
+        rows.append(Row(name, van, "plain", [*launcher, *command], absent=unbuilt(program)))
     return rows
 
 
@@ -48,7 +45,7 @@ def compare(args: argparse.Namespace, sizes: tuple[int, int], van: str) -> list[
     ways = ["shared", "plain"]
     if args.device == "cuda":
         ways = ["host", "graph", f"host, {KERNELS}", f"graph, {KERNELS}"]
-    peers = peer_rows(args, sizes, van)
+    peers = present(peer_rows(args, sizes, van))
     rows = [shardvan_row(args, sizes, van, way) for way in ways] + peers
     measure_in_turns(rows, f"{sizes_text(*sizes)} over {van}", args.repeat)
     summaries = []

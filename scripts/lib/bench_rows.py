@@ -7,11 +7,33 @@ import shlex
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+ROOT = Path(__file__).resolve().parents[2]
 UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+class Failure(Exception):
+    """A program gave no verified result."""
+
+
+def output_of(command: list[str], patience_s: float | None) -> tuple[int, bytes, bytes]:
+    pipe = subprocess.PIPE
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+    except OSError as error:
+        raise Failure(f"cannot run {command[0]}: {error.strerror}") from None
+    with child:
+        try:
+            out, errors = child.communicate(timeout=patience_s)
+        except subprocess.TimeoutExpired:
+            raise Failure(f"no result after {patience_s} s from: {shlex.join(command)}") from None
+        finally:
+            child.terminate()  # not killed, so that a launcher can stop its job
+    return child.returncode, out, errors
 
 
 @dataclass
@@ -23,22 +45,21 @@ class Row:
     memory: str
     command: list[str]
     results: list[dict[str, Any]] = field(default_factory=list)
+    absent: str | None = None  # why this machine cannot run it
+    failure: str | None = None  # for a caller that carries on after one
 
-    def measure(self) -> None:
+    def measure(self, patience_s: float | None = None) -> None:
         line = shlex.join(self.command)
+        status, out, errors = output_of(self.command, patience_s)
         try:
-            done = subprocess.run(self.command, stdin=subprocess.DEVNULL, capture_output=True)
-        except OSError as error:
-            sys.exit(f"bench: cannot run {self.command[0]}: {error.strerror}")
-        try:
-            result = json.loads(done.stdout)
+            result = json.loads(out)
         except ValueError:
             result = {}
-        if done.returncode != 0 or result.get("verified") is not True:
-            output = (done.stdout + done.stderr).decode(errors="replace")
-            sys.exit(f"{output}bench: no verified result (status {done.returncode}) from: {line}")
+        if status != 0 or result.get("verified") is not True:
+            output = (out + errors).decode(errors="replace")
+            raise Failure(f"no verified result (status {status}) from: {line}\n{output}".strip())
         if result.get("van", self.van) != self.van:
-            sys.exit(f"bench: the van was {result['van']}, not {self.van}, in: {line}")
+            raise Failure(f"the van was {result['van']}, not {self.van}, in: {line}")
         self.results.append(result)
 
     def median_of(self, key: str) -> float:
@@ -59,20 +80,6 @@ class Row:
         }
 
 
-def mpirun(ranks: int, cores: int, van: str) -> list[str]:
-    """Open MPI as installed, except that it keeps to these cores and to this host."""
-    command = ["mpirun", "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
-    settings = {"oob_tcp_if_include": "lo", "btl_tcp_if_include": "lo"}
-    if os.geteuid() == 0:
-        command.append("--allow-run-as-root")
-    if ranks > cores:
-        # It counts the host's cores, not ours, and would spin through whole time slices.
-        settings["mpi_yield_when_idle"] = "1"
-    if van == "tcp":
-        settings |= {"pml": "ob1", "btl": "tcp,self"}
-    return command + [word for setting in settings.items() for word in ("--mca", *setting)]
-
-
 def measure_in_turns(rows: list[Row], title: str, repeat: int) -> None:
     for repetition in range(repeat):
         print(f"{title}: run {repetition + 1} of {repeat}", file=sys.stderr)
@@ -80,8 +87,29 @@ def measure_in_turns(rows: list[Row], title: str, repeat: int) -> None:
             row.measure()
 
 
+def present(rows: list[Row]) -> list[Row]:
+    for row in rows:
+        if row.absent:
+            print(f"bench: skipping {row.program}: {row.absent}", file=sys.stderr)
+    return [row for row in rows if not row.absent]
+
+
+def unbuilt(program: Path) -> str | None:
+    return None if program.exists() else f"{program} is not built"
+
+
+@cache
+def python_with(module: str, other: Path) -> str | None:
+    """This Python if it has the module, or else the other if that has."""
+    probe = f"import importlib.util as u, sys; sys.exit(u.find_spec({module!r}) is None)"
+    for python in sys.executable, str(other):
+        if os.access(python, os.X_OK) and subprocess.call([python, "-c", probe]) == 0:
+            return python
+    return None
+
+
 def rounds_for(count: int) -> int:
-    return max(10, min(500, UNITS["G"] // count))
+    return max(5 if count >= 512 * UNITS["M"] else 10, min(500, UNITS["G"] // count))
 
 
 def size_text(count: int) -> str:

@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench_rows import Row, cpu_name, measure_in_turns, rounds_for, size_text
+from bench_rows import ROOT, Row, cpu_name, measure_in_turns, rounds_for, size_text
 from package import BUILD, VENV, search_path
 
-ROOT = Path(__file__).resolve().parents[2]
 SETUP = """
     source scripts/lib/setup.sh
     install_tiers test

@@ -5,14 +5,13 @@ import argparse
 import json
 import os
 import shlex
-import signal
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench_gpt2 import write_gpt2
+from bench_models import gpt2_parameters, write_model
 from bench_rows import UNITS, Row, cpu_name, measure_in_turns, rounds_for, size_text
 
 ADAM_PARTS = 3  # the weights and two moments
@@ -75,7 +74,7 @@ def measure(args: argparse.Namespace, count: int | None, folder: Path) -> dict[s
     title, model = size_text(count or 0), ["--bytes", str(count)]
     if count is None:
         title, model = "GPT-2", ["--model", str(folder / "gpt2.safetensors")]
-        count = write_gpt2(Path(model[1]))
+        count = write_model(Path(model[1]), gpt2_parameters())
     pairs = plan(args, model, count, folder)
     programs = {id(row): row for pair in pairs for row in (pair.ours, pair.peer)}  # each once
     measure_in_turns(list(programs.values()), title, args.repeat)
@@ -99,7 +98,6 @@ def print_table(found: dict[str, Any]) -> None:
 
 
 def report_train(args: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or gigabytes would stay behind
     models = []
     for count in args.bytes or [None]:
         try:

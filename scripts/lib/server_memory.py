@@ -1,10 +1,17 @@
 """Watch how much memory the servers of a benchmark hold of their own."""
 
+import argparse
+import json
 import re
+import shlex
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from bench_rows import UNITS, size_text
+from bench_sum import shardvan_rows
 
 SAMPLE_S = 0.01
 
@@ -36,3 +43,18 @@ def peak_bytes(command: list[str]) -> int | None:
                         peak = max(peak, own_bytes(process))
             time.sleep(SAMPLE_S)
     return peak if bench.returncode == 0 and peak > 0 else None
+
+
+def report_server_memory(args: argparse.Namespace) -> None:
+    found = []
+    for count in args.bytes:
+        for row in shardvan_rows(args, count):
+            peak = peak_bytes(row.command)
+            if peak is None:
+                sys.exit(f"bench: no server was measured in: {shlex.join(row.command)}")
+            found.append({"bytes": count, "van": row.van, "memory": row.memory, "peak": peak})
+            if not args.json:
+                work = f"{size_text(count)}, {row.van}, {row.memory}"
+                print(f"{work}: a server held at most {peak / UNITS['M']:.1f} MiB of its own")
+    if args.json:
+        print(json.dumps({"rows": found}, indent=2))

@@ -1,4 +1,4 @@
-"""A safetensors file with the names and shapes of GPT-2's parameters, made with no download."""
+"""Safetensors files to time, such as one with GPT-2's names and shapes, made with no download."""
 
 import json
 import math
@@ -12,7 +12,10 @@ LAYERS, WIDTH, TOKENS, POSITIONS = 12, 768, 50257, 1024
 PERIOD = 262139  # of the made-up values; a prime, so that a block in the wrong place shows
 
 
-def shapes() -> dict[str, list[int]]:
+Shapes = dict[str, list[int]]
+
+
+def gpt2_parameters() -> Shapes:
     layer = {
         "ln_1": [WIDTH],
         "attn.c_attn": [WIDTH, 3 * WIDTH],
@@ -28,10 +31,16 @@ def shapes() -> dict[str, list[int]]:
     return found
 
 
-def write_gpt2(path: Path) -> int:
+def gpt2_file() -> Shapes:
+    """The published file also has each layer's attention mask."""
+    masks = {f"h.{i}.attn.bias": [1, 1, POSITIONS, POSITIONS] for i in range(LAYERS)}
+    return gpt2_parameters() | masks
+
+
+def write_model(path: Path, shapes: Shapes) -> int:
     """Its float32 values are random. Returns how many bytes they take."""
     header, total = {}, 0
-    for name, shape in shapes().items():
+    for name, shape in shapes.items():
         start, total = total, total + 4 * math.prod(shape)
         header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, total]}
     text = json.dumps(header).encode()
