@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -25,6 +26,7 @@ struct team {
     struct share shares[CPU_SETSIZE];
     int threads;
     pthread_barrier_t barrier; /* the threads and main, before and after each round */
+    atomic_int awake;          /* threads that have left it for this round */
     int way;                   /* beyond the last, it ends the threads */
 };
 
@@ -51,6 +53,9 @@ static void *run_share(void *argument)
         pthread_barrier_wait(&team->barrier);
         if (team->way == team->loop->ways)
             return NULL;
+        /* Waking a thread takes longer than a small round, and is no part of the work. */
+        for (team->awake++; team->awake < team->threads;)
+            sched_yield();
         share->start_ns = sv_now_ns();
         team->loop->run(team->loop, team->way, share->begin, share->end);
         __atomic_thread_fence(__ATOMIC_SEQ_CST); /* streaming stores have landed */
@@ -89,6 +94,7 @@ static void time_rounds(struct team *team, uint64_t *times_ns)
 {
     for (int round = -WARMUP_ROUNDS; round < team->loop->work.rounds; round++) {
         team->loop->prepare(team->loop, round);
+        team->awake = 0;
         pthread_barrier_wait(&team->barrier);
         pthread_barrier_wait(&team->barrier);
         uint64_t start_ns = UINT64_MAX, end_ns = 0;
