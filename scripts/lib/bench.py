@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from bench_exchange import report_exchange
+from bench_plot import report_plot
 from bench_rdma import report_rdma
 from bench_reshard import report_reshard
 from bench_rows import ROOT, UNITS, Failure
@@ -25,7 +26,8 @@ from server_memory import report_server_memory
 
 SETUP = """
     source "$1/scripts/lib/setup.sh"
-    install_tiers "$3"
+    install_tiers "${@:3}"
+    [[ $3 != plot ]] || exit 0 # drawing alone needs no build
     if [[ $3 == bench && -e $2/build.ninja && ! -e $2/scripts/peers/mpi_allreduce ]]; then
         quietly meson setup --reconfigure "$2" "$1" # Open MPI came after it was configured
     fi
@@ -70,7 +72,7 @@ class Mode:
     help: str
     takes: str  # the options that it has beside those of every mode
     defaults: dict[str, Any] = field(default_factory=dict)  # in place of DEFAULTS
-    tier: str | None = "bench"  # of packages; None if it sets itself up
+    tiers: str = "bench"  # of packages; none if it sets itself up
     flag: dict[str, Any] = field(default_factory=lambda: {"action": "store_const", "const": True})
 
 
@@ -94,6 +96,14 @@ MODES = {
         {"bytes": sizes("64M,512M")},
         flag={"nargs": "*", "choices": list(TARGETS), "metavar": "NAME"},
     ),
+    "plot": Mode(
+        report_plot,
+        "draw the speed of sums over shm against their size, as .svg or .png",
+        "workers servers bytes build in_place from_json",
+        {"bytes": sizes("4K,16K,64K,256K,1M,4M,16M,64M,512M"), "van": "shm"},
+        "bench plot",
+        {"type": Path, "metavar": "FILE"},
+    ),
     "server_memory": Mode(report_server_memory, "measure that instead of time", SUM.takes),
     "reshard": Mode(
         report_reshard,
@@ -110,14 +120,14 @@ MODES = {
         report_rdma,
         "time RDMA NICs, against ib_write_bw",
         "bytes build rounds host nic peer_nic ssh",
-        tier="perftest",
+        tiers="perftest",
     ),
     "torch": Mode(
         report_torch,
         "time torch.distributed's all_reduce, against gloo",
         f"{JOB} device",
         {"servers": None},
-        tier=None,
+        tiers="",
     ),
     "train": Mode(
         report_train,
@@ -141,7 +151,8 @@ def make_parser(cores: int) -> argparse.ArgumentParser:
     add(
         "--bytes",
         type=sizes,
-        help="such as 4K,1M; default: 64M; --targets: 64M,512M; --reshard: 256M; --train: GPT-2",
+        help="such as 4K,1M; default: 64M; --targets: 64M,512M; --plot: 4K to 512M; "
+        "--reshard: 256M; --train: GPT-2",
     )
     add("--van", choices=["shm", "tcp"], help="only this one; default: both, or shm with --train")
     add("--in-place", action="store_const", const=True, help="write the result over the input")
@@ -165,6 +176,8 @@ def make_parser(cores: int) -> argparse.ArgumentParser:
     add("--ssh", metavar="COMMAND", help="what reaches HOST; default: ssh")
     add = parser.add_argument_group("with --train or --targets").add_argument
     add("--folder", metavar="DIR", help="for files, and the disk to time; default: /var/tmp")
+    add = parser.add_argument_group("with --plot").add_argument
+    add("--from-json", type=Path, metavar="FILE", help="measure nothing; draw a run's --json")
     return parser
 
 
@@ -178,8 +191,9 @@ def parse_arguments(words: list[str]) -> tuple[Mode, argparse.Namespace]:
     for name in given:
         takers = [flag_of(other) for other in MODES if name in MODES[other].takes.split()]
         if takers and name not in mode.takes.split():
-            relation = f"does not go with {flag_of(chosen)}" if chosen else None
-            parser.error(f"{flag_of(name)} {relation or 'needs ' + ' or '.join(takers)}")
+            if chosen:
+                parser.error(f"{flag_of(name)} does not go with {flag_of(chosen)}")
+            parser.error(f"{flag_of(name)} needs {' or '.join(takers)}")
     if args.cores > cores:
         parser.error(f"--cores is {args.cores}, but this process may use only {cores}")
     if (args.send is None) != (args.recv is None):
@@ -193,9 +207,10 @@ def parse_arguments(words: list[str]) -> tuple[Mode, argparse.Namespace]:
 
 def main() -> None:
     mode, args = parse_arguments(sys.argv[1:])
-    if mode.tier and not args.no_setup:
+    tiers = ["plot"] if args.from_json else mode.tiers.split()
+    if tiers and not args.no_setup:
         setup = ["bash", "-euo", "pipefail", "-c", SETUP, "bench", str(ROOT), str(args.build)]
-        if subprocess.call([*setup, mode.tier]):
+        if subprocess.call([*setup, *tiers]):
             sys.exit(1)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
     os.environ.pop("SHARDVAN_SCHEDULER", None)  # or shardvan would join that job

@@ -83,12 +83,13 @@ install_guest() {
     [[ $(apt-get indextargets 'Created-By: Packages') ]] || apt_get update || true
 }
 
-# install_tiers TIER...: build, test, guest, bench or perftest. Each includes build.
+# install_tiers TIER...: build, test, guest, bench, plot or perftest. Each includes build.
 install_tiers() {
     [[ -z ${NO_INSTALL-} ]] || return 0
     local packages=("${build_packages[@]}") tiers=" $* "
     [[ $tiers != *" test "* ]] || packages+=("${test_packages[@]}")
     [[ $tiers != *" bench "* ]] || packages+=("${bench_packages[@]}")
+    [[ $tiers != *" plot "* ]] || packages+=(python3-matplotlib)
     [[ $tiers != *" perftest "* ]] || packages+=(perftest)
     if command -v apt-get >/dev/null; then
         install_packages "${packages[@]}" ||
