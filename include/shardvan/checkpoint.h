@@ -32,7 +32,7 @@ int sv_node_save(struct sv_node *node, const char *folder, const struct sv_check
  * pulls wait for the load, and pushes are refused until it has ended. All workers call this.
  * Completion: each tensor has a new version, with the saved number unless it has used that one, and
  *             the saved optimizer's state, steps and numbers. If the checkpoint is at fault,
- * nothing has changed. */
+ *             nothing has changed. */
 int sv_node_load(struct sv_node *node, const char *folder, const struct sv_checkpoint_opts *opts,
                  struct sv_task **task_p);
 

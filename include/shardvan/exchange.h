@@ -74,7 +74,8 @@ struct sv_channel_opts {
     }
 
 /* Open a worker's or a server's end. Ends find each other by name.
- * Ownership:  opts is copied; the memory of its places is borrowed until the channel closes.
+ * Ownership:  opts is copied; the memory of its places is borrowed until the channel closes. The
+ *             handle lives until sv_channel_close, or until its node or server leaves or closes.
  * Completion: returns when this end's peers have opened theirs; a timeout lists who has not.
  * Returns:    SV_EMISMATCH, with both definitions, if they disagree. */
 int sv_channel_open(struct sv_node *node, const char *name, const struct sv_channel_opts *opts,
@@ -136,7 +137,7 @@ void sv_channel_cancel(struct sv_channel *channel);
  * or a server closes its channels. NULL is ignored.
  * Threads: no other call on the channel may be running.
  * Returns: an error if the buffers are still on loan to a peer that has stopped. It is freed
- * anyway. */
+ *          anyway. */
 int sv_channel_close(struct sv_channel *channel);
 
 /* Have closing leave the channel's own memory allocated until its node or server closes, for a

@@ -15,10 +15,12 @@ struct sv_group;
  * Ownership: the handle lives as long as the node. */
 int sv_group_open(struct sv_node *node, const int *ranks, int count, struct sv_group **group_p);
 
-int sv_group_size(const struct sv_group *group);
+int sv_group_size(const struct sv_group *group);  /* how many members it has */
 int sv_group_index(const struct sv_group *group); /* this worker's place in the list */
 
-/* The group's own cudaStream_t, for SV_ENDS_ON_GROUP_STREAM. */
+/* The group's own cudaStream_t, for SV_ENDS_ON_GROUP_STREAM.
+ * Ownership: the node's; do not destroy it.
+ * Returns:   SV_ENODEV if the node has no GPU. */
 int sv_group_stream(struct sv_group *group, void **stream_p);
 
 /* With n members, and `count` elements as the unit:     in          out                          */
@@ -68,7 +70,8 @@ struct sv_collective {
 
 /* Start an operation. Members post a group's collectives in the same order; sends from one member
  * to another meet that one's receives in order. Groups do not wait for each other.
- * Ownership: collective is copied; its buffers are borrowed until the task ends. */
+ * Ownership:  collective is copied; its buffers are borrowed until the task ends.
+ * Completion: this member's output is filled, and its input may be used again. */
 int sv_group_post(struct sv_group *group, const struct sv_collective *collective,
                   struct sv_task **task_p);
 

@@ -1,5 +1,6 @@
 /* Layouts: which part of a tensor each worker holds. A layout belongs to no node or tensor, never
- * changes, and may be freed as soon as the calls that were given it have returned. */
+ * changes, and may be shared by threads. The caller frees each with sv_layout_free, which it may do
+ * as soon as the calls that were given it have returned. */
 #ifndef SHARDVAN_LAYOUT_H
 #define SHARDVAN_LAYOUT_H
 
@@ -79,7 +80,7 @@ int sv_layout_owned(const int *ranks, int rank_count, const uint64_t *bytes, siz
 
 void sv_layout_free(struct sv_layout *layout); /* NULL is ignored */
 
-/* What a worker holds of a tensor. Set size before the call. */
+/* What a worker holds of a tensor. */
 struct sv_local_part {
     size_t size;
     uint64_t elements; /* of its buffer for this tensor; for explicit boxes, the least */
@@ -88,6 +89,9 @@ struct sv_local_part {
     uint64_t line_offset;   /* flat: where that lies in the worker's part of the line */
     uint64_t line_elements; /* flat: the length of every worker's part, with padding */
 };
+
+/* Fill in the part that the worker of this rank holds of a tensor of this shape. Set size before
+ * the call. */
 int sv_layout_local(const struct sv_layout *layout, int axes, const uint64_t *shape, int rank,
                     struct sv_local_part *part);
 

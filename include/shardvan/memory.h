@@ -11,7 +11,7 @@ SV_BEGIN_DECLS
  * Ownership: valid until sv_free or sv_node_close. */
 int sv_alloc(struct sv_node *node, enum sv_memory memory, uint64_t bytes, void **data_p);
 
-/* NULL is ignored.
+/* Give a buffer from sv_alloc back. NULL is ignored.
  * Returns: SV_EINVAL, and frees nothing, if data is not from this node's sv_alloc or if a task
  *          that has not ended uses it. */
 int sv_free(struct sv_node *node, void *data);
@@ -24,7 +24,8 @@ int sv_free(struct sv_node *node, void *data);
  * Returns:   SV_EINVAL if it overlaps a buffer that is registered or from sv_alloc. */
 int sv_register(struct sv_node *node, enum sv_memory memory, void *data, uint64_t bytes);
 
-/* Returns: SV_EINVAL, and changes nothing, if sv_register was not given data, if a task that has
+/* Undo sv_register.
+ * Returns: SV_EINVAL, and changes nothing, if sv_register was not given data, if a task that has
  *          not ended uses the buffer, or if a GPU channel that has used it is still open. */
 int sv_unregister(struct sv_node *node, void *data);
 

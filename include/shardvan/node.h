@@ -21,16 +21,16 @@ struct sv_node_opts {
     int servers;              /* likewise */
     int gpu;                  /* CUDA index; default: host memory only */
     const char *van;          /* "auto" (default), "rdma", "shm" or "tcp" */
-    const char *nic;          /* RDMA device; default: the one nearest to the GPU */
+    const char *nic;          /* RDMA devices to choose among, as in NCCL_IB_HCA; default: all */
     const char *host_id;      /* nodes with different ids count as different hosts */
     const char *local_reduce; /* "auto" (default), "on" or "off" */
     const char *log;          /* "error", "warn" (default), "info" or "debug" */
     uint64_t timeout_ms;      /* deadline of waits; SHARDVAN_TIMEOUT is in seconds; default 120 s */
     uint64_t heartbeat_ms;    /* silence that counts as death; in seconds likewise; default 20 s */
     int threads;              /* a server's reducing threads; default: its share of the cores */
-    const char
-        *attach;       /* a name for workers that attach to a running job, instead of being its own.
-                          They have their own ranks, count and barriers, and write no tensors */
+    /* A name for workers that attach to a running job, instead of being its own. They have their
+     * own ranks, count and barriers, and write no tensors. */
+    const char *attach;
     const char *cores; /* for the engine's thread: "near" the NIC, or a list such as "4-7,12" */
     int rails;         /* the most NICs to stripe over, 1 to 4 (default) */
     /* Each is one number, or numbers for devices and ports, as in "mlx5_0=3,mlx5_1:2=5". */
@@ -58,6 +58,7 @@ struct sv_node_opts {
     }
 
 /* Join a job as a worker. opts may be NULL.
+ * Ownership:  the node is the caller's, until sv_node_close.
  * Completion: returns when every worker and server has joined; a timeout lists who has not. */
 int sv_node_open(const struct sv_node_opts *opts, struct sv_node **node_p);
 
@@ -70,13 +71,16 @@ void sv_node_close(struct sv_node *node);
 
 /* The first half of sv_node_close, for a program whose sv_alloc buffers outlive its part in the
  * job. Afterwards only sv_free, sv_unregister, sv_node_end_embedded and sv_node_close may be
- * called. Its tasks and channels are freed. */
+ * called. Its tasks and channels are freed.
+ * Threads: no other call on the node may be running. */
 void sv_node_leave(struct sv_node *node);
 
 /* Close what the node embeds: at once, for a program that is failing, or with wait, once the others
  * have left. Waiting is for after sv_node_leave, since it includes this worker. */
 void sv_node_end_embedded(struct sv_node *node, int wait);
 
+/* This worker's rank, from 0, and the job's counts. A worker that has attached has the rank and the
+ * count of workers of its own group. */
 int sv_node_rank(const struct sv_node *node);
 int sv_node_workers(const struct sv_node *node);
 int sv_node_servers(const struct sv_node *node);
@@ -98,15 +102,17 @@ int sv_node_restarted(const struct sv_node *node);
  * next push or collective meets the others' next. */
 int sv_node_recover(struct sv_node *node);
 
-/* The job's key-value table, for small things such as addresses. A put replaces the value. */
 #define SV_MAX_VALUE_BYTES 65536
+
+/* Set a key of the job's key-value table, which is for small things such as addresses.
+ * Completion: the scheduler has the value, in place of any earlier one. */
 int sv_node_put(struct sv_node *node, const char *key, const void *value, size_t bytes);
 
 /* Wait until key has a value, and copy it. Fails with SV_EINVAL if it is larger than capacity. */
 int sv_node_get(struct sv_node *node, const char *key, void *value, size_t capacity,
                 size_t *bytes_p);
 
-/* Counters since the node opened. Set size before the call. */
+/* Counters since the node opened. */
 struct sv_stats {
     size_t size;
     uint64_t pushed_bytes; /* tensor bytes that servers took from this worker */
@@ -114,6 +120,8 @@ struct sv_stats {
     uint64_t staged_bytes; /* bytes that this node copied because a van could not reach them */
     uint64_t nccl_calls;   /* reduce-scatters and all-gathers inside the host */
 };
+
+/* Fill in the counters as they are now. Set size before the call. */
 int sv_node_stats(struct sv_node *node, struct sv_stats *stats);
 
 SV_END_DECLS

@@ -10,7 +10,9 @@ SV_BEGIN_DECLS
 struct sv_scheduler;
 struct sv_server;
 
-/* Listen at opts->scheduler for opts->workers and opts->servers. Port 0 takes a free port. */
+/* Listen at opts->scheduler for opts->workers and opts->servers. Port 0 takes a free port.
+ * Ownership:  the scheduler is the caller's, until sv_scheduler_close.
+ * Completion: returns once it listens; it waits for no member. */
 int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **scheduler_p);
 
 /* "host:port" with the port that was taken. Valid until the scheduler closes. */
@@ -20,13 +22,16 @@ const char *sv_scheduler_address(const struct sv_scheduler *scheduler);
  * Returns: SV_OK if every member left in good order; else an error that names those who did not. */
 int sv_scheduler_wait(struct sv_scheduler *scheduler);
 
-/* Threads: no other call on the scheduler may be running. NULL is ignored. */
+/* Stop the scheduler and free it, without waiting for the job. NULL is ignored.
+ * Threads: no other call on the scheduler may be running. */
 void sv_scheduler_close(struct sv_scheduler *scheduler);
 
 /* Join a job as a server. With opts->gpu set, shards are kept and reduced on that GPU.
- * Completion: returns when every worker and server has joined. */
+ * Ownership:  the server is the caller's, until sv_server_close.
+ * Completion: returns when every worker and server has joined. It serves the store from then on. */
 int sv_server_open(const struct sv_node_opts *opts, struct sv_server **server_p);
 
+/* As sv_node_rank and so on; the rank is among the servers. */
 int sv_server_rank(const struct sv_server *server);
 int sv_server_workers(const struct sv_server *server);
 int sv_server_servers(const struct sv_server *server);
@@ -43,7 +48,10 @@ int sv_server_unregister(struct sv_server *server, void *data);
 /* Wait, with no deadline, until every worker has left or died, and after a death for rejoin_ms. */
 int sv_server_wait(struct sv_server *server);
 
-/* Threads: no other call on the server may be running. NULL is ignored. */
+/* Leave the job, without waiting for the workers: call sv_server_wait first.
+ * Ownership: frees the server with its share of the store, its channels and its sv_server_alloc
+ *            buffers. NULL is ignored.
+ * Threads:   no other call on the server may be running. */
 void sv_server_close(struct sv_server *server);
 
 /* As sv_node_leave. */

@@ -30,7 +30,8 @@ int sv_set_open(struct sv_node *node, const char *name, const struct sv_set_opts
                 struct sv_set **set_p);
 
 /* Open the tensors that any worker has opened so far, in that order: those of set, or all if it
- * is NULL. Writes at most capacity handles; *count_p is how many there are. */
+ * is NULL. Writes at most capacity handles; *count_p is how many there are.
+ * Ownership: as for sv_tensor_open. */
 int sv_node_tensors(struct sv_node *node, struct sv_set *set, struct sv_tensor **tensors,
                     size_t capacity, size_t *count_p);
 
@@ -40,6 +41,8 @@ int sv_node_tensors(struct sv_node *node, struct sv_set *set, struct sv_tensor *
  * Threads: one acquire or release of a set at a time. */
 int sv_set_acquire(struct sv_set *set, struct sv_group *group, uint64_t newer_than,
                    uint64_t timeout_ms, uint64_t *version_p);
+
+/* Let the writers drop the version that was acquired, if one was. */
 void sv_set_release(struct sv_set *set);
 
 SV_END_DECLS

@@ -27,8 +27,8 @@ struct sv_tensor_opts {
     int writer_count;
     const int *writers; /* the workers that push, in any order; NULL means all */
     struct sv_set *set; /* if it belongs to one, which then decides keep and the writers */
-    const struct sv_optimizer
-        *optimizer; /* NULL for none; else it is float32, float16 or bfloat16 */
+    /* NULL for none. With one, dtype is float32, float16 or bfloat16. */
+    const struct sv_optimizer *optimizer;
 };
 #define SV_TENSOR_OPTS_INIT                                                                        \
     {                                                                                              \
@@ -42,13 +42,14 @@ struct sv_tensor_opts {
 int sv_tensor_open(struct sv_node *node, const char *name, const struct sv_tensor_opts *opts,
                    struct sv_tensor **tensor_p);
 
+/* The name that it was opened by. The text lives as long as the node. */
 const char *sv_tensor_name(const struct sv_tensor *tensor);
 
 /* Fill in the options that define the tensor. Set size before the call. Their arrays live as long
  * as the node. */
 int sv_tensor_describe(const struct sv_tensor *tensor, struct sv_tensor_opts *opts);
 
-/* The size of the whole tensor. */
+/* The size of the whole tensor, in its own dtype. */
 uint64_t sv_tensor_bytes(const struct sv_tensor *tensor);
 
 enum sv_action {

@@ -17,10 +17,11 @@ struct sv_task;
 #define SV_WAIT_DEFAULT 0 /* the node's timeout_ms */
 #define SV_WAIT_FOREVER UINT64_MAX
 
-/* Returns: SV_EAGAIN while the task runs; then its result. */
+/* Look at the task without waiting.
+ * Returns: SV_EAGAIN while the task runs; then its result. */
 int sv_task_test(struct sv_task *task);
 
-/* Wait for the task's result.
+/* Wait for the task's result, for timeout_ms or one of the two values above.
  * Returns: the result; or SV_ETIMEDOUT, which does not end the task. Its text says who is
  *          missing and what they have posted instead. */
 int sv_task_wait(struct sv_task *task, uint64_t timeout_ms);
@@ -37,7 +38,8 @@ void sv_task_cancel(struct sv_task *task);
  * Threads: no other call on the task may be running. */
 void sv_task_free(struct sv_task *task);
 
-/* Wait with the node's deadline, then free the task whatever the result. */
+/* Wait with the node's deadline, then free the task whatever the result. So a timeout cancels it.
+ * Threads: as for sv_task_free. */
 int sv_task_finish(struct sv_task *task);
 
 /* Have this thread's waits call check every 100 ms, with no lock held; NULL for none. If it returns
