@@ -1,5 +1,6 @@
 """Checks of what users get: the public headers, the library's exports, and an installed copy."""
 
+import os
 import re
 import shlex
 import tempfile
@@ -37,30 +38,39 @@ def check_exports(report: Report, build: Path) -> None:
     report.record(name, bool(declared) and not problems, "\n".join(problems))
 
 
+def install(report: Report, stage: str, build: Path, scratch: str) -> dict[str, str] | None:
+    """Install under scratch. Returns the variables with which a user would find that copy."""
+    status, output = run(["meson", "install", "-C", build, "--no-rebuild", "--destdir", scratch])
+    variables = {"PKG_CONFIG_SYSROOT_DIR": scratch}
+    for variable, file in (
+        ("PKG_CONFIG_LIBDIR", "shardvan.pc"),
+        ("LD_LIBRARY_PATH", "libshardvan.so"),
+        ("PATH", "bin/shardvan"),
+    ):
+        if found := next(Path(scratch).rglob(file), None):
+            after = os.environ.get(variable)
+            variables[variable] = f"{found.parent}{os.pathsep + after if after else ''}"
+        else:
+            status, output = 1, f"{output}\nnot installed: {file}"
+    return variables if report.record(f"{stage}: meson install", status == 0, output) else None
+
+
 def check_install(report: Report, build: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="shardvan-install-") as scratch:
-        install = ["meson", "install", "-C", str(build), "--no-rebuild", "--destdir", scratch]
-        if not report.check("api: meson install", install):
+        env = install(report, "api", build, scratch)
+        if env is None:
             return
-        name = "api: a program built through pkg-config runs under the installed command"
-        wanted = ["shardvan.pc", "libshardvan.so", "bin/shardvan"]
-        found = [next(Path(scratch).rglob(file), None) for file in wanted]
-        pc_file, library, command = found
-        if not (pc_file and library and command):
-            missing = [file for file, path in zip(wanted, found, strict=True) if not path]
-            report.record(name, False, f"not installed: {', '.join(missing)}")
+        status, flags = run(["pkg-config", "--cflags", "--libs", "shardvan"], env)
+        if not report.record("api: pkg-config finds the installed copy", status == 0, flags):
             return
-        status, flags = run(
-            ["pkg-config", "--cflags", "--libs", "shardvan"],
-            {"PKG_CONFIG_LIBDIR": str(pc_file.parent), "PKG_CONFIG_SYSROOT_DIR": scratch},
-        )
-        if status != 0:
-            report.record(name, False, flags)
-            return
-        program = Path(scratch, "sum")
-        report.check(
-            name,
-            ["gcc", "-std=c11", *STRICT, "examples/sum.c", "-o", program, *shlex.split(flags)],
-            [command, "launch", "-w", "2", "-s", "1", "--", program],
-            env={"LD_LIBRARY_PATH": str(library.parent)},
-        )
+        program = Path(scratch, "program")
+        for language, compiler, source in (
+            ("C", ["gcc", "-std=c11"], "examples/sum.c"),
+            ("C++", ["g++", "-std=c++11"], "examples/average.cpp"),
+        ):
+            report.check(
+                f"api: a {language} program built that way runs under the installed command",
+                [*compiler, *STRICT, source, "-o", program, *shlex.split(flags)],
+                ["shardvan", "launch", "-w", "2", "-s", "1", "--", program],
+                env=env,
+            )
