@@ -23,6 +23,7 @@ def start_install() -> Future[tuple[int, str]]:
     return ThreadPoolExecutor(1).submit(run, ["bash", "-c", script, "test"])
 
 
+@cache
 def interpreter(report: Report) -> Path | None:
     """The Python that has PyTorch and the tools."""
     if os.environ.get("NO_INSTALL"):
@@ -36,6 +37,7 @@ def search_path(*first: Path) -> str:
     return os.pathsep.join([*map(str, first), os.environ["PATH"]])
 
 
+@cache
 def build_wheel(report: Report, python: Path) -> Path | None:
     wheels = BUILD / "wheels"
     shutil.rmtree(wheels, ignore_errors=True)
@@ -95,12 +97,19 @@ def record_tests(report: Report, log: Path, status: int, output: str) -> None:
         report.record(f"python: {what}", False, f"{output}\nexit status {status}")
 
 
-def run_tests(report: Report, python: Path, wheel: Path) -> None:
-    site, log = BUILD.absolute() / "site", BUILD / "pytest.xml"
+@cache
+def install_wheel(report: Report, python: Path, wheel: Path) -> Path | None:
+    """Returns the folder for PYTHONPATH."""
+    site = BUILD.absolute() / "site"
     shutil.rmtree(site, ignore_errors=True)
-    log.unlink(missing_ok=True)
     install = [str(python), "-m", "pip", "install", "--no-deps", "--target", str(site), str(wheel)]
-    if report.check("python: install", install):
+    return site if report.check("python: install", install) else None
+
+
+def run_tests(report: Report, python: Path, wheel: Path) -> None:
+    log = BUILD / "pytest.xml"
+    log.unlink(missing_ok=True)
+    if site := install_wheel(report, python, wheel):
         pytest = [str(python), "-m", "pytest", f"--junitxml={log}", "-o", "junit_logging=all"]
         env = {"PYTHONPATH": str(site), "PATH": search_path(site / "bin", python.parent)}
         record_tests(report, log, *run(pytest, env))

@@ -36,7 +36,7 @@ def shorten(output: str) -> str:
     return "\n".join("    " + line for line in lines)
 
 
-@dataclass
+@dataclass(eq=False)  # hashable, so that a step that two stages need can be cached
 class Report:
     passed: int = 0
     failed: list[str] = field(default_factory=list)

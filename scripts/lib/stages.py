@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import api
 import package
+import pages
+import walkthrough
 from include_order import TOP_FOLDERS, c_files
 from report import Report, run
 from suites import BuildFailed, Builds, run_here, run_in_guest
@@ -56,6 +59,7 @@ def style(report: Report, builds: Builds) -> None:
     report.check("style: shellcheck", ["shellcheck", "-x", *filter(is_shell, files)])
     report.check("style: ruff", [*ruff, "check", *python], [*ruff, "format", "--diff", *python])
     report.check("style: mypy", [*linter("mypy"), *filter(is_tool, python)])
+    pages.check_references(report, Path())
 
 
 def gcc(report: Report, builds: Builds) -> None:
@@ -151,6 +155,23 @@ def python_package(report: Report, builds: Builds) -> None:
     run_tidy(report, "python", package.BUILD, sorted(Path("python").rglob("*.cpp")))
 
 
+def manual(report: Report, builds: Builds) -> None:
+    build, python = builds.get("gcc"), package.interpreter(report)
+    wheel = python and package.build_wheel(report, python)
+    site = python and wheel and package.install_wheel(report, python, wheel)
+    if not (python and site):
+        raise BuildFailed("the Python package could not be built and installed")
+    with tempfile.TemporaryDirectory(prefix="shardvan-install-") as scratch:
+        if env := api.install(report, "docs", build, scratch):
+            command, _, others = env["PATH"].partition(os.pathsep)
+            env["PATH"] = os.pathsep.join([command, str(python.parent), others])
+            # The examples are for any machine, so they do not see this one's GPUs.
+            env |= {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+            # PyTorch is installed uncompiled, and compiling it takes longer than any example.
+            env |= {"PYTHONPYCACHEPREFIX": f"{scratch}/bytecode", "PYTHONDONTWRITEBYTECODE": ""}
+            walkthrough.check_examples(report, Path(), build, env)
+
+
 def scripts(report: Report, builds: Builds) -> None:
     report.check("scripts: run", ["scripts/run"])
     report.check(
@@ -181,6 +202,7 @@ STAGES: dict[str, Callable[[Report, Builds], None]] = {
     "tidy": tidy,
     "scripts": scripts,
     "python": python_package,
+    "docs": manual,
 }
 
 
@@ -188,7 +210,7 @@ def main(names: list[str]) -> int:
     # The tests start jobs of their own, and must not join or copy the caller's.
     for variable in [name for name in os.environ if name.startswith("SHARDVAN_")]:
         del os.environ[variable]
-    if "python" in names:
+    if "python" in names or "docs" in names:
         package.start_install()
     report = Report()
     builds = Builds(report)
