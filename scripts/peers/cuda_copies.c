@@ -37,7 +37,7 @@ static bool verify(const struct gpu_loop *loop)
 
 int main(int argc, char **argv)
 {
-    static struct gpu_loop loop = { .ways = 1, .run = run, .clear = clear, .verify = verify };
+    struct gpu_loop loop = { .ways = 1, .run = run, .clear = clear, .verify = verify };
     gpu_loop_open(&loop, work_parse(argc, argv));
     gpu_check(loop.gpu->ops->stream_open(loop.gpu, &return_stream));
     for (int rank = 0; rank < loop.work.workers; rank++)

@@ -40,10 +40,10 @@ static uint64_t padded_bytes(const struct gpu_loop *loop)
 float *gpu_loop_pin(const struct gpu_loop *loop)
 {
     uint64_t bytes = padded_bytes(loop);
-    float *data = aligned_alloc(HUGE_PAGE_BYTES, bytes);
-    work_require(data != NULL, "aligned_alloc");
+    void *data = NULL;
+    errno = posix_memalign(&data, HUGE_PAGE_BYTES, bytes);
+    work_require(errno == 0, "posix_memalign");
     madvise(data, bytes, MADV_HUGEPAGE); /* a hint */
-    memset(data, 0, bytes);
     gpu_check(loop->gpu->ops->pin(loop->gpu, data, bytes));
     return data;
 }
