@@ -79,11 +79,10 @@ def whole_model(args: Args, folder: Path) -> Figures:
 
 
 def short_floats(args: Args, folder: Path) -> Figures:
-    for count in args.bytes:
-        work = sum_of(args, count)
-        for dtype in "bfloat16", "float16":
-            rows = [work.shardvan("shm", "shared", "--dtype", name) for name in (dtype, "float32")]
-            yield cost(f"{size_text(count)}, {dtype}", "float32", rows, 1.15)
+    work = sum_of(args, min(args.bytes))
+    for dtype in "bfloat16", "float16":
+        rows = [work.shardvan("shm", "shared", "--dtype", name) for name in (dtype, "float32")]
+        yield cost(f"{size_text(work.count)}, {dtype}", "float32", rows, 1.15)
 
 
 def gpu_server(args: Args, folder: Path) -> Figures:

@@ -44,16 +44,21 @@ struct work work_parse(int argc, char **argv)
     exit(2);
 }
 
-/* The period is prime, so a block that lands in the wrong place shows. */
+enum {
+    PERIOD = 4093, /* a prime, so a block that lands in the wrong place shows */
+};
+
 static int pattern(size_t index)
 {
-    return (int)(index % 4093) + 1;
+    return (int)(index % PERIOD) + 1;
 }
 
 void work_fill(const struct work *work, int rank, float *input)
 {
-    for (size_t i = 0; i < work->count; i++)
+    for (size_t i = 0; i < sv_min(work->count, PERIOD); i++)
         input[i] = (float)(pattern(i) + rank);
+    for (size_t at = PERIOD; at < work->count; at += PERIOD)
+        memcpy(input + at, input, sv_min(work->count - at, PERIOD) * sizeof(float));
 }
 
 float work_sum(const struct work *work, size_t index)
@@ -64,8 +69,12 @@ float work_sum(const struct work *work, size_t index)
 
 bool work_verify(const struct work *work, const float *output)
 {
-    for (size_t i = 0; i < work->count; i++)
+    for (size_t i = 0; i < sv_min(work->count, PERIOD); i++)
         if (output[i] != work_sum(work, i))
+            return false;
+    for (size_t at = PERIOD; at < work->count; at += PERIOD)
+        if (memcmp(output + at, (const void *)output,
+                   sv_min(work->count - at, PERIOD) * sizeof(float)) != 0)
             return false;
     return true;
 }
