@@ -5,6 +5,8 @@
 #include <search.h>
 #include <stdlib.h>
 
+#include "transport/pages.h"
+
 /* Ranges that overlap are equal, so an address finds the allocation that holds it. */
 static int compare_ranges(const void *left, const void *right)
 {
@@ -66,7 +68,11 @@ int sv_member_alloc(struct sv_member *member, enum sv_memory memory, uint64_t by
     int status =
         allocate(member, memory == SV_MEMORY_GPU ? SV_HEAP_GPU : SV_HEAP_HOST, bytes, data_p);
     sv_transport_unlock(member->transport);
-    return status == SV_OK ? SV_OK : sv_fail_within("sv_alloc");
+    if (status != SV_OK)
+        return sv_fail_within("sv_alloc");
+    if (memory == SV_MEMORY_HOST && bytes >= SV_HUGE_PAGE_BYTES / 2)
+        sv_pages_prepare(*data_p, bytes);
+    return SV_OK;
 }
 
 int sv_member_free(struct sv_member *member, void *data)

@@ -11,9 +11,9 @@
 #include <unistd.h>
 
 #include "transport/internal.h"
+#include "transport/pages.h"
 
 #define BLOCK_ALIGN 256
-#define SLAB_ALIGN (2 * SV_MIB) /* a huge page; ps/server/pages.c relies on it */
 #define MIN_SLAB_BYTES (4 * SV_MIB)
 #define MAX_GROWTH_BYTES SV_GIB
 #define KEPT_BYTES (64 * SV_MIB) /* a heap this small keeps its empty slabs */
@@ -33,25 +33,6 @@ struct sv_extent {
     struct sv_extent *prev, *next, *prev_hole, *next_hole;
 };
 
-/* The kernel aligns a mapping for huge pages only if it gives them by default. */
-static void *map_aligned(int memfd, uint64_t bytes)
-{
-    char *room = mmap(NULL, bytes + SLAB_ALIGN, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED)
-        return MAP_FAILED;
-    size_t before = -(uintptr_t)room % SLAB_ALIGN;
-    void *base =
-        mmap(room + before, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memfd, 0);
-    if (base == MAP_FAILED) {
-        munmap(room, bytes + SLAB_ALIGN);
-        return MAP_FAILED;
-    }
-    if (before > 0)
-        munmap(room, before);
-    munmap(room + before + bytes, SLAB_ALIGN - before);
-    return base;
-}
-
 static int map_shared(uint64_t bytes, void **base_p, int *memfd_p)
 {
     /* The kernel would grant any size, and kill the process when it touched the pages. */
@@ -59,16 +40,15 @@ static int map_shared(uint64_t bytes, void **base_p, int *memfd_p)
     if (sysinfo(&memory) == 0 && bytes / memory.mem_unit > memory.totalram + memory.totalswap)
         return sv_fail(SV_ENOMEM, "%" PRIu64 " bytes are more than this host has", bytes);
     int memfd = memfd_create("shardvan", MFD_CLOEXEC);
-    void *base = MAP_FAILED;
+    void *base = NULL;
     if (memfd >= 0 && ftruncate(memfd, (off_t)bytes) == 0)
-        base = map_aligned(memfd, bytes);
-    if (base == MAP_FAILED) {
+        base = sv_pages_map(memfd, bytes);
+    if (base == NULL) {
         int status = sv_fail_errno(errno, "cannot make %" PRIu64 " bytes of shared memory", bytes);
         if (memfd >= 0)
             close(memfd);
         return status;
     }
-    madvise(base, bytes, MADV_HUGEPAGE);
     *base_p = base;
     *memfd_p = memfd;
     return SV_OK;
@@ -110,7 +90,7 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
 {
     struct sv_heap *heap = &transport->heaps[kind];
     uint64_t growth = sv_min(sv_max(heap->bytes / 4, MIN_SLAB_BYTES), MAX_GROWTH_BYTES);
-    uint64_t bytes = sv_round_up(sv_max(span, growth), SLAB_ALIGN);
+    uint64_t bytes = sv_round_up(sv_max(span, growth), SV_HUGE_PAGE_BYTES);
     struct sv_slab *slab = calloc(1, sizeof(*slab));
     struct sv_extent *hole = calloc(1, sizeof(*hole));
     int status = slab == NULL || hole == NULL
@@ -121,6 +101,8 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
         free(slab);
         return status;
     }
+    if (kind == SV_HEAP_SCRATCH && span >= MIN_SLAB_BYTES)
+        sv_pages_prepare(slab->region->base, span);
     slab->heap = kind;
     *hole = (struct sv_extent){ .span = bytes, .slab = slab, .is_hole = true };
     DL_APPEND(slab->extents, hole);

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "ps/server/errand.h"
-#include "ps/server/pages.h"
 #include "src/layout/blocks.h"
+#include "transport/pages.h"
 
 static int on_progress(void *context, uint64_t bytes)
 {

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ps/server/pages.h"
 #include "ps/server/server.h"
+#include "transport/pages.h"
 
 /* A part counts the rounds that assign it apart from its tensor's. */
 #define OWN_ROUND (UINT64_C(1) << 63)

@@ -11,8 +11,7 @@
 #include <unistd.h>
 
 #include "src/base/util.h"
-
-#define HUGE_PAGE_BYTES (2 * SV_MIB)
+#include "transport/pages.h"
 
 struct share {
     struct team *team;
@@ -32,15 +31,12 @@ struct team {
 
 void *loop_map_shared(size_t bytes)
 {
-    bytes = sv_max(bytes, 1);
+    bytes = sv_round_up(sv_max(bytes, 1), SV_HUGE_PAGE_BYTES);
     int fd = memfd_create("loop", MFD_CLOEXEC);
     work_require(fd >= 0 && ftruncate(fd, (off_t)bytes) == 0, "memfd");
-    char *room = mmap(NULL, bytes + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    work_require(room != MAP_FAILED, "mmap");
-    void *data = mmap(room + -(uintptr_t)room % HUGE_PAGE_BYTES, bytes, PROT_READ | PROT_WRITE,
-                      MAP_SHARED | MAP_FIXED, fd, 0);
-    work_require(data != MAP_FAILED, "mmap");
-    madvise(data, bytes, MADV_HUGEPAGE); /* a hint, which many kernels ignore */
+    void *data = sv_pages_map(fd, bytes);
+    work_require(data != NULL, "mmap");
+    sv_pages_prepare(data, bytes);
     close(fd);
     return data;
 }
@@ -88,8 +84,7 @@ static void start_threads(struct team *team)
     }
 }
 
-/* Unlike workers, the threads do not wait for each other, so a round counts from the first start.
- */
+/* No thread needs another's share, unlike a worker, so a round counts from the first start. */
 static void time_rounds(struct team *team, uint64_t *times_ns)
 {
     for (int round = -WARMUP_ROUNDS; round < team->loop->work.rounds; round++) {

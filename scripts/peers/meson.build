@@ -1,11 +1,8 @@
 # The programs that scripts/bench compares shardvan with. They are not installed.
-foreach name : ['one_pass', 'rows_to_columns']
-  executable(name, name + '.c', 'loop.c', 'work.c',
-    include_directories: includes, dependencies: dependency('threads'))
+foreach name : ['one_pass', 'rows_to_columns', 'fused_adam']
+  executable(name, name + '.c', 'loop.c', 'work.c', dependencies: internal,
+    c_args: '-fno-math-errno') # or square roots are taken one at a time
 endforeach
-executable('fused_adam', 'fused_adam.c', 'loop.c', 'work.c', include_directories: includes,
-  c_args: '-fno-math-errno', # or square roots are taken one at a time
-  dependencies: [dependency('threads'), meson.get_compiler('c').find_library('m')])
 executable('plain_files', 'plain_files.c', 'work.c',
   include_directories: includes, dependencies: dependency('threads'))
 

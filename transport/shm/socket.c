@@ -3,12 +3,12 @@
 #include <sodium.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "transport/pages.h"
 #include "transport/shm/shm.h"
 
 union fd_space {
@@ -103,14 +103,14 @@ int sv_shm_connect(const char *address, int *socket_p)
 void *sv_shm_map_file(int memfd, uint64_t bytes)
 {
     struct stat file;
-    void *base = MAP_FAILED;
+    void *base = NULL;
     if (memfd < 0)
         sv_error_set(SV_ESYSTEM, "this process has run out of descriptors; raise ulimit -n");
     else if (fstat(memfd, &file) == 0 && (uint64_t)file.st_size < bytes)
         sv_error_set(SV_EPROTO, "the memory that it shares is shorter than it says");
-    else if ((base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0)) == MAP_FAILED)
+    else if ((base = sv_pages_map(memfd, bytes)) == NULL)
         sv_error_set_errno(errno, "cannot map shared memory");
-    return base != MAP_FAILED ? base : NULL;
+    return base;
 }
 
 bool sv_shm_same_process(int socket)

@@ -1,0 +1,18 @@
+/* Shared memory in huge pages. Faults on it, one for every 4 KiB, take several times as long as
+ * filling it, and a pass over small pages is a tenth slower. */
+#ifndef SV_TRANSPORT_PAGES_H
+#define SV_TRANSPORT_PAGES_H
+
+#include "src/base/util.h"
+
+#define SV_HUGE_PAGE_BYTES (2 * SV_MIB)
+
+/* Map whole pages from the start of a file, at an address that suits huge ones. Returns NULL, with
+ * errno set, if that fails. */
+void *sv_pages_map(int memfd, uint64_t bytes);
+
+/* Get the pages of bytes that are about to be written. Their mapping ends at a whole huge page, as
+ * a slab does. It is a hint, changes no contents, and needs no lock. */
+void sv_pages_prepare(void *data, uint64_t bytes);
+
+#endif
