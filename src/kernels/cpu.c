@@ -12,6 +12,12 @@ static void finish_streaming(void)
     _mm_sfence();
 }
 
+/* AMD's own prefetcher keeps up, and asking as well slows a sum by a sixth. */
+static bool gains_by_prefetching(void)
+{
+    return !__builtin_cpu_is("amd");
+}
+
 static sv_cpu_kernels *const kernels[] = { &sv_kernels_portable, &sv_kernels_avx2,
                                            &sv_kernels_avx512 };
 
@@ -27,6 +33,11 @@ enum sv_isa sv_isa_best(void)
 #else
 static void finish_streaming(void)
 {
+}
+
+static bool gains_by_prefetching(void)
+{
+    return true;
 }
 
 static sv_cpu_kernels *const kernels[] = { &sv_kernels_portable };
@@ -81,7 +92,7 @@ static void walk_rows(enum sv_isa isa, const struct sv_reduction *r, uint64_t be
     struct sv_cpu_job job = {
         .reduction = *r,
         .streamed = bypass ? outputs_to_stream(r) : 0,
-        .prefetch = bypass || bytes > CACHED_BYTES,
+        .prefetch = (bypass || bytes > CACHED_BYTES) && gains_by_prefetching(),
     };
     const bool custom = r->stepping != NULL && r->stepping->rule.kind == SV_CUSTOM;
     if (r->stepping != NULL && !custom)
