@@ -4,6 +4,9 @@
 
 #include "ps/worker/local.h"
 
+/* For more, a server that can map the buffer does better to, than to have it copied four times. */
+#define MAPPED_INLINE_BYTES 256
+
 static int request_open(struct sv_flight *flight, int server, struct sv_request **request_p)
 {
     struct sv_node *node = flight->task->node;
@@ -130,8 +133,10 @@ static void finish_draft(struct sv_request *request, struct draft *draft, struct
     const struct sv_card *server = sv_member_card(&request->flight->task->node->member,
                                                   sv_peer(SV_ROLE_SERVER, request->server));
     struct sv_key key = { 0 };
-    if (draft->dense_bytes <= SV_INLINE_BYTES && !draft->side->region->on_gpu &&
-        server->gpu == NULL)
+    const struct sv_region *region = draft->side->region;
+    bool gets_mapped = region->memfd >= 0 && sv_link_maps(link_of(request));
+    if (draft->dense_bytes <= (gets_mapped ? MAPPED_INLINE_BYTES : SV_INLINE_BYTES) &&
+        !region->on_gpu && server->gpu == NULL)
         draft->inline_bytes = (uint32_t)draft->dense_bytes;
     if (draft->inline_bytes == 0)
         sv_link_offer(link_of(request), draft->side->region, &key);
