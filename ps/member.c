@@ -8,7 +8,13 @@
 #include <string.h>
 
 #include "ps/memory.h"
+#include "src/base/thread.h"
 #include "src/kernels/reduce.h"
+
+enum {
+    MAX_DEFAULT_THREADS = 16,
+    MAX_DEFAULT_COPIERS = 4,
+};
 
 int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, enum sv_role role,
                    const struct sv_transport_events *events, void *context)
@@ -104,6 +110,42 @@ static void on_recover(void *context, uint64_t epoch, sv_peer_id peer)
     pass_on(context, &(struct sv_news){ .kind = SV_NEWS_RECOVER, .peer = peer, .epoch = epoch });
 }
 
+static int count_on_host(const struct sv_member *member, enum sv_role role, int count)
+{
+    int found = 0;
+    for (int rank = 0; rank < count; rank++)
+        found += sv_member_shares_host(member, sv_peer(role, rank));
+    return found;
+}
+
+static int threads_within(int cores, int most)
+{
+    return cores < 1 ? 1 : cores < most ? cores : most;
+}
+
+/* The host's servers divide its cores among them while their workers only wait. When all copy at
+ * once, all have a share. */
+static struct sv_crew choose_crew(const struct sv_member *member)
+{
+    int cores = sv_core_count(), servers = count_on_host(member, SV_ROLE_SERVER, member->servers);
+    int workers = count_on_host(member, SV_ROLE_WORKER, member->workers);
+    bool serves = member->settings.role == SV_ROLE_SERVER;
+    int share = cores / (servers + workers);
+    struct sv_crew crew = { .has_own_core = share > 0 };
+    if (serves) {
+        crew.threads = threads_within(cores / servers, MAX_DEFAULT_THREADS);
+        crew.shared_threads = threads_within(share, MAX_DEFAULT_THREADS);
+    } else {
+        int rest = share > 0 ? (cores - servers * share) / workers : 0;
+        crew.threads = crew.shared_threads = threads_within(rest, MAX_DEFAULT_COPIERS);
+    }
+    if (member->settings.threads != SV_UNSET)
+        crew.threads = crew.shared_threads = member->settings.threads;
+    if (serves && member->gpu != NULL)
+        crew.threads = crew.shared_threads = 1;
+    return crew;
+}
+
 int sv_member_join(struct sv_member *member)
 {
     static const struct sv_control_events events = {
@@ -129,9 +171,11 @@ int sv_member_join(struct sv_member *member)
     status = cards_read(member, SV_ROLE_WORKER, member->workers);
     if (status == SV_OK)
         status = cards_read(member, SV_ROLE_SERVER, member->servers);
-    if (status == SV_OK)
-        member->life = sv_member_card(member, sv_member_self(member))->life;
-    return status;
+    if (status != SV_OK)
+        return status;
+    member->life = sv_member_card(member, sv_member_self(member))->life;
+    member->crew = choose_crew(member);
+    return sv_transport_hire(member->transport, &member->crew);
 }
 
 static void set_report(struct sv_member *member, sv_role_report *report)

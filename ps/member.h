@@ -47,6 +47,7 @@ struct sv_member {
     struct sv_settings settings;
     struct sv_gpu *gpu;
     struct sv_transport *transport;
+    struct sv_crew crew; /* once it has joined */
     struct sv_control *control;
     int party, rank, workers, servers; /* as in the roster */
     int job_workers;

@@ -1,5 +1,4 @@
 /* Copies between memory that this process addresses, on the host or the GPU. */
-#include "src/kernels/reduce.h"
 #include "transport/internal.h"
 
 /* A region of this size is not read again before it has left the cache. */
@@ -19,7 +18,7 @@ bool sv_runs_short(uint64_t run_bytes, uint64_t rows, uint64_t stride)
 /* On the host this is not memcpy, which sees only one chunk of a large buffer: it would write
  * through the cache, and use a string instruction that some processors run at a third of the speed
  * when misaligned. */
-static int run_kernel(const struct sv_copy *copy, struct sv_gpu *gpu, void *stream)
+static int run_kernel(struct sv_transport *transport, const struct sv_copy *copy, void *stream)
 {
     const struct sv_gpu_copy *what = &copy->what;
     struct sv_operand from = { (void *)what->from, what->from_stride, SV_UINT8 };
@@ -34,8 +33,8 @@ static int run_kernel(const struct sv_copy *copy, struct sv_gpu *gpu, void *stre
                                       .out = &to,
                                       .bypass_cache = copy->to_cold };
     if (copy->by_kernel)
-        return sv_reduce_gpu(gpu, stream, &reduction);
-    sv_reduce_cpu(sv_isa_best(), &reduction);
+        return sv_reduce_gpu(transport->config.gpu, stream, &reduction);
+    sv_transport_reduce(transport, &reduction, true);
     return SV_OK;
 }
 
@@ -52,14 +51,14 @@ int sv_copy_start(struct sv_transport *transport, const struct sv_copy *copy,
                   struct sv_fence *fence)
 {
     if (!copy->to_gpu && !copy->from_gpu)
-        return run_kernel(copy, NULL, NULL);
+        return run_kernel(transport, copy, NULL);
     /* A stream for each direction, since PCIe carries both at once. */
     struct sv_gpu *gpu = transport->config.gpu;
     void *stream;
     int status =
         sv_stream_get(transport, copy->to_gpu ? SV_STREAM_TO_GPU : SV_STREAM_TO_HOST, &stream);
     if (status == SV_OK)
-        status = copy->by_kernel ? run_kernel(copy, gpu, stream)
+        status = copy->by_kernel ? run_kernel(transport, copy, stream)
                                  : gpu->ops->copy(gpu, stream, &copy->what);
     if (status == SV_OK)
         status = sv_fence_start(transport, fence, stream);

@@ -27,6 +27,9 @@
 #define GREEDY_NS (3 * SV_NS_PER_US)
 #define SPIN_NS (100 * SV_NS_PER_US)
 
+/* A node with a core of its own looks for this long, as long as work has been coming that often. */
+#define LONG_SPIN_NS (2 * SV_NS_PER_MS)
+
 /* A yield that returns this soon has run no other thread, so the next one can wait a while. */
 #define IDLE_YIELD_NS (2 * SV_NS_PER_US)
 #define ALONE_NS (15 * SV_NS_PER_US)
@@ -167,16 +170,28 @@ struct driver {
     uint64_t now_ns, busy_at_ns;
 };
 
+static void note_work(struct sv_transport *transport, uint64_t now_ns)
+{
+    struct sv_engine *engine = &transport->engine;
+    uint64_t pause_ns = now_ns - engine->worked_at_ns;
+    if (pause_ns > SPIN_NS)
+        engine->spin_ns =
+            transport->crew.has_own_core && pause_ns < LONG_SPIN_NS ? LONG_SPIN_NS : SPIN_NS;
+    engine->worked_at_ns = now_ns;
+}
+
 /* What follows a driver's pass. Returns true when the engine is armed and the caller should sleep.
  */
 static bool pace(struct sv_transport *transport, struct driver *driver, bool worked)
 {
     struct sv_engine *engine = &transport->engine;
     driver->now_ns = engine->recent_ns = sv_now_ns();
-    if (worked)
+    if (worked) {
+        note_work(transport, driver->now_ns);
         driver->busy_at_ns = driver->now_ns;
+    }
     uint64_t idle_ns = driver->now_ns - driver->busy_at_ns;
-    if (idle_ns > SPIN_NS && driver->now_ns > engine->awake_until_ns)
+    if (idle_ns > engine->spin_ns && driver->now_ns > engine->awake_until_ns)
         return arm(transport);
     if ((idle_ns > GREEDY_NS && (driver->now_ns > engine->yield_at_ns || engine->followers > 0)) ||
         atomic_load_explicit(&engine->contenders, memory_order_relaxed) > 0) {
@@ -347,6 +362,7 @@ int sv_engine_open(struct sv_transport *transport)
     pthread_mutex_init(&engine->mutex, NULL);
     sv_cond_init(&engine->passed);
     engine->wake_at_ns = engine->timer_ns = SV_NEVER;
+    engine->spin_ns = SPIN_NS;
     engine->events_fd = epoll_create1(EPOLL_CLOEXEC);
     engine->background_fd = epoll_create1(EPOLL_CLOEXEC);
     engine->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

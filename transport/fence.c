@@ -23,6 +23,11 @@ int sv_transport_stream(struct sv_transport *transport, void **stream_p)
     return sv_stream_get(transport, SV_STREAM_OWNER, stream_p);
 }
 
+int sv_transport_stream_aside(struct sv_transport *transport, void **stream_p)
+{
+    return sv_stream_get(transport, SV_STREAM_ASIDE, stream_p);
+}
+
 void sv_streams_drain(struct sv_transport *transport)
 {
     /* A failure here reaches whoever waits for the work, through its fence. */

@@ -60,7 +60,8 @@ struct sv_engine {
     int background_fd; /* epoll: stop_fd, lease_fd, and events_fd unless it is detached */
     int wake_fd, timer_fd, stop_fd, lease_fd;
     uint64_t wake_at_ns, timer_ns, awake_until_ns, yield_at_ns;
-    uint64_t recent_ns; /* a driver's last look at the clock; 0 once it may be asleep */
+    uint64_t worked_at_ns, spin_ns; /* when a driver last found work; how long it looks for more */
+    uint64_t recent_ns;             /* a driver's last look at the clock; 0 once it may be asleep */
     int followers;
     bool running, stopping, waiter_drives, waiter_sleeps, background_awake, woken;
     atomic_bool poked; /* wake_fd has been written without the lock */
@@ -72,6 +73,7 @@ enum sv_stream_kind {
     SV_STREAM_TO_HOST,
     SV_STREAM_TO_GPU,
     SV_STREAM_OWNER,
+    SV_STREAM_ASIDE,
     SV_STREAM_COUNT,
 };
 
@@ -85,6 +87,8 @@ struct sv_transport {
     struct sv_van *vans[SV_VAN_COUNT];
     char addresses[SV_VAN_COUNT][SV_ADDRESS_BYTES];
     struct sv_engine engine;
+    struct sv_crew crew;
+    struct sv_reducers *reducers; /* NULL without a crew */
     struct sv_link *links, *unsent, *closing;
     int expiring; /* links */
     struct sv_known_region *regions;

@@ -51,17 +51,25 @@ void sv_move_end(struct sv_move *move, int status)
     DL_APPEND(move->link->transport->ended, move);
 }
 
+static void report(struct sv_move *move)
+{
+    struct sv_link *link = move->link;
+    int status = move->failed ? sv_error_raise(move->error) : SV_OK;
+    free(move->error);
+    move->transfer.done = move->caller_done;
+    move->caller_done(&move->transfer, status);
+    /* A peer with a core of its own can work on this while the next copy is made here. */
+    if (link->transport->crew.has_own_core && sv_link_maps(link))
+        sv_links_flush(link->transport);
+}
+
 bool sv_moves_report(struct sv_transport *transport)
 {
     /* Only those that have ended so far: a callback may start and end more, without bound. */
     struct sv_move *ended = transport->ended, *move, *next;
     transport->ended = NULL;
-    DL_FOREACH_SAFE(ended, move, next) {
-        int status = move->failed ? sv_error_raise(move->error) : SV_OK;
-        free(move->error);
-        move->transfer.done = move->caller_done;
-        move->caller_done(&move->transfer, status);
-    }
+    DL_FOREACH_SAFE(ended, move, next)
+        report(move);
     return ended != NULL;
 }
 
@@ -273,6 +281,11 @@ static int serve(struct sv_link *link, const struct serve_record *request)
                                       .for_peer = true };
     link->transport->staged_bytes += request->stripes.run_bytes * request->stripes.rows;
     sv_move_start(link, &service->move);
+    struct sv_move **ended = &link->transport->ended;
+    if (*ended != NULL && (*ended)->prev == &service->move) { /* it was one copy in host memory */
+        DL_DELETE(*ended, &service->move);
+        report(&service->move);
+    }
     return SV_OK;
 }
 

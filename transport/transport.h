@@ -8,6 +8,7 @@
 #define SV_TRANSPORT_TRANSPORT_H
 
 #include "src/base/util.h"
+#include "src/kernels/reduce.h"
 #include "transport/van.h"
 
 #define SV_ADDRESS_BYTES (SV_VAN_ADDRESS_BYTES + 40)
@@ -42,6 +43,16 @@ struct sv_transport_config {
  * that connect wait, until sv_transport_start gives this node's name to introduce it by. */
 int sv_transport_open(const struct sv_transport_config *config, struct sv_transport **transport_p);
 int sv_transport_start(struct sv_transport *transport, sv_peer_id self);
+
+/* What this node may take of its host's cores. Both counts include the thread that drives. */
+struct sv_crew {
+    int threads;        /* for work during which the peers on this host only wait */
+    int shared_threads; /* for work that overlaps theirs, such as copies */
+    bool has_own_core;  /* so it takes none from them by looking for work */
+};
+
+/* Optional, before the start. Without it the node has one thread, and no core of its own. */
+int sv_transport_hire(struct sv_transport *transport, const struct sv_crew *crew);
 
 /* Close every link, with its `down` event, and end the background thread. */
 void sv_transport_stop(struct sv_transport *transport);
@@ -82,6 +93,10 @@ void sv_transport_wake_at(struct sv_transport *transport, uint64_t when_ns);
 
 /* Have a driver keep making passes until then, in place of sleeping. A pass forgets this too. */
 void sv_transport_stay_awake(struct sv_transport *transport, uint64_t until_ns);
+
+/* Reduce in host memory, on the crew's threads or its shared ones. */
+void sv_transport_reduce(struct sv_transport *transport, const struct sv_reduction *reduction,
+                         bool overlaps);
 
 /* --- Links. A link's handle stays valid, even when it is down, until the transport closes. --- */
 
@@ -195,6 +210,9 @@ struct sv_region *sv_heap_slab(struct sv_transport *transport, enum sv_heap_kind
 
 /* A stream for the owner's work on mapped memory. It is drained before any mapping goes. */
 int sv_transport_stream(struct sv_transport *transport, void **stream_p);
+
+/* One more such stream, for work that needs no order with that on the first. */
+int sv_transport_stream_aside(struct sv_transport *transport, void **stream_p);
 
 /* A callback for when the work now on a stream has finished. */
 struct sv_fence {

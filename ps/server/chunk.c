@@ -138,7 +138,12 @@ static int reduce_on_gpu(struct sv_chunk *chunk, const struct sv_reduction *redu
 {
     struct sv_member *member = &chunk->round->server->member;
     void *stream;
-    int status = sv_transport_stream(member->transport, &stream);
+    /* On two streams in turn, a kernel starts while the last one drains. All work on what the
+     * server keeps stays on the first, in order. */
+    bool aside = chunk->round->shard == NULL && !chunk->round->uses_state &&
+                 chunk->round->server->kernels_launched++ % 2 == 1;
+    int status = aside ? sv_transport_stream_aside(member->transport, &stream)
+                       : sv_transport_stream(member->transport, &stream);
     if (status != SV_OK)
         return status;
     chunk->fence.done = on_reduced;
@@ -162,7 +167,7 @@ static void reduce(struct sv_chunk *chunk)
     if (reduction.out_count > 0 && round->server->member.gpu != NULL)
         status = reduce_on_gpu(chunk, &reduction);
     else if (reduction.out_count > 0)
-        sv_reducers_run(round->server->reducers, &reduction);
+        sv_transport_reduce(round->server->member.transport, &reduction, chunk->cell->by_cores);
     if (status == SV_EAGAIN)
         return;
     if (status == SV_OK && reduction.stepping != NULL)

@@ -9,6 +9,7 @@
 #include "ps/server/server.h"
 
 #define LANE_CHUNKS 2 /* that a lane may have in flight whatever the others have */
+#define MIN_CHUNKS 16 /* of a tensor over PCIe, so that fetching and delivering overlap */
 #define SLOT_ALIGN 256
 #define MIN_SLOT_BYTES (16 * SV_KIB)
 
@@ -19,6 +20,15 @@ struct limits {
 };
 static const struct limits cpu_limits = { 256 * SV_KIB, 4 * SV_MIB, 2 * SV_MIB };
 static const struct limits gpu_limits = { 2 * SV_MIB, 64 * SV_MIB, 64 * SV_MIB };
+/* For a CPU server whose workers copy over PCIe. Shorter copies do not overlap as well. */
+static const struct limits pcie_limits = { 8 * SV_MIB, 96 * SV_MIB, 2 * SV_MIB };
+
+static const struct limits *limits_of(const struct sv_round *round)
+{
+    if (round->server->member.gpu != NULL)
+        return &gpu_limits;
+    return round->cutting->by_gpu ? &pcie_limits : &cpu_limits;
+}
 
 /* The earlier part whose local memory an output can be sent from, if any. *fresh_p says whether
  * the reduction has to write the result for this output's sake. */
@@ -87,19 +97,25 @@ static int take_slots(struct sv_chunk *chunk, uint64_t bytes)
     return status;
 }
 
-static uint64_t chunk_elements(const struct sv_server *server, const struct sv_cell *cell,
-                               const struct limits *limits)
+static uint64_t chunk_elements(const struct sv_round *round)
 {
+    const struct sv_cell *cell = round->cutting;
+    const struct limits *limits = limits_of(round);
     uint64_t fetched = 0, widest = 1;
     for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
         fetched += i < cell->in_count && cell->sites[i].key != NULL;
         widest = sv_max(widest, sv_dtype_size(cell->sites[i].dtype));
     }
     if (cell->mapped)
-        return limits->mapped_bytes * (uint64_t)server->threads / widest;
+        return limits->mapped_bytes * (uint64_t)round->server->member.crew.threads / widest;
+    uint64_t slot_bytes = limits->slot_bytes;
+    if (limits == &pcie_limits) {
+        uint64_t part = sv_shape_elements(&round->first_post->record->shape) / MIN_CHUNKS * widest;
+        slot_bytes = sv_min(slot_bytes, sv_round_up(sv_max(part, 1), cpu_limits.slot_bytes));
+    }
     /* With many writers, slots shrink so that two chunks still fit the window. */
     uint64_t share = sv_round_up(limits->window_bytes / 2 / sv_max(fetched, 1), MIN_SLOT_BYTES);
-    return sv_min(limits->slot_bytes, share) / widest;
+    return sv_min(slot_bytes, share) / widest;
 }
 
 static uint64_t offset_at_cursor(const struct sv_cell *cell, const struct sv_site *site)
@@ -133,14 +149,14 @@ static uint64_t operand_bytes(const struct sv_chunk *chunk)
     return chunk->rows * chunk->run * sv_dtype_size(chunk->cell->sites[0].dtype);
 }
 
-static int cut_chunk(struct sv_round *round, const struct limits *limits, struct sv_chunk **chunk_p)
+static int cut_chunk(struct sv_round *round, struct sv_chunk **chunk_p)
 {
     const struct sv_cell *cell = round->cutting;
     struct sv_chunk *chunk =
         calloc(1, sizeof(*chunk) + sv_cell_sites(cell) * sizeof(struct sv_part));
     if (chunk == NULL)
         return sv_fail_memory();
-    uint64_t elements = chunk_elements(round->server, cell, limits);
+    uint64_t elements = chunk_elements(round);
     uint64_t rows_left = cell->sizes[cell->row_axis] - cell->at_row;
     chunk->round = round;
     chunk->cell = cell;
@@ -167,12 +183,12 @@ static int cut_chunk(struct sv_round *round, const struct limits *limits, struct
 }
 
 /* The next lane that may start a chunk, which then goes to the back. */
-static struct sv_lane *next_lane(struct sv_server *server, const struct limits *limits)
+static struct sv_lane *next_lane(struct sv_server *server)
 {
     struct sv_lane *lane, *next;
     DL_FOREACH_SAFE(server->active, lane, next) {
         if (lane->ready != NULL && lane->chunks >= LANE_CHUNKS &&
-            server->window_used >= limits->window_bytes)
+            server->window_used >= limits_of(lane->ready)->window_bytes)
             continue;
         DL_DELETE(server->active, lane);
         lane->active = lane->ready != NULL;
@@ -190,9 +206,9 @@ bool sv_chunks_start(struct sv_server *server)
     bool worked = false;
     uint64_t bytes = 0; /* after enough of them, the vans get their turn */
     for (struct sv_lane *lane;
-         bytes < limits->mapped_bytes && (lane = next_lane(server, limits)) != NULL;) {
+         bytes < limits->mapped_bytes && (lane = next_lane(server)) != NULL;) {
         struct sv_chunk *chunk;
-        if (cut_chunk(lane->ready, limits, &chunk) == SV_OK) {
+        if (cut_chunk(lane->ready, &chunk) == SV_OK) {
             bytes += operand_bytes(chunk);
             sv_chunk_run(chunk);
         } else {

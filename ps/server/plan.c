@@ -134,8 +134,13 @@ static int add_cell(void *context, const struct sv_box *box, const uint32_t *cov
         if (source->piece->terms == 0)
             outputs[cell->out_count++] = site_of_piece(planner, source, box);
     }
-    for (uint32_t i = 0; i < sv_cell_sites(cell); i++)
-        cell->mapped &= cell->sites[i].key == NULL;
+    for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
+        const struct sv_key *key = cell->sites[i].key;
+        cell->mapped &= key == NULL;
+        bool is_copied = key != NULL && sv_link_maps(cell->sites[i].post->link);
+        cell->by_gpu |= is_copied && key->on_gpu;
+        cell->by_cores |= key != NULL && !(is_copied && key->on_gpu);
+    }
     merge_axes(cell, box, planner->terms->shape.axes);
     DL_APPEND(round->cells, cell);
     return SV_OK;

@@ -7,10 +7,6 @@
 #include "src/base/opts.h"
 #include "src/base/thread.h"
 
-enum {
-    MAX_DEFAULT_THREADS = 16
-};
-
 static void cancel(struct sv_server *server, struct sv_client *client, uint64_t ticket)
 {
     struct sv_post *post;
@@ -108,15 +104,6 @@ static int reach_worker(struct sv_hub *hub, int rank, struct sv_link **link_p)
     return client != NULL && client->gone ? sv_error_raise(client->why_gone) : SV_OK;
 }
 
-static int default_threads(const struct sv_member *member)
-{
-    uint64_t neighbours = 0;
-    for (int rank = 0; rank < member->servers; rank++)
-        neighbours += sv_member_shares_host(member, sv_peer(SV_ROLE_SERVER, rank));
-    uint64_t share = (uint64_t)sv_core_count() / sv_max(neighbours, 1);
-    return (int)sv_min(sv_max(share, 1), MAX_DEFAULT_THREADS);
-}
-
 static int server_start(struct sv_server *server, const struct sv_node_opts *opts)
 {
     static const struct sv_transport_events events = {
@@ -135,16 +122,8 @@ static int server_start(struct sv_server *server, const struct sv_node_opts *opt
     if (status != SV_OK)
         return status;
     server->hub.last_id = member->life * SV_EPOCH_ROUNDS;
-    server->threads = member->settings.threads;
-    if (member->gpu != NULL)
-        server->threads = 1;
-    else if (server->threads == SV_UNSET)
-        server->threads = default_threads(member);
-    status = sv_reducers_open(server->threads, &server->reducers);
-    if (status != SV_OK)
-        return status;
     sv_log(&member->settings.log, SV_LOG_INFO, "reducing with %s on %d thread(s)",
-           member->gpu != NULL ? "CUDA" : sv_isa_name(sv_isa_best()), server->threads);
+           member->gpu != NULL ? "CUDA" : sv_isa_name(sv_isa_best()), member->crew.threads);
     return sv_member_start(member, sv_server_report);
 }
 
@@ -237,8 +216,6 @@ void sv_server_close(struct sv_server *server)
     sv_rounds_free(server);
     sv_contexts_free(server);
     sv_clients_free(server);
-    if (server->reducers != NULL)
-        sv_reducers_close(server->reducers);
     sv_buffer_free(&server->operands);
     free(server->updates);
     sv_member_close(&server->member);

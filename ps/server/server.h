@@ -140,7 +140,9 @@ struct sv_cell {
     uint64_t row_axis, planes;            /* the longest axis, and the product of the others */
     uint64_t at_plane, at_row, at_column; /* where the next chunk begins */
     uint32_t in_count, out_count;
-    bool mapped; /* no site takes a move */
+    bool mapped;   /* no site takes a move */
+    bool by_gpu;   /* one takes a move that is a copy by a GPU of this host */
+    bool by_cores; /* one takes any other move, which keeps cores busy */
     struct sv_cell *prev, *next;
     struct sv_site sites[]; /* inputs in rank order, then outputs */
 };
@@ -227,8 +229,7 @@ struct sv_server {
     bool review_rounds; /* once for all that a pass has heard of */
     struct sv_lane *lanes, *active;
     uint64_t window_used;
-    int threads;
-    struct sv_reducers *reducers;
+    uint64_t kernels_launched;
     struct sv_buffer operands;       /* room for one reduction's */
     struct sv_known_update *updates; /* up to one with no function */
     uint64_t state_rounds;           /* that use optimizer state */

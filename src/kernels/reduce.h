@@ -80,9 +80,11 @@ struct sv_reducers;
 int sv_reducers_open(int threads, struct sv_reducers **reducers_p);
 void sv_reducers_close(struct sv_reducers *reducers);
 
-/* Returns when the outputs are written and visible. Small reductions stay on the caller.
+/* Returns when the outputs are written and visible. Small reductions stay on the caller, which
+ * counts among max_threads.
  * Threads: one caller at a time. */
-void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *reduction);
+void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *reduction,
+                     int max_threads);
 
 /* Load the kernels now: loading one later could block behind a stream that waits. */
 int sv_reduce_gpu_load(struct sv_gpu *gpu);

@@ -1,5 +1,6 @@
 /* Every instruction set that this processor has gives the reference's bits. */
 #include <fenv.h>
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -131,7 +132,7 @@ START_TEST(threads_give_the_same_bits)
         fesetenv(FE_DFL_ENV);
         for (uint64_t seed = 0; seed < 12; seed++) {
             case_make(&c, seed * 7 + (uint64_t)threads, 400000);
-            sv_reducers_run(reducers, &c.reduction);
+            sv_reducers_run(reducers, &c.reduction, INT_MAX);
             case_finish(&c, "threads");
         }
         sv_reducers_close(reducers);
@@ -155,7 +156,7 @@ START_TEST(threads_reduce_each_element_once_in_every_round)
     struct sv_reducers *reducers;
     assert_ok(sv_reducers_open(4, &reducers));
     for (int round = 0; round < ROUNDS; round++)
-        sv_reducers_run(reducers, &add);
+        sv_reducers_run(reducers, &add, INT_MAX);
     int wrong = 0;
     for (int at = 0; at < ROWS * RUN; at++)
         wrong += total[at] != at % RUN * ROUNDS;
@@ -194,7 +195,7 @@ START_TEST(threads_step_each_element_once)
     for (enum sv_optimizer_kind kind = SV_SGD; kind <= SV_CUSTOM; kind++) {
         for (uint64_t seed = 0; seed < 3; seed++) {
             case_make_step(&c, kind, seed * 7, 300000);
-            sv_reducers_run(reducers, &c.reduction);
+            sv_reducers_run(reducers, &c.reduction, INT_MAX);
             case_finish(&c, "threads");
         }
     }
