@@ -31,7 +31,7 @@ struct job {
     const struct sv_launch *launch;
     const struct sv_tree *tree;
     struct sv_scheduler *scheduler; /* NULL if it runs elsewhere */
-    struct sv_output *output;
+    struct sv_tagger *tagger;
     struct process *processes;
     int started, running[2], failures;
     uint64_t stop_ns; /* when the grace is over */
@@ -109,9 +109,9 @@ static int start_process(struct job *job, sv_peer_id peer, char *const *argv)
     int destination = job->launch->untagged_stdout ? STDERR_FILENO : STDOUT_FILENO;
     int stdout_fd = -1, stderr_fd = -1;
     struct process *process = &job->processes[job->started];
-    int rc = untagged ? SV_OK : sv_output_add(job->output, tag, destination, &stdout_fd);
+    int rc = untagged ? SV_OK : sv_tagger_add(job->tagger, tag, destination, &stdout_fd);
     if (rc == SV_OK)
-        rc = sv_output_add(job->output, tag, STDERR_FILENO, &stderr_fd);
+        rc = sv_tagger_add(job->tagger, tag, STDERR_FILENO, &stderr_fd);
     if (rc == SV_OK)
         rc = sv_tree_spawn(job->tree, argv, untagged ? STDOUT_FILENO : stdout_fd, stderr_fd,
                            &process->pid);
@@ -157,7 +157,7 @@ static int start(struct job *job)
     if (rc == SV_OK)
         rc = start_role(job, SV_ROLE_SERVER, &job->launch->servers, gpu);
     free(gpu);
-    return rc == SV_OK ? sv_output_start(job->output) : rc;
+    return rc == SV_OK ? sv_tagger_start(job->tagger) : rc;
 }
 
 static void note_end(struct job *job, struct process *process, int status)
@@ -172,10 +172,10 @@ static void note_end(struct job *job, struct process *process, int status)
         return;
     const char *order = job->failures == 1 ? "" : "then ";
     if (WIFEXITED(status))
-        sv_output_say(job->output, "%s" SV_PEER_FORMAT " (pid %d) exited with status %d", order,
+        sv_tagger_say(job->tagger, "%s" SV_PEER_FORMAT " (pid %d) exited with status %d", order,
                       SV_PEER_ARGS(process->peer), (int)pid, WEXITSTATUS(status));
     else
-        sv_output_say(job->output, "%s" SV_PEER_FORMAT " (pid %d) was killed by signal %d (%s)",
+        sv_tagger_say(job->tagger, "%s" SV_PEER_FORMAT " (pid %d) was killed by signal %d (%s)",
                       order, SV_PEER_ARGS(process->peer), (int)pid, WTERMSIG(status),
                       strsignal(WTERMSIG(status)));
 }
@@ -211,14 +211,14 @@ static int watch(struct job *job)
             }
         }
         if (sv_now_ns() >= job->stop_ns) {
-            sv_output_say(job->output, "the grace of %g s is over; stopping the %d still running",
+            sv_tagger_say(job->tagger, "the grace of %g s is over; stopping the %d still running",
                           (double)job->launch->grace_ms / 1000, workers + servers);
             return status;
         }
 
         int number = sv_tree_wait(job->tree, wake_ns);
         if (number != 0) {
-            sv_output_say(job->output, "stopping the job on signal %d (%s)", number,
+            sv_tagger_say(job->tagger, "stopping the job on signal %d (%s)", number,
                           strsignal(number));
             return SV_EXIT_FAILED;
         }
@@ -230,7 +230,7 @@ static int supervise(const struct sv_tree *tree, const void *argument)
     struct job job = { .launch = argument, .tree = tree, .stop_ns = SV_NEVER };
     size_t count = (size_t)job.launch->workers.count + (size_t)job.launch->servers.count;
     job.processes = calloc(count, sizeof(*job.processes));
-    if ((job.processes == NULL ? sv_fail_memory() : sv_output_open(2 * count, &job.output)) !=
+    if ((job.processes == NULL ? sv_fail_memory() : sv_tagger_open(2 * count, &job.tagger)) !=
         SV_OK) {
         free(job.processes);
         return sv_cli_failed("launch");
@@ -240,15 +240,15 @@ static int supervise(const struct sv_tree *tree, const void *argument)
     if (start(&job) == SV_OK)
         status = watch(&job);
     else
-        sv_output_say(job.output, "%s", sv_last_error());
+        sv_tagger_say(job.tagger, "%s", sv_last_error());
     bool all_ended = job.running[SV_ROLE_WORKER] + job.running[SV_ROLE_SERVER] == 0;
     if (sv_tree_stop(all_ended ? LEFTOVER_MS : 0) != SV_OK) {
-        sv_output_say(job.output, "%s", sv_last_error());
+        sv_tagger_say(job.tagger, "%s", sv_last_error());
         status = SV_EXIT_FAILED;
     }
     sv_scheduler_close(job.scheduler);
     free(job.processes);
-    return sv_output_close(job.output) == SV_OK ? status : sv_cli_failed("launch");
+    return sv_tagger_close(job.tagger) == SV_OK ? status : sv_cli_failed("launch");
 }
 
 int sv_launch_run(const struct sv_launch *launch)

@@ -37,7 +37,7 @@ struct stream {
     size_t used, capacity;
 };
 
-struct sv_output {
+struct sv_tagger {
     struct destination destinations[2];
     struct stream *streams; /* the first is the launcher's own; its end means that all is written */
     struct pollfd *pipes;
@@ -120,111 +120,111 @@ static void take(struct stream *stream, const char *data, size_t bytes)
         emit(stream, data, rest);
 }
 
-static void end_stream(struct sv_output *output, size_t index)
+static void end_stream(struct sv_tagger *tagger, size_t index)
 {
-    struct stream *stream = &output->streams[index];
+    struct stream *stream = &tagger->streams[index];
     if (stream->used > 0 || stream->destination->unfinished == stream)
         emit(stream, "\n", 1);
     flush(stream->destination);
-    if (output->pipes[index].fd >= 0)
-        close(output->pipes[index].fd);
-    output->pipes[index].fd = -1;
+    if (tagger->pipes[index].fd >= 0)
+        close(tagger->pipes[index].fd);
+    tagger->pipes[index].fd = -1;
 }
 
 static void *copy(void *argument)
 {
-    struct sv_output *output = argument;
+    struct sv_tagger *tagger = argument;
     char chunk[CHUNK_BYTES];
-    while (poll(output->pipes, output->count, output->pipes[0].fd >= 0 ? -1 : 0) > 0) {
+    while (poll(tagger->pipes, tagger->count, tagger->pipes[0].fd >= 0 ? -1 : 0) > 0) {
         /* The launcher's own line comes last, because it comments on the others. */
-        for (size_t turn = 1; turn <= output->count; turn++) {
-            size_t i = turn % output->count;
-            if (output->pipes[i].revents == 0)
+        for (size_t turn = 1; turn <= tagger->count; turn++) {
+            size_t i = turn % tagger->count;
+            if (tagger->pipes[i].revents == 0)
                 continue;
-            ssize_t bytes = read(output->pipes[i].fd, chunk, sizeof(chunk));
+            ssize_t bytes = read(tagger->pipes[i].fd, chunk, sizeof(chunk));
             if (bytes > 0)
-                take(&output->streams[i], chunk, (size_t)bytes);
+                take(&tagger->streams[i], chunk, (size_t)bytes);
             /* A pipe that has no writer gives all it has at once, so its last line ends now. */
-            if (bytes <= 0 || (bytes < CHUNK_BYTES && (output->pipes[i].revents & POLLHUP) != 0))
-                end_stream(output, i);
-            flush(output->streams[i].destination);
+            if (bytes <= 0 || (bytes < CHUNK_BYTES && (tagger->pipes[i].revents & POLLHUP) != 0))
+                end_stream(tagger, i);
+            flush(tagger->streams[i].destination);
         }
     }
     return NULL;
 }
 
-int sv_output_add(struct sv_output *output, const char *tag, int destination, int *write_fd_p)
+int sv_tagger_add(struct sv_tagger *tagger, const char *tag, int destination, int *write_fd_p)
 {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return sv_fail_errno(errno, "cannot make a pipe (each process needs two; see ulimit -n)");
-    struct stream *stream = &output->streams[output->count];
+    struct stream *stream = &tagger->streams[tagger->count];
     snprintf(stream->tag, sizeof(stream->tag), "%s", tag);
-    stream->destination = &output->destinations[destination == STDERR_FILENO];
-    output->pipes[output->count++] = (struct pollfd){ .fd = ends[0], .events = POLLIN };
+    stream->destination = &tagger->destinations[destination == STDERR_FILENO];
+    tagger->pipes[tagger->count++] = (struct pollfd){ .fd = ends[0], .events = POLLIN };
     *write_fd_p = ends[1];
     return SV_OK;
 }
 
-static void output_free(struct sv_output *output)
+static void tagger_free(struct sv_tagger *tagger)
 {
-    for (size_t i = 0; i < output->count; i++)
-        free(output->streams[i].held);
-    free(output->streams);
-    free(output->pipes);
-    free(output);
+    for (size_t i = 0; i < tagger->count; i++)
+        free(tagger->streams[i].held);
+    free(tagger->streams);
+    free(tagger->pipes);
+    free(tagger);
 }
 
-int sv_output_open(size_t capacity, struct sv_output **output_p)
+int sv_tagger_open(size_t capacity, struct sv_tagger **tagger_p)
 {
-    struct sv_output *output = calloc(1, sizeof(*output));
-    if (output == NULL)
+    struct sv_tagger *tagger = calloc(1, sizeof(*tagger));
+    if (tagger == NULL)
         return sv_fail_memory();
-    output->destinations[0].fd = STDOUT_FILENO;
-    output->destinations[1].fd = STDERR_FILENO;
-    output->streams = calloc(capacity + 1, sizeof(*output->streams));
-    output->pipes = calloc(capacity + 1, sizeof(*output->pipes));
-    int rc = output->streams == NULL || output->pipes == NULL
+    tagger->destinations[0].fd = STDOUT_FILENO;
+    tagger->destinations[1].fd = STDERR_FILENO;
+    tagger->streams = calloc(capacity + 1, sizeof(*tagger->streams));
+    tagger->pipes = calloc(capacity + 1, sizeof(*tagger->pipes));
+    int rc = tagger->streams == NULL || tagger->pipes == NULL
                  ? sv_fail_memory()
-                 : sv_output_add(output, "shardvan launch: ", STDERR_FILENO, &output->say_fd);
+                 : sv_tagger_add(tagger, "shardvan launch: ", STDERR_FILENO, &tagger->say_fd);
     if (rc != SV_OK) {
-        output_free(output);
+        tagger_free(tagger);
         return rc;
     }
-    fcntl(output->say_fd, F_SETFL, O_NONBLOCK);
-    *output_p = output;
+    fcntl(tagger->say_fd, F_SETFL, O_NONBLOCK);
+    *tagger_p = tagger;
     return SV_OK;
 }
 
-int sv_output_start(struct sv_output *output)
+int sv_tagger_start(struct sv_tagger *tagger)
 {
-    int rc = sv_thread_start(&output->thread, "sv-output", copy, output);
-    output->started = rc == SV_OK;
+    int rc = sv_thread_start(&tagger->thread, "sv-output", copy, tagger);
+    tagger->started = rc == SV_OK;
     return rc;
 }
 
-void sv_output_say(struct sv_output *output, const char *format, ...)
+void sv_tagger_say(struct sv_tagger *tagger, const char *format, ...)
 {
     char text[SV_ERROR_TEXT_BYTES];
     va_list args;
     va_start(args, format);
     vsnprintf(text, sizeof(text), format, args);
     va_end(args);
-    dprintf(output->say_fd, "%s\n", text);
+    dprintf(tagger->say_fd, "%s\n", text);
 }
 
-int sv_output_close(struct sv_output *output)
+int sv_tagger_close(struct sv_tagger *tagger)
 {
-    close(output->say_fd);
-    if (output->started)
-        pthread_join(output->thread, NULL);
+    close(tagger->say_fd);
+    if (tagger->started)
+        pthread_join(tagger->thread, NULL);
     else
-        copy(output);
-    for (size_t i = 0; i < output->count; i++)
-        end_stream(output, i);
-    int stdout_errnum = output->destinations[0].errnum;
-    int stderr_errnum = output->destinations[1].errnum;
-    output_free(output);
+        copy(tagger);
+    for (size_t i = 0; i < tagger->count; i++)
+        end_stream(tagger, i);
+    int stdout_errnum = tagger->destinations[0].errnum;
+    int stderr_errnum = tagger->destinations[1].errnum;
+    tagger_free(tagger);
     if (stdout_errnum != 0)
         return sv_fail_errno(stdout_errnum, "cannot write to standard output");
     if (stderr_errnum != 0)

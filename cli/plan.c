@@ -82,7 +82,7 @@ static int read_layout(const char *option, const char *text, const struct sv_sha
     return SV_OK;
 }
 
-static int count_transfer(void *context, const struct sv_transfer *transfer)
+static int count_transfer(void *context, const struct sv_layout_transfer *transfer)
 {
     (void)transfer;
     ((struct report *)context)->transfer_count++;
@@ -147,7 +147,7 @@ static int print_entry(struct report *report, json_t *entry)
     return print_json(report->printed++ > 0 ? ",\n  " : "\n  ", entry, 0);
 }
 
-static int print_transfer(void *context, const struct sv_transfer *transfer)
+static int print_transfer(void *context, const struct sv_layout_transfer *transfer)
 {
     struct report *report = context;
     const struct sv_box *box = &transfer->box;

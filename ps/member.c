@@ -159,7 +159,7 @@ int sv_member_join(struct sv_member *member)
     json_decref(card);
     if (status != SV_OK)
         return status;
-    const struct sv_roster *roster = sv_control_roster(member->control);
+    const struct sv_job_roster *roster = sv_control_roster(member->control);
     member->party = roster->party;
     member->job_workers = roster->job_workers;
     member->rank = roster->rank;

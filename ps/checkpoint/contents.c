@@ -94,8 +94,8 @@ int sv_contents_add_shard(struct sv_checkpoint *checkpoint, json_t *entry)
     return sv_buffer_append(&checkpoint->shard_store, &shard, sizeof shard);
 }
 
-int sv_contents_add_piece(struct sv_checkpoint *checkpoint, const char *name, struct sv_piece piece,
-                          json_t *sums)
+int sv_contents_add_piece(struct sv_checkpoint *checkpoint, const char *name,
+                          struct sv_saved_piece piece, json_t *sums)
 {
     json_t *index = json_object_get(checkpoint->tensor_names, name);
     if (index == NULL)
@@ -130,7 +130,7 @@ int sv_contents_add_piece(struct sv_checkpoint *checkpoint, const char *name, st
 
 static int by_element(const void *left, const void *right)
 {
-    const struct sv_piece *a = left, *b = right;
+    const struct sv_saved_piece *a = left, *b = right;
     if (a->tensor != b->tensor)
         return a->tensor < b->tensor ? -1 : 1;
     if (a->part != b->part)
@@ -138,7 +138,7 @@ static int by_element(const void *left, const void *right)
     return (a->range.first > b->range.first) - (a->range.first < b->range.first);
 }
 
-static int check_place(const struct sv_checkpoint *checkpoint, const struct sv_piece *piece)
+static int check_place(const struct sv_checkpoint *checkpoint, const struct sv_saved_piece *piece)
 {
     if (piece->shard >= checkpoint->shard_count)
         return sv_fail(SV_EINVAL, "a piece is in file %" PRIu64 ", but only %zu are listed",
@@ -156,7 +156,7 @@ static int check_part(const struct sv_checkpoint *checkpoint, size_t tensor, int
 {
     uint64_t covered = 0, resumed = sv_shape_elements(&checkpoint->tensors[tensor].shape);
     for (; *next_p < checkpoint->piece_count; ++*next_p) {
-        const struct sv_piece *piece = &checkpoint->pieces[*next_p];
+        const struct sv_saved_piece *piece = &checkpoint->pieces[*next_p];
         if (piece->tensor != tensor || piece->part != part)
             break;
         if (check_place(checkpoint, piece) != SV_OK)
@@ -185,12 +185,13 @@ int sv_contents_seal(struct sv_checkpoint *checkpoint)
     checkpoint->pieces = pieces;
     checkpoint->tensor_count = json_object_size(checkpoint->tensor_names);
     checkpoint->shard_count = json_object_size(checkpoint->shard_names);
-    checkpoint->piece_count = sv_buffer_bytes(&checkpoint->piece_store) / sizeof(struct sv_piece);
+    checkpoint->piece_count =
+        sv_buffer_bytes(&checkpoint->piece_store) / sizeof(struct sv_saved_piece);
     checkpoint->header_checked = calloc(checkpoint->shard_count + 1, sizeof(bool));
     if (checkpoint->header_checked == NULL)
         return sv_fail_memory();
     if (pieces != NULL)
-        qsort(pieces, checkpoint->piece_count, sizeof(struct sv_piece), by_element);
+        qsort(pieces, checkpoint->piece_count, sizeof(struct sv_saved_piece), by_element);
 
     size_t next = 0;
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
@@ -209,16 +210,16 @@ int sv_contents_seal(struct sv_checkpoint *checkpoint)
 
 static int by_holding(const void *wanted, const void *candidate)
 {
-    const struct sv_piece *key = wanted, *piece = candidate;
+    const struct sv_saved_piece *key = wanted, *piece = candidate;
     bool holds = key->tensor == piece->tensor && key->part == piece->part &&
                  key->range.first - piece->range.first < piece->range.count;
     return holds ? 0 : by_element(key, piece);
 }
 
-const struct sv_piece *sv_contents_piece(const struct sv_checkpoint *checkpoint, size_t tensor,
-                                         int part, uint64_t element)
+const struct sv_saved_piece *sv_contents_piece(const struct sv_checkpoint *checkpoint,
+                                               size_t tensor, int part, uint64_t element)
 {
-    struct sv_piece key = { .tensor = tensor, .part = part, .range.first = element };
+    struct sv_saved_piece key = { .tensor = tensor, .part = part, .range.first = element };
     return bsearch(&key, checkpoint->pieces, checkpoint->piece_count, sizeof key, by_holding);
 }
 

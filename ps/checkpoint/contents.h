@@ -17,7 +17,7 @@
 #define sv_fail_in_tensor(name) sv_fail_within("tensor \"%.*s\"", SV_SAFETENSORS_NAME(name))
 
 /* Adjacent elements of a part, in one shard. Segments are counted from its start. */
-struct sv_piece {
+struct sv_saved_piece {
     size_t tensor;
     int part;
     struct sv_range range;
@@ -35,7 +35,7 @@ struct sv_checkpoint {
     /* Views of the stores, once sealed. */
     const struct sv_saved *tensors;
     const struct sv_shard *shards;
-    const struct sv_piece *pieces; /* by tensor, part and first element */
+    const struct sv_saved_piece *pieces; /* by tensor, part and first element */
     const uint64_t *sums;
     size_t tensor_count, shard_count, piece_count;
     bool *header_checked; /* for each shard */
@@ -52,14 +52,14 @@ int sv_contents_add_shard(struct sv_checkpoint *checkpoint, json_t *entry);
 /* Of a tensor that has been added. sums is the JSON string of its segments' checksums, and the
  * piece's tensor, bytes and first_sum are filled in. */
 int sv_contents_add_piece(struct sv_checkpoint *checkpoint, const char *tensor,
-                          struct sv_piece piece, json_t *sums);
+                          struct sv_saved_piece piece, json_t *sums);
 
 /* Check that the pieces lie within their shards, and hold each element of each part once. */
 int sv_contents_seal(struct sv_checkpoint *checkpoint);
 
 /* The piece that holds an element which exists. */
-const struct sv_piece *sv_contents_piece(const struct sv_checkpoint *checkpoint, size_t tensor,
-                                         int part, uint64_t element);
+const struct sv_saved_piece *sv_contents_piece(const struct sv_checkpoint *checkpoint,
+                                               size_t tensor, int part, uint64_t element);
 
 /* --- shard_write.c --- */
 

@@ -76,7 +76,7 @@ static int add_part(struct sv_checkpoint *checkpoint, const struct sv_saved *ten
         return sv_fail(SV_EINVAL, "the part \"%s\" is missing, or is not a list",
                        sv_saved_part(tensor, part));
     json_array_foreach(pieces, index, entry) {
-        struct sv_piece piece = { .part = part };
+        struct sv_saved_piece piece = { .part = part };
         if (sv_field_number(entry, "file", &piece.shard) != SV_OK ||
             sv_field_number(entry, "offset", &piece.offset) != SV_OK ||
             sv_field_number(entry, "first", &piece.range.first) != SV_OK ||

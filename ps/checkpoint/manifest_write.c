@@ -83,7 +83,7 @@ static json_t *list_pieces(const struct sv_checkpoint *checkpoint, size_t tensor
     int failed = 0;
     uint64_t elements = sv_shape_elements(&checkpoint->tensors[tensor].shape);
     for (uint64_t next = 0; next < elements;) {
-        const struct sv_piece *piece = sv_contents_piece(checkpoint, tensor, part, next);
+        const struct sv_saved_piece *piece = sv_contents_piece(checkpoint, tensor, part, next);
         json_t *sums = sv_sums_to_json(checkpoint->sums + piece->first_sum,
                                        sv_div_up(piece->bytes, SV_SEGMENT_BYTES));
         failed |= json_array_append_new(

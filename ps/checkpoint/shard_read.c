@@ -18,7 +18,7 @@ enum {
 
 /* Bytes of a piece, and where they go: NULL if they are only checked. */
 struct span {
-    const struct sv_piece *piece;
+    const struct sv_saved_piece *piece;
     uint64_t start, bytes;
     char *to;
 };
@@ -33,7 +33,7 @@ struct reader {
     struct sv_checkpoint *checkpoint;
     struct sv_meter meter;
     int fd;
-    const struct sv_piece *blamed; /* for an error */
+    const struct sv_saved_piece *blamed; /* for an error */
 
     /* The batch: adjacent bytes of the file. */
     uint64_t offset, bytes;
@@ -257,7 +257,7 @@ static int cut_slice(const struct sv_checkpoint *checkpoint, const struct sv_sli
     int rc = sv_slice_check(&own, sv_saved_part(own.tensor, own.part));
     uint64_t unit = sv_dtype_size(sv_part_dtype(own.tensor->dtype, own.part));
     for (uint64_t done = 0; rc == SV_OK && done < own.range.count;) {
-        const struct sv_piece *piece =
+        const struct sv_saved_piece *piece =
             sv_contents_piece(checkpoint, (size_t)(own.tensor - checkpoint->tensors), own.part,
                               own.range.first + done);
         uint64_t skipped = own.range.first + done - piece->range.first;

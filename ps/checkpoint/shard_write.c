@@ -179,7 +179,7 @@ int sv_receipt_read(struct sv_checkpoint *checkpoint, size_t shard, json_t *rece
         json_int_t first, count, offset;
         if (json_unpack(entry, "[s,i,I,I,I,o]", &name, &part, &first, &count, &offset, &sums) != 0)
             return sv_fail(SV_EPROTO, "its receipt makes no sense");
-        struct sv_piece piece = {
+        struct sv_saved_piece piece = {
             .part = part,
             .range = { (uint64_t)first, (uint64_t)count },
             .shard = shard,

@@ -106,7 +106,7 @@ void sv_barrier_review(struct sv_job *job, struct sv_party *party)
     }
 }
 
-int sv_barrier_enter(struct sv_job *job, const struct sv_request *request)
+int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request)
 {
     struct sv_attendee *member = request->member;
     struct sv_party *party = member->party;
@@ -142,7 +142,7 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_request *request)
     return SV_OK;
 }
 
-bool sv_barrier_expire(const struct sv_job *job, const struct sv_request *request,
+bool sv_barrier_expire(const struct sv_job *job, const struct sv_job_request *request,
                        uint64_t after_ms)
 {
     if (request->member->barrier_id != request->id)

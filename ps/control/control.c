@@ -17,7 +17,7 @@ enum {
 
 struct sv_control {
     struct sv_line *line;
-    struct sv_roster roster;
+    struct sv_job_roster roster;
     pthread_mutex_t barrier_lock; /* threads take their barriers in turn */
     json_int_t barriers_passed;
 };
@@ -32,7 +32,7 @@ static int read_index(const json_t *message, const char *field, json_int_t end)
 static int read_roster(struct sv_control *control, enum sv_role role, const json_t *reply)
 {
     const json_t *given = sv_line_roster(control->line);
-    struct sv_roster *roster = &control->roster;
+    struct sv_job_roster *roster = &control->roster;
     roster->cards[SV_ROLE_WORKER] = json_object_get(given, "workers");
     roster->cards[SV_ROLE_SERVER] = json_object_get(given, "servers");
     roster->workers = (int)json_array_size(roster->cards[SV_ROLE_WORKER]);
@@ -91,7 +91,7 @@ int sv_control_open(const struct sv_settings *settings, json_t *card,
     return SV_OK;
 }
 
-const struct sv_roster *sv_control_roster(const struct sv_control *control)
+const struct sv_job_roster *sv_control_roster(const struct sv_control *control)
 {
     return &control->roster;
 }

@@ -32,7 +32,7 @@ struct sv_control_events {
 };
 
 /* The job as this node found it. The card of a member that has replaced another has its "life". */
-struct sv_roster {
+struct sv_job_roster {
     int rank;             /* this node's */
     int party;            /* 0, unless it has attached */
     int workers, servers; /* the workers are those of its party, here and in the cards */
@@ -52,7 +52,7 @@ int sv_control_open(const struct sv_settings *settings, json_t *card,
                     const struct sv_control_events *events, void *context,
                     struct sv_control **control_p);
 
-const struct sv_roster *sv_control_roster(const struct sv_control *control);
+const struct sv_job_roster *sv_control_roster(const struct sv_control *control);
 
 /* Say goodbye, without waiting long, and free. No event runs after this returns. */
 void sv_control_close(struct sv_control *control);

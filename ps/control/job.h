@@ -108,7 +108,7 @@ struct sv_job {
     uint64_t *server_bytes;
 };
 
-struct sv_request {
+struct sv_job_request {
     struct sv_route route;
     int fd;
     struct sv_attendee *member; /* NULL before it has joined */
@@ -142,13 +142,13 @@ void sv_party_take_back(struct sv_job *job, struct sv_attendee *member); /* in a
 json_t *sv_party_gone_message(const struct sv_attendee *gone);
 
 /* join.c */
-int sv_join(struct sv_job *job, const struct sv_request *request);
+int sv_join(struct sv_job *job, const struct sv_job_request *request);
 int sv_join_check_version(const struct sv_job *job, const json_t *request);
 
 /* members.c */
 #define SV_DIED "died, or exited without leaving the job"
 struct sv_attendee *sv_members_find(struct sv_job *job, const struct sv_route *route);
-int sv_members_add(struct sv_job *job, const struct sv_request *request,
+int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
                    struct sv_attendee *member);
 void sv_members_note_closed(struct sv_job *job, int fd);
 void sv_members_remove(struct sv_job *job, struct sv_attendee *member, bool in_order,
@@ -169,8 +169,8 @@ void sv_missing_from_join(const struct sv_job *job, const struct sv_party *party
 int sv_missing_job(const struct sv_job *job); /* it is over; returns the status */
 
 /* barrier.c. expire returns whether that request was waiting, and then sets the last error. */
-int sv_barrier_enter(struct sv_job *job, const struct sv_request *request);
-bool sv_barrier_expire(const struct sv_job *job, const struct sv_request *request,
+int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request);
+bool sv_barrier_expire(const struct sv_job *job, const struct sv_job_request *request,
                        uint64_t after_ms);
 void sv_barrier_append_missing(const struct sv_job *job,
                                const struct sv_party *party); /* to the last error */
@@ -180,24 +180,24 @@ void sv_barrier_review(struct sv_job *job,
 
 /* table.c. A request waits under a key until a wake gives it results, which are borrowed. If it
  * expires first, lack says what did not happen, and must outlive it. */
-int sv_table_put(struct sv_job *job, const struct sv_request *request);
-int sv_table_get(struct sv_job *job, const struct sv_request *request);
-int sv_table_wait(struct sv_job *job, const struct sv_request *request, const char *key,
+int sv_table_put(struct sv_job *job, const struct sv_job_request *request);
+int sv_table_get(struct sv_job *job, const struct sv_job_request *request);
+int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, const char *key,
                   const char *lack);
 void sv_table_wake(struct sv_job *job, const char *key, json_t *results);
-bool sv_table_expire(struct sv_job *job, const struct sv_request *request, uint64_t after_ms);
+bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, uint64_t after_ms);
 void sv_table_forget(struct sv_job *job, struct sv_attendee *member); /* its waiting requests */
 void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, uint64_t now_ns);
 void sv_table_free(struct sv_job *job);
 
 /* relay.c */
-int sv_relay_status(struct sv_job *job, const struct sv_request *request);
-int sv_relay_report(struct sv_job *job, const struct sv_request *request);
+int sv_relay_status(struct sv_job *job, const struct sv_job_request *request);
+int sv_relay_report(struct sv_job *job, const struct sv_job_request *request);
 
 /* placement.c */
-int sv_placement_claim(struct sv_job *job, const struct sv_request *request);
-int sv_placement_find(struct sv_job *job, const struct sv_request *request);
-int sv_placement_list(struct sv_job *job, const struct sv_request *request);
+int sv_placement_claim(struct sv_job *job, const struct sv_job_request *request);
+int sv_placement_find(struct sv_job *job, const struct sv_job_request *request);
+int sv_placement_list(struct sv_job *job, const struct sv_job_request *request);
 void sv_placement_free(struct sv_job *job);
 
 static inline bool sv_seat_is_gone(const struct sv_seat *seat)

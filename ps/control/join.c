@@ -143,7 +143,7 @@ static int find_party(struct sv_job *job, const json_t *join, struct sv_attendee
     return rc;
 }
 
-int sv_join(struct sv_job *job, const struct sv_request *request)
+int sv_join(struct sv_job *job, const struct sv_job_request *request)
 {
     if (request->member != NULL)
         return sv_fail(SV_EPROTO, "this connection has already joined");

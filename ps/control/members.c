@@ -39,7 +39,8 @@ void sv_attendee_free(struct sv_attendee *member)
     free(member);
 }
 
-int sv_members_add(struct sv_job *job, const struct sv_request *request, struct sv_attendee *member)
+int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
+                   struct sv_attendee *member)
 {
     member->route = request->route;
     member->join_id = request->id;

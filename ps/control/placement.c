@@ -38,7 +38,7 @@ static struct sv_placed *by_id(struct sv_job *job, json_int_t id, enum sv_claim_
 }
 
 /* The listing of the request's set, or of all tensors if it names none. */
-static int find_listing(struct sv_job *job, const struct sv_request *request,
+static int find_listing(struct sv_job *job, const struct sv_job_request *request,
                         struct sv_listing **listing_p)
 {
     json_int_t id = sv_wire_int(request->body, "set");
@@ -90,7 +90,7 @@ static int check_new(const struct sv_job *job, const json_t *claim)
     return SV_OK;
 }
 
-static int place(struct sv_job *job, const struct sv_request *request, json_t *key,
+static int place(struct sv_job *job, const struct sv_job_request *request, json_t *key,
                  struct sv_placed **placed_p)
 {
     struct sv_listing *listing;
@@ -137,7 +137,7 @@ static int place(struct sv_job *job, const struct sv_request *request, json_t *k
     return SV_OK;
 }
 
-static int check_same(const struct sv_placed *placed, const struct sv_request *request)
+static int check_same(const struct sv_placed *placed, const struct sv_job_request *request)
 {
     const json_t *definition = json_object_get(request->body, "definition");
     if (json_equal(definition, placed->definition))
@@ -160,7 +160,7 @@ static int check_same(const struct sv_placed *placed, const struct sv_request *r
 }
 
 /* Gives the key of the request's kind and name, to be released, and what has it, or NULL. */
-static int look_up(struct sv_job *job, const struct sv_request *request, json_t **key_p,
+static int look_up(struct sv_job *job, const struct sv_job_request *request, json_t **key_p,
                    struct sv_placed **placed_p)
 {
     if (job->own.size[SV_ROLE_SERVER] == 0)
@@ -174,7 +174,7 @@ static int look_up(struct sv_job *job, const struct sv_request *request, json_t 
     return SV_OK;
 }
 
-int sv_placement_claim(struct sv_job *job, const struct sv_request *request)
+int sv_placement_claim(struct sv_job *job, const struct sv_job_request *request)
 {
     json_t *key;
     struct sv_placed *placed;
@@ -190,7 +190,7 @@ int sv_placement_claim(struct sv_job *job, const struct sv_request *request)
     return rc;
 }
 
-int sv_placement_find(struct sv_job *job, const struct sv_request *request)
+int sv_placement_find(struct sv_job *job, const struct sv_job_request *request)
 {
     json_t *key;
     struct sv_placed *placed;
@@ -206,7 +206,7 @@ int sv_placement_find(struct sv_job *job, const struct sv_request *request)
     return rc;
 }
 
-int sv_placement_list(struct sv_job *job, const struct sv_request *request)
+int sv_placement_list(struct sv_job *job, const struct sv_job_request *request)
 {
     struct sv_listing *listing;
     int rc = find_listing(job, request, &listing);

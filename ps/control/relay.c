@@ -89,7 +89,7 @@ static void send_party(struct sv_job *job, const struct sv_route *asker,
             send_member(job, asker, member, &barrier);
 }
 
-int sv_relay_status(struct sv_job *job, const struct sv_request *request)
+int sv_relay_status(struct sv_job *job, const struct sv_job_request *request)
 {
     int rc = sv_join_check_version(job, request->body);
     if (rc != SV_OK)
@@ -108,7 +108,7 @@ int sv_relay_status(struct sv_job *job, const struct sv_request *request)
     return SV_OK;
 }
 
-int sv_relay_report(struct sv_job *job, const struct sv_request *request)
+int sv_relay_report(struct sv_job *job, const struct sv_job_request *request)
 {
     size_t bytes;
     struct sv_route *asker =

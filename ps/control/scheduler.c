@@ -135,7 +135,7 @@ void sv_job_read_events(struct sv_job *job)
     }
 }
 
-static int on_join(struct sv_job *job, const struct sv_request *request)
+static int on_join(struct sv_job *job, const struct sv_job_request *request)
 {
     sv_job_read_events(job);
     if (job->hang_ups && request->member == NULL)
@@ -143,13 +143,13 @@ static int on_join(struct sv_job *job, const struct sv_request *request)
     return sv_join(job, request);
 }
 
-static int on_ping(struct sv_job *job, const struct sv_request *request)
+static int on_ping(struct sv_job *job, const struct sv_job_request *request)
 {
     sv_job_send(job, &request->route, json_pack("{ss}", "type", "pong"));
     return SV_OK;
 }
 
-static int on_leave(struct sv_job *job, const struct sv_request *request)
+static int on_leave(struct sv_job *job, const struct sv_job_request *request)
 {
     if (request->member != NULL)
         sv_members_remove(job, request->member, true, "left the job");
@@ -158,7 +158,7 @@ static int on_leave(struct sv_job *job, const struct sv_request *request)
 }
 
 /* If the request no longer waits, its reply is already on the way. */
-static int on_expire(struct sv_job *job, const struct sv_request *request)
+static int on_expire(struct sv_job *job, const struct sv_job_request *request)
 {
     uint64_t after_ms = (uint64_t)sv_wire_int(request->body, "after_ms");
     if (request->member == NULL)
@@ -173,11 +173,11 @@ static int on_expire(struct sv_job *job, const struct sv_request *request)
                : SV_OK;
 }
 
-static int dispatch(struct sv_job *job, const struct sv_request *request)
+static int dispatch(struct sv_job *job, const struct sv_job_request *request)
 {
     static const struct {
         const char *type;
-        int (*handle)(struct sv_job *job, const struct sv_request *request);
+        int (*handle)(struct sv_job *job, const struct sv_job_request *request);
         bool needs_job; /* only from a member of a party that has formed */
     } handlers[] = {
         { "ping", on_ping, false },
@@ -207,7 +207,7 @@ static int dispatch(struct sv_job *job, const struct sv_request *request)
 /* Returns false if there is no message. */
 static bool serve_one(struct sv_job *job)
 {
-    struct sv_request request = { 0 };
+    struct sv_job_request request = { 0 };
     int length =
         zmq_recv(job->socket.data, request.route.bytes, sizeof(request.route.bytes), ZMQ_DONTWAIT);
     if (length < 0)

@@ -59,7 +59,7 @@ static void getter_free(struct sv_job *job, struct sv_getter *getter)
     }
 }
 
-int sv_table_wait(struct sv_job *job, const struct sv_request *request, const char *key,
+int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, const char *key,
                   const char *lack)
 {
     struct sv_getter *getter = malloc(sizeof(*getter));
@@ -87,7 +87,7 @@ void sv_table_wake(struct sv_job *job, const char *key, json_t *results)
     }
 }
 
-int sv_table_put(struct sv_job *job, const struct sv_request *request)
+int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
 {
     json_t *value = json_object_get(request->body, "value");
     if (!json_is_string(value))
@@ -116,7 +116,7 @@ int sv_table_put(struct sv_job *job, const struct sv_request *request)
     return SV_OK;
 }
 
-int sv_table_get(struct sv_job *job, const struct sv_request *request)
+int sv_table_get(struct sv_job *job, const struct sv_job_request *request)
 {
     const char *key = sv_wire_string(request->body, "key");
     const struct sv_entry *entry = find_entry(job, key);
@@ -134,7 +134,7 @@ static void append_gone(const struct sv_party *party)
     sv_missing_append_gone(party, sv_seat_is_gone);
 }
 
-bool sv_table_expire(struct sv_job *job, const struct sv_request *request, uint64_t after_ms)
+bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, uint64_t after_ms)
 {
     struct sv_getter *getter;
     DL_SEARCH_SCALAR2(request->member->getters, getter, id, request->id, member_next);

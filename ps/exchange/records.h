@@ -33,7 +33,7 @@ struct sv_offer_record {
     struct sv_key area;
 };
 
-enum sv_route {
+enum sv_parcel_route {
     SV_ROUTE_PLACE,  /* it has been written to its place */
     SV_ROUTE_AREA,   /* or to the receiver's area */
     SV_ROUTE_INLINE, /* it is in the letter, padded to 8 */

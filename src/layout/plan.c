@@ -126,8 +126,8 @@ void sv_layout_plan_free(struct sv_layout_plan *plan)
 struct search {
     const struct sv_layout_plan *plan;
     const struct sv_box *wanted;
-    struct sv_transfer transfer;
-    sv_transfer_visitor *visit;
+    struct sv_layout_transfer transfer;
+    sv_layout_transfer_visitor *visit;
     void *context;
 };
 
@@ -150,7 +150,7 @@ static uint64_t intersect(const struct sv_box *a, const struct sv_box *b, uint64
 static int search_pieces(struct search *search, size_t first, size_t end)
 {
     const struct sv_layout_plan *plan = search->plan;
-    struct sv_transfer *transfer = &search->transfer;
+    struct sv_layout_transfer *transfer = &search->transfer;
     size_t middle = (first + end) / 2;
     const struct sv_box *box = middle > first ? &plan->bounds[middle] : &piece_at(plan, first)->box;
     transfer->elements = intersect(box, search->wanted, plan->shape.axes, &transfer->box);
@@ -164,8 +164,8 @@ static int search_pieces(struct search *search, size_t first, size_t end)
     return status != SV_OK ? status : search_pieces(search, middle, end);
 }
 
-int sv_layout_plan_visit(const struct sv_layout_plan *plan, int rank, sv_transfer_visitor *visit,
-                         void *context)
+int sv_layout_plan_visit(const struct sv_layout_plan *plan, int rank,
+                         sv_layout_transfer_visitor *visit, void *context)
 {
     struct sv_box boxes[SV_MAX_RANGE_BOXES];
     int order = 0, count = rank_boxes(plan->to, &plan->shape, rank, SV_TAKES, boxes, &order);

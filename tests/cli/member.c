@@ -29,7 +29,7 @@ int main(int argc, char **argv)
     if (rc == SV_OK)
         rc = sv_control_open(&settings, NULL, &events, &workers_gone, &control);
     if (rc == SV_OK) {
-        const struct sv_roster *roster = sv_control_roster(control);
+        const struct sv_job_roster *roster = sv_control_roster(control);
         printf("rank %d, %d workers, %d servers\n", roster->rank, roster->workers, roster->servers);
         for (int i = 0; is_server && i < roster->workers; i++)
             sem_wait(&workers_gone);

@@ -39,7 +39,7 @@ static void finish_attach(struct member **members, int party)
 {
     for (int rank = 0; rank < group.workers; rank++) {
         assert_ok(member_finish(members[rank]));
-        const struct sv_roster *roster = sv_control_roster(members[rank]->control);
+        const struct sv_job_roster *roster = sv_control_roster(members[rank]->control);
         ck_assert_int_eq(roster->party, party);
         ck_assert_int_eq(roster->rank, rank);
         ck_assert_int_eq(roster->workers, group.workers);
@@ -93,7 +93,7 @@ START_TEST(a_group_may_come_first_and_does_not_start_the_clock)
     json_t *const *cards = sv_control_roster(readers[0]->control)->cards;
     ck_assert(json_equal(json_array_get(cards[SV_ROLE_WORKER], 0), readers[0]->card));
     ck_assert(json_equal(json_array_get(cards[SV_ROLE_SERVER], 0), own[2]->card));
-    const struct sv_roster *roster = sv_control_roster(own[2]->control);
+    const struct sv_job_roster *roster = sv_control_roster(own[2]->control);
     ck_assert(roster->party == 0 && roster->workers == 2 && roster->job_workers == 2);
     member_close(readers[0]);
     stop();

@@ -24,7 +24,7 @@ START_TEST(members_may_start_before_the_scheduler)
     ck_assert_str_eq(sv_scheduler_address(scheduler), opts.scheduler);
     for (int i = 0; i < 3; i++) {
         assert_ok(member_finish(members[i]));
-        const struct sv_roster *roster = sv_control_roster(members[i]->control);
+        const struct sv_job_roster *roster = sv_control_roster(members[i]->control);
         ck_assert_int_eq(roster->rank, i == 0);
         ck_assert_int_eq(roster->workers, 2);
         ck_assert_int_eq(roster->servers, 1);

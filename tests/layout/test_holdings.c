@@ -131,7 +131,7 @@ START_TEST(holdings_place_each_element_where_the_rules_say)
 }
 END_TEST
 
-static int mark_transfer(void *context, const struct sv_transfer *transfer)
+static int mark_transfer(void *context, const struct sv_layout_transfer *transfer)
 {
     struct drawn *drawn = context;
     for (uint64_t i = 0; i < transfer->elements; i++) {
