@@ -2,7 +2,6 @@
  * Every header is checked before anything is written, and one file is open at a time. */
 #include <errno.h>
 #include <libgen.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -135,10 +134,9 @@ static int survey(struct model *model, const char *source)
 }
 
 /* Reading the map itself would count the whole file as resident, and fault on a bad disk. */
-static int copy_from_file(void *context, void *to, const void *from, uint64_t bytes, bool to_slice)
+static int copy_from_file(void *context, void *to, const void *from, uint64_t bytes)
 {
     const struct source *source = context;
-    (void)to_slice;
     int rc = sv_file_read(source->fd, (uint64_t)((const char *)from - source->map),
                           &(struct iovec){ to, bytes }, 1);
     return rc == SV_OK ? SV_OK : sv_fail_within("cannot read %s", source->path);

@@ -10,7 +10,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/args.h"
 #include "cli/bench_timing.h"
 #include "cli/doctor.h"
 #include "cli/doctor_child.h"

@@ -24,10 +24,6 @@ void sv_tally_add(json_t *tally, json_t *member, const char *format, ...) SV_PRI
 /* Add a line for each text, such as "workers 0-3: TEXT", up to a cap. Takes the tally. */
 void sv_tally_flush(json_t *tally, json_t *lines);
 
-/* Name members, or runs of peers, as in "workers 0-3, 7 and server 1". Returns text. */
-#define SV_STATUS_NAMES_BYTES 1024
-const char *sv_status_names(const json_t *members, char text[SV_STATUS_NAMES_BYTES]);
-
 bool sv_status_is(const json_t *object, const char *field, const char *value);
 
 /* Whether the member is among a run of peers. */

@@ -10,6 +10,7 @@
 enum {
     MAX_LINES = 16,
     MAX_RUNS = 12,
+    NAMES_BYTES = 1024,
 };
 
 bool sv_status_is(const json_t *object, const char *field, const char *value)
@@ -73,7 +74,8 @@ static void append_kind(const json_t *items, size_t start, size_t end)
         sv_error_append(" of \"%s\"", sv_wire_string(head, "group"));
 }
 
-const char *sv_status_names(const json_t *members, char text[SV_STATUS_NAMES_BYTES])
+/* Members, or runs of peers, as in "workers 0-3, 7 and server 1". Returns text. */
+static const char *name_members(const json_t *members, char text[NAMES_BYTES])
 {
     sv_error_set(SV_OK, "%s", "");
     for (size_t start = 0, end = 0; start < json_array_size(members); start = end) {
@@ -83,8 +85,8 @@ const char *sv_status_names(const json_t *members, char text[SV_STATUS_NAMES_BYT
         sv_error_append("%s", start > 0 ? " and " : "");
         append_kind(members, start, end);
     }
-    if (snprintf(text, SV_STATUS_NAMES_BYTES, "%s", sv_last_error()) >= SV_STATUS_NAMES_BYTES)
-        memcpy(text + SV_STATUS_NAMES_BYTES - sizeof("..."), "...", sizeof("..."));
+    if (snprintf(text, NAMES_BYTES, "%s", sv_last_error()) >= NAMES_BYTES)
+        memcpy(text + NAMES_BYTES - sizeof("..."), "...", sizeof("..."));
     return text;
 }
 
@@ -108,8 +110,8 @@ void sv_tally_flush(json_t *tally, json_t *lines)
     size_t count = 0;
     for (void *at = json_object_iter(tally); at != NULL && count++ < MAX_LINES;
          at = json_object_iter_next(tally, at)) {
-        char names[SV_STATUS_NAMES_BYTES];
-        json_t *who = sv_report_text(sv_status_names(json_object_iter_value(at), names));
+        char names[NAMES_BYTES];
+        json_t *who = sv_report_text(name_members(json_object_iter_value(at), names));
         json_array_append_new(
             lines, json_sprintf("%s: %s", json_string_value(who), json_object_iter_key(at)));
         json_decref(who);

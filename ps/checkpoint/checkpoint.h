@@ -36,7 +36,7 @@ struct sv_slice {
 struct sv_access {
     /* For memory that only this can touch: copy between it and a buffer of the callee's, in pieces
      * of a few MiB. */
-    int (*copy)(void *context, void *to, const void *from, uint64_t bytes, bool to_slice);
+    int (*copy)(void *context, void *to, const void *from, uint64_t bytes);
     /* Called every few MiB with the bytes done since the last call. An error ends the work. */
     int (*progress)(void *context, uint64_t bytes);
     void *context;

@@ -1,9 +1,7 @@
 /* Printing a checkpoint's contents as JSON, with a line for each tensor: the manifest, and the
  * description, which leaves out where the pieces lie. */
-#include <inttypes.h>
 #include <shardvan/checkpoint.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "ps/checkpoint/contents.h"

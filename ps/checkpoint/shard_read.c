@@ -3,7 +3,6 @@
  * Slices are cut into spans, each within one piece, which are taken in the order of the files.
  * Segments that are adjacent in a file share one preadv. A segment that is wanted whole lands in
  * its slice, and any other in a buffer; either way it is checked while it is in the cache. */
-#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -92,7 +91,7 @@ static int deliver_steps(struct reader *reader)
             bytes += reader->steps[i].span.bytes;
         reader->blamed = step->span.piece;
         if (to != NULL && access->copy != NULL)
-            rc = access->copy(access->context, to, from, bytes, true);
+            rc = access->copy(access->context, to, from, bytes);
         else if (to != NULL && to != from)
             memcpy(to, from, bytes);
         if (rc == SV_OK)

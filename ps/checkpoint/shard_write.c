@@ -80,7 +80,7 @@ static int write_slice(struct writer *writer, const struct sv_slice *slice)
         uint64_t bytes = sv_min(total - done, SV_CHUNK_BYTES);
         int rc = SV_OK;
         if (access->copy != NULL) {
-            rc = access->copy(access->context, writer->bounce, data, bytes, false);
+            rc = access->copy(access->context, writer->bounce, data, bytes);
             writer->unreachable = rc != SV_OK ? slice : NULL;
             data = writer->bounce;
         }

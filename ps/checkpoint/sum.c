@@ -1,5 +1,4 @@
 /* Checksums of bytes and of JSON values, and their spelling in a manifest. */
-#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,6 @@
  * It keeps nothing. The question carries the asker's route to each member, the member's report
  * brings it back, and the asker decides how long to wait. Each party and each member gets a message
  * of its own, so that none grows with the job. */
-#include <string.h>
 
 #include "ps/control/job.h"
 #include "ps/control/report.h"

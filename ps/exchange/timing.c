@@ -1,7 +1,6 @@
 /* The stages of finished calls, and their trace. */
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "ps/exchange/channel.h"
 #include "src/base/opts.h"

@@ -19,9 +19,8 @@ static int finish_gpu_work(const struct sv_errand *errand, int status)
     return status == SV_OK ? gpu->ops->stream_sync(gpu, errand->stream) : status;
 }
 
-static int copy_with_gpu(void *context, void *to, const void *from, uint64_t bytes, bool to_slice)
+static int copy_with_gpu(void *context, void *to, const void *from, uint64_t bytes)
 {
-    (void)to_slice;
     const struct sv_errand *errand = context;
     struct sv_gpu *gpu = errand->server->member.gpu;
     struct sv_gpu_copy copy = { to, from, bytes, 1, bytes, bytes };

@@ -206,9 +206,7 @@ class Channel:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the latest `trace_calls` calls as Chrome trace JSON."""
-        self._native.save_trace(
-            _arguments.text(os.fspath(path), "the path").encode(errors="surrogateescape")
-        )
+        self._native.save_trace(_arguments.text(os.fspath(path), "the path").encode())
 
     def _prepare_close(self, failing: bool) -> None:
         with suppress(Closed):

@@ -1,6 +1,5 @@
 /* Meshes: a rank's box follows from its coordinates, by one cut for each sharding axis. */
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "src/base/error.h"

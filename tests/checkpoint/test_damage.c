@@ -1,6 +1,5 @@
 /* A damaged checkpoint gives an error that names the file and the tensor. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 

@@ -1,6 +1,5 @@
 /* A save replaces the last checkpoint, or else leaves it whole and leaves nothing behind. */
 #include <signal.h>
-#include <stdio.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>

@@ -19,11 +19,17 @@ struct model {
 /* Stands for a GPU, whose addresses fault when the host touches them. */
 #define FAR (UINT64_C(1) << 62)
 
-static int copy_far(void *context, void *to, const void *from, uint64_t bytes, bool to_slice)
+static int copy_from_far(void *context, void *to, const void *from, uint64_t bytes)
 {
     (void)context;
-    memcpy((void *)((uintptr_t)to - (to_slice ? FAR : 0)),
-           (const void *)((uintptr_t)from - (to_slice ? 0 : FAR)), bytes);
+    memcpy(to, (const void *)((uintptr_t)from - FAR), bytes);
+    return SV_OK;
+}
+
+static int copy_to_far(void *context, void *to, const void *from, uint64_t bytes)
+{
+    (void)context;
+    memcpy((void *)((uintptr_t)to - FAR), from, bytes);
     return SV_OK;
 }
 
@@ -94,7 +100,7 @@ static void model_save(const struct model *model, uint64_t *seed, bool far)
     struct sv_buffer slices[MAX_SHARDS] = { 0 };
     int shards = 1 + (int)(random_next(seed) % MAX_SHARDS);
     uint64_t reported = 0, total = model_deal(model, seed, far, shards, slices);
-    struct sv_access access = { far ? copy_far : NULL, count_bytes, &reported, NULL };
+    struct sv_access access = { far ? copy_from_far : NULL, count_bytes, &reported, NULL };
     struct sv_draft *draft;
     json_t *receipts = json_array(), *receipt;
     assert_ok(sv_draft_open("saved", &draft));
@@ -116,7 +122,7 @@ static void model_load(struct model *model, uint64_t *seed, bool far)
     struct sv_buffer slices[MAX_SHARDS] = { 0 };
     int readers = 1 + (int)(random_next(seed) % MAX_SHARDS);
     uint64_t reported = 0, total = model_deal(model, seed, far, readers, slices);
-    struct sv_access access = { far ? copy_far : NULL, count_bytes, &reported, NULL };
+    struct sv_access access = { far ? copy_to_far : NULL, count_bytes, &reported, NULL };
     struct sv_checkpoint *checkpoint;
     assert_ok(sv_checkpoint_open("saved", &checkpoint));
     for (int i = 0; i < readers; i++) {

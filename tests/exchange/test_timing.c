@@ -3,7 +3,6 @@
  * The whole job has one clock, and meetings order the events, so no comparison here depends on how
  * fast the machine is. */
 #include <jansson.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 

@@ -196,11 +196,6 @@ struct lesson *lesson_post(struct worker *worker, struct learner *learners)
     return lesson;
 }
 
-struct sv_task *lesson_task(struct lesson *lesson)
-{
-    return lesson->task;
-}
-
 static void assert_same(const struct learner *learner, const char *what, const void *found,
                         const void *expected)
 {

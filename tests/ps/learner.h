@@ -33,7 +33,6 @@ void learners_replay(struct learner *learners, int workers, int steps);
 /* A step in flight, each with a learning rate and a layout of its own. */
 struct lesson;
 struct lesson *lesson_post(struct worker *worker, struct learner *learners);
-struct sv_task *lesson_task(struct lesson *lesson);
 void lesson_finish(struct lesson *lesson); /* and check the weights that it brought */
 
 void learners_train(struct worker *worker, struct learner *learners, int steps);

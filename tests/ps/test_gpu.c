@@ -1,7 +1,6 @@
 /* GPU buffers, GPU servers and the NCCL stage. The argument names the van. This file is built
  * twice: for a real GPU, and with the stand-ins. */
 #include <signal.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "tests/device/rig.h"

@@ -1,6 +1,5 @@
 /* Optimizers on the servers. The arguments name the van, and "gpu" for servers that have one. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "tests/device/rig.h"
 #include "tests/ps/learner.h"

@@ -1,6 +1,5 @@
 /* Sets that two workers publish and an attached group reads. The argument names the van. */
 #include <signal.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
