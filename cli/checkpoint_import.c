@@ -199,21 +199,31 @@ static int write_shards(const struct model *model, const char *folder, uint64_t 
     return SV_OK;
 }
 
+static int name_folder(const char *folder, int status)
+{
+    return status == SV_OK ? SV_OK : sv_fail_within("cannot save to %s", folder);
+}
+
+static int commit(const struct model *model, struct sv_draft *draft, json_t *receipts)
+{
+    return sv_draft_commit(draft, (void *)sv_buffer_data(&model->tensors),
+                           sv_buffer_bytes(&model->tensors) / sizeof(struct sv_saved), receipts,
+                           model->metadata);
+}
+
 static int save(const struct model *model, const char *folder)
 {
     struct sv_draft *draft = NULL;
     json_t *receipts = json_array();
     sv_cli_signals_defer();
     sv_cli_progress_begin("importing", model->bytes);
-    int rc = sv_draft_open(folder, &draft);
+    int rc = name_folder(folder, sv_draft_open(folder, &draft));
     if (rc == SV_OK)
         rc = write_shards(model, folder, sv_draft_generation(draft), receipts);
     if (rc == SV_OK) /* a last look for a signal, which may have come during an fsync */
         rc = sv_cli_progress_add(NULL, 0);
     if (rc == SV_OK)
-        rc = sv_draft_commit(draft, (void *)sv_buffer_data(&model->tensors),
-                             sv_buffer_bytes(&model->tensors) / sizeof(struct sv_saved), receipts,
-                             model->metadata);
+        rc = name_folder(folder, commit(model, draft, receipts));
     sv_draft_close(draft);
     json_decref(receipts);
     return rc;

@@ -46,6 +46,7 @@ struct sv_access {
 
 /* --- Saving. One process opens a draft, each server writes a shard, and the first commits. --- */
 
+/* A draft's errors leave naming the folder to the caller. */
 struct sv_draft;
 
 /* Make the folder if need be, and lock it against other saves. What a crashed save left goes.

@@ -138,7 +138,7 @@ int sv_draft_open(const char *folder, struct sv_draft **draft_p)
     if (make_folder(draft->folder) != SV_OK || lock_folder(draft) != SV_OK ||
         clear_litter(draft) != SV_OK) {
         sv_draft_close(draft);
-        return sv_fail_within("cannot save to %s", folder);
+        return sv_error_status();
     }
     *draft_p = draft;
     return SV_OK;
@@ -215,7 +215,7 @@ int sv_draft_commit(struct sv_draft *draft, const struct sv_saved *tensors, size
     if (rc == SV_OK)
         rc = publish(draft, checkpoint);
     sv_checkpoint_close(checkpoint);
-    return rc == SV_OK ? SV_OK : sv_fail_within("cannot save to %s", draft->folder);
+    return rc;
 }
 
 void sv_draft_close(struct sv_draft *draft)

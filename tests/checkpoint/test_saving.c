@@ -84,7 +84,7 @@ START_TEST(a_second_save_at_the_same_time_is_refused)
     struct sv_draft *second;
     start();
     begin_save(SAMPLE_SHARDS);
-    assert_fails(sv_draft_open("saved", &second), SV_EINVAL, "saved: another save");
+    assert_fails(sv_draft_open("saved", &second), SV_EINVAL, "another save");
     assert_sample("saved", SAMPLE_SHARDS);
     abandon_save();
 }
@@ -168,12 +168,12 @@ START_TEST(a_full_disk_or_a_cancelled_write_leaves_the_last_checkpoint)
     limit_files(1000);
     rc = sv_draft_commit(draft, tensors, SAMPLE_TENSORS, receipts, NULL);
     limit_files(RLIM_INFINITY);
-    assert_fails(rc, SV_ESYSTEM, "saved: manifest.json: write: File too large");
+    assert_fails(rc, SV_ESYSTEM, "manifest.json: write: File too large");
     abandon_save();
 }
 END_TEST
 
-START_TEST(a_folder_that_cannot_be_written_is_named)
+START_TEST(a_folder_that_cannot_be_written_says_why)
 {
     start();
     assert_fails(sv_draft_open("saved/manifest.json", &draft), SV_ESYSTEM, "Not a directory");
@@ -181,7 +181,7 @@ START_TEST(a_folder_that_cannot_be_written_is_named)
     ck_assert(chmod(".", 0755) == 0 && chmod("saved", 0555) == 0);
     bool root = geteuid() == 0;
     ck_assert(!root || seteuid(NOBODY) == 0);
-    assert_fails(sv_draft_open("saved", &draft), SV_ESYSTEM, "saved: writing to the folder: Perm");
+    assert_fails(sv_draft_open("saved", &draft), SV_ESYSTEM, "writing to the folder: Perm");
     assert_fails(sv_draft_open("saved/in", &draft), SV_ESYSTEM, "making the folder saved/in");
     ck_assert((!root || seteuid(0) == 0) && chmod("saved", 0755) == 0);
     assert_sample("saved", 0);
@@ -195,5 +195,5 @@ int main(void)
         the_next_save_removes_what_a_crash_left, a_second_save_at_the_same_time_is_refused,
         only_a_manifest_of_this_format_is_replaced, shards_that_do_not_add_up_are_not_committed,
         a_full_disk_or_a_cancelled_write_leaves_the_last_checkpoint,
-        a_folder_that_cannot_be_written_is_named);
+        a_folder_that_cannot_be_written_says_why);
 }

@@ -208,6 +208,11 @@ class Import(InScratch):
         self.fail_with(["import", ".", "new"], ".bin files; convert")
         self.fail_with(["import", "pytorch_model.bin", "new"], "torch.save")
 
+    def test_a_target_that_is_no_folder(self):
+        self.write_folder({"one": "a"}, {"a": "one"})
+        target = "saved/manifest.json"
+        self.fail_with(["import", "model", target], f"import: cannot save to {target}: opening")
+
     def test_a_full_disk_leaves_the_last_checkpoint(self):
         self.write_folder({"one": "a"}, {"a": "one"})
         words = ("saved/shard-0-of-1", 'tensor "a": write: File too large')

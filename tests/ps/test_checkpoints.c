@@ -242,6 +242,10 @@ static void load_what_is_wrong(struct worker *worker)
     }
     ck_assert_int_ne(load(worker, "nowhere"), SV_OK);
     assert_error_says("nowhere");
+    assert_fails(save(worker, "last/manifest.json"), SV_ESYSTEM, "Not a directory");
+    assert_error_says("save to \"last/manifest.json\"");
+    const char *first = strstr(sv_last_error(), "save to");
+    ck_assert_msg(strstr(first + 1, "save to") == NULL, "it is said twice: %s", sv_last_error());
     assert_fails(load(worker, worker->rank == 0 ? "last" : "other"), SV_EMISMATCH,
                  "worker 0 loads from \"last\", but worker 1 loads from \"other\"");
     job_tensor(worker, "a/embedding", SV_FLOAT32, 90000, 1);
