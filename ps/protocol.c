@@ -1,6 +1,7 @@
 /* Errors and names on the wire. */
 #include "ps/protocol.h"
 
+#include <jansson.h>
 #include <shardvan/store.h>
 #include <stdlib.h>
 #include <string.h>
@@ -58,6 +59,18 @@ int sv_name_check(const char *name, const char *what)
 {
     if (name == NULL || strnlen(name, SV_MAX_NAME_BYTES + 1) > SV_MAX_NAME_BYTES)
         return sv_fail(SV_EINVAL, "a %s needs a name of at most %d bytes", what, SV_MAX_NAME_BYTES);
+    return SV_OK;
+}
+
+int sv_tensor_name_check(const char *name)
+{
+    if (sv_name_check(name, "tensor") != SV_OK)
+        return SV_EINVAL;
+    json_error_t error;
+    json_t *string = json_pack_ex(&error, 0, "s", name);
+    if (string == NULL && json_error_code(&error) == json_error_invalid_utf8)
+        return sv_fail(SV_EINVAL, "cannot open the tensor \"%s\": the name is not UTF-8", name);
+    json_decref(string);
     return SV_OK;
 }
 

@@ -223,8 +223,11 @@ int sv_fault_raise(const void *record, size_t record_bytes, size_t head_bytes);
 /* The last error as a fault of *bytes_p, to be freed with free(); NULL without memory. */
 struct sv_fault *sv_fault_keep(size_t *bytes_p);
 
-/* Whether a name can be opened; what is "tensor", "set" or "channel". */
+/* Whether a name can be opened; what is such as "set" or "channel". */
 int sv_name_check(const char *name, const char *what);
+
+/* A tensor's name must also be UTF-8, since checkpoints hold it in JSON. */
+int sv_tensor_name_check(const char *name);
 
 /* SV_EPROTO, for a record that makes no sense. */
 int sv_record_refuse(uint32_t type, size_t bytes);

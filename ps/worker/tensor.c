@@ -171,7 +171,7 @@ static int open_listed(void *context, const char *name, const struct sv_grant *g
 int sv_tensor_open(struct sv_node *node, const char *name, const struct sv_tensor_opts *opts,
                    struct sv_tensor **tensor_p)
 {
-    int status = sv_name_check(name, "tensor");
+    int status = sv_tensor_name_check(name);
     if (status != SV_OK)
         return status;
     if (opts != NULL)

@@ -125,8 +125,8 @@ class Jobs(Case):
         self.assert_fails(self.ask("--json"), 1, "the job secret is wrong")
 
     def test_every_kind_of_wait(self):
-        push = b"push=x\x1b[2J\xff"
-        self.launch(push, push, "barrier", "get", "save", "channel", "many", "idle", workers=18)
+        push, channel = "push=x\x1b[2J", b"channel=ffn\xff"
+        self.launch(push, push, "barrier", "get", "save", channel, "many", "idle", workers=18)
         expected = [1, 1, 1, 1, 1, 1, 8] + [0] * 11 + [8]
         status = self.until(
             lambda status: waiting(status) == expected and status["members"][6]["more_waits"] == 992
@@ -143,19 +143,20 @@ class Jobs(Case):
             "round",
         ]
         self.assertEqual([wait["kind"] for wait in firsts], kinds)
-        self.assertEqual((firsts[0]["name"], firsts[0]["round"]), ("x\x1b[2J\\xff", 1))
+        self.assertEqual((firsts[0]["name"], firsts[0]["round"]), ("x\x1b[2J", 1))
+        self.assertEqual(firsts[5]["name"], "ffn\\xff")
         self.assertEqual(firsts[0]["waits_for"], [run_of("worker", 2, 17)])
         self.assertGreaterEqual(firsts[0]["age_s"], 1)
         self.assertIn(f"workers 7-17: {HOLDS_UP}", status["findings"])
         text = self.text()
         self.assertNotIn("\x1b", text)
-        self.assertRegex(text, r'workers 0-1: \[\d+ s\] push_pull of "x\\x1b\[2J\\xff" \(round 1\)')
+        self.assertRegex(text, r'workers 0-1: \[\d+ s\] push_pull of "x\\x1b\[2J" \(round 1\)')
         for words in (
             "it has not been posted by workers 2-17",
             "barrier 1: workers 0, 1, 3-17 had not reached it",
             'get of "go": nobody had put a value',
             'save to "saved"',
-            'channel "ffn": server 0 had not opened',
+            'channel "ffn\\xff": server 0 had not opened',
             "worker 6: 997 more",
             f"workers 0-17 and server 0: on {socket.gethostname()}, present",
         ):

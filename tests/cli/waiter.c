@@ -55,6 +55,8 @@ static int act(struct sv_node *node, const char *action)
         return sv_node_get(node, "go", NULL, 0, NULL);
     if (strcmp(action, "save") == 0)
         return sv_node_save(node, "saved", NULL, &task);
+    if (strncmp(action, "channel=", strlen("channel=")) == 0)
+        return sv_channel_open(node, action + strlen("channel="), &opts, &channel);
     if (strcmp(action, "channel") == 0)
         return sv_channel_open(node, "ffn", &opts, &channel);
     if (strcmp(action, "call") == 0)

@@ -33,6 +33,12 @@ static void open_badly(struct worker *worker)
     char name[SV_MAX_NAME_BYTES + 2] = { 0 };
     memset(name, 'n', sizeof(name) - 1);
     assert_fails(sv_tensor_open(worker->node, name, &opts, &tensor), SV_EINVAL, "1024 bytes");
+    /* Latin-1, a character that is cut short, an overlong one, and a surrogate. */
+    static const char *const garbled[] = { "caf\xe9 noir", "caf\xc3", "\xc0\xaf", "\xed\xa0\x80" };
+    for (size_t i = 0; i < SV_COUNT_OF(garbled); i++) {
+        assert_fails(sv_tensor_open(worker->node, garbled[i], &opts, &tensor), SV_EINVAL, "UTF-8");
+        assert_fails(sv_tensor_open(worker->node, garbled[i], NULL, &tensor), SV_EINVAL, "UTF-8");
+    }
     ck_assert_ptr_null(tensor);
     ck_assert_ptr_eq(job_tensor(worker, "x/\"%s\" \xc3\xa9", SV_INT8, 3, 0),
                      job_tensor(worker, "x/\"%s\" \xc3\xa9", SV_INT8, 3, 0));
