@@ -9,6 +9,7 @@
 #include <uthash.h>
 
 #include "ps/control/control.h"
+#include "ps/control/heartbeat.h"
 #include "ps/control/limits.h"
 #include "ps/control/report.h"
 #include "ps/control/scheduler.h"
@@ -116,14 +117,17 @@ struct sv_job_request {
     json_t *body;
 };
 
-/* scheduler.c. Each takes its message or results; results may be NULL. */
+/* send.c. Each takes its message or results; results may be NULL. */
 void sv_job_send(struct sv_job *job, const struct sv_route *route, json_t *message);
 void sv_job_tell_party(struct sv_job *job, const struct sv_party *party, json_t *message);
 void sv_job_tell_all(struct sv_job *job, json_t *message); /* whose parties have formed */
 void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone); /* those it concerns */
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results);
 void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id);
+
+/* receive.c */
 void sv_job_read_events(struct sv_job *job);
+bool sv_job_serve_one(struct sv_job *job); /* returns false if there is no message */
 
 /* lobby.c. blank_fd is any descriptor that outlives it. A zeroed lobby can be closed. */
 int sv_lobby_open(struct sv_lobby *lobby, int blank_fd);

@@ -12,6 +12,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
+#include "ps/control/heartbeat.h"
 #include "ps/control/reporter.h"
 #include "ps/control/socket.h"
 #include "ps/control/wire.h"

@@ -1,9 +1,7 @@
-/* The scheduler: its thread, which reads requests and hands them out, and its public calls.
+/* The scheduler: its thread, and the public calls that start, watch and end it.
  *
- * ZeroMQ reports a closed connection by its descriptor, on a socket apart from the messages. So
- * events are read before each join, lest the close of an earlier connection with that descriptor be
- * taken for the new member's; and a member that hung up is removed only once no message is left,
- * because its goodbye may be among them. */
+ * A member that hung up is removed only once no message is left, because its goodbye may be among
+ * them. */
 #include "ps/control/scheduler.h"
 
 #include <errno.h>
@@ -18,8 +16,8 @@
 #include "src/base/util.h"
 
 enum {
-    BATCH = 4096
-}; /* messages between looks at the clock */
+    BATCH = 4096 /* messages between looks at the clock */
+};
 
 struct sv_scheduler {
     struct sv_job job;
@@ -33,204 +31,6 @@ struct sv_scheduler {
     struct sv_job_progress progress;
     bool over, closing;
 };
-
-static void send_text(struct sv_job *job, const struct sv_route *route, const char *text,
-                      size_t length)
-{
-    if (zmq_send(job->socket.data, route->bytes, route->length, ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0) {
-        zmq_send(job->socket.data, text, length, ZMQ_DONTWAIT);
-        return;
-    }
-    struct sv_attendee *member = sv_members_find(job, route);
-    if (member != NULL)
-        member->hung_up = job->hang_ups = true;
-}
-
-/* Takes message. Returns its text, to free, or NULL. */
-static char *dump(struct sv_job *job, json_t *message, size_t *length_p)
-{
-    char *text = sv_wire_dump(message);
-    if (text == NULL)
-        sv_log(&job->settings.log, SV_LOG_ERROR, "out of memory: a message is lost");
-    *length_p = text != NULL ? strlen(text) : 0;
-    return text;
-}
-
-void sv_job_send(struct sv_job *job, const struct sv_route *route, json_t *message)
-{
-    size_t length;
-    char *text = dump(job, message, &length);
-    if (text != NULL)
-        send_text(job, route, text, length);
-    free(text);
-}
-
-void sv_job_tell_party(struct sv_job *job, const struct sv_party *party, json_t *message)
-{
-    size_t length;
-    char *text = dump(job, message, &length);
-    for (struct sv_attendee *member = party->members; text && member; member = member->next)
-        send_text(job, &member->route, text, length);
-    free(text);
-}
-
-static bool hears_of(const struct sv_attendee *member, const struct sv_attendee *gone)
-{
-    return gone->party->number == 0 || gone->party == member->party ||
-           member->role == SV_ROLE_SERVER;
-}
-
-static void tell(struct sv_job *job, json_t *message, const struct sv_attendee *about)
-{
-    size_t length;
-    char *text = dump(job, message, &length);
-    for (struct sv_attendee *member = job->by_route; text && member; member = member->by_route.next)
-        if (member->party->formed && member->join_id == 0 &&
-            (about == NULL || hears_of(member, about)))
-            send_text(job, &member->route, text, length);
-    free(text);
-}
-
-void sv_job_tell_all(struct sv_job *job, json_t *message)
-{
-    tell(job, message, NULL);
-}
-
-void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone)
-{
-    tell(job, sv_party_gone_message(gone), gone);
-}
-
-void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results)
-{
-    json_t *reply = json_pack("{ss sI}", "type", "reply", "id", id);
-    if (results != NULL)
-        json_object_update_new(reply, results);
-    sv_job_send(job, route, reply);
-}
-
-void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id)
-{
-    sv_job_send(job, route,
-                json_pack("{ss sI so}", "type", "reply", "id", id, "error", sv_wire_from_error()));
-}
-
-void sv_job_read_events(struct sv_job *job)
-{
-    int event, value;
-    while ((event = sv_socket_event(&job->socket, &value)) != 0) {
-        bool wrong_key = event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH ||
-                         (event == ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL &&
-                          value == ZMQ_PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC);
-        if (event == ZMQ_EVENT_ACCEPTED)
-            sv_lobby_enter(&job->lobby, value);
-        if (event == ZMQ_EVENT_DISCONNECTED) {
-            sv_lobby_leave(&job->lobby, value);
-            sv_members_note_closed(job, value);
-        }
-        if (wrong_key)
-            sv_log(&job->settings.log, job->refused ? SV_LOG_DEBUG : SV_LOG_WARN,
-                   "refused a connection with the wrong secret");
-        job->refused |= wrong_key;
-    }
-}
-
-static int on_join(struct sv_job *job, const struct sv_job_request *request)
-{
-    sv_job_read_events(job);
-    if (job->hang_ups && request->member == NULL)
-        sv_members_sweep_waiting(job); /* this may be the successor of one that died */
-    return sv_join(job, request);
-}
-
-static int on_ping(struct sv_job *job, const struct sv_job_request *request)
-{
-    sv_job_send(job, &request->route, json_pack("{ss}", "type", "pong"));
-    return SV_OK;
-}
-
-static int on_leave(struct sv_job *job, const struct sv_job_request *request)
-{
-    if (request->member != NULL)
-        sv_members_remove(job, request->member, true, "left the job");
-    sv_job_reply(job, &request->route, request->id, NULL);
-    return SV_OK;
-}
-
-/* If the request no longer waits, its reply is already on the way. */
-static int on_expire(struct sv_job *job, const struct sv_job_request *request)
-{
-    uint64_t after_ms = (uint64_t)sv_wire_int(request->body, "after_ms");
-    if (request->member == NULL)
-        return SV_OK;
-    if (!request->member->party->formed) {
-        sv_missing_from_join(job, request->member->party, after_ms);
-        sv_members_remove(job, request->member, true, "");
-        return SV_ETIMEDOUT;
-    }
-    return sv_barrier_expire(job, request, after_ms) || sv_table_expire(job, request, after_ms)
-               ? SV_ETIMEDOUT
-               : SV_OK;
-}
-
-static int dispatch(struct sv_job *job, const struct sv_job_request *request)
-{
-    static const struct {
-        const char *type;
-        int (*handle)(struct sv_job *job, const struct sv_job_request *request);
-        bool needs_job; /* only from a member of a party that has formed */
-    } handlers[] = {
-        { "ping", on_ping, false },
-        { "join", on_join, false },
-        { "leave", on_leave, false },
-        { "expire", on_expire, false },
-        { "status", sv_relay_status, false },
-        { "report", sv_relay_report, false },
-        { "barrier", sv_barrier_enter, true },
-        { "put", sv_table_put, true },
-        { "get", sv_table_get, true },
-        { "claim", sv_placement_claim, true },
-        { "find", sv_placement_find, true },
-        { "list", sv_placement_list, true },
-    };
-    for (size_t i = 0; i < SV_COUNT_OF(handlers); i++) {
-        if (!sv_wire_is(request->body, handlers[i].type))
-            continue;
-        if (handlers[i].needs_job && (request->member == NULL || !request->member->party->formed))
-            return sv_fail(SV_EPEERLOST, "the scheduler does not count this process in the job");
-        return handlers[i].handle(job, request);
-    }
-    return sv_fail(SV_EPROTO, "the scheduler (shardvan %s) does not know this request",
-                   sv_version());
-}
-
-/* Returns false if there is no message. */
-static bool serve_one(struct sv_job *job)
-{
-    struct sv_job_request request = { 0 };
-    int length =
-        zmq_recv(job->socket.data, request.route.bytes, sizeof(request.route.bytes), ZMQ_DONTWAIT);
-    if (length < 0)
-        return false;
-    request.route.length = (uint8_t)sv_min((size_t)length, sizeof(request.route.bytes));
-    zmq_msg_t frame;
-    zmq_msg_init(&frame);
-    while (zmq_msg_recv(&frame, job->socket.data, ZMQ_DONTWAIT) >= 0 && zmq_msg_more(&frame))
-        continue;
-    request.fd = zmq_msg_get(&frame, ZMQ_SRCFD);
-    sv_lobby_leave(&job->lobby, request.fd);
-    request.body = json_loadb(zmq_msg_data(&frame), zmq_msg_size(&frame), JSON_ALLOW_NUL, NULL);
-    zmq_msg_close(&frame);
-
-    request.id = sv_wire_int(request.body, "id");
-    request.member = sv_members_find(job, &request.route);
-    if (request.member != NULL)
-        request.member->heard_ns = job->clock.now_ns;
-    if (dispatch(job, &request) != SV_OK)
-        sv_job_reply_error(job, &request.route, request.id);
-    json_decref(request.body);
-    return true;
-}
 
 /* Returns false once the scheduler is closing. */
 static bool publish(struct sv_scheduler *scheduler)
@@ -264,7 +64,7 @@ static void *run(void *argument)
         sv_awake_clock_advance(&job->clock, job->beat_ns);
         sv_job_read_events(job);
         int served = 0;
-        while (served < BATCH && serve_one(job))
+        while (served < BATCH && sv_job_serve_one(job))
             served++;
         if ((job->hang_ups && served < BATCH) || job->clock.now_ns - swept_ns >= job->beat_ns) {
             swept_ns = job->clock.now_ns;

@@ -1,11 +1,10 @@
-/* Values, errors and heartbeat times of the control protocol. */
+/* Values and errors of the control protocol. */
 #include "ps/control/wire.h"
 
 #include <sodium.h>
 #include <string.h>
 
 #include "src/base/error.h"
-#include "src/base/util.h"
 
 #define BASE64 sodium_base64_VARIANT_ORIGINAL
 
@@ -98,17 +97,4 @@ char *sv_wire_dump(json_t *message)
     char *text = message != NULL ? json_dumps(message, JSON_COMPACT) : NULL;
     json_decref(message);
     return text;
-}
-
-void sv_awake_clock_advance(struct sv_awake_clock *clock, uint64_t beat_ns)
-{
-    uint64_t now = sv_now_ns();
-    clock->now_ns += sv_min(now - clock->read_ns, 2 * beat_ns);
-    clock->read_ns = now;
-}
-
-uint64_t sv_beat_ns(uint64_t heartbeat_ms)
-{
-    const uint64_t hour_ms = 3600000;
-    return sv_min(heartbeat_ms, hour_ms) * SV_NS_PER_MS / SV_WIRE_BEATS;
 }

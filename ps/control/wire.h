@@ -31,7 +31,6 @@
 
 #define SV_WIRE_VERSION 3
 #define SV_WIRE_MAX_BYTES (1 << 20) /* of a request */
-#define SV_WIRE_BEATS 8             /* heartbeats in the silence that counts as death */
 
 /* Bytes or text as a JSON value. NULL if memory is short. */
 json_t *sv_wire_from_bytes(const void *data, size_t bytes);
@@ -54,17 +53,5 @@ bool sv_wire_is(const json_t *message, const char *type);
 
 /* Takes message, which may be NULL. Returns its text to free, or NULL if memory is short. */
 char *sv_wire_dump(json_t *message);
-
-/* A clock for measuring a peer's silence. It leaves out time in which its own thread did not run,
- * because then the silence proves nothing. */
-struct sv_awake_clock {
-    uint64_t now_ns, read_ns;
-};
-
-/* For a thread that meant to come back within beat_ns. */
-void sv_awake_clock_advance(struct sv_awake_clock *clock, uint64_t beat_ns);
-
-/* The time between heartbeats. */
-uint64_t sv_beat_ns(uint64_t heartbeat_ms);
 
 #endif
