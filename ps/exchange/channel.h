@@ -26,6 +26,7 @@
 #include "ps/memory.h"
 #include "src/kernels/copy_list.h"
 
+#define SV_MAX_CAPACITY_BYTES (UINT64_C(1) << 40)
 #define SV_PARCEL_ALIGN 256
 #define SV_NO_SLOT INT32_MIN
 
@@ -224,6 +225,11 @@ static inline uint64_t sv_place_bytes(const struct sv_channel *channel,
     return place->bytes * (place->peer == SV_EVERY ? (uint64_t)channel->partner_count : 1);
 }
 
+static inline uint64_t sv_ns_between(uint64_t from_ns, uint64_t to_ns)
+{
+    return to_ns - sv_min(from_ns, to_ns);
+}
+
 /* channel.c */
 /* Lock, whatever the result, and check the slot and the channel's health. */
 int sv_channel_enter(struct sv_channel *channel, int slot);
@@ -237,8 +243,13 @@ struct sv_partner *sv_partner_of(const struct sv_channel *channel, sv_peer_id pe
 /* Whether the van takes tensors straight from this span. */
 bool sv_partner_reaches(const struct sv_partner *partner, const struct sv_span *span);
 
+/* hub.c. After a channel has come or gone: the transport keeps its mappings while any has a GPU. */
+void sv_hub_review_mappings(const struct sv_hub *hub);
+
 /* define.c, which needs no lock. A channel that it has begun is closed in the usual way. */
 int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *opts);
+
+/* place.c, which needs none either. */
 int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes);
 int sv_place_check(const struct sv_channel *channel, const struct sv_place *place);
 /* A berth for the slice of this index, in a place that lies in `whole`. */
@@ -259,12 +270,14 @@ void sv_asks_drop(struct sv_hub *hub, sv_peer_id peer, uint64_t id); /* all of t
 void sv_partner_drop_areas(struct sv_partner *partner);
 bool sv_target_valid(const struct sv_target *target);
 
-/* order.c */
+/* pool.c */
 int sv_order_take(struct sv_channel *channel, struct sv_order **order_p);
 struct sv_order *sv_order_find(const struct sv_channel *channel, uint32_t number);
 void sv_order_spare(struct sv_channel *channel, struct sv_order *order);
 int sv_orders_reserve(struct sv_channel *channel);
 void sv_orders_free(struct sv_channel *channel);
+
+/* order.c */
 /* For an order that has its slot, its partners and `blind`. */
 int sv_order_write(struct sv_channel *channel, struct sv_order *order,
                    const struct sv_contents *contents);

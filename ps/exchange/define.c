@@ -1,4 +1,4 @@
-/* Checking a channel's options and places, and making the end that they describe. */
+/* Checking a channel's options, and making the end that they describe. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +7,6 @@
 #include "ps/exchange/channel.h"
 #include "src/base/opts.h"
 
-#define MAX_CAPACITY_BYTES (UINT64_C(1) << 40)
 #define MAX_TRACE_CALLS 1000000
 #define MAX_SPIN_US (UINT64_C(1) << 50) /* for ever, and no overflow in nanoseconds */
 #define DEFAULT_SPIN_US 10000
@@ -119,55 +118,6 @@ static int define_members(struct sv_channel *channel, const struct sv_channel_op
     return status;
 }
 
-int sv_place_check(const struct sv_channel *channel, const struct sv_place *place)
-{
-    int first, last;
-    int status = sv_channel_select(channel, place->peer, &first, &last);
-    if (status == SV_OK && place->bytes > MAX_CAPACITY_BYTES)
-        status = sv_fail(SV_EINVAL, "it has %" PRIu64 " bytes, and the limit is %" PRIu64,
-                         place->bytes, MAX_CAPACITY_BYTES);
-    if (status == SV_OK)
-        status = sv_channel_check_buffer(channel, place->data, sv_place_bytes(channel, place));
-    return status == SV_OK ? SV_OK : sv_fail_within("the place for key %" PRIu64, place->key);
-}
-
-int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes)
-{
-    if (bytes == 0)
-        return SV_OK;
-    if (data == NULL)
-        return sv_fail(SV_EINVAL, "its data is NULL");
-    return sv_memory_check(channel->hub->member->gpu, "channel", "its data", data, bytes,
-                           channel->gpu != NULL);
-}
-
-int sv_berth_admit(const struct sv_partner *partner, const struct sv_berth *berths, size_t count,
-                   uint64_t key)
-{
-    if (count == SV_MAX_PARCELS)
-        return sv_fail(SV_EINVAL, "there are more than %d places for " SV_PEER_FORMAT,
-                       SV_MAX_PARCELS, SV_PEER_ARGS(partner->peer));
-    for (size_t i = 0; i < count; i++)
-        if (berths[i].target.key == key)
-            return sv_fail(SV_EINVAL, "key %" PRIu64 " from " SV_PEER_FORMAT " has two places", key,
-                           SV_PEER_ARGS(partner->peer));
-    return SV_OK;
-}
-
-struct sv_berth sv_berth_make(int slot, const struct sv_place *place, struct sv_span whole,
-                              int index)
-{
-    uint64_t skipped = (uint64_t)index * place->bytes;
-    struct sv_berth berth = { .span = whole };
-    if (skipped > 0)
-        berth.span.data += skipped;
-    berth.target = (struct sv_target){ .key = place->key,
-                                       .bytes = place->bytes,
-                                       .slot = (uint64_t)slot,
-                                       .offset = whole.offset + skipped };
-    return berth;
-}
-
 static int copy_places(struct sv_channel *channel, const struct sv_channel_opts *opts)
 {
     if (opts->place_count == 0)
@@ -196,11 +146,11 @@ static int check_numbers(const struct sv_member *member, const struct sv_channel
         return sv_fail(SV_EINVAL, "workers that have attached to a job cannot open channels");
     if (opts->depth < 1 || opts->depth > SV_MAX_DEPTH)
         return sv_fail(SV_EINVAL, "depth is %d; give 1 to %d", opts->depth, SV_MAX_DEPTH);
-    if (sv_max(opts->request_bytes, opts->answer_bytes) > MAX_CAPACITY_BYTES)
+    if (sv_max(opts->request_bytes, opts->answer_bytes) > SV_MAX_CAPACITY_BYTES)
         return sv_fail(SV_EINVAL,
                        "request_bytes is %" PRIu64 " and answer_bytes is %" PRIu64
                        ", and the limit is %" PRIu64,
-                       opts->request_bytes, opts->answer_bytes, MAX_CAPACITY_BYTES);
+                       opts->request_bytes, opts->answer_bytes, SV_MAX_CAPACITY_BYTES);
     if (opts->trace_calls > MAX_TRACE_CALLS)
         return sv_fail(SV_EINVAL, "trace_calls is %zu, and the limit is %d", opts->trace_calls,
                        MAX_TRACE_CALLS);
