@@ -2,11 +2,8 @@
 #ifndef SV_CLI_CHECKPOINT_H
 #define SV_CLI_CHECKPOINT_H
 
-#include <stdio.h>
-
+#include "cli/text.h"
 #include "ps/checkpoint/checkpoint.h"
-
-#define SV_CLI_SIZE_TEXT_BYTES 32
 
 struct sv_cli_checkpoint_args {
     const char *paths[2];
@@ -24,17 +21,8 @@ uint64_t sv_cli_checkpoint_bytes(const struct sv_checkpoint *checkpoint);
 
 /* --- checkpoint_terminal.c --- */
 
-/* Print text from a file, with its control characters escaped. */
-void sv_cli_print_text(FILE *stream, const char *text);
-
-/* A line on standard error, escaped in that way. */
+/* A line on standard error, with its control characters escaped. */
 void sv_cli_checkpoint_say(const char *action, const char *text);
-
-/* A value as JSON text, to be freed, with 0.1 as 0.1; NULL without memory. */
-char *sv_cli_json_text(json_t *value);
-
-/* Such as "1.5 GiB". Returns text. */
-const char *sv_cli_size_text(uint64_t bytes, char text[SV_CLI_SIZE_TEXT_BYTES]);
 
 /* A line on standard error, if that is a terminal. The process has one. */
 void sv_cli_progress_begin(const char *doing, uint64_t total_bytes);

@@ -1,7 +1,5 @@
-/* `shardvan checkpoint` and its terminal: safe text, progress and Ctrl-C. */
-#include <float.h>
+/* `shardvan checkpoint` and its terminal: messages, progress and Ctrl-C. */
 #include <signal.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "cli/checkpoint.h"
@@ -17,47 +15,12 @@ static struct {
 
 static volatile sig_atomic_t deferred;
 
-void sv_cli_print_text(FILE *stream, const char *text)
-{
-    for (const unsigned char *next = (const unsigned char *)text; *next != '\0'; next++) {
-        if (*next < ' ' || *next == 0x7f)
-            fprintf(stream, "\\x%02x", *next);
-        else if (next[0] == 0xc2 && next[1] >= 0x80 && next[1] < 0xa0) /* U+0080 to U+009F */
-            fprintf(stream, "\\x%02x", *++next);
-        else
-            fputc(*next, stream);
-    }
-}
-
 void sv_cli_checkpoint_say(const char *action, const char *text)
 {
     sv_cli_progress_clear();
     fprintf(stderr, "shardvan checkpoint %s: ", action);
     sv_cli_print_text(stderr, text);
     fputc('\n', stderr);
-}
-
-char *sv_cli_json_text(json_t *value)
-{
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(DBL_DIG));
-    json_t *again = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
-    if (!json_equal(value, again)) {
-        free(text);
-        text = json_dumps(value, JSON_ENCODE_ANY);
-    }
-    json_decref(again);
-    return text;
-}
-
-const char *sv_cli_size_text(uint64_t bytes, char text[SV_CLI_SIZE_TEXT_BYTES])
-{
-    static const char *const units[] = { "bytes", "KiB", "MiB", "GiB", "TiB" };
-    double value = (double)bytes;
-    size_t unit = 0;
-    for (; value >= SV_KIB && unit + 1 < SV_COUNT_OF(units); unit++)
-        value /= SV_KIB;
-    snprintf(text, SV_CLI_SIZE_TEXT_BYTES, "%.*f %s", unit > 0, value, units[unit]);
-    return text;
 }
 
 void sv_cli_progress_begin(const char *doing, uint64_t total_bytes)

@@ -56,9 +56,6 @@ enum sv_verdict sv_doctor_gravity(const struct sv_doctor *doctor, enum sv_van_ki
 /* The remedy for the last error, on a path such as "shm" or "rdma mlx5_0". */
 const char *sv_doctor_remedy(const char *path);
 
-/* A JSON string of any bytes, even those that are not UTF-8. */
-json_t *sv_doctor_text(const char *text);
-
 /* --- The checks of a host --- */
 
 /* Returns false if the settings are beyond use. Bad variables are noted, and unset. */

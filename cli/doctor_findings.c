@@ -4,24 +4,13 @@
 #include <string.h>
 
 #include "cli/doctor.h"
+#include "cli/text.h"
 #include "src/base/util.h"
 
 const char *sv_verdict_name(enum sv_verdict verdict)
 {
     static const char *const names[SV_VERDICT_COUNT] = { "ok", "absent", "warning", "failure" };
     return names[verdict];
-}
-
-json_t *sv_doctor_text(const char *text)
-{
-    json_t *string = json_string(text);
-    if (string != NULL)
-        return string;
-    char plain[SV_ERROR_TEXT_BYTES];
-    snprintf(plain, sizeof plain, "%s", text);
-    for (char *at = plain; *at != '\0'; at++)
-        *at = (unsigned char)*at < 0x80 ? *at : '?';
-    return json_string(plain);
 }
 
 void sv_doctor_note(struct sv_doctor *doctor, const char *check, const char *subject,
@@ -35,10 +24,10 @@ void sv_doctor_note(struct sv_doctor *doctor, const char *check, const char *sub
     /* clang-format off */
     json_t *finding = json_pack("{ss so ss so so*}",
         "check", check,
-        "subject", sv_doctor_text(subject),
+        "subject", sv_cli_json_string(subject),
         "status", sv_verdict_name(verdict),
-        "found", sv_doctor_text(found),
-        "remedy", verdict != SV_VERDICT_OK ? sv_doctor_text(remedy) : NULL);
+        "found", sv_cli_json_string(found),
+        "remedy", verdict != SV_VERDICT_OK ? sv_cli_json_string(remedy) : NULL);
     /* clang-format on */
     doctor->lacks_memory |= json_array_append_new(doctor->findings, finding) != 0;
 }

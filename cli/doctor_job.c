@@ -15,6 +15,7 @@
 #include "cli/doctor_child.h"
 #include "cli/doctor_link.h"
 #include "cli/doctor_matrix.h"
+#include "cli/text.h"
 #include "ps/worker/echo.h"
 #include "ps/worker/worker.h"
 
@@ -139,10 +140,10 @@ static json_t *measure(struct visit *visit, struct sv_probe *probe, int server,
     json_t *link = json_pack("{si si so ss}",
         "worker", member->rank,
         "server", server,
-        "path", sv_doctor_text(path),
+        "path", sv_cli_json_string(path),
         "status", sv_verdict_name(rc == SV_OK ? SV_VERDICT_OK : SV_VERDICT_FAILURE));
     json_t *rest = rc != SV_OK ? json_pack("{so ss}",
-        "found", sv_doctor_text(sv_last_error()),
+        "found", sv_cli_json_string(sv_last_error()),
         "remedy", sv_doctor_remedy(path)) : json_pack("{so sf sf sb}",
         "kind", kind_of(member, server, path),
         "latency_us", result.latency_us,

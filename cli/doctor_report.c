@@ -6,6 +6,8 @@
 #include "cli/args.h"
 #include "cli/doctor.h"
 #include "cli/doctor_matrix.h"
+#include "cli/text.h"
+#include "ps/control/wire.h"
 #include "src/base/util.h"
 
 enum {
@@ -15,20 +17,9 @@ enum {
     JSON_DIGITS = 6,
 };
 
-static const char *text_of(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-    return text != NULL ? text : "";
-}
-
-static double number_of(const json_t *object, const char *key)
-{
-    return json_number_value(json_object_get(object, key));
-}
-
 static bool has_verdict(const json_t *object, enum sv_verdict verdict)
 {
-    return strcmp(text_of(object, "status"), sv_verdict_name(verdict)) == 0;
+    return strcmp(sv_wire_string(object, "status"), sv_verdict_name(verdict)) == 0;
 }
 
 static bool starts_with(const char *text, const char *start)
@@ -70,10 +61,11 @@ static int mark_links(json_t *links)
     size_t i;
     json_t *link;
     json_array_foreach(links, i, link) {
-        cells[i] = (struct sv_matrix_cell){ .kind = text_of(link, "kind"),
-                                            .latency_us = number_of(link, "latency_us"),
-                                            .gbytes_per_s = number_of(link, "gbytes_per_s") };
-        has_rdma |= starts_with(text_of(link, "path"), "rdma");
+        cells[i] =
+            (struct sv_matrix_cell){ .kind = sv_wire_string(link, "kind"),
+                                     .latency_us = sv_cli_json_number(link, "latency_us"),
+                                     .gbytes_per_s = sv_cli_json_number(link, "gbytes_per_s") };
+        has_rdma |= starts_with(sv_wire_string(link, "path"), "rdma");
     }
     int rc = sv_matrix_mark(cells, json_array_size(links));
     json_array_foreach(links, i, link) {
@@ -104,10 +96,10 @@ static int count_all(const json_t *report, enum sv_verdict verdict)
 
 static void print_finding(const json_t *finding, const char *check, const char *subject)
 {
-    printf("%-8s %-12s %s%s%s\n", text_of(finding, "status"), check, subject,
-           subject[0] != '\0' ? ": " : "", text_of(finding, "found"));
+    printf("%-8s %-12s %s%s%s\n", sv_wire_string(finding, "status"), check, subject,
+           subject[0] != '\0' ? ": " : "", sv_wire_string(finding, "found"));
     if (!has_verdict(finding, SV_VERDICT_OK))
-        printf("%21s remedy: %s\n", "", text_of(finding, "remedy"));
+        printf("%21s remedy: %s\n", "", sv_wire_string(finding, "remedy"));
 }
 
 static void print_findings(const json_t *owner)
@@ -115,7 +107,8 @@ static void print_findings(const json_t *owner)
     size_t i;
     const json_t *finding;
     json_array_foreach(json_object_get(owner, "findings"), i, finding)
-        print_finding(finding, text_of(finding, "check"), text_of(finding, "subject"));
+        print_finding(finding, sv_wire_string(finding, "check"),
+                      sv_wire_string(finding, "subject"));
 }
 
 static const char *star(const json_t *link, const char *outlier)
@@ -132,19 +125,19 @@ static const char *star(const json_t *link, const char *outlier)
 static int format_cell(const json_t *link, char text[CELL_BYTES])
 {
     if (has_verdict(link, SV_VERDICT_FAILURE))
-        return snprintf(text, CELL_BYTES, "%s FAILED", text_of(link, "path"));
-    return snprintf(text, CELL_BYTES, "%s%s%s %.1f us%s %.3g GB/s%s", text_of(link, "path"),
+        return snprintf(text, CELL_BYTES, "%s FAILED", sv_wire_string(link, "path"));
+    return snprintf(text, CELL_BYTES, "%s%s%s %.1f us%s %.3g GB/s%s", sv_wire_string(link, "path"),
                     star(link, "path"),
                     json_is_true(json_object_get(link, "staged")) ? " staged" : "",
-                    number_of(link, "latency_us"), star(link, "latency"),
-                    number_of(link, "gbytes_per_s"), star(link, "bandwidth"));
+                    sv_cli_json_number(link, "latency_us"), star(link, "latency"),
+                    sv_cli_json_number(link, "gbytes_per_s"), star(link, "bandwidth"));
 }
 
 /* Links come in whole rows. Columns that do not fit the page follow in further blocks. */
 static void print_matrix(const json_t *links)
 {
     size_t count = json_array_size(links);
-    size_t servers = (size_t)number_of(json_array_get(links, count - 1), "server") + 1;
+    size_t servers = (size_t)sv_cli_json_number(json_array_get(links, count - 1), "server") + 1;
     char text[CELL_BYTES];
     int width = (int)strlen("server 65535");
     for (size_t i = 0; i < count; i++)
@@ -157,7 +150,7 @@ static void print_matrix(const json_t *links)
         for (size_t server = first; server < end; server++)
             printf("  server %-*zu", server + 1 < end ? width - (int)strlen("server ") : 0, server);
         for (size_t row = 0; row < count; row += servers) {
-            printf("\nworker %-5.0f", number_of(json_array_get(links, row), "worker"));
+            printf("\nworker %-5.0f", sv_cli_json_number(json_array_get(links, row), "worker"));
             for (size_t server = first; server < end; server++) {
                 format_cell(json_array_get(links, row + server), text);
                 printf("  %-*s", server + 1 < end ? width : 0, text);
@@ -173,21 +166,21 @@ static void print_text(const json_t *report)
     const json_t *each, *links = json_object_get(report, "links");
     print_findings(report);
     json_array_foreach(json_object_get(report, "hosts"), i, each) {
-        printf("\nHost %s, as worker %.0f finds it\n", text_of(each, "host"),
-               number_of(each, "worker"));
+        printf("\nHost %s, as worker %.0f finds it\n", sv_wire_string(each, "host"),
+               sv_cli_json_number(each, "worker"));
         print_findings(each);
     }
     if (json_array_size(links) > 0)
         print_matrix(links);
     json_array_foreach(links, i, each) {
         char subject[64];
-        snprintf(subject, sizeof subject, "worker %.0f to server %.0f", number_of(each, "worker"),
-                 number_of(each, "server"));
+        snprintf(subject, sizeof subject, "worker %.0f to server %.0f",
+                 sv_cli_json_number(each, "worker"), sv_cli_json_number(each, "server"));
         if (!has_verdict(each, SV_VERDICT_OK))
             print_finding(each, "link", subject);
     }
-    printf("Failures: %.0f, warnings: %.0f\n", number_of(report, "failures"),
-           number_of(report, "warnings"));
+    printf("Failures: %.0f, warnings: %.0f\n", sv_cli_json_number(report, "failures"),
+           sv_cli_json_number(report, "warnings"));
 }
 
 int sv_doctor_report(json_t *report, bool json)

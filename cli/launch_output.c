@@ -15,6 +15,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "src/base/buffer.h"
 #include "src/base/thread.h"
 #include "src/base/util.h"
 
@@ -33,8 +34,7 @@ struct destination {
 struct stream {
     char tag[32];
     struct destination *destination;
-    char *held;
-    size_t used, capacity;
+    struct sv_buffer held;
 };
 
 struct sv_tagger {
@@ -84,27 +84,16 @@ static void emit(struct stream *stream, const char *data, size_t bytes)
         put(to, "\n", 1);
     if (to->unfinished != stream)
         put(to, stream->tag, strlen(stream->tag));
-    put(to, stream->held, stream->used);
+    put(to, sv_buffer_data(&stream->held), sv_buffer_bytes(&stream->held));
     put(to, data, bytes);
-    stream->used = 0;
+    sv_buffer_consume(&stream->held, sv_buffer_bytes(&stream->held));
     to->unfinished = data[bytes - 1] == '\n' ? NULL : stream;
 }
 
 static bool hold(struct stream *stream, const char *data, size_t bytes)
 {
-    size_t needed = stream->used + bytes;
-    if (needed > LONGEST_HELD_BYTES)
-        return false;
-    if (needed > stream->capacity) {
-        char *larger = realloc(stream->held, 2 * needed);
-        if (larger == NULL)
-            return false;
-        stream->held = larger;
-        stream->capacity = 2 * needed;
-    }
-    memcpy(stream->held + stream->used, data, bytes);
-    stream->used = needed;
-    return true;
+    return sv_buffer_bytes(&stream->held) + bytes <= LONGEST_HELD_BYTES &&
+           sv_buffer_append(&stream->held, data, bytes) == SV_OK;
 }
 
 static void take(struct stream *stream, const char *data, size_t bytes)
@@ -115,7 +104,8 @@ static void take(struct stream *stream, const char *data, size_t bytes)
         data = newline + 1;
     }
     size_t rest = (size_t)(end - data);
-    bool redraws = rest > 0 && stream->used == 0 && (data[0] == '\r' || end[-1] == '\r');
+    bool redraws =
+        rest > 0 && sv_buffer_bytes(&stream->held) == 0 && (data[0] == '\r' || end[-1] == '\r');
     if (rest > 0 && (redraws || !hold(stream, data, rest)))
         emit(stream, data, rest);
 }
@@ -123,7 +113,7 @@ static void take(struct stream *stream, const char *data, size_t bytes)
 static void end_stream(struct sv_tagger *tagger, size_t index)
 {
     struct stream *stream = &tagger->streams[index];
-    if (stream->used > 0 || stream->destination->unfinished == stream)
+    if (sv_buffer_bytes(&stream->held) > 0 || stream->destination->unfinished == stream)
         emit(stream, "\n", 1);
     flush(stream->destination);
     if (tagger->pipes[index].fd >= 0)
@@ -169,7 +159,7 @@ int sv_tagger_add(struct sv_tagger *tagger, const char *tag, int destination, in
 static void tagger_free(struct sv_tagger *tagger)
 {
     for (size_t i = 0; i < tagger->count; i++)
-        free(tagger->streams[i].held);
+        sv_buffer_free(&tagger->streams[i].held);
     free(tagger->streams);
     free(tagger->pipes);
     free(tagger);

@@ -2,19 +2,14 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/checkpoint.h"
 #include "cli/status.h"
+#include "cli/text.h"
 #include "ps/control/wire.h"
 
 enum {
     MAX_WAITS_EACH = 3,
     MAX_SINGLE_MEMBERS = 16 /* in a larger job, only those in trouble get a line each */
 };
-
-static double seconds(const json_t *object, const char *field)
-{
-    return json_number_value(json_object_get(object, field));
-}
 
 /* Takes lines. */
 static void print_section(const char *title, json_t *lines)
@@ -45,7 +40,8 @@ static void print_waits(const json_t *members)
     size_t i, j;
     json_array_foreach(members, i, member)
         json_array_foreach(json_object_get(member, "waits"), j, wait)
-            if (seconds(wait, "age_s") > seconds(ages, sv_wire_string(wait, "text")))
+            if (sv_cli_json_number(wait, "age_s") >
+                sv_cli_json_number(ages, sv_wire_string(wait, "text")))
                 json_object_set(ages, sv_wire_string(wait, "text"), json_object_get(wait, "age_s"));
     /* Every member's first comes before any one's second, lest the cap hide a member. */
     for (j = 0; j <= MAX_WAITS_EACH; j++) {
@@ -54,7 +50,7 @@ static void print_waits(const json_t *members)
             const char *text = sv_wire_string(json_array_get(waits, j), "text");
             json_int_t left = (json_int_t)json_array_size(waits) - (json_int_t)j;
             if (left > 0 && j < MAX_WAITS_EACH)
-                sv_tally_add(tally, member, "[%.0f s] %s", seconds(ages, text), text);
+                sv_tally_add(tally, member, "[%.0f s] %s", sv_cli_json_number(ages, text), text);
             else if (left > 0)
                 sv_tally_add(tally, member, "%lld more", left + sv_wire_int(member, "more_waits"));
         }
@@ -69,7 +65,7 @@ static void tell_member(json_t *tally, json_t *member)
                  sv_wire_int(member, "pid"), sv_wire_string(member, "host"),
                  sv_wire_string(member, "state"),
                  json_is_true(json_object_get(member, "restarted")) ? ", restarted" : "",
-                 seconds(member, "silent_s"));
+                 sv_cli_json_number(member, "silent_s"));
 }
 
 static void print_members(const json_t *members)

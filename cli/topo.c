@@ -6,6 +6,7 @@
 
 #include "cli/args.h"
 #include "src/base/parse.h"
+#include "src/base/settings.h"
 
 static const char help[] =
     "Usage: shardvan topo [--sysfs DIR] [--topo-file NCCL.xml] [--json]\n"
@@ -20,11 +21,7 @@ static const char help[] =
 
 static const char *variable_or(const char *name, const char *otherwise)
 {
-    const char *value = getenv(name);
-    size_t length = 0;
-    if (value != NULL)
-        sv_trim(value, &length);
-    return length > 0 ? value : otherwise;
+    return sv_variable_is_set(name) ? getenv(name) : otherwise;
 }
 
 static int choose_as_a_job_would(struct sv_topo *topo, int *rails_p)
