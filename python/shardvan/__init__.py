@@ -9,13 +9,14 @@ from ._checkpoint import Load, describe_checkpoint
 from ._errors import Cancelled, Closed, Error, Invalid, Mismatch, PeerLost, Timeout, VersionGone
 from ._exchange import Channel, Timing
 from ._group import Group
+from ._items import NEWEST, Assign, Item, Pull, Push, PushPull
 from ._job import connect, init
 from ._layout import Box, Layout, LocalPart, Mesh, Partial, Replicate, Shard
 from ._member import Options, Registration
 from ._node import Node, Stats
 from ._optimizer import SGD, Adam, AdamW, Optimizer, Update
 from ._service import Scheduler, Server
-from ._store import NEWEST, Assign, Item, Pull, Push, PushPull, Tensor, TensorSet
+from ._store import Tensor, TensorSet
 from ._task import Task
 
 __version__: str = _native.version

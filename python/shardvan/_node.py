@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _arguments, _arrays, _checkpoint, _native, _optimizer, _store
+from . import _arguments, _arrays, _checkpoint, _items, _native, _optimizer
 from ._arguments import Shape
 from ._arrays import DType, Stream
 from ._checkpoint import Folder, Load
 from ._errors import Error, Invalid
 from ._exchange import Channel
 from ._group import Group
+from ._items import Item
 from ._member import WORKER, Options, Peer, variable
 from ._optimizer import Optimizer
 from ._service import Scheduler
-from ._store import Item, Tensor, TensorSet
+from ._store import Tensor, TensorSet
 from ._task import Running, Task
 
 if TYPE_CHECKING:
@@ -160,7 +161,7 @@ class Node(Peer):
 
         GPU arrays are used after the work now on `stream`, by default PyTorch's current one.
         """
-        return _store.post(self, map(_store.checked, items), stream)
+        return _items.post(self, map(_items.checked, items), stream)
 
     def save(
         self, folder: Folder, metadata: Mapping[str, Any] | None = None, *, prefix: str = ""

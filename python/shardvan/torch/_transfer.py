@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from .._errors import Error, Invalid
+from .._items import Pull
 from .._layout import Layout
 from .._node import Node
-from .._store import Pull, Tensor
+from .._store import Tensor
 from .._task import Task
 from . import layouts
 

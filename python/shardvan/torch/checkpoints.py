@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from .. import _checkpoint
 from .._checkpoint import Folder, describe_checkpoint
 from .._errors import Invalid, Mismatch
+from .._items import Assign
 from .._node import Node
-from .._store import Assign
 from . import layouts
 from ._agreement import broadcast, chosen, digest, distinct, group_of, together
 from ._state import Contents, ModelState, OptimizerState

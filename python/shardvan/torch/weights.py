@@ -13,8 +13,9 @@ import torch
 from .. import _arguments, _arrays
 from .._errors import Invalid, Timeout
 from .._group import Group
+from .._items import Push
 from .._node import Node
-from .._store import Push, TensorSet
+from .._store import TensorSet
 from .._task import Task
 from . import layouts
 from ._agreement import chosen, group_of, together
