@@ -130,6 +130,20 @@ void members_close(struct member **members, int count)
         member_close(members[i]);
 }
 
+void rig_finish(struct sv_scheduler *scheduler, struct member **members, int count)
+{
+    members_close(members, count);
+    assert_ok(sv_scheduler_wait(scheduler));
+    sv_scheduler_close(scheduler);
+}
+
+void assert_refused(const struct sv_node_opts *opts, int rank, int status, const char *words)
+{
+    struct member *member = member_start(opts, SV_ROLE_WORKER, rank);
+    assert_fails(member_finish(member), status, words);
+    member_close(member);
+}
+
 static const struct gone *find_gone(struct member *member, sv_peer_id peer)
 {
     for (int i = 0; i < member->gone_count; i++)

@@ -50,6 +50,12 @@ void member_close(struct member *member);
 void members_join(const struct sv_node_opts *opts, struct member **members);
 void members_close(struct member **members, int count);
 
+/* Close them and the scheduler, and assert that the job has ended well. */
+void rig_finish(struct sv_scheduler *scheduler, struct member **members, int count);
+
+/* A worker that tries to join gets this error. */
+void assert_refused(const struct sv_node_opts *opts, int rank, int status, const char *words);
+
 /* Wait until the member has heard that peer is gone. */
 const struct gone *member_await_gone(struct member *member, sv_peer_id peer);
 void await_joined(struct sv_scheduler *scheduler, enum sv_role role, int count);

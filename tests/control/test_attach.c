@@ -24,9 +24,7 @@ static void start(void)
 
 static void stop(void)
 {
-    members_close(own, 3);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, own, 3);
 }
 
 static void begin_attach(struct member **members)
@@ -51,13 +49,6 @@ static void attach(struct member **members, int party)
 {
     begin_attach(members);
     finish_attach(members, party);
-}
-
-static void assert_refused(const struct sv_node_opts *with, int rank, int status, const char *words)
-{
-    struct member *member = member_start(with, SV_ROLE_WORKER, rank);
-    assert_fails(member_finish(member), status, words);
-    member_close(member);
 }
 
 /* After a round trip, it has heard all that the scheduler said before. */

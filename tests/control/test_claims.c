@@ -24,9 +24,7 @@ static void start(void)
 
 static void stop(void)
 {
-    members_close(members, 3);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, 3);
 }
 
 /* The spec is the name with its final zero. */

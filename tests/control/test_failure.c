@@ -59,9 +59,7 @@ START_TEST(a_worker_that_dies_before_the_job_forms_frees_its_rank)
     await_joined(scheduler, SV_ROLE_WORKER, 0);
     struct member *members[2];
     members_join(&opts, members);
-    members_close(members, 2);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, 2);
 }
 END_TEST
 

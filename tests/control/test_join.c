@@ -6,13 +6,6 @@
 #include "ps/control/wire.h"
 #include "tests/control/rig.h"
 
-static void assert_refused(const struct sv_node_opts *opts, int rank, int status, const char *words)
-{
-    struct member *member = member_start(opts, SV_ROLE_WORKER, rank);
-    assert_fails(member_finish(member), status, words);
-    member_close(member);
-}
-
 START_TEST(members_may_start_before_the_scheduler)
 {
     struct sv_node_opts opts = rig_opts(2, 1);
@@ -31,9 +24,7 @@ START_TEST(members_may_start_before_the_scheduler)
         ck_assert(json_equal(json_array_get(roster->cards[SV_ROLE_WORKER], 1), members[0]->card));
         ck_assert(json_equal(json_array_get(roster->cards[SV_ROLE_SERVER], 0), members[1]->card));
     }
-    members_close(members, 3);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, 3);
 }
 END_TEST
 
@@ -83,9 +74,7 @@ START_TEST(wrong_members_are_refused_and_the_job_goes_on)
     assert_refused(&opts, 1, SV_EMISMATCH, "taken twice");
     assert_refused(&opts, SV_UNSET, SV_EMISMATCH, "one too many");
     ck_assert_int_eq(members[0]->gone_count, 0);
-    members_close(members, 2);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, 2);
 }
 END_TEST
 
@@ -118,9 +107,7 @@ START_TEST(a_timeout_lists_the_missing_and_frees_the_rank)
 
     struct member *members[6];
     members_join(&opts, members);
-    members_close(members, 6);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, 6);
 }
 END_TEST
 

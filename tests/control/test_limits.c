@@ -22,9 +22,7 @@ static struct sv_control *start(void)
 
 static void stop(void)
 {
-    members_close(members, 2);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, 2);
 }
 
 static int claim(struct sv_control *control, enum sv_claim_kind kind, const char *name,

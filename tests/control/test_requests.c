@@ -17,9 +17,7 @@ static void start(int workers, int servers)
 
 static void stop(void)
 {
-    members_close(members, member_count);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, member_count);
 }
 
 static int count_at_barriers(struct member *member)

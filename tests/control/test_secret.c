@@ -19,9 +19,7 @@ START_TEST(a_wrong_or_missing_secret_is_refused_and_the_job_goes_on)
     }
     struct member *members[2];
     members_join(&opts, members);
-    members_close(members, 2);
-    assert_ok(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    rig_finish(scheduler, members, 2);
 }
 END_TEST
 

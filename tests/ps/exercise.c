@@ -170,17 +170,6 @@ static void put_output(const struct exercise *exercise, int size, int me, char *
     }
 }
 
-void exercise_copy(struct worker *worker, void *to, const void *from, uint64_t bytes)
-{
-    if (worker->gpu == NULL) {
-        memcpy(to, from, bytes);
-        return;
-    }
-    struct sv_gpu_copy copy = { to, from, bytes, 1, bytes, bytes };
-    assert_ok(worker->gpu->ops->copy(worker->gpu, worker->stream, &copy));
-    assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
-}
-
 static void allocate(struct worker *worker, struct exercise *exercise)
 {
     void *arena = NULL;
@@ -213,7 +202,8 @@ void exercise_open(struct worker *worker, const struct team *team, struct exerci
     allocate(worker, exercise);
     memset(exercise->expected, POISON, exercise->arena_bytes);
     put_input(exercise, me, 0, counts.in, exercise->expected + in_at);
-    exercise_copy(worker, exercise->arena, exercise->expected, exercise->arena_bytes);
+    job_copy(worker, worker->gpu != NULL, exercise->arena, exercise->expected,
+             exercise->arena_bytes);
     put_output(exercise, team->size, me, exercise->expected + out_at);
 
     struct sv_collective *collective = &exercise->collective;
@@ -258,7 +248,7 @@ void exercise_finish(struct worker *worker, struct exercise *exercise)
     assert_ok(sv_task_wait(exercise->task, SV_WAIT_DEFAULT));
     char *got = malloc(exercise->arena_bytes);
     ck_assert_ptr_nonnull(got);
-    exercise_copy(worker, got, exercise->arena, exercise->arena_bytes);
+    job_copy(worker, worker->gpu != NULL, got, exercise->arena, exercise->arena_bytes);
     uint64_t right = 0;
     while (right < exercise->arena_bytes && got[right] == exercise->expected[right])
         right++;

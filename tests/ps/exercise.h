@@ -49,7 +49,4 @@ void exercise_run(struct worker *worker, const struct team *team, struct exercis
 
 void exercise_close(struct worker *worker, struct exercise *exercise);
 
-/* Copy between any two memories, and wait. */
-void exercise_copy(struct worker *worker, void *to, const void *from, uint64_t bytes);
-
 #endif

@@ -251,6 +251,17 @@ struct sv_task *job_post(struct worker *worker, const struct sv_item *item)
     return task;
 }
 
+void job_copy(struct worker *worker, bool on_gpu, void *to, const void *from, uint64_t bytes)
+{
+    if (!on_gpu) {
+        memcpy(to, from, bytes);
+        return;
+    }
+    struct sv_gpu_copy copy = { to, from, bytes, 1, bytes, bytes };
+    assert_ok(worker->gpu->ops->copy(worker->gpu, worker->stream, &copy));
+    assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
+}
+
 struct sv_stats job_stats(struct worker *worker)
 {
     struct sv_stats stats = { .size = sizeof(stats) };

@@ -81,6 +81,9 @@ struct sv_item job_item(struct sv_tensor *tensor, void *data);
 struct sv_task *job_post(struct worker *worker, const struct sv_item *item);
 struct sv_stats job_stats(struct worker *worker);
 
+/* Copy and wait. on_gpu says whether either side is in the worker's GPU. */
+void job_copy(struct worker *worker, bool on_gpu, void *to, const void *from, uint64_t bytes);
+
 /* Let waits for the task time out until one gives this reason. On a slow machine the first ones
  * may end before links are up, posts have arrived or a server has explained itself. */
 void job_await_reason(struct sv_task *task, const char *words);

@@ -41,17 +41,6 @@ static void *poisoned(uint64_t bytes)
     return memset(data, POISON, bytes);
 }
 
-static void copy(struct worker *worker, void *to, const void *from, uint64_t bytes)
-{
-    if (worker->gpu == NULL) {
-        memcpy(to, from, bytes);
-        return;
-    }
-    struct sv_gpu_copy what = { to, from, bytes, 1, bytes, bytes };
-    assert_ok(worker->gpu->ops->copy(worker->gpu, worker->stream, &what));
-    assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
-}
-
 static enum sv_memory memory_of(const struct worker *worker)
 {
     return worker->gpu != NULL ? SV_MEMORY_GPU : SV_MEMORY_HOST;
@@ -69,7 +58,7 @@ static char *buffer_open(struct worker *worker, struct buffer *buffer, uint64_t 
     else
         base = poisoned(bytes);
     *buffer = (struct buffer){ base, bytes, shared, poisoned(bytes) };
-    copy(worker, base, buffer->expected, bytes);
+    job_copy(worker, worker->gpu != NULL, base, buffer->expected, bytes);
     return buffer->base + GUARD_BYTES;
 }
 
@@ -87,7 +76,7 @@ static void buffer_close(struct worker *worker, struct buffer *buffer)
 static void buffer_check(struct worker *worker, const struct buffer *buffer, const char *what)
 {
     char *got = poisoned(buffer->bytes);
-    copy(worker, got, buffer->base, buffer->bytes);
+    job_copy(worker, worker->gpu != NULL, got, buffer->base, buffer->bytes);
     uint64_t at = 0;
     while (at < buffer->bytes && got[at] == buffer->expected[at])
         at++;
@@ -281,7 +270,8 @@ static void reshard_open(struct worker *worker, struct reshard *reshard, uint64_
     item->in = buffer_open(worker, &reshard->in, item->in_bytes, random_below(&own, 2));
     item->out = buffer_open(worker, &reshard->out, item->out_bytes, random_below(&own, 2));
     slice(term_of(reshard, reshard->from.order), &reshard->from, reshard->in_dtype, &reshard->in);
-    copy(worker, reshard->in.base, reshard->in.expected, reshard->in.bytes);
+    job_copy(worker, worker->gpu != NULL, reshard->in.base, reshard->in.expected,
+             reshard->in.bytes);
     if (reshard->to.held > 0)
         slice(naive_takes_identity(&reshard->to) ? identity_of(reshard)
                                                  : gather(reshard, from, worker->workers),
@@ -326,7 +316,7 @@ static void run_together(struct worker *worker, struct reshard *reshards, size_t
         buffer_check(worker, &reshard->out, what);
         buffer_check(worker, &reshard->in, "an input");
         void *poison = poisoned(reshard->out.bytes);
-        copy(worker, reshard->out.base, poison, reshard->out.bytes);
+        job_copy(worker, worker->gpu != NULL, reshard->out.base, poison, reshard->out.bytes);
         free(poison);
     }
 }
@@ -392,7 +382,7 @@ void reshard_expect(struct worker *worker, struct sv_tensor *tensor, struct sv_l
     item.in = buffer_open(worker, &buffers[0], item.in_bytes, false);
     item.out = buffer_open(worker, &buffers[1], item.out_bytes, false);
     if (item.in_bytes > 0)
-        copy(worker, (void *)item.in, in, item.in_bytes);
+        job_copy(worker, worker->gpu != NULL, (void *)item.in, in, item.in_bytes);
     memcpy(buffers[1].expected + GUARD_BYTES, expected, item.out_bytes);
     struct sv_task *task = job_post(worker, &item);
     sv_layout_free(from);

@@ -19,13 +19,6 @@ static void choose_nics(struct sv_node_opts *opts, enum sv_role role, int rank)
     opts->nic = role == SV_ROLE_WORKER ? "rxe0,rxe1" : "rxe2,rxe3";
 }
 
-static void run_round(struct worker *worker, struct trial *trial, uint64_t round)
-{
-    trial_fill(worker, trial, round);
-    assert_ok(sv_task_finish(job_post(worker, &trial->item)));
-    trial_check(worker, trial, round);
-}
-
 /* On a slow machine a link may carry a round before its second rail has joined. */
 static void await_both_rails(struct worker *worker)
 {
@@ -44,13 +37,13 @@ static void lose_a_rail(struct worker *worker)
     job_meet(worker, 2);
     struct trial small = { .seed = 1, .axes = 1, .shape = { 300000 }, .keep = 2 };
     trial_open(worker, &small);
-    run_round(worker, &small, 1);
+    trial_run(worker, &small, 1);
     await_both_rails(worker);
     if (worker->rank == 0)
         guest_shell("tc qdisc del dev eth1 root");
     uint64_t before[] = { guest_counter(0, "tx"), guest_counter(1, "tx") };
     job_meet(worker, 2);
-    run_round(worker, &small, 2);
+    trial_run(worker, &small, 2);
     for (int nic = 0; nic < 2; nic++)
         ck_assert_uint_gt(guest_counter(nic, "tx") - before[nic], small.item.in_bytes / 2);
 
@@ -78,7 +71,7 @@ static void lose_a_rail(struct worker *worker)
         sv_transport_unlock(worker->node->member.transport);
     }
     job_meet(worker, 2);
-    run_round(worker, &small, 3);
+    trial_run(worker, &small, 3);
     trial_close(worker, &small);
 }
 

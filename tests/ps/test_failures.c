@@ -14,13 +14,6 @@ static struct trial open_trial(struct worker *worker, uint64_t seed, enum trial_
     return trial;
 }
 
-static void run_round(struct worker *worker, struct trial *trial, uint64_t round)
-{
-    trial_fill(worker, trial, round);
-    assert_ok(sv_task_finish(job_post(worker, &trial->item)));
-    trial_check(worker, trial, round);
-}
-
 static void post_in_opposite_orders(struct worker *worker)
 {
     struct trial trials[] = { open_trial(worker, 0, TRIAL_PLAIN),
@@ -69,7 +62,7 @@ static void cancel_then_go_on(struct worker *worker)
             assert_blames(SV_ROLE_WORKER, 1);
         }
     }
-    run_round(worker, &trial, 3);
+    trial_run(worker, &trial, 3);
     trial_close(worker, &trial);
 }
 
@@ -106,7 +99,7 @@ static void cancel_at_random(struct worker *worker)
         usleep(2000);
         ck_assert_msg(memcmp(out, out + 1, trial.item.out_bytes - 1) == 0, "a late write landed");
     }
-    run_round(worker, &trial, rounds + 1);
+    trial_run(worker, &trial, rounds + 1);
     trial_close(worker, &trial);
 }
 
@@ -124,7 +117,7 @@ static void lose_a_worker(struct worker *worker)
     opts.writer_count = 2;
     struct sv_tensor *pair;
     assert_ok(sv_tensor_open(worker->node, "pair", &opts, &pair));
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     job_meet(worker, 3);
     struct sv_task *task = job_post(worker, &trial.item);
     if (worker->rank == 2)
@@ -165,7 +158,7 @@ END_TEST
 static void lose_a_server(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 0, (enum trial_memory)worker->rank);
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     job_meet(worker, 2);
     if (worker->rank == 0)
         kill(worker->pids->servers[1], SIGKILL);
@@ -186,7 +179,7 @@ END_TEST
 static void stop_the_server(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 0, TRIAL_SHARED);
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     stop_process(worker->pids->servers[0]);
     assert_fails(sv_task_finish(job_post(worker, &trial.item)), SV_EPEERLOST,
                  "server 0 was silent");
@@ -208,7 +201,7 @@ END_TEST
 static void stop_a_worker(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 0, TRIAL_PLAIN);
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     if (worker->rank == 1) {
         struct sv_task *task = job_post(worker, &trial.item);
         ck_assert_int_eq(sv_task_wait(task, 50), SV_ETIMEDOUT);
@@ -236,7 +229,7 @@ END_TEST
 static void run_out_of_descriptors(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 0, TRIAL_SHARED);
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     struct sv_item item = trial.item;
     item.in = calloc(1, item.in_bytes);
     struct rlimit before;
@@ -249,7 +242,7 @@ static void run_out_of_descriptors(struct worker *worker)
         assert_fails(status, SV_ESYSTEM, "Too many open files");
         assert_blames(SV_ROLE_WORKER, 0);
     }
-    run_round(worker, &trial, 3);
+    trial_run(worker, &trial, 3);
     free((void *)item.in);
     trial_close(worker, &trial);
 }
@@ -268,7 +261,7 @@ static void lose_the_scheduler(struct worker *worker)
         kill(worker->pids->scheduler, SIGKILL);
     job_meet(worker, 2);
     assert_fails(sv_node_barrier(worker->node), SV_EPEERLOST, "scheduler");
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     trial_close(worker, &trial);
 }
 

@@ -170,9 +170,7 @@ static void cancel_in_one_team(struct worker *worker)
     assert_fails(sv_task_finish(task != NULL ? task : job_post(worker, &item)), SV_ECANCELED,
                  "worker 1");
     assert_ok(sv_task_finish(job_post(worker, &item)));
-    trial_fill(worker, &trial, 2);
-    assert_ok(sv_task_finish(job_post(worker, &trial.item)));
-    trial_check(worker, &trial, 2);
+    trial_run(worker, &trial, 2);
     sv_layout_free(rows);
 }
 

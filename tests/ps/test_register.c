@@ -54,17 +54,6 @@ static void replace_buffer(struct worker *worker, char *data, size_t bytes)
     ck_assert_ptr_eq(on_gpu ? new_buffer(worker, bytes) : map_at(data, bytes), data);
 }
 
-static void copy(struct worker *worker, void *to, const void *from)
-{
-    if (!on_gpu) {
-        memcpy(to, from, BYTES);
-        return;
-    }
-    struct sv_gpu_copy what = { to, from, BYTES, 1, BYTES, BYTES };
-    assert_ok(worker->gpu->ops->copy(worker->gpu, worker->stream, &what));
-    assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
-}
-
 static struct sv_item item_of(struct worker *worker, char *data)
 {
     struct sv_item item = job_item(job_tensor(worker, "x", SV_INT32, COUNT, 0), data);
@@ -77,10 +66,10 @@ static void sum_in(struct worker *worker, char *data, int32_t round)
     static int32_t values[COUNT];
     for (int32_t i = 0; i < COUNT; i++)
         values[i] = i * round + worker->rank;
-    copy(worker, data, values);
+    job_copy(worker, on_gpu, data, values, BYTES);
     struct sv_item item = item_of(worker, data);
     assert_ok(sv_task_finish(job_post(worker, &item)));
-    copy(worker, values, data);
+    job_copy(worker, on_gpu, values, data, BYTES);
     int32_t at = 0;
     while (at < COUNT && values[at] == 2 * at * round + 1)
         at++;
@@ -195,7 +184,7 @@ static void call_with_registered(struct worker *worker)
         sent[i] = (char)(i % 251);
     char *data = new_buffer(worker, 2 * (size_t)BYTES);
     assert_ok(sv_register(worker->node, kind(), data, 2 * (uint64_t)BYTES));
-    copy(worker, data, sent);
+    job_copy(worker, on_gpu, data, sent, BYTES);
     struct sv_channel *channel;
     struct sv_channel_opts opts = channel_opts();
     assert_ok(sv_channel_open(worker->node, "echo", &opts, &channel));
@@ -205,7 +194,7 @@ static void call_with_registered(struct worker *worker)
     struct sv_place place = { 1, 0, data + BYTES, BYTES };
     assert_ok(sv_channel_call(channel, 0, &parcel, 1, &place, 1, worker->stream));
     assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
-    copy(worker, got, data + BYTES);
+    job_copy(worker, on_gpu, got, data + BYTES, BYTES);
     ck_assert_mem_eq(got, sent, BYTES);
     if (on_gpu)
         assert_fails(sv_unregister(worker->node, data), SV_EINVAL, "a channel does");

@@ -18,13 +18,6 @@ static struct trial open_trial(struct worker *worker, int keep)
     return trial;
 }
 
-static void run_round(struct worker *worker, struct trial *trial, uint64_t round)
-{
-    trial_fill(worker, trial, round);
-    assert_ok(sv_task_finish(job_post(worker, &trial->item)));
-    trial_check(worker, trial, round);
-}
-
 /* As the van would report it. */
 static void break_link(struct worker *worker, int server)
 {
@@ -40,7 +33,7 @@ static void break_at_random(struct worker *worker)
     uint64_t state = 5, rounds = strcmp(job_van, "rdma") == 0 ? 4 : 60;
     for (uint64_t round = 0; round < rounds; round++) {
         struct trial *trial = &trials[round % 2];
-        run_round(worker, trial, 2 * round);
+        trial_run(worker, trial, 2 * round);
         trial_fill(worker, trial, 2 * round + 1);
         job_meet(worker, worker->workers);
         struct sv_task *task = job_post(worker, &trial->item);
@@ -56,7 +49,7 @@ static void break_at_random(struct worker *worker)
         job_meet(worker, worker->workers);
     }
     for (int i = 0; i < 2; i++) {
-        run_round(worker, &trials[i], 2 * rounds);
+        trial_run(worker, &trials[i], 2 * rounds);
         trial_close(worker, &trials[i]);
     }
 }
@@ -94,7 +87,7 @@ static void await_new_link(struct worker *worker)
 static void lose_posted_and_waiting_pushes(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 2);
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     job_meet(worker, 2);
     if (worker->rank == 1) {
         /* The second waits for its turn, so no server has heard of it. */
@@ -115,7 +108,7 @@ static void lose_posted_and_waiting_pushes(struct worker *worker)
     pull.action = SV_PULL;
     assert_ok(sv_task_finish(job_post(worker, &pull)));
     trial_check(worker, &trial, 1);
-    run_round(worker, &trial, 4);
+    trial_run(worker, &trial, 4);
     trial_close(worker, &trial);
 }
 
@@ -175,7 +168,7 @@ END_TEST
 static void stay_away(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 0);
-    run_round(worker, &trial, 1);
+    trial_run(worker, &trial, 1);
     job_meet(worker, 2);
     if (worker->rank == 1) {
         worker->node->contacts[0].departed = true; /* so that it makes no new link */

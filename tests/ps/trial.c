@@ -51,13 +51,7 @@ static void *must_allocate(uint64_t bytes)
 static void copy(struct worker *worker, const struct trial *trial, void *to, const void *from,
                  uint64_t bytes)
 {
-    if (!on_gpu(trial) || bytes == 0) {
-        memcpy(to, from, bytes);
-        return;
-    }
-    struct sv_gpu_copy what = { to, from, bytes, 1, bytes, bytes };
-    assert_ok(worker->gpu->ops->copy(worker->gpu, worker->stream, &what));
-    assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
+    job_copy(worker, on_gpu(trial) && bytes > 0, to, from, bytes);
 }
 
 static void poison(struct worker *worker, const struct trial *trial, char *buffer)
@@ -175,6 +169,13 @@ void trial_check(struct worker *worker, struct trial *trial, uint64_t round)
     free(got);
     free(expected);
     poison(worker, trial, trial->buffers[0]);
+}
+
+void trial_run(struct worker *worker, struct trial *trial, uint64_t round)
+{
+    trial_fill(worker, trial, round);
+    assert_ok(sv_task_finish(job_post(worker, &trial->item)));
+    trial_check(worker, trial, round);
 }
 
 void trial_close(struct worker *worker, struct trial *trial)

@@ -39,6 +39,9 @@ void trial_fill(struct worker *worker, struct trial *trial, uint64_t round);
 /* Assert that the output has the bits of that round's reduction in rank order, and poison it. */
 void trial_check(struct worker *worker, struct trial *trial, uint64_t round);
 
+/* Fill, post, wait and check. */
+void trial_run(struct worker *worker, struct trial *trial, uint64_t round);
+
 void trial_close(struct worker *worker, struct trial *trial);
 
 /* One round of `count` drawn trials. Each worker has its own order and grouping into calls. */
