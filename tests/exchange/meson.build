@@ -2,8 +2,8 @@ traffic_rig = declare_dependency(dependencies: job_rig,
   link_with: static_library('traffic-rig', 'traffic.c', dependencies: testing))
 
 gpu_exchange_rig = declare_dependency(dependencies: [traffic_rig, gpu_rig],
-  link_with: static_library('gpu-exchange-rig', 'gpu_faults.c', 'gpu_flow.c', 'gpu_member.c',
-    dependencies: testing))
+  link_with: static_library('gpu-exchange-rig', 'gpu_faults.c', 'gpu_flow.c', 'gpu_lane.c',
+    'gpu_member.c', dependencies: testing))
 on_gpu = executable('test_exchange_gpu', 'test_gpu.c',
   c_args: '-DON_STAND_INS=0', dependencies: gpu_exchange_rig)
 on_stand_ins = executable('test_exchange_stand_ins', 'test_gpu.c', gpu_stand_ins,
