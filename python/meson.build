@@ -15,7 +15,7 @@ nanobind_lib = static_library('nanobind', nanobind_dir / 'src/nb_combined.cpp',
 
 python.extension_module('_native',
   files('native/buffer.cpp', 'native/exchange.cpp', 'native/layout.cpp', 'native/member.cpp',
-    'native/store.cpp', 'native/training.cpp'),
+    'native/module.cpp', 'native/store.cpp', 'native/training.cpp'),
   cpp_args: nanobind_args,
   dependencies: [internal, python.dependency()],
   link_with: nanobind_lib,

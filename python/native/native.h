@@ -101,6 +101,7 @@ struct Member {
     bool closed = false, left = false;
     const pid_t pid;
 
+    static void watch_forks(); /* once, before the first member is made */
     Member();
     Member(const Member &) = delete;
     ~Member();
