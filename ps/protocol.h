@@ -123,7 +123,8 @@ struct sv_post_record {
     uint64_t agreement;    /* on the layout or the collective; text says it in words */
     char text[SV_LAYOUT_TEXT_BYTES];
     uint32_t action, op, dtype, piece_count;
-    uint64_t is_committed; /* a pull's version is, on some server, and so is whole on this one; or
+    uint32_t is_bulk;      /* its call has more bytes than caches hold */
+    uint32_t is_committed; /* a pull's version is, on some server, and so is whole on this one; or
                               its state has been stepped */
     uint64_t terms;        /* that each element must have, unless the op is a copy */
     uint64_t set_size;     /* the tensors that are published with it, itself included; else 0 */

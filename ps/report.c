@@ -1,6 +1,5 @@
 /* What every member tells `shardvan status`: its links, around its role's own share. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "ps/member.h"
 

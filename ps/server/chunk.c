@@ -106,6 +106,7 @@ static int describe(const struct sv_chunk *chunk, struct sv_step_plan *plan,
         if (chunk->parts[i].reduced)
             operands[count++] = operand_of(chunk, i);
     }
+    uint64_t block_bytes = terms->range.count * sv_dtype_size(terms->dtype);
     *reduction = (struct sv_reduction){
         .dtype = terms->dtype,
         .op = terms->op,
@@ -116,8 +117,7 @@ static int describe(const struct sv_chunk *chunk, struct sv_step_plan *plan,
         .out_count = count - cell->in_count,
         .in = operands,
         .out = operands + cell->in_count,
-        .bypass_cache =
-            cell->mapped && terms->range.count * sv_dtype_size(terms->dtype) >= BYPASS_CACHE_BYTES,
+        .bypass_cache = cell->mapped && (terms->is_bulk || block_bytes >= BYPASS_CACHE_BYTES),
     };
     if (round->uses_state && round->context->owner == NULL)
         sv_state_describe(chunk, operands + count, plan, reduction);

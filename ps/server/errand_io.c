@@ -1,5 +1,4 @@
 /* An errand's thread: between the server's blocks and a checkpoint's files. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "ps/server/errand.h"

@@ -2,7 +2,6 @@
  * first worker opens the folder. */
 #include "ps/checkpoint/checkpoint.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 

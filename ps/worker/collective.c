@@ -3,7 +3,6 @@
 #include <stdio.h>
 
 #include "ps/worker/group.h"
-#include "src/base/dtype.h"
 #include "src/base/opts.h"
 
 enum holder {

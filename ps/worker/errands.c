@@ -1,5 +1,4 @@
 /* Sending every server its share of a save or load. */
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,6 +1,5 @@
 /* Finding out why a task has not ended, by asking the servers and the host's leader. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "ps/worker/chore.h"

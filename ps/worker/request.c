@@ -7,6 +7,8 @@
 /* For more, a server that can map the buffer does better to, than to have it copied four times. */
 #define MAPPED_INLINE_BYTES 256
 
+#define BULK_BYTES (16 * SV_MIB)
+
 static int request_open(struct sv_flight *flight, int server, struct sv_request **request_p)
 {
     struct sv_node *node = flight->task->node;
@@ -160,6 +162,7 @@ static void describe_round(const struct sv_flight *flight, uint64_t block,
         .action = flight->action,
         .op = SV_OP_COPY,
         .dtype = form->dtype,
+        .is_bulk = flight->task->bytes >= BULK_BYTES,
         .is_committed = flight->is_committed,
         .step = flight->step,
         .hyper = flight->hyper,

@@ -33,8 +33,10 @@ static void on_stream_reached(struct sv_fence *fence, int status)
 int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task **task_p)
 {
     struct sv_node *node = task->node;
-    for (size_t i = 0; i < task->count; i++)
+    for (size_t i = 0; i < task->count; i++) {
         task->awaits_stream |= task->flights[i].on_gpu;
+        task->bytes += sv_max(task->flights[i].in.bytes, task->flights[i].out.bytes);
+    }
     task->fence.done = on_stream_reached;
     if (status == SV_OK && task->awaits_stream)
         status = sv_fence_start(node->member.transport, &task->fence, stream);

@@ -181,6 +181,7 @@ struct sv_flight {
 struct sv_task {
     struct sv_node *node;
     size_t count, unended;
+    uint64_t bytes; /* of its flights' buffers, counting the larger of each */
     uint64_t since_ns;
     bool failed;
     struct sv_error *error;

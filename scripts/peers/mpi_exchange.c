@@ -1,7 +1,6 @@
 /* Round trips with MPI_Send and MPI_Recv between two ranks. MPI aborts on its own errors. */
 #include <mpi.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "scripts/peers/pair.h"
 

@@ -62,3 +62,5 @@ foreach name, row : {
   test('doctor-' + name, find_program('python3'), suite: row[0], timeout: 300,
     args: [files('test_doctor.py'), row[1], row[2]])
 endforeach
+test('bench-script', find_program('python3'), args: files('test_bench_script.py'), suite: 'unit',
+  env: 'PYTHONDONTWRITEBYTECODE=1')

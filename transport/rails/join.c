@@ -1,7 +1,6 @@
 /* The three greetings that a rail may get, and their replies: a probe, a strand that joins a link,
  * and the transport's own, which opens one. */
 #include <sodium.h>
-#include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 

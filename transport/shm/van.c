@@ -7,7 +7,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "src/base/util.h"
 #include "transport/shm/shm.h"
 
 #define RINGS_BYTES (2 * sizeof(struct sv_shm_ring))

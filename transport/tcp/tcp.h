@@ -15,7 +15,7 @@
 #include "transport/door.h"
 
 /* What one link may move each way before the others get their turn. */
-#define SV_TCP_TURN_BYTES SV_MIB
+#define SV_TCP_TURN_BYTES (4 * SV_MIB)
 #define SV_TCP_INBOX_BYTES (2 * SV_VAN_MESSAGE_BYTES + 256)
 #define SV_TCP_IOVECS 1024
 #define SV_TCP_QUEUED_MESSAGES 16
