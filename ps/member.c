@@ -7,14 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ps/crew.h"
 #include "ps/memory.h"
 #include "src/base/thread.h"
 #include "src/kernels/reduce.h"
-
-enum {
-    MAX_DEFAULT_THREADS = 16,
-    MAX_DEFAULT_COPIERS = 4,
-};
 
 int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, enum sv_role role,
                    const struct sv_transport_events *events, void *context)
@@ -118,32 +114,14 @@ static int count_on_host(const struct sv_member *member, enum sv_role role, int 
     return found;
 }
 
-static int threads_within(int cores, int most)
-{
-    return cores < 1 ? 1 : cores < most ? cores : most;
-}
-
-/* The host's servers divide its cores among them while their workers only wait. When all copy at
- * once, all have a share. */
 static struct sv_crew choose_crew(const struct sv_member *member)
 {
-    int cores = sv_core_count(), servers = count_on_host(member, SV_ROLE_SERVER, member->servers);
-    int workers = count_on_host(member, SV_ROLE_WORKER, member->workers);
-    bool serves = member->settings.role == SV_ROLE_SERVER;
-    int share = cores / (servers + workers);
-    struct sv_crew crew = { .has_own_core = share > 0 };
-    if (serves) {
-        crew.threads = threads_within(cores / servers, MAX_DEFAULT_THREADS);
-        crew.shared_threads = threads_within(share, MAX_DEFAULT_THREADS);
-    } else {
-        int rest = share > 0 ? (cores - servers * share) / workers : 0;
-        crew.threads = crew.shared_threads = threads_within(rest, MAX_DEFAULT_COPIERS);
-    }
-    if (member->settings.threads != SV_UNSET)
-        crew.threads = crew.shared_threads = member->settings.threads;
-    if (serves && member->gpu != NULL)
-        crew.threads = crew.shared_threads = 1;
-    return crew;
+    struct sv_census host = { .cores = sv_core_count(),
+                              .workers = count_on_host(member, SV_ROLE_WORKER, member->workers),
+                              .servers = count_on_host(member, SV_ROLE_SERVER, member->servers) };
+    enum sv_role role = member->settings.role;
+    bool reduces_on_gpu = role == SV_ROLE_SERVER && member->gpu != NULL;
+    return sv_crew_choose(&host, role, reduces_on_gpu ? 1 : member->settings.threads);
 }
 
 int sv_member_join(struct sv_member *member)

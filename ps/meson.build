@@ -1,4 +1,4 @@
-sources += files('member.c', 'memory.c', 'protocol.c', 'registration.c', 'report.c')
+sources += files('crew.c', 'member.c', 'memory.c', 'protocol.c', 'registration.c', 'report.c')
 subdir('checkpoint')
 subdir('control')
 subdir('exchange')

@@ -35,7 +35,7 @@ struct sv_tensor_opts {
         sizeof(struct sv_tensor_opts), SV_FLOAT32, 0, NULL, 2, 0, NULL, NULL, NULL                 \
     }
 
-/* Open a tensor by name. The first worker to open it defines it; it waits for no other.
+/* Open a tensor by its UTF-8 name. The first worker to open it defines it; it waits for no other.
  * With NULL for opts, wait until another worker has defined it.
  * Ownership: the handle lives as long as the node. Opening a name again gives the same handle.
  * Returns:   SV_EMISMATCH, showing both sides, if the name is known with other options. */

@@ -55,7 +55,7 @@ int sv_flight_narrow(struct sv_flight *flight)
         return status;
     to.data = flight->narrowed->data;
     if (!flight->on_gpu) {
-        sv_reduce_cpu(sv_isa_best(), &copy);
+        sv_transport_reduce(member->transport, &copy, true);
         return SV_OK;
     }
     void *stream;

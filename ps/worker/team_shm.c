@@ -192,7 +192,8 @@ static int map_part(struct mate *mate, uint64_t count, enum sv_dtype dtype, stru
     return SV_OK;
 }
 
-static void reduce(const struct sv_share *share, struct sv_operand *parts)
+static void reduce(struct sv_transport *transport, const struct sv_share *share,
+                   struct sv_operand *parts)
 {
     const struct sv_team *team = share->round->team;
     struct sv_range mine = sv_share_range(share, team->index);
@@ -200,17 +201,19 @@ static void reduce(const struct sv_share *share, struct sv_operand *parts)
     enum sv_op op = share->round->flight->gives->op;
     parts[team->index] = sv_share_input(share, mine.first);
     /* The server divides an average, once, by the writers of all hosts. */
-    sv_reduce_cpu(sv_isa_best(), &(struct sv_reduction){ .dtype = share->round->dtype,
-                                                         .op = op == SV_OP_AVG ? SV_OP_SUM : op,
-                                                         .rows = 1,
-                                                         .run = mine.count,
-                                                         .in_count = (uint32_t)team->size,
-                                                         .out_count = 1,
-                                                         .in = parts,
-                                                         .out = &sum });
+    struct sv_reduction reduction = { .dtype = share->round->dtype,
+                                      .op = op == SV_OP_AVG ? SV_OP_SUM : op,
+                                      .rows = 1,
+                                      .run = mine.count,
+                                      .in_count = (uint32_t)team->size,
+                                      .out_count = 1,
+                                      .in = parts,
+                                      .out = &sum };
+    sv_transport_reduce(transport, &reduction, true);
 }
 
-static void gather(const struct sv_share *share, struct sv_operand *parts)
+static void gather(struct sv_transport *transport, const struct sv_share *share,
+                   struct sv_operand *parts)
 {
     const struct sv_team *team = share->round->team;
     parts[team->index] = sv_share_operand(&share->result);
@@ -219,7 +222,7 @@ static void gather(const struct sv_share *share, struct sv_operand *parts)
         struct sv_operand output = sv_share_output(share, range.first);
         struct sv_reduction copy = sv_conversion(&parts[member], &output, range.count);
         copy.bypass_cache = bytes_of(share) >= STREAMED_BYTES;
-        sv_reduce_cpu(sv_isa_best(), &copy);
+        sv_transport_reduce(transport, &copy, true);
     }
 }
 
@@ -233,9 +236,9 @@ static int read_parts(struct shm_team *team)
             return sv_error_status();
     }
     if (scatters(share))
-        reduce(share, parts);
+        reduce(transport_of(team), share, parts);
     else
-        gather(share, parts);
+        gather(transport_of(team), share, parts);
     team->unread = share->next_call;
     tell_mates(team, SV_RECORD_TAKEN);
     return SV_OK;

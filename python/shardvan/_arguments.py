@@ -1,13 +1,16 @@
 """Turning users' plain arguments into the C API's."""
 
 import operator
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal, SupportsIndex
 
 from . import _native
 from ._errors import Invalid
 
 Op = Literal["sum", "avg", "prod", "max", "min", "copy"]
+PathName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
 _OPS = {name: code for code, name in enumerate(_native.ops)}
@@ -66,3 +69,10 @@ def text(value: str, what: str) -> str:
     except UnicodeError:
         raise Invalid(f"{what} is {value!r}, which has no UTF-8") from None
     return value
+
+
+def path(value: PathName, what: str) -> bytes:
+    with suppress(TypeError, UnicodeError):
+        if (encoded := os.fsencode(value)) and b"\0" not in encoded:
+            return encoded
+    raise Invalid(f"{what} is {value!r}, which is not a path")

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from . import _arguments, _native
@@ -15,7 +13,7 @@ from ._task import Task
 if TYPE_CHECKING:
     from ._node import Node
 
-Folder = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Folder = _arguments.PathName
 
 
 class Load(Task):
@@ -30,13 +28,6 @@ class Load(Task):
         return found
 
 
-def path_bytes(folder: Folder) -> bytes:
-    with suppress(TypeError, UnicodeError):
-        if (path := os.fsencode(folder)) and b"\0" not in path:
-            return path
-    raise Invalid(f"the folder is {folder!r}, which is not a path")
-
-
 def metadata_text(metadata: Mapping[str, Any] | None) -> str:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise Invalid(f"the metadata is a {type(metadata).__name__}, not a dict")
@@ -47,7 +38,7 @@ def metadata_text(metadata: Mapping[str, Any] | None) -> str:
 
 
 def save(node: Node, folder: Folder, metadata: Mapping[str, Any] | None, prefix: str) -> Task:
-    path, prefix = path_bytes(folder), _arguments.text(prefix, "the prefix")
+    path, prefix = _arguments.path(folder, "the folder"), _arguments.text(prefix, "the prefix")
     try:
         text = metadata_text(metadata)
     except Invalid:
@@ -60,12 +51,12 @@ def save(node: Node, folder: Folder, metadata: Mapping[str, Any] | None, prefix:
 
 def load(node: Node, folder: Folder, prefix: str) -> Load:
     native = node._native.checkpoint(
-        path_bytes(folder), _arguments.text(prefix, "the prefix"), None
+        _arguments.path(folder, "the folder"), _arguments.text(prefix, "the prefix"), None
     )
     return Load(node._running, native, None, 0)
 
 
 def describe_checkpoint(folder: Folder) -> dict[str, Any]:
     """What `shardvan checkpoint show --json` prints. It needs no job."""
-    found: dict[str, Any] = json.loads(_native.describe_checkpoint(path_bytes(folder)))
+    found: dict[str, Any] = json.loads(_native.describe_checkpoint(_arguments.path(folder, "the folder")))
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 import weakref
@@ -204,9 +203,9 @@ class Channel:
         """Of the slot's latest finished call with a peer; by default, with the straggler."""
         return Timing(*self._native.timing(slot, _EVERY if peer is None else peer))
 
-    def save_trace(self, path: str | os.PathLike[str]) -> None:
+    def save_trace(self, path: _arguments.PathName) -> None:
         """Write the latest `trace_calls` calls as Chrome trace JSON."""
-        self._native.save_trace(_arguments.text(os.fspath(path), "the path").encode())
+        self._native.save_trace(_arguments.path(path, "the trace's file"))
 
     def _prepare_close(self, failing: bool) -> None:
         with suppress(Closed):

@@ -7,10 +7,11 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from bench_rows import Failure, python_with
+from bench_rows import UNITS, Failure, Row, python_with
 from bench_sum import GLOO, LOOP, MPI, TUNED, measure_sums, plan, print_sums
 
 SYSTEM_PYTHON = Path("/usr/bin/python3")  # where apt puts matplotlib
+LEAST_TUNED_BYTES = 4 * UNITS["M"]  # the trial's knobs are those for large sums
 LINES = {
     ("shardvan", "shared"): ("shardvan, sv_alloc", "#1f80e0", "-", "o"),
     ("shardvan", "plain"): ("shardvan, malloc", "#1a9c6b", "-", "s"),
@@ -18,6 +19,10 @@ LINES = {
     (TUNED, "plain"): ("Open MPI, tuned", "#d9701a", "--", "^"),
     (MPI, "plain"): ("Open MPI, as installed", "#d9701a", "-", "v"),
 }
+
+
+def is_drawn(row: Row, count: int) -> bool:
+    return row.program != GLOO and (row.program != TUNED or count >= LEAST_TUNED_BYTES)
 
 
 def chart_of(run: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +58,7 @@ def report_plot(args: argparse.Namespace) -> None:
     if args.from_json:
         chart = read_chart(args.from_json)
     else:
-        plans = {n: [row for row in plan(args, n) if row.program != GLOO] for n in args.bytes}
+        plans = {n: [row for row in plan(args, n) if is_drawn(row, n)] for n in args.bytes}
         run = measure_sums(args, plans)
         print_sums(run, args.json)
         chart = chart_of(run)

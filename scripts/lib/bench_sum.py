@@ -41,6 +41,7 @@ class Sum:
         command = [str(self.build / "cli/shardvan"), "bench", "sync", "--json"]
         command += ["--model", str(model)] if model else ["--bytes", str(self.count)]
         command += ["-w", str(self.workers), "-s", str(self.servers)]
+        command += ["--rounds", str(rounds_for(self.count))]
         command += ["--in-place"] if self.in_place else []
         return Row("shardvan", van, memory, [*command, "--van", van, "--memory", memory, *options])
 

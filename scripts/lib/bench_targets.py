@@ -51,7 +51,8 @@ def plain_buffers(args: Args, folder: Path) -> Figures:
         work, name = sum_of(args, count), f"{size_text(count)}, malloc"
         ours = work.shardvan("shm", "plain")
         yield speed(name, "MPI", [ours, work.mpi("shm")], 2.5)
-        yield speed(name, "gloo", [ours, work.gloo()], 2.5)
+        in_place = replace(work, in_place=True).shardvan("shm", "plain")  # as gloo is
+        yield speed(f"{name}, in place", "gloo", [in_place, work.gloo()], 2.5)
 
 
 def over_tcp(args: Args, folder: Path) -> Figures:

@@ -184,6 +184,7 @@ def scripts(report: Report, builds: Builds) -> None:
         ["scripts/bench", "--bytes", "1M", "--repeat", "1", "--van", "shm"],
         ["scripts/bench", "--bytes", "1M", "--repeat", "1", "--van", "tcp", "--in-place"],
         ["scripts/bench", "--bytes", "1M", "--repeat", "1", "--van", "shm", "--reshard"],
+        ["scripts/bench", "--targets", "dtypes", "bytes", "--bytes", "1M", "--repeat", "1"],
         ["scripts/bench", "--exchange", "--repeat", "1", "--rounds", "20"],
         ["scripts/bench", "--train", "--bytes", "1M", "--repeat", "1", "--rounds", "2"],
     )

@@ -68,8 +68,9 @@ def test_keys_places_and_received(van, tmp_path):
         assert (timing.worker, timing.server, timing.slot, timing.call) == (node.rank, 1, 0, 1)
         assert 0 < timing.called_ns <= timing.sent_ns <= timing.returned_ns <= timing.collected_ns
         assert timing.server_ns >= 20_000_000
-        channel.save_trace(tmp_path / f"{node.rank}.json")
-        events = json.loads((tmp_path / f"{node.rank}.json").read_text())["traceEvents"]
+        trace = tmp_path / f"{node.rank} caf\udce9.json"  # a name in Latin-1
+        channel.save_trace(trace)
+        events = json.loads(trace.read_text())["traceEvents"]
         assert sum(event["name"] == "server" for event in events) == 4
 
         kept = channel.received(1, torch=True)[2]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from .. import _checkpoint
+from .. import _arguments, _checkpoint
 from .._checkpoint import Folder, describe_checkpoint
 from .._errors import Invalid, Mismatch
 from .._items import Assign
@@ -78,7 +78,7 @@ def save(
     node, doing = chosen(node), "save"
     group = group_of(node, None)
     with torch.no_grad(), together(group, doing):
-        path = os.fsdecode(_checkpoint.path_bytes(folder))
+        path = os.fsdecode(_arguments.path(folder, "the folder"))
         _checkpoint.metadata_text(metadata)
         if _OURS in (metadata := dict(metadata or {})):
             raise Invalid(f"the metadata's key {_OURS!r} is reserved")
@@ -127,7 +127,7 @@ def load(
     node, doing = chosen(node), "load"
     group = group_of(node, None)
     with together(group, doing):
-        path = os.fsdecode(_checkpoint.path_bytes(folder))
+        path = os.fsdecode(_arguments.path(folder, "the folder"))
         weights = ModelState(model)
         states: list[ModelState | OptimizerState] = [weights]
         if optimizer is not None:

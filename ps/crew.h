@@ -1,0 +1,15 @@
+/* How the members on a host divide its cores. */
+#ifndef SV_PS_CREW_H
+#define SV_PS_CREW_H
+
+#include "transport/transport.h"
+
+struct sv_census {
+    int cores;            /* that this process may use */
+    int workers, servers; /* on its host, itself included */
+};
+
+/* threads is the setting, or SV_UNSET. */
+struct sv_crew sv_crew_choose(const struct sv_census *host, enum sv_role role, int threads);
+
+#endif
