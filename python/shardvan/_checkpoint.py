@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from . import _arguments, _native
@@ -58,5 +59,7 @@ def load(node: Node, folder: Folder, prefix: str) -> Load:
 
 def describe_checkpoint(folder: Folder) -> dict[str, Any]:
     """What `shardvan checkpoint show --json` prints. It needs no job."""
-    found: dict[str, Any] = json.loads(_native.describe_checkpoint(_arguments.path(folder, "the folder")))
+    found: dict[str, Any] = json.loads(
+        _native.describe_checkpoint(_arguments.path(folder, "the folder"))
+    )
     return found
