@@ -7,7 +7,8 @@
 SV_BEGIN_DECLS
 
 /* Allocate bytes, aligned to 256 and uninitialised. Servers on this host map the buffer, and a
- * NIC registers it once. Host buffers stay shared with a forked child.
+ * NIC registers it once. Host buffers stay shared with a forked child. Those of 1 MiB or more get
+ * their pages at once, as huge pages from Linux 6.1, so allocate them once and reuse them.
  * Ownership: valid until sv_free or sv_node_close. */
 int sv_alloc(struct sv_node *node, enum sv_memory memory, uint64_t bytes, void **data_p);
 

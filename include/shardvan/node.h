@@ -27,7 +27,7 @@ struct sv_node_opts {
     const char *log;          /* "error", "warn" (default), "info" or "debug" */
     uint64_t timeout_ms;      /* deadline of waits; SHARDVAN_TIMEOUT is in seconds; default 120 s */
     uint64_t heartbeat_ms;    /* silence that counts as death; in seconds likewise; default 20 s */
-    int threads;              /* a server's reducing threads; default: its share of the cores */
+    int threads;              /* that reduce and copy; default: its share of the cores */
     /* A name for workers that attach to a running job, instead of being its own. They have their
      * own ranks, count and barriers, and write no tensors. */
     const char *attach;
