@@ -6,7 +6,7 @@
 
 struct sv_census {
     int cores;            /* that this process may use */
-    int workers, servers; /* on its host, itself included */
+    int workers, servers; /* on its host, itself included, so its own role has at least one */
 };
 
 /* threads is the setting, or SV_UNSET. */

@@ -108,15 +108,16 @@ static void on_recover(void *context, uint64_t epoch, sv_peer_id peer)
 
 static int count_on_host(const struct sv_member *member, enum sv_role role, int count)
 {
-    int found = 0;
+    int found = role == member->settings.role;
     for (int rank = 0; rank < count; rank++)
-        found += sv_member_shares_host(member, sv_peer(role, rank));
+        if (role != member->settings.role || rank != member->rank)
+            found += sv_member_shares_host(member, sv_peer(role, rank));
     return found;
 }
 
 static struct sv_crew choose_crew(const struct sv_member *member)
 {
-    struct sv_census host = { .cores = sv_core_count(),
+    struct sv_census host = { .cores = sv_core_count(SV_CPU_QUOTA_FILE),
                               .workers = count_on_host(member, SV_ROLE_WORKER, member->workers),
                               .servers = count_on_host(member, SV_ROLE_SERVER, member->servers) };
     enum sv_role role = member->settings.role;

@@ -15,6 +15,7 @@
 
 #define BLOCK_ALIGN 256
 #define MIN_SLAB_BYTES (4 * SV_MIB)
+#define LARGE_SCRATCH_SLAB_BYTES (32 * SV_MIB) /* they stay, so later, larger blocks should fit */
 #define MAX_GROWTH_BYTES SV_GIB
 #define KEPT_BYTES (64 * SV_MIB) /* a heap this small keeps its empty slabs */
 
@@ -90,6 +91,9 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
 {
     struct sv_heap *heap = &transport->heaps[kind];
     uint64_t growth = sv_min(sv_max(heap->bytes / 4, MIN_SLAB_BYTES), MAX_GROWTH_BYTES);
+    bool is_large_scratch = kind == SV_HEAP_SCRATCH && span >= MIN_SLAB_BYTES;
+    if (is_large_scratch)
+        growth = sv_max(growth, LARGE_SCRATCH_SLAB_BYTES);
     uint64_t bytes = sv_round_up(sv_max(span, growth), SV_HUGE_PAGE_BYTES);
     struct sv_slab *slab = calloc(1, sizeof(*slab));
     struct sv_extent *hole = calloc(1, sizeof(*hole));
@@ -101,7 +105,7 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
         free(slab);
         return status;
     }
-    if (kind == SV_HEAP_SCRATCH && span >= MIN_SLAB_BYTES)
+    if (is_large_scratch)
         sv_pages_prepare(slab->region->base, span);
     slab->heap = kind;
     *hole = (struct sv_extent){ .span = bytes, .slab = slab, .is_hole = true };

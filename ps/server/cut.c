@@ -20,14 +20,14 @@ struct limits {
 };
 static const struct limits cpu_limits = { 256 * SV_KIB, 4 * SV_MIB, 2 * SV_MIB };
 static const struct limits gpu_limits = { 2 * SV_MIB, 64 * SV_MIB, 64 * SV_MIB };
-/* For a CPU server whose workers copy over PCIe. Shorter copies do not overlap as well. */
+/* For a CPU server whose workers all copy over PCIe. Shorter copies do not overlap as well. */
 static const struct limits pcie_limits = { 8 * SV_MIB, 96 * SV_MIB, 2 * SV_MIB };
 
 static const struct limits *limits_of(const struct sv_round *round)
 {
     if (round->server->member.gpu != NULL)
         return &gpu_limits;
-    return round->cutting->by_gpu ? &pcie_limits : &cpu_limits;
+    return round->cutting->by_gpu && !round->cutting->by_cores ? &pcie_limits : &cpu_limits;
 }
 
 /* The earlier part whose local memory an output can be sent from, if any. *fresh_p says whether
@@ -101,6 +101,8 @@ static uint64_t chunk_elements(const struct sv_round *round)
 {
     const struct sv_cell *cell = round->cutting;
     const struct limits *limits = limits_of(round);
+    if (limits == &pcie_limits && round->server->window_used >= limits->window_bytes)
+        limits = &cpu_limits; /* the chunks that each lane has beyond the window stay small */
     uint64_t fetched = 0, widest = 1;
     for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
         fetched += i < cell->in_count && cell->sites[i].key != NULL;
@@ -111,7 +113,9 @@ static uint64_t chunk_elements(const struct sv_round *round)
     uint64_t slot_bytes = limits->slot_bytes;
     if (limits == &pcie_limits) {
         uint64_t part = sv_shape_elements(&round->first_post->record->shape) / MIN_CHUNKS * widest;
-        slot_bytes = sv_min(slot_bytes, sv_round_up(sv_max(part, 1), cpu_limits.slot_bytes));
+        /* In few sizes, so that they fit each other's holes. */
+        while (slot_bytes > cpu_limits.slot_bytes && slot_bytes / 2 >= part)
+            slot_bytes /= 2;
     }
     /* With many writers, slots shrink so that two chunks still fit the window. */
     uint64_t share = sv_round_up(limits->window_bytes / 2 / sv_max(fetched, 1), MIN_SLOT_BYTES);

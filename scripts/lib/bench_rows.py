@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -32,7 +33,10 @@ def output_of(command: list[str], patience_s: float | None) -> tuple[int, bytes,
         except subprocess.TimeoutExpired:
             raise Failure(f"no result after {patience_s} s from: {shlex.join(command)}") from None
         finally:
-            child.terminate()  # not killed, so that a launcher can stop its job
+            child.terminate()  # first, so that a launcher can stop its job
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(10)
+            child.kill()
     return child.returncode, out, errors
 
 

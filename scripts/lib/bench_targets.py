@@ -63,13 +63,14 @@ def over_tcp(args: Args, folder: Path) -> Figures:
 
 
 def small_sums(args: Args, folder: Path) -> Figures:
+    """In place, so that each round's inputs are fresh, and not left in a server's caches."""
     for count in SMALL_SIZES:
-        work = sum_of(args, count)
+        work = replace(sum_of(args, count), in_place=True)
         ours = work.shardvan("shm", "shared")
         if args.cores < args.workers + args.servers:
             ours.absent = "it needs a core for each worker and server"
         most = 1 if count >= 64 * UNITS["K"] else 3
-        yield cost(f"{size_text(count)}, sv_alloc", "MPI", [ours, work.mpi("shm")], most)
+        yield cost(f"{size_text(count)}, in place", "MPI", [ours, work.mpi("shm")], most)
 
 
 def whole_model(args: Args, folder: Path) -> Figures:

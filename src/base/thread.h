@@ -15,7 +15,10 @@ void sv_cond_init(pthread_cond_t *cond);
 /* Wait until signalled, or until deadline_ns of sv_now_ns. Returns false once that has passed. */
 bool sv_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline_ns);
 
-/* How many cores this process may run on. */
-int sv_core_count(void);
+/* Where a container finds its own cgroup's limit. */
+#define SV_CPU_QUOTA_FILE "/sys/fs/cgroup/cpu.max"
+
+/* How many cores this process may run on, or can keep busy within the quota in that file. */
+int sv_core_count(const char *quota_file);
 
 #endif

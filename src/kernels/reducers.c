@@ -23,7 +23,6 @@
 #define PIECE_UNIT 1024             /* elements, so that pieces of a run share no cache line */
 
 #define SPIN_NS (500 * SV_NS_PER_US)
-#define BURST_NS (50 * SV_NS_PER_US)
 #define YIELD_NS (10 * SV_NS_PER_US)
 
 /* Thread 0 is the caller. */
@@ -165,7 +164,7 @@ void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *re
         element_bytes += (1 + reduction->stepping->rule.states) * sizeof(float);
     uint64_t bytes = reduction->rows * reduction->run * element_bytes;
     uint64_t threads = sv_min(bytes / THREAD_BYTES, sv_min(reducers->threads, max_threads));
-    if (threads > 1 && (bytes >= WAKING_BYTES || sv_now_ns() - reducers->ended_ns < BURST_NS))
+    if (threads > 1 && (bytes >= WAKING_BYTES || sv_now_ns() - reducers->ended_ns < SPIN_NS))
         share(reducers, reduction, bytes, threads);
     else
         sv_reduce_cpu(reducers->isa, reduction);

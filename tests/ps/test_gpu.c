@@ -1,6 +1,9 @@
 /* GPU buffers, GPU servers and the NCCL stage. The argument names the van. This file is built
  * twice: for a real GPU, and with the stand-ins. */
+#include <glob.h>
 #include <signal.h>
+#include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "tests/device/rig.h"
@@ -250,6 +253,58 @@ START_TEST(memory_of_the_other_kind_is_refused)
 }
 END_TEST
 
+/* The size of the files that hold a server's rings and scratch memory. */
+static uint64_t shared_bytes_of(pid_t pid)
+{
+    char pattern[64], name[64];
+    glob_t found;
+    snprintf(pattern, sizeof(pattern), "/proc/%d/fd/*", pid);
+    ck_assert_int_eq(glob(pattern, 0, NULL, &found), 0);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        struct stat file;
+        ssize_t length = readlink(found.gl_pathv[i], name, sizeof(name) - 1);
+        name[length > 0 ? length : 0] = '\0';
+        if (strstr(name, "memfd:shardvan") != NULL && stat(found.gl_pathv[i], &file) == 0)
+            bytes += (uint64_t)file.st_size;
+    }
+    globfree(&found);
+    return bytes;
+}
+
+static uint64_t most_scratch_bytes;
+
+static void sum_ever_larger_tensors(struct worker *worker)
+{
+    void *buffer;
+    assert_ok(sv_alloc(worker->node, SV_MEMORY_GPU, 60 * SV_MIB, &buffer));
+    for (uint64_t mib = 12; mib <= 60; mib += 12) {
+        char name[32];
+        snprintf(name, sizeof(name), "%d MiB", (int)mib);
+        struct sv_tensor *tensor = job_tensor(worker, name, SV_FLOAT32, mib * SV_MIB / 4, 0);
+        struct sv_item item = job_item(tensor, buffer);
+        item.memory = SV_MEMORY_GPU;
+        assert_ok(sv_task_finish(job_post(worker, &item)));
+    }
+    uint64_t bytes = shared_bytes_of(worker->pids->servers[0]);
+    ck_assert_uint_gt(bytes, 0);
+    ck_assert_uint_le(bytes, most_scratch_bytes);
+    assert_ok(sv_node_barrier(worker->node));
+}
+
+START_TEST(a_servers_scratch_is_reused_and_is_large_only_for_its_hosts_gpus)
+{
+    struct job_plan plan = {
+        .workers = 4, .servers = 1, .worker_gpus = true, .local_reduce = "off"
+    };
+    most_scratch_bytes = 144 * SV_MIB;
+    job_run(plan, sum_ever_larger_tensors);
+    plan.hosts = "SABC";
+    most_scratch_bytes = 16 * SV_MIB;
+    job_run(plan, sum_ever_larger_tensors);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
@@ -262,5 +317,6 @@ int main(int argc, char **argv)
                      local_reduce_explains_a_wait_and_survives_a_cancel_a_mismatch_and_a_death,
                      a_cancel_in_one_team_leaves_the_hosts_other_teams_working,
                      a_task_runs_after_the_stream_and_the_stream_after_the_task,
-                     memory_of_the_other_kind_is_refused);
+                     memory_of_the_other_kind_is_refused,
+                     a_servers_scratch_is_reused_and_is_large_only_for_its_hosts_gpus);
 }
