@@ -70,7 +70,7 @@ int sv_member_alloc(struct sv_member *member, enum sv_memory memory, uint64_t by
     sv_transport_unlock(member->transport);
     if (status != SV_OK)
         return sv_fail_within("sv_alloc");
-    if (memory == SV_MEMORY_HOST && bytes >= SV_HUGE_PAGE_BYTES / 2)
+    if (memory == SV_MEMORY_HOST && bytes >= SV_FEW_PAGES_BYTES)
         sv_pages_prepare(*data_p, bytes);
     return SV_OK;
 }

@@ -6,6 +6,7 @@
 #include "src/base/util.h"
 
 #define SV_HUGE_PAGE_BYTES (2 * SV_MIB)
+#define SV_FEW_PAGES_BYTES SV_MIB /* less is not worth preparing */
 
 /* Map whole pages from the start of a file, at an address that suits huge ones. Returns NULL, with
  * errno set, if that fails. */

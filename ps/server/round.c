@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "ps/server/server.h"
+#include "transport/pages.h"
 
 static int round_open(struct sv_server *server, struct sv_context *context,
                       const struct sv_round_id *id, bool is_pull, struct sv_round **round_p)
@@ -105,6 +106,16 @@ void sv_round_fail(struct sv_round *round)
     sv_round_settle(round);
 }
 
+/* A block at a time, so that a large tensor's first push does not hold up the engine. */
+static void prepare_pages(const struct sv_round *round)
+{
+    const struct sv_post_record *terms = round->first_post->record;
+    if (round->version != NULL && !round->is_pull && !round->shard->region->on_gpu &&
+        round->shard->bytes >= SV_FEW_PAGES_BYTES)
+        sv_pages_prepare(round->shard->data + terms->shard_offset,
+                         terms->range.count * sv_dtype_size(terms->dtype));
+}
+
 void sv_round_begin(struct sv_round *round)
 {
     int status = round->context->keep > 0 ? sv_version_acquire(round) : SV_OK;
@@ -119,6 +130,7 @@ void sv_round_begin(struct sv_round *round)
         sv_round_fail(round);
         return;
     }
+    prepare_pages(round);
     round->cutting = round->cells;
     struct sv_lane *lane = round->lane;
     sv_round_enqueue(round, round->cutting != NULL ? &lane->ready : NULL);
