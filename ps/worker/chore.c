@@ -291,6 +291,7 @@ static int launch(struct sv_chore *chore)
     node->chore = chore->task->chore = chore;
     node->chores++;
     chore->task->unended = 1;
+    node->tasks_flying++;
     chore->task->since_ns = sv_now_ns();
     DL_APPEND(node->tasks, chore->task);
     return SV_OK;

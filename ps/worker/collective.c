@@ -230,7 +230,7 @@ int sv_group_post(struct sv_group *group, const struct sv_collective *given,
         return sv_fail_memory();
     sv_transport_lock(node->member.transport);
     int status = sv_task_start(task, define(task, group, &collective), collective.stream, &task);
-    sv_transport_unlock(node->member.transport);
+    sv_tasks_unlock(node);
     if (status == SV_OK && collective.ends_on != SV_ENDS_ON_HOST &&
         (status = sv_task_wait_stream(task, ends_on)) != SV_OK)
         sv_task_free(task);

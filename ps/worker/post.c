@@ -89,7 +89,7 @@ int sv_post(struct sv_node *node, const struct sv_item *items, size_t count, voi
         return sv_fail_memory();
     sv_transport_lock(node->member.transport);
     int status = sv_task_start(task, read_items(task, items), stream, task_p);
-    sv_transport_unlock(node->member.transport);
+    sv_tasks_unlock(node);
     return status;
 }
 

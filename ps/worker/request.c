@@ -143,6 +143,7 @@ static void finish_draft(struct sv_request *request, struct draft *draft, struct
     if (draft->inline_bytes == 0)
         sv_link_offer(link_of(request), draft->side->region, &key);
     request->lends |= key.direct != 0;
+    request->flight->is_served |= draft->inline_bytes == 0 && !gets_mapped;
     for (size_t i = 0; i < draft->piece_count; i++) {
         pieces[i].key = key;
         pieces[i].is_inline = draft->inline_bytes > 0;

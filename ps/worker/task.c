@@ -52,8 +52,41 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
     }
     task->since_ns = sv_transport_recent_ns(node->member.transport);
     DL_APPEND(node->tasks, task);
+    node->tasks_flying += task->unended > 0;
     *task_p = task;
     return SV_OK;
+}
+
+/* Whether all that remains is to take the servers' answers, for which nobody else waits. */
+static bool runs_unattended(const struct sv_task *task)
+{
+    for (size_t i = 0; i < task->count; i++) {
+        const struct sv_flight *flight = &task->flights[i];
+        if (flight->stage != SV_STAGE_RUNNING || flight->is_served ||
+            sv_series_stored(flight->series))
+            return false;
+    }
+    return true;
+}
+
+/* Handing the engine back wakes the background thread for an answer that the caller is about to
+ * wait for. So the caller keeps it, unless a peer or a stream may need this node meanwhile. */
+void sv_tasks_unlock(struct sv_node *node)
+{
+    bool is_quiet = node->host == NULL && node->hub.channels == NULL && node->chore == NULL &&
+                    node->member.gpu == NULL;
+    if (is_quiet && node->tasks_flying == 1 && node->runnable != NULL) {
+        struct sv_error before;
+        sv_error_copy(&before, sv_error_last());
+        sv_flights_poll(node);
+        sv_error_copy(sv_error_last(), &before);
+    }
+    const struct sv_task *newest = node->tasks != NULL ? node->tasks->prev : NULL;
+    if (is_quiet && (node->tasks_flying == 0 ||
+                     (node->tasks_flying == 1 && newest->unended > 0 && runs_unattended(newest))))
+        sv_transport_unlock_briefly(node->member.transport);
+    else
+        sv_transport_unlock(node->member.transport);
 }
 
 void sv_task_end_flight(struct sv_task *task)
@@ -63,6 +96,7 @@ void sv_task_end_flight(struct sv_task *task)
     if (task->awaits_stream)
         sv_fence_cancel(task->node->member.transport, &task->fence);
     task->awaits_stream = false;
+    task->node->tasks_flying--;
     task->node->tasks_done += !task->failed;
     task->node->tasks_failed += task->failed;
     sv_signal_raise(task);
@@ -108,10 +142,9 @@ static int wait_locked(struct sv_task *task, uint64_t timeout_ms)
 
 int sv_task_wait(struct sv_task *task, uint64_t timeout_ms)
 {
-    struct sv_transport *transport = task->node->member.transport;
-    sv_transport_lock(transport);
+    sv_transport_lock(task->node->member.transport);
     int status = wait_locked(task, timeout_ms);
-    sv_transport_unlock(transport);
+    sv_tasks_unlock(task->node);
     return status;
 }
 
@@ -155,29 +188,28 @@ void sv_task_free(struct sv_task *task)
 {
     if (task == NULL)
         return;
-    struct sv_transport *transport = task->node->member.transport;
-    sv_transport_lock(transport);
+    struct sv_node *node = task->node;
+    sv_transport_lock(node->member.transport);
     free_locked(task);
-    sv_transport_unlock(transport);
+    sv_tasks_unlock(node);
 }
 
 int sv_task_finish(struct sv_task *task)
 {
-    struct sv_transport *transport = task->node->member.transport;
-    sv_transport_lock(transport);
+    struct sv_node *node = task->node;
+    sv_transport_lock(node->member.transport);
     int status = wait_locked(task, SV_WAIT_DEFAULT);
     free_locked(task);
-    sv_transport_unlock(transport);
+    sv_tasks_unlock(node);
     return status;
 }
 
 uint64_t sv_task_version(struct sv_task *task, size_t index)
 {
-    struct sv_transport *transport = task->node->member.transport;
-    sv_transport_lock(transport);
+    sv_transport_lock(task->node->member.transport);
     bool known = sv_task_has_ended(task) && !task->failed && index < task->count;
     uint64_t version = known ? task->flights[index].number : 0;
-    sv_transport_unlock(transport);
+    sv_tasks_unlock(task->node);
     return version;
 }
 

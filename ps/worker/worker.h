@@ -159,6 +159,7 @@ struct sv_flight {
     uint64_t above;  /* a pin waits for a version newer than this */
     enum sv_stage stage;
     bool failed, has_turn, has_posted;
+    bool is_served; /* a server reaches its buffers only through this node's engine */
     bool assigns, holds_state;
     bool is_early;         /* a save or load has to wait for it */
     bool is_late;          /* it was posted during the one that is under way */
@@ -214,6 +215,7 @@ struct sv_node {
     struct sv_buffer pieces; /* of the post that is being written */
     struct sv_hub hub;
     struct sv_task *tasks;
+    size_t tasks_flying;
     struct sv_flight *runnable, *unlinked;
     struct sv_request *requests;  /* by ticket */
     struct sv_request *cancelled; /* oldest first */
@@ -376,6 +378,8 @@ bool sv_requests_poll(struct sv_node *node);
 /* task.c. A new task's flights are zeroed. Starting takes it over, and frees it on an error. */
 struct sv_task *sv_task_new(struct sv_node *node, size_t count);
 int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task **task_p);
+/* Unlock after starting or awaiting a task, as cheaply as the node's other work allows. */
+void sv_tasks_unlock(struct sv_node *node);
 void sv_task_end_flight(struct sv_task *task);
 bool sv_task_has_ended(void *task); /* for sv_transport_wait */
 void sv_task_cancel_locked(struct sv_task *task);

@@ -53,11 +53,15 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     group, tensor, native = node.group(), node.tensor("x", 4, keep=0), node._native
     buffer, fields = group._output(array), [shardvan.PushPull(tensor, array)._fields]
     collective = group._handle, 0, 0, 0, 4, buffer, buffer, None, None, 0
+    backend: Any = dist.group.WORLD
+    options: Any = dist.AllreduceOptions()
+    options.asyncOp = False
     ended = native.post_collective(*collective)
     calls: dict[str, Callable[[], object]] = {
         "crossing": lambda: ended.versions(0),
         "collective": lambda: native.post_collective(*collective).wait(0),
         "Group.all_reduce": lambda: group.all_reduce(array).wait(),
+        "the backend's allreduce": lambda: backend.allreduce([array], options),
         "dist.all_reduce": lambda: dist.all_reduce(array),
         "post": lambda: native.post(fields, 0).wait(0),
         "Tensor.push_pull": lambda: tensor.push_pull(array).wait(),
@@ -74,7 +78,7 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     dist.destroy_process_group()
     us = {name: median(spans) / 1000 for name, spans in times.items()}
     references = {"Group.all_reduce": "collective", "Tensor.push_pull": "post"}
-    references["dist.all_reduce"] = "collective"
+    references |= {"the backend's allreduce": "collective", "dist.all_reduce": "collective"}
     return {
         name: {"call_us": us[name], "added_us": us[name] - us[bare] + 3 * us["crossing"]}
         for name, bare in references.items()
