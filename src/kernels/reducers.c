@@ -146,7 +146,8 @@ static void share(struct sv_reducers *reducers, const struct sv_reduction *reduc
     uint64_t pieces = sv_round_up(sv_div_up(bytes, MAX_PIECE_BYTES), threads);
     reducers->reduction = reduction;
     reducers->piece = sv_round_up(sv_div_up(elements, pieces), PIECE_UNIT);
-    reducers->pieces = reducers->unfinished = sv_div_up(elements, reducers->piece);
+    reducers->pieces = sv_div_up(elements, reducers->piece);
+    reducers->unfinished = reducers->pieces;
     reducers->wanted = (int)threads;
     reducers->untaken = reducers->pieces;
     wake_after(reducers, 0);
