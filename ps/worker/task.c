@@ -69,6 +69,14 @@ static bool runs_unattended(const struct sv_task *task)
     return true;
 }
 
+static bool newest_flies_alone(const struct sv_node *node)
+{
+    if (node->tasks_flying != 1 || node->tasks == NULL)
+        return false;
+    const struct sv_task *newest = node->tasks->prev;
+    return newest->unended > 0 && runs_unattended(newest);
+}
+
 /* Handing the engine back wakes the background thread for an answer that the caller is about to
  * wait for. So the caller keeps it, unless a peer or a stream may need this node meanwhile. */
 void sv_tasks_unlock(struct sv_node *node)
@@ -81,9 +89,7 @@ void sv_tasks_unlock(struct sv_node *node)
         sv_flights_poll(node);
         sv_error_copy(sv_error_last(), &before);
     }
-    const struct sv_task *newest = node->tasks != NULL ? node->tasks->prev : NULL;
-    if (is_quiet && (node->tasks_flying == 0 ||
-                     (node->tasks_flying == 1 && newest->unended > 0 && runs_unattended(newest))))
+    if (is_quiet && (node->tasks_flying == 0 || newest_flies_alone(node)))
         sv_transport_unlock_briefly(node->member.transport);
     else
         sv_transport_unlock(node->member.transport);
