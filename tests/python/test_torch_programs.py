@@ -42,6 +42,7 @@ def test_the_comparison_with_gloo():
     assert cases == [("gloo", "plain"), ("shardvan", "plain"), ("shardvan", "shared")]
     gloo, _, shared = found["rows"]
     assert shared["speed_vs_gloo"] == gloo["p50_us"] / shared["p50_us"]
-    assert set(found["calls"]) == {"Group.all_reduce", "Tensor.push_pull", "dist.all_reduce"}
+    calls = {"Group.all_reduce", "Tensor.push_pull", "the backend's allreduce", "dist.all_reduce"}
+    assert set(found["calls"]) == calls
     refused = bench("--reshard")
     assert refused.returncode == 2 and "--reshard does not go with --torch" in refused.stderr
