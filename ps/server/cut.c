@@ -122,32 +122,6 @@ static uint64_t chunk_elements(const struct sv_round *round)
     return sv_min(slot_bytes, share) / widest;
 }
 
-static uint64_t offset_at_cursor(const struct sv_cell *cell, const struct sv_site *site)
-{
-    uint64_t offset = site->offset + cell->at_column * sv_dtype_size(site->dtype) +
-                      cell->at_row * site->strides[cell->row_axis];
-    uint64_t plane = cell->at_plane;
-    for (uint64_t axis = SV_MAX_AXES; axis-- > 0 && plane > 0;) {
-        if (axis != cell->row_axis) {
-            offset += plane % cell->sizes[axis] * site->strides[axis];
-            plane /= cell->sizes[axis];
-        }
-    }
-    return offset;
-}
-
-static void advance_cursor(struct sv_round *round, const struct sv_chunk *chunk)
-{
-    struct sv_cell *cell = round->cutting;
-    cell->at_column = (cell->at_column + chunk->run) % cell->run;
-    if (cell->at_column == 0)
-        cell->at_row = (cell->at_row + chunk->rows) % cell->sizes[cell->row_axis];
-    if (cell->at_column == 0 && cell->at_row == 0 && ++cell->at_plane == cell->planes)
-        round->cutting = cell->next;
-    if (round->cutting == NULL)
-        sv_round_enqueue(round, NULL);
-}
-
 static uint64_t operand_bytes(const struct sv_chunk *chunk)
 {
     return chunk->rows * chunk->run * sv_dtype_size(chunk->cell->sites[0].dtype);
@@ -155,20 +129,19 @@ static uint64_t operand_bytes(const struct sv_chunk *chunk)
 
 static int cut_chunk(struct sv_round *round, struct sv_chunk **chunk_p)
 {
-    const struct sv_cell *cell = round->cutting;
+    struct sv_cell *cell = round->cutting;
     struct sv_chunk *chunk =
         calloc(1, sizeof(*chunk) + sv_cell_sites(cell) * sizeof(struct sv_part));
     if (chunk == NULL)
         return sv_fail_memory();
-    uint64_t elements = chunk_elements(round);
-    uint64_t rows_left = cell->sizes[cell->row_axis] - cell->at_row;
+    struct sv_cell_step step = sv_cell_next_step(cell, chunk_elements(round));
     chunk->round = round;
     chunk->cell = cell;
-    chunk->run = sv_min(cell->run - cell->at_column, elements);
-    chunk->rows = sv_max(sv_min(rows_left, elements / cell->run), 1);
+    chunk->rows = step.rows;
+    chunk->run = step.run;
     for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
         chunk->parts[i].chunk = chunk;
-        chunk->parts[i].offset = offset_at_cursor(cell, &cell->sites[i]);
+        chunk->parts[i].offset = sv_cell_offset(cell, &cell->sites[i]);
     }
     uint64_t slot_bytes = lay_out_parts(chunk);
     int status = slot_bytes > 0 ? take_slots(chunk, slot_bytes) : SV_OK;
@@ -181,7 +154,10 @@ static int cut_chunk(struct sv_round *round, struct sv_chunk **chunk_p)
     round->server->window_used += chunk->window_bytes;
     round->chunks++;
     round->lane->chunks++;
-    advance_cursor(round, chunk);
+    if (sv_cell_advance(cell, step))
+        round->cutting = cell->next;
+    if (round->cutting == NULL)
+        sv_round_enqueue(round, NULL);
     *chunk_p = chunk;
     return SV_OK;
 }

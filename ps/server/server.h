@@ -152,6 +152,11 @@ static inline uint32_t sv_cell_sites(const struct sv_cell *cell)
     return cell->in_count + cell->out_count;
 }
 
+/* Whole rows of a cell, or a part of one row. */
+struct sv_cell_step {
+    uint64_t rows, run;
+};
+
 /* One site of a cell, for one chunk. */
 struct sv_part {
     struct sv_move move;
@@ -284,6 +289,12 @@ void sv_rounds_free(struct sv_server *server);
 
 /* plan.c */
 int sv_round_plan(struct sv_round *round);
+
+/* cursor.c. A step begins at the cell's cursor, and has at most `elements`. */
+struct sv_cell_step sv_cell_next_step(const struct sv_cell *cell, uint64_t elements);
+uint64_t sv_cell_offset(const struct sv_cell *cell, const struct sv_site *site); /* of the cursor */
+bool sv_cell_advance(struct sv_cell *cell,
+                     struct sv_cell_step step); /* whether that was the last */
 
 /* cut.c. Returns whether it started anything. */
 bool sv_chunks_start(struct sv_server *server);

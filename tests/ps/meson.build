@@ -15,7 +15,9 @@ sets = executable('test_sets', 'test_sets.c', 'model.c', dependencies: job_rig)
 foreach van, suite : long_suite_of_van
   test('sets-' + van, sets, args: van, suite: suite, timeout: 600)
 endforeach
-test('crew', executable('test_crew', 'test_crew.c', dependencies: testing), suite: 'unit')
+foreach name : ['crew', 'cursor']
+  test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: testing), suite: 'unit')
+endforeach
 test('input', executable('test_input', 'test_input.c', dependencies: job_rig), suite: 'job')
 test('strangers', executable('test_strangers', 'test_strangers.c', 'listeners.c',
   dependencies: job_rig), suite: 'job', timeout: 300)

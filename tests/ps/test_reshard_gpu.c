@@ -1,5 +1,7 @@
 /* Reshards with GPU buffers, GPU servers and the NCCL stage. The argument names the van. This file
  * is built twice: for a real GPU, and with the stand-ins. */
+#include <stdlib.h>
+
 #include "tests/device/rig.h"
 #include "tests/ps/reshard.h"
 
@@ -75,6 +77,51 @@ START_TEST(each_host_pushes_one_copy_and_avg_divides_by_all_workers)
 }
 END_TEST
 
+enum {
+    READERS = 4,
+    ROWS = 64,
+    COLUMNS = 262144 /* of each reader: more than a small chunk, and less than a large one */
+};
+
+/* The readers fill the server's window between them, so its chunks change size within a row. */
+static void pull_long_rows(struct worker *worker)
+{
+    uint64_t count = (uint64_t)ROWS * COLUMNS, bytes = count * sizeof(uint32_t);
+    uint32_t *pushed = malloc(bytes), *pulled = malloc(bytes);
+    ck_assert(pushed != NULL && pulled != NULL);
+    for (uint32_t i = 0; i < count; i++)
+        pushed[i] = i * READERS + (uint32_t)worker->rank + 1;
+    struct sv_layout *columns = reshard_parse("0-3:S1");
+    struct sv_item item = SV_ITEM_INIT;
+    item.tensor = reshard_tensor(worker, "w", SV_INT32, ROWS, (uint64_t)READERS * COLUMNS);
+    item.action = SV_PUSH;
+    item.in = pushed;
+    item.in_bytes = item.out_bytes = bytes;
+    item.in_layout = item.out_layout = columns;
+    assert_ok(sv_task_finish(job_post(worker, &item)));
+    item.action = SV_PULL;
+    item.memory = SV_MEMORY_GPU;
+    assert_ok(sv_alloc(worker->node, SV_MEMORY_GPU, bytes, &item.out));
+    for (int round = 0; round < 3; round++) {
+        memset(pulled, 0, bytes);
+        job_copy(worker, true, item.out, pulled, bytes);
+        assert_ok(sv_node_barrier(worker->node));
+        assert_ok(sv_task_finish(job_post(worker, &item)));
+        job_copy(worker, true, pulled, item.out, bytes);
+        ck_assert(memcmp(pulled, pushed, bytes) == 0);
+    }
+    sv_layout_free(columns);
+    free(pulled);
+    free(pushed);
+}
+
+START_TEST(long_rows_are_whole_when_readers_share_a_servers_window)
+{
+    job_run((struct job_plan){ READERS, 1, .worker_gpus = true, .local_reduce = "off" },
+            pull_long_rows);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
@@ -82,5 +129,6 @@ int main(int argc, char **argv)
     rig_skip_unless(rig_load_nccl);
     return SUITE_RUN("reshard-gpu", random_reshards_of_gpu_buffers_are_exact_on_any_server,
                      random_reshards_are_exact_with_local_reduce_on_uneven_hosts,
-                     each_host_pushes_one_copy_and_avg_divides_by_all_workers);
+                     each_host_pushes_one_copy_and_avg_divides_by_all_workers,
+                     long_rows_are_whole_when_readers_share_a_servers_window);
 }
