@@ -101,9 +101,10 @@ static void on_epoch(void *context, uint64_t epoch, sv_peer_id peer, json_t *car
                                         .card = json_deep_copy(card) });
 }
 
-static void on_recover(void *context, uint64_t epoch, sv_peer_id peer)
+static void on_recover(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause)
 {
-    pass_on(context, &(struct sv_news){ .kind = SV_NEWS_RECOVER, .peer = peer, .epoch = epoch });
+    pass_on(context, &(struct sv_news){
+                         .kind = SV_NEWS_RECOVER, .peer = peer, .cause = cause, .epoch = epoch });
 }
 
 static int count_on_host(const struct sv_member *member, enum sv_role role, int count)

@@ -31,6 +31,7 @@ enum sv_news_kind {
 struct sv_news {
     enum sv_news_kind kind;
     sv_peer_id peer;
+    sv_peer_id cause; /* of its recovery */
     bool in_order;
     char how[160];
     uint64_t epoch;

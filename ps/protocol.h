@@ -29,9 +29,6 @@ static inline uint64_t sv_epoch_of(uint64_t round)
     return round / SV_EPOCH_ROUNDS;
 }
 
-/* The remedy, for a round that fails because it is of an earlier epoch. */
-#define SV_RECOVER_TEXT "call sv_node_recover on every worker"
-
 enum sv_record_type {
     /* Worker to server */
     SV_RECORD_DECLARE = SV_FIRST_RECORD_TYPE, /* sv_declare_record */

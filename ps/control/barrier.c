@@ -79,12 +79,14 @@ void sv_barrier_review(struct sv_job *job, struct sv_party *party)
     bool is_own = party == &job->own;
     json_int_t life = is_own ? job->last_life : job->last_server_life;
     const struct sv_attendee *patient = party->has_patient ? find_patient(party) : NULL;
-    if (party->epoch < life || patient != NULL) {
-        sv_peer_id peer = party->epoch < life ? job->last_back[!is_own] : sv_attendee_peer(patient);
-        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s; call sv_node_recover on every worker",
-                     SV_PEER_ARGS(peer),
-                     party->epoch < life ? "has been restarted" : "is recovering from a failure");
+    if (party->epoch < life) {
+        sv_peer_id peer = job->last_back[!is_own];
+        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT,
+                     SV_PEER_ARGS(peer));
         sv_error_blame(peer);
+        turn_back(job, party, SV_ARRIVAL_READY);
+    } else if (patient != NULL) {
+        sv_fail_recovering(sv_attendee_peer(patient), patient->cause);
         turn_back(job, party, SV_ARRIVAL_READY);
     }
     if (party->at_barrier < party->size[SV_ROLE_WORKER] ||
@@ -127,10 +129,12 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request)
     if (!patient && party->joined[SV_ROLE_WORKER] < party->size[SV_ROLE_WORKER])
         return fail_broken(party);
 
+    member->cause = (sv_peer_id)sv_wire_int(request->body, "cause");
     if (patient && find_patient(party) == NULL)
         sv_job_tell_party(job, party,
-                          json_pack("{ss sI sI}", "type", "recover", "epoch", job->epoch + 1,
-                                    "peer", (json_int_t)sv_attendee_peer(member)));
+                          json_pack("{ss sI sI sI}", "type", "recover", "epoch", job->epoch + 1,
+                                    "peer", (json_int_t)sv_attendee_peer(member), "cause",
+                                    (json_int_t)member->cause));
     if (member->barrier < number)
         member->barrier_ns = job->clock.now_ns;
     party->at_barrier += member->barrier < number;

@@ -106,12 +106,13 @@ void sv_control_close(struct sv_control *control)
     free(control);
 }
 
-int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, uint64_t *epoch_p)
+int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_peer_id cause,
+                       uint64_t *epoch_p)
 {
     pthread_mutex_lock(&control->barrier_lock);
     json_int_t number = control->barriers_passed + 1;
-    json_t *reply, *request = json_pack("{ss sI si}", "type", "barrier", "number", number,
-                                        "arrival", (int)arrival);
+    json_t *reply, *request = json_pack("{ss sI si sI}", "type", "barrier", "number", number,
+                                        "arrival", (int)arrival, "cause", (json_int_t)cause);
     int rc = sv_line_call(control->line, request, &reply);
     if (rc == SV_OK) {
         control->barriers_passed = number;
@@ -120,6 +121,17 @@ int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, uint
     }
     pthread_mutex_unlock(&control->barrier_lock);
     return rc == SV_OK ? SV_OK : sv_fail_within("barrier %" JSON_INTEGER_FORMAT, number);
+}
+
+int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause)
+{
+    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure",
+                 SV_PEER_ARGS(worker));
+    if (cause != worker)
+        sv_error_append(" of " SV_PEER_FORMAT, SV_PEER_ARGS(cause));
+    sv_error_append("; " SV_RECOVER_TEXT);
+    sv_error_blame(cause);
+    return SV_EPEERLOST;
 }
 
 static int check_entry(const char *key, const void *value, size_t bytes)

@@ -24,7 +24,7 @@ struct sv_control_events {
      * process that has joined in place of that peer. */
     void (*epoch)(void *context, uint64_t epoch, sv_peer_id peer, json_t *card);
     /* A worker of its party has begun to recover, which leads to this epoch or a later one. */
-    void (*recover)(void *context, uint64_t epoch, sv_peer_id peer);
+    void (*recover)(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause);
     /* A message that is not for a member, which is borrowed. */
     void (*other)(void *context, json_t *message);
     /* Fill in the answer to `shardvan status`. This one has a thread to itself, and may block. */
@@ -63,8 +63,16 @@ enum sv_arrival {
     SV_ARRIVAL_PATIENT, /* it recovers */
 };
 
-/* As sv_node_barrier. It gives the party's epoch. */
-int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, uint64_t *epoch_p);
+/* The remedy, for what fails because it is of an earlier epoch. */
+#define SV_RECOVER_TEXT "call sv_node_recover on every worker"
+
+/* As sv_node_barrier. It gives the party's epoch. A worker that recovers names the member whose
+ * failure is the cause, or itself. */
+int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_peer_id cause,
+                       uint64_t *epoch_p);
+
+/* The error for those whom that worker waits for. It blames the cause. */
+int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause);
 
 /* As sv_node_put and sv_node_get. */
 int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes);

@@ -42,6 +42,7 @@ struct sv_attendee {
     json_int_t barrier;             /* the last that it reached */
     uint64_t barrier_ns;            /* when it did */
     enum sv_arrival arrival;        /* there */
+    sv_peer_id cause;               /* of its recovery, if it is patient */
     UT_hash_handle by_route, by_fd;
 };
 

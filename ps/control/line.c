@@ -128,7 +128,8 @@ static void handle(struct sv_line *line, json_t *message)
                            json_object_get(message, "card"));
     else if (sv_wire_is(message, "recover") && line->events.recover != NULL && wants_events(line))
         line->events.recover(line->context, (uint64_t)sv_wire_int(message, "epoch"),
-                             (sv_peer_id)sv_wire_int(message, "peer"));
+                             (sv_peer_id)sv_wire_int(message, "peer"),
+                             (sv_peer_id)sv_wire_int(message, "cause"));
     else if (sv_wire_is(message, "end"))
         lose_scheduler(line, in_order, how);
     else if (sv_wire_is(message, "question"))

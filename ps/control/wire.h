@@ -2,7 +2,7 @@
  *
  * A member's request has an "id", and gets one "reply" with that id and either results or "error".
  *     join     version, role, rank, workers, servers, attach, host, pid, heartbeat_ms, card -> rank
- *     barrier  number, arrival -> epoch
+ *     barrier  number, arrival, cause -> epoch
  *     put      key, value
  *     get      key -> value
  *     claim    kind, name, definition, spec, set, bytes, spread -> claim, first_server
@@ -14,7 +14,7 @@
  *     welcome  heartbeat_ms                    the join is accepted
  *     roster   party, job_workers, barriers, epoch, and the cards of workers and servers
  *     gone     peer, in_order, how
- *     recover  peer, epoch                     it waits at a barrier that begins at least that one
+ *     recover  peer, cause, epoch              it waits at a barrier that begins at least that one
  *     epoch    epoch, and peer and card if it begins with that one's return
  *     end      in_order, how                   the scheduler serves this member no longer
  * Anyone with the secret may ask for "status" (version -> scheduler). A "party" and a "member" for

@@ -20,6 +20,8 @@ int sv_channel_fail(struct sv_channel *channel)
     if (!channel->failed) {
         channel->failed = true;
         sv_error_keep(&channel->error);
+        if (channel->hub->note_failure != NULL)
+            channel->hub->note_failure(channel->hub);
         if (channel->signals != NULL)
             sv_gates_fail(channel);
         for (int i = 0; i < channel->partner_count; i++)

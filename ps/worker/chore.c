@@ -190,6 +190,7 @@ static void end(struct sv_chore *chore, int status)
     sv_transport_lock(node->member.transport);
     chore->doing = NULL;
     if (status != SV_OK) {
+        sv_node_note_loss(node);
         sv_chore_describe(chore);
         chore->task->failed = true;
         sv_error_keep(&chore->task->error);

@@ -87,6 +87,11 @@ static bool on_poll(void *context)
     return worked;
 }
 
+static void note_failure(struct sv_hub *hub)
+{
+    sv_node_note_loss(SV_CONTAINER_OF(hub, struct sv_node, hub));
+}
+
 static int reach_server(struct sv_hub *hub, int server, struct sv_link **link_p)
 {
     struct sv_node *node = SV_CONTAINER_OF(hub, struct sv_node, hub);
@@ -149,7 +154,9 @@ static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_nod
     struct sv_node *node = calloc(1, sizeof(*node));
     if (node == NULL)
         return sv_fail_memory();
-    node->hub = (struct sv_hub){ .member = &node->member, .reach = reach_server };
+    node->hub = (struct sv_hub){ .member = &node->member,
+                                 .reach = reach_server,
+                                 .note_failure = note_failure };
     int status = sv_embedded_open(opts, join, &(struct opening){ node, partly }, &node->embedded);
     if (status != SV_OK) {
         sv_node_leave(node);

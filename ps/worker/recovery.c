@@ -13,21 +13,17 @@ void sv_node_note_loss(struct sv_node *node)
 }
 
 /* Those who hear this may not have noticed the loss themselves, so it names that. */
-static int why_recovering(const struct sv_node *node, sv_peer_id worker)
+static int why_recovering(const struct sv_node *node, sv_peer_id worker, sv_peer_id cause)
 {
-    if (node->last_loss != NULL)
-        return sv_error_raise(node->last_loss);
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure; " SV_RECOVER_TEXT,
-                 SV_PEER_ARGS(worker));
-    sv_error_blame(worker);
-    return SV_EPEERLOST;
+    return node->last_loss != NULL ? sv_error_raise(node->last_loss)
+                                   : sv_fail_recovering(worker, cause);
 }
 
 int sv_node_why_cancelling(const struct sv_node *node)
 {
     sv_peer_id self = sv_member_self(&node->member);
     if (node->epoch < node->left_before)
-        return why_recovering(node, self);
+        return why_recovering(node, self, self);
     sv_error_set(SV_ECANCELED, SV_PEER_FORMAT " cancelled it", SV_PEER_ARGS(self));
     sv_error_blame(self);
     return SV_ECANCELED;
@@ -35,13 +31,16 @@ int sv_node_why_cancelling(const struct sv_node *node)
 
 int sv_node_check_not_awaited(const struct sv_node *node)
 {
-    return node->epoch < node->awaited_in ? why_recovering(node, node->awaited_by) : SV_OK;
+    return node->epoch < node->awaited_in
+               ? why_recovering(node, node->awaited_by, node->awaited_cause)
+               : SV_OK;
 }
 
 void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news)
 {
     node->awaited_in = news->epoch;
     node->awaited_by = news->peer;
+    node->awaited_cause = news->cause;
     if (sv_node_check_not_awaited(node) == SV_OK)
         return;
     sv_hub_fail(&node->hub);
@@ -210,8 +209,9 @@ int sv_node_barrier(struct sv_node *node)
     sv_transport_lock(node->member.transport);
     bool ready = (node->has_failed || node->is_apart) && !has_push_in_flight(node);
     sv_transport_unlock(node->member.transport);
-    int status = sv_control_barrier(node->member.control,
-                                    ready ? SV_ARRIVAL_READY : SV_ARRIVAL_PLAIN, &epoch);
+    int status =
+        sv_control_barrier(node->member.control, ready ? SV_ARRIVAL_READY : SV_ARRIVAL_PLAIN,
+                           sv_member_self(&node->member), &epoch);
     if (status == SV_EPEERLOST)
         node->has_failed = true;
     return status == SV_OK ? enter(node, epoch) : status;
@@ -259,13 +259,25 @@ static uint64_t leave_epoch(struct sv_node *node)
     return epoch;
 }
 
+/* The others may hear of this recovery before they hear of the loss. */
+static sv_peer_id cause_of_recovery(struct sv_node *node)
+{
+    sv_transport_lock(node->member.transport);
+    const struct sv_error *loss = node->last_loss;
+    sv_peer_id cause =
+        loss != NULL && loss->blamed_count > 0 ? loss->blamed[0] : sv_member_self(&node->member);
+    sv_transport_unlock(node->member.transport);
+    return cause;
+}
+
 int sv_node_recover(struct sv_node *node)
 {
+    sv_peer_id cause = cause_of_recovery(node);
     uint64_t left = leave_epoch(node), epoch = left;
     int status = SV_OK;
     /* The first may be an ordinary barrier that timed out here, and that the others have passed. */
     while (status == SV_OK && epoch <= left)
-        status = sv_control_barrier(node->member.control, SV_ARRIVAL_PATIENT, &epoch);
+        status = sv_control_barrier(node->member.control, SV_ARRIVAL_PATIENT, cause, &epoch);
     if (status == SV_OK)
         status = enter(node, epoch);
     return status == SV_OK ? SV_OK : sv_fail_within("cannot recover");

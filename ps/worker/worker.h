@@ -204,7 +204,7 @@ struct sv_node {
     uint64_t left_before;       /* it has given up the epochs before this */
     struct sv_error *last_loss; /* of a peer, in this epoch: why it recovers, if it does */
     uint64_t awaited_in;        /* the epoch that a recovering worker waits for this one to enter */
-    sv_peer_id awaited_by;
+    sv_peer_id awaited_by, awaited_cause;
     atomic_bool has_failed;    /* it has been told of a lost peer in this epoch */
     bool is_apart;             /* it has been restarted, and has passed no barrier since */
     struct sv_series *pushed;  /* the sets that have rounds */

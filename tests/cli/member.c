@@ -34,7 +34,7 @@ int main(int argc, char **argv)
         for (int i = 0; is_server && i < roster->workers; i++)
             sem_wait(&workers_gone);
         if (!is_server)
-            rc = sv_control_barrier(control, SV_ARRIVAL_PLAIN, &(uint64_t){ 0 });
+            rc = sv_control_barrier(control, SV_ARRIVAL_PLAIN, 0, &(uint64_t){ 0 });
         if (rc == SV_OK && argc > 1)
             rc = strcmp(argv[1], "put") == 0 ? sv_control_put(control, "go", NULL, 0)
                                              : sv_control_get(control, "go", NULL, 0, NULL);

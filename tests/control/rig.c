@@ -69,7 +69,7 @@ static int join(struct member *member)
 
 int member_barrier(struct member *member)
 {
-    return sv_control_barrier(member->control, SV_ARRIVAL_PLAIN, &(uint64_t){ 0 });
+    return sv_control_barrier(member->control, SV_ARRIVAL_PLAIN, 0, &(uint64_t){ 0 });
 }
 
 static void *run_call(void *argument)

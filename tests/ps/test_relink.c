@@ -165,6 +165,62 @@ START_TEST(a_channel_fails_with_its_link_and_can_be_opened_again)
 }
 END_TEST
 
+static struct sv_channel_opts channel_of_two(void)
+{
+    static const int workers[] = { 0, 1 };
+    struct sv_channel_opts opts = *channel_opts();
+    opts.workers = workers;
+    opts.worker_count = 2;
+    return opts;
+}
+
+/* The scheduler loses nobody. Worker 0 hears of the break from the server, and the last two only
+ * from worker 0. */
+static void recover_from_a_break_elsewhere(struct worker *worker)
+{
+    static const char words[] = "worker 0 is recovering from a failure of worker 1;";
+    struct sv_channel_opts opts = channel_of_two();
+    struct sv_channel *channel = NULL;
+    if (worker->rank < 2)
+        assert_ok(sv_channel_open(worker->node, "ffn", &opts, &channel));
+    if (worker->rank == 0)
+        assert_ok(sv_channel_call(channel, 0, NULL, 0, NULL, 0, NULL));
+    job_meet(worker, 5);
+    if (worker->rank == 0)
+        assert_fails(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT), SV_EPEERLOST, "worker 1");
+    else if (worker->rank == 1)
+        break_link(worker, 0);
+    else if (worker->rank == 2)
+        assert_fails(sv_node_barrier(worker->node), SV_EPEERLOST, words);
+    else
+        assert_fails(sv_channel_open(worker->node, "other", channel_opts(), &channel), SV_EPEERLOST,
+                     words);
+    if (worker->rank != 1)
+        assert_blames(SV_ROLE_WORKER, 1);
+    if (worker->rank > 0)
+        job_meet(worker, 3);
+    assert_ok(sv_node_recover(worker->node));
+    if (worker->rank < 2)
+        assert_ok(sv_channel_close(channel));
+}
+
+static void miss_a_request(struct server *server)
+{
+    struct sv_channel_opts opts = channel_of_two();
+    struct sv_channel *channel;
+    assert_ok(sv_server_channel_open(server->server, "ffn", &opts, &channel));
+    job_meet(server, 5);
+    assert_fails(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT), SV_EPEERLOST, "worker 1");
+    assert_ok(sv_channel_close(channel));
+}
+
+START_TEST(those_who_hear_of_a_recovery_first_are_told_its_cause)
+{
+    job_run((struct job_plan){ .workers = 4, .servers = 1, .serve = miss_a_request },
+            recover_from_a_break_elsewhere);
+}
+END_TEST
+
 static void stay_away(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 0);
@@ -207,5 +263,6 @@ int main(int argc, char **argv)
     return SUITE_RUN("relink", the_round_after_a_break_at_any_moment_is_exact,
                      pushes_from_before_the_break_fail_for_all_and_the_last_version_stays,
                      a_channel_fails_with_its_link_and_can_be_opened_again,
+                     those_who_hear_of_a_recovery_first_are_told_its_cause,
                      a_living_worker_that_makes_no_new_link_counts_as_gone);
 }
