@@ -2,6 +2,7 @@
 #include "ps/control/socket.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -30,6 +31,25 @@ enum {
     ZAP_CLIENT_KEY = 6,
     ZAP_FRAMES
 };
+
+/* A process's first context sets libpgm up and its last takes it down, and neither locks. */
+static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_contexts(void)
+{
+    pthread_mutex_lock(&contexts_lock);
+}
+
+static void unlock_contexts(void)
+{
+    pthread_mutex_unlock(&contexts_lock);
+}
+
+/* So that no child inherits the lock from a thread that it does not have. */
+__attribute__((constructor)) static void guard_forks(void)
+{
+    pthread_atfork(lock_contexts, unlock_contexts, unlock_contexts);
+}
 
 void sv_key_pair_derive(const struct sv_settings *settings, enum sv_role role,
                         struct sv_key_pair *pair)
@@ -66,7 +86,9 @@ static bool open_data(struct sv_socket *socket, int type, const struct sv_settin
                        ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH;
     sv_key_pair_derive(settings, SV_ROLE_SCHEDULER, &socket->scheduler);
     sv_key_pair_derive(settings, SV_ROLE_WORKER, &socket->member);
+    lock_contexts();
     socket->context = zmq_ctx_new();
+    unlock_contexts();
     return socket->context != NULL && open_one(socket, type, &socket->data) &&
            set_int(socket->data, ZMQ_IPV6, address->any.sa_family == AF_INET6) &&
            open_one(socket, ZMQ_PAIR, &socket->monitor) &&
@@ -144,8 +166,11 @@ void sv_socket_close(struct sv_socket *socket)
         zmq_close(socket->monitor);
     if (socket->gate != NULL)
         zmq_close(socket->gate);
-    if (socket->context != NULL)
+    if (socket->context != NULL) {
+        lock_contexts();
         TEMP_FAILURE_RETRY(zmq_ctx_term(socket->context));
+        unlock_contexts();
+    }
     sodium_memzero(socket, sizeof(*socket));
 }
 
