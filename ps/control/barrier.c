@@ -80,10 +80,7 @@ void sv_barrier_review(struct sv_job *job, struct sv_party *party)
     json_int_t life = is_own ? job->last_life : job->last_server_life;
     const struct sv_attendee *patient = party->has_patient ? find_patient(party) : NULL;
     if (party->epoch < life) {
-        sv_peer_id peer = job->last_back[!is_own];
-        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT,
-                     SV_PEER_ARGS(peer));
-        sv_error_blame(peer);
+        sv_fail_restarted(job->last_back[!is_own]);
         turn_back(job, party, SV_ARRIVAL_READY);
     } else if (patient != NULL) {
         sv_fail_recovering(sv_attendee_peer(patient), patient->cause);

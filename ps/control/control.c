@@ -123,6 +123,14 @@ int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_p
     return rc == SV_OK ? SV_OK : sv_fail_within("barrier %" JSON_INTEGER_FORMAT, number);
 }
 
+int sv_fail_restarted(sv_peer_id peer)
+{
+    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT,
+                 SV_PEER_ARGS(peer));
+    sv_error_blame(peer);
+    return SV_EPEERLOST;
+}
+
 int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause)
 {
     sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure",

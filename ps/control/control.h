@@ -71,7 +71,8 @@ enum sv_arrival {
 int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_peer_id cause,
                        uint64_t *epoch_p);
 
-/* The error for those whom that worker waits for. It blames the cause. */
+/* Errors that call for that remedy. The first blames the peer, and the second the cause. */
+int sv_fail_restarted(sv_peer_id peer);
 int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause);
 
 /* As sv_node_put and sv_node_get. */

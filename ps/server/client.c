@@ -138,9 +138,7 @@ static void take_back(struct sv_server *server, struct sv_client *client, uint64
 {
     if (life <= client->life)
         return;
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT,
-                 SV_PEER_ARGS(client->peer));
-    sv_error_blame(client->peer);
+    sv_fail_restarted(client->peer);
     sv_client_skip_to(server, client, life);
     drop_link(server, client, !client->gone);
     count_as_present(server, client);

@@ -112,10 +112,8 @@ static void revive(struct sv_node *node, int server)
         return;
     contact->gone = sv_member_van(&node->member, peer, &contact->van) != SV_OK ||
                     connect_first(node, server) != SV_OK;
-    if (!contact->gone) {
-        sv_error_set(SV_EPEERLOST, "server %d has been restarted; " SV_RECOVER_TEXT, server);
-        sv_error_blame(peer);
-    }
+    if (!contact->gone)
+        sv_fail_restarted(peer);
     free(contact->why_lost);
     contact->why_lost = NULL;
     sv_error_keep(&contact->why_lost);
