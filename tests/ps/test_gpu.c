@@ -297,7 +297,7 @@ START_TEST(a_servers_scratch_is_reused_and_is_large_only_for_its_hosts_gpus)
     struct job_plan plan = {
         .workers = 4, .servers = 1, .worker_gpus = true, .local_reduce = "off"
     };
-    most_scratch_bytes = 176 * SV_MIB; /* the window, its holes and the rings */
+    most_scratch_bytes = 144 * SV_MIB;
     job_run(plan, sum_ever_larger_tensors);
     plan.hosts = "SABC";
     most_scratch_bytes = 16 * SV_MIB;

@@ -45,4 +45,5 @@ def test_the_comparison_with_gloo():
     calls = {"Group.all_reduce", "Tensor.push_pull", "the backend's allreduce", "dist.all_reduce"}
     assert set(found["calls"]) == calls
     refused = bench("--reshard")
-    assert refused.returncode == 2 and "not allowed with argument --torch" in refused.stderr
+    assert refused.returncode == 2
+    assert "argument --reshard: not allowed with argument --torch" in refused.stderr
