@@ -73,6 +73,7 @@ static bool pass(struct sv_transport *transport)
     worked |= sv_links_flush(transport); /* peers should not wait through the owner's work */
     if (config->events->poll != NULL)
         worked |= config->events->poll(config->context);
+    worked |= sv_reducings_poll(transport);
     worked |= sv_links_flush(transport);
     worked |= sv_links_reap(transport);
     if (worked && engine->followers > 0)

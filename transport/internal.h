@@ -89,6 +89,7 @@ struct sv_transport {
     struct sv_engine engine;
     struct sv_crew crew;
     struct sv_reducers *reducers; /* NULL without a crew */
+    struct sv_reducing *reducings;
     struct sv_link *links, *unsent, *closing;
     int expiring; /* links */
     struct sv_known_region *regions;
@@ -152,6 +153,9 @@ struct sv_copy sv_copy_between(const struct sv_copy_side *local, const struct sv
 /* Returns SV_OK if it is done, or SV_EAGAIN if fence->done will say so. */
 int sv_copy_start(struct sv_transport *transport, const struct sv_copy *copy,
                   struct sv_fence *fence);
+
+/* reducing.c. Helps with those under way, and ends the finished. Returns whether there were any. */
+bool sv_reducings_poll(struct sv_transport *transport);
 
 /* fence.c */
 int sv_stream_get(struct sv_transport *transport, enum sv_stream_kind kind, void **stream_p);

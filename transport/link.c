@@ -143,7 +143,10 @@ bool sv_links_reap(struct sv_transport *transport)
         sv_error_raise(link->error);
         if (transport->config.events->failing != NULL)
             transport->config.events->failing(transport->config.context, link);
-        sv_streams_drain(transport); /* GPU work may be using the link's mappings */
+        /* Work on the GPU or the crew may be using the link's mappings. */
+        sv_streams_drain(transport);
+        while (sv_reducings_poll(transport))
+            continue;
         link->ops->disconnect(link->wire);
         link->wire = NULL;
         sv_moves_fail(link);

@@ -90,23 +90,6 @@ int sv_transport_open(const struct sv_transport_config *config, struct sv_transp
     return SV_OK;
 }
 
-int sv_transport_hire(struct sv_transport *transport, const struct sv_crew *crew)
-{
-    transport->crew = *crew;
-    return sv_reducers_open(crew->threads, &transport->reducers);
-}
-
-void sv_transport_reduce(struct sv_transport *transport, const struct sv_reduction *reduction,
-                         bool overlaps)
-{
-    const struct sv_crew *crew = &transport->crew;
-    if (transport->reducers != NULL)
-        sv_reducers_run(transport->reducers, reduction,
-                        overlaps ? crew->shared_threads : crew->threads);
-    else
-        sv_reduce_cpu(sv_isa_best(), reduction);
-}
-
 static int pin_engine(struct sv_transport *transport)
 {
     const struct sv_settings *settings = transport->config.settings;

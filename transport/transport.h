@@ -8,7 +8,7 @@
 #define SV_TRANSPORT_TRANSPORT_H
 
 #include "src/base/util.h"
-#include "src/kernels/reduce.h"
+#include "src/kernels/reducers.h"
 #include "transport/van.h"
 
 #define SV_ADDRESS_BYTES (SV_VAN_ADDRESS_BYTES + 40)
@@ -94,9 +94,25 @@ void sv_transport_wake_at(struct sv_transport *transport, uint64_t when_ns);
 /* Have a driver keep making passes until then, in place of sleeping. A pass forgets this too. */
 void sv_transport_stay_awake(struct sv_transport *transport, uint64_t until_ns);
 
-/* Reduce in host memory, on the crew's threads or its shared ones. */
+/* --- Reductions in host memory --- */
+
+/* Reduce now, on the crew's threads or its shared ones. */
 void sv_transport_reduce(struct sv_transport *transport, const struct sv_reduction *reduction,
                          bool overlaps);
+
+/* One that runs on all of a hired crew while the engine goes on, in no order with any other. It
+ * ends before any link goes down, so it may use mapped memory. */
+struct sv_reducing {
+    struct sv_reduce_job job;
+    void (*done)(struct sv_reducing *reducing);
+    struct sv_reducing *prev, *next;
+};
+
+/* Returns SV_OK if it is done, or SV_EAGAIN if `done` will say so. */
+int sv_reducing_start(struct sv_transport *transport, struct sv_reducing *reducing);
+
+/* Whether those that have been started keep the crew busy until the next pass. */
+bool sv_reducings_suffice(const struct sv_transport *transport);
 
 /* --- Links. A link's handle stays valid, even when it is down, until the transport closes. --- */
 

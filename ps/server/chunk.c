@@ -84,18 +84,13 @@ static struct sv_operand operand_of(const struct sv_chunk *chunk, uint32_t index
                                 site->dtype };
 }
 
-static int describe(const struct sv_chunk *chunk, struct sv_step_plan *plan,
+static int describe(struct sv_chunk *chunk, struct sv_step_plan *plan,
                     struct sv_reduction *reduction)
 {
     const struct sv_cell *cell = chunk->cell;
     struct sv_round *round = chunk->round;
     const struct sv_post_record *terms = round->first_post->record;
-    struct sv_buffer *room = &round->server->operands;
-    sv_buffer_consume(room, sv_buffer_bytes(room));
-    struct sv_operand *operands =
-        sv_buffer_grow(room, (sv_cell_sites(cell) + 1) * sizeof(*operands));
-    if (operands == NULL)
-        return sv_error_status();
+    struct sv_operand *operands = (struct sv_operand *)(chunk->parts + sv_cell_sites(cell));
     uint32_t count = 0;
     for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
         /* A link that is closing has lost, or is about to lose, its mappings. */
@@ -133,6 +128,30 @@ static void on_reduced(struct sv_fence *fence, int status)
     deliver(chunk);
 }
 
+static void on_crew_done(struct sv_reducing *reducing)
+{
+    struct sv_chunk *chunk = SV_CONTAINER_OF(reducing, struct sv_chunk, reducing);
+    chunk->round->kernels--;
+    deliver(chunk);
+}
+
+/* Mapped chunks queue up, so that the crew need not wait for one's last piece or for the next one's
+ * plan. Work on optimizer state stays in order. Returns SV_EAGAIN when the chunk has been queued.
+ */
+static int reduce_on_cpu(struct sv_chunk *chunk, const struct sv_reduction *reduction)
+{
+    struct sv_transport *transport = chunk->round->server->member.transport;
+    if (!chunk->cell->mapped || chunk->round->uses_state) {
+        sv_transport_reduce(transport, reduction, chunk->cell->by_cores);
+        return SV_OK;
+    }
+    chunk->reducing.job.reduction = *reduction;
+    chunk->reducing.done = on_crew_done;
+    int status = sv_reducing_start(transport, &chunk->reducing);
+    chunk->round->kernels += status == SV_EAGAIN;
+    return status;
+}
+
 /* Returns SV_EAGAIN when the kernel is on its way. */
 static int reduce_on_gpu(struct sv_chunk *chunk, const struct sv_reduction *reduction)
 {
@@ -167,7 +186,7 @@ static void reduce(struct sv_chunk *chunk)
     if (reduction.out_count > 0 && round->server->member.gpu != NULL)
         status = reduce_on_gpu(chunk, &reduction);
     else if (reduction.out_count > 0)
-        sv_transport_reduce(round->server->member.transport, &reduction, chunk->cell->by_cores);
+        status = reduce_on_cpu(chunk, &reduction);
     if (status == SV_EAGAIN)
         return;
     if (status == SV_OK && reduction.stepping != NULL)

@@ -130,8 +130,9 @@ static uint64_t operand_bytes(const struct sv_chunk *chunk)
 static int cut_chunk(struct sv_round *round, struct sv_chunk **chunk_p)
 {
     struct sv_cell *cell = round->cutting;
-    struct sv_chunk *chunk =
-        calloc(1, sizeof(*chunk) + sv_cell_sites(cell) * sizeof(struct sv_part));
+    size_t sites = sv_cell_sites(cell);
+    struct sv_chunk *chunk = calloc(1, sizeof(*chunk) + sites * sizeof(struct sv_part) +
+                                           (sites + 1) * sizeof(struct sv_operand));
     if (chunk == NULL)
         return sv_fail_memory();
     struct sv_cell_step step = sv_cell_next_step(cell, chunk_elements(round));
@@ -185,8 +186,9 @@ bool sv_chunks_start(struct sv_server *server)
     const struct limits *limits = server->member.gpu != NULL ? &gpu_limits : &cpu_limits;
     bool worked = false;
     uint64_t bytes = 0; /* after enough of them, the vans get their turn */
-    for (struct sv_lane *lane;
-         bytes < limits->mapped_bytes && (lane = next_lane(server)) != NULL;) {
+    for (struct sv_lane *lane; bytes < limits->mapped_bytes &&
+                               !sv_reducings_suffice(server->member.transport) &&
+                               (lane = next_lane(server)) != NULL;) {
         struct sv_chunk *chunk;
         if (cut_chunk(lane->ready, &chunk) == SV_OK) {
             bytes += operand_bytes(chunk);

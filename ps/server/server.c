@@ -216,7 +216,6 @@ void sv_server_close(struct sv_server *server)
     sv_rounds_free(server);
     sv_contexts_free(server);
     sv_clients_free(server);
-    sv_buffer_free(&server->operands);
     free(server->updates);
     sv_member_close(&server->member);
     pthread_cond_destroy(&server->end_cond);

@@ -175,7 +175,8 @@ struct sv_chunk {
     uint32_t moves;
     bool delivering;
     struct sv_fence fence;
-    struct sv_part parts[];
+    struct sv_reducing reducing;
+    struct sv_part parts[]; /* and after them, room for an operand each and one more */
 };
 
 struct sv_round {
@@ -194,7 +195,7 @@ struct sv_round {
     const struct sv_block *last_shard; /* what a step starts from; it stays until a later commit */
     bool uses_state;
     struct sv_cell *cells, *cutting;
-    uint32_t chunks, kernels; /* in flight */
+    uint32_t chunks, kernels; /* in flight; a kernel runs on the GPU or the crew */
     bool failed;
     struct sv_fault *fault;
     size_t fault_bytes;
@@ -235,7 +236,6 @@ struct sv_server {
     struct sv_lane *lanes, *active;
     uint64_t window_used;
     uint64_t kernels_launched;
-    struct sv_buffer operands;       /* room for one reduction's */
     struct sv_known_update *updates; /* up to one with no function */
     uint64_t state_rounds;           /* that use optimizer state */
     struct sv_errand *errands;       /* the first may be running */

@@ -73,19 +73,6 @@ const char *sv_isa_name(enum sv_isa isa);
 /* Reduce on the calling thread. */
 void sv_reduce_cpu(enum sv_isa isa, const struct sv_reduction *reduction);
 
-/* Threads that share a reduction with their caller. They sleep when there is none. */
-struct sv_reducers;
-
-/* threads counts the caller, so 1 starts none. */
-int sv_reducers_open(int threads, struct sv_reducers **reducers_p);
-void sv_reducers_close(struct sv_reducers *reducers);
-
-/* Returns when the outputs are written and visible. Small reductions stay on the caller, which
- * counts among max_threads.
- * Threads: one caller at a time. */
-void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *reduction,
-                     int max_threads);
-
 /* Load the kernels now: loading one later could block behind a stream that waits. */
 int sv_reduce_gpu_load(struct sv_gpu *gpu);
 

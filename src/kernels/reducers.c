@@ -1,14 +1,15 @@
-/* Threads that share a reduction with their caller.
+/* A queue of reductions, cut into pieces.
  *
- * Whoever is awake takes the next piece. The caller does too, and then waits only for pieces that
- * are under way, so a thread that the system is slow to wake costs nothing. Reductions come in
+ * Whoever is awake takes the next piece, and the caller does too. So a thread that the system is
+ * slow to wake costs nothing, and one that it stops holds up only its own job. Reductions come in
  * bursts, so a thread looks for the next one for a while before it sleeps. A small one wants only
  * the first few threads, which lets the others fall asleep.
  *
- * The reduction's description is read only by a thread that holds one of its pieces. */
+ * A job is read only by a thread that holds one of its pieces. */
+#include "src/kernels/reducers.h"
+
 #include <sched.h>
 #include <semaphore.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "src/base/error.h"
@@ -21,6 +22,9 @@
 #define MAX_PIECE_BYTES SV_MIB      /* tens of microseconds */
 #define WAKING_BYTES SV_MIB         /* a smaller reduction gets threads only within a burst */
 #define PIECE_UNIT 1024             /* elements, so that pieces of a run share no cache line */
+
+#define QUEUE_PIECES 1024
+#define ENOUGH_PIECES 4 /* for each thread */
 
 #define SPIN_NS (500 * SV_NS_PER_US)
 #define YIELD_NS (10 * SV_NS_PER_US)
@@ -36,11 +40,11 @@ struct helper {
 struct sv_reducers {
     enum sv_isa isa;
     int threads;
-    uint64_t ended_ns; /* of the last reduction that was worth sharing */
-    const struct sv_reduction *reduction;
-    uint64_t piece, pieces; /* its elements, and how many there are */
-    _Atomic uint64_t untaken, unfinished;
-    atomic_int wanted; /* threads */
+    uint64_t busy_ns; /* when the caller last had work that was worth sharing */
+    uint64_t yield_at_ns;
+    _Atomic(struct sv_reduce_job *) queue[QUEUE_PIECES]; /* by the piece's number */
+    _Atomic uint64_t posted, taken;                      /* pieces so far */
+    atomic_int wanted;                                   /* threads */
     atomic_bool closing;
     struct helper helpers[];
 };
@@ -55,18 +59,28 @@ static void wake_after(struct sv_reducers *reducers, int index)
     }
 }
 
-static void take_pieces(struct sv_reducers *reducers)
+static uint64_t untaken(const struct sv_reducers *reducers)
 {
-    for (uint64_t left = reducers->untaken; left > 0;) {
-        if (!atomic_compare_exchange_weak(&reducers->untaken, &left, left - 1))
-            continue;
-        const struct sv_reduction *reduction = reducers->reduction;
-        uint64_t begin = (reducers->pieces - left) * reducers->piece;
-        uint64_t end = sv_min(begin + reducers->piece, reduction->rows * reduction->run);
-        sv_reduce_cpu_part(reducers->isa, reduction, begin, end);
-        reducers->unfinished--;
-        left = reducers->untaken;
-    }
+    uint64_t taken = reducers->taken;
+    return reducers->posted - taken;
+}
+
+static bool take_piece(struct sv_reducers *reducers)
+{
+    uint64_t piece = reducers->taken;
+    struct sv_reduce_job *job;
+    do {
+        if (piece == reducers->posted)
+            return false;
+        /* Read first: once the piece is taken, its place may be filled again. */
+        job = atomic_load_explicit(&reducers->queue[piece % QUEUE_PIECES], memory_order_relaxed);
+    } while (!atomic_compare_exchange_weak(&reducers->taken, &piece, piece + 1));
+    const struct sv_reduction *reduction = &job->reduction;
+    uint64_t begin = (piece - job->first_piece) * job->piece_elements;
+    uint64_t end = sv_min(begin + job->piece_elements, reduction->rows * reduction->run);
+    sv_reduce_cpu_part(reducers->isa, reduction, begin, end);
+    job->unfinished--;
+    return true;
 }
 
 /* One turn of a loop that waits. Returns the time. */
@@ -87,9 +101,9 @@ static void *serve(void *argument)
     int index = (int)(helper - reducers->helpers);
     uint64_t sleep_at_ns = 0, yield_at_ns = 0;
     while (!reducers->closing) {
-        if (reducers->untaken > 0 && index < reducers->wanted) {
+        if (untaken(reducers) > 0 && index < reducers->wanted) {
             wake_after(reducers, index);
-            take_pieces(reducers);
+            take_piece(reducers);
         } else if (relax(&yield_at_ns) < sleep_at_ns) {
             continue;
         } else {
@@ -139,36 +153,69 @@ void sv_reducers_close(struct sv_reducers *reducers)
     free(reducers);
 }
 
-static void share(struct sv_reducers *reducers, const struct sv_reduction *reduction,
-                  uint64_t bytes, uint64_t threads)
+void sv_reducers_help(struct sv_reducers *reducers)
 {
-    uint64_t elements = reduction->rows * reduction->run;
-    uint64_t pieces = sv_round_up(sv_div_up(bytes, MAX_PIECE_BYTES), threads);
-    reducers->reduction = reduction;
-    reducers->piece = sv_round_up(sv_div_up(elements, pieces), PIECE_UNIT);
-    reducers->pieces = sv_div_up(elements, reducers->piece);
-    reducers->unfinished = reducers->pieces;
-    reducers->wanted = (int)threads;
-    reducers->untaken = reducers->pieces;
-    wake_after(reducers, 0);
-    take_pieces(reducers);
-    for (uint64_t yield_at_ns = sv_now_ns() + YIELD_NS; reducers->unfinished > 0;)
-        relax(&yield_at_ns);
+    if (take_piece(reducers)) {
+        reducers->busy_ns = sv_now_ns();
+        reducers->yield_at_ns = reducers->busy_ns + YIELD_NS;
+    } else {
+        reducers->busy_ns = relax(&reducers->yield_at_ns);
+    }
 }
 
-void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *reduction,
-                     int max_threads)
+bool sv_reducers_have_enough(const struct sv_reducers *reducers)
+{
+    return untaken(reducers) >= ENOUGH_PIECES * (uint64_t)reducers->threads;
+}
+
+static void enqueue(struct sv_reducers *reducers, struct sv_reduce_job *job, uint64_t pieces)
+{
+    for (uint64_t next = job->first_piece, end = next + pieces; next < end;) {
+        for (uint64_t stop = sv_min(end, reducers->taken + QUEUE_PIECES); next < stop; next++)
+            atomic_store_explicit(&reducers->queue[next % QUEUE_PIECES], job, memory_order_relaxed);
+        reducers->posted = next;
+        wake_after(reducers, 0);
+        if (next < end)
+            sv_reducers_help(reducers);
+    }
+}
+
+static uint64_t operand_bytes(const struct sv_reduction *reduction)
 {
     uint64_t element_bytes =
         ((uint64_t)reduction->in_count + reduction->out_count) * sv_dtype_size(reduction->dtype);
     if (reduction->stepping != NULL)
         element_bytes += (1 + reduction->stepping->rule.states) * sizeof(float);
-    uint64_t bytes = reduction->rows * reduction->run * element_bytes;
-    uint64_t threads = sv_min(bytes / THREAD_BYTES, sv_min(reducers->threads, max_threads));
-    if (threads > 1 && (bytes >= WAKING_BYTES || sv_now_ns() - reducers->ended_ns < SPIN_NS))
-        share(reducers, reduction, bytes, threads);
-    else
-        sv_reduce_cpu(reducers->isa, reduction);
-    if (threads > 1)
-        reducers->ended_ns = sv_now_ns();
+    return reduction->rows * reduction->run * element_bytes;
+}
+
+void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job, int max_threads)
+{
+    uint64_t bytes = operand_bytes(&job->reduction), most = sv_min(reducers->threads, max_threads);
+    uint64_t threads = sv_min(bytes / THREAD_BYTES, most);
+    if (threads <= 1 || (bytes < WAKING_BYTES && sv_now_ns() - reducers->busy_ns >= SPIN_NS)) {
+        sv_reduce_cpu(reducers->isa, &job->reduction);
+        atomic_store_explicit(&job->unfinished, 0, memory_order_relaxed);
+        if (threads > 1)
+            reducers->busy_ns = sv_now_ns();
+        return;
+    }
+    /* A job that is alone is cut evenly for its threads. Behind others, long pieces are faster. */
+    uint64_t waiting = untaken(reducers), elements = job->reduction.rows * job->reduction.run;
+    uint64_t pieces = sv_round_up(sv_div_up(bytes, MAX_PIECE_BYTES), waiting > 0 ? 1 : threads);
+    job->piece_elements = sv_round_up(sv_div_up(elements, pieces), PIECE_UNIT);
+    pieces = sv_div_up(elements, job->piece_elements);
+    job->first_piece = reducers->posted;
+    atomic_store_explicit(&job->unfinished, pieces, memory_order_relaxed);
+    reducers->wanted = (int)sv_min(waiting + pieces, most);
+    enqueue(reducers, job, pieces);
+}
+
+void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *reduction,
+                     int max_threads)
+{
+    struct sv_reduce_job job = { .reduction = *reduction };
+    sv_reducers_post(reducers, &job, max_threads);
+    while (!sv_reduce_job_done(&job))
+        sv_reducers_help(reducers);
 }

@@ -1,7 +1,8 @@
 reduce_cases = static_library('reduce-cases', 'cases.c', 'rules.c', dependencies: testing)
-test('reduce_cpu',
-  executable('test_reduce_cpu', 'test_reduce_cpu.c', link_with: reduce_cases, dependencies: testing),
-  suite: 'unit', timeout: 180)
+foreach name : ['reduce_cpu', 'reducers']
+  test(name, executable('test_' + name, 'test_' + name + '.c', link_with: reduce_cases,
+    dependencies: testing), suite: 'unit', timeout: 180)
+endforeach
 test('reduce_gpu',
   executable('test_reduce_gpu', 'test_reduce_gpu.c', link_with: reduce_cases, dependencies: gpu_rig),
   suite: 'gpu', timeout: 180)

@@ -8,6 +8,7 @@
 #include <xmmintrin.h>
 #endif
 
+#include "src/kernels/reducers.h"
 #include "tests/kernels/cases.h"
 #include "tests/support/suite.h"
 
@@ -140,33 +141,6 @@ START_TEST(threads_give_the_same_bits)
 }
 END_TEST
 
-START_TEST(threads_reduce_each_element_once_in_every_round)
-{
-    enum {
-        ROWS = 7,
-        RUN = 70001,
-        ROUNDS = 300
-    };
-    int32_t *total = calloc((size_t)ROWS * RUN, 4), *step = malloc((size_t)RUN * 4);
-    ck_assert(total != NULL && step != NULL);
-    for (int at = 0; at < RUN; at++)
-        step[at] = at;
-    struct sv_operand in[] = { { total, (size_t)RUN * 4, SV_INT32 }, { step, 0, SV_INT32 } };
-    struct sv_reduction add = { SV_INT32, SV_OP_SUM, 1, ROWS, RUN, 2, 1, in, in, false, NULL };
-    struct sv_reducers *reducers;
-    assert_ok(sv_reducers_open(4, &reducers));
-    for (int round = 0; round < ROUNDS; round++)
-        sv_reducers_run(reducers, &add, INT_MAX);
-    int wrong = 0;
-    for (int at = 0; at < ROWS * RUN; at++)
-        wrong += total[at] != at % RUN * ROUNDS;
-    ck_assert_int_eq(wrong, 0);
-    sv_reducers_close(reducers);
-    free(total);
-    free(step);
-}
-END_TEST
-
 static void check_step(enum sv_isa isa, enum sv_optimizer_kind kind, uint64_t seed)
 {
     struct reduce_case c;
@@ -187,29 +161,6 @@ START_TEST(steps_match_the_reference_in_any_float_mode)
 }
 END_TEST
 
-START_TEST(threads_step_each_element_once)
-{
-    struct reduce_case c;
-    struct sv_reducers *reducers;
-    assert_ok(sv_reducers_open(3, &reducers));
-    for (enum sv_optimizer_kind kind = SV_SGD; kind <= SV_CUSTOM; kind++) {
-        for (uint64_t seed = 0; seed < 3; seed++) {
-            case_make_step(&c, kind, seed * 7, 300000);
-            sv_reducers_run(reducers, &c.reduction, INT_MAX);
-            case_finish(&c, "threads");
-        }
-    }
-    sv_reducers_close(reducers);
-}
-END_TEST
-
-START_TEST(no_threads_is_refused)
-{
-    struct sv_reducers *reducers;
-    assert_fails(sv_reducers_open(0, &reducers), SV_EINVAL, "at least 1 thread");
-}
-END_TEST
-
 int main(void)
 {
     printf("instruction sets up to %s\n", sv_isa_name(sv_isa_best()));
@@ -217,7 +168,5 @@ int main(void)
     return SUITE_RUN("reduce_cpu", short_runs_match_the_reference, long_runs_match_the_reference,
                      every_16_bit_value_and_tie_converts_exactly, values_worked_out_by_hand,
                      the_callers_float_mode_is_ignored_and_kept, threads_give_the_same_bits,
-                     threads_reduce_each_element_once_in_every_round,
-                     steps_match_the_reference_in_any_float_mode, threads_step_each_element_once,
-                     no_threads_is_refused);
+                     steps_match_the_reference_in_any_float_mode);
 }

@@ -19,6 +19,8 @@ foreach name : ['crew', 'cursor']
   test(name, executable('test_' + name, 'test_' + name + '.c', dependencies: testing), suite: 'unit')
 endforeach
 test('input', executable('test_input', 'test_input.c', dependencies: job_rig), suite: 'job')
+test('queue', executable('test_queue', 'test_queue.c', dependencies: job_rig), args: 'shm',
+  suite: 'job', timeout: 300)
 test('strangers', executable('test_strangers', 'test_strangers.c', 'listeners.c',
   dependencies: job_rig), suite: 'job', timeout: 300)
 test('leaving', executable('test_leaving', 'test_leaving.c', dependencies: job_rig), suite: 'job',

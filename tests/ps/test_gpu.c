@@ -234,6 +234,30 @@ START_TEST(a_task_runs_after_the_stream_and_the_stream_after_the_task)
 }
 END_TEST
 
+/* Links, mappings, streams and pinned memory are all made while the stream waits. */
+static void wait_for_the_first_task(struct worker *worker)
+{
+    struct trial trial = { .axes = 1, .shape = { 6000001 }, .small_integers = true };
+    trial.memory = worker->rank == 0 ? TRIAL_GPU_PLAIN : TRIAL_GPU_SHARED;
+    trial_open(worker, &trial);
+    struct sv_task *task = job_post(worker, &trial.item);
+    assert_ok(sv_task_wait_stream(task, worker->stream));
+    assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
+    assert_ok(sv_task_test(task));
+    sv_task_free(task);
+    trial_check(worker, &trial, 1);
+}
+
+START_TEST(a_stream_may_wait_for_a_nodes_first_task)
+{
+    struct job_plan plan = { .workers = 2, .servers = 1, .worker_gpus = true };
+    job_run(plan, wait_for_the_first_task);
+    plan.server_gpus = true;
+    job_run(plan, wait_for_the_first_task);
+    job_run(hosts_plan("AA"), wait_for_the_first_task);
+}
+END_TEST
+
 static void mislabel_memory(struct worker *worker)
 {
     struct trial trial = open_trial(worker, 0);
@@ -317,6 +341,6 @@ int main(int argc, char **argv)
                      local_reduce_explains_a_wait_and_survives_a_cancel_a_mismatch_and_a_death,
                      a_cancel_in_one_team_leaves_the_hosts_other_teams_working,
                      a_task_runs_after_the_stream_and_the_stream_after_the_task,
-                     memory_of_the_other_kind_is_refused,
+                     a_stream_may_wait_for_a_nodes_first_task, memory_of_the_other_kind_is_refused,
                      a_servers_scratch_is_reused_and_is_large_only_for_its_hosts_gpus);
 }
