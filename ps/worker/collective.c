@@ -43,18 +43,25 @@ struct leg {
 };
 
 static int layout_of(const struct sv_group *group, enum holder holder, int root, enum sv_op op,
-                     struct sv_layout **layout_p)
+                     const struct sv_layout **layout_p)
 {
     struct sv_mesh_axis axis = SV_MESH_AXIS_INIT;
     axis.length = holder == ROOT ? 1 : group->size;
+    int place = holder == ROOT ? SV_GROUP_LAYOUTS + root : SV_OP_COPY;
     if (holder == TERMS) {
         axis.placement = SV_PARTIAL;
         axis.op = op;
+        place = (int)op;
     } else if (holder == ROWS || holder == COLUMNS) {
         axis.placement = SV_SHARD;
         axis.tensor_axis = holder == COLUMNS;
+        place += 1 + axis.tensor_axis;
     }
-    return sv_layout_mesh(group->ranks + (holder == ROOT ? root : 0), &axis, 1, layout_p);
+    const int *ranks = group->ranks + (holder == ROOT ? root : 0);
+    struct sv_layout **kept = &group->layouts[place];
+    int status = *kept == NULL ? sv_layout_mesh(ranks, &axis, 1, kept) : SV_OK;
+    *layout_p = *kept;
+    return status;
 }
 
 static uint64_t bytes_of(const struct sv_group *group, const struct sv_form *form,
@@ -103,18 +110,13 @@ static int define_leg(struct sv_flight *flight, const struct sv_group *group,
     bool has_it = collective->kind == SV_BROADCAST && leg->from == group->index &&
                   (leg->out == NULL || leg->out == leg->in);
     item.action = item.out_bytes == 0 || has_it ? SV_PUSH : SV_PUSH_PULL;
-    struct sv_layout *in = NULL, *out = NULL;
-    status = layout_of(group, recipe->in, leg->from, collective->op, &in);
+    status = layout_of(group, recipe->in, leg->from, collective->op, &item.in_layout);
     if (status == SV_OK)
-        status = layout_of(group, recipe->out, leg->to, collective->op, &out);
-    item.in_layout = in;
-    item.out_layout = out;
+        status = layout_of(group, recipe->out, leg->to, collective->op, &item.out_layout);
     if (status == SV_OK)
         status = sv_flight_define(flight, &item);
     if (status == SV_OK)
         state_terms(flight->gives, collective, leg);
-    sv_layout_free(in);
-    sv_layout_free(out);
     return status;
 }
 

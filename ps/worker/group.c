@@ -40,6 +40,9 @@ static void group_free(struct sv_node *node, struct sv_group *group)
     if (group->stream != NULL)
         node->member.gpu->ops->stream_close(node->member.gpu, group->stream);
     sv_series_close(&group->series);
+    for (int i = 0; group->layouts != NULL && i < SV_GROUP_LAYOUTS + group->size; i++)
+        sv_layout_free(group->layouts[i]);
+    free(group->layouts);
     free(group->ranks);
     free(group);
 }
@@ -58,7 +61,8 @@ static int define(struct sv_group *group, struct sv_node *node, const int *ranks
     if (group->size < 1 || group->size > SV_MAX_RANKS)
         return sv_fail(SV_EINVAL, "it has %d ranks, not 1 to %d", count, member->workers);
     group->ranks = malloc((size_t)group->size * sizeof(int));
-    if (group->ranks == NULL)
+    group->layouts = calloc(SV_GROUP_LAYOUTS + (size_t)group->size, sizeof(struct sv_layout *));
+    if (group->ranks == NULL || group->layouts == NULL)
         return sv_fail_memory();
     char name[32 + NAMED_RANKS * 16] = "the group";
     group->index = SV_UNSET;

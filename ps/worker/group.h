@@ -5,6 +5,7 @@
 #include "ps/worker/worker.h"
 
 #define SV_GROUP_LIST_BYTES 16
+#define SV_GROUP_LAYOUTS (SV_OP_COPY + 3) /* terms of each op, replicas, rows and columns */
 
 struct sv_group {
     struct sv_series series;
@@ -12,6 +13,7 @@ struct sv_group {
     int *ranks;                        /* in the group's order */
     uint8_t list[SV_GROUP_LIST_BYTES]; /* a hash of them */
     struct sv_pair *pairs;             /* by context */
+    struct sv_layout **layouts; /* made when first used: SV_GROUP_LAYOUTS, then one for each root */
     void *stream;
     struct sv_group *next;
 };

@@ -39,7 +39,7 @@ struct Channel {
 
     void check_memory(const Buffer &buffer, uint64_t key) const
     {
-        if ((buffer.gpu != SV_UNSET) != on_gpu && buffer.array.size() > 0)
+        if ((buffer.gpu != SV_UNSET) != on_gpu && buffer.size > 0)
             raise_own(SV_EINVAL, "the array with key " + std::to_string(key) + " is in " +
                                      (on_gpu ? "host" : "GPU") +
                                      " memory, unlike this end; set its device to match");
@@ -51,9 +51,9 @@ struct Channel {
         parcels.reserve(given.size());
         for (const auto &[key, peer, buffer] : given) {
             check_memory(*buffer, key);
-            size_t axes = buffer->array.ndim();
-            parcels.push_back({ key, peer, buffer->dtype, int(axes), {}, buffer->data() });
-            std::copy_n(buffer->array.shape_ptr(), std::min<size_t>(axes, SV_MAX_AXES),
+            size_t axes = buffer->shape.size();
+            parcels.push_back({ key, peer, buffer->dtype, int(axes), {}, buffer->data });
+            std::copy_n(buffer->shape.data(), std::min<size_t>(axes, SV_MAX_AXES),
                         parcels.back().shape);
         }
         return parcels;
@@ -66,11 +66,11 @@ struct Channel {
         for (const auto &[key, peer, buffer] : given) {
             check_memory(*buffer, key);
             size_t slices = peer == SV_EVERY ? std::max<size_t>(peers, 1) : 1;
-            if (buffer->array.size() % slices != 0)
+            if (buffer->size % slices != 0)
                 raise_own(SV_EINVAL, "the array for key " + std::to_string(key) +
                                          " does not divide among " + std::to_string(slices) +
                                          " peers");
-            places.push_back({ key, peer, buffer->data(), buffer->array.nbytes() / slices });
+            places.push_back({ key, peer, buffer->data, buffer->bytes / slices });
         }
         return places;
     }

@@ -147,6 +147,7 @@ NB_MODULE(_native, module)
              })
         .def("get", get)
         .def("stats", stats);
+    bind_borrowing(module);
     bind_buffers(module);
     bind_layouts(module);
     bind_store(module, member);

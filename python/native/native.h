@@ -67,15 +67,14 @@ struct Released {
 
 /* An array that has been borrowed from NumPy, PyTorch or any other exporter. */
 struct Buffer {
-    nb::ndarray<nb::ro> array;
-    enum sv_dtype dtype;
-    int gpu;            /* SV_UNSET for host memory */
-    nb::object storage; /* PyTorch's, which a tensor can let go of */
+    void *data = nullptr;
+    std::vector<int64_t> shape;
+    size_t size = 1, bytes = 0;
+    enum sv_dtype dtype = SV_UINT8;
+    int gpu = SV_UNSET;         /* for host memory */
+    nb::ndarray<nb::ro> array;  /* what keeps the memory, unless it is PyTorch's */
+    nb::object tensor, storage; /* a tensor can let go of its storage */
 
-    void *data() const
-    {
-        return const_cast<void *>(array.data());
-    }
     enum sv_memory memory() const
     {
         return gpu == SV_UNSET ? SV_MEMORY_HOST : SV_MEMORY_GPU;
@@ -187,6 +186,7 @@ template <typename Type> int count_of(const std::optional<std::vector<Type>> &li
 /* Bytes as a NumPy array or a PyTorch tensor that keeps owner alive. */
 nb::object view_bytes(void *data, size_t bytes, int gpu, bool for_torch, nb::handle owner);
 
+void bind_borrowing(nb::module_ &module);
 void bind_buffers(nb::module_ &module);
 void bind_layouts(nb::module_ &module);
 void bind_store(nb::module_ &module, nb::class_<Member> &member);

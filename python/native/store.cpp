@@ -105,10 +105,10 @@ Started post(Member &self, const std::vector<Item> &given, Handle stream)
         item.in_layout = in_layout ? (*in_layout)->layout : nullptr;
         item.out_layout = out_layout ? (*out_layout)->layout : nullptr;
         auto describe = [&](const Buffer &buffer, uint64_t &bytes, int &dtype) {
-            bytes = buffer.array.nbytes();
+            bytes = buffer.bytes;
             dtype = buffer.dtype;
             item.memory = buffer.gpu != SV_UNSET ? SV_MEMORY_GPU : item.memory;
-            return buffer.data();
+            return buffer.data;
         };
         item.in = in ? describe(**in, item.in_bytes, item.in_dtype) : nullptr;
         item.out = out ? describe(**out, item.out_bytes, item.out_dtype) : nullptr;
@@ -137,43 +137,42 @@ Handle group_stream(Member &self, const Group &group)
     return to_handle(stream);
 }
 
-Started post_collective(Member &self, const Group &group, int kind, int op, int peer,
-                        uint64_t count, const Buffer *in, const Buffer *out, const Sizes &in_counts,
-                        const Sizes &out_counts, Handle stream)
+struct sv_collective collective_of(int kind, int op, uint64_t count, const Buffer *in,
+                                   const Buffer *out, Handle stream)
 {
     struct sv_collective collective = SV_COLLECTIVE_INIT;
     collective.kind = sv_collective_kind(kind);
     collective.op = sv_op(op);
-    collective.peer = peer;
     collective.count = count;
-    collective.in = in != nullptr ? in->data() : nullptr;
-    collective.out = out != nullptr ? out->data() : nullptr;
-    collective.in_counts = data_or_null(in_counts);
-    collective.out_counts = data_or_null(out_counts);
+    collective.in = in != nullptr ? in->data : nullptr;
+    collective.out = out != nullptr ? out->data : nullptr;
     collective.stream = from_handle<void>(stream);
     if (const Buffer *either = in != nullptr ? in : out; either != nullptr) {
         collective.dtype = either->dtype;
         collective.memory = either->memory();
     }
+    return collective;
+}
+
+Started post_collective(Member &self, const Group &group, int kind, int op, int peer,
+                        uint64_t count, const Buffer *in, const Buffer *out, const Sizes &in_counts,
+                        const Sizes &out_counts, Handle stream)
+{
+    struct sv_collective collective = collective_of(kind, op, count, in, out, stream);
+    collective.peer = peer;
+    collective.in_counts = data_or_null(in_counts);
+    collective.out_counts = data_or_null(out_counts);
     Started started = std::make_unique<Task>(self);
     self.run([&] { return sv_group_post(group.of(self), &collective, &started->task); });
     return started;
 }
 
-/* Post, wait and free in one call, for memory that the caller has checked. If the wait raises, the
- * task goes to adopt, with the memory's owner. */
-void all_reduce_now(Member &self, const Group &group, int op, int dtype, Handle address,
-                    uint64_t count, std::optional<Handle> stream, uint64_t timeout_ms,
-                    nb::handle adopt, nb::handle owner)
+/* Post, wait and free in one call. If the wait raises, the task goes to running's adopt. */
+void all_reduce_now(Member &self, const Group &group, int op, const Buffer &buffer, Handle stream,
+                    uint64_t timeout_ms, nb::handle running)
 {
-    struct sv_collective collective = SV_COLLECTIVE_INIT;
-    collective.kind = SV_ALL_REDUCE;
-    collective.op = sv_op(op);
-    collective.dtype = sv_dtype(dtype);
-    collective.count = count;
-    collective.in = collective.out = from_handle<void>(address);
-    collective.memory = stream ? SV_MEMORY_GPU : SV_MEMORY_HOST;
-    collective.stream = from_handle<void>(stream.value_or(0));
+    struct sv_collective collective =
+        collective_of(SV_ALL_REDUCE, op, buffer.size, &buffer, &buffer, stream);
     struct sv_task *task = nullptr;
     try {
         self.run([&] {
@@ -187,7 +186,7 @@ void all_reduce_now(Member &self, const Group &group, int op, int dtype, Handle 
         if (task != nullptr) {
             Started started = std::make_unique<Task>(self);
             started->task = task;
-            adopt(std::move(started), owner);
+            running.attr("adopt")(std::move(started), nb::find(buffer));
         }
         throw;
     }

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from contextlib import suppress
 from typing import Any, Final
 
 import numpy as np
@@ -36,30 +35,6 @@ def dtype_code(dtype: DType) -> int:
     return _CODES[name]
 
 
-def borrow(array: Array, name: str, writes: bool, gpu: int) -> _native.Buffer:
-    """The memory of an array, for a member with that GPU."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        try:
-            # Tensor.__dlpack__ takes ten times as long, and refuses a parameter.
-            capsule = torch._C._to_dlpack(array)
-        except (RuntimeError, BufferError) as error:
-            raise Invalid(f"{name} is not a dense tensor with memory of its own: {error}") from None
-        buffer = _native.borrow_tensor(array, capsule, name, writes)
-    else:
-        if not hasattr(array, "__dlpack__"):
-            with suppress(TypeError, ValueError):  # nanobind needs strides, which ctypes leaves out
-                array = memoryview(array)
-        buffer = _native.borrow(array, name, writes)
-    if buffer.gpu not in (HOST, gpu):
-        has = "none" if gpu == HOST else f"GPU {gpu}"
-        raise Invalid(
-            f"{name} is on GPU {buffer.gpu}, but this node has {has}; call torch.cuda.set_device "
-            "before it opens, or set SHARDVAN_GPU or the option gpu"
-        )
-    return buffer
-
-
 def torch_gpu() -> int | None:
     """The GPU that the program has chosen in PyTorch, if it has begun to use one."""
     torch = sys.modules.get("torch")
@@ -72,8 +47,11 @@ def stream_handle(stream: Stream, gpu: int) -> int:
     """By default PyTorch's current stream, or without PyTorch CUDA's default one."""
     if stream is not None:
         return _arguments.size(getattr(stream, "cuda_stream", stream), "the stream")
-    torch = sys.modules.get("torch")
-    if gpu == HOST or torch is None or not torch.cuda.is_initialized():
+    if (
+        gpu == HOST
+        or (torch := sys.modules.get("torch")) is None
+        or not torch.cuda.is_initialized()
+    ):
         return 0
     return int(torch._C._cuda_getCurrentRawStream(gpu))
 

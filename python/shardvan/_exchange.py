@@ -116,7 +116,7 @@ class Channel:
         parcels = []
         for key, array in arrays.items():
             number, peer = key if isinstance(key, tuple) and len(key) == 2 else (key, _EVERY)
-            buffer = _arrays.borrow(array, f"the array with key {key}", writes, self._member._gpu)
+            buffer = _native.borrow(array, f"the array with key {key}", writes, self._member._gpu)
             peer = _arguments.integer(peer, "the peer of a key", _EVERY)
             parcels.append((_arguments.size(number, "a key"), peer, buffer))
         return parcels

@@ -65,10 +65,10 @@ class Group:
         return self.node._native.group_stream(self._handle)
 
     def _input(self, array: Array) -> _native.Buffer:
-        return _arrays.borrow(array, "the input", False, self.node._gpu)
+        return _native.borrow(array, "the input", False, self.node._gpu)
 
     def _output(self, array: Array) -> _native.Buffer:
-        return _arrays.borrow(array, "the output", True, self.node._gpu)
+        return _native.borrow(array, "the output", True, self.node._gpu)
 
     def _is(self, root: int) -> bool:
         return _arguments.integer(root, "the root", 0, self.size - 1) == self.index

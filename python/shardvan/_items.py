@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final
 
 from . import _arguments, _arrays, _native
@@ -20,39 +19,79 @@ NEWEST: Final = (1 << 64) - 1
 """In place of a version: the newest that has committed."""
 
 
+def _fields(
+    tensor: Tensor,
+    given: _native.Buffer | None,
+    layout: Layout | None,
+    taken: _native.Buffer | None,
+    out_layout: Layout | None,
+    op: Op = "sum",
+    version: int = 0,
+    wire_dtype: DType = None,
+    assigns: bool = False,
+) -> _native.Item:
+    return (
+        tensor._handle,
+        _arguments.op_code(op),
+        given,
+        layout._native if layout is not None else None,
+        taken,
+        out_layout._native if out_layout is not None else None,
+        version,
+        -1 if wire_dtype is None else _arrays.dtype_code(wire_dtype),
+        assigns,
+    )
+
+
+# A tensor's own methods call these four too, since making an Item would add a microsecond.
+
+
+def push(
+    tensor: Tensor, array: Array, layout: Layout | None, op: Op, convert: bool, wire_dtype: DType
+) -> _native.Item:
+    given = tensor._borrow(array, layout, False, convert)
+    return _fields(tensor, given, layout, None, None, op, 0, wire_dtype)
+
+
+def assign(tensor: Tensor, array: Array, layout: Layout | None, convert: bool) -> _native.Item:
+    given = tensor._borrow(array, layout, False, convert)
+    return _fields(tensor, given, layout, None, None, assigns=True)
+
+
+def pull(
+    tensor: Tensor, out: Array, layout: Layout | None, version: int | None, convert: bool
+) -> _native.Item:
+    number = 0 if version is None else _arguments.integer(version, "version", 1, NEWEST)
+    taken = tensor._borrow(out, layout, True, convert)
+    return _fields(tensor, None, None, taken, layout, version=number)
+
+
+def push_pull(
+    tensor: Tensor,
+    array: Array,
+    layout: Layout | None,
+    out: Array,
+    out_layout: Layout | None,
+    op: Op,
+    convert: bool,
+    wire_dtype: DType,
+) -> _native.Item:
+    given = taken = tensor._borrow(array if out is None else out, out_layout, True, convert)
+    if out is not None:
+        given = tensor._borrow(array, layout, False, convert)
+        if given.gpu != taken.gpu and given.size > 0 and taken.size > 0:
+            raise Invalid(f"the input and the output of {tensor.name!r} are on different devices")
+    elif layout is not None and not isinstance(layout, Layout):
+        raise Invalid(f"the layout is a {type(layout).__name__}; name an output with out=")
+    return _fields(tensor, given, layout, taken, out_layout, op, 0, wire_dtype)
+
+
 class Item:
     """One tensor of a `Node.post`. It borrows its arrays, and can be posted again and again."""
 
-    __slots__ = ("_fields", "_on_gpu", "tensor")
-
-    def _define(
-        self,
-        tensor: Tensor,
-        given: _native.Buffer | None,
-        layout: Layout | None,
-        taken: _native.Buffer | None,
-        out_layout: Layout | None,
-        op: Op = "sum",
-        version: int = 0,
-        wire_dtype: DType = None,
-    ) -> None:
-        given_gpu = _arrays.HOST if given is None else given.gpu
-        taken_gpu = _arrays.HOST if taken is None else taken.gpu
-        if given_gpu != taken_gpu and given and taken and given.size > 0 and taken.size > 0:
-            raise Invalid(f"the input and the output of {tensor.name!r} are on different devices")
-        self.tensor = tensor
-        self._on_gpu = given_gpu != _arrays.HOST or taken_gpu != _arrays.HOST
-        self._fields: _native.Item = (
-            tensor._handle,
-            _arguments.op_code(op),
-            given,
-            layout._native if layout is not None else None,
-            taken,
-            out_layout._native if out_layout is not None else None,
-            version,
-            -1 if wire_dtype is None else _arrays.dtype_code(wire_dtype),
-            isinstance(self, Assign),
-        )
+    __slots__ = ("_fields", "tensor")
+    _fields: _native.Item
+    tensor: Tensor
 
 
 class Push(Item):
@@ -74,8 +113,7 @@ class Push(Item):
         convert: bool = False,
         wire_dtype: DType = None,
     ) -> None:
-        given = tensor._borrow(array, layout, False, convert)
-        self._define(tensor, given, layout, None, None, op, 0, wire_dtype)
+        self.tensor, self._fields = tensor, push(tensor, array, layout, op, convert, wire_dtype)
 
 
 class Assign(Item):
@@ -89,7 +127,7 @@ class Assign(Item):
     def __init__(
         self, tensor: Tensor, array: Array, layout: Layout | None = None, *, convert: bool = False
     ) -> None:
-        self._define(tensor, tensor._borrow(array, layout, False, convert), layout, None, None)
+        self.tensor, self._fields = tensor, assign(tensor, array, layout, convert)
 
 
 class Pull(Item):
@@ -110,9 +148,7 @@ class Pull(Item):
         version: int | None = None,
         convert: bool = False,
     ) -> None:
-        number = 0 if version is None else _arguments.integer(version, "version", 1, NEWEST)
-        taken = tensor._borrow(out, layout, True, convert)
-        self._define(tensor, None, None, taken, layout, version=number)
+        self.tensor, self._fields = tensor, pull(tensor, out, layout, version, convert)
 
 
 class PushPull(Item):
@@ -135,27 +171,20 @@ class PushPull(Item):
         convert: bool = False,
         wire_dtype: DType = None,
     ) -> None:
-        taken = tensor._borrow(array if out is None else out, out_layout, True, convert)
-        given = taken if out is None else tensor._borrow(array, layout, False, convert)
-        if layout is not None and not isinstance(layout, Layout):
-            raise Invalid(f"the layout is a {type(layout).__name__}; name an output with out=")
-        self._define(tensor, given, layout, taken, out_layout, op, 0, wire_dtype)
+        self.tensor = tensor
+        self._fields = push_pull(tensor, array, layout, out, out_layout, op, convert, wire_dtype)
 
 
-def checked(item: Item) -> Item:
-    """An item of the user's, who may have made it long ago."""
+def checked(item: Item) -> _native.Item:
+    """The fields of an item of the user's, who may have made it long ago."""
     if not isinstance(item, Item):
         raise Invalid(f"{item!r} is not a Push, Pull, PushPull or Assign")
     for buffer in item._fields[2], item._fields[4]:
         if buffer is not None:
-            buffer.check_storage(f"an array of {item.tensor.name!r}")
-    return item
+            buffer.check_storage(item.tensor._array_names[buffer is item._fields[4]])
+    return item._fields
 
 
-def post(node: Node, items: Iterable[Item], stream: Stream) -> Task:
-    fields, on_gpu = [], False
-    for item in items:
-        fields.append(item._fields)
-        on_gpu |= item._on_gpu
-    handle = _arrays.stream_handle(stream, node._gpu) if on_gpu else 0
-    return Task(node._running, node._native.post(fields, handle), fields, len(fields))
+def post(node: Node, items: list[_native.Item], stream: Stream) -> Task:
+    native = node._native.post(items, _arrays.stream_handle(stream, node._gpu))
+    return Task(node._running, native, items, len(items))

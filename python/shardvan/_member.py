@@ -211,7 +211,7 @@ class Peer(Member):
 
     def register(self, array: Array) -> Registration:
         """Have a NIC register an array of your own once, and not for every task."""
-        buffer = _arrays.borrow(array, "the array", True, self._gpu)
+        buffer = _native.borrow(array, "the array", True, self._gpu)
         return Registration(_native.register(self._native, buffer))
 
     def _close(self, failing: bool) -> None:

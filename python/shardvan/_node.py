@@ -161,7 +161,7 @@ class Node(Peer):
 
         GPU arrays are used after the work now on `stream`, by default PyTorch's current one.
         """
-        return _items.post(self, map(_items.checked, items), stream)
+        return _items.post(self, list(map(_items.checked, items)), stream)
 
     def save(
         self, folder: Folder, metadata: Mapping[str, Any] | None = None, *, prefix: str = ""

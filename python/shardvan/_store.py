@@ -7,11 +7,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from . import _arguments, _arrays, _native, _optimizer
+from . import _arguments, _arrays, _items, _native, _optimizer
 from ._arguments import Op, Shape
 from ._arrays import Array, DType, Stream
 from ._errors import Closed, Invalid
-from ._items import Assign, Pull, Push, PushPull, post
 from ._layout import Layout
 from ._optimizer import Optimizer
 from ._task import Task
@@ -46,7 +45,7 @@ class Tensor:
         name = self._array_names[writes]
         if layout is not None and not isinstance(layout, Layout):
             raise Invalid(f"the layout of {name} is a {type(layout).__name__}, not a Layout")
-        buffer = _arrays.borrow(array, name, writes, self.node._gpu)
+        buffer = _native.borrow(array, name, writes, self.node._gpu)
         if buffer.dtype != self._dtype and not convert:
             raise Invalid(
                 f"{name} has dtype {_arrays.DTYPE_NAMES[buffer.dtype]}, not {self.dtype}; between "
@@ -73,8 +72,8 @@ class Tensor:
         stream: Stream = None,
     ) -> Task:
         """Contribute to the next round. See `Push`."""
-        item = Push(self, array, layout, op=op, convert=convert, wire_dtype=wire_dtype)
-        return post(self.node, (item,), stream)
+        item = _items.push(self, array, layout, op, convert, wire_dtype)
+        return _items.post(self.node, [item], stream)
 
     def pull(
         self,
@@ -86,8 +85,8 @@ class Tensor:
         stream: Stream = None,
     ) -> Task:
         """Read a stored version. See `Pull`."""
-        item = Pull(self, out, layout, version=version, convert=convert)
-        return post(self.node, (item,), stream)
+        item = _items.pull(self, out, layout, version, convert)
+        return _items.post(self.node, [item], stream)
 
     def push_pull(
         self,
@@ -102,17 +101,8 @@ class Tensor:
         stream: Stream = None,
     ) -> Task:
         """Contribute, and receive that round's result. See `PushPull`."""
-        item = PushPull(
-            self,
-            array,
-            layout,
-            out=out,
-            out_layout=out_layout,
-            op=op,
-            convert=convert,
-            wire_dtype=wire_dtype,
-        )
-        return post(self.node, (item,), stream)
+        item = _items.push_pull(self, array, layout, out, out_layout, op, convert, wire_dtype)
+        return _items.post(self.node, [item], stream)
 
     def assign(
         self,
@@ -123,7 +113,7 @@ class Tensor:
         stream: Stream = None,
     ) -> Task:
         """Set the value, where a push would step the optimizer. See `Assign`."""
-        return post(self.node, (Assign(self, array, layout, convert=convert),), stream)
+        return _items.post(self.node, [_items.assign(self, array, layout, convert)], stream)
 
     @property
     def optimizer(self) -> Optimizer | None:

@@ -16,7 +16,10 @@ class Task:
 
     def __init__(self, running: "Running", native: _native.Task, arrays: Any, count: int) -> None:
         self._running, self._native, self._arrays, self._count = running, native, arrays, count
-        running.add(self)
+        earlier = list(running.tasks) if len(running.tasks) >= running.sweep_at else None
+        running.tasks[self] = None
+        if earlier:
+            running.sweep(earlier)
 
     def _ended(self) -> None:
         self._running.tasks.pop(self, None)
@@ -32,7 +35,7 @@ class Task:
         Neither `Timeout`, which says who is missing, nor Ctrl-C ends the task.
         """
         try:
-            self._native.wait(_arguments.milliseconds(timeout))
+            self._native.wait(0 if timeout is None else _arguments.milliseconds(timeout))
         except Timeout:
             raise
         except Error:
@@ -80,13 +83,7 @@ class Running:
     def __init__(self, member: _native.Member) -> None:
         self.member, self.gpu = member, _arrays.HOST
         self.tasks: dict[Task, None] = {}
-        self._sweep_at = 1
-
-    def add(self, task: Task) -> None:
-        earlier = list(self.tasks) if len(self.tasks) >= self._sweep_at else None
-        self.tasks[task] = None
-        if earlier:
-            self.sweep(earlier)
+        self.sweep_at = 1
 
     def adopt(self, native: _native.Task, arrays: Any) -> None:
         """Take over a task whose wait has raised, and which may go on."""
@@ -100,5 +97,5 @@ class Running:
             except Closed:
                 return
             except Error as error:
-                warnings.warn(f"a task has failed: {error}", RuntimeWarning, stacklevel=6)
-        self._sweep_at = max(1, 2 * (len(self.tasks) - 1))
+                warnings.warn(f"a task has failed: {error}", RuntimeWarning, stacklevel=5)
+        self.sweep_at = max(1, 2 * (len(self.tasks) - 1))

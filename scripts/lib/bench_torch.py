@@ -53,10 +53,11 @@ def print_tables(found: dict[str, Any]) -> None:
         times = [f"{row[key]:,.1f}" for key in ("p50_us", "p99_us")]
         print(line(*names, *times, f"{row['spread']:.0%}", f"{row['speed_vs_gloo']:.2f}x"))
     print("\nAbove 1x is faster. The spread is the range of the runs' p50 over its median.\n")
-    line = "{:<26} {:>9} {:>15}".format
-    print(line("16 host bytes, one rank", "p50 us", "beyond C, us"))
+    line = "{:<26} {:>9} {:>15} {:>8}".format
+    print(line("16 host bytes, one rank", "p50 us", "beyond C, us", "vs gloo"))
     for name, call in found["calls"].items():
-        print(line(name, f"{call['call_us']:.1f}", f"{call['added_us']:.1f}"))
+        times = [f"{call[key]:.1f}" for key in ("call_us", "added_us")]
+        print(line(name, *times, f"{call['speed_vs_gloo']:.2f}x"))
 
 
 def report_torch(args: argparse.Namespace) -> None:

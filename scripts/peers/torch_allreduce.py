@@ -44,6 +44,7 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     The reference is the binding's post and wait, with their arguments ready. Those and the freeing
     of the task cross into C three times, and a call that finds nothing to do there stands for each
     crossing. A wait would not do: it makes a pass of the engine, which a C program pays for too.
+    The peer is gloo's dist.all_reduce.
     """
     for name in "SHARDVAN_SERVERS", "SHARDVAN_GPU":
         os.environ.pop(name, None)
@@ -57,14 +58,18 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     options: Any = dist.AllreduceOptions()
     options.asyncOp = False
     ended = native.post_collective(*collective)
+    gloo = dist.new_group(backend="gloo", timeout=PATIENCE)
     calls: dict[str, Callable[[], object]] = {
+        "the timer": lambda: None,
         "crossing": lambda: ended.versions(0),
         "collective": lambda: native.post_collective(*collective).wait(0),
         "Group.all_reduce": lambda: group.all_reduce(array).wait(),
         "the backend's allreduce": lambda: backend.allreduce([array], options),
         "dist.all_reduce": lambda: dist.all_reduce(array),
+        "dist.all_reduce, async": lambda: dist.all_reduce(array, async_op=True).wait(),
         "post": lambda: native.post(fields, 0).wait(0),
         "Tensor.push_pull": lambda: tensor.push_pull(array).wait(),
+        "gloo": lambda: dist.all_reduce(array, group=gloo),
     }
     times: dict[str, list[int]] = {name: [] for name in calls}
     for _ in range(BURSTS):
@@ -76,11 +81,15 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     if array.tolist() != [1] * 4:
         sys.exit(f"the sum over one rank is {array.tolist()}")
     dist.destroy_process_group()
-    us = {name: median(spans) / 1000 for name, spans in times.items()}
+    us = {name: (median(times[name]) - median(times["the timer"])) / 1000 for name in times}
     references = {"Group.all_reduce": "collective", "Tensor.push_pull": "post"}
-    references |= {"the backend's allreduce": "collective", "dist.all_reduce": "collective"}
+    references |= {name: "collective" for name in calls if "dist." in name or "backend" in name}
     return {
-        name: {"call_us": us[name], "added_us": us[name] - us[bare] + 3 * us["crossing"]}
+        name: {
+            "call_us": us[name],
+            "added_us": us[name] - us[bare] + 3 * us["crossing"],
+            "speed_vs_gloo": us["gloo"] / us[name],
+        }
         for name, bare in references.items()
     }
 

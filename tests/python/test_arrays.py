@@ -30,8 +30,11 @@ class OnlyDLPack:
         return self.values.__dlpack__(**options)
 
 
-def test_any_exporter_is_taken_and_a_wrong_array_is_named():
+@pytest.mark.parametrize("has_c_exchange", [True, False])
+def test_any_exporter_is_taken_and_a_wrong_array_is_named(has_c_exchange):
     def work(node):
+        if not has_c_exchange:  # as in older releases of PyTorch
+            torch.Tensor.__dlpack_c_exchange_api__ = None
         tensor, values = node.tensor("t", (2, 3)), np.arange(6, dtype=np.float32)
         frozen = np.frombuffer(values.tobytes(), np.float32)
         tensor.push(frozen).wait()
@@ -68,6 +71,7 @@ def test_any_exporter_is_taken_and_a_wrong_array_is_named():
             (torch.zeros(6, device="meta"), "memory of its own"),
             (torch.zeros(6).to_sparse(), "not a dense tensor"),
             (torch.zeros(6, dtype=torch.complex64).conj(), "lazy view"),
+            (torch.zeros(6)._neg_view(), "lazy view"),
             (freed, "storage"),
         ]:
             with pytest.raises(sv.Invalid, match=why):

@@ -43,6 +43,7 @@ def test_the_comparison_with_gloo():
     gloo, _, shared = found["rows"]
     assert shared["speed_vs_gloo"] == gloo["p50_us"] / shared["p50_us"]
     calls = {"Group.all_reduce", "Tensor.push_pull", "the backend's allreduce", "dist.all_reduce"}
+    calls |= {"dist.all_reduce, async"}
     assert set(found["calls"]) == calls
     refused = bench("--reshard")
     assert refused.returncode == 2

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _arguments, _arrays
+from .. import _arguments, _arrays, _native
 from .._arguments import Op
 from .._errors import Invalid
+from .._group import _ALL_REDUCE
 from . import _staging, _world
 from ._work import Work
 
@@ -30,11 +31,11 @@ _NAMES: dict[str, Op] = {
 _OPS = {getattr(dist.ReduceOp, name).value: op for name, op in _NAMES.items()}
 # Those that need no factor, by hash, which is the quickest thing to ask of a ReduceOp.
 _PLAIN_OPS = {
-    hash(dist.ReduceOp(getattr(dist.ReduceOp, name))): _arguments.op_code(op)
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, name))): op
     for name, op in _NAMES.items()
     if name != "PREMUL_SUM"
 }
-_REDUCED_CODES = {dtype: _arrays.dtype_code(dtype) for dtype in _staging.REDUCED}
+_REDUCED_CODES = {_arrays.dtype_code(dtype) for dtype in _staging.REDUCED}
 _FINISHED = Work([], 0)
 _Base: Any = dist.ProcessGroup  # whose overloads differ from release to release
 Tensors = list[Tensor]
@@ -58,9 +59,6 @@ def _reduction(
     op, dtype = _OPS.get(kind.value), inputs[0].dtype
     if op is None:
         raise Invalid(f"shardvan has no {kind.name}; it has {', '.join(_NAMES)}")
-    if output is inputs[0] and len(inputs) == 1 and factor is None and dtype in _staging.REDUCED:
-        if _staging.is_direct(output, dtype):  # the usual call
-            return output, output, op
     if output is not None and output.dtype is not dtype:
         raise Invalid(f"the output has dtype {output.dtype}, but the input has {dtype}")
     if (
@@ -148,36 +146,29 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             raise Invalid(f"the list has {len(tensors)} tensors for {self._group.size} ranks")
         return tensors
 
-    def _reduces_at_once(self, tensor: Tensor, opts: Any) -> bool:
-        """Run a synchronous call that needs no copy. Its Work and Task would double its cost."""
-        op, dtype, node = _PLAIN_OPS.get(hash(opts.reduceOp)), tensor.dtype, self._group.node
-        if op is None or dtype not in _REDUCED_CODES or not _staging.is_direct(tensor, dtype):
-            return False
-        storage, count, stream = tensor.untyped_storage(), tensor.numel(), None
-        if storage.nbytes() < (tensor.storage_offset() + count) * dtype.itemsize:
-            return False
-        if not tensor.is_cpu:
-            if not tensor.is_cuda or tensor.get_device() != node._gpu:
-                return False
-            stream = _arrays.stream_handle(None, node._gpu)
+    def _reduce_in_place(self, tensors: Tensors, opts: Any) -> Work | None:
+        """The usual call, of one tensor that needs no copy, in the fewest steps. Else None."""
+        if type(opts) is not dist.AllreduceOptions or type(tensors[0]) not in _staging.PLAIN:
+            return None
+        group, op = self._group, _PLAIN_OPS.get(hash(opts.reduceOp))
+        node = group.node
+        buffer = _native.try_tensor(tensors[0], node._gpu)
+        if op is None or buffer is None or buffer.dtype not in _REDUCED_CODES:
+            return None
+        if opts.asyncOp:
+            work = Work(tensors, self._timeout)
+            work._tasks.append(group._post(_ALL_REDUCE, buffer.size, buffer, buffer, None, op))
+            return work
+        code, stream = _arguments.op_code(op), _arrays.stream_handle(None, buffer.gpu)
         node._native.all_reduce_now(
-            self._group._handle,
-            op,
-            _REDUCED_CODES[dtype],
-            tensor.data_ptr(),
-            count,
-            stream,
-            self._timeout_ms,
-            node._running.adopt,
-            storage,
+            group._handle, code, buffer, stream, self._timeout_ms, node._running
         )
-        return True
+        return _FINISHED
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         tensors = tensors if isinstance(tensors, list) else [tensors]
-        waits = len(tensors) == 1 and not getattr(opts, "asyncOp", True)
-        if waits and self._reduces_at_once(tensors[0], opts):
-            return _FINISHED
+        if len(tensors) == 1 and (work := self._reduce_in_place(tensors, opts)) is not None:
+            return work
         work = Work(tensors, self._timeout)
         for tensor in tensors:
             terms, result, op = _reduction(work, [tensor], tensor, opts)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._arrays import DTYPE_NAMES
 from .._errors import Invalid
 
-_PLAIN = {Tensor, torch.nn.Parameter}
+PLAIN = {Tensor, torch.nn.Parameter}
 _MOVED = {getattr(torch, name) for name in DTYPE_NAMES if hasattr(torch, name)}
 REDUCED = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32, torch.int64}
 _REDUCED_AS = {
@@ -37,7 +37,7 @@ def is_direct(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether the tensor's memory holds its values, in row-major order and in that dtype."""
     return (
         tensor.dtype is dtype
-        and type(tensor) in _PLAIN
+        and type(tensor) in PLAIN
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
         and not tensor.is_conj()

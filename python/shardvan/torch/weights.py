@@ -10,7 +10,7 @@ from typing import Literal, overload
 
 import torch
 
-from .. import _arguments, _arrays
+from .. import _arguments, _native
 from .._errors import Invalid, Timeout
 from .._group import Group
 from .._items import Push
@@ -143,7 +143,7 @@ def publish(
             with together(group, doing):
                 sources = read_sources(state_dict, dtype, doing)
                 for key, source in sources.items():
-                    _arrays.borrow(source.array, _arguments.text(key, "a key"), False, node._gpu)
+                    _native.borrow(source.array, _arguments.text(key, "a key"), False, node._gpu)
                 weights = node.tensor_set(name, keep=keep, writers=ranks, lease=lease)
             _define(weights, sources, group, doing)
     stored, absent = published[name]
