@@ -187,8 +187,8 @@ Fault read_tensor(nb::handle tensor, int gpu, Buffer &buffer)
     } catch (const nb::python_error &error) {
         if (!error.matches(PyExc_RuntimeError) && !error.matches(PyExc_BufferError))
             throw;
-        return std::string("is not a dense tensor with memory of its own: ") +
-               nb::str(error.value()).c_str();
+        std::string why = nb::str(error.value()).c_str(); /* a line, and PyTorch's C++ stack */
+        return "is not a dense tensor with memory of its own: " + why.substr(0, why.find('\n'));
     }
     if (tensor.attr(NAME(is_neg))().is(Py_True) ||
         (buffer.dtype == SV_COMPLEX64 && tensor.attr(NAME(is_conj))().is(Py_True)))

@@ -74,8 +74,9 @@ def test_any_exporter_is_taken_and_a_wrong_array_is_named(has_c_exchange):
             (torch.zeros(6)._neg_view(), "lazy view"),
             (freed, "storage"),
         ]:
-            with pytest.raises(sv.Invalid, match=why):
+            with pytest.raises(sv.Invalid, match=why) as raised:
                 tensor.pull(wrong)
+            assert "\n" not in str(raised.value)
 
         item = sv.Pull(tensor, parameter)
         parameter.untyped_storage().resize_(0)
