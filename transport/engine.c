@@ -317,7 +317,7 @@ void sv_transport_unlock_briefly(struct sv_transport *transport)
     sv_links_flush(transport);
     if (!engine->running || engine->waiter_drives || engine->followers > 0 ||
         engine->background_awake || transport->unsent != NULL || transport->closing != NULL ||
-        transport->ended != NULL || transport->fences != NULL) {
+        transport->ended != NULL || transport->fences != NULL || transport->reducings != NULL) {
         sv_transport_unlock(transport);
         return;
     }

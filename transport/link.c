@@ -244,6 +244,11 @@ void sv_link_send(struct sv_link *link, uint32_t type, const void *data, size_t 
         memcpy(body, data, bytes);
 }
 
+size_t sv_link_backlog(const struct sv_link *link)
+{
+    return link->closing ? 0 : sv_buffer_bytes(&link->outbox);
+}
+
 bool sv_links_flush(struct sv_transport *transport)
 {
     bool worked = false;

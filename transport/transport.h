@@ -163,6 +163,9 @@ void *sv_link_record(struct sv_link *link, uint32_t type, size_t bytes);
 /* sv_link_record for bytes that already exist. */
 void sv_link_send(struct sv_link *link, uint32_t type, const void *data, size_t bytes);
 
+/* The bytes of records that the van has yet to take. */
+size_t sv_link_backlog(const struct sv_link *link);
+
 /* Hand the queued records to the vans now, as the next pass would. Returns whether any went. */
 bool sv_links_flush(struct sv_transport *transport);
 

@@ -69,7 +69,8 @@ struct sv_collective {
     }
 
 /* Start an operation. Members post a group's collectives in the same order; sends from one member
- * to another meet that one's receives in order. Groups do not wait for each other.
+ * to another meet that one's receives in order. Operations in flight may run side by side, so wait
+ * for one before its output goes to another. Groups do not wait for each other.
  * Ownership:  collective is copied; its buffers are borrowed until the task ends.
  * Completion: this member's output is filled, and its input may be used again. */
 int sv_group_post(struct sv_group *group, const struct sv_collective *collective,

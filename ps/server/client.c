@@ -72,7 +72,8 @@ static void leave(struct sv_server *server, struct sv_client *client)
         sv_pin_close(server, client->pins);
     sv_errands_cancel(server, client, 0);
     sv_rounds_review(server);
-    for (struct sv_context *context = server->contexts; context != NULL; context = context->hh.next)
+    struct sv_context *context;
+    LL_FOREACH2(server->contexts, context, next_of_all)
         if (context->parked != NULL || context->pins != NULL)
             sv_context_stir(server, context);
     server->review_at_ns = 0;
@@ -86,7 +87,7 @@ static void unlink_client(struct sv_server *server, struct sv_client *client)
         sv_pin_close(server, client->pins);
     sv_errands_cancel(server, client, 0);
     struct sv_post *post, *next;
-    HASH_ITER(hh, client->posts, post, next)
+    DL_FOREACH_SAFE(client->posts, post, next)
         sv_round_fail(post->round);
     client->link = NULL;
 }
@@ -292,6 +293,7 @@ void sv_clients_free(struct sv_server *server)
     HASH_CLEAR(hh, server->clients);
     for (; client != NULL; client = next) {
         next = client->hh.next;
+        sv_index_free(&client->posts_by_ticket);
         free(client->why_unlinked);
         free(client->why_gone);
         free(client->why_later);

@@ -7,9 +7,7 @@
 
 struct sv_context *sv_context_find(struct sv_server *server, uint64_t id)
 {
-    struct sv_context *context;
-    HASH_FIND(hh, server->contexts, &id, sizeof(id), context);
-    return context;
+    return sv_index_find(&server->contexts_by_id, &id, sizeof(id));
 }
 
 static bool optimizer_valid(struct sv_server *server, const struct sv_declare_record *record)
@@ -91,12 +89,12 @@ int sv_context_declare(struct sv_server *server, const void *data, size_t bytes)
         .set = record->set == record->context ? context : sv_context_find(server, record->set),
     };
     context->name[record->name_bytes] = '\0';
-    HASH_ADD(hh, server->contexts, id, sizeof(context->id), context);
-    if (context->hh.tbl == NULL) {
+    int status = sv_index_add(&server->contexts_by_id, context, sizeof(context->id));
+    if (status == SV_OK)
+        LL_PREPEND2(server->contexts, context, next_of_all);
+    else
         free(context);
-        return sv_fail_memory();
-    }
-    return SV_OK;
+    return status;
 }
 
 int sv_context_slot(const struct sv_context *context, sv_peer_id peer)
@@ -119,10 +117,10 @@ sv_peer_id sv_context_writer(const struct sv_context *context, int slot)
 
 void sv_contexts_free(struct sv_server *server)
 {
-    struct sv_context *context = server->contexts, *next;
-    HASH_CLEAR(hh, server->contexts);
-    for (; context != NULL; context = next) {
-        next = context->hh.next;
+    sv_index_free(&server->contexts_by_id);
+    struct sv_context *context, *next;
+    LL_FOREACH_SAFE2(server->contexts, context, next, next_of_all)
+    {
         sv_versions_free(context);
         free(context->forgone);
         free(context);

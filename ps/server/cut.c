@@ -185,9 +185,9 @@ bool sv_chunks_start(struct sv_server *server)
 {
     const struct limits *limits = server->member.gpu != NULL ? &gpu_limits : &cpu_limits;
     bool worked = false;
-    uint64_t bytes = 0; /* after enough of them, the vans get their turn */
-    for (struct sv_lane *lane; bytes < limits->mapped_bytes &&
-                               !sv_reducings_suffice(server->member.transport) &&
+    /* After as many bytes as the largest chunk has, the vans get their turn. */
+    uint64_t bytes = 0, most = limits->mapped_bytes * (uint64_t)server->member.crew.threads;
+    for (struct sv_lane *lane; bytes < most && !sv_reducings_suffice(server->member.transport) &&
                                (lane = next_lane(server)) != NULL;) {
         struct sv_chunk *chunk;
         if (cut_chunk(lane->ready, &chunk) == SV_OK) {

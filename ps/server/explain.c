@@ -59,9 +59,9 @@ static void name_other_rounds(struct sv_server *server, const struct sv_client *
                               const struct sv_round_id *asked)
 {
     int count = 0;
-    for (const struct sv_round *round = server->gathering;
-         round != NULL && count < MAX_OTHER_ROUNDS; round = round->hh.next) {
-        int slot = sv_context_slot(round->context, client->peer);
+    for (const struct sv_round *round = server->rounds; round != NULL && count < MAX_OTHER_ROUNDS;
+         round = round->next_of_all) {
+        int slot = round->gathering ? sv_context_slot(round->context, client->peer) : -1;
         /* Only a round's first block speaks, so that one server names it. */
         if (slot < 0 || round->seen[slot] || round->failed || round->id.block != 0 ||
             same_round(&round->id, asked))
@@ -77,9 +77,8 @@ void sv_server_explain(struct sv_server *server, struct sv_client *client,
                        const struct sv_note *question)
 {
     sv_error_set(SV_ETIMEDOUT, "%s", "");
-    struct sv_post *post;
+    const struct sv_post *post = sv_post_find(client, question->ticket);
     struct sv_pin *pin;
-    HASH_FIND(hh, client->posts, &question->ticket, sizeof(question->ticket), post);
     HASH_FIND(hh, client->pins, &question->ticket, sizeof(question->ticket), pin);
     if (post != NULL)
         sv_round_explain(post->round);

@@ -68,33 +68,52 @@ int sv_post_read(struct sv_server *server, struct sv_client *client, const void 
     if (post == NULL)
         return sv_fail_memory();
     char *tail = memcpy(post + 1, data, bytes);
-    *post = (struct sv_post){ .client = client,
+    *post = (struct sv_post){ .ticket = record->ticket,
+                              .client = client,
                               .link = client->link,
                               .record = (void *)tail,
                               .in_payload = tail + bytes - record->in_bytes,
                               .out_payload = memset(tail + padded, 0, record->out_bytes) };
-    HASH_ADD_KEYPTR(hh, client->posts, &post->record->ticket, sizeof(uint64_t), post);
-    if (post->hh.tbl == NULL) {
+    int status = sv_index_add(&client->posts_by_ticket, post, sizeof(post->ticket));
+    if (status != SV_OK) {
         free(post);
-        return sv_fail_memory();
+        return status;
     }
+    DL_APPEND(client->posts, post);
     *post_p = post;
     return SV_OK;
+}
+
+struct sv_post *sv_post_find(const struct sv_client *client, uint64_t ticket)
+{
+    return sv_index_find(&client->posts_by_ticket, &ticket, sizeof(ticket));
+}
+
+static void unlist(struct sv_post *post)
+{
+    sv_index_remove(&post->client->posts_by_ticket, post, sizeof(post->ticket));
+    DL_DELETE(post->client->posts, post);
+}
+
+void sv_post_free(struct sv_post *post)
+{
+    if (post != NULL && !post->answered)
+        unlist(post);
+    free(post);
 }
 
 void sv_post_answer(struct sv_post *post)
 {
     const struct sv_round *round = post->round;
-    struct sv_client *client = post->client;
     post->answered = true;
-    HASH_DEL(client->posts, post);
+    unlist(post);
     const void *tail = round->failed ? (const void *)round->fault : post->out_payload;
     size_t tail_bytes = round->failed ? round->fault_bytes : post->record->out_bytes;
     struct sv_answer_record *answer =
         sv_link_record(post->link, SV_RECORD_ANSWER, sizeof(*answer) + tail_bytes);
     if (answer == NULL)
         return;
-    *answer = (struct sv_answer_record){ .ticket = post->record->ticket,
+    *answer = (struct sv_answer_record){ .ticket = post->ticket,
                                          .failed = round->failed,
                                          .taken_bytes = post->taken_bytes,
                                          .given_bytes = post->given_bytes };

@@ -19,7 +19,8 @@ static uint64_t version_bytes(const struct sv_version *version)
 static uint64_t stored_bytes(const struct sv_server *server)
 {
     uint64_t bytes = 0;
-    for (const struct sv_context *context = server->contexts; context; context = context->hh.next) {
+    const struct sv_context *context;
+    LL_FOREACH2(server->contexts, context, next_of_all) {
         const struct sv_version *version;
         DL_FOREACH(context->committed, version)
             bytes += version_bytes(version);

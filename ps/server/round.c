@@ -22,13 +22,11 @@ static int round_open(struct sv_server *server, struct sv_context *context,
     round->slot_count = (int)slots;
     round->posts = (struct sv_post **)(round + 1);
     round->seen = (bool *)(round->posts + slots);
-    if (!is_pull) {
-        HASH_ADD(hh, server->gathering, id, sizeof(round->id), round);
-        if (round->hh.tbl == NULL) {
-            free(round);
-            return sv_fail_memory();
-        }
-        round->gathering = true;
+    round->gathering = !is_pull;
+    int status = is_pull ? SV_OK : sv_index_add(&server->gathering_by_id, round, sizeof(*id));
+    if (status != SV_OK) {
+        free(round);
+        return status;
     }
     DL_APPEND2(server->rounds, round, prev_of_all, next_of_all);
     *round_p = round;
@@ -38,7 +36,7 @@ static int round_open(struct sv_server *server, struct sv_context *context,
 static void stop_gathering(struct sv_round *round)
 {
     if (round->gathering)
-        HASH_DEL(round->server->gathering, round);
+        sv_index_remove(&round->server->gathering_by_id, round, sizeof(round->id));
     round->gathering = false;
 }
 
@@ -54,12 +52,8 @@ static void round_free(struct sv_round *round)
     struct sv_cell *cell, *next;
     DL_FOREACH_SAFE(round->cells, cell, next)
         free(cell);
-    for (int slot = 0; slot < round->slot_count; slot++) {
-        struct sv_post *post = round->posts[slot];
-        if (post != NULL && !post->answered) /* the server is closing */
-            HASH_DEL(post->client->posts, post);
-        free(post);
-    }
+    for (int slot = 0; slot < round->slot_count; slot++)
+        sv_post_free(round->posts[slot]);
     DL_DELETE2(round->server->rounds, round, prev_of_all, next_of_all);
     free(round->fault);
     free(round);
@@ -196,8 +190,7 @@ static int find_slot(struct sv_server *server, struct sv_client *client,
 {
     struct sv_context *context = sv_context_find(server, id->context);
     int slot = context != NULL ? sv_context_slot(context, client->peer) : -1;
-    struct sv_round *round;
-    HASH_FIND(hh, server->gathering, id, sizeof(*id), round);
+    struct sv_round *round = sv_index_find(&server->gathering_by_id, id, sizeof(*id));
     if (slot < 0 || (round != NULL && round->seen[slot]))
         return sv_fail(SV_EPROTO, "it pushed twice to one round, or is not one of its writers");
     if (round == NULL) {
@@ -269,8 +262,7 @@ int sv_round_take_post(struct sv_server *server, struct sv_client *client, const
                  ? round_open(server, sv_context_find(server, id->context), id, true, &round)
                  : find_slot(server, client, id, &round, &slot);
     if (status != SV_OK) {
-        HASH_DEL(client->posts, post);
-        free(post);
+        sv_post_free(post);
         return status;
     }
     if (round->is_pull)
@@ -336,4 +328,5 @@ void sv_rounds_free(struct sv_server *server)
     struct sv_round *round, *next;
     DL_FOREACH_SAFE2(server->rounds, round, next, next_of_all)
         round_free(round);
+    sv_index_free(&server->gathering_by_id);
 }

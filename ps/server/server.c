@@ -9,9 +9,8 @@
 
 static void cancel(struct sv_server *server, struct sv_client *client, uint64_t ticket)
 {
-    struct sv_post *post;
+    struct sv_post *post = sv_post_find(client, ticket);
     struct sv_pin *pin;
-    HASH_FIND(hh, client->posts, &ticket, sizeof(ticket), post);
     HASH_FIND(hh, client->pins, &ticket, sizeof(ticket), pin);
     if (post != NULL)
         sv_round_fail(post->round);

@@ -22,9 +22,10 @@
 #include "ps/exchange/hub.h"
 #include "ps/memory.h"
 #include "ps/protocol.h"
+#include "src/base/index.h"
 #include "src/kernels/reduce.h"
 
-/* Rounds that are ready, and take their turns in order. */
+/* Rounds that are ready. They start in order, but need not end so. */
 struct sv_lane {
     uint64_t id;
     struct sv_round *ready;
@@ -43,8 +44,9 @@ struct sv_client {
     struct sv_error *why_unlinked, *why_gone, *why_later;
     bool departed, gone; /* by the scheduler's word; and for this server */
     bool left_in_order;
-    struct sv_post *posts; /* not yet answered, by ticket */
-    struct sv_pin *pins;   /* by ticket */
+    struct sv_post *posts; /* not yet answered */
+    struct sv_index posts_by_ticket;
+    struct sv_pin *pins; /* by ticket */
     struct sv_lane pulls;
     UT_hash_handle hh;
 };
@@ -105,7 +107,7 @@ struct sv_context {
     uint64_t lease_ends_ns;  /* while a push is parked */
     bool stirred;            /* what waits on it should be tried again */
     struct sv_context *prev, *next; /* while stirred */
-    UT_hash_handle hh;
+    struct sv_context *next_of_all;
 };
 
 static inline bool sv_context_has_part(const struct sv_context *tensor, int part)
@@ -114,6 +116,7 @@ static inline bool sv_context_has_part(const struct sv_context *tensor, int part
 }
 
 struct sv_post {
+    uint64_t ticket;
     struct sv_client *client;
     struct sv_link *link; /* that it came over */
     struct sv_round *round;
@@ -122,7 +125,7 @@ struct sv_post {
     uint64_t taken_bytes, given_bytes;
     uint32_t moves; /* in flight on its buffers */
     bool answered;
-    UT_hash_handle hh;
+    struct sv_post *prev, *next;
 };
 
 /* Where a cell's first element lies for one input or output. */
@@ -201,7 +204,6 @@ struct sv_round {
     size_t fault_bytes;
     struct sv_round **queue; /* the list that prev and next are in, if any */
     struct sv_round *prev, *next, *prev_of_all, *next_of_all;
-    UT_hash_handle hh; /* while gathering */
 };
 
 struct sv_known_update {
@@ -230,7 +232,8 @@ struct sv_server {
     uint64_t orphaned_until_ns; /* and from then on, workers that have never come count as gone */
     uint64_t review_at_ns;      /* the first of that and the clients' deadlines */
     struct sv_context *contexts, *stirred;
-    struct sv_round *rounds, *gathering;
+    struct sv_round *rounds;
+    struct sv_index contexts_by_id, gathering_by_id;
     uint64_t rounds_done, rounds_failed;
     bool review_rounds; /* once for all that a pass has heard of */
     struct sv_lane *lanes, *active;
@@ -270,7 +273,9 @@ void sv_contexts_free(struct sv_server *server);
 /* post.c */
 int sv_post_read(struct sv_server *server, struct sv_client *client, const void *data, size_t bytes,
                  struct sv_post **post_p);
+struct sv_post *sv_post_find(const struct sv_client *client, uint64_t ticket); /* if unanswered */
 void sv_post_answer(struct sv_post *post);
+void sv_post_free(struct sv_post *post); /* answered or not; takes NULL */
 
 /* round.c. A round may be freed by any call that begins, fails or settles it. */
 int sv_round_take_post(struct sv_server *server, struct sv_client *client, const void *data,

@@ -5,6 +5,11 @@
 #include "ps/worker/chore.h"
 #include "ps/worker/local.h"
 
+/* Flights start only as fast as their links take the posts. So the servers begin on a call of many
+ * tensors while it is being posted, and what is in flight stays in the caches. They wait for no
+ * answer, since workers may post in different orders. */
+#define BACKLOG_BYTES (32 * SV_KIB)
+
 static void enqueue(struct sv_flight *flight, struct sv_flight **queue)
 {
     if (flight->queue != NULL)
@@ -51,7 +56,7 @@ void sv_flight_start(struct sv_flight *flight)
         DL_APPEND2(sv_series_turns(set)->turns, flight, prev_turn, next_turn);
     flight->is_late = set->node->chore != NULL;
     recount(flight);
-    sv_flight_wake(flight);
+    enqueue(flight, &set->node->starting);
 }
 
 void sv_flight_admit(struct sv_flight *flight)
@@ -384,11 +389,25 @@ static void advance(struct sv_flight *flight)
     }
 }
 
+const struct sv_link *sv_flights_blocker(const struct sv_node *node)
+{
+    if (node->starting == NULL)
+        return NULL;
+    const struct sv_link *link = node->contacts[node->starting->form.first_server].link;
+    return link != NULL && sv_link_backlog(link) >= BACKLOG_BYTES ? link : NULL;
+}
+
+static struct sv_flight *next_to_advance(const struct sv_node *node)
+{
+    if (node->runnable != NULL)
+        return node->runnable;
+    return sv_flights_blocker(node) == NULL ? node->starting : NULL;
+}
+
 bool sv_flights_poll(struct sv_node *node)
 {
-    bool worked = node->runnable != NULL;
-    while (node->runnable != NULL) {
-        struct sv_flight *flight = node->runnable;
+    bool worked = false;
+    for (struct sv_flight *flight; (flight = next_to_advance(node)) != NULL; worked = true) {
         enqueue(flight, NULL);
         advance(flight);
     }

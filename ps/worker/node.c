@@ -214,6 +214,7 @@ void sv_node_close(struct sv_node *node)
     sv_sets_free(node);
     sv_groups_free(node);
     sv_buffer_free(&node->pieces);
+    sv_index_free(&node->requests_by_ticket);
     free(node->last_loss);
     for (int server = 0; node->contacts != NULL && server < node->member.servers; server++)
         free(node->contacts[server].why_lost);

@@ -20,11 +20,12 @@ static int request_open(struct sv_flight *flight, int server, struct sv_request 
         return sv_fail_memory();
     *request =
         (struct sv_request){ .ticket = ++node->last_ticket, .flight = flight, .server = server };
-    HASH_ADD(hh, node->requests, ticket, sizeof(request->ticket), request);
-    if (request->hh.tbl == NULL) {
+    status = sv_index_add(&node->requests_by_ticket, request, sizeof(request->ticket));
+    if (status != SV_OK) {
         free(request);
-        return sv_fail_memory();
+        return status;
     }
+    DL_APPEND2(node->requests, request, prev_of_all, next_of_all);
     DL_APPEND(flight->requests, request);
     *request_p = request;
     return SV_OK;
@@ -35,7 +36,8 @@ static void request_close(struct sv_request *request, bool failed)
 {
     struct sv_flight *flight = request->flight;
     struct sv_node *node = flight->task->node;
-    HASH_DEL(node->requests, request);
+    sv_index_remove(&node->requests_by_ticket, request, sizeof(request->ticket));
+    DL_DELETE2(node->requests, request, prev_of_all, next_of_all);
     DL_DELETE(flight->requests, request);
     if (request->answer_by_ns != 0)
         DL_DELETE2(node->cancelled, request, prev_cancelled, next_cancelled);
@@ -244,7 +246,7 @@ int sv_request_take_answer(struct sv_node *node, const void *data, size_t bytes)
     const struct sv_answer_record *answer = data;
     struct sv_request *request = NULL;
     if (bytes >= sizeof(*answer))
-        HASH_FIND(hh, node->requests, &answer->ticket, sizeof(answer->ticket), request);
+        request = sv_index_find(&node->requests_by_ticket, &answer->ticket, sizeof(answer->ticket));
     if (request != NULL && request->reply != NULL && !answer->failed && bytes > sizeof(*answer)) {
         request->inline_bytes = bytes - sizeof(*answer);
         request->inline_out = sv_buffer_grow(request->reply, request->inline_bytes);
@@ -302,7 +304,7 @@ void sv_requests_lose(struct sv_node *node, int server)
 {
     struct sv_link *link = node->contacts[server].link;
     struct sv_request *request, *next;
-    HASH_ITER(hh, node->requests, request, next) {
+    DL_FOREACH_SAFE2(node->requests, request, next, next_of_all) {
         if (request->server != server)
             continue;
         if (request->lends && sv_link_on_loan(link))

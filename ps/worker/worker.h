@@ -23,6 +23,7 @@
 #include "ps/exchange/hub.h"
 #include "ps/memory.h"
 #include "ps/protocol.h"
+#include "src/base/index.h"
 #include "src/layout/blocks.h"
 
 /* A server, as the worker sees it. */
@@ -128,8 +129,7 @@ struct sv_request {
     struct sv_buffer *reply; /* or where one of any size does */
     struct sv_share *share;  /* under local reduce */
     uint64_t answer_by_ns;   /* once it has been cancelled */
-    struct sv_request *prev, *next, *prev_cancelled, *next_cancelled;
-    UT_hash_handle hh;
+    struct sv_request *prev, *next, *prev_of_all, *next_of_all, *prev_cancelled, *next_cancelled;
 };
 
 enum sv_stage {
@@ -217,7 +217,9 @@ struct sv_node {
     struct sv_task *tasks;
     size_t tasks_flying;
     struct sv_flight *runnable, *unlinked;
-    struct sv_request *requests;  /* by ticket */
+    struct sv_flight *starting; /* in order; the first may wait for its link's backlog */
+    struct sv_request *requests;
+    struct sv_index requests_by_ticket;
     struct sv_request *cancelled; /* oldest first */
     uint64_t last_ticket;
     struct sv_inquiry *inquiries;
@@ -360,6 +362,8 @@ void sv_flight_cancel(struct sv_flight *flight);
 void sv_pins_release(struct sv_series *set, uint64_t first_ticket);
 const char *sv_flight_operation(const struct sv_flight *flight); /* such as "push" */
 void sv_flight_describe(const struct sv_flight *flight);         /* prefix the last error */
+/* The link that keeps flights from starting; or NULL. */
+const struct sv_link *sv_flights_blocker(const struct sv_node *node);
 bool sv_flights_poll(struct sv_node *node);
 
 /* request.c */
