@@ -119,8 +119,7 @@ void sv_contexts_free(struct sv_server *server)
 {
     sv_index_free(&server->contexts_by_id);
     struct sv_context *context, *next;
-    LL_FOREACH_SAFE2(server->contexts, context, next, next_of_all)
-    {
+    LL_FOREACH_SAFE2(server->contexts, context, next, next_of_all) {
         sv_versions_free(context);
         free(context->forgone);
         free(context);

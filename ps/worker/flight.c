@@ -5,9 +5,6 @@
 #include "ps/worker/chore.h"
 #include "ps/worker/local.h"
 
-/* Flights start only as fast as their links take the posts. So the servers begin on a call of many
- * tensors while it is being posted, and what is in flight stays in the caches. They wait for no
- * answer, since workers may post in different orders. */
 #define BACKLOG_BYTES (32 * SV_KIB)
 
 static void enqueue(struct sv_flight *flight, struct sv_flight **queue)
@@ -56,7 +53,7 @@ void sv_flight_start(struct sv_flight *flight)
         DL_APPEND2(sv_series_turns(set)->turns, flight, prev_turn, next_turn);
     flight->is_late = set->node->chore != NULL;
     recount(flight);
-    enqueue(flight, &set->node->starting);
+    sv_flight_wake(flight);
 }
 
 void sv_flight_admit(struct sv_flight *flight)
@@ -282,12 +279,33 @@ static bool must_wait(const struct sv_flight *flight)
                                  : (flight->action & SV_PUSH) && set->state_flying > 0;
 }
 
+static bool has_backlog(const struct sv_contact *contact)
+{
+    return contact->link != NULL && sv_link_backlog(contact->link) >= BACKLOG_BYTES;
+}
+
+/* Pushes go out only as fast as their first server's link takes them. So the servers begin on a
+ * call of many tensors while it is being posted, and what is in flight stays in the caches. They
+ * wait for no answer, since workers may post in different orders. A set's posts stay together, and
+ * a pull stays ahead of the release of its version. */
+static bool hold_back(struct sv_flight *flight)
+{
+    struct sv_node *node = flight->task->node;
+    struct sv_contact *contact = &node->contacts[flight->form.first_server];
+    if (!(flight->action & SV_PUSH) || flight->local != NULL || !has_backlog(contact) ||
+        flight->lead != NULL || flight->followers != NULL)
+        return false;
+    enqueue(flight, &contact->held);
+    node->has_held = true;
+    return true;
+}
+
 /* Returns SV_EAGAIN while the flight has to go on waiting. */
 static int take_off(struct sv_flight *flight)
 {
-    struct sv_series *set = flight->series->set;
-    if (must_wait(flight))
+    if (must_wait(flight) || hold_back(flight))
         return SV_EAGAIN;
+    struct sv_series *set = flight->series->set;
     int status =
         flight->lead == NULL ? sv_series_reach(set, set->first_server, set->spread) : SV_OK;
     if (status == SV_OK)
@@ -389,27 +407,34 @@ static void advance(struct sv_flight *flight)
     }
 }
 
-const struct sv_link *sv_flights_blocker(const struct sv_node *node)
+static bool advance_runnable(struct sv_node *node)
 {
-    if (node->starting == NULL)
-        return NULL;
-    const struct sv_link *link = node->contacts[node->starting->form.first_server].link;
-    return link != NULL && sv_link_backlog(link) >= BACKLOG_BYTES ? link : NULL;
-}
-
-static struct sv_flight *next_to_advance(const struct sv_node *node)
-{
-    if (node->runnable != NULL)
-        return node->runnable;
-    return sv_flights_blocker(node) == NULL ? node->starting : NULL;
-}
-
-bool sv_flights_poll(struct sv_node *node)
-{
-    bool worked = false;
-    for (struct sv_flight *flight; (flight = next_to_advance(node)) != NULL; worked = true) {
+    bool worked = node->runnable != NULL;
+    while (node->runnable != NULL) {
+        struct sv_flight *flight = node->runnable;
         enqueue(flight, NULL);
         advance(flight);
     }
     return worked;
+}
+
+static bool release_held(struct sv_node *node)
+{
+    bool worked = false;
+    node->has_held = false;
+    for (int server = 0; server < node->member.servers; server++) {
+        const struct sv_contact *contact = &node->contacts[server];
+        while (contact->held != NULL && !has_backlog(contact)) {
+            sv_flight_wake(contact->held);
+            worked |= advance_runnable(node);
+        }
+        node->has_held |= contact->held != NULL;
+    }
+    return worked;
+}
+
+bool sv_flights_poll(struct sv_node *node)
+{
+    bool worked = advance_runnable(node);
+    return (node->has_held && release_held(node)) || worked;
 }

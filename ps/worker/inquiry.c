@@ -123,8 +123,8 @@ static void ask(struct sv_inquiry *inquiry, const struct sv_flight *flight, bool
         struct sv_link *leader = flight->local->team->leader;
         inquiry->holder = leader;
         put_question(inquiry, leader, &question);
-    } else if (flight->queue == &node->starting) {
-        inquiry->holder = sv_flights_blocker(node);
+    } else if (flight->queue == &node->contacts[flight->form.first_server].held) {
+        inquiry->holder = node->contacts[flight->form.first_server].link;
     }
     for (int server = 0; flight->queue == &node->unlinked && server < node->member.servers;
          server++)

@@ -83,7 +83,7 @@ void sv_tasks_unlock(struct sv_node *node)
 {
     bool is_quiet = node->host == NULL && node->hub.channels == NULL && node->chore == NULL &&
                     node->member.gpu == NULL;
-    if (is_quiet && node->tasks_flying == 1 && (node->runnable != NULL || node->starting != NULL)) {
+    if (is_quiet && node->tasks_flying == 1 && node->runnable != NULL) {
         struct sv_error before;
         sv_error_copy(&before, sv_error_last());
         sv_flights_poll(node);

@@ -34,6 +34,7 @@ struct sv_contact {
     uint64_t life; /* of the server that the link leads to */
     uint64_t era;  /* the node's, when the last link broke. Older flights post no more */
     struct sv_error *why_lost; /* that link, or the server */
+    struct sv_flight *held;    /* until the link has taken more of its backlog */
 };
 
 /* A context (see protocol.h), as the worker sees it. */
@@ -217,7 +218,7 @@ struct sv_node {
     struct sv_task *tasks;
     size_t tasks_flying;
     struct sv_flight *runnable, *unlinked;
-    struct sv_flight *starting; /* in order; the first may wait for its link's backlog */
+    bool has_held; /* a contact may have held flights */
     struct sv_request *requests;
     struct sv_index requests_by_ticket;
     struct sv_request *cancelled; /* oldest first */
@@ -362,8 +363,6 @@ void sv_flight_cancel(struct sv_flight *flight);
 void sv_pins_release(struct sv_series *set, uint64_t first_ticket);
 const char *sv_flight_operation(const struct sv_flight *flight); /* such as "push" */
 void sv_flight_describe(const struct sv_flight *flight);         /* prefix the last error */
-/* The link that keeps flights from starting; or NULL. */
-const struct sv_link *sv_flights_blocker(const struct sv_node *node);
 bool sv_flights_poll(struct sv_node *node);
 
 /* request.c */

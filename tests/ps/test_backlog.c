@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 
+#include "ps/worker/worker.h"
 #include "tests/ps/job.h"
 #include "tests/support/stop.h"
 
@@ -96,11 +97,70 @@ START_TEST(a_task_that_has_not_started_fails_with_its_server)
 }
 END_TEST
 
+static void use_the_other_server(struct worker *worker)
+{
+    open_model(worker);
+    sum_model(worker);
+    struct sv_item other = SV_ITEM_INIT;
+    size_t count = 0;
+    for (size_t i = 0; i < TENSORS; i++)
+        *(items[i].tensor->form.first_server == 0 ? &items[count++] : &other) = items[i];
+    stop_process(worker->pids->servers[0]);
+    struct sv_task *stalled;
+    assert_ok(sv_post(worker->node, items, count, NULL, &stalled));
+    assert_ok(sv_task_finish(job_post(worker, &other)));
+    kill(worker->pids->servers[0], SIGCONT);
+    assert_ok(sv_task_finish(stalled));
+}
+
+START_TEST(a_backlog_holds_up_no_other_servers_tasks)
+{
+    job_run((struct job_plan){ .workers = 1, .servers = 2 }, use_the_other_server);
+}
+END_TEST
+
+static void release_behind_a_pull(struct worker *worker)
+{
+    struct sv_set *set;
+    struct sv_set_opts set_opts = SV_SET_OPTS_INIT;
+    set_opts.keep = 1;
+    assert_ok(sv_set_open(worker->node, "weights", &set_opts, &set));
+    struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
+    opts.set = set;
+    struct sv_tensor *tensor;
+    assert_ok(sv_tensor_open(worker->node, "scalar", &opts, &tensor));
+    float value = 1;
+    struct sv_item item = job_item(tensor, &value), pull = item;
+    pull.action = SV_PULL;
+    assert_ok(sv_task_finish(job_post(worker, &item)));
+    assert_ok(sv_set_acquire(set, NULL, 0, SV_WAIT_DEFAULT, &pull.version));
+    value = 2;
+    assert_ok(sv_task_finish(job_post(worker, &item)));
+
+    struct sv_task *tasks[2];
+    post_to_a_stopped_server(worker, tasks);
+    struct sv_task *pulling = job_post(worker, &pull);
+    sv_set_release(set);
+    kill(worker->pids->servers[0], SIGCONT);
+    assert_ok(sv_task_finish(pulling));
+    ck_assert_float_eq(value, 1);
+    assert_ok(sv_task_finish(tasks[0]));
+    assert_ok(sv_task_finish(tasks[1]));
+}
+
+START_TEST(a_pull_stays_ahead_of_the_release_of_its_version)
+{
+    job_run((struct job_plan){ .workers = 1, .servers = 1 }, release_behind_a_pull);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
         return SUITE_SKIPPED;
     return SUITE_RUN("backlog", workers_may_post_in_opposite_orders,
                      a_task_that_has_not_started_names_the_server_and_can_be_cancelled,
-                     a_task_that_has_not_started_fails_with_its_server);
+                     a_task_that_has_not_started_fails_with_its_server,
+                     a_backlog_holds_up_no_other_servers_tasks,
+                     a_pull_stays_ahead_of_the_release_of_its_version);
 }
