@@ -24,7 +24,7 @@
 #define PIECE_UNIT 1024             /* elements, so that pieces of a run share no cache line */
 
 #define QUEUE_PIECES 1024
-#define ENOUGH_PIECES 4 /* for each thread */
+#define ENOUGH_PIECES 16 /* for each thread, to last while the caller takes in more posts */
 
 #define SPIN_NS (500 * SV_NS_PER_US)
 #define YIELD_NS (10 * SV_NS_PER_US)
