@@ -15,7 +15,7 @@ void sv_transport_reduce(struct sv_transport *transport, const struct sv_reducti
         sv_reducers_run(transport->reducers, reduction,
                         overlaps ? crew->shared_threads : crew->threads);
     else
-        sv_reduce_cpu(sv_isa_best(), reduction);
+        sv_reduce_cpu(sv_isa_for(reduction), reduction);
 }
 
 int sv_reducing_start(struct sv_transport *transport, struct sv_reducing *reducing)

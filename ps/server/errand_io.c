@@ -82,7 +82,7 @@ static int widen_weights(const struct sv_errand *errand, const struct sv_cargo *
     struct sv_reduction copy = sv_conversion(&from, &to, master->bytes / sizeof(float));
     if (gpu != NULL)
         return finish_gpu_work(errand, sv_reduce_gpu(gpu, errand->stream, &copy));
-    sv_reduce_cpu(sv_isa_best(), &copy);
+    sv_reduce_cpu(sv_isa_for(&copy), &copy);
     return SV_OK;
 }
 

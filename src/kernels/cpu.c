@@ -12,10 +12,9 @@ static void finish_streaming(void)
     _mm_sfence();
 }
 
-/* AMD's own prefetcher keeps up, and asking as well slows a sum by a sixth. */
-static bool gains_by_prefetching(void)
+static bool is_amd(void)
 {
-    return !__builtin_cpu_is("amd");
+    return __builtin_cpu_is("amd");
 }
 
 static sv_cpu_kernels *const kernels[] = { &sv_kernels_portable, &sv_kernels_avx2,
@@ -35,9 +34,9 @@ static void finish_streaming(void)
 {
 }
 
-static bool gains_by_prefetching(void)
+static bool is_amd(void)
 {
-    return true;
+    return false;
 }
 
 static sv_cpu_kernels *const kernels[] = { &sv_kernels_portable };
@@ -58,6 +57,29 @@ const char *sv_isa_name(enum sv_isa isa)
 {
     static const char *const names[] = { "portable", "avx2", "avx512" };
     return (unsigned)isa < SV_COUNT_OF(names) ? names[isa] : "unknown";
+}
+
+static uint64_t bytes_of(const struct sv_reduction *r)
+{
+    return r->rows * r->run * sv_dtype_size(r->dtype);
+}
+
+static bool bypasses_cache(const struct sv_reduction *r)
+{
+    return r->bypass_cache && bytes_of(r) >= STREAM_FROM_BYTES;
+}
+
+static bool is_beyond_cache(const struct sv_reduction *r)
+{
+    return bypasses_cache(r) || bytes_of(r) > CACHED_BYTES;
+}
+
+/* From memory, Zen 5 takes 1.4 times as long over AVX-512's batches of 8 cache lines as over AVX2's
+ * of 4. */
+enum sv_isa sv_isa_for(const struct sv_reduction *reduction)
+{
+    enum sv_isa best = sv_isa_best();
+    return best == SV_ISA_AVX512 && is_amd() && is_beyond_cache(reduction) ? SV_ISA_AVX2 : best;
 }
 
 /* An output that is also an input is in the cache already, and streaming it would be slower. */
@@ -86,13 +108,12 @@ static void walk_rows(enum sv_isa isa, const struct sv_reduction *r, uint64_t be
 {
     enum sv_format format = sv_format_of(r);
     sv_cpu_kernel *kernel = (*kernels[isa])[format][sv_combine_of(r->op)];
-    uint64_t size = sv_dtype_size(r->dtype), unit = format == SV_FORMAT_BYTES ? size : 1;
-    uint64_t bytes = r->rows * r->run * size;
-    bool bypass = r->bypass_cache && bytes >= STREAM_FROM_BYTES;
+    uint64_t unit = format == SV_FORMAT_BYTES ? sv_dtype_size(r->dtype) : 1;
     struct sv_cpu_job job = {
         .reduction = *r,
-        .streamed = bypass ? outputs_to_stream(r) : 0,
-        .prefetch = (bypass || bytes > CACHED_BYTES) && gains_by_prefetching(),
+        .streamed = bypasses_cache(r) ? outputs_to_stream(r) : 0,
+        /* AMD's own prefetcher keeps up, and asking as well slows a sum by a sixth. */
+        .prefetch = is_beyond_cache(r) && !is_amd(),
     };
     const bool custom = r->stepping != NULL && r->stepping->rule.kind == SV_CUSTOM;
     if (r->stepping != NULL && !custom)

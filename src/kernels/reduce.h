@@ -68,6 +68,7 @@ enum sv_isa {
 
 /* The widest that this processor has. It also has those before it. */
 enum sv_isa sv_isa_best(void);
+enum sv_isa sv_isa_for(const struct sv_reduction *reduction); /* the fastest of them */
 const char *sv_isa_name(enum sv_isa isa);
 
 /* Reduce on the calling thread. */

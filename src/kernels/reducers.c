@@ -38,7 +38,6 @@ struct helper {
 };
 
 struct sv_reducers {
-    enum sv_isa isa;
     int threads;
     uint64_t busy_ns; /* when the caller last had work that was worth sharing */
     uint64_t yield_at_ns;
@@ -78,7 +77,7 @@ static bool take_piece(struct sv_reducers *reducers)
     const struct sv_reduction *reduction = &job->reduction;
     uint64_t begin = (piece - job->first_piece) * job->piece_elements;
     uint64_t end = sv_min(begin + job->piece_elements, reduction->rows * reduction->run);
-    sv_reduce_cpu_part(reducers->isa, reduction, begin, end);
+    sv_reduce_cpu_part(sv_isa_for(reduction), reduction, begin, end);
     job->unfinished--;
     return true;
 }
@@ -123,7 +122,6 @@ int sv_reducers_open(int threads, struct sv_reducers **reducers_p)
         calloc(1, sizeof(*reducers) + (size_t)threads * sizeof(struct helper));
     if (reducers == NULL)
         return sv_fail_memory();
-    reducers->isa = sv_isa_best();
     for (reducers->threads = 1; reducers->threads < threads; reducers->threads++) {
         struct helper *helper = &reducers->helpers[reducers->threads];
         helper->reducers = reducers;
@@ -194,7 +192,7 @@ void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job, i
     uint64_t bytes = operand_bytes(&job->reduction), most = sv_min(reducers->threads, max_threads);
     uint64_t threads = sv_min(bytes / THREAD_BYTES, most);
     if (threads <= 1 || (bytes < WAKING_BYTES && sv_now_ns() - reducers->busy_ns >= SPIN_NS)) {
-        sv_reduce_cpu(reducers->isa, &job->reduction);
+        sv_reduce_cpu(sv_isa_for(&job->reduction), &job->reduction);
         atomic_store_explicit(&job->unfinished, 0, memory_order_relaxed);
         if (threads > 1)
             reducers->busy_ns = sv_now_ns();
