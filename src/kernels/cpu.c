@@ -112,8 +112,8 @@ static void walk_rows(enum sv_isa isa, const struct sv_reduction *r, uint64_t be
     struct sv_cpu_job job = {
         .reduction = *r,
         .streamed = bypasses_cache(r) ? outputs_to_stream(r) : 0,
-        /* AMD's own prefetcher keeps up, and asking as well slows a sum by a sixth. */
-        .prefetch = is_beyond_cache(r) && !is_amd(),
+        /* On AMD, prefetching slows a sum by a sixth, but speeds a copy by a tenth. */
+        .prefetch = is_beyond_cache(r) && (!is_amd() || r->in_count == 1),
     };
     const bool custom = r->stepping != NULL && r->stepping->rule.kind == SV_CUSTOM;
     if (r->stepping != NULL && !custom)
