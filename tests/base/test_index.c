@@ -14,6 +14,7 @@ struct item {
 static void add_and_remove(size_t count, size_t words, uint64_t seed)
 {
     static struct item items[3000];
+    ck_assert(count > 0 && count <= SV_COUNT_OF(items));
     size_t key_bytes = words * sizeof(uint64_t);
     for (size_t i = 0; i < count; i++) {
         items[i] = (struct item){ .key = { seed, seed, seed } };
