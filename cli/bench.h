@@ -11,7 +11,7 @@
 struct sv_bench_options {
     int workers, servers;           /* SV_UNSET takes those of the job that is joined */
     const char *van, *local_reduce; /* NULL leaves them to the environment */
-    int gpu;                        /* SHARDVAN_GPU; else 0 with --device cuda; else SV_UNSET */
+    int gpu;                        /* N of cuda:N, SHARDVAN_GPU, 0 for cuda, or SV_UNSET */
     bool on_gpu, servers_on_gpu;
     bool plain_memory;
     int rounds; /* 0 chooses */

@@ -27,7 +27,7 @@
     "  --folder DIR              where the checkpoint goes, and stays afterwards\n"                \
     "  --bytes N                 train one tensor of this size, such as 64M\n"                     \
     "  --dtype TYPE              its type (default: float32)\n"                                    \
-    "  --model FILE              train a safetensors file, as bench sync does\n"                   \
+    "  --model FILE              train a model, as bench sync does\n"                              \
     "  --optimizer sgd|adam|adamw  (default: adam)\n"                                              \
     "  --device cpu|cuda         where the workers' buffers are\n"                                 \
     "  --server-device cpu|cuda  where the servers that this command starts keep it\n"             \

@@ -22,16 +22,15 @@ int sv_bench_model_check_options(const struct sv_bench_options *options)
 
 static int read_file(const struct sv_bench_options *options, struct sv_bench_model *model)
 {
-    int rc = sv_safetensors_open(options->model, &model->file);
+    int rc = sv_model_open(options->model, &model->files);
     if (rc != SV_OK)
         return rc;
-    model->tensors = model->file.tensors;
-    model->count = model->file.count;
+    model->tensors = model->files.tensors;
+    model->count = model->files.count;
+    model->bytes = model->files.bytes;
     bool has_dtype = false;
-    for (size_t i = 0; i < model->count; i++) {
+    for (size_t i = 0; i < model->count; i++)
         has_dtype |= model->tensors[i].dtype == options->dtype;
-        model->bytes += model->tensors[i].bytes;
-    }
     if (model->count == 0)
         return sv_fail(SV_EINVAL, "%s has no tensors", options->model);
     if (options->has_dtype && !has_dtype)
@@ -64,7 +63,7 @@ int sv_bench_model_open(const struct sv_bench_options *options, bool matrix,
 
 void sv_bench_model_close(struct sv_bench_model *model)
 {
-    sv_safetensors_close(&model->file);
+    sv_model_close(&model->files);
 }
 
 int sv_bench_model_check_file(const struct sv_bench_options *options)

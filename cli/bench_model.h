@@ -1,20 +1,20 @@
-/* The tensors that a benchmark moves: a model file's, or one made-up tensor. */
+/* The tensors that a benchmark moves: a model's, or one made-up tensor. */
 #ifndef SV_CLI_BENCH_MODEL_H
 #define SV_CLI_BENCH_MODEL_H
 
 #include <shardvan/store.h>
 
 #include "cli/bench.h"
-#include "src/safetensors/safetensors.h"
+#include "cli/model.h"
 
 #define SV_BENCH_TENSOR_ALIGNMENT 64 /* within a worker's buffer */
 #define SV_BENCH_POISON                                                                            \
     0xa5 /* a number in every float type, as a NaN would match an expected NaN */
 
 struct sv_bench_model {
-    struct sv_safetensors file;
+    struct sv_model files;
     struct sv_safetensor invented;       /* has no data */
-    const struct sv_safetensor *tensors; /* the file's, or that one */
+    const struct sv_safetensor *tensors; /* the files', or that one */
     size_t count;
     uint64_t bytes; /* of all tensors */
 };

@@ -74,6 +74,21 @@ static int read_either(const char *what, const char *off, const char *on, bool *
     return rc;
 }
 
+/* Workers and servers share one GPU, which either's flag may name. */
+static int read_device(const char *what, bool *on_gpu_p, int *gpu_p)
+{
+    int gpu;
+    int rc = sv_parse_device(what, optarg, &gpu);
+    if (rc != SV_OK)
+        return rc;
+    if (gpu >= 0 && *gpu_p != SV_UNSET && gpu != *gpu_p)
+        return sv_fail(SV_EINVAL, "%s is cuda:%d, but the benchmark has cuda:%d and uses one GPU",
+                       what, gpu, *gpu_p);
+    *on_gpu_p = gpu != SV_NO_GPU;
+    *gpu_p = gpu >= 0 ? gpu : *gpu_p;
+    return SV_OK;
+}
+
 static int read_path(const char *what, const char **path_p)
 {
     *path_p = optarg;
@@ -137,13 +152,13 @@ static int read_option(int letter, struct sv_bench_options *options)
     case 'C':
         return read_path("--trace", &options->trace);
     case 'D':
-        return read_either("--device", "cpu", "cuda", &options->on_gpu);
+        return read_device("--device", &options->on_gpu, &options->gpu);
     case 'E':
         return read_call_size("--recv", &options->recv_bytes);
     case 'F':
         return read_path("--model", &options->model);
     case 'G':
-        return read_either("--server-device", "cpu", "cuda", &options->servers_on_gpu);
+        return read_device("--server-device", &options->servers_on_gpu, &options->gpu);
     case 'H':
         options->graph = true;
         return SV_OK;
@@ -201,11 +216,12 @@ static int read_gpu(struct sv_bench_options *options)
 {
     if (options->servers_on_gpu && !options->on_gpu)
         return sv_fail(SV_EINVAL, "--server-device cuda needs --device cuda");
-    const char *gpu = getenv("SHARDVAN_GPU");
-    if (gpu != NULL && gpu[0] != '\0')
-        return sv_parse_int("SHARDVAN_GPU", gpu, 0, INT_MAX, &options->gpu);
-    options->gpu = options->on_gpu ? 0 : SV_UNSET;
-    return SV_OK;
+    int rc = SV_OK;
+    if (options->gpu == SV_UNSET && sv_variable_is_set("SHARDVAN_GPU"))
+        rc = sv_parse_gpu_or_cpu("SHARDVAN_GPU", getenv("SHARDVAN_GPU"), &options->gpu);
+    if (options->gpu < 0)
+        options->gpu = options->on_gpu ? 0 : SV_UNSET;
+    return rc;
 }
 
 static int read_role(struct sv_bench_options *options)
@@ -243,6 +259,7 @@ int sv_bench_options_read(const struct sv_bench *bench, int argc, char **argv,
         .workers = SV_UNSET,
         .servers = SV_UNSET,
         .dtype = SV_FLOAT32,
+        .gpu = SV_UNSET,
         .keep = SV_UNSET,
         .out_dtype = SV_UNSET,
         .optimizer = bench->optimizer,

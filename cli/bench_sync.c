@@ -16,13 +16,14 @@ static const char help[] =
     "  -s, --servers S           servers\n"
     "  --bytes N                 sync one tensor of this size, such as 64M\n"
     "  --dtype TYPE              its type (default: float32)\n"
-    "  --model FILE              sync a safetensors file. Worker r contributes its\n"
+    "  --model FILE              sync a safetensors file, an index of such files or a\n"
+    "                            model's folder. Worker r contributes its\n"
     "                            floats times r + 1, and its int32 and int64 as they\n"
     "                            are; other types are replicated, not summed\n"
     "  --dump FILE               save what the last worker pulled, as safetensors\n"
     "  --memory shared|plain     buffers from sv_alloc (default), or from malloc or\n"
     "                            cudaMalloc\n"
-    "  --device cpu|cuda         where they are; the GPU is SHARDVAN_GPU, else 0\n"
+    "  --device cpu|cuda[:N]     where they are; without N, SHARDVAN_GPU, else 0\n"
     "  --server-device cpu|cuda  where the servers that this command starts reduce\n"
     "  --van auto|rdma|shm|tcp\n"
     "  --local-reduce auto|on|off\n"
@@ -35,16 +36,30 @@ static const char help[] =
     "  --rounds N                timed rounds (default: a second or two, at least 5)\n"
     "  --json                    print one JSON object\n";
 
+/* A model that cannot be read is reported later, by check_files. */
+static bool is_file_of(const char *path, const char *source)
+{
+    struct stat target, own;
+    if (stat(path, &target) != 0)
+        return false;
+    struct sv_model model;
+    (void)sv_model_open(source, &model);
+    bool found = false;
+    for (size_t i = 0; i <= model.file_count && !found; i++)
+        found = stat(i < model.file_count ? model.files[i].path : source, &own) == 0 &&
+                own.st_dev == target.st_dev && own.st_ino == target.st_ino;
+    sv_model_close(&model);
+    return found;
+}
+
 static int check_options(const struct sv_bench_options *options)
 {
     if (sv_bench_model_check_options(options) != SV_OK)
         return sv_error_status();
     if (options->optimizer != 0 && options->keep == 0)
         return sv_fail(SV_EINVAL, "--optimizer needs stored weights; give --keep 1 or more");
-    struct stat model, dump;
-    if (options->model != NULL && options->dump != NULL && stat(options->model, &model) == 0 &&
-        stat(options->dump, &dump) == 0 && model.st_dev == dump.st_dev &&
-        model.st_ino == dump.st_ino)
+    if (options->model != NULL && options->dump != NULL &&
+        is_file_of(options->dump, options->model))
         return sv_fail(SV_EINVAL, "--dump %s would overwrite the model; name another file",
                        options->dump);
     return SV_OK;

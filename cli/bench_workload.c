@@ -207,7 +207,7 @@ int sv_bench_workload_dump(struct sv_bench_workload *workload, const char *path)
     }
     if (rc == SV_OK)
         rc = sv_safetensors_write(path, results, workload->model.count,
-                                  workload->model.file.metadata);
+                                  workload->model.files.metadata);
     free(downloaded);
     free(results);
     return rc;

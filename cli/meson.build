@@ -1,4 +1,4 @@
-cli_sources = files('args.c', 'main.c', 'text.c')
+cli_sources = files('args.c', 'main.c', 'model.c', 'text.c')
 cli_sources += files('launch.c', 'launch_command.c', 'launch_output.c', 'launch_tree.c', 'roles.c')
 cli_sources += files('plan.c', 'topo.c', 'topo_json.c', 'topo_tables.c')
 cli_sources += files('bench.c', 'bench_memory.c', 'bench_options.c', 'bench_report.c',

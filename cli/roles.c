@@ -28,8 +28,10 @@ static int parse_option(int option, struct sv_node_opts *opts)
     case 'r':
         return sv_parse_int("--rank", optarg, 0, SV_MAX_RANKS - 1, &opts->rank);
     case 'g':
-        return sv_parse_int("--gpu", optarg, 0, SV_MAX_GPU, &opts->gpu);
+        return sv_parse_gpu_or_cpu("--gpu", optarg, &opts->gpu);
     case 't':
+        if (sv_is_one_of(optarg, "auto"))
+            return SV_OK;
         return sv_parse_int("--threads", optarg, 1, SV_MAX_THREADS, &opts->threads);
     case 'v':
         opts->van = optarg;

@@ -24,10 +24,16 @@ static const char *variable_or(const char *name, const char *otherwise)
     return sv_variable_is_set(name) ? getenv(name) : otherwise;
 }
 
+static const char *variable_unless_auto(const char *name)
+{
+    const char *text = variable_or(name, "auto");
+    return sv_is_one_of(text, "auto") ? NULL : text;
+}
+
 static int choose_as_a_job_would(struct sv_topo *topo, int *rails_p)
 {
-    const char *rails = variable_or("SHARDVAN_RAILS", NULL),
-               *wanted = variable_or("SHARDVAN_NIC", NULL);
+    const char *rails = variable_unless_auto("SHARDVAN_RAILS"),
+               *wanted = variable_unless_auto("SHARDVAN_NIC");
     int rc =
         rails != NULL ? sv_parse_int("SHARDVAN_RAILS", rails, 1, SV_MAX_RAILS, rails_p) : SV_OK;
     if (rc == SV_OK && wanted != NULL)

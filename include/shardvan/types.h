@@ -16,7 +16,8 @@
 SV_BEGIN_DECLS
 
 #define SV_MAX_AXES 8
-#define SV_UNSET (-1) /* an option that the environment, or else its default, decides */
+#define SV_UNSET (-1)  /* an option that the environment, or else its default, decides */
+#define SV_NO_GPU (-2) /* the option gpu: host memory only, whatever SHARDVAN_GPU says */
 
 /* The first six can be reduced. The others are only moved, with SV_OP_COPY. */
 enum sv_dtype {
@@ -37,6 +38,9 @@ enum sv_dtype {
     SV_FLOAT8_E5M2,
     SV_FLOAT8_E8M0,
     SV_COMPLEX64,
+    SV_FLOAT8_E4M3FNUZ,
+    SV_FLOAT8_E5M2FNUZ,
+    SV_FLOAT4_E2M1_X2, /* as in PyTorch, an element is one byte that holds two 4-bit floats */
 };
 
 /* How the writers' values combine. Terms are taken in rank order. 16-bit floats are accumulated
@@ -68,7 +72,8 @@ size_t sv_dtype_size(enum sv_dtype dtype);
 const char *sv_dtype_name(enum sv_dtype dtype);
 const char *sv_op_name(enum sv_op op);
 
-/* The type that sv_dtype_name calls name. */
+/* The type that sv_dtype_name calls name, in any case. "bf16", "fp32", "half", "torch.int64" and
+ * the names of safetensors are read too. An ambiguous name, such as "float", is SV_EINVAL. */
 int sv_dtype_parse(const char *name, enum sv_dtype *dtype_p);
 
 /* The library's release, as "major.minor.patch". */

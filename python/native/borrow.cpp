@@ -21,23 +21,38 @@ enum {
     COMPLEX,
     BOOL,
     E4M3FN = 10,
-    E5M2 = 12,
-    E8M0FNU = 14
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    E8M0FNU,
+    E2M1FN = 17
 };
 
 constexpr struct {
     uint8_t code;
     enum sv_dtype dtype;
+    uint16_t lanes = 1; /* numbers in an element */
 } DTYPES[] = {
-    { FLOAT, SV_FLOAT32 },     { FLOAT, SV_FLOAT16 },
-    { BFLOAT, SV_BFLOAT16 },   { FLOAT, SV_FLOAT64 },
-    { INT, SV_INT32 },         { INT, SV_INT64 },
-    { INT, SV_INT8 },          { INT, SV_INT16 },
-    { UINT, SV_UINT8 },        { UINT, SV_UINT16 },
-    { UINT, SV_UINT32 },       { UINT, SV_UINT64 },
-    { BOOL, SV_BOOL },         { E4M3FN, SV_FLOAT8_E4M3 },
-    { E5M2, SV_FLOAT8_E5M2 },  { E8M0FNU, SV_FLOAT8_E8M0 },
+    { FLOAT, SV_FLOAT32 },
+    { FLOAT, SV_FLOAT16 },
+    { BFLOAT, SV_BFLOAT16 },
+    { FLOAT, SV_FLOAT64 },
+    { INT, SV_INT32 },
+    { INT, SV_INT64 },
+    { INT, SV_INT8 },
+    { INT, SV_INT16 },
+    { UINT, SV_UINT8 },
+    { UINT, SV_UINT16 },
+    { UINT, SV_UINT32 },
+    { UINT, SV_UINT64 },
+    { BOOL, SV_BOOL },
+    { E4M3FN, SV_FLOAT8_E4M3 },
+    { E5M2, SV_FLOAT8_E5M2 },
+    { E8M0FNU, SV_FLOAT8_E8M0 },
     { COMPLEX, SV_COMPLEX64 },
+    { E4M3FNUZ, SV_FLOAT8_E4M3FNUZ },
+    { E5M2FNUZ, SV_FLOAT8_E5M2FNUZ },
+    { E2M1FN, SV_FLOAT4_E2M1_X2, 2 },
 };
 
 /* Why an array cannot be borrowed, to follow its name; or empty. */
@@ -84,8 +99,8 @@ bool is_tensor(nb::handle source)
 Fault read_dtype(nb::dlpack::dtype type, Buffer &buffer)
 {
     for (auto known : DTYPES) {
-        if (known.code == type.code && type.lanes == 1 &&
-            8 * sv_dtype_size(known.dtype) == type.bits) {
+        if (known.code == type.code && type.lanes == known.lanes &&
+            8 * sv_dtype_size(known.dtype) == size_t(type.bits) * type.lanes) {
             buffer.dtype = known.dtype;
             buffer.bytes = buffer.size * sv_dtype_size(known.dtype);
             return {};

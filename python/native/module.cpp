@@ -1,6 +1,10 @@
 /* The module: its exceptions, and the binding of a member. */
 #include "python/native/native.h"
 
+extern "C" {
+#include "src/base/parse.h"
+}
+
 namespace
 {
 
@@ -93,6 +97,36 @@ nb::tuple stats(Member &self)
                           found.nccl_calls);
 }
 
+template <typename Value, int (*parse)(const char *, const char *, Value *)>
+Value parsed(const char *what, const char *text)
+{
+    Value value;
+    check(parse(what, text, &value));
+    return value;
+}
+
+/* Python reads text with the parsers that read variables and flags. */
+void bind_parsers(nb::module_ &module)
+{
+    module.def("parse_ms", parsed<uint64_t, sv_parse_seconds>);
+    module.def("parse_size", parsed<uint64_t, sv_parse_size>);
+    module.def("parse_device", parsed<int, sv_parse_device>);
+    module.def("parse_dtype", [](const char *text) {
+        enum sv_dtype dtype;
+        check(sv_dtype_parse(text, &dtype));
+        return int(dtype);
+    });
+    module.def("parse_choice",
+               [](const char *what, const char *text, const std::vector<std::string> &choices) {
+                   std::vector<const char *> names(choices.size() + 1);
+                   for (size_t i = 0; i < choices.size(); i++)
+                       names[i] = choices[i].c_str();
+                   int index;
+                   check(sv_parse_choice(what, text, names.data(), &index));
+                   return choices[size_t(index)];
+               });
+}
+
 } // namespace
 
 void raise_last(int status)
@@ -147,6 +181,7 @@ NB_MODULE(_native, module)
              })
         .def("get", get)
         .def("stats", stats);
+    bind_parsers(module);
     bind_borrowing(module);
     bind_buffers(module);
     bind_layouts(module);

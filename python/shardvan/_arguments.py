@@ -2,9 +2,10 @@
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Literal, SupportsIndex
+from datetime import timedelta
+from typing import Any, Final, Literal, SupportsIndex
 
 from . import _native
 from ._errors import Invalid
@@ -12,6 +13,10 @@ from ._errors import Invalid
 Op = Literal["sum", "avg", "prod", "max", "min", "copy"]
 PathName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Shape = SupportsIndex | Iterable[SupportsIndex]
+Time = float | str | timedelta  # seconds, or text such as "5m"
+
+ANY_GPU: Final = -1  # the device "cuda"
+NO_GPU: Final = -2  # the device "cpu"
 
 _OPS = {name: code for code, name in enumerate(_native.ops)}
 _LONGEST_MS = 1 << 40  # 35 years; a wait with no deadline at all could not be interrupted
@@ -20,8 +25,20 @@ _LONGEST_MS = 1 << 40  # 35 years; a wait with no deadline at all could not be i
 def op_code(op: str) -> int:
     try:
         return _OPS[op]
-    except KeyError:
+    except (KeyError, TypeError):
+        with suppress(Invalid):
+            return _OPS[choice(op, "op", _native.ops)]
         raise Invalid(f"{op!r} is not an op; use one of {', '.join(_OPS)}") from None
+
+
+def choice(value: Any, what: str, choices: Sequence[str]) -> str:
+    """The one of choices that a word means, in any case: True means "on", for one."""
+    return _native.parse_choice(what, text(str(value), what), choices)
+
+
+def device(value: Any, what: str) -> int:
+    """The CUDA index in 3, "cuda:3" or a torch.device; or ANY_GPU or NO_GPU."""
+    return _native.parse_device(what, text(str(value), what))
 
 
 def integer(value: Any, what: str, low: int = 0, high: int = (1 << 31) - 1) -> int:
@@ -38,6 +55,13 @@ def size(value: Any, what: str) -> int:
     return integer(value, what, 0, (1 << 64) - 1)
 
 
+def byte_count(value: Any, what: str) -> int:
+    """A number, or text such as "64M"."""
+    if isinstance(value, str):
+        return _native.parse_size(what, text(value, what))
+    return size(value, what)
+
+
 def sizes(values: Any, what: str) -> tuple[int, ...]:
     """As NumPy reads a shape: one number counts as a list of one."""
     listed = values if isinstance(values, Iterable) else (values,)
@@ -48,10 +72,14 @@ def ranks(values: Iterable[SupportsIndex] | None) -> list[int] | None:
     return None if values is None else [integer(value, "a rank") for value in values]
 
 
-def milliseconds(seconds: float | None) -> int:
+def milliseconds(seconds: Time | None, what: str = "the time") -> int:
     """0 stands for the node's default."""
     if seconds is None:
         return 0
+    if isinstance(seconds, str):
+        return _native.parse_ms(what, text(seconds, what)) or 1
+    if isinstance(seconds, timedelta):
+        seconds = seconds.total_seconds()
     try:
         is_time = seconds >= 0
     except TypeError:

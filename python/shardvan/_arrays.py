@@ -28,11 +28,13 @@ def is_torch_dtype(dtype: DType) -> bool:
 
 def dtype_code(dtype: DType) -> int:
     name = str(dtype).removeprefix("torch.")
-    if name not in _CODES and isinstance(dtype, type):
-        name = np.dtype(dtype).name
-    if name not in _CODES:
-        raise Invalid(f"{dtype!r} is not a dtype of shardvan's; use one of {', '.join(_CODES)}")
-    return _CODES[name]
+    if name in _CODES:
+        return _CODES[name]
+    if isinstance(dtype, str):
+        return _native.parse_dtype(_arguments.text(dtype, "the dtype"))
+    if isinstance(dtype, type) and (name := np.dtype(dtype).name) in _CODES:
+        return _CODES[name]
+    raise Invalid(f"{dtype!r} is not a dtype of shardvan's; use one of {', '.join(_CODES)}")
 
 
 def torch_gpu() -> int | None:
@@ -40,6 +42,17 @@ def torch_gpu() -> int | None:
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return None
+    return int(torch.cuda.current_device())
+
+
+def gpu_option(value: Any) -> int:
+    """The option gpu as the library takes it. "cuda" is PyTorch's current device."""
+    gpu = _arguments.device(value, "gpu")
+    if gpu != _arguments.ANY_GPU:
+        return gpu
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_available():
+        raise Invalid(f"gpu is {value!r}, and PyTorch has no current GPU; name one, such as cuda:0")
     return int(torch.cuda.current_device())
 
 
@@ -58,10 +71,10 @@ def stream_handle(stream: Stream, gpu: int) -> int:
 
 def device_gpu(device: Any, gpu: int) -> int:
     """The GPU that "cpu", "cuda" or a torch.device means, for a member with that GPU."""
-    name = str(device)
-    if name == "cpu":
+    name, asked = str(device), _arguments.device(device, "the device")
+    if asked == _arguments.NO_GPU:
         return HOST
-    if gpu == HOST or name not in ("cuda", f"cuda:{gpu}"):
+    if gpu == HOST or asked not in (_arguments.ANY_GPU, gpu):
         has = "no GPU; set SHARDVAN_GPU or the option gpu" if gpu == HOST else f"cuda:{gpu}"
         raise Invalid(f"the device is {name!r}, but besides the cpu this node has {has}")
     return gpu
@@ -74,6 +87,8 @@ def library_dtype(code: int, for_torch: bool) -> DType:
         if name != "bool":
             raise Invalid(f"NumPy has no {name}; ask for a PyTorch tensor")
         return np.bool_
+    if dtype is None:
+        raise Invalid(f"this release of PyTorch has no {name}")
     return dtype
 
 

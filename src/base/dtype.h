@@ -5,7 +5,7 @@
 #include <shardvan/types.h>
 #include <stdbool.h>
 
-#define SV_DTYPE_COUNT (SV_COMPLEX64 + 1)
+#define SV_DTYPE_COUNT (SV_FLOAT4_E2M1_X2 + 1)
 #define SV_OP_COUNT (SV_OP_COPY + 1)
 
 static inline bool sv_dtype_reducible(enum sv_dtype dtype)

@@ -5,6 +5,7 @@
 #include "src/base/error.h"
 
 enum sv_log_level {
+    SV_LOG_OFF = -1, /* as a setting only */
     SV_LOG_ERROR,
     SV_LOG_WARN,
     SV_LOG_INFO,

@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -112,6 +111,37 @@ static int read_time(uint64_t option_ms, struct source source, uint64_t *ms_p)
         return sv_fail(SV_EINVAL, "%s is \"%.100s\"; it must be more than 0 seconds", source.name,
                        source.text);
     return rc;
+}
+
+/* Unlike a deadline, this wait may be left out. 1 ms stands for that, since 0 means unset. */
+static int read_rejoin(uint64_t option_ms, struct source source, uint64_t *ms_p)
+{
+    if (option_ms != 0 || source.text == NULL)
+        return read_time(option_ms, source, ms_p);
+    uint64_t ms = 0;
+    int rc = sv_is_one_of(source.text, "off false no none")
+                 ? SV_OK
+                 : sv_parse_seconds(source.name, source.text, &ms);
+    *ms_p = sv_max(ms, 1);
+    return rc;
+}
+
+static int read_gpu(int option, struct source source, int *gpu_p)
+{
+    int gpu = option, rc = SV_OK;
+    if (option == SV_UNSET && source.text != NULL)
+        rc = sv_parse_gpu_or_cpu(source.name, source.text, &gpu);
+    else if (option != SV_NO_GPU)
+        rc = read_int("gpu", option, source, 0, SV_MAX_GPU, &gpu);
+    *gpu_p = gpu != SV_NO_GPU ? gpu : SV_UNSET;
+    return rc;
+}
+
+static struct source unless_auto(struct source source)
+{
+    if (source.text != NULL && sv_is_one_of(source.text, "auto"))
+        source.text = NULL;
+    return source;
 }
 
 static int read_attach(const struct sv_node_opts *opts, struct sv_settings *settings)
@@ -248,8 +278,8 @@ static void default_host_id(char id[SV_SETTING_BYTES])
 static int read_choices(const struct sv_node_opts *opts, struct sv_settings *settings)
 {
     static const char *const switches[] = { "auto", "on", "off", NULL };
-    static const char *const levels[] = { "error", "warn", "info", "debug", NULL };
-    int van = SV_VAN_AUTO, local_reduce = SV_SWITCH_AUTO, level = SV_LOG_WARN;
+    static const char *const levels[] = { "off", "error", "warn", "info", "debug", NULL };
+    int van = SV_VAN_AUTO, local_reduce = SV_SWITCH_AUTO, level = SV_LOG_WARN - SV_LOG_OFF;
     int rc = read_choice(SOURCE(opts, van, "VAN"), van_names, &van);
     if (rc == SV_OK)
         rc = read_choice(SOURCE(opts, local_reduce, "LOCAL_REDUCE"), switches, &local_reduce);
@@ -257,16 +287,14 @@ static int read_choices(const struct sv_node_opts *opts, struct sv_settings *set
         rc = read_choice(SOURCE(opts, log, "LOG"), levels, &level);
     settings->van = (enum sv_van_kind)van;
     settings->local_reduce = (enum sv_switch)local_reduce;
-    settings->log.level = (enum sv_log_level)level;
+    settings->log.level = (enum sv_log_level)(SV_LOG_OFF + level);
     return rc;
 }
 
 static int read_cores(struct source source, struct sv_settings *settings)
 {
-    size_t length = 0;
-    const char *word = source.text != NULL ? sv_trim(source.text, &length) : "";
-    settings->cores_near = length == strlen("near") && strncasecmp(word, "near", length) == 0;
-    if (length == 0 || settings->cores_near)
+    settings->cores_near = source.text != NULL && sv_is_one_of(source.text, "near");
+    if (source.text == NULL || settings->cores_near)
         return SV_OK;
     int rc = sv_parse_cores(source.name, source.text, &settings->cores);
     if (rc != SV_OK)
@@ -322,12 +350,12 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
     if (rc == SV_OK)
         rc = read_choices(&full, &found);
     if (rc == SV_OK)
-        rc = read_int("gpu", full.gpu, variable("SHARDVAN_GPU"), 0, SV_MAX_GPU, &found.gpu);
+        rc = read_gpu(full.gpu, variable("SHARDVAN_GPU"), &found.gpu);
     if (rc == SV_OK)
-        rc = read_int("threads", full.threads, variable("SHARDVAN_THREADS"), 1, SV_MAX_THREADS,
-                      &found.threads);
+        rc = read_int("threads", full.threads, unless_auto(variable("SHARDVAN_THREADS")), 1,
+                      SV_MAX_THREADS, &found.threads);
     if (rc == SV_OK)
-        rc = read_int("rails", full.rails, variable("SHARDVAN_RAILS"), 1, SV_MAX_RAILS,
+        rc = read_int("rails", full.rails, unless_auto(variable("SHARDVAN_RAILS")), 1, SV_MAX_RAILS,
                       &found.rails);
     if (found.rails == SV_UNSET)
         found.rails = SV_MAX_RAILS;
@@ -336,9 +364,9 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
     if (rc == SV_OK)
         rc = read_time(full.heartbeat_ms, variable("SHARDVAN_HEARTBEAT"), &found.heartbeat_ms);
     if (rc == SV_OK)
-        rc = read_time(full.rejoin_ms, variable("SHARDVAN_REJOIN"), &found.rejoin_ms);
+        rc = read_rejoin(full.rejoin_ms, variable("SHARDVAN_REJOIN"), &found.rejoin_ms);
     if (rc == SV_OK)
-        rc = read_text(SOURCE(&full, nic, "NIC"), found.nic);
+        rc = read_text(unless_auto(SOURCE(&full, nic, "NIC")), found.nic);
     if (rc == SV_OK)
         rc = read_text(SOURCE(&full, host_id, "HOST_ID"), found.host_id);
     if (rc == SV_OK)
@@ -349,7 +377,7 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
         rc = read_rdma_ports(&full, &found);
     if (rc == SV_OK)
         rc = read_listening_ports(SOURCE(&full, ports, "PORTS"), &found);
-    struct source interface = SOURCE(&full, interface, "INTERFACE");
+    struct source interface = unless_auto(SOURCE(&full, interface, "INTERFACE"));
     found.interface_source = interface.name;
     if (rc == SV_OK)
         rc = read_text(interface, found.interface);

@@ -7,11 +7,11 @@
 #include <stdbool.h>
 
 #include "src/base/log.h"
+#include "src/base/parse.h"
 #include "src/base/port_setting.h"
 
 #define SV_SETTING_BYTES 256
 #define SV_JOB_KEY_BYTES 32
-#define SV_MAX_GPU 1023
 #define SV_MAX_THREADS 1024
 #define SV_MAX_RAILS 4
 

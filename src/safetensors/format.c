@@ -31,6 +31,9 @@ static const char *const dtype_names[SV_DTYPE_COUNT] = {
     [SV_FLOAT8_E5M2] = "F8_E5M2",
     [SV_FLOAT8_E8M0] = "F8_E8M0",
     [SV_COMPLEX64] = "C64",
+    [SV_FLOAT8_E4M3FNUZ] = "F8_E4M3FNUZ",
+    [SV_FLOAT8_E5M2FNUZ] = "F8_E5M2FNUZ",
+    [SV_FLOAT4_E2M1_X2] = "F4",
 };
 
 int sv_safetensors_shown_bytes(const char *name)
@@ -93,6 +96,31 @@ int sv_safetensors_read_sizes(json_t *entry, const char *field, size_t capacity,
     return SV_OK;
 }
 
+static uint64_t size_in_header(const struct sv_safetensor *tensor, int axis)
+{
+    bool packed = tensor->dtype == SV_FLOAT4_E2M1_X2 && axis == tensor->axes - 1;
+    return tensor->shape[axis] * (packed ? 2 : 1);
+}
+
+int sv_safetensors_pack_shape(struct sv_safetensor *tensor)
+{
+    if (tensor->dtype != SV_FLOAT4_E2M1_X2)
+        return SV_OK;
+    if (tensor->axes == 0 || tensor->shape[tensor->axes - 1] % 2 != 0)
+        return sv_fail(SV_EINVAL, "F4 has two numbers to a byte, so its last axis must be even");
+    tensor->shape[tensor->axes - 1] /= 2;
+    return SV_OK;
+}
+
+int sv_safetensors_unpack_shape(const struct sv_safetensor *tensor, uint64_t sizes[SV_MAX_AXES])
+{
+    if (tensor->dtype == SV_FLOAT4_E2M1_X2 && tensor->axes == 0)
+        return sv_fail(SV_EINVAL, "the format has no F4 tensor without an axis");
+    for (int axis = 0; axis < tensor->axes; axis++)
+        sizes[axis] = size_in_header(tensor, axis);
+    return SV_OK;
+}
+
 int sv_safetensors_check_size(const struct sv_safetensor *tensor)
 {
     uint64_t needed = sv_dtype_size(tensor->dtype);
@@ -104,7 +132,7 @@ int sv_safetensors_check_size(const struct sv_safetensor *tensor)
 
     sv_error_set(SV_EINVAL, "shape [");
     for (int axis = 0; axis < tensor->axes; axis++)
-        sv_error_append("%s%" PRIu64, axis > 0 ? ", " : "", tensor->shape[axis]);
+        sv_error_append("%s%" PRIu64, axis > 0 ? ", " : "", size_in_header(tensor, axis));
     sv_error_append("] of %s ", dtype_names[tensor->dtype]);
     if (overflows)
         sv_error_append("overflows a 64-bit size");

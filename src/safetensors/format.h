@@ -22,6 +22,11 @@ json_t *sv_safetensors_shape(const uint64_t *sizes, size_t axes);
 int sv_safetensors_read_sizes(json_t *entry, const char *field, size_t capacity, uint64_t *sizes,
                               int *count_p);
 
+/* A header counts F4's 4-bit numbers, and a tensor their bytes. These turn a header's shape into
+ * the tensor's, in place, and back. */
+int sv_safetensors_pack_shape(struct sv_safetensor *tensor);
+int sv_safetensors_unpack_shape(const struct sv_safetensor *tensor, uint64_t sizes[SV_MAX_AXES]);
+
 /* Fails unless tensor->bytes is what its shape and dtype need. */
 int sv_safetensors_check_size(const struct sv_safetensor *tensor);
 

@@ -131,6 +131,8 @@ static int read_tensor(json_t *entry, struct payload payload, struct sv_safetens
     if (rc == SV_OK)
         rc = sv_safetensors_read_sizes(entry, "shape", SV_MAX_AXES, tensor->shape, &tensor->axes);
     if (rc == SV_OK)
+        rc = sv_safetensors_pack_shape(tensor);
+    if (rc == SV_OK)
         rc = sv_safetensors_read_sizes(entry, "data_offsets", SV_COUNT_OF(offsets), offsets,
                                        &offset_count);
     if (rc != SV_OK)

@@ -14,8 +14,8 @@ struct sv_safetensor {
     const char *name; /* UTF-8 */
     enum sv_dtype dtype;
     int axes;
-    uint64_t shape[SV_MAX_AXES];
-    const void *data; /* not aligned */
+    uint64_t shape[SV_MAX_AXES]; /* in elements of dtype: for F4, half the header's last axis */
+    const void *data;            /* not aligned */
     uint64_t bytes;
 };
 

@@ -51,14 +51,17 @@ static int add_entry(struct sv_buffer *header, json_t *names, const struct sv_sa
     if (strcmp(tensor->name, SV_SAFETENSORS_METADATA) == 0 ||
         json_object_get(names, tensor->name) != NULL)
         return sv_fail(SV_EINVAL, "the name is already taken");
+    uint64_t shape[SV_MAX_AXES];
     int rc = sv_safetensors_check_size(tensor);
+    if (rc == SV_OK)
+        rc = sv_safetensors_unpack_shape(tensor, shape);
     if (rc != SV_OK)
         return rc;
     if (!sv_range_fits(offset, tensor->bytes, INT64_MAX))
         return sv_fail(SV_EINVAL, "it would end beyond the largest size of a file");
     json_t *entry =
         json_pack("{s:s, s:o, s:[I,I]}", "dtype", sv_safetensors_dtype_name(tensor->dtype), "shape",
-                  sv_safetensors_shape(tensor->shape, (size_t)tensor->axes), "data_offsets",
+                  sv_safetensors_shape(shape, (size_t)tensor->axes), "data_offsets",
                   (json_int_t)offset, (json_int_t)offset + (json_int_t)tensor->bytes);
     return add_member(header, names, tensor->name, entry);
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "src/base/dtype.h"
 #include "src/base/parse.h"
 #include "src/base/settings.h"
 #include "tests/support/suite.h"
@@ -158,6 +159,14 @@ START_TEST(a_wrong_value_is_named_with_its_variable)
         { "SHARDVAN_LOG", "loud" },
         { "SHARDVAN_TIMEOUT", "0" },
         { "SHARDVAN_TIMEOUT", "1,5" },
+        { "SHARDVAN_TIMEOUT", "1h30" },
+        { "SHARDVAN_TIMEOUT", "1 2s" },
+        { "SHARDVAN_TIMEOUT", "1.2.3s" },
+        { "SHARDVAN_TIMEOUT", "5:00" },
+        { "SHARDVAN_TIMEOUT", "5MiB" },
+        { "SHARDVAN_GPU", "cuda" },
+        { "SHARDVAN_GPU", "cuda:-1" },
+        { "SHARDVAN_LOCAL_REDUCE", "2" },
         { "SHARDVAN_HEARTBEAT", "nan" },
     };
     for (size_t i = 0; i < SV_COUNT_OF(wrong); i++) {
@@ -189,6 +198,14 @@ START_TEST(sizes_and_seconds_are_exact)
         { sv_parse_seconds, ".5", 500 },
         { sv_parse_seconds, "250ms", 250 },
         { sv_parse_seconds, "0.0001", 1 },
+        { sv_parse_size, "5m", 5 * SV_MIB },
+        { sv_parse_size, "512Mi", 512 * SV_MIB },
+        { sv_parse_size, "1T", 1024 * SV_GIB },
+        { sv_parse_seconds, "5m", 300000 },
+        { sv_parse_seconds, "1.5 Hours", 5400000 },
+        { sv_parse_seconds, "1h 2m3s4ms", 3723004 },
+        { sv_parse_seconds, "inf", SV_LONGEST_MS },
+        { sv_parse_seconds, "99999999999d", SV_LONGEST_MS },
     };
     uint64_t value;
     for (size_t i = 0; i < SV_COUNT_OF(right); i++) {
@@ -200,6 +217,59 @@ START_TEST(sizes_and_seconds_are_exact)
     };
     for (size_t i = 0; i < SV_COUNT_OF(wrong); i++)
         assert_fails(sv_parse_size("--bytes", wrong[i], &value), SV_EINVAL, "--bytes");
+}
+END_TEST
+
+START_TEST(the_usual_other_spellings_mean_the_same)
+{
+    static const char *const switches[][2] = {
+        { "true", "False" }, { "1", "0" }, { "YES", "no" }, { "enabled", "disabled" }
+    };
+    for (size_t i = 0; i < SV_COUNT_OF(switches); i++) {
+        assert_ok(READ_WORKER("SHARDVAN_LOCAL_REDUCE", switches[i][0]));
+        ck_assert_int_eq(settings.local_reduce, SV_SWITCH_ON);
+        assert_ok(
+            READ_WORKER("SHARDVAN_LOCAL_REDUCE", switches[i][1], "SHARDVAN_EMBED", switches[i][1]));
+        ck_assert(settings.local_reduce == SV_SWITCH_OFF && settings.embed == SV_EMBED_NONE);
+    }
+    assert_ok(READ_WORKER("SHARDVAN_LOG", "WARNING", "SHARDVAN_GPU", "CUDA:2", "SHARDVAN_REJOIN",
+                          "0", "SHARDVAN_THREADS", "auto", "SHARDVAN_NIC", "Auto"));
+    ck_assert(settings.log.level == SV_LOG_WARN && settings.gpu == 2 && settings.rejoin_ms == 1);
+    ck_assert(settings.threads == SV_UNSET && settings.nic[0] == '\0');
+    assert_ok(READ_WORKER("SHARDVAN_LOG", "none", "SHARDVAN_GPU", "cpu"));
+    ck_assert(settings.log.level == SV_LOG_OFF && settings.gpu == SV_UNSET);
+
+    struct sv_node_opts opts = SV_NODE_OPTS_INIT;
+    opts.gpu = SV_NO_GPU;
+    opts.log = "CRITICAL";
+    assert_ok(READ(&opts, SV_ROLE_WORKER, "SHARDVAN_GPU", "1"));
+    ck_assert(settings.log.level == SV_LOG_ERROR && settings.gpu == SV_UNSET);
+}
+END_TEST
+
+START_TEST(a_dtype_has_its_usual_names_unless_they_are_ambiguous)
+{
+    static const struct {
+        const char *name;
+        enum sv_dtype dtype;
+    } right[] = {
+        { "bf16", SV_BFLOAT16 },       { " Float32 ", SV_FLOAT32 },   { "FP16", SV_FLOAT16 },
+        { "torch.half", SV_FLOAT16 },  { "torch.float", SV_FLOAT32 }, { "I8", SV_INT8 },
+        { "F8_E4M3", SV_FLOAT8_E4M3 }, { "F4", SV_FLOAT4_E2M1_X2 },
+    };
+    enum sv_dtype dtype;
+    for (size_t i = 0; i < SV_COUNT_OF(right); i++) {
+        assert_ok(sv_dtype_parse(right[i].name, &dtype));
+        ck_assert_int_eq(dtype, right[i].dtype);
+    }
+    for (enum sv_dtype each = 0; each < SV_DTYPE_COUNT; each++) {
+        assert_ok(sv_dtype_parse(sv_dtype_name(each), &dtype));
+        ck_assert_int_eq(dtype, each);
+    }
+    assert_fails(sv_dtype_parse("float", &dtype), SV_EINVAL, "float32 or float64");
+    assert_fails(sv_dtype_parse("i8", &dtype), SV_EINVAL, "int8 or int64");
+    assert_fails(sv_dtype_parse("", &dtype), SV_EINVAL, "is not a dtype");
+    assert_fails(sv_dtype_parse("fp16 f16", &dtype), SV_EINVAL, "is not a dtype");
 }
 END_TEST
 
@@ -308,6 +378,8 @@ int main(void)
         options_win_as_far_as_their_size_reaches, a_rank_belongs_to_the_role_of_the_process,
         a_worker_falls_back_to_the_innermost_launcher, the_job_key_follows_the_secret,
         a_wrong_value_is_named_with_its_variable, sizes_and_seconds_are_exact,
+        the_usual_other_spellings_mean_the_same,
+        a_dtype_has_its_usual_names_unless_they_are_ambiguous,
         only_workers_attach_and_they_know_their_count, cores_are_near_or_a_list,
         ports_are_one_or_a_range, a_worker_that_embeds_knows_its_place,
         a_port_takes_the_item_that_names_it_most_exactly);

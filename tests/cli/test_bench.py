@@ -19,7 +19,7 @@ SKIPPED = 77
 FLOATS = {"F32": "f", "F16": "e", "BF16": "bf16", "F64": "d"}
 SUMMED = {"F32": 4, "F16": 2, "BF16": 2, "F64": 8, "I32": 4, "I64": 8}
 COPIED = {"I8": 1, "I16": 2, "U8": 1, "U16": 2, "U32": 4, "U64": 8, "BOOL": 1, "C64": 8}
-COPIED |= {"F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}
+COPIED |= {"F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "F8_E4M3FNUZ": 1, "F8_E5M2FNUZ": 1}
 METADATA = {"format": "pt", "note": "权重"}
 
 
@@ -64,7 +64,7 @@ def element_sum(dtype, element, workers):
 
 
 def summed(dtype, data, workers):
-    if dtype in COPIED:
+    if dtype not in SUMMED:
         return data
     sums = {e: element_sum(dtype, e, workers) for e in set(elements(dtype, data))}
     return b"".join(sums[e] for e in elements(dtype, data))
@@ -111,6 +111,7 @@ def every_kind_of_tensor():
     for dtype in FLOATS:
         tensors[f"{dtype}.edges"] = (dtype, [len(edges)], b"".join(encode(dtype, e) for e in edges))
     return tensors | {
+        "F4.weight": ("F4", [37, 82], rng.randbytes(37 * 41)),
         "large": ("F32", [331, 1009], rng.randbytes(4 * 1009) * 331),
         "scalar 😀 %s": ("F32", [], encode("F32", 0.1)),
         "empty": ("F16", [3, 0], b""),
@@ -276,6 +277,24 @@ class Command(Case):
             self.assertIn('element 69999 of float32 tensor "h.0.bias"', done.stderr)
             self.assertIs(json.loads((self.folder / "0").read_text())["verified"], False)
 
+    def test_a_folder_gives_the_tensors_of_all_its_files(self):
+        folder = self.folder / "model"
+        folder.mkdir()
+        paths = [folder / f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+        save(paths[0], {"a": ("F32", [1], encode("F32", 1.5))})
+        save(paths[1], {"b": ("I32", [1], b"\7\0\0\0")})
+        index = {"weight_map": {"a": paths[0].name, "b": paths[1].name}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        self.report("-w2", "-s1", "--rounds", 1, "--model", folder, "--dump", self.dump)
+        sums = {"a": ("F32", [1], encode("F32", 4.5)), "b": ("I32", [1], b"\16\0\0\0")}
+        self.assertEqual(load(self.dump), (sums, METADATA))
+        self.refused(2, "overwrite", "-w1", "-s1", "--model", folder, "--dump", paths[1])
+
+    def test_flags_take_the_usual_spellings(self):
+        flags = "-w1 -s1 --rounds 1 --bytes 1Ki --dtype BF16 --local-reduce false --device CPU"
+        self.report(*flags.split(), "--dump", self.dump)
+        self.assertEqual(load(self.dump)[0]["bench"][:2], ("BF16", [512]))
+
     def test_the_dump_cannot_replace_the_model(self):
         save(self.model, {"w": ("U8", [1], b"x")})
         before = self.model.read_bytes()
@@ -289,7 +308,7 @@ class Command(Case):
             said = self.refused(1, words, "-w4", "-s2", "--model", self.model, *args)
             self.assertEqual(len(said.splitlines()), 1, said)
 
-        check(f"{self.model}: open: No such file")
+        check(f"{self.model}: No such file")
         save(self.model, {})
         check("has no tensors")
         save(self.model, {"w": ("F32", [3], bytes(8))})
@@ -313,7 +332,9 @@ class Command(Case):
             "above 0": "-w1 -s1 --bytes 0",
             "lots": "-w1 -s1 --bytes lots",
             "multiple of 8": "-w1 -s1 --bytes 12 --dtype int64",
-            "bfloat16": "-w1 -s1 --bytes 4 --dtype half",
+            "bfloat16": "-w1 -s1 --bytes 4 --dtype quarter",
+            "float32 or float64": "-w1 -s1 --bytes 4 --dtype float",
+            "uses one GPU": "-w1 -s1 --bytes 4 --device cuda:0 --server-device cuda:1",
             "plain": "-w1 -s1 --bytes 4 --memory heap",
             "tcp": "-w1 -s1 --bytes 4 --van udp",
             "--rounds": "-w1 -s1 --bytes 4 --rounds 0",

@@ -187,6 +187,45 @@ class Import(InScratch):
             self.assertEqual((tensor["name"], tensor["version"]), ("w", 1))
             self.assertEqual((tensor["optimizer"], len(os.listdir("saved"))), (None, 2))
 
+    def merged(self, source):
+        self.succeed("import", source, "saved")
+        self.succeed("merge", "saved", "out")
+        return read_model("out")[1]
+
+    def test_the_narrowest_floats_keep_their_shapes(self):
+        tensors = {
+            "a": ("F4", [3, 4], b"abcdef"),
+            "b": ("F8_E4M3FNUZ", [2], b"gh"),
+            "c": ("F8_E5M2FNUZ", [], b"i"),
+        }
+        write_model("narrow", tensors)
+        self.assertEqual(self.merged("narrow"), tensors)
+        self.assertRegex(self.succeed("show", "saved").stdout, r"float4_e2m1fn_x2 +\D*3\D+2\b")
+
+    def test_a_folder_with_one_model_under_any_name(self):
+        one, two = {"a": ("U8", [1], b"a")}, {"b": ("U8", [1], b"b")}
+        Path("adapter").mkdir()
+        write_model("adapter/adapter_model.safetensors", one)
+        Path("adapter/._adapter_model.safetensors").write_bytes(b"\0\5\26\7")
+        self.assertEqual(self.merged("adapter"), one)
+        write_model("adapter/other.safetensors", two)
+        self.fail_with(["import", "adapter", "new"], "more than one model", "other.safetensors")
+
+        Path("unet").mkdir()
+        names = [f"diffusion-0000{i}-of-00002.safetensors" for i in (1, 2)]
+        write_model(f"unet/{names[0]}", one)
+        self.fail_with(["import", "unet", "new"], "only 1 of the 2 files")
+        write_model(f"unet/{names[1]}", two)
+        self.assertEqual(self.merged("unet"), one | two)
+        index = Path("unet/diffusion.safetensors.index.json")
+        index.write_text(json.dumps({"weight_map": {"a": names[0], "c": names[1]}}))
+        self.fail_with(["import", "unet", "new"], "lacks it")
+        index.write_text(json.dumps({"weight_map": {"a": names[0], "b": names[1]}}))
+        self.assertEqual(self.merged("unet"), one | two)
+        write_model("unet/diffusion.fp16.safetensors", one)
+        self.fail_with(["import", "unet", "new"], "more than one model")
+        self.fail_with(["import", "saved", "new"], "is a checkpoint")
+
     def test_a_wrong_index(self):
         for files, weight_map, words in (
             ({}, {"a": "../model/one"}, '"a": the file "../model/one" is outside'),

@@ -11,6 +11,7 @@ from ranks import assert_all_invalid, run_ranks
 REDUCED = ["float32", "float16", "bfloat16", "float64", "int32", "int64"]
 MOVED = ["int8", "int16", "uint8", "uint16", "uint32", "uint64", "bool", "complex64"]
 FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]
+FLOAT8 += ["float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"]
 WHOLE = np.arange(60, dtype=np.float32).reshape(10, 6)
 
 
