@@ -83,10 +83,10 @@ static int time_round(const struct sv_bench_round *round, struct span *span)
         if (rc == SV_OK)
             rc = sv_node_barrier(round->node);
     }
-    span->start_ns = sv_now_ns();
+    span->start_ns = sv_monotonic_ns();
     if (rc == SV_OK)
         rc = round->run(round->context);
-    span->end_ns = sv_now_ns();
+    span->end_ns = sv_monotonic_ns();
     span->own_ns = span->end_ns - span->start_ns;
     return rc;
 }

@@ -12,6 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "src/base/clock.h"
 #include "src/base/error.h"
 #include "src/base/util.h"
 
@@ -141,7 +142,7 @@ static int read_all(struct sv_child *child, char *data, size_t bytes, uint64_t d
     return SV_OK;
 }
 
-int sv_child_hear(struct sv_child *children, int count, uint64_t timeout_ms)
+static int hear(struct sv_child *children, int count, uint64_t timeout_ms)
 {
     uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
     struct sv_child *child = await(children, count, deadline_ns);
@@ -156,6 +157,17 @@ int sv_child_hear(struct sv_child *children, int count, uint64_t timeout_ms)
     char *data = sv_buffer_grow(&child->heard, head.bytes);
     rc = data != NULL ? read_all(child, data, head.bytes, deadline_ns) : SV_ENOMEM;
     return rc == SV_OK && head.status != SV_OK ? sv_fail((int)head.status, "%s", data) : rc;
+}
+
+/* The clock's thread is gone again before the next fork. */
+int sv_child_hear(struct sv_child *children, int count, uint64_t timeout_ms)
+{
+    int rc = sv_clock_hold();
+    if (rc != SV_OK)
+        return rc;
+    rc = hear(children, count, timeout_ms);
+    sv_clock_release();
+    return rc;
 }
 
 struct call {

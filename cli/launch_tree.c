@@ -1,9 +1,9 @@
 /* Starting and ending the launcher's processes.
  *
  * The launcher is two processes, so that one is left to clean up if the other is killed. The front
- * is the one that the user started: it passes signals on. Its child, the supervisor, runs the job
- * from another process group. Both adopt orphans, so a process that the job started stays their
- * descendant even if it makes itself a daemon. */
+ * is the one that the user started: it passes signals on, and suspends and continues the job. Its
+ * child, the supervisor, runs the job from another process group. Both adopt orphans, so a process
+ * that the job started stays their descendant even if it makes itself a daemon. */
 #include "cli/launch_tree.h"
 
 #include <dirent.h>
@@ -18,6 +18,7 @@
 #include <unistd.h>
 
 #include "cli/args.h"
+#include "src/base/clock.h"
 #include "src/base/util.h"
 
 enum {
@@ -62,7 +63,7 @@ static void signal_descendants(int number)
 static int take_signal(const sigset_t *signals, uint64_t deadline_ns)
 {
     uint64_t now_ns = sv_now_ns(), left_ns = sv_max(deadline_ns, now_ns) - now_ns;
-    struct timespec left = { (time_t)(left_ns / SV_NS_PER_S), (long)(left_ns % SV_NS_PER_S) };
+    struct timespec left = sv_timespec(left_ns);
     int number = sigtimedwait(signals, NULL, deadline_ns == SV_NEVER ? NULL : &left);
     return number > 0 ? number : 0;
 }
@@ -104,11 +105,6 @@ int sv_tree_stop(uint64_t patience_ms)
 int sv_tree_wait(const struct sv_tree *tree, uint64_t deadline_ns)
 {
     int number = take_signal(&tree->signals, deadline_ns);
-    if (number == SIGTSTP) {
-        signal_descendants(SIGSTOP);
-        raise(SIGSTOP);
-        signal_descendants(SIGCONT);
-    }
     if (getppid() != tree->front)
         return SIGKILL;
     return number == SIGCHLD || number == SIGTSTP || number == SIGCONT ? 0 : number;
@@ -152,22 +148,29 @@ int sv_tree_spawn(const struct sv_tree *tree, char *const *argv, int stdout_fd, 
     return SV_OK;
 }
 
+/* Stop the job and then this process, for which the shell waits, unless SIGCONT has come meanwhile.
+ * Nothing else stops this process: whoever stops the others also continues them. */
+static void suspend(pid_t supervisor)
+{
+    kill(supervisor, SIGSTOP); /* first, so that it starts no more processes */
+    signal_descendants(SIGSTOP);
+    sigset_t pending;
+    if (sigpending(&pending) == 0 && !sigismember(&pending, SIGCONT))
+        raise(SIGSTOP);
+}
+
 static int front(const struct sv_tree *tree, pid_t supervisor)
 {
     uint64_t kill_ns = SV_NEVER;
     int status;
-    for (;;) {
-        bool changed = waitpid(supervisor, &status, WNOHANG | WUNTRACED) == supervisor;
-        if (changed && !WIFSTOPPED(status))
-            break;
-        if (changed) { /* it has suspended the job; the shell waits for this process to stop */
-            raise(SIGSTOP);
-            kill(supervisor, SIGCONT);
-        }
+    (void)sv_clock_hold(); /* if threads have run out, the supervisor reports that */
+    while (waitpid(supervisor, &status, WNOHANG) != supervisor) {
         int number = take_signal(&tree->signals, kill_ns);
         if (number == SIGTSTP) {
-            kill(supervisor, SIGTSTP);
-        } else if (number != 0 && number != SIGCHLD && number != SIGCONT) {
+            suspend(supervisor);
+        } else if (number == SIGCONT) {
+            signal_descendants(SIGCONT);
+        } else if (number != 0 && number != SIGCHLD) {
             kill(supervisor, number);
             kill_ns = sv_min(kill_ns, sv_deadline_ns(SUPERVISOR_MS));
         } else if (sv_now_ns() >= kill_ns) {
@@ -219,5 +222,7 @@ int sv_tree_run(int (*supervise)(const struct sv_tree *tree, const void *argumen
     setpgid(0, 0);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     prctl(PR_SET_PDEATHSIG, SIGCONT); /* wakes sv_tree_wait, even if it is stopped */
+    if (sv_clock_hold() != SV_OK)
+        exit(sv_cli_failed("launch"));
     exit(getppid() == tree.front ? supervise(&tree, argument) : SV_EXIT_FAILED);
 }

@@ -9,6 +9,7 @@
 
 #include "ps/crew.h"
 #include "ps/memory.h"
+#include "src/base/clock.h"
 #include "src/base/thread.h"
 #include "src/kernels/reduce.h"
 
@@ -18,7 +19,10 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
     char host[NI_MAXHOST];
     pthread_mutex_init(&member->report_lock, NULL);
     pthread_mutex_init(&member->news_lock, NULL);
-    int status = sv_settings_read(opts, role, &member->settings);
+    int status = sv_clock_hold();
+    member->holds_clock = status == SV_OK;
+    if (status == SV_OK)
+        status = sv_settings_read(opts, role, &member->settings);
     if (status == SV_OK)
         status = sv_control_local_host(&member->settings, host, sizeof(host));
     if (status == SV_OK && member->settings.gpu != SV_UNSET)
@@ -197,6 +201,8 @@ void sv_member_close(struct sv_member *member)
     pthread_mutex_destroy(&member->report_lock);
     pthread_mutex_destroy(&member->news_lock);
     sodium_memzero(member->settings.job_key, sizeof(member->settings.job_key));
+    if (member->holds_clock)
+        sv_clock_release();
 }
 
 bool sv_member_shares_host(const struct sv_member *member, sv_peer_id peer)

@@ -46,6 +46,7 @@ typedef json_t *sv_role_report(struct sv_member *member, struct sv_waits *waits)
 
 struct sv_member {
     struct sv_settings settings;
+    bool holds_clock;
     struct sv_gpu *gpu;
     struct sv_transport *transport;
     struct sv_crew crew; /* once it has joined */

@@ -41,12 +41,6 @@
 #define LOCK_SPIN_NS SV_NS_PER_US
 #define LOCK_TRIES 64
 
-static struct timespec to_timespec(uint64_t ns)
-{
-    return (struct timespec){ .tv_sec = (time_t)(ns / SV_NS_PER_S),
-                              .tv_nsec = (long)(ns % SV_NS_PER_S) };
-}
-
 static void take_lock(struct sv_engine *engine)
 {
     for (int tries = 0; tries < LOCK_TRIES; tries++) {
@@ -101,12 +95,13 @@ static bool arm(struct sv_transport *transport)
         if (count > own) /* a poke, which may have come after the pass */
             return false;
     }
-    if (engine->timer_ns != engine->wake_at_ns) {
+    uint64_t timer_ns = sv_clock_to_monotonic_ns(engine->wake_at_ns);
+    if (engine->timer_ns != timer_ns) {
         struct itimerspec timer = { 0 };
-        if (engine->wake_at_ns != SV_NEVER)
-            timer.it_value = to_timespec(sv_max(engine->wake_at_ns, 1));
+        if (timer_ns != SV_NEVER)
+            timer.it_value = sv_timespec(sv_max(timer_ns, 1));
         timerfd_settime(engine->timer_fd, TFD_TIMER_ABSTIME, &timer, NULL);
-        engine->timer_ns = engine->wake_at_ns;
+        engine->timer_ns = timer_ns;
     }
     for (int kind = 0; kind < SV_VAN_COUNT; kind++)
         if (transport->vans[kind] != NULL &&
@@ -126,7 +121,7 @@ static void set_detached(struct sv_engine *engine, bool detached)
 
 static void start_lease(struct sv_engine *engine)
 {
-    struct itimerspec timer = { .it_value = to_timespec(LEASE_NS) };
+    struct itimerspec timer = { .it_value = sv_timespec(LEASE_NS) };
     timerfd_settime(engine->lease_fd, 0, &timer, NULL);
     engine->leased = true;
     engine->visited = false;
@@ -228,7 +223,7 @@ static void *run_background(void *argument)
 static void sleep_as_waiter(struct sv_engine *engine, uint64_t timeout_ns)
 {
     struct pollfd events = { .fd = engine->events_fd, .events = POLLIN };
-    struct timespec timeout = to_timespec(timeout_ns);
+    struct timespec timeout = sv_timespec(timeout_ns);
     engine->waiter_sleeps = true;
     pthread_mutex_unlock(&engine->mutex);
     ppoll(&events, 1, &timeout, NULL);

@@ -16,6 +16,7 @@
 #include "ps/control/reporter.h"
 #include "ps/control/socket.h"
 #include "ps/control/wire.h"
+#include "src/base/clock.h"
 #include "src/base/interrupt.h"
 #include "src/base/thread.h"
 #include "src/base/util.h"
@@ -350,6 +351,7 @@ static void line_free(struct sv_line *line)
     pthread_cond_destroy(&line->changed);
     pthread_mutex_destroy(&line->lock);
     free(line);
+    sv_clock_release();
 }
 
 int sv_line_open(const struct sv_settings *settings, const struct sv_control_events *events,
@@ -358,6 +360,10 @@ int sv_line_open(const struct sv_settings *settings, const struct sv_control_eve
     struct sv_line *line = calloc(1, sizeof(*line));
     if (line == NULL)
         return sv_fail_memory();
+    if (sv_clock_hold() != SV_OK) {
+        free(line);
+        return sv_error_status();
+    }
     line->settings = settings;
     if (events != NULL)
         line->events = *events;

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "ps/control/job.h"
+#include "src/base/clock.h"
 #include "src/base/interrupt.h"
 #include "src/base/thread.h"
 #include "src/base/util.h"
@@ -137,6 +138,7 @@ static void scheduler_free(struct sv_scheduler *scheduler)
     pthread_cond_destroy(&scheduler->ended);
     pthread_mutex_destroy(&scheduler->lock);
     free(scheduler);
+    sv_clock_release();
 }
 
 int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **scheduler_p)
@@ -146,6 +148,10 @@ int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **sch
     struct sv_scheduler *scheduler = calloc(1, sizeof(*scheduler));
     if (scheduler == NULL)
         return sv_fail_memory();
+    if (sv_clock_hold() != SV_OK) {
+        free(scheduler);
+        return sv_error_status();
+    }
     pthread_mutex_init(&scheduler->lock, NULL);
     sv_cond_init(&scheduler->ended);
     scheduler->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

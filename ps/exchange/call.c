@@ -30,7 +30,7 @@ static int check_contents(const struct sv_channel *channel, const struct sv_cont
 static int begin(const struct sv_channel *channel, const struct sv_contents *contents, void *stream,
                  struct sv_order *head)
 {
-    head->called_ns = sv_now_ns();
+    head->called_ns = sv_monotonic_ns();
     int status = check_contents(channel, contents);
     if (status == SV_OK && channel->gpu != NULL && stream != SV_NO_STREAM)
         status = channel->gpu->ops->stream_captures(channel->gpu, stream, &head->captured);
@@ -108,7 +108,7 @@ int sv_channel_call(struct sv_channel *channel, int slot, const struct sv_parcel
     bool waits = channel->slots[slot].called;
     status = await_turn(channel, slot, stream);
     if (status == SV_OK) {
-        order->called_ns = waits ? sv_now_ns() : order->called_ns;
+        order->called_ns = waits ? sv_monotonic_ns() : order->called_ns;
         channel->slots[slot].called = true;
         channel->slots[slot].may_copy = order->may_copy;
         status = dispatch(channel, order, stream);

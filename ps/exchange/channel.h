@@ -92,7 +92,8 @@ struct sv_track {
     uint32_t writing;
     uint32_t parcel_count, copy_count, berth_count, target_count;
     struct sv_track *prev, *next; /* among the channel's arrivals */
-    struct sv_timing timing, last_timing;
+    uint64_t since_ns; /* when a call on a GPU started, by sv_now_ns; for its stream's deadline */
+    struct sv_timing timing, last_timing; /* by sv_monotonic_ns */
     struct sv_parcel parcels[SV_MAX_PARCELS];
     struct sv_listed_copy copies[SV_MAX_PARCELS]; /* that bring them to where they are read */
     struct sv_berth berths[SV_MAX_PARCELS];       /* a server's stay; a worker's are the call's */

@@ -97,10 +97,10 @@ static void stamp(struct sv_track *track, const struct sv_letter_record *record)
 {
     struct sv_channel *channel = track->partner->channel;
     struct sv_timing *timing = &track->timing;
-    channel->active_ns = sv_now_ns();
+    uint64_t seen_ns = sv_monotonic_ns();
+    channel->active_ns = sv_clock_from_monotonic_ns(seen_ns);
     /* Over mapped memory it was there once it was sent, by the same clock, however late we look. */
-    uint64_t now_ns =
-        track->partner->maps ? sv_min(record->sent_ns, channel->active_ns) : channel->active_ns;
+    uint64_t now_ns = track->partner->maps ? sv_min(record->sent_ns, seen_ns) : seen_ns;
     if (channel->is_server) {
         *timing = (struct sv_timing){ .call = timing->call + 1,
                                       .called_ns = record->stamps_ns[0],

@@ -135,6 +135,8 @@ static void begin_call(struct sv_track *track, const struct sv_letter *letter, u
         track->berths[i].span.allocation = borrow(track->partner->channel, &berths[i].span);
     }
     track->berth_count = (uint32_t)count;
+    if (track->partner->channel->gpu != NULL)
+        track->since_ns = sv_now_ns();
     track->timing = (struct sv_timing){ .call = track->timing.call + 1,
                                         .called_ns = called_ns,
                                         .started_ns = started_ns };
@@ -157,10 +159,11 @@ static int send_letter(struct sv_track *track, struct sv_order *order, uint64_t 
     int64_t inline_bytes = send_loads(track, letter);
     if (inline_bytes < 0)
         return (int)inline_bytes;
-    channel->active_ns = sv_now_ns();
+    uint64_t sent_ns = sv_monotonic_ns();
+    channel->active_ns = sv_clock_from_monotonic_ns(sent_ns);
     if (!channel->is_server)
-        track->timing.sent_ns = channel->active_ns;
-    write_record(track, letter, (size_t)inline_bytes, channel->active_ns);
+        track->timing.sent_ns = sent_ns;
+    write_record(track, letter, (size_t)inline_bytes, sent_ns);
     return SV_OK;
 }
 

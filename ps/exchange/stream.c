@@ -65,7 +65,7 @@ int sv_stream_post(struct sv_channel *channel, struct sv_order *order, void *str
     channel->has_streamed = true;
     channel->answers_singly |= single;
     channel->just_captured = order->captured && !channel->is_server ? slot : NULL;
-    channel->active_ns = order->called_ns;
+    channel->active_ns = sv_clock_from_monotonic_ns(order->called_ns);
     channel->watched++;
     slot->pending += !order->captured;
     sv_transport_unlock(channel->transport);
@@ -150,7 +150,7 @@ void sv_gate_open(struct sv_channel *channel, int index)
     for (int i = 0; i < channel->partner_count; i++) {
         struct sv_track *track = &channel->partners[i].tracks[index];
         if (channel->is_server)
-            track->timing.taken_ns = channel->active_ns;
+            track->timing.taken_ns = sv_monotonic_ns();
         else
             sv_timing_finish(track);
     }
@@ -206,13 +206,14 @@ static bool look_at(struct sv_channel *channel, uint32_t *flag)
     if (number == 0 || channel->failed)
         return false;
     struct sv_order *order = sv_order_find(channel, number);
-    uint64_t now_ns = sv_now_ns();
+    uint64_t reached_ns = sv_monotonic_ns();
     int status = take_turn(channel, order);
     __atomic_store_n(flag, 0, __ATOMIC_RELEASE); /* after the verdict, for sv_streams_quiet */
     if (status == SV_OK)
-        sv_order_send(channel, order, now_ns);
+        sv_order_send(channel, order, reached_ns);
     if (!channel->is_server)
-        channel->review_at_ns = sv_min(channel->review_at_ns, now_ns + SV_NS_PER_MS);
+        channel->review_at_ns =
+            sv_min(channel->review_at_ns, sv_clock_from_monotonic_ns(reached_ns) + SV_NS_PER_MS);
     if (!order->captured) {
         channel->slots[order->slot].pending--;
         channel->watched--;
@@ -244,7 +245,7 @@ static void review_deadlines(struct sv_channel *channel, uint64_t now_ns)
         if (!channel->slots[slot].by_stream || channel->slots[slot].open ||
             track->turn == SV_TURN_OURS)
             continue;
-        uint64_t waited_ms = (now_ns - track->timing.started_ns) / SV_NS_PER_MS;
+        uint64_t waited_ms = (now_ns - track->since_ns) / SV_NS_PER_MS;
         if (waited_ms >= timeout_ms) {
             sv_slot_explain(channel, slot, timeout_ms);
             sv_error_append(" in slot %d", slot);

@@ -121,7 +121,7 @@ static int collect(struct sv_channel *channel, int slot, int first, int last)
     int status =
         copies > 0 && channel->gpu != NULL ? copy_on_gpu(channel, slot, first, last) : SV_OK;
 
-    uint64_t now_ns = sv_now_ns();
+    uint64_t now_ns = sv_monotonic_ns();
     for (int i = first; i <= last; i++) {
         struct sv_track *track = &channel->partners[i].tracks[slot];
         if (channel->is_server) {

@@ -112,10 +112,10 @@ static void time_rounds(const struct gpu_loop *loop, int way, uint64_t *times_ns
     for (int round = -WARMUP_ROUNDS; round < loop->work.rounds; round++) {
         if (round == 0)
             clear(loop);
-        uint64_t start_ns = sv_now_ns();
+        uint64_t start_ns = sv_monotonic_ns();
         loop->run(loop, way);
         if (round >= 0)
-            times_ns[round] = sv_now_ns() - start_ns;
+            times_ns[round] = sv_monotonic_ns() - start_ns;
     }
 }
 

@@ -52,10 +52,10 @@ static void *run_share(void *argument)
         /* Waking a thread takes longer than a small round, and is no part of the work. */
         for (team->awake++; team->awake < team->threads;)
             sched_yield();
-        share->start_ns = sv_now_ns();
+        share->start_ns = sv_monotonic_ns();
         team->loop->run(team->loop, team->way, share->begin, share->end);
         __atomic_thread_fence(__ATOMIC_SEQ_CST); /* streaming stores have landed */
-        share->end_ns = sv_now_ns();
+        share->end_ns = sv_monotonic_ns();
         pthread_barrier_wait(&team->barrier);
     }
 }

@@ -33,11 +33,11 @@ int main(int argc, char **argv)
         else if (round == 0) /* so that only a timed round can pass the check */
             memset(output, 0, work.count * sizeof(float));
         MPI_Barrier(MPI_COMM_WORLD);
-        uint64_t start_ns = sv_now_ns();
+        uint64_t start_ns = sv_monotonic_ns();
         MPI_Allreduce(work.in_place ? MPI_IN_PLACE : input, output, (int)work.count, MPI_FLOAT,
                       MPI_SUM, MPI_COMM_WORLD);
         if (round >= 0) {
-            ends_ns[round] = sv_now_ns();
+            ends_ns[round] = sv_monotonic_ns();
             starts_ns[round] = start_ns;
         }
         /* A rank that refills or checks early would take a core from one that is still timed. */

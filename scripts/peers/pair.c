@@ -159,11 +159,11 @@ static uint64_t lead_rounds(struct end *end, int rounds, bool whole, uint64_t *t
     end->ops->tell(end->pair, &(struct order){ rounds, whole }, sizeof(struct order));
     end->ops->hear(end->pair, &server_wrong, sizeof server_wrong);
     end->wrong |= server_wrong;
-    uint64_t start_ns = sv_now_ns(), last_ns = start_ns;
+    uint64_t start_ns = sv_monotonic_ns(), last_ns = start_ns;
     for (int i = 0; i < rounds; i++, end->round++) {
         send_payload(end, whole);
         receive_payload(end, whole);
-        uint64_t now_ns = sv_now_ns();
+        uint64_t now_ns = sv_monotonic_ns();
         if (times_ns != NULL)
             times_ns[i] = now_ns - last_ns;
         last_ns = now_ns;

@@ -75,14 +75,14 @@ static void *read_file(void *argument)
 
 static uint64_t time_all(int count, void *(*run)(void *))
 {
-    uint64_t start_ns = sv_now_ns();
+    uint64_t start_ns = sv_monotonic_ns();
     for (int i = 0; i < count; i++) {
         errno = pthread_create(&files[i].thread, NULL, run, &files[i]);
         work_require(errno == 0, "pthread_create");
     }
     for (int i = 0; i < count; i++)
         pthread_join(files[i].thread, NULL);
-    return sv_now_ns() - start_ns;
+    return sv_monotonic_ns() - start_ns;
 }
 
 static void prepare(struct file *file)

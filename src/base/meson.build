@@ -1,4 +1,5 @@
 sources += files(
-  'buffer.c', 'dtype.c', 'error.c', 'index.c', 'interrupt.c', 'log.c', 'optimizer.c', 'opts.c',
-  'parse.c', 'port_setting.c', 'settings.c', 'thread.c', 'variables.c', 'version.c',
+  'buffer.c', 'clock.c', 'dtype.c', 'error.c', 'index.c', 'interrupt.c', 'log.c',
+  'optimizer.c', 'opts.c', 'parse.c', 'port_setting.c', 'settings.c', 'thread.c',
+  'variables.c', 'version.c',
 )

@@ -34,9 +34,8 @@ void sv_cond_init(pthread_cond_t *cond)
 
 bool sv_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline_ns)
 {
-    struct timespec deadline = { .tv_sec = (time_t)(deadline_ns / SV_NS_PER_S),
-                                 .tv_nsec = (long)(deadline_ns % SV_NS_PER_S) };
-    return pthread_cond_timedwait(cond, mutex, &deadline) != ETIMEDOUT;
+    struct timespec deadline = sv_timespec(sv_clock_to_monotonic_ns(deadline_ns));
+    return pthread_cond_timedwait(cond, mutex, &deadline) != ETIMEDOUT || sv_now_ns() < deadline_ns;
 }
 
 int sv_core_count(const char *quota_file)

@@ -12,7 +12,8 @@ int sv_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), v
 /* A condition variable for sv_cond_wait_until. */
 void sv_cond_init(pthread_cond_t *cond);
 
-/* Wait until signalled, or until deadline_ns of sv_now_ns. Returns false once that has passed. */
+/* Wait until signalled, or until deadline_ns of sv_now_ns. Returns false once that has passed.
+ * It may also return true without a signal. */
 bool sv_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline_ns);
 
 /* Where a container finds its own cgroup's limit. */

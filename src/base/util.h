@@ -51,12 +51,51 @@ static inline bool sv_ranges_overlap(const void *a, uint64_t a_bytes, const void
            sv_min((uintptr_t)a + a_bytes, (uintptr_t)b + b_bytes);
 }
 
-/* The monotonic clock, which all processes of a host share. */
-static inline uint64_t sv_now_ns(void)
+static inline struct timespec sv_timespec(uint64_t ns)
+{
+    struct timespec time = { (time_t)(ns / SV_NS_PER_S), (long)(ns % SV_NS_PER_S) };
+    return time;
+}
+
+/* CLOCK_MONOTONIC, which all processes of a host share. For measurements, not for deadlines. */
+static inline uint64_t sv_monotonic_ns(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * SV_NS_PER_S + (uint64_t)now.tv_nsec;
+}
+
+/* How the clock of deadlines follows from the monotonic one. Only clock.c writes it. */
+extern struct sv_clock {
+    uint64_t stopped_ns; /* the time that has been left out so far */
+    uint64_t limit_ns;   /* the clock halts here until clock.c has seen the process run */
+} sv_clock;
+
+/* What sv_now_ns said at a reading of sv_monotonic_ns that was just made. A stop in between gives
+ * an earlier time, so do not compute a deadline from it. */
+static inline uint64_t sv_clock_from_monotonic_ns(uint64_t monotonic_ns)
+{
+    uint64_t limit_ns = __atomic_load_n(&sv_clock.limit_ns, __ATOMIC_ACQUIRE);
+    uint64_t stopped_ns = __atomic_load_n(&sv_clock.stopped_ns, __ATOMIC_RELAXED);
+    return sv_min(sv_max(monotonic_ns, stopped_ns) - stopped_ns, limit_ns);
+}
+
+/* The monotonic time for a kernel timer that stands for when_ns of sv_now_ns. After a stop such a
+ * timer rings early, and has to be set again. */
+static inline uint64_t sv_clock_to_monotonic_ns(uint64_t when_ns)
+{
+    uint64_t stopped_ns = __atomic_load_n(&sv_clock.stopped_ns, __ATOMIC_RELAXED);
+    return when_ns < SV_NEVER - stopped_ns ? when_ns + stopped_ns : SV_NEVER;
+}
+
+/* The clock of every deadline, lease and heartbeat. It leaves out time in which this process was
+ * stopped (see clock.h), so its readings mean nothing to another process. */
+static inline uint64_t sv_now_ns(void)
+{
+    /* In this order, a stop between the readings gives the old limit. */
+    uint64_t limit_ns = __atomic_load_n(&sv_clock.limit_ns, __ATOMIC_ACQUIRE);
+    uint64_t stopped_ns = __atomic_load_n(&sv_clock.stopped_ns, __ATOMIC_RELAXED);
+    return sv_min(sv_monotonic_ns() - stopped_ns, limit_ns);
 }
 
 /* The time timeout_ms from now, or SV_NEVER if that overflows. */

@@ -254,5 +254,47 @@ class NothingIsLeft(Case):
         self.assert_become(pids, "Z")
 
 
+class Suspension(Case):
+    def waiting_job(self):
+        """A job that ends when told to, and its processes: launch, its supervisor, the worker."""
+        job = self.shell("trap 'exit 0' USR1; echo $PPID $$; while :; do sleep 0.05; done")
+        return job, [job.pid, *map(int, job.stdout.readline().split()[2:])]
+
+    def test_a_job_whose_processes_are_all_stopped_and_continued_ends(self):
+        for stops in [signal.SIGSTOP], [signal.SIGTSTP, signal.SIGSTOP]:
+            for step in 1, -1:
+                with self.subTest(stops=stops, parents_first=step == 1):
+                    job, pids = self.waiting_job()
+                    for number in stops:
+                        for pid in pids[::step]:
+                            os.kill(pid, number)
+                        self.assert_become(pids, "T")
+                    for pid in pids[::step]:
+                        os.kill(pid, signal.SIGCONT)
+                        time.sleep(0.05)
+                    os.kill(pids[-1], signal.SIGUSR1)
+                    self.finish(job, 0)
+
+    def test_ctrl_z_that_is_taken_back_at_once_leaves_nothing_stopped(self):
+        job, pids = self.waiting_job()
+        job.send_signal(signal.SIGTSTP)
+        job.send_signal(signal.SIGCONT)
+        os.kill(pids[-1], signal.SIGUSR1)
+        self.finish(job, 0)
+
+    def test_suspended_time_does_not_count_against_the_grace(self):
+        script = (
+            "[ $SHARDVAN_RANK = 1 ] && exit 3;"
+            "trap 'sleep 0.1; echo done; exit 0' CONT; echo up; while :; do sleep 0.05; done"
+        )
+        job = self.shell(script, "--grace", "2", workers=2, bufsize=0)
+        self.assertIn(b"status 3", job.stderr.readline())
+        job.stdout.readline()
+        job.send_signal(signal.SIGTSTP)
+        time.sleep(2.5)
+        job.send_signal(signal.SIGCONT)
+        self.assertEqual(self.finish(job, 1), (b"[worker 0] done\n", ""))
+
+
 if __name__ == "__main__":
     unittest.main(argv=[sys.argv[0], *sys.argv[3:]])

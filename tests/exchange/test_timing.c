@@ -44,7 +44,7 @@ static void time_calls(struct worker *worker)
 {
     struct sv_channel *channel = worker_channel(worker, "x", small_opts(2));
     for (int late = 0; late < 2; late++) {
-        uint64_t before = sv_now_ns();
+        uint64_t before = sv_monotonic_ns();
         if (worker->rank != late)
             assert_ok(call_with(channel, 1, "ping"));
         job_meet(worker, 4);
@@ -55,7 +55,7 @@ static void time_calls(struct worker *worker)
         await_all_but_one(channel, 1, SV_ROLE_SERVER);
         job_meet(worker, 4);
         assert_ok(sv_channel_wait(channel, 1, SV_WAIT_DEFAULT));
-        uint64_t after = sv_now_ns();
+        uint64_t after = sv_monotonic_ns();
         for (int server = 0; server < 2; server++) {
             struct sv_timing t = timing_of(channel, 1, server);
             ck_assert(t.worker == worker->rank && t.server == server);
@@ -96,7 +96,7 @@ static void time_batches(struct server *server)
             struct sv_timing t = timing_of(channel, 1, worker);
             ck_assert(t.worker == worker && t.server == server->rank);
             ck_assert_uint_eq(t.call, (uint64_t)late + 1);
-            IN_ORDER(1, t.arrived_ns, t.taken_ns, t.answered_ns, sv_now_ns());
+            IN_ORDER(1, t.arrived_ns, t.taken_ns, t.answered_ns, sv_monotonic_ns());
             ck_assert(t.returned_ns == 0 && t.collected_ns == 0);
             ck_assert_uint_ge(t.server_ns, server->rank == late ? nap_ns : 0);
             ck_assert_uint_ge(t.queue_ns, worker != late ? nap_ns : 0);
@@ -140,7 +140,7 @@ static uint64_t traced_calls(struct sv_channel *channel)
         ck_assert_int_eq(json_unpack(event, "{s:i, s:F, s:F, s:{s:i}}", "tid", &tid, "ts", &start,
                                      "dur", &length, "args", "call", &call),
                          0);
-        ck_assert(start >= 0 && length >= 0 && start + length <= (double)sv_now_ns() / 1000);
+        ck_assert(start >= 0 && length >= 0 && start + length <= (double)sv_monotonic_ns() / 1000);
         ck_assert(call >= 1 && call <= CALLS);
         calls |= UINT64_C(1) << (call - 1);
     }

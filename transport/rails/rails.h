@@ -111,7 +111,7 @@ struct sv_rails_van {
     struct sv_rails_rail rails[SV_MAX_RAILS];
     struct sv_rails_link *links, *due;
     int timer;
-    uint64_t tick_ns;
+    uint64_t tick_ns, timer_ns; /* the next tick, by sv_now_ns and as the timer has it */
     struct sv_rails_suspect *suspects;
     struct sv_rails_block *blocks;
     struct sv_rails_part *free_parts;

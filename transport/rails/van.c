@@ -101,7 +101,7 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     van->base.ops = &sv_rails_van_ops;
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
     van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-    van->tick_ns = SV_NEVER;
+    van->tick_ns = van->timer_ns = SV_NEVER;
     van->sink.memfd = -1;
     van->config = *config;
     int rc = watch(van, van->timer);
@@ -134,11 +134,12 @@ void sv_rails_clear_due(struct sv_rails_link *link)
 /* Setting the timer also makes it unreadable. */
 static void set_timer(struct sv_rails_van *van, uint64_t when_ns)
 {
-    uint64_t now = sv_now_ns(), wait_ns = when_ns == SV_NEVER ? 0 : sv_max(when_ns, now + 1) - now;
-    struct itimerspec timer = { .it_value = { .tv_sec = (time_t)(wait_ns / SV_NS_PER_S),
-                                              .tv_nsec = (long)(wait_ns % SV_NS_PER_S) } };
-    timerfd_settime(van->timer, 0, &timer, NULL);
     van->tick_ns = when_ns;
+    van->timer_ns = sv_clock_to_monotonic_ns(when_ns);
+    struct itimerspec timer = { 0 };
+    if (van->timer_ns != SV_NEVER)
+        timer.it_value = sv_timespec(sv_max(van->timer_ns, 1));
+    timerfd_settime(van->timer, TFD_TIMER_ABSTIME, &timer, NULL);
 }
 
 void sv_rails_tick_at(struct sv_rails_link *link, uint64_t when_ns)
@@ -173,6 +174,8 @@ static bool van_progress(struct sv_van *base)
 static bool van_arm(struct sv_van *base)
 {
     struct sv_rails_van *van = sv_rails_van_of(base);
+    if (van->timer_ns != sv_clock_to_monotonic_ns(van->tick_ns)) /* the process has been stopped */
+        set_timer(van, van->tick_ns);
     for (int i = 0; i < van->rail_count; i++)
         if (!van->rails[i].van->ops->arm(van->rails[i].van))
             return false;
