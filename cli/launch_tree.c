@@ -19,6 +19,7 @@
 
 #include "cli/args.h"
 #include "src/base/clock.h"
+#include "src/base/thread.h"
 #include "src/base/util.h"
 
 enum {
@@ -142,6 +143,8 @@ int sv_tree_spawn(const struct sv_tree *tree, char *const *argv, int stdout_fd, 
     if (pid > 0 && TEMP_FAILURE_RETRY(read(verdict[0], &errnum, sizeof(errnum))) < 0)
         errnum = errno;
     close(verdict[0]);
+    if (pid < 0)
+        return sv_fail_thread_limit(errnum, "a process");
     if (errnum != 0)
         return sv_fail_errno(errnum, "cannot run %s", argv[0]);
     *pid_p = pid;
@@ -214,7 +217,7 @@ int sv_tree_run(int (*supervise)(const struct sv_tree *tree, const void *argumen
     fflush(NULL);
     pid_t supervisor = fork();
     if (supervisor < 0) {
-        sv_error_set_errno(errno, "cannot start a process");
+        sv_fail_thread_limit(errno, "a process");
         return sv_cli_failed("launch");
     }
     if (supervisor > 0)

@@ -10,6 +10,7 @@
 #include "ps/crew.h"
 #include "ps/memory.h"
 #include "src/base/clock.h"
+#include "src/base/descriptors.h"
 #include "src/base/thread.h"
 #include "src/kernels/reduce.h"
 
@@ -23,6 +24,8 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
     member->holds_clock = status == SV_OK;
     if (status == SV_OK)
         status = sv_settings_read(opts, role, &member->settings);
+    if (status == SV_OK)
+        status = sv_descriptors_require(SV_MEMBER_DESCRIPTORS);
     if (status == SV_OK)
         status = sv_control_local_host(&member->settings, host, sizeof(host));
     if (status == SV_OK && member->settings.gpu != SV_UNSET)
@@ -130,6 +133,21 @@ static struct sv_crew choose_crew(const struct sv_member *member)
     return sv_crew_choose(&host, role, reduces_on_gpu ? 1 : member->settings.threads);
 }
 
+/* Links are made on first use, which is too late to find that they do not fit. */
+static int require_descriptors(const struct sv_member *member)
+{
+    bool is_server = member->settings.role == SV_ROLE_SERVER;
+    enum sv_role role = is_server ? SV_ROLE_WORKER : SV_ROLE_SERVER;
+    int peers = is_server ? member->workers : member->servers, sockets = 0;
+    for (int rank = 0; rank < peers; rank++) {
+        enum sv_van_kind van;
+        sockets += sv_member_van(member, sv_peer(role, rank), &van) == SV_OK && van != SV_VAN_RDMA;
+    }
+    if (sv_descriptors_require(sockets + SV_SPARE_DESCRIPTORS) != SV_OK)
+        return sv_fail_within("%s has %d peers", member->settings.log.tag, peers);
+    return SV_OK;
+}
+
 int sv_member_join(struct sv_member *member)
 {
     static const struct sv_control_events events = {
@@ -155,6 +173,8 @@ int sv_member_join(struct sv_member *member)
     status = cards_read(member, SV_ROLE_WORKER, member->workers);
     if (status == SV_OK)
         status = cards_read(member, SV_ROLE_SERVER, member->servers);
+    if (status == SV_OK)
+        status = require_descriptors(member);
     if (status != SV_OK)
         return status;
     member->life = sv_member_card(member, sv_member_self(member))->life;

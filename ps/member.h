@@ -11,6 +11,9 @@
 #include "src/base/buffer.h"
 #include "transport/transport.h"
 
+#define SV_MEMBER_DESCRIPTORS 28 /* of its engine, shm and tcp vans, and line to the scheduler */
+#define SV_SPARE_DESCRIPTORS 8   /* for shared memory and checkpoints */
+
 /* What a member tells the others when it joins. The strings belong to the roster. */
 struct sv_card {
     const char *host_id;

@@ -9,6 +9,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
+#include "src/base/fork.h"
 #include "src/base/util.h"
 
 enum {
@@ -57,7 +58,7 @@ static void drop(struct sv_door *door, struct caller *caller, const char *why)
     sv_log(door->config.log, SV_LOG_DEBUG, "dropped a %s connection: %s",
            sv_van_name(door->config.van->ops->kind), why);
     int socket = release(door, caller);
-    shutdown(socket, SHUT_RDWR); /* a forked child may hold it too */
+    shutdown(socket, SHUT_RDWR); /* a child that has just been forked may hold it too */
     close(socket);
 }
 
@@ -105,7 +106,7 @@ static void starve(struct sv_door *door, int errnum)
 static void take_callers(struct sv_door *door)
 {
     for (int i = 0; i < ACCEPTS_PER_TURN && has_room(door); i++) {
-        int socket = accept4(door->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        int socket = sv_private_accept(door->listener);
         if (socket < 0) {
             if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)
                 starve(door, errno);

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "ps/checkpoint/contents.h"
+#include "src/base/fork.h"
 
 #define DRAFT_MANIFEST_NAME "manifest.%" PRIu64 ".tmp"
 
@@ -95,6 +96,7 @@ static int lock_folder(struct sv_draft *draft)
     draft->entries = opendir(draft->folder);
     if (draft->entries == NULL)
         return sv_fail_errno(errno, "opening the folder");
+    sv_fork_exclude(dirfd(draft->entries)); /* or a child would keep the lock after a death */
     if (faccessat(dirfd(draft->entries), ".", W_OK, AT_EACCESS) != 0)
         return sv_fail_errno(errno, "writing to the folder");
     /* Any other error is a file system without locks, as some clusters mount theirs. */
@@ -223,7 +225,8 @@ void sv_draft_close(struct sv_draft *draft)
     if (draft != NULL && draft->entries != NULL) {
         if (!draft->committed)
             sweep(draft, true, NULL);
-        (void)flock(dirfd(draft->entries), LOCK_UN); /* a forked child would keep it */
+        (void)flock(dirfd(draft->entries), LOCK_UN); /* a new child may still share it */
+        sv_fork_include(dirfd(draft->entries));
         closedir(draft->entries);
     }
     free(draft);

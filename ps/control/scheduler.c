@@ -12,6 +12,7 @@
 
 #include "ps/control/job.h"
 #include "src/base/clock.h"
+#include "src/base/descriptors.h"
 #include "src/base/interrupt.h"
 #include "src/base/thread.h"
 #include "src/base/util.h"
@@ -105,6 +106,14 @@ static int start_listening(struct sv_scheduler *scheduler)
     return rc;
 }
 
+static int require_descriptors(const struct sv_settings *settings)
+{
+    int members = settings->workers + settings->servers;
+    if (sv_descriptors_require(members) != SV_OK)
+        return sv_fail_within("the scheduler has %d members", members);
+    return SV_OK;
+}
+
 static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
 {
     const struct sv_settings *settings = &job->settings;
@@ -161,6 +170,8 @@ int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **sch
         rc = sv_lobby_open(&scheduler->job.lobby, scheduler->wake_fd);
     if (rc == SV_OK)
         rc = start_listening(scheduler);
+    if (rc == SV_OK)
+        rc = require_descriptors(&scheduler->job.settings);
     if (rc == SV_OK)
         rc = sv_thread_start(&scheduler->thread, "sv-scheduler", run, scheduler);
     if (rc != SV_OK) {

@@ -9,10 +9,14 @@
 #include <unistd.h>
 
 #include "ps/control/wire.h"
+#include "src/base/descriptors.h"
+#include "src/base/fork.h"
+#include "src/base/thread.h"
 #include "src/base/util.h"
 
 #define MONITOR_ENDPOINT "inproc://monitor"
 #define GATE_ENDPOINT "inproc://zeromq.zap.01"
+#define NEW_DESCRIPTOR_EVENTS (ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_CONNECTED)
 
 enum {
     BACKLOG = 4096,
@@ -23,6 +27,8 @@ enum {
     SHORTEST_HANDSHAKE_MS = 5000,
     LONGEST_HANDSHAKE_MS = 120000,
     LONGEST_SLEEP_MS = 3600000,
+    CONTEXT_THREADS = 2,      /* ZeroMQ's reaper and I/O thread */
+    CONTEXT_DESCRIPTORS = 12, /* for those, the sockets, and a connection or a listener */
 };
 
 /* The frames of a ZAP request (ZeroMQ RFC 27). */
@@ -79,18 +85,36 @@ static bool open_one(struct sv_socket *socket, int type, void **opened_p)
            set_int(*opened_p, ZMQ_SNDHWM, 0) && set_int(*opened_p, ZMQ_RCVHWM, 0);
 }
 
-static bool open_data(struct sv_socket *socket, int type, const struct sv_settings *settings,
-                      const struct sv_address *address)
+/* A context starts its threads with its first socket. ZeroMQ aborts the process if they or their
+ * descriptors cannot be had, so this makes sure of both beforehand. */
+static int open_context(struct sv_socket *socket, int type)
 {
-    const int events = ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
-                       ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH;
+    lock_contexts();
+    int rc = sv_descriptors_require(CONTEXT_DESCRIPTORS);
+    if (rc == SV_OK)
+        rc = sv_threads_reserve(CONTEXT_THREADS, "ZeroMQ's threads");
+    if (rc == SV_OK) {
+        socket->context = zmq_ctx_new();
+        if (socket->context == NULL || !open_one(socket, type, &socket->data))
+            rc = sv_fail_errno(errno, "cannot start ZeroMQ");
+        sv_threads_unreserve();
+    }
+    unlock_contexts();
+    if (rc != SV_OK)
+        sv_socket_close(socket);
+    return rc;
+}
+
+static bool set_up_data(struct sv_socket *socket, const struct sv_settings *settings,
+                        const struct sv_address *address)
+{
+    const int events = NEW_DESCRIPTOR_EVENTS | ZMQ_EVENT_DISCONNECTED |
+                       ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL |
+                       ZMQ_EVENT_HANDSHAKE_FAILED_AUTH;
+    socket->port = settings->scheduler_port;
     sv_key_pair_derive(settings, SV_ROLE_SCHEDULER, &socket->scheduler);
     sv_key_pair_derive(settings, SV_ROLE_WORKER, &socket->member);
-    lock_contexts();
-    socket->context = zmq_ctx_new();
-    unlock_contexts();
-    return socket->context != NULL && open_one(socket, type, &socket->data) &&
-           set_int(socket->data, ZMQ_IPV6, address->any.sa_family == AF_INET6) &&
+    return set_int(socket->data, ZMQ_IPV6, address->any.sa_family == AF_INET6) &&
            open_one(socket, ZMQ_PAIR, &socket->monitor) &&
            zmq_socket_monitor(socket->data, MONITOR_ENDPOINT, events) == 0 &&
            zmq_connect(socket->monitor, MONITOR_ENDPOINT) == 0;
@@ -108,7 +132,9 @@ static bool attach(int (*how)(void *, const char *), void *data, const struct sv
 int sv_socket_connect(struct sv_socket *socket, const struct sv_settings *settings,
                       const struct sv_address *address)
 {
-    if (open_data(socket, ZMQ_DEALER, settings, address) &&
+    if (open_context(socket, ZMQ_DEALER) != SV_OK)
+        return sv_error_status();
+    if (set_up_data(socket, settings, address) &&
         set_key(socket->data, ZMQ_CURVE_SERVERKEY, socket->scheduler.public_key) &&
         set_key(socket->data, ZMQ_CURVE_PUBLICKEY, socket->member.public_key) &&
         set_key(socket->data, ZMQ_CURVE_SECRETKEY, socket->member.secret_key) &&
@@ -131,8 +157,10 @@ int sv_socket_listen(struct sv_socket *socket, const struct sv_settings *setting
         sv_min(sv_max(settings->heartbeat_ms, SHORTEST_HANDSHAKE_MS), LONGEST_HANDSHAKE_MS);
     char endpoint[SV_ADDRESS_BYTES];
     size_t length = sizeof(endpoint);
-    if (open_data(socket, ZMQ_ROUTER, settings, address) &&
-        open_one(socket, ZMQ_REP, &socket->gate) && zmq_bind(socket->gate, GATE_ENDPOINT) == 0 &&
+    if (open_context(socket, ZMQ_ROUTER) != SV_OK)
+        return sv_fail_within("the scheduler cannot start");
+    if (set_up_data(socket, settings, address) && open_one(socket, ZMQ_REP, &socket->gate) &&
+        zmq_bind(socket->gate, GATE_ENDPOINT) == 0 &&
         zmq_setsockopt(socket->data, ZMQ_ZAP_DOMAIN, "shardvan", strlen("shardvan")) == 0 &&
         set_int(socket->data, ZMQ_CURVE_SERVER, 1) &&
         set_key(socket->data, ZMQ_CURVE_SECRETKEY, socket->scheduler.secret_key) &&
@@ -143,7 +171,8 @@ int sv_socket_listen(struct sv_socket *socket, const struct sv_settings *setting
         set_int(socket->data, ZMQ_LINGER, LINGER_MS) &&
         attach(zmq_bind, socket->data, address, settings->scheduler_port) &&
         zmq_getsockopt(socket->data, ZMQ_LAST_ENDPOINT, endpoint, &length) == 0) {
-        *port_p = (unsigned)strtoul(strrchr(endpoint, ':') + 1, NULL, 10);
+        *port_p = socket->port = (unsigned)strtoul(strrchr(endpoint, ':') + 1, NULL, 10);
+        sv_socket_event(socket, &(int){ 0 }); /* the listener's, before the caller can fork */
         return SV_OK;
     }
     int errnum = errno;
@@ -225,6 +254,20 @@ void sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeout_ns)
             continue;
 }
 
+/* Whether fd has the scheduler's port at the right end. ZeroMQ may have closed it since its event.
+ */
+static bool is_ours(int fd, const void *context)
+{
+    const struct sv_socket *socket = context;
+    struct sv_address end = { 0 };
+    socklen_t bytes = sizeof(end.v6);
+    int rc = socket->gate != NULL ? getsockname(fd, &end.any, &bytes)
+                                  : getpeername(fd, &end.any, &bytes);
+    if (rc != 0 || (end.any.sa_family != AF_INET && end.any.sa_family != AF_INET6))
+        return false;
+    return ntohs(end.any.sa_family == AF_INET ? end.v4.sin_port : end.v6.sin6_port) == socket->port;
+}
+
 int sv_socket_event(struct sv_socket *socket, int *value_p)
 {
     uint16_t event;
@@ -235,5 +278,7 @@ int sv_socket_event(struct sv_socket *socket, int *value_p)
     memcpy(&event, frame, sizeof(event));
     memcpy(value_p, frame + sizeof(event), sizeof(uint32_t));
     zmq_recv(socket->monitor, frame, 0, ZMQ_DONTWAIT); /* the endpoint */
+    if (event & NEW_DESCRIPTOR_EVENTS)
+        sv_fork_exclude_if(*value_p, is_ours, socket);
     return event;
 }

@@ -19,7 +19,8 @@ struct sv_socket {
     void *context; /* its own, because a context has one gate */
     void *data;    /* ROUTER for the scheduler, DEALER for a member */
     void *monitor;
-    void *gate; /* the scheduler's only */
+    void *gate;    /* the scheduler's only */
+    unsigned port; /* the scheduler's */
     struct sv_key_pair scheduler, member;
 };
 
@@ -36,7 +37,8 @@ void sv_socket_close(struct sv_socket *socket);
  * answer the gate. wake_fd is an eventfd, and is reset. The socket may be closed. */
 void sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeout_ns);
 
-/* The next ZMQ_EVENT_ and its value, or 0 if there is none. */
+/* The next ZMQ_EVENT_ and its value, or 0 if there is none. A forked child closes the connections
+ * whose events have been read. */
 int sv_socket_event(struct sv_socket *socket, int *value_p);
 
 void sv_key_pair_derive(const struct sv_settings *settings, enum sv_role role,

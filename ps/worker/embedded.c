@@ -7,12 +7,15 @@
 #include <stdlib.h>
 
 #include "ps/server/server.h"
+#include "src/base/descriptors.h"
 #include "src/base/interrupt.h"
 #include "src/base/opts.h"
 #include "src/base/thread.h"
 
 /* For the others to learn of a death, so that they blame it and not the server that goes next. */
 #define GRACE_MS 2000
+
+#define SCHEDULER_DESCRIPTORS 14 /* besides one for each member */
 
 struct sv_embedded {
     struct sv_scheduler *scheduler;
@@ -104,6 +107,19 @@ static int open_together(struct sv_embedded *embedded, const struct sv_node_opts
     return status;
 }
 
+/* Each role checks its own needs too, but would count on descriptors that the others take later. */
+static int require_descriptors(const struct sv_settings *settings, bool schedules, bool serves)
+{
+    int workers = settings->workers, servers = settings->servers > 0 ? settings->servers : 0;
+    int links = settings->van == SV_VAN_RDMA ? 0 : servers + (serves ? workers : 0);
+    int count = (1 + serves) * (SV_MEMBER_DESCRIPTORS + SV_SPARE_DESCRIPTORS) + links;
+    if (schedules)
+        count += SCHEDULER_DESCRIPTORS + workers + servers;
+    if (sv_descriptors_require(count) != SV_OK)
+        return sv_fail_within("worker %d, with what it embeds", settings->rank);
+    return SV_OK;
+}
+
 int sv_embedded_open(const struct sv_node_opts *opts,
                      int (*open_worker)(void *context, const struct sv_node_opts *opts),
                      void *context, struct sv_embedded **embedded_p)
@@ -117,6 +133,11 @@ int sv_embedded_open(const struct sv_node_opts *opts,
         return status;
     if (settings.embed == SV_EMBED_NONE)
         return open_worker(context, opts);
+    bool schedules = (settings.embed & SV_EMBED_SCHEDULER) && settings.rank == 0;
+    bool serves = (settings.embed & SV_EMBED_SERVER) && settings.rank < settings.servers;
+    status = require_descriptors(&settings, schedules, serves);
+    if (status != SV_OK)
+        return status;
 
     struct sv_embedded *embedded = *embedded_p = calloc(1, sizeof(*embedded));
     if (embedded == NULL)
@@ -125,10 +146,9 @@ int sv_embedded_open(const struct sv_node_opts *opts,
     full.rank = settings.rank;
     full.workers = settings.workers;
     full.servers = settings.servers;
-    if ((settings.embed & SV_EMBED_SCHEDULER) && settings.rank == 0 &&
-        sv_scheduler_open(&full, &embedded->scheduler) != SV_OK)
+    if (schedules && sv_scheduler_open(&full, &embedded->scheduler) != SV_OK)
         return sv_fail_within("worker 0 cannot embed the scheduler");
-    if ((settings.embed & SV_EMBED_SERVER) && settings.rank < settings.servers)
+    if (serves)
         return open_together(embedded, &full, open_worker, context);
     return open_worker(context, &full);
 }

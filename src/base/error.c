@@ -41,6 +41,8 @@ void sv_error_set_errno(int errnum, const char *format, ...)
     va_start(args, format);
     rewrite(format, args, strerror_r(errnum, reason, sizeof(reason)));
     va_end(args);
+    if (errnum == EMFILE && strstr(last.text, "ulimit -n") == NULL)
+        sv_error_append("; raise ulimit -n");
     last.status = errnum == ENOMEM ? SV_ENOMEM : SV_ESYSTEM;
     last.blamed_count = 0;
 }

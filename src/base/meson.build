@@ -1,5 +1,5 @@
 sources += files(
-  'buffer.c', 'clock.c', 'dtype.c', 'error.c', 'index.c', 'interrupt.c', 'log.c',
-  'optimizer.c', 'opts.c', 'parse.c', 'port_setting.c', 'settings.c', 'thread.c',
+  'buffer.c', 'clock.c', 'descriptors.c', 'dtype.c', 'error.c', 'fork.c', 'index.c', 'interrupt.c',
+  'log.c', 'optimizer.c', 'opts.c', 'parse.c', 'port_setting.c', 'settings.c', 'thread.c',
   'variables.c', 'version.c',
 )

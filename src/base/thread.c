@@ -6,21 +6,106 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "src/base/error.h"
 #include "src/base/util.h"
 
-int sv_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
+#define EXIT_PATIENCE_MS 1000
+
+/* Held while a thread starts, and during a reservation. */
+static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+
+static void reset_in_child(void)
+{
+    pthread_mutex_init(&starting, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, reset_in_child);
+}
+
+int sv_fail_thread_limit(int errnum, const char *what)
+{
+    int status = sv_fail_errno(errnum, "cannot start %s", what);
+    if (errnum == EAGAIN)
+        sv_error_append("; raise the limit on threads and processes: ulimit -u, or the container's "
+                        "pids.max. Their stacks also count against ulimit -v");
+    return status;
+}
+
+/* Returns an errno. */
+static int create(pthread_t *thread, void *(*run)(void *), void *argument)
 {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int errnum = pthread_create(thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return errnum;
+}
+
+int sv_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
+{
+    pthread_mutex_lock(&starting);
+    int errnum = create(thread, run, argument);
+    pthread_mutex_unlock(&starting);
+    if (errnum == 0) {
+        pthread_setname_np(*thread, name);
+        return SV_OK;
+    }
+    char what[64];
+    snprintf(what, sizeof(what), "the thread %s", name);
+    return sv_fail_thread_limit(errnum, what);
+}
+
+struct trial {
+    int count, errnum;
+    pid_t id;
+};
+
+static int try_threads(int count);
+
+static void *run_trial(void *argument)
+{
+    struct trial *trial = argument;
+    trial->id = gettid();
+    trial->errnum = try_threads(trial->count - 1);
+    return NULL;
+}
+
+/* Each thread starts the next and waits for it, so all exist at once. Returns an errno. */
+static int try_threads(int count)
+{
+    struct trial trial = { .count = count };
+    pthread_t thread;
+    if (count == 0)
+        return 0;
+    int errnum = create(&thread, run_trial, &trial);
     if (errnum != 0)
-        return sv_fail_errno(errnum, "cannot start the thread %s", name);
-    pthread_setname_np(*thread, name);
-    return SV_OK;
+        return errnum;
+    pthread_join(thread, NULL);
+    /* The kernel counts a thread for a moment after it has been joined. */
+    uint64_t deadline_ns = sv_deadline_ns(EXIT_PATIENCE_MS);
+    while (tgkill(getpid(), trial.id, 0) == 0 && sv_now_ns() < deadline_ns)
+        sched_yield();
+    return trial.errnum;
+}
+
+int sv_threads_reserve(int count, const char *what)
+{
+    pthread_mutex_lock(&starting);
+    int errnum = try_threads(count);
+    if (errnum == 0)
+        return SV_OK;
+    pthread_mutex_unlock(&starting);
+    return sv_fail_thread_limit(errnum, what);
+}
+
+void sv_threads_unreserve(void)
+{
+    pthread_mutex_unlock(&starting);
 }
 
 void sv_cond_init(pthread_cond_t *cond)

@@ -9,6 +9,14 @@
 /* Start a thread with every signal blocked, so that the program's handlers run on its own. */
 int sv_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
+/* For another library, which aborts if its threads cannot start: check that count more can. After a
+ * success, sv_thread_start waits until sv_threads_unreserve. what names them in the error. */
+int sv_threads_reserve(int count, const char *what);
+void sv_threads_unreserve(void);
+
+/* Set the last error for a thread or process that could not start, with the limits to raise. */
+int sv_fail_thread_limit(int errnum, const char *what);
+
 /* A condition variable for sv_cond_wait_until. */
 void sv_cond_init(pthread_cond_t *cond);
 

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/base/fork.h"
 #include "transport/rdma/rdma.h"
 
 /* In order of preference. */
@@ -225,6 +226,7 @@ int sv_rdma_bind(struct sv_rdma_van *van)
                        "or set SHARDVAN_VAN=tcp",
                        strerror_r(errno, reason, sizeof(reason)));
     }
+    sv_fork_exclude(van->cm->fd); /* it holds the port and the connections */
     struct gid_table table;
     int rc = read_gids(van, &table);
     if (rc == SV_OK)

@@ -6,6 +6,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include "src/base/fork.h"
 #include "transport/rdma/rdma.h"
 
 /* Completions cost no system call to find, but connection events do. A thread that spins looks
@@ -27,8 +28,10 @@ static void van_close(struct sv_van *base)
     sv_rdma_queues_close(van);
     if (van->listener != NULL)
         rdma_destroy_id(van->listener);
-    if (van->cm != NULL)
+    if (van->cm != NULL) {
+        sv_fork_include(van->cm->fd);
         rdma_destroy_event_channel(van->cm);
+    }
     if (van->verbs != NULL)
         ibv_close_device(van->verbs);
     if (van->timer >= 0)

@@ -8,6 +8,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "src/base/fork.h"
 #include "transport/pages.h"
 #include "transport/shm/shm.h"
 
@@ -71,7 +72,7 @@ static int open_socket(const char *name, bool listening, int *socket_p)
     socklen_t bytes = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + name_bytes);
     const struct sockaddr *generic = (const struct sockaddr *)&address;
 
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = sv_private_socket(AF_UNIX, SOCK_SEQPACKET);
     if (fd < 0)
         return sv_fail_errno(errno, "cannot make a Unix socket");
     if (listening ? bind(fd, generic, bytes) != 0 || listen(fd, SOMAXCONN) != 0

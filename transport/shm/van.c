@@ -58,7 +58,7 @@ static void shm_disconnect(struct sv_van_link *base)
     sv_shm_drop_mappings(link);
     if (link->rings != NULL)
         munmap(link->rings, RINGS_BYTES);
-    shutdown(link->socket, SHUT_RDWR); /* a forked child may hold the socket too */
+    shutdown(link->socket, SHUT_RDWR); /* a child that has just been forked may hold it too */
     close(link->socket);
     DL_DELETE(sv_shm_van_of(link)->links, link);
     free(link);

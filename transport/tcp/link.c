@@ -8,6 +8,7 @@
 #include <unistd.h>
 #include <utlist.h>
 
+#include "src/base/fork.h"
 #include "transport/inet.h"
 #include "transport/tcp/tcp.h"
 
@@ -67,7 +68,7 @@ static void hang_up(struct sv_tcp_link *link)
     link->state = SV_TCP_DOWN;
     DL_DELETE(sv_tcp_van_of(link->base.van)->live, link);
     sv_tcp_clear_due(link);
-    /* A forked child may hold the socket too, and then closing it would do neither of these. */
+    /* A child that has just been forked may hold the socket too; then close does neither. */
     epoll_ctl(link->base.van->fd, EPOLL_CTL_DEL, link->fd, NULL);
     shutdown(link->fd, SHUT_WR);
     /* Closing with input unread resets the connection, which drops what is yet to be sent. */
@@ -129,7 +130,7 @@ int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *gree
     int rc = sv_inet_parse_peer(sv_tcp_van_of(base)->config.settings, address, &peer);
     if (rc != SV_OK)
         return rc;
-    int fd = socket(peer.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = sv_private_socket(peer.any.sa_family, SOCK_STREAM);
     if (fd < 0)
         return sv_fail_errno(errno, "cannot open a socket for %s (see ulimit -n)", address);
     if (connect(fd, &peer.any, sv_inet_bytes(&peer)) != 0 && errno != EINPROGRESS) {

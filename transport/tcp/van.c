@@ -5,6 +5,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include "src/base/fork.h"
 #include "transport/inet.h"
 #include "transport/tcp/tcp.h"
 
@@ -39,7 +40,7 @@ static int take_port(void *context, union sv_inet *inet)
     struct sv_tcp_van *van = context;
     if (van->listener >= 0)
         close(van->listener);
-    van->listener = socket(inet->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    van->listener = sv_private_socket(inet->any.sa_family, SOCK_STREAM);
     int reuse = van->config.settings->first_port != 0;
     socklen_t bytes = sv_inet_bytes(inet);
     bool taken =
