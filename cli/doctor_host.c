@@ -32,7 +32,9 @@ bool sv_doctor_read_settings(struct sv_doctor *doctor, bool in_job)
         snprintf(name, sizeof name, "%.*s", (int)strspn(error, "ABCDEFGHIJKLMNOPQRSTUVWXYZ_"),
                  error);
         sv_doctor_note(doctor, "settings", name, SV_VERDICT_FAILURE,
-                       "correct the variable, or unset it", "%s", error);
+                       name[0] != '\0' ? "correct the variable, or unset it"
+                                       : "do as the message says",
+                       "%s", error);
         if (getenv(name) == NULL || unsetenv(name) != 0)
             return false;
         opts.scheduler = sv_variable_is_set("SHARDVAN_SCHEDULER") ? NULL : "127.0.0.1:1";
@@ -61,13 +63,15 @@ static void check_descriptors(struct sv_doctor *doctor)
                      (uint64_t)(settings->servers != SV_UNSET ? settings->servers : 0);
     uint64_t wanted = sv_max(FEWEST_FILES, OWN_FILES + FILES_PER_PEER * peers);
     struct rlimit limit = { 0 };
-    getrlimit(RLIMIT_NOFILE, &limit);
+    getrlimit(RLIMIT_NOFILE, &limit); /* a member raises its soft limit to the hard one */
     char remedy[128];
-    snprintf(remedy, sizeof remedy, "run `ulimit -n %" PRIu64 "`, or more%s", wanted,
-             limit.rlim_max < wanted ? ", after raising nofile in /etc/security/limits.conf" : "");
+    snprintf(remedy, sizeof remedy,
+             "run `ulimit -n %" PRIu64
+             "`, or more, after raising nofile in /etc/security/limits.conf",
+             wanted);
     sv_doctor_note(doctor, "descriptors", "",
-                   limit.rlim_cur < wanted ? SV_VERDICT_WARNING : SV_VERDICT_OK, remedy,
-                   "a process may open %ju", (uintmax_t)limit.rlim_cur);
+                   limit.rlim_max < wanted ? SV_VERDICT_WARNING : SV_VERDICT_OK, remedy,
+                   "a process may open %ju", (uintmax_t)limit.rlim_max);
 }
 
 static int try_memfd(void *unused)

@@ -4,6 +4,7 @@
 
 #include "cli/args.h"
 #include "cli/launch.h"
+#include "ps/control/address.h"
 #include "src/base/settings.h"
 
 enum {
@@ -24,7 +25,7 @@ static const char help[] =
     "  --worker-gpus LIST     GPUs such as 0,1,2,3, given to the workers in turn\n"
     "  --server-gpus LIST     likewise for the servers\n"
     "\n"
-    "For this host's share of a larger job, with its SHARDVAN_SECRET in the environment:\n"
+    "For this host's share of a larger job (beyond loopback, set its SHARDVAN_SECRET):\n"
     "  --scheduler HOST:PORT  join this scheduler, and start none\n"
     "  --first-worker RANK    the rank of this host's first worker (default 0)\n"
     "  --first-server RANK    the rank of this host's first server (default 0)\n"
@@ -65,7 +66,7 @@ static int parse_gpus(const char *what, const char *list, int *gpus, struct sv_l
         char item[32];
         size_t length = strcspn(list, ",");
         snprintf(item, sizeof(item), "%.*s", (int)length, list);
-        if (sv_parse_int("an entry", item, 0, SV_MAX_GPU, &gpus[role->gpu_count]) != SV_OK)
+        if (sv_parse_gpu("an entry", item, &gpus[role->gpu_count]) != SV_OK)
             return sv_fail_within("%s takes a list such as 0,1,2,3", what);
         list = list[length] == ',' ? list + length + 1 : NULL;
     }
@@ -143,6 +144,16 @@ static const char *complete_group(struct sv_launch *launch)
     return NULL;
 }
 
+/* A name that does not resolve is left to the members to report. */
+static bool is_beyond_loopback(const char *scheduler)
+{
+    struct sv_settings settings = { 0 };
+    struct sv_address address;
+    return sv_parse_address("--scheduler", scheduler, settings.scheduler_host,
+                            sizeof(settings.scheduler_host), &settings.scheduler_port) == SV_OK &&
+           sv_address_resolve(&settings, &address) == SV_OK && !address.loopback;
+}
+
 /* What is wrong with the arguments as a whole, or NULL. */
 static const char *objection(const struct sv_launch *launch)
 {
@@ -155,8 +166,10 @@ static const char *objection(const struct sv_launch *launch)
         return "give the workers' command after --";
     if (launch->scheduler == NULL && workers->first_rank + servers->first_rank > 0)
         return "--first-worker and --first-server need --scheduler";
-    if (launch->scheduler != NULL && !sv_variable_is_set("SHARDVAN_SECRET"))
-        return "--scheduler needs the job's secret; set SHARDVAN_SECRET to the scheduler's";
+    if (launch->scheduler != NULL && !sv_variable_is_set("SHARDVAN_SECRET") &&
+        is_beyond_loopback(launch->scheduler))
+        return "--scheduler beyond loopback needs the job's secret; set SHARDVAN_SECRET to the "
+               "scheduler's";
     return NULL;
 }
 

@@ -63,7 +63,6 @@ static int read_arguments(const struct role_command *command, int argc, char **a
     struct sv_settings settings;
     if (sv_settings_read(opts, command->role, &settings) != SV_OK)
         return sv_cli_usage(name, "%s", sv_last_error());
-    sv_cli_raise_file_limit();
     return GO_ON;
 }
 

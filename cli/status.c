@@ -16,7 +16,7 @@ static const char help[] =
     "Usage: shardvan status [--scheduler HOST:PORT | --pid PID] [--timeout SECONDS] [--json]\n"
     "\n"
     "Show who has joined a running job, what each member waits for, its links and its counters.\n"
-    "The job's secret is SHARDVAN_SECRET.\n"
+    "The job's secret is SHARDVAN_SECRET, or else this user's default.\n"
     "\n"
     "  --scheduler HOST:PORT  the job (default: SHARDVAN_SCHEDULER)\n"
     "  --pid PID              take the address and the secret from this process of yours: a\n"

@@ -171,8 +171,10 @@ static void handshake_failed(struct sv_line *line)
                  "the scheduler at %s refused the connection because %s; give every process of "
                  "the job the same SHARDVAN_SECRET, and check that the address is this job's",
                  line->address.text,
-                 line->settings->has_secret ? "the job secret is wrong"
-                                            : "the job secret is not set");
+                 line->settings->has_secret
+                     ? "the job secret is wrong"
+                     : "the job secret is not set, and the default one is not the scheduler's, as "
+                       "with another user or container");
     fail(line);
 }
 

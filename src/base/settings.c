@@ -11,6 +11,7 @@
 
 #include "src/base/opts.h"
 #include "src/base/parse.h"
+#include "src/base/secret.h"
 #include "src/base/util.h"
 #include "src/base/variables.h"
 
@@ -252,6 +253,13 @@ static int read_secret(const struct sv_node_opts *opts, struct sv_settings *sett
     size_t length;
     const char *secret = sv_trim(source.text != NULL ? source.text : "", &length);
     settings->has_secret = length > 0;
+    char default_secret[SV_SECRET_DIGITS + 1];
+    if (!settings->has_secret) {
+        if (sv_default_secret_read(default_secret) != SV_OK)
+            return sv_error_status();
+        secret = default_secret;
+        length = SV_SECRET_DIGITS;
+    }
     crypto_generichash(settings->job_key, sizeof(settings->job_key), (const uint8_t *)secret,
                        length, purpose, sizeof(purpose));
     return SV_OK;

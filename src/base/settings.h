@@ -45,8 +45,8 @@ struct sv_settings {
     char interface[SV_SETTING_BYTES];    /* "" to choose */
     const char *interface_source;        /* the name of its option or variable */
     enum sv_embed embed;                 /* with any, the rank and the count of workers are set */
-    bool has_secret;
-    uint8_t job_key[SV_JOB_KEY_BYTES]; /* a hash of the secret, or of "" without one */
+    bool has_secret; /* one was given; the user's default secret is for loopback only */
+    uint8_t job_key[SV_JOB_KEY_BYTES]; /* a hash of the secret */
     enum sv_van_kind van;
     enum sv_switch local_reduce;
     char nic[SV_SETTING_BYTES];    /* "" to choose */

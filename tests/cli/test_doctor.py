@@ -131,7 +131,7 @@ class Alone(Case):
         self.expect("transfer", "shm", "ok")
 
     def test_limits(self):
-        self.doctor(1, "ulimit -Sn 200; ulimit -f 1")
+        self.doctor(1, "ulimit -n 200; ulimit -f 1")
         self.expect("descriptors", "", "warning", "200", "ulimit -n 1024")
         self.expect("shm", "memfd", "failure", "too large", "ulimit -f")
 

@@ -189,7 +189,7 @@ class Failures(Case):
             ("launch -w 1 -s 1 --grace -1 true", "--grace"),
             ("launch -w 1 -s 1 --worker-gpus 0,,1 true", "--worker-gpus"),
             ("launch -w 1 -s 1 --first-worker 2 true", "need --scheduler"),
-            ("launch -w 1 -s 1 --scheduler 127.0.0.1:1 true", "SHARDVAN_SECRET"),
+            ("launch -w 1 -s 1 --scheduler 0.0.0.0:1 true", "SHARDVAN_SECRET"),
             ("launch -w 1 --attach a true", "needs --scheduler"),
             ("launch -w 1 --attach= true", "a name of 1 to 255 bytes"),
             ("launch -w 1 -s 1 --group-size 2 true", "needs --attach"),

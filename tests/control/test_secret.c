@@ -88,7 +88,7 @@ START_TEST(a_forwarder_that_hangs_up_is_not_taken_for_a_wrong_secret)
 }
 END_TEST
 
-START_TEST(loopback_alone_needs_no_secret)
+START_TEST(the_default_secret_is_for_loopback_alone)
 {
     struct sv_node_opts opts = rig_opts(1, 0);
     opts.secret = NULL;
@@ -114,5 +114,5 @@ int main(void)
     return SUITE_RUN("secret", a_wrong_or_missing_secret_is_refused_and_the_job_goes_on,
                      the_gate_admits_the_members_key_alone,
                      a_forwarder_that_hangs_up_is_not_taken_for_a_wrong_secret,
-                     loopback_alone_needs_no_secret);
+                     the_default_secret_is_for_loopback_alone);
 }
