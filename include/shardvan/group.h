@@ -12,14 +12,23 @@ struct sv_group;
 
 /* Open a group of these workers, in this order, or of all if ranks is NULL. Only members call
  * this, and none waits for another. A worker's n-th group of a list meets the others' n-th.
- * Ownership: the handle lives as long as the node. */
+ * Ownership: the handle lives until sv_group_close, or as long as the node. */
 int sv_group_open(struct sv_node *node, const int *ranks, int count, struct sv_group **group_p);
+
+/* Cancel this worker's tasks in the group, and refuse its later posts with SV_ECLOSED.
+ * Completion: those tasks have ended, so nothing touches their buffers. They are yet to be freed.
+ * Threads:    any, also while another waits for one of the tasks. */
+void sv_group_abort(struct sv_group *group);
+
+/* Abort the group and free it. No member waits for another. NULL is ignored.
+ * Threads: no other call on the group may be running. */
+void sv_group_close(struct sv_group *group);
 
 int sv_group_size(const struct sv_group *group);  /* how many members it has */
 int sv_group_index(const struct sv_group *group); /* this worker's place in the list */
 
 /* The group's own cudaStream_t, for SV_ENDS_ON_GROUP_STREAM.
- * Ownership: the node's; do not destroy it.
+ * Ownership: the group's; do not destroy it.
  * Returns:   SV_ENODEV if the node has no GPU. */
 int sv_group_stream(struct sv_group *group, void **stream_p);
 
@@ -61,16 +70,18 @@ struct sv_collective {
     enum sv_memory memory;
     enum sv_ends_on ends_on;
     void *stream; /* GPU buffers are used after the work now on it */
+    uint64_t tag; /* a send meets a receive with the same tag; 0 for the other kinds */
 };
 #define SV_COLLECTIVE_INIT                                                                         \
     {                                                                                              \
         sizeof(struct sv_collective), SV_ALL_REDUCE, SV_FLOAT32, SV_OP_SUM, 0, 0, NULL, NULL,      \
-            NULL, NULL, SV_MEMORY_HOST, SV_ENDS_ON_HOST, NULL                                      \
+            NULL, NULL, SV_MEMORY_HOST, SV_ENDS_ON_HOST, NULL, 0                                   \
     }
 
-/* Start an operation. Members post a group's collectives in the same order; sends from one member
- * to another meet that one's receives in order. Operations in flight may run side by side, so wait
- * for one before its output goes to another. Groups do not wait for each other.
+/* Start an operation. Members post a group's collectives in the same order, and they take effect in
+ * that order: one waits for the earlier tasks whose buffers overlap its own (task.h), a barrier for
+ * all earlier collectives, and the others run side by side. A member's sends to another meet that
+ * one's receives of the same tag in order; a barrier does not wait for them.
  * Ownership:  collective is copied; its buffers are borrowed until the task ends.
  * Completion: this member's output is filled, and its input may be used again. */
 int sv_group_post(struct sv_group *group, const struct sv_collective *collective,

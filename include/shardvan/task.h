@@ -1,5 +1,9 @@
 /* Tasks: operations in flight.
  *
+ * A worker's tasks take effect in the order of posting wherever their buffers overlap and one of
+ * them writes, and so do the items of one call. One whose input is the output of a task that fails
+ * meanwhile fails too. The others run side by side.
+ *
  * A task ends exactly once, and from then on nothing touches its buffers. The one exception is
  * memory mapped by a server that has stopped without dying: the error then says that the buffer
  * is on loan, and sv_free never reuses its pages. (Under local reduce, a stopped worker that wakes
@@ -27,7 +31,7 @@ int sv_task_test(struct sv_task *task);
 int sv_task_wait(struct sv_task *task, uint64_t timeout_ms);
 
 /* Make later work on a CUDA stream wait until the task has ended, without blocking the host.
- * A failure releases the stream too, so test the task before trusting what that work made. */
+ * A failure releases the stream too, and the next post to that group or tensor then returns it. */
 int sv_task_wait_stream(struct sv_task *task, void *stream);
 
 /* Ask the task to end soon, with SV_ECANCELED. A cancelled push fails that round for the other

@@ -42,6 +42,11 @@ struct leg {
     void *out;
 };
 
+static bool is_send_or_receive(const struct sv_collective *collective)
+{
+    return collective->kind == SV_SEND || collective->kind == SV_RECEIVE;
+}
+
 static int layout_of(const struct sv_group *group, enum holder holder, int root, enum sv_op op,
                      const struct sv_layout **layout_p)
 {
@@ -97,6 +102,9 @@ static int define_leg(struct sv_flight *flight, const struct sv_group *group,
         return status;
     flight->series = leg->series;
     flight->label = recipe->name;
+    flight->group_order = collective->kind == SV_BARRIER   ? SV_ORDER_BARRIER
+                          : is_send_or_receive(collective) ? SV_ORDER_FREE
+                                                           : SV_ORDER_COLLECTIVE;
     /* Block 0 is on one server whatever the shape, so members that disagree find out there. */
     flight->form.first_server = sv_server_after(node, leg->series->first_server,
                                                 leg->series->id + sv_series_rounds(leg->series));
@@ -123,8 +131,11 @@ static int define_leg(struct sv_flight *flight, const struct sv_group *group,
 static int define_message(struct sv_flight *flight, struct sv_group *group,
                           const struct sv_collective *collective, struct leg *leg)
 {
-    int status =
-        sv_group_pair(group, leg->from, leg->to, collective->kind == SV_ALL_TO_ALL_V, &leg->series);
+    struct sv_pair_key key = { .from = (uint64_t)leg->from,
+                               .to = (uint64_t)leg->to,
+                               .tag = collective->tag,
+                               .is_all_to_all = collective->kind == SV_ALL_TO_ALL_V };
+    int status = sv_group_pair(group, key, &leg->series);
     return status == SV_OK ? define_leg(flight, group, collective, leg) : status;
 }
 
@@ -144,6 +155,7 @@ static int define_gate(struct sv_task *task, struct sv_group *group)
     if (status != SV_OK)
         return status;
     gate->label = recipes[SV_ALL_TO_ALL_V].name;
+    gate->group_order = SV_ORDER_COLLECTIVE;
     gate->gives->agreement = (uint64_t)SV_ALL_TO_ALL_V << 32;
     snprintf(gate->gives->text, sizeof(gate->gives->text), "an uneven all_to_all");
     for (size_t i = 1; i < task->count; i++)
@@ -187,6 +199,9 @@ static int define(struct sv_task *task, struct sv_group *group,
     int peer = collective->peer, self = group->index;
     struct leg leg = { &group->series,    peer,           peer,
                        collective->count, collective->in, collective->out };
+    task->group = group;
+    if (group->aborted)
+        return sv_fail(SV_ECLOSED, "the group has been aborted or closed");
     if (collective->kind == SV_ALL_TO_ALL_V)
         return define_uneven(task, group, collective);
     if ((recipe->in == ROOT || recipe->out == ROOT) && (peer < 0 || peer >= group->size))
@@ -196,7 +211,7 @@ static int define(struct sv_task *task, struct sv_group *group,
                        sv_op_name(collective->op));
     if (collective->kind == SV_BARRIER)
         leg.count = 0;
-    if (collective->kind != SV_SEND && collective->kind != SV_RECEIVE)
+    if (!is_send_or_receive(collective))
         return define_leg(task->flights, group, collective, &leg);
     if (peer == self)
         return sv_fail(SV_EINVAL, "peer is %d, which is this member itself", peer);
@@ -210,6 +225,9 @@ static int check(struct sv_group *group, const struct sv_collective *collective,
         return sv_fail(SV_EINVAL, "%d is not a kind of collective", (int)collective->kind);
     if ((unsigned)collective->ends_on > SV_ENDS_ON_GROUP_STREAM)
         return sv_fail(SV_EINVAL, "ends_on is %d", (int)collective->ends_on);
+    if (collective->tag != 0 && !is_send_or_receive(collective))
+        return sv_fail(SV_EINVAL, "tag is %" PRIu64 ", but only sends and receives have one",
+                       collective->tag);
     /* Asking for the group's stream is also the test of whether there are streams at all. */
     int status = collective->ends_on != SV_ENDS_ON_HOST ? sv_group_stream(group, ends_on_p) : SV_OK;
     if (collective->ends_on == SV_ENDS_ON_CALLER_STREAM)

@@ -4,6 +4,7 @@
 
 #include "ps/worker/chore.h"
 #include "ps/worker/local.h"
+#include "ps/worker/order.h"
 
 #define BACKLOG_BYTES (32 * SV_KIB)
 
@@ -265,6 +266,8 @@ static int run(struct sv_flight *flight)
 
 static bool must_wait(const struct sv_flight *flight)
 {
+    if (sv_ordering_waits(flight->ordering))
+        return true;
     /* A lead waits for the stream on its followers' behalf, so that they all post at once. */
     if (flight->task->awaits_stream && (flight->on_gpu || flight->followers != NULL))
         return true;
@@ -348,12 +351,18 @@ void sv_flight_release(struct sv_flight *flight)
     sv_plan_put(flight->takes);
 }
 
+/* It comes before the commit, and before a lead's followers have ended, which may wait for it. */
+static void finish_with_buffers(struct sv_flight *flight)
+{
+    if (flight->out.region != NULL &&
+        sv_region_flush(flight->task->node->member.transport, flight->out.region) != SV_OK)
+        sv_flight_fail(flight);
+    sv_ordering_end(flight);
+}
+
 static void land(struct sv_flight *flight)
 {
     struct sv_series *set = flight->series->set;
-    if (flight->out.region != NULL &&
-        sv_region_flush(set->node->member.transport, flight->out.region) != SV_OK)
-        sv_flight_fail(flight);
     if (flight->stage == SV_STAGE_COMMITTING && !flight->failed)
         set->last_commit = flight->number;
     if (flight->action == 0 && flight->first_pin != 0 && !flight->failed)
@@ -385,9 +394,11 @@ static int step(struct sv_flight *flight)
         flight->stage = SV_STAGE_FILLING; /* last, since the output may be the input */
         return sv_flight_fill(flight);
     }
+    if (flight->ordering != NULL)
+        finish_with_buffers(flight);
     if (flight->followers_flying > 0)
         return SV_EAGAIN;
-    if (stage == SV_STAGE_FILLING &&
+    if (stage == SV_STAGE_FILLING && !flight->failed &&
         (flight->has_turn || (flight->holds_state && (flight->action & SV_PUSH))))
         return commit(flight);
     land(flight);

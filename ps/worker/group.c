@@ -1,22 +1,26 @@
-/* Opening groups, and the series of their pairs. */
+/* Opening and closing groups, and the series of their pairs. */
 #include "ps/worker/group.h"
 
+#include <inttypes.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "ps/control/limits.h"
-
 enum {
     NAMED_RANKS = 8
 };
 
-/* A pair's context has the group's id, which the scheduler keeps below these bits, and both ends.
+/* A pair's context is a hash of the group's id and the pair's key. No other context has this bit.
  */
-#define PAIR_BIT (UINT64_C(1) << 31)
-#define ALL_TO_ALL_BIT (UINT64_C(1) << 30)
-_Static_assert(SV_MAX_CLAIMS < ALL_TO_ALL_BIT, "no id has these bits");
+#define PAIR_BIT (UINT64_C(1) << 63)
+
+/* It outlives the groups, since a worker's n-th group of a list meets the others' n-th. */
+struct sv_group_count {
+    uint8_t list[SV_GROUP_LIST_BYTES];
+    uint64_t opened;
+    UT_hash_handle hh;
+};
 
 struct sv_pair {
     struct sv_series series;
@@ -50,8 +54,47 @@ static void group_free(struct sv_node *node, struct sv_group *group)
 void sv_groups_free(struct sv_node *node)
 {
     struct sv_group *group, *next;
-    LL_FOREACH_SAFE(node->groups, group, next)
+    DL_FOREACH_SAFE(node->groups, group, next)
         group_free(node, group);
+    struct sv_group_count *count = node->group_counts, *next_count;
+    HASH_CLEAR(hh, node->group_counts);
+    for (; count != NULL; count = next_count) {
+        next_count = count->hh.next;
+        free(count);
+    }
+}
+
+static bool is_idle(void *group)
+{
+    return ((const struct sv_group *)group)->tasks_flying == 0;
+}
+
+void sv_group_abort(struct sv_group *group)
+{
+    struct sv_node *node = group->series.node;
+    struct sv_error before;
+    sv_error_copy(&before, sv_error_last());
+    sv_transport_lock(node->member.transport);
+    group->aborted = true;
+    struct sv_task *task;
+    DL_FOREACH(node->tasks, task)
+        if (task->group == group)
+            sv_task_cancel_locked(task);
+    sv_transport_wait(node->member.transport, is_idle, group, SV_NEVER);
+    sv_transport_unlock(node->member.transport);
+    sv_error_raise(&before);
+}
+
+void sv_group_close(struct sv_group *group)
+{
+    if (group == NULL)
+        return;
+    struct sv_node *node = group->series.node;
+    sv_group_abort(group);
+    sv_transport_lock(node->member.transport);
+    DL_DELETE(node->groups, group);
+    group_free(node, group);
+    sv_transport_unlock(node->member.transport);
 }
 
 static int define(struct sv_group *group, struct sv_node *node, const int *ranks, int count)
@@ -87,31 +130,47 @@ static int define(struct sv_group *group, struct sv_node *node, const int *ranks
     return status;
 }
 
+/* NULL without memory. */
+static struct sv_group_count *count_of(struct sv_node *node, const struct sv_group *group)
+{
+    struct sv_group_count *count;
+    HASH_FIND(hh, node->group_counts, group->list, sizeof(group->list), count);
+    if (count != NULL || (count = calloc(1, sizeof(*count))) == NULL)
+        return count;
+    memcpy(count->list, group->list, sizeof(group->list));
+    HASH_ADD(hh, node->group_counts, list, sizeof(count->list), count);
+    if (count->hh.tbl != NULL)
+        return count;
+    free(count);
+    return NULL;
+}
+
 /* Its name says how many groups of the same list came before it. */
 static int claim(struct sv_group *group)
 {
     struct sv_node *node = group->series.node;
-    int earlier = 0;
-    const struct sv_group *other;
     sv_transport_lock(node->member.transport);
-    LL_FOREACH(node->groups, other)
-        earlier += memcmp(other->list, group->list, sizeof(group->list)) == 0;
-    LL_PREPEND(node->groups, group);
+    struct sv_group_count *count = count_of(node, group);
+    uint64_t earlier = count != NULL ? count->opened++ : 0;
     sv_transport_unlock(node->member.transport);
+    if (count == NULL)
+        return sv_fail_memory();
 
-    char list[2 * SV_GROUP_LIST_BYTES + 1], name[sizeof(list) + 32];
+    char list[2 * SV_GROUP_LIST_BYTES + 1], name[sizeof(list) + 40];
     sodium_bin2hex(list, sizeof(list), group->list, sizeof(group->list));
-    snprintf(name, sizeof(name), "%d/%s/%d", node->member.party, list, earlier);
+    snprintf(name, sizeof(name), "%d/%s/%" PRIu64, node->member.party, list, earlier);
     struct sv_claim request = {
         .kind = SV_CLAIM_GROUP, .name = name, .definition = "a group", .spread = 1
     };
     struct sv_grant grant;
     int status = sv_control_claim(node->member.control, &request, &grant);
     sv_transport_lock(node->member.transport);
-    if (status == SV_OK)
+    if (status == SV_OK) {
         group->series.id = group->series.lane = grant.id;
-    else
-        LL_DELETE(node->groups, group);
+        DL_APPEND(node->groups, group);
+    } else {
+        count->opened--;
+    }
     sv_transport_unlock(node->member.transport);
     return status;
 }
@@ -169,37 +228,45 @@ int sv_group_stream(struct sv_group *group, void **stream_p)
     return status;
 }
 
-static int pair_open(struct sv_group *group, int from, int to, uint64_t id, struct sv_pair *pair)
+static int pair_open(struct sv_group *group, struct sv_pair_key key, uint64_t id,
+                     struct sv_pair *pair)
 {
     struct sv_node *node = group->series.node;
-    int ends[] = { group->ranks[from], group->ranks[to] };
+    int ends[] = { group->ranks[key.from], group->ranks[key.to] };
     char name[256];
-    snprintf(name, sizeof(name), "%s, from %d to %d", group->series.name, ends[0], ends[1]);
+    snprintf(name, sizeof(name),
+             key.tag != 0 ? "%s, from %d to %d with tag %" PRIu64 : "%s, from %d to %d",
+             group->series.name, ends[0], ends[1], key.tag);
     int status = sv_series_open(&pair->series, node, name);
     pair->series.party = node->member.party;
     if (status == SV_OK)
-        status =
-            sv_series_set_writers(&pair->series, ends, from != to ? 2 : 1, node->member.workers);
+        status = sv_series_set_writers(&pair->series, ends, key.from != key.to ? 2 : 1,
+                                       node->member.workers);
     if (status != SV_OK)
         return status;
     pair->series.id = pair->series.lane = id;
-    pair->series.first_server = sv_server_after(node, 0, (uint64_t)from + (uint64_t)to);
+    pair->series.first_server = sv_server_after(node, 0, key.from + key.to);
     HASH_ADD(hh, group->pairs, series.id, sizeof(id), pair);
     return pair->hh.tbl != NULL ? SV_OK : sv_fail_memory();
 }
 
-int sv_group_pair(struct sv_group *group, int from, int to, bool all_to_all,
-                  struct sv_series **series_p)
+static uint64_t pair_id(const struct sv_group *group, struct sv_pair_key key)
 {
-    uint64_t id = group->series.id | PAIR_BIT | (all_to_all ? ALL_TO_ALL_BIT : 0) |
-                  (uint64_t)from << 32 | (uint64_t)to << (32 + SV_PEER_RANK_BITS);
+    uint64_t id, seed[crypto_shorthash_KEYBYTES / sizeof(uint64_t)] = { group->series.id };
+    crypto_shorthash((uint8_t *)&id, (const uint8_t *)&key, sizeof(key), (const uint8_t *)seed);
+    return id | PAIR_BIT;
+}
+
+int sv_group_pair(struct sv_group *group, struct sv_pair_key key, struct sv_series **series_p)
+{
+    uint64_t id = pair_id(group, key);
     struct sv_pair *pair;
     HASH_FIND(hh, group->pairs, &id, sizeof(id), pair);
     if (pair == NULL) {
         pair = calloc(1, sizeof(*pair));
         if (pair == NULL)
             return sv_fail_memory();
-        if (pair_open(group, from, to, id, pair) != SV_OK) {
+        if (pair_open(group, key, id, pair) != SV_OK) {
             pair_free(pair);
             return sv_error_status();
         }

@@ -15,7 +15,9 @@ struct sv_group {
     struct sv_pair *pairs;             /* by context */
     struct sv_layout **layouts; /* made when first used: SV_GROUP_LAYOUTS, then one for each root */
     void *stream;
-    struct sv_group *next;
+    size_t tasks_flying;
+    bool aborted;
+    struct sv_group *prev, *next;
 };
 
 /* The library's own group of all workers. */
@@ -24,9 +26,12 @@ int sv_group_open_own(struct sv_node *node, struct sv_group **group_p);
 /* Fail the group's next round for all members, with the last error, which it keeps. */
 void sv_group_abandon(struct sv_group *group);
 
-/* The series of messages from one member to another, by index. Those of an uneven all-to-all count
- * apart from sends. */
-int sv_group_pair(struct sv_group *group, int from, int to, bool all_to_all,
-                  struct sv_series **series_p);
+/* What tells one sequence of a group's messages from another. Members are named by index. */
+struct sv_pair_key {
+    uint64_t from, to, tag;
+    uint64_t is_all_to_all; /* the parts of an uneven all-to-all count apart from sends */
+};
+
+int sv_group_pair(struct sv_group *group, struct sv_pair_key key, struct sv_series **series_p);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "ps/worker/chore.h"
 #include "ps/worker/local.h"
+#include "ps/worker/order.h"
 
 enum {
     REPORT_PATIENCE_MS = 500
@@ -87,6 +88,7 @@ static const struct sv_flight *culprit_of(const struct sv_task *task)
         const struct sv_series *set = sv_series_turns(flight->series);
         flight = set->state_flying > 0 ? first_early(task->node, set) : set->turns;
     }
+    flight = sv_ordering_blocker(flight);
     if (sv_chore_delays(flight))
         return culprit_of(task->node->chore->task);
     const struct sv_flight *follower = flight->followers;

@@ -2,6 +2,8 @@
 #include <stdlib.h>
 
 #include "ps/worker/chore.h"
+#include "ps/worker/group.h"
+#include "ps/worker/order.h"
 
 /* How long a timed-out wait may go on, to learn why. */
 #define MIN_PATIENCE_MS 200
@@ -30,6 +32,38 @@ static void on_stream_reached(struct sv_fence *fence, int status)
     }
 }
 
+static void free_locked(struct sv_task *task);
+
+/* The series that keeps a failure which has released a stream, for its next post. */
+static struct sv_series *reporter_of(const struct sv_flight *flight)
+{
+    struct sv_group *group = flight->task->group;
+    return group != NULL ? &group->series : flight->series;
+}
+
+/* The program has gone on without hearing of such a failure. The new task has taken its rounds, and
+ * fails them for the peers too, so that all stay in step. */
+static int report_stream_failure(struct sv_task *task)
+{
+    int status = SV_OK;
+    for (size_t i = 0; i < task->count; i++) {
+        struct sv_series *series = reporter_of(&task->flights[i]);
+        if (series->stream_failure == NULL)
+            continue;
+        if (series->stream_failure_epoch == task->node->epoch && task->flights[i].action != 0)
+            status = sv_error_raise(series->stream_failure);
+        free(series->stream_failure);
+        series->stream_failure = NULL;
+    }
+    if (status == SV_OK)
+        return SV_OK;
+    sv_error_prefix("an earlier call failed while a stream waited for it");
+    for (size_t i = 0; i < task->count; i++)
+        sv_flight_fail(&task->flights[i]);
+    free_locked(task);
+    return status;
+}
+
 int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task **task_p)
 {
     struct sv_node *node = task->node;
@@ -53,8 +87,14 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
     task->since_ns = sv_transport_recent_ns(node->member.transport);
     DL_APPEND(node->tasks, task);
     node->tasks_flying += task->unended > 0;
-    *task_p = task;
-    return SV_OK;
+    if (task->group != NULL)
+        task->group->tasks_flying++;
+    for (size_t i = 0; i < task->count; i++)
+        sv_ordering_begin(&task->flights[i]);
+    status = report_stream_failure(task);
+    if (status == SV_OK)
+        *task_p = task;
+    return status;
 }
 
 /* Whether all that remains is to take the servers' answers, for which nobody else waits. */
@@ -95,6 +135,18 @@ void sv_tasks_unlock(struct sv_node *node)
         sv_transport_unlock(node->member.transport);
 }
 
+static void keep_stream_failure(const struct sv_task *task)
+{
+    sv_error_raise(task->error);
+    for (size_t i = 0; i < task->count; i++) {
+        if (!task->flights[i].failed)
+            continue;
+        struct sv_series *series = reporter_of(&task->flights[i]);
+        sv_error_keep(&series->stream_failure);
+        series->stream_failure_epoch = task->node->epoch;
+    }
+}
+
 void sv_task_end_flight(struct sv_task *task)
 {
     if (--task->unended > 0)
@@ -105,6 +157,11 @@ void sv_task_end_flight(struct sv_task *task)
     task->node->tasks_flying--;
     task->node->tasks_done += !task->failed;
     task->node->tasks_failed += task->failed;
+    if (task->failed && task->signal != NULL)
+        keep_stream_failure(task);
+    if (task->group != NULL)
+        task->group->tasks_flying--;
+    task->group = NULL;
     sv_signal_raise(task);
 }
 

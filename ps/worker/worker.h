@@ -1,9 +1,10 @@
 /* A worker node: what its files share. All of it is under the transport's lock.
  *
- * A task has one flight for each of its items, and flights advance apart from each other, which is
- * what makes the order of posting free. A flight sends requests: one post for each block of its
- * tensor, and for a stored tensor pins before a pull or commits after a push. Where a call has
- * several tensors of one set, the first one's flight leads: it pins or commits for them all.
+ * A task has one flight for each of its items. Flights advance apart from each other, unless their
+ * buffers overlap (order.h), which is what makes the order of posting free. A flight sends
+ * requests: one post for each block of its tensor, and for a stored tensor pins before a pull or
+ * commits after a push. Where a call has several tensors of one set, the first one's flight leads:
+ * it pins or commits for them all.
  *
  * Invariants:
  * - A flight ends only when each request has been answered or its link is down, and no team's call
@@ -50,7 +51,9 @@ struct sv_series {
     size_t state_flying; /* flights of that part; for a set, of all its tensors' parts */
     bool unnamed;        /* errors do not speak of its rounds */
     int party, first_server, writer_count;
-    int32_t *writers;   /* rising; NULL for all of the job's workers */
+    int32_t *writers;                /* rising; NULL for all of the job's workers */
+    struct sv_error *stream_failure; /* it has released a stream, and the next post returns it */
+    uint64_t stream_failure_epoch;   /* unless the workers have recovered since */
     uint64_t *declared; /* by server: 1 more than the contact's era when that was done */
 
     struct sv_series *set;            /* which has the rest; by default, the series itself */
@@ -143,6 +146,13 @@ enum sv_stage {
     SV_STAGE_ENDED,
 };
 
+/* How a flight is ordered among those of its group, apart from its buffers. */
+enum sv_group_order {
+    SV_ORDER_FREE,       /* a message, or a flight of the store */
+    SV_ORDER_COLLECTIVE, /* it follows earlier barriers */
+    SV_ORDER_BARRIER,    /* it follows earlier barriers and collectives */
+};
+
 struct sv_flight {
     struct sv_task *task;
     struct sv_series *series;
@@ -162,6 +172,7 @@ struct sv_flight {
     bool failed, has_turn, has_posted;
     bool is_served; /* a server reaches its buffers only through this node's engine */
     bool assigns, holds_state;
+    enum sv_group_order group_order;
     bool is_early;         /* a save or load has to wait for it */
     bool is_late;          /* it was posted during the one that is under way */
     uint64_t step;         /* of the optimizer, once it has taken off; 0 if it is none */
@@ -176,6 +187,7 @@ struct sv_flight {
     uint64_t identity_bits; /* what a fill copies from */
     struct sv_request *requests;
     struct sv_local_round *local; /* if it goes through a team first */
+    struct sv_ordering *ordering; /* its place among the flights that use the same memory */
     struct sv_flight **queue;     /* the node's list that prev and next are in, if any */
     struct sv_flight *prev, *next, *prev_turn, *next_turn;
 };
@@ -192,6 +204,7 @@ struct sv_task {
     struct sv_fence fence;
     uint32_t *signal;       /* that streams wait on, if any */
     struct sv_chore *chore; /* of a save or load, which has no flights */
+    struct sv_group *group; /* of a collective or a message, until the task has ended */
     struct sv_task *prev, *next;
     struct sv_flight flights[];
 };
@@ -212,6 +225,8 @@ struct sv_node {
     struct sv_tensor *tensors; /* by name */
     struct sv_set *sets;
     struct sv_group *groups;
+    struct sv_group_count *group_counts; /* how many groups of each list of ranks it has opened */
+    struct sv_interval *reads, *writes;  /* the memory that flights use: see order.h */
     uint64_t calls;
     struct sv_buffer pieces; /* of the post that is being written */
     struct sv_hub hub;

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-class Error(Exception):
+class Error(RuntimeError):
     """A failure. `status` is the C code's name; `workers` and `servers` list the ranks at fault."""
 
     status = "SV_ESYSTEM"
@@ -18,7 +18,7 @@ class Invalid(Error, ValueError):
 
 
 class Timeout(Error):
-    """A deadline passed. What was waited for goes on, and the wait can be repeated."""
+    """A deadline passed. A task that was waited for goes on, and the wait can be repeated."""
 
     status = "SV_ETIMEDOUT"
 
@@ -48,7 +48,7 @@ class VersionGone(Error):
 
 
 class Closed(Error):
-    """The node, or an end of the channel, has been closed."""
+    """The node, the group or an end of the channel has been closed."""
 
     status = "SV_ECLOSED"
 

@@ -47,6 +47,14 @@ foreach van : ['shm', 'tcp']
     suite: long_suite_of_van[van], timeout: 600)
 endforeach
 
+order = executable('test_order', 'test_order.c', dependencies: [job_rig, gpu_rig])
+foreach van, suite : long_suite_of_van
+  test('order-' + van, order, args: van, suite: suite, timeout: 600)
+endforeach
+test('order-gpu', order, args: ['shm', 'gpu'], suite: 'gpu', timeout: 600)
+test('order-stand-ins', executable('test_order_stand_ins', 'test_order.c', 'stand_ins.c',
+  dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 600)
+
 program = executable('test_host_reduce', 'test_host_reduce.c', 'exercise.c', dependencies: job_rig)
 test('host-reduce-shm', program, args: 'shm', suite: 'job', timeout: 600)
 

@@ -1,0 +1,211 @@
+/* Making flights wait for the earlier ones that use the same memory. */
+#include "ps/worker/order.h"
+
+#include <stdlib.h>
+
+#include "src/base/intervals.h"
+
+enum {
+    INPUT,
+    OUTPUT,
+    GROUP,
+    ACCESS_COUNT,
+};
+
+struct access {
+    struct sv_interval interval; /* empty if there is no such access */
+    struct sv_ordering *owner;
+    bool writes, is_listed;
+};
+
+/* One flight's wait for another. It is in a list of each. */
+struct dependency {
+    struct sv_ordering *earlier, *later;
+    bool feeds; /* the later reads the earlier's output */
+    struct dependency *next_dependent, *prev_awaited, *next_awaited;
+};
+
+struct sv_ordering {
+    struct sv_flight *flight; /* NULL once it has finished with its buffers */
+    struct access accesses[ACCESS_COUNT];
+    struct dependency *awaited, *dependents;
+    struct sv_ordering *next; /* on a stack of those to visit; a queue may be too long to recurse */
+};
+
+/* Of a buffer with explicit boxes, only the stretch from the first box to the last is used. */
+static struct sv_interval used_part(const struct sv_plan *plan, const struct sv_span *span)
+{
+    uintptr_t start = (uintptr_t)span->data;
+    if (plan == NULL || !plan->is_explicit)
+        return (struct sv_interval){ .start = start, .end = start + span->bytes };
+    uint64_t first = plan->own->buffer_elements, element_bytes = sv_dtype_size(span->dtype);
+    for (size_t i = 0; i < plan->own->count; i++)
+        first = sv_min(first, plan->own->holdings[i].origin);
+    return (struct sv_interval){ .start = start + first * element_bytes,
+                                 .end = start + plan->own->buffer_elements * element_bytes };
+}
+
+static bool covers(const struct sv_interval *outer, const struct sv_interval *inner)
+{
+    return outer->start <= inner->start && inner->end <= outer->end;
+}
+
+static struct sv_interval **list_of(struct sv_node *node, const struct access *access)
+{
+    return access->writes ? &node->writes : &node->reads;
+}
+
+static void unlist(struct sv_node *node, struct access *access)
+{
+    if (access->is_listed)
+        sv_intervals_remove(list_of(node, access), &access->interval);
+    access->is_listed = false;
+}
+
+static int depend(struct sv_ordering *later, struct sv_ordering *earlier, bool feeds)
+{
+    struct dependency *dependency = malloc(sizeof(*dependency));
+    if (dependency == NULL)
+        return sv_fail_memory();
+    *dependency = (struct dependency){ .earlier = earlier, .later = later, .feeds = feeds };
+    LL_PREPEND2(earlier->dependents, dependency, next_dependent);
+    DL_APPEND2(later->awaited, dependency, prev_awaited, next_awaited);
+    return SV_OK;
+}
+
+/* Wait for those in the list that overlap the access. */
+static int follow_list(struct access *access, struct sv_interval *list)
+{
+    struct sv_ordering *ordering = access->owner;
+    const struct sv_flight *flight = ordering->flight;
+    struct sv_interval *found =
+        sv_intervals_find(list, access->interval.start, access->interval.end);
+    for (; found != NULL; found = found->next_found) {
+        struct access *other = SV_CONTAINER_OF(found, struct access, interval);
+        struct sv_ordering *earlier = other->owner;
+        int status = depend(ordering, earlier, access == &ordering->accesses[INPUT]);
+        /* A lead waits on its followers' behalf, so that a set's pulls find their version. */
+        if (status == SV_OK && flight->lead != NULL && flight->lead->ordering != NULL &&
+            earlier->flight != NULL && earlier->flight->task != flight->task)
+            status = depend(flight->lead->ordering, earlier, false);
+        if (status != SV_OK)
+            return status;
+        if (access->writes && covers(&access->interval, found))
+            unlist(flight->task->node, other);
+    }
+    return SV_OK;
+}
+
+static bool is_empty(const struct access *access)
+{
+    return access->interval.start >= access->interval.end;
+}
+
+static struct sv_ordering *ordering_new(struct sv_flight *flight)
+{
+    struct sv_ordering *ordering = malloc(sizeof(*ordering));
+    if (ordering == NULL)
+        return NULL;
+    uintptr_t group = (uintptr_t)flight->task->group;
+    struct sv_interval of_group = { .start = group,
+                                    .end = group + (flight->group_order != SV_ORDER_FREE) };
+    *ordering = (struct sv_ordering){
+        .flight = flight,
+        .accesses = { [INPUT] = { used_part(flight->gives, &flight->in), ordering, false, false },
+                      [OUTPUT] = { used_part(flight->takes, &flight->out), ordering, true, false },
+                      [GROUP] = { of_group, ordering, flight->group_order == SV_ORDER_BARRIER,
+                                  false } },
+    };
+    return ordering;
+}
+
+void sv_ordering_begin(struct sv_flight *flight)
+{
+    struct sv_node *node = flight->task->node;
+    struct sv_ordering *ordering = flight->ordering = ordering_new(flight);
+    if (ordering == NULL) {
+        (void)sv_fail_memory();
+        sv_flight_fail(flight);
+        return;
+    }
+    struct access *accesses = ordering->accesses;
+    for (struct access *access = accesses; access < accesses + ACCESS_COUNT; access++)
+        if (!is_empty(access) && (follow_list(access, node->writes) != SV_OK ||
+                                  (access->writes && follow_list(access, node->reads) != SV_OK)))
+            sv_flight_fail(flight);
+    bool is_in_place = covers(&accesses[OUTPUT].interval, &accesses[INPUT].interval);
+    for (struct access *access = accesses + (is_in_place ? OUTPUT : INPUT);
+         access < accesses + ACCESS_COUNT; access++) {
+        access->is_listed = !is_empty(access);
+        if (access->is_listed)
+            sv_intervals_add(list_of(node, access), &access->interval);
+    }
+}
+
+bool sv_ordering_waits(const struct sv_ordering *ordering)
+{
+    return ordering != NULL && ordering->awaited != NULL;
+}
+
+/* They would send the peers whatever the buffer holds. All of them get the first cause. */
+static void fail_readers(struct sv_ordering *failed)
+{
+    sv_error_raise(failed->flight->task->error);
+    sv_error_prefix("its input is the output of an earlier call, which failed");
+    failed->next = NULL;
+    for (struct sv_ordering *stack = failed; stack != NULL;) {
+        const struct dependency *dependency = stack->dependents;
+        stack = stack->next;
+        for (; dependency != NULL; dependency = dependency->next_dependent) {
+            struct sv_ordering *reader = dependency->later;
+            if (!dependency->feeds || reader->flight == NULL || reader->flight->failed)
+                continue;
+            sv_flight_fail(reader->flight);
+            LL_PREPEND(stack, reader);
+        }
+    }
+}
+
+/* Free an ordering that has ended and waits no more, and then those for which the same holds. */
+static void retire(struct sv_node *node, struct sv_ordering *first)
+{
+    first->next = NULL;
+    for (struct sv_ordering *stack = first; stack != NULL;) {
+        struct sv_ordering *ordering = stack;
+        stack = stack->next;
+        struct dependency *dependency, *next;
+        LL_FOREACH_SAFE2(ordering->dependents, dependency, next, next_dependent) {
+            struct sv_ordering *later = dependency->later;
+            DL_DELETE2(later->awaited, dependency, prev_awaited, next_awaited);
+            free(dependency);
+            if (later->awaited == NULL && later->flight != NULL)
+                sv_flight_wake(later->flight);
+            else if (later->awaited == NULL)
+                LL_PREPEND(stack, later);
+        }
+        for (int i = 0; i < ACCESS_COUNT; i++)
+            unlist(node, &ordering->accesses[i]);
+        free(ordering);
+    }
+}
+
+void sv_ordering_end(struct sv_flight *flight)
+{
+    struct sv_ordering *ordering = flight->ordering;
+    if (flight->failed && ordering->dependents != NULL)
+        fail_readers(ordering);
+    flight->ordering = NULL;
+    ordering->flight = NULL;
+    if (ordering->awaited == NULL)
+        retire(flight->task->node, ordering);
+}
+
+const struct sv_flight *sv_ordering_blocker(const struct sv_flight *flight)
+{
+    const struct sv_ordering *ordering = flight->ordering;
+    if (ordering == NULL)
+        return flight;
+    while (ordering->awaited != NULL)
+        ordering = ordering->awaited->earlier;
+    return ordering->flight;
+}

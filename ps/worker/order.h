@@ -1,0 +1,27 @@
+/* The order among a worker's flights: one waits for the earlier ones that write memory which it
+ * uses, or that read memory which it writes. A group's barrier fits the same rule, since it counts
+ * as a write to the group's struct, and each of the group's collectives as a read of it.
+ *
+ * The node lists the reads and the writes of its flights. A write replaces the earlier ones that it
+ * covers, since whatever waits for it waits for those too. So a long queue on one buffer costs a
+ * constant for each flight, and the ordering of a cancelled flight stays until its own wait ends.
+ */
+#ifndef SV_PS_WORKER_ORDER_H
+#define SV_PS_WORKER_ORDER_H
+
+#include "ps/worker/worker.h"
+
+/* Put a flight that has just started behind those that it must wait for. Without memory it fails.
+ */
+void sv_ordering_begin(struct sv_flight *flight);
+
+/* NULL waits for nothing. The flight is woken when this becomes false. */
+bool sv_ordering_waits(const struct sv_ordering *ordering);
+
+/* The flight has finished with its buffers. If it has failed, so do those that read its output. */
+void sv_ordering_end(struct sv_flight *flight);
+
+/* The oldest flight in the chain of those that hold this one up, or else the flight itself. */
+const struct sv_flight *sv_ordering_blocker(const struct sv_flight *flight);
+
+#endif

@@ -1,0 +1,24 @@
+/* A set of ranges of addresses, which may overlap, and finding those that overlap a given one in
+ * logarithmic time. It is a treap in the order of their starts. The caller owns each interval, and
+ * a set is a pointer to its root, NULL when it is empty. */
+#ifndef SV_BASE_INTERVALS_H
+#define SV_BASE_INTERVALS_H
+
+#include <stdint.h>
+
+struct sv_interval {
+    uintptr_t start, end;  /* the caller's; not empty, and unchanged while it is in a set */
+    uintptr_t subtree_end; /* the highest end below it, itself included */
+    struct sv_interval *left, *right;
+    struct sv_interval *next_found;
+};
+
+void sv_intervals_add(struct sv_interval **set, struct sv_interval *interval);
+
+/* The interval must be in the set. */
+void sv_intervals_remove(struct sv_interval **set, const struct sv_interval *interval);
+
+/* Those that overlap the range, as a list through next_found, which the next search may change. */
+struct sv_interval *sv_intervals_find(struct sv_interval *set, uintptr_t start, uintptr_t end);
+
+#endif
