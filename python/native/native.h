@@ -129,6 +129,15 @@ struct Member {
         check(attempt(call));
     }
 
+    /* For destructors: free a part of the member, unless closing the member does that. */
+    template <typename Call> void clean_up(Call &&call)
+    {
+        if (closed || is_inherited())
+            return;
+        nb::error_scope pending;
+        attempt([&] { return call(), SV_OK; }, false);
+    }
+
   private:
     struct Visit {
         static thread_local const Visit *innermost;
