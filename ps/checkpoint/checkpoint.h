@@ -1,4 +1,4 @@
-/* A checkpoint on disk: a folder with manifest.json and one safetensors file for each server that
+/* A checkpoint on disk: a folder with manifest.json and safetensors files from the servers that
  * saved it. docs/checkpoints.md has the format. Nothing here knows of jobs.
  *
  * Each save has a generation, which its files carry in their names, so it never touches the last
@@ -53,6 +53,12 @@ struct sv_draft;
  * Returns: an error if its manifest.json is another program's, or of a newer format. */
 int sv_draft_open(const char *folder, struct sv_draft **draft_p);
 uint64_t sv_draft_generation(const struct sv_draft *draft);
+
+/* Returns: SV_EVERSION if the tensor has no value, and the folder's checkpoint has one for it. */
+int sv_draft_check_tensor(const struct sv_draft *draft, const struct sv_saved *tensor);
+
+/* Have it call this after each file that it finds or removes, until it is closed. */
+void sv_draft_watch(struct sv_draft *draft, void (*progress)(void *context), void *context);
 
 /* Write shard `index` of `count`, and have it on disk. Its receipt says what it holds; it may
  * travel as JSON text. After an error, which names the file and the tensor, the file is gone. */

@@ -11,6 +11,8 @@
 #define SV_MANIFEST_FORMAT "shardvan-checkpoint"
 #define SV_MANIFEST_VERSION 1
 #define SV_SHARD_NAME "shard-%d-of-%d.%" PRIu64 ".safetensors"
+/* An empty file during a save, with the permissions that its shards are to have. */
+#define SV_PERMISSIONS_NAME "permissions.%" PRIu64 ".tmp"
 #define SV_SEGMENT_BYTES (256 * SV_KIB)
 #define SV_SUM_DIGITS 16
 
@@ -97,7 +99,7 @@ uint64_t sv_sum_member(const char *name, uint64_t value);
 /* As sv_checkpoint_open. *ours_p tells, after an error too, whether it says that it is format 1. */
 int sv_manifest_read(const char *folder, bool *ours_p, struct sv_checkpoint **checkpoint_p);
 
-/* Write a new file, and have it on disk. */
+/* Write a new file with the permissions of the folder's manifest, and have it on disk. */
 int sv_manifest_write(const struct sv_checkpoint *checkpoint, const char *path);
 
 #endif

@@ -20,6 +20,9 @@ struct sv_draft {
     DIR *entries; /* its descriptor holds the lock */
     uint64_t generation;
     bool committed;
+    struct sv_checkpoint *last; /* that it replaces; NULL if there is none, or it is damaged */
+    void (*progress)(void *context);
+    void *context;
     char folder[];
 };
 
@@ -38,9 +41,18 @@ static bool made_by_a_save(const char *name, uint64_t *generation_p)
     snprintf(again, sizeof again, DRAFT_MANIFEST_NAME, *generation_p);
     if (strcmp(name, again) == 0)
         return true;
+    snprintf(again, sizeof again, SV_PERMISSIONS_NAME, *generation_p);
+    if (strcmp(name, again) == 0)
+        return true;
     *generation_p = numbers[2];
     snprintf(again, sizeof again, SV_SHARD_NAME, (int)numbers[0], (int)numbers[1], *generation_p);
     return strcmp(name, again) == 0;
+}
+
+static void note_progress(const struct sv_draft *draft)
+{
+    if (draft->progress != NULL)
+        draft->progress(draft->context);
 }
 
 /* Remove the files of saves: the draft's own if `own`, else all but those of `kept`, which may be
@@ -54,6 +66,7 @@ static void sweep(struct sv_draft *draft, bool own, const struct sv_checkpoint *
             (generation == draft->generation) == own &&
             (kept == NULL || json_object_get(kept->shard_names, entry->d_name) == NULL))
             (void)unlinkat(dirfd(draft->entries), entry->d_name, 0);
+        note_progress(draft);
     }
 }
 
@@ -107,20 +120,49 @@ static int lock_folder(struct sv_draft *draft)
 
 static int clear_litter(struct sv_draft *draft)
 {
-    struct sv_checkpoint *last = NULL;
     struct stat status;
     bool ours;
     bool empty =
         fstatat(dirfd(draft->entries), SV_MANIFEST_NAME, &status, 0) != 0 && errno == ENOENT;
-    if (empty || sv_manifest_read(draft->folder, &ours, &last) == SV_OK) {
-        sweep(draft, false, last);
-        sv_checkpoint_close(last);
+    if (empty || sv_manifest_read(draft->folder, &ours, &draft->last) == SV_OK) {
+        sweep(draft, false, draft->last);
         return SV_OK;
     }
     if (ours) /* but damaged, so its shards stay until there is a new checkpoint */
         return SV_OK;
     sv_error_append("; it will not be replaced, so remove it or name another folder");
     return sv_error_status();
+}
+
+/* The new shards get the permissions of the old one that has the fewest. The servers that write
+ * them read those from an empty file. */
+static int record_permissions(struct sv_draft *draft)
+{
+    char name[NAME_MAX + 1] = "", model[PATH_MAX], path[PATH_MAX];
+    mode_t least = 0;
+    rewinddir(draft->entries);
+    for (struct dirent *entry; (entry = readdir(draft->entries)) != NULL;) {
+        uint64_t generation;
+        struct stat status;
+        if (!made_by_a_save(entry->d_name, &generation) ||
+            fstatat(dirfd(draft->entries), entry->d_name, &status, 0) != 0)
+            continue;
+        mode_t shared = status.st_mode & (S_IRWXG | S_IRWXO);
+        if (name[0] == '\0' || __builtin_popcount(shared) < __builtin_popcount(least)) {
+            snprintf(name, sizeof name, "%s", entry->d_name);
+            least = shared;
+        }
+    }
+    if (name[0] == '\0')
+        return SV_OK;
+    struct sv_output output;
+    int rc = sv_path_join(draft->folder, name, model);
+    snprintf(name, sizeof name, SV_PERMISSIONS_NAME, draft->generation);
+    if (rc == SV_OK)
+        rc = sv_path_join(draft->folder, name, path);
+    if (rc == SV_OK)
+        rc = sv_output_create(path, model, &output);
+    return rc == SV_OK ? sv_output_end(&output, SV_OK) : rc;
 }
 
 int sv_draft_open(const char *folder, struct sv_draft **draft_p)
@@ -138,7 +180,7 @@ int sv_draft_open(const char *folder, struct sv_draft **draft_p)
     draft->generation = (draft->generation >> 12) + 1;
 
     if (make_folder(draft->folder) != SV_OK || lock_folder(draft) != SV_OK ||
-        clear_litter(draft) != SV_OK) {
+        clear_litter(draft) != SV_OK || record_permissions(draft) != SV_OK) {
         sv_draft_close(draft);
         return sv_error_status();
     }
@@ -149,6 +191,24 @@ int sv_draft_open(const char *folder, struct sv_draft **draft_p)
 uint64_t sv_draft_generation(const struct sv_draft *draft)
 {
     return draft->generation;
+}
+
+int sv_draft_check_tensor(const struct sv_draft *draft, const struct sv_saved *tensor)
+{
+    const struct sv_saved *old =
+        draft->last != NULL ? sv_checkpoint_find(draft->last, tensor->name) : NULL;
+    if (tensor->version > 0 || old == NULL || old->version == 0)
+        return SV_OK;
+    return sv_fail(SV_EVERSION,
+                   "\"%s\" has no value, but has one in the checkpoint that this would replace; "
+                   "load or assign it first, or save to another folder",
+                   tensor->name);
+}
+
+void sv_draft_watch(struct sv_draft *draft, void (*progress)(void *context), void *context)
+{
+    draft->progress = progress;
+    draft->context = context;
 }
 
 static int find_shard(const struct sv_draft *draft, const struct sv_shard *shard, int index,
@@ -167,6 +227,7 @@ static int find_shard(const struct sv_draft *draft, const struct sv_shard *shard
         return sv_fail_within("%s", name);
     }
     close(fd);
+    note_progress(draft);
     return sv_shard_check_size(shard, bytes) == SV_OK ? SV_OK : sv_fail_within("%s", name);
 }
 
@@ -198,6 +259,9 @@ static int publish(struct sv_draft *draft, const struct sv_checkpoint *checkpoin
     if (sv_path_join(draft->folder, name, path) != SV_OK ||
         sv_manifest_write(checkpoint, path) != SV_OK || sync_folder(folder) != SV_OK)
         return sv_fail_within(SV_MANIFEST_NAME);
+    char permissions[NAME_MAX];
+    snprintf(permissions, sizeof permissions, SV_PERMISSIONS_NAME, draft->generation);
+    (void)unlinkat(folder, permissions, 0);
     if (renameat(folder, name, folder, SV_MANIFEST_NAME) != 0)
         return sv_fail_errno(errno, SV_MANIFEST_NAME ": rename");
     draft->committed = true;
@@ -229,5 +293,7 @@ void sv_draft_close(struct sv_draft *draft)
         sv_fork_include(dirfd(draft->entries));
         closedir(draft->entries);
     }
+    if (draft != NULL)
+        sv_checkpoint_close(draft->last);
     free(draft);
 }

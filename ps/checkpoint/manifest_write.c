@@ -142,7 +142,10 @@ int sv_manifest_write(const struct sv_checkpoint *checkpoint, const char *path)
 {
     struct sv_output output;
     struct printer printer = { .checkpoint = checkpoint, .put = put_in_file, .sink = &output };
-    int rc = sv_output_create(path, &output);
+    char last[PATH_MAX];
+    int rc = sv_path_join(checkpoint->folder, SV_MANIFEST_NAME, last);
+    if (rc == SV_OK)
+        rc = sv_output_create(path, last, &output);
     return rc == SV_OK ? sv_output_end(&output, print_contents(&printer)) : rc;
 }
 

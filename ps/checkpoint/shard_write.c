@@ -18,6 +18,7 @@ struct writer {
     uint64_t offset;       /* of that slice in the file */
     const struct sv_slice *unreachable;
     json_t *pieces;
+    const char *permissions; /* the path of a file that has them, if it exists */
 };
 
 static uint64_t slice_bytes(const struct sv_slice *slice)
@@ -122,7 +123,7 @@ static int make_receipt(const struct writer *writer, const char *name, json_t **
 
 static int write_file(struct writer *writer, const char *path, const char *name, json_t **receipt_p)
 {
-    int rc = sv_output_create(path, &writer->output);
+    int rc = sv_output_create(path, writer->permissions, &writer->output);
     if (rc != SV_OK)
         return rc;
     writer->offset = sv_buffer_bytes(&writer->plan.header);
@@ -140,7 +141,10 @@ int sv_shard_write(const char *folder, uint64_t generation, int index, int count
                    const struct sv_slice *slices, size_t slice_count,
                    const struct sv_access *access, json_t **receipt_p)
 {
-    char name[NAME_MAX], path[PATH_MAX];
+    char name[NAME_MAX], path[PATH_MAX], permissions[PATH_MAX];
+    snprintf(name, sizeof name, SV_PERMISSIONS_NAME, generation);
+    if (sv_path_join(folder, name, permissions) != SV_OK)
+        return sv_error_status();
     snprintf(name, sizeof name, SV_SHARD_NAME, index, count, generation);
     if (sv_path_join(folder, name, path) != SV_OK)
         return sv_error_status();
@@ -150,6 +154,7 @@ int sv_shard_write(const char *folder, uint64_t generation, int index, int count
         .meter = sv_meter_start(access),
         .bounce = malloc(SV_CHUNK_BYTES),
         .pieces = json_array(),
+        .permissions = permissions,
     };
     json_t *receipt = NULL;
     int rc = writer.bounce != NULL && writer.pieces != NULL ? plan_file(&writer) : sv_fail_memory();

@@ -4,5 +4,5 @@ sources += files(
   'node.c', 'optimizer.c', 'order.c',
   'plan.c', 'post.c', 'recovery.c', 'report.c', 'request.c', 'series.c',
   'set.c', 'share.c', 'signal.c', 'spec.c', 'task.c', 'team.c', 'team_nccl.c', 'team_shm.c',
-  'tensor.c',
+  'tensor.c', 'windows.c',
 )

@@ -192,12 +192,28 @@ int sv_task_test(struct sv_task *task)
     return status;
 }
 
+/* With `patient`, the time counts from the last progress of a save or load. Those take as long as
+ * the disk needs, and so do the calls that wait for them. */
+static bool await_end(struct sv_task *task, uint64_t timeout_ms, bool patient)
+{
+    struct sv_node *node = task->node;
+    uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
+    while (!sv_transport_wait(node->member.transport, sv_task_has_ended, task, deadline_ns)) {
+        uint64_t now_ns = sv_now_ns(), idle_ms = (now_ns - node->chore_progress_ns) / SV_NS_PER_MS;
+        bool was_interrupted = now_ns < deadline_ns;
+        if (!patient || was_interrupted || node->chore_progress_ns == 0 || idle_ms >= timeout_ms)
+            return false;
+        deadline_ns = sv_deadline_ns(timeout_ms - idle_ms);
+    }
+    return true;
+}
+
 static int wait_locked(struct sv_task *task, uint64_t timeout_ms)
 {
-    const struct sv_member *member = &task->node->member;
-    if (timeout_ms == SV_WAIT_DEFAULT)
-        timeout_ms = member->settings.timeout_ms;
-    if (!sv_transport_wait(member->transport, sv_task_has_ended, task, sv_deadline_ns(timeout_ms)))
+    bool is_default = timeout_ms == SV_WAIT_DEFAULT;
+    if (is_default)
+        timeout_ms = task->node->member.settings.timeout_ms;
+    if (!await_end(task, timeout_ms, is_default))
         sv_task_explain(task, timeout_ms,
                         sv_min(sv_max(timeout_ms, MIN_PATIENCE_MS), MAX_PATIENCE_MS));
     return sv_task_has_ended(task) ? result_of(task) : SV_ETIMEDOUT;

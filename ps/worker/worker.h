@@ -244,6 +244,7 @@ struct sv_node {
     struct sv_chore *chore; /* the save or load that is under way */
     struct sv_group *chore_group;
     uint64_t chores;
+    uint64_t chore_progress_ns; /* when a save or load last advanced; 0 before the first */
     size_t early_flights;
     struct sv_stats stats;
     uint64_t tasks_done, tasks_failed;

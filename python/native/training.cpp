@@ -1,4 +1,9 @@
 /* Optimizers and checkpoints. */
+#include <xxhash.h>
+#ifdef SV_XXH_DISPATCH
+#include <xxh_x86dispatch.h>
+#endif
+
 #include "python/native/store.h"
 
 using namespace nb::literals;
@@ -62,17 +67,73 @@ Tensor open_state(Member &self, const Tensor &tensor, const char *name)
 }
 
 /* Without metadata, it is a load. */
-Started checkpoint(Member &self, const nb::bytes &folder, const char *prefix,
-                   const std::optional<std::string> &metadata)
+Started start(Member &self, const nb::bytes &folder, const std::optional<std::string> &metadata,
+              struct sv_checkpoint_opts opts)
 {
-    struct sv_checkpoint_opts opts = { sizeof(opts), prefix,
-                                       metadata ? metadata->c_str() : nullptr };
+    opts.metadata = metadata ? metadata->c_str() : nullptr;
     const char *path = folder.c_str();
     Started started = std::make_unique<Task>(self);
     self.run([&] {
         return (metadata ? sv_node_save : sv_node_load)(self.worker(), path, &opts, &started->task);
     });
     return started;
+}
+
+Started checkpoint(Member &self, const nb::bytes &folder, const char *prefix,
+                   const std::optional<std::string> &metadata)
+{
+    struct sv_checkpoint_opts opts = SV_CHECKPOINT_OPTS_INIT;
+    opts.prefix = prefix;
+    return start(self, folder, metadata, opts);
+}
+
+struct Windows {
+    struct sv_windows *windows = nullptr;
+
+    explicit Windows(int count)
+    {
+        check(sv_windows_open(count, &windows));
+    }
+    Windows(const Windows &) = delete;
+    ~Windows()
+    {
+        sv_windows_close(windows);
+    }
+
+    void close()
+    {
+        struct sv_windows *closing = std::exchange(windows, nullptr);
+        Released released;
+        sv_windows_close(closing);
+    }
+};
+
+/* The stored tensor or None, and the saved tensor's name, shape and first element. */
+using Piece = std::tuple<const Tensor *, std::string, std::vector<uint64_t>, uint64_t>;
+
+Started checkpoint_window(Member &self, const nb::bytes &folder, const Windows &windows,
+                          const std::vector<Piece> &given,
+                          const std::optional<std::string> &metadata, uint64_t generation)
+{
+    std::vector<struct sv_checkpoint_piece> pieces;
+    pieces.reserve(given.size());
+    for (const auto &[tensor, name, shape, first] : given)
+        pieces.push_back({ tensor != nullptr ? tensor->of(self) : nullptr, name.c_str(),
+                           int(shape.size()), shape.data(), first });
+    struct sv_checkpoint_opts opts = SV_CHECKPOINT_OPTS_INIT;
+    opts.generation = generation;
+    opts.windows = windows.windows;
+    opts.pieces = pieces.data();
+    opts.piece_count = pieces.size();
+    return start(self, folder, metadata, opts);
+}
+
+uint64_t checksum(const Buffer &buffer, uint64_t seed)
+{
+    if (buffer.gpu != SV_UNSET)
+        throw Misuse("a checksum needs host memory");
+    Released released;
+    return XXH3_64bits_withSeed(buffer.data, buffer.bytes, seed);
 }
 
 nb::bytes describe_checkpoint(const nb::bytes &folder)
@@ -97,6 +158,10 @@ void bind_training(nb::module_ &module, nb::class_<Member> &member)
         .def("steps", get_steps)
         .def("set_steps", set_steps)
         .def("open_state", open_state)
-        .def("checkpoint", checkpoint, "folder"_a, "prefix"_a, "metadata"_a.none());
+        .def("checkpoint", checkpoint, "folder"_a, "prefix"_a, "metadata"_a.none())
+        .def("checkpoint_window", checkpoint_window, "folder"_a, "windows"_a, "pieces"_a,
+             "metadata"_a.none(), "generation"_a);
+    nb::class_<Windows>(module, "Windows").def(nb::init<int>()).def("close", &Windows::close);
+    module.def("checksum", checksum);
     module.def("describe_checkpoint", describe_checkpoint);
 }

@@ -16,8 +16,9 @@ struct sv_output {
     char target[PATH_MAX];    /* the name that it gets at the end, or empty */
 };
 
-/* Begin a file that does not exist yet. */
-int sv_output_create(const char *path, struct sv_output *output);
+/* Begin a file that does not exist yet. If model names a file, the new one gets its permissions,
+ * group and access list; if it is NULL or names none, the umask decides. */
+int sv_output_create(const char *path, const char *model, struct sv_output *output);
 
 /* Begin a file that takes the place of path when it ends, with the same permissions. */
 int sv_output_replace(const char *path, struct sv_output *output);

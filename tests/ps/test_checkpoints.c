@@ -22,7 +22,7 @@ static void run(int workers, int servers, void (*work)(struct worker *))
 static struct sv_task *start(struct worker *worker, bool loads, const char *folder,
                              const char *prefix, const char *metadata)
 {
-    struct sv_checkpoint_opts opts = { sizeof(opts), prefix, metadata };
+    struct sv_checkpoint_opts opts = { sizeof(opts), .prefix = prefix, .metadata = metadata };
     struct sv_task *task;
     assert_ok((loads ? sv_node_load : sv_node_save)(worker->node, folder, &opts, &task));
     return task;
@@ -372,7 +372,7 @@ static void wait_and_cancel(struct worker *worker)
     job_meet(worker, 2);
     if (worker->rank == 0)
         assert_fails(load(worker, "last"), SV_ECANCELED, "worker 1 cancelled it");
-    struct sv_checkpoint_opts opts = { sizeof(opts), NULL, "[1]" };
+    struct sv_checkpoint_opts opts = { sizeof(opts), .metadata = "[1]" };
     assert_fails(sv_node_save(worker->node, "last", &opts, &refused), SV_EINVAL,
                  "not a JSON object");
     opts.metadata = "{\"seed\": 9223372036854775808}";
