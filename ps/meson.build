@@ -1,4 +1,6 @@
-sources += files('crew.c', 'member.c', 'memory.c', 'protocol.c', 'registration.c', 'report.c')
+sources += files(
+  'crew.c', 'id_set.c', 'member.c', 'memory.c', 'protocol.c', 'registration.c', 'report.c',
+)
 subdir('checkpoint')
 subdir('control')
 subdir('exchange')

@@ -74,6 +74,15 @@ int sv_tensor_name_check(const char *name)
     return SV_OK;
 }
 
+int sv_fail_deleted(sv_peer_id user)
+{
+    return sv_fail(
+        SV_EINVAL,
+        sv_peer_party(user) == 0
+            ? "it has been deleted"
+            : "the job has deleted it, or has opened its name with other options; open it again");
+}
+
 int sv_record_refuse(uint32_t type, size_t bytes)
 {
     return sv_fail(SV_EPROTO, "it sent a malformed record (type %u, %zu bytes)", type, bytes);

@@ -1,7 +1,7 @@
 /* The records that workers and servers exchange, in the byte order of the hosts.
  *
- * A worker's request (post, pin, commit, recall, errand) carries a ticket, and gets exactly one
- * answer with that ticket. From the answer on, the server leaves the request's buffers alone.
+ * A worker's request (post, pin, commit, recall, errand, delete) carries a ticket, and gets exactly
+ * one answer with that ticket. From the answer on, the server leaves the request's buffers alone.
  *
  * When a link breaks, both ends drop all that was on it, and the worker opens one more. It begins
  * that with RESUME, and with a FORGO for each set that it has pushed to, since it cannot know which
@@ -14,6 +14,7 @@
 #ifndef SV_PS_PROTOCOL_H
 #define SV_PS_PROTOCOL_H
 
+#include "ps/control/control.h"
 #include "src/base/optimizer.h"
 #include "src/layout/layout.h"
 #include "transport/transport.h"
@@ -50,6 +51,8 @@ enum sv_record_type {
     SV_RECORD_RECALL,  /* a note: round.number is whole everywhere; answer with the newest version,
                           and an sv_progress */
     SV_RECORD_ERRAND,  /* sv_errand_record */
+    SV_RECORD_DELETE,  /* a note: every worker has deleted round.context. The scheduler says so too,
+                          but this is answered, so a delete ends with the memory free */
     /* Server to worker */
     SV_RECORD_RESUMED,     /* the note of the RESUME */
     SV_RECORD_ANSWER,      /* sv_answer_record */
@@ -79,6 +82,16 @@ struct sv_round_id {
     uint64_t context, number, block;
 };
 
+/* A pair's context is a hash with this bit. Any other has the id of its tensor, set or group in its
+ * low bits. */
+#define SV_PAIR_BIT (UINT64_C(1) << 63)
+
+/* That id, or 0 for a pair. */
+static inline uint64_t sv_claim_of(uint64_t context)
+{
+    return context & SV_PAIR_BIT ? 0 : context & SV_MAX_CLAIM_ID;
+}
+
 struct sv_note {
     uint64_t ticket;
     struct sv_round_id round;
@@ -88,6 +101,7 @@ struct sv_note {
 struct sv_declare_record {
     uint64_t context;
     uint64_t set;         /* has its versions: itself, or one that was declared before */
+    uint64_t group;       /* of a pair; else 0 */
     uint64_t lane;        /* rounds of different lanes do not wait for each other */
     uint64_t shard_bytes; /* what one version has on this server */
     uint64_t lease_ms;
@@ -226,6 +240,9 @@ int sv_name_check(const char *name, const char *what);
 
 /* A tensor's name must also be UTF-8, since checkpoints hold it in JSON. */
 int sv_tensor_name_check(const char *name);
+
+/* SV_EINVAL, for a worker that uses a tensor, set or group that the scheduler has dropped. */
+int sv_fail_deleted(sv_peer_id user);
 
 /* SV_EPROTO, for a record that makes no sense. */
 int sv_record_refuse(uint32_t type, size_t bytes);

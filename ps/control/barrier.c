@@ -89,6 +89,8 @@ void sv_barrier_review(struct sv_job *job, struct sv_party *party)
     if (party->at_barrier < party->size[SV_ROLE_WORKER] ||
         (patient != NULL && job->own.joined[SV_ROLE_SERVER] < job->own.size[SV_ROLE_SERVER]))
         return;
+    if (is_own && (patient != NULL || party->epoch < life))
+        sv_deletions_finish(job);
     if (patient != NULL) {
         party->epoch = ++job->epoch;
         sv_job_tell_all(job, json_pack("{ss sI}", "type", "epoch", "epoch", job->epoch));

@@ -6,7 +6,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "ps/control/limits.h"
 #include "ps/control/line.h"
 #include "ps/control/wire.h"
 #include "src/base/util.h"
@@ -199,6 +198,16 @@ int sv_control_get(struct sv_control *control, const char *key, void *value, siz
     return rc == SV_OK ? SV_OK : sv_fail_within("get of \"%s\"", key);
 }
 
+int sv_control_unset(struct sv_control *control, const char *key)
+{
+    int rc = check_entry(key, NULL, 0);
+    if (rc != SV_OK)
+        return rc;
+    rc = sv_line_call(control->line,
+                      json_pack("{ss so}", "type", "unset", "key", sv_wire_from_text(key)), NULL);
+    return rc == SV_OK ? SV_OK : sv_fail_within("cannot delete the key \"%s\"", key);
+}
+
 static int fail_to_open(enum sv_claim_kind kind, const char *name)
 {
     static const char *const kinds[] = {
@@ -210,12 +219,27 @@ static int fail_to_open(enum sv_claim_kind kind, const char *name)
 static int read_grant(const struct sv_control *control, const json_t *record,
                       struct sv_grant *grant)
 {
-    int id = read_index(record, "claim", SV_MAX_CLAIMS + 1);
+    int id = read_index(record, "claim", SV_MAX_CLAIM_ID + 1);
     int first_server = read_index(record, "first_server", control->roster.servers);
     if (id < 1 || first_server < 0)
         return sv_fail(SV_EPROTO, "the scheduler gave an id or a server that cannot be");
-    *grant = (struct sv_grant){ .id = (uint32_t)id, .first_server = first_server };
+    *grant = (struct sv_grant){ .id = (uint32_t)id,
+                                .first_server = first_server,
+                                .set = (uint32_t)sv_wire_int(record, "set") };
     return SV_OK;
+}
+
+/* NULL if memory is short. */
+static json_t *write_ranks(const struct sv_claim *claim)
+{
+    json_t *ranks = json_array();
+    for (int i = 0; i < claim->rank_count; i++) {
+        if (json_array_append_new(ranks, json_integer(claim->ranks[i])) != 0) {
+            json_decref(ranks);
+            return NULL;
+        }
+    }
+    return ranks;
 }
 
 int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
@@ -227,6 +251,10 @@ int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
                                         sv_wire_from_bytes(claim->spec, claim->spec_bytes), "set",
                                         (json_int_t)claim->set, "bytes", (json_int_t)claim->bytes,
                                         "spread", (json_int_t)claim->spread);
+    if (claim->ranks != NULL && json_object_set_new(request, "ranks", write_ranks(claim)) != 0) {
+        json_decref(request);
+        return sv_fail_memory();
+    }
     if (sv_line_call(control->line, request, &reply) != SV_OK)
         return fail_to_open(claim->kind, claim->name);
     int rc = read_grant(control, reply, grant);
@@ -262,6 +290,33 @@ int sv_control_find(struct sv_control *control, enum sv_claim_kind kind, const c
     return rc;
 }
 
+int sv_control_find_id(struct sv_control *control, uint32_t id, sv_claim_visitor *visit,
+                       void *context)
+{
+    json_t *reply, *request = json_pack("{ss sI}", "type", "find", "claim", (json_int_t)id);
+    int rc = sv_line_call(control->line, request, &reply);
+    if (rc != SV_OK)
+        return rc;
+    rc = visit_record(control, reply, visit, context);
+    json_decref(reply);
+    return rc;
+}
+
+int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p)
+{
+    json_t *reply, *request = json_pack("{ss sI}", "type", "delete", "claim", (json_int_t)id);
+    if (last_p == NULL) {
+        sv_line_tell(control->line, request);
+        return SV_OK;
+    }
+    int rc = sv_line_call(control->line, request, &reply);
+    if (rc != SV_OK)
+        return rc;
+    *last_p = json_is_true(json_object_get(reply, "last"));
+    json_decref(reply);
+    return SV_OK;
+}
+
 int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *visit,
                     void *context)
 {
@@ -273,10 +328,9 @@ int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *
         if (sv_line_call(control->line, request, &reply) != SV_OK)
             return sv_fail_within("cannot list the tensors");
         const json_t *page = json_object_get(reply, "tensors");
-        for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++) {
-            after = sv_wire_int(json_array_get(page, i), "claim");
+        for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++)
             rc = visit_record(control, json_array_get(page, i), visit, context);
-        }
+        after = sv_wire_int(reply, "after");
         more = json_is_true(json_object_get(reply, "more"));
         json_decref(reply);
     }

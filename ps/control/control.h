@@ -25,6 +25,8 @@ struct sv_control_events {
     void (*epoch)(void *context, uint64_t epoch, sv_peer_id peer, json_t *card);
     /* A worker of its party has begun to recover, which leads to this epoch or a later one. */
     void (*recover)(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause);
+    /* All the workers of a tensor, set or group have deleted it. A set's tensors come first. */
+    void (*deleted)(void *context, uint32_t id);
     /* A message that is not for a member, which is borrowed. */
     void (*other)(void *context, json_t *message);
     /* Fill in the answer to `shardvan status`. This one has a thread to itself, and may block. */
@@ -75,12 +77,15 @@ int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_p
 int sv_fail_restarted(sv_peer_id peer);
 int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause);
 
-/* As sv_node_put and sv_node_get. */
+/* As sv_node_put, sv_node_get and sv_node_delete. */
 int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes);
 int sv_control_get(struct sv_control *control, const char *key, void *value, size_t capacity,
                    size_t *bytes_p);
+int sv_control_unset(struct sv_control *control, const char *key);
 
-/* Each kind has names of its own; ids are unique across kinds. */
+#define SV_MAX_CLAIM_ID ((1 << 30) - 1)
+
+/* Each kind has names of its own. Ids are unique across kinds, and are never used again. */
 enum sv_claim_kind {
     SV_CLAIM_TENSOR,
     SV_CLAIM_SET,
@@ -94,7 +99,9 @@ struct sv_claim {
     const char *definition; /* everything that all must agree on, in words for a message */
     const void *spec;       /* the same, for workers that open it by name alone */
     size_t spec_bytes;
-    uint32_t set; /* the id of a tensor's set, or 0 */
+    uint32_t set;         /* the id of a tensor's set, or 0 */
+    const int32_t *ranks; /* a group's members; NULL for all the workers of the party */
+    int rank_count;
     uint64_t bytes;
     uint32_t spread; /* over how many servers, in turn from the first, it lies evenly */
 };
@@ -102,6 +109,7 @@ struct sv_claim {
 struct sv_grant {
     uint32_t id;      /* the same for the whole job; from 1 */
     int first_server; /* the least loaded when it was first opened */
+    uint32_t set;     /* the id of its set, if it is a tensor that was found or listed */
 };
 
 /* Returns: SV_EMISMATCH, with both workers and both definitions, if the name has another. */
@@ -116,7 +124,15 @@ typedef int sv_claim_visitor(void *context, const char *name, const struct sv_gr
 int sv_control_find(struct sv_control *control, enum sv_claim_kind kind, const char *name,
                     sv_claim_visitor *visit, void *context);
 
-/* Visit the tensors of a set, or all for 0, in the order of their ids, until a visit fails. */
+/* Visit the claim of this id. Returns SV_EINVAL if it has been deleted. */
+int sv_control_find_id(struct sv_control *control, uint32_t id, sv_claim_visitor *visit,
+                       void *context);
+
+/* This worker is done with a claim, and with a set's tensors: their names are free for it. *last_p
+ * says whether all the others were. With NULL for that, it does not wait for the scheduler. */
+int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p);
+
+/* Visit the tensors of a set, or all for 0, in the order of opening, until a visit fails. */
 int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *visit,
                     void *context);
 

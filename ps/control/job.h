@@ -16,6 +16,7 @@
 #include "ps/control/socket.h"
 #include "ps/control/wire.h"
 #include "src/base/buffer.h"
+#include "src/base/index.h"
 
 /* ZeroMQ's name for a connection, padded with zeros. */
 struct sv_route {
@@ -69,11 +70,6 @@ struct sv_party {
 };
 #define SV_PARTY_FORMING (SV_MAX_PARTIES - 1)
 
-/* Tensors in the order of their ids. */
-struct sv_listing {
-    struct sv_placed *first, *last;
-};
-
 struct sv_lobby {
     struct sv_guest *guests; /* by descriptor, oldest first */
     uint64_t entered;
@@ -104,9 +100,11 @@ struct sv_job {
     struct sv_entry *entries;
     uint64_t table_bytes;
 
-    struct sv_placed *claims;  /* by kind and name */
-    struct sv_buffer by_id;    /* pointers to them */
-    struct sv_listing tensors; /* all of them */
+    struct sv_claim_name *names;
+    struct sv_index claims;              /* by id */
+    struct sv_placed *tensors, *watched; /* see placement.h */
+    uint64_t last_claim;
+    json_int_t last_order;
     uint64_t *server_bytes;
 };
 
@@ -183,13 +181,15 @@ void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone);
 void sv_barrier_review(struct sv_job *job,
                        struct sv_party *party); /* after an arrival or a return */
 
-/* table.c. A request waits under a key until a wake gives it results, which are borrowed. If it
+/* table.c. A request waits under a key until a wake has results for its member. If it
  * expires first, lack says what did not happen, and must outlive it. */
+typedef json_t *sv_table_answer(void *context, const struct sv_attendee *member); /* or NULL */
+int sv_table_delete(struct sv_job *job, const struct sv_job_request *request);
 int sv_table_put(struct sv_job *job, const struct sv_job_request *request);
 int sv_table_get(struct sv_job *job, const struct sv_job_request *request);
 int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, const char *key,
                   const char *lack);
-void sv_table_wake(struct sv_job *job, const char *key, json_t *results);
+void sv_table_wake(struct sv_job *job, const char *key, sv_table_answer *answer, void *context);
 bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, uint64_t after_ms);
 void sv_table_forget(struct sv_job *job, struct sv_attendee *member); /* its waiting requests */
 void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, uint64_t now_ns);
@@ -204,6 +204,12 @@ int sv_placement_claim(struct sv_job *job, const struct sv_job_request *request)
 int sv_placement_find(struct sv_job *job, const struct sv_job_request *request);
 int sv_placement_list(struct sv_job *job, const struct sv_job_request *request);
 void sv_placement_free(struct sv_job *job);
+
+/* deletion.c. A worker that is gone counts as having deleted what any other has. */
+int sv_deletion_take(struct sv_job *job, const struct sv_job_request *request);
+void sv_deletions_review(struct sv_job *job);           /* after a member has gone */
+void sv_deletions_excuse(struct sv_job *job, int rank); /* that worker has been restarted */
+void sv_deletions_finish(struct sv_job *job); /* in a new epoch, one worker's counts for all */
 
 static inline bool sv_seat_is_gone(const struct sv_seat *seat)
 {

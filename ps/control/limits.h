@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define SV_MAX_CLAIMS (1 << 22)     /* tensors, sets and groups; so this is the highest id too */
+#define SV_MAX_CLAIMS (1 << 22)     /* tensors, sets and groups at one time */
 #define SV_ENTRY_OVERHEAD_BYTES 512 /* what a key is counted as, besides itself and its value */
 #define SV_LOBBY_PLACES 256         /* besides one for each member that is expected */
 

@@ -131,6 +131,8 @@ static void handle(struct sv_line *line, json_t *message)
         line->events.recover(line->context, (uint64_t)sv_wire_int(message, "epoch"),
                              (sv_peer_id)sv_wire_int(message, "peer"),
                              (sv_peer_id)sv_wire_int(message, "cause"));
+    else if (sv_wire_is(message, "deleted") && line->events.deleted != NULL && wants_events(line))
+        line->events.deleted(line->context, (uint32_t)sv_wire_int(message, "claim"));
     else if (sv_wire_is(message, "end"))
         lose_scheduler(line, in_order, how);
     else if (sv_wire_is(message, "question"))

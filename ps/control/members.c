@@ -78,6 +78,7 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
     sv_log(&job->settings.log, in_order ? SV_LOG_DEBUG : SV_LOG_WARN, SV_PEER_FORMAT " (%s) %s",
            SV_PEER_ARGS(sv_attendee_peer(member)), member->where, how);
     sv_job_tell_gone(job, member);
+    sv_deletions_review(job);
     if (member->role == SV_ROLE_WORKER)
         sv_barrier_break(job, member);
     if (member->party != &job->own || job->own.members != NULL)

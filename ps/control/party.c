@@ -128,8 +128,9 @@ void sv_party_take_back(struct sv_job *job, struct sv_attendee *member)
     sv_peer_id peer = sv_attendee_peer(member);
     job->last_life = ++job->epoch;
     json_object_set_new(member->card, "life", json_integer(job->last_life));
-    json_object_set_new(member->card, "claims",
-                        json_integer((json_int_t)(sv_buffer_bytes(&job->by_id) / sizeof(void *))));
+    json_object_set_new(member->card, "claims", json_integer((json_int_t)job->last_claim));
+    if (member->role == SV_ROLE_WORKER)
+        sv_deletions_excuse(job, member->rank);
     job->last_back[false] = peer;
     if (member->role == SV_ROLE_SERVER) {
         job->last_server_life = job->last_life;

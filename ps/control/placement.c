@@ -1,6 +1,8 @@
 /* Claims: one id, one definition and one first server for each name of each kind. */
-#include "ps/control/control.h"
-#include "ps/control/job.h"
+#include "ps/control/placement.h"
+
+#include <utlist.h>
+
 #include "src/base/util.h"
 
 enum {
@@ -8,70 +10,137 @@ enum {
     RECORD_BYTES = 64,      /* about, besides its name and spec */
 };
 
-struct sv_placed {
-    uint32_t id, set;
-    int first_server;
-    json_int_t kind;
-    sv_peer_id opener;
-    json_t *key, *name, *definition, *spec; /* all but the key as they came, in base64 */
-    struct sv_listing tensors;              /* a set's */
-    struct sv_placed *next[2];              /* a tensor's: among all, and in its set */
-    UT_hash_handle hh;
-};
+static void enlist(struct sv_placed **head, struct sv_placed *placed, enum sv_claim_list list)
+{
+    DL_APPEND2(*head, placed, prev[list], next[list]);
+}
+
+/* It need not be in the list. */
+static void unlist(struct sv_placed **head, struct sv_placed *placed, enum sv_claim_list list)
+{
+    if (placed->prev[list] != NULL)
+        DL_DELETE2(*head, placed, prev[list], next[list]);
+    placed->prev[list] = NULL;
+}
+
+void sv_placed_watch(struct sv_job *job, struct sv_placed *placed)
+{
+    if (placed->prev[SV_IN_WATCHED] == NULL)
+        enlist(&job->watched, placed, SV_IN_WATCHED);
+}
 
 static void placed_free(struct sv_placed *placed)
 {
-    json_decref(placed->key);
     json_decref(placed->name);
     json_decref(placed->definition);
     json_decref(placed->spec);
+    free(placed->deleted_by);
     free(placed);
 }
 
-/* NULL if there is none of that id and kind. */
-static struct sv_placed *by_id(struct sv_job *job, json_int_t id, enum sv_claim_kind kind)
+struct sv_placed *sv_placed_find(const struct sv_job *job, json_int_t id)
 {
-    if (id < 1 || id > HASH_COUNT(job->claims))
-        return NULL;
-    struct sv_placed *placed = ((struct sv_placed **)sv_buffer_data(&job->by_id))[id - 1];
-    return placed->kind == kind ? placed : NULL;
+    uint64_t key = (uint64_t)id;
+    return sv_index_find(&job->claims, &key, sizeof(key));
 }
 
-/* The listing of the request's set, or of all tensors if it names none. */
-static int find_listing(struct sv_job *job, const struct sv_job_request *request,
-                        struct sv_listing **listing_p)
+/* The request's set, or NULL if it names none. */
+static int find_set(const struct sv_job *job, const json_t *request, struct sv_placed **set_p)
 {
-    json_int_t id = sv_wire_int(request->body, "set");
-    struct sv_placed *set = by_id(job, id, SV_CLAIM_SET);
-    if (id != 0 && set == NULL)
-        return sv_fail(SV_EINVAL, "no set has the id %lld", id);
-    *listing_p = set != NULL ? &set->tensors : &job->tensors;
+    json_int_t id = sv_wire_int(request, "set");
+    *set_p = sv_placed_find(job, id);
+    if (id != 0 && (*set_p == NULL || (*set_p)->kind != SV_CLAIM_SET))
+        return sv_fail(SV_EINVAL, "no set has the id %lld; it may have been deleted", id);
     return SV_OK;
 }
 
-static void append(struct sv_listing *listing, struct sv_placed *tensor, bool of_set)
+/* What the name means to this member, or NULL. named may be NULL. */
+static struct sv_placed *resolve(const struct sv_claim_name *named,
+                                 const struct sv_attendee *member)
 {
-    *(listing->last != NULL ? &listing->last->next[of_set] : &listing->first) = tensor;
-    listing->last = tensor;
+    struct sv_placed *placed;
+    DL_FOREACH2(named != NULL ? named->claims : NULL, placed, next[SV_IN_NAME]) {
+        bool has_deleted = placed->deleted_by != NULL && member->party == placed->party &&
+                           member->role == SV_ROLE_WORKER && placed->deleted_by[member->rank];
+        if (!placed->is_provisional && !has_deleted)
+            break;
+    }
+    return placed;
+}
+
+static bool is_visible(const struct sv_placed *placed, const struct sv_attendee *member)
+{
+    return placed == resolve(placed->named, member) &&
+           (placed->set == NULL || is_visible(placed->set, member));
 }
 
 static json_t *record(const struct sv_placed *placed)
 {
-    return json_pack("{sI si sO sO}", "claim", (json_int_t)placed->id, "first_server",
-                     placed->first_server, "name", placed->name, "spec", placed->spec);
+    return json_pack("{sI si sI sO sO}", "claim", (json_int_t)placed->id, "first_server",
+                     placed->first_server, "set",
+                     (json_int_t)(placed->set != NULL ? placed->set->id : 0), "name", placed->name,
+                     "spec", placed->spec);
 }
 
-/* Returns the least loaded server, having charged it and those after it. */
-static int charge_servers(struct sv_job *job, uint64_t bytes, uint64_t spread)
+static json_t *record_if_visible(void *named, const struct sv_attendee *member)
 {
-    int servers = job->own.size[SV_ROLE_SERVER], first = 0;
+    const struct sv_placed *placed = resolve(named, member);
+    return placed != NULL && is_visible(placed, member) ? record(placed) : NULL;
+}
+
+static void wake_finders(struct sv_job *job, struct sv_claim_name *named)
+{
+    sv_table_wake(job, json_string_value(named->key), record_if_visible, named);
+}
+
+/* Adds to the load of the claim's servers, or with a negated number takes from it. */
+static void charge_servers(struct sv_job *job, const struct sv_placed *placed, uint64_t bytes)
+{
+    for (uint64_t i = 0; i < placed->spread; i++)
+        job->server_bytes[(placed->first_server + i) % job->own.size[SV_ROLE_SERVER]] += bytes;
+}
+
+static void choose_servers(struct sv_job *job, struct sv_placed *placed, const json_t *request)
+{
+    int servers = job->own.size[SV_ROLE_SERVER];
     for (int rank = 1; rank < servers; rank++)
-        if (job->server_bytes[rank] < job->server_bytes[first])
-            first = rank;
-    spread = sv_max(1, sv_min(spread, (uint64_t)servers));
-    for (uint64_t i = 0; i < spread; i++)
-        job->server_bytes[(first + i) % servers] += sv_div_up(bytes, spread);
-    return first;
+        if (job->server_bytes[rank] < job->server_bytes[placed->first_server])
+            placed->first_server = rank;
+    placed->spread = sv_max(1, sv_min((uint64_t)sv_wire_int(request, "spread"), (uint64_t)servers));
+    placed->bytes_per_server = sv_div_up((uint64_t)sv_wire_int(request, "bytes"), placed->spread);
+    charge_servers(job, placed, placed->bytes_per_server);
+}
+
+static void free_name_if_unused(struct sv_job *job, struct sv_claim_name *named)
+{
+    if (named->claims != NULL || job->names == NULL)
+        return;
+    HASH_DEL(job->names, named);
+    json_decref(named->key);
+    free(named);
+}
+
+void sv_placed_drop(struct sv_job *job, struct sv_placed *placed)
+{
+    struct sv_claim_name *named = placed->named;
+    struct sv_placed *tensor, *next, *later;
+    DL_FOREACH_SAFE2(placed->tensors, tensor, next, next[SV_IN_SET])
+        sv_placed_drop(job, tensor);
+    unlist(&named->claims, placed, SV_IN_NAME);
+    unlist(&job->tensors, placed, SV_IN_JOB);
+    unlist(&job->watched, placed, SV_IN_WATCHED);
+    if (placed->set != NULL)
+        unlist(&placed->set->tensors, placed, SV_IN_SET);
+    sv_index_remove(&job->claims, placed, sizeof(placed->id));
+    charge_servers(job, placed, -placed->bytes_per_server);
+    sv_job_tell_all(job, json_pack("{ss sI}", "type", "deleted", "claim", (json_int_t)placed->id));
+    placed_free(placed);
+    /* The tensors of a later set of this name were hidden behind it. */
+    DL_FOREACH2(named->claims, later, next[SV_IN_NAME])
+        DL_FOREACH2(later->tensors, tensor, next[SV_IN_SET])
+            wake_finders(job, tensor->named);
+    wake_finders(job, named);
+    free_name_if_unused(job, named);
 }
 
 static int check_new(const struct sv_job *job, const json_t *claim)
@@ -82,65 +151,94 @@ static int check_new(const struct sv_job *job, const json_t *claim)
             return sv_fail(SV_EPROTO, "the request has no %s", fields[i]);
     if (sv_wire_bytes(json_object_get(claim, "name")) > SV_MAX_NAME_BYTES)
         return sv_fail(SV_EINVAL, "a name has at most %d bytes", SV_MAX_NAME_BYTES);
-    if (HASH_COUNT(job->claims) >= sv_job_limits.claims)
+    if (job->claims.count >= sv_job_limits.claims)
         return sv_fail(SV_ENOMEM,
-                       "the job has %u tensors, sets and groups, which is the most that one takes; "
-                       "use names again, or join small tensors into larger ones",
-                       HASH_COUNT(job->claims));
+                       "the job has %zu tensors, sets and groups, which is the most that one "
+                       "takes; delete some, or join small tensors into larger ones",
+                       job->claims.count);
+    if (job->last_claim == SV_MAX_CLAIM_ID)
+        return sv_fail(SV_ENOMEM,
+                       "the job has opened %d tensors, sets and groups since it began, which is "
+                       "the most that one takes; restart it",
+                       SV_MAX_CLAIM_ID);
     return SV_OK;
 }
 
-static int place(struct sv_job *job, const struct sv_job_request *request, json_t *key,
-                 struct sv_placed **placed_p)
+/* A new claim, which is provisional until it is published. */
+static int place(struct sv_job *job, const struct sv_job_request *request,
+                 struct sv_claim_name *named, struct sv_placed *set, struct sv_placed **placed_p)
 {
-    struct sv_listing *listing;
-    int rc = check_new(job, request->body);
-    if (rc == SV_OK)
-        rc = find_listing(job, request, &listing);
+    const json_t *body = request->body;
+    int rc = check_new(job, body);
     if (rc != SV_OK)
         return rc;
-    /* Room that a failed claim has left is used by the next. */
-    size_t count = HASH_COUNT(job->claims);
-    if (sv_buffer_bytes(&job->by_id) == count * sizeof(struct sv_placed *) &&
-        sv_buffer_grow(&job->by_id, sizeof(struct sv_placed *)) == NULL)
-        return sv_fail_memory();
     struct sv_placed *placed = malloc(sizeof(*placed));
     if (placed == NULL)
         return sv_fail_memory();
+    json_int_t kind = sv_wire_int(body, "kind");
     *placed = (struct sv_placed){
-        .id = (uint32_t)count + 1,
-        .set = (uint32_t)sv_wire_int(request->body, "set"),
-        .kind = sv_wire_int(request->body, "kind"),
-        .opener = sv_attendee_peer(request->member),
-        .key = json_incref(key),
-        .name = json_incref(json_object_get(request->body, "name")),
-        .definition = json_incref(json_object_get(request->body, "definition")),
-        .spec = json_incref(json_object_get(request->body, "spec")),
+        .id = job->last_claim + 1,
+        .kind = kind,
+        .named = named,
+        .name = json_incref(json_object_get(body, "name")),
+        .definition = json_incref(json_object_get(body, "definition")),
+        .spec = json_incref(json_object_get(body, "spec")),
+        .is_provisional = true,
+        .set = kind == SV_CLAIM_TENSOR ? set : NULL,
+        .party = kind == SV_CLAIM_GROUP ? request->member->party : &job->own,
     };
-    HASH_ADD_KEYPTR(hh, job->claims, json_string_value(key), json_string_length(key), placed);
-    if (placed->hh.tbl == NULL) {
+    rc = sv_placed_excuse(placed, body);
+    if (rc == SV_OK)
+        rc = sv_index_add(&job->claims, placed, sizeof(placed->id));
+    if (rc != SV_OK) {
         placed_free(placed);
-        return sv_fail_memory();
+        return rc;
     }
-    ((struct sv_placed **)sv_buffer_data(&job->by_id))[count] = placed;
-    placed->first_server = charge_servers(job, (uint64_t)sv_wire_int(request->body, "bytes"),
-                                          (uint64_t)sv_wire_int(request->body, "spread"));
-    if (placed->kind == SV_CLAIM_TENSOR) {
-        append(&job->tensors, placed, false);
-        if (placed->set != 0)
-            append(listing, placed, true);
-    }
-    json_t *results = record(placed);
-    sv_table_wake(job, json_string_value(key), results);
-    json_decref(results);
+    job->last_claim++;
+    choose_servers(job, placed, body);
+    /* One that others have deleted already comes before any that they have opened since. */
+    if (placed->set != NULL && placed->deleted_by != NULL)
+        DL_PREPEND2(named->claims, placed, prev[SV_IN_NAME], next[SV_IN_NAME]);
+    else
+        enlist(&named->claims, placed, SV_IN_NAME);
+    if (placed->set != NULL)
+        enlist(&set->tensors, placed, SV_IN_SET);
+    sv_placed_watch(job, placed);
     *placed_p = placed;
     return SV_OK;
+}
+
+/* Make a provisional claim the job's, and drop the other provisional ones of its name. */
+static void publish(struct sv_job *job, struct sv_placed *placed, sv_peer_id opener)
+{
+    placed->is_provisional = false;
+    placed->opener = opener;
+    placed->order = ++job->last_order;
+    if (placed->deleted_by == NULL)
+        unlist(&job->watched, placed, SV_IN_WATCHED);
+    if (placed->kind == SV_CLAIM_TENSOR)
+        enlist(&job->tensors, placed, SV_IN_JOB);
+    if (placed->set != NULL) {
+        unlist(&placed->set->tensors, placed, SV_IN_SET);
+        enlist(&placed->set->tensors, placed, SV_IN_SET);
+    }
+    struct sv_placed *other, *next;
+    DL_FOREACH_SAFE2(placed->named->claims, other, next, next[SV_IN_NAME])
+        if (other->is_provisional)
+            sv_placed_drop(job, other);
+    wake_finders(job, placed->named);
+}
+
+static bool is_alike(const struct sv_placed *placed, const struct sv_job_request *request)
+{
+    return json_equal(json_object_get(request->body, "definition"), placed->definition) &&
+           (placed->set == NULL || placed->set->id == (uint64_t)sv_wire_int(request->body, "set"));
 }
 
 static int check_same(const struct sv_placed *placed, const struct sv_job_request *request)
 {
     const json_t *definition = json_object_get(request->body, "definition");
-    if (json_equal(definition, placed->definition))
+    if (is_alike(placed, request))
         return SV_OK;
     sv_peer_id first = placed->opener;
     sv_peer_id second = sv_attendee_peer(request->member);
@@ -159,9 +257,9 @@ static int check_same(const struct sv_placed *placed, const struct sv_job_reques
     return sv_error_status();
 }
 
-/* Gives the key of the request's kind and name, to be released, and what has it, or NULL. */
+/* Gives the key of the request's kind and name, to be released, and its entry, or NULL. */
 static int look_up(struct sv_job *job, const struct sv_job_request *request, json_t **key_p,
-                   struct sv_placed **placed_p)
+                   struct sv_claim_name **named_p)
 {
     if (job->own.size[SV_ROLE_SERVER] == 0)
         return sv_fail(SV_EINVAL, "the job has no servers; start it with at least one");
@@ -169,36 +267,92 @@ static int look_up(struct sv_job *job, const struct sv_job_request *request, jso
                                sv_wire_string(request->body, "name"));
     if (key == NULL)
         return sv_fail_memory();
-    HASH_FIND(hh, job->claims, json_string_value(key), json_string_length(key), *placed_p);
+    HASH_FIND(hh, job->names, json_string_value(key), json_string_length(key), *named_p);
     *key_p = key;
+    return SV_OK;
+}
+
+/* NULL if memory is short. */
+static struct sv_claim_name *add_name(struct sv_job *job, json_t *key)
+{
+    struct sv_claim_name *named = calloc(1, sizeof(*named));
+    if (named == NULL)
+        return NULL;
+    HASH_ADD_KEYPTR(hh, job->names, json_string_value(key), json_string_length(key), named);
+    if (named->hh.tbl == NULL) {
+        free(named);
+        return NULL;
+    }
+    named->key = json_incref(key);
+    return named;
+}
+
+static int grant(struct sv_job *job, const struct sv_job_request *request,
+                 struct sv_claim_name *named, struct sv_placed **placed_p)
+{
+    struct sv_placed *set, *placed = *placed_p = resolve(named, request->member);
+    int rc = find_set(job, request->body, &set);
+    if (rc != SV_OK)
+        return rc;
+    /* A faster worker may have deleted this set, and put a tensor of that name in another. */
+    bool is_later = placed != NULL && set != NULL && set->deleted_by != NULL &&
+                    placed->set != NULL && placed->set->named == set->named && placed->set != set;
+    if (placed != NULL && !is_later)
+        return check_same(placed, request);
+    DL_FOREACH2(named->claims, placed, next[SV_IN_NAME])
+        if (placed->is_provisional && is_alike(placed, request))
+            break;
+    if (placed == NULL && (rc = place(job, request, named, set, &placed)) != SV_OK)
+        return rc;
+    if (request->member->party == placed->party)
+        publish(job, placed, sv_attendee_peer(request->member));
+    *placed_p = placed;
     return SV_OK;
 }
 
 int sv_placement_claim(struct sv_job *job, const struct sv_job_request *request)
 {
     json_t *key;
-    struct sv_placed *placed;
-    int rc = look_up(job, request, &key, &placed);
+    struct sv_claim_name *named;
+    int rc = look_up(job, request, &key, &named);
     if (rc != SV_OK)
         return rc;
-    rc = placed != NULL ? check_same(placed, request) : place(job, request, key, &placed);
+    if (named == NULL)
+        named = add_name(job, key);
+    json_decref(key);
+    if (named == NULL)
+        return sv_fail_memory();
+    struct sv_placed *placed;
+    rc = grant(job, request, named, &placed);
     if (rc == SV_OK)
         sv_job_reply(job, &request->route, request->id,
                      json_pack("{sI si}", "claim", (json_int_t)placed->id, "first_server",
                                placed->first_server));
-    json_decref(key);
+    free_name_if_unused(job, named);
     return rc;
+}
+
+static int find_by_id(struct sv_job *job, const struct sv_job_request *request)
+{
+    const struct sv_placed *placed = sv_placed_find(job, sv_wire_int(request->body, "claim"));
+    if (placed == NULL)
+        return sv_fail(SV_EINVAL, "it has been deleted");
+    sv_job_reply(job, &request->route, request->id, record(placed));
+    return SV_OK;
 }
 
 int sv_placement_find(struct sv_job *job, const struct sv_job_request *request)
 {
+    if (sv_wire_int(request->body, "claim") != 0)
+        return find_by_id(job, request);
     json_t *key;
-    struct sv_placed *placed;
-    int rc = look_up(job, request, &key, &placed);
+    struct sv_claim_name *named;
+    int rc = look_up(job, request, &key, &named);
     if (rc != SV_OK)
         return rc;
-    if (placed != NULL)
-        sv_job_reply(job, &request->route, request->id, record(placed));
+    json_t *found = record_if_visible(named, request->member);
+    if (found != NULL)
+        sv_job_reply(job, &request->route, request->id, found);
     else
         rc = sv_table_wait(job, request, json_string_value(key),
                            "no worker had opened that name with options that define it");
@@ -208,22 +362,26 @@ int sv_placement_find(struct sv_job *job, const struct sv_job_request *request)
 
 int sv_placement_list(struct sv_job *job, const struct sv_job_request *request)
 {
-    struct sv_listing *listing;
-    int rc = find_listing(job, request, &listing);
+    struct sv_placed *set;
+    int rc = find_set(job, request->body, &set);
     if (rc != SV_OK)
         return rc;
-    bool of_set = listing != &job->tensors;
-    const struct sv_placed *last = by_id(job, sv_wire_int(request->body, "after"), SV_CLAIM_TENSOR);
-    const struct sv_placed *tensor = last != NULL ? last->next[of_set] : listing->first;
+    enum sv_claim_list list = set != NULL ? SV_IN_SET : SV_IN_JOB;
+    json_int_t after = sv_wire_int(request->body, "after");
+    const struct sv_placed *tensor = set != NULL ? set->tensors : job->tensors;
     json_t *page = json_array();
-    for (size_t bytes = 0; tensor != NULL && bytes < PAGE_BYTES; tensor = tensor->next[of_set]) {
+    for (size_t bytes = 0; tensor != NULL && bytes < PAGE_BYTES; tensor = tensor->next[list]) {
+        if (tensor->order <= after || !is_visible(tensor, request->member))
+            continue;
         if (json_array_append_new(page, record(tensor)) != 0) {
             json_decref(page);
             return sv_fail_memory();
         }
+        after = tensor->order;
         bytes += RECORD_BYTES + json_string_length(tensor->name) + json_string_length(tensor->spec);
     }
-    json_t *results = json_pack("{so sb}", "tensors", page, "more", tensor != NULL);
+    json_t *results =
+        json_pack("{so sI sb}", "tensors", page, "after", after, "more", tensor != NULL);
     if (results == NULL)
         return sv_fail_memory();
     sv_job_reply(job, &request->route, request->id, results);
@@ -232,12 +390,16 @@ int sv_placement_list(struct sv_job *job, const struct sv_job_request *request)
 
 void sv_placement_free(struct sv_job *job)
 {
-    struct sv_placed *placed = job->claims, *next;
-    HASH_CLEAR(hh, job->claims);
-    for (; placed != NULL; placed = next) {
-        next = placed->hh.next;
-        placed_free(placed);
+    struct sv_claim_name *named = job->names, *next_name;
+    HASH_CLEAR(hh, job->names);
+    for (; named != NULL; named = next_name) {
+        next_name = named->hh.next;
+        struct sv_placed *placed, *next;
+        DL_FOREACH_SAFE2(named->claims, placed, next, next[SV_IN_NAME])
+            placed_free(placed);
+        json_decref(named->key);
+        free(named);
     }
-    sv_buffer_free(&job->by_id);
+    sv_index_free(&job->claims);
     free(job->server_bytes);
 }

@@ -80,6 +80,8 @@ static int dispatch(struct sv_job *job, const struct sv_job_request *request)
         { "barrier", sv_barrier_enter, true },
         { "put", sv_table_put, true },
         { "get", sv_table_get, true },
+        { "unset", sv_table_delete, true },
+        { "delete", sv_deletion_take, true },
         { "claim", sv_placement_claim, true },
         { "find", sv_placement_find, true },
         { "list", sv_placement_list, true },

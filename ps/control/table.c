@@ -77,14 +77,23 @@ int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, cons
     return SV_OK;
 }
 
-void sv_table_wake(struct sv_job *job, const char *key, json_t *results)
+void sv_table_wake(struct sv_job *job, const char *key, sv_table_answer *answer, void *context)
 {
     struct sv_entry *entry = find_entry(job, key);
     struct sv_getter *getter, *next;
     DL_FOREACH_SAFE(entry != NULL ? entry->getters : NULL, getter, next) {
-        sv_job_reply(job, &getter->member->route, getter->id, json_incref(results));
+        json_t *results = answer(context, getter->member);
+        if (results == NULL)
+            continue;
+        sv_job_reply(job, &getter->member->route, getter->id, results);
         getter_free(job, getter);
     }
+}
+
+static json_t *same_for_all(void *results, const struct sv_attendee *member)
+{
+    (void)member;
+    return json_incref(results);
 }
 
 int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
@@ -99,7 +108,7 @@ int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
     if (others + bytes > sv_job_limits.table_bytes)
         return sv_fail(SV_ENOMEM,
                        "the job's key-value table is full at %" PRIu64
-                       " MiB; use keys again, and keep large values in tensors",
+                       " MiB; delete keys, and keep large values in tensors",
                        sv_job_limits.table_bytes / SV_MIB);
     json_t *results = json_pack("{sO}", "value", value);
     struct sv_entry *entry = results != NULL ? find_or_add_entry(job, key) : NULL;
@@ -111,7 +120,7 @@ int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
     entry->results = results;
     entry->bytes = bytes;
     job->table_bytes = others + bytes;
-    sv_table_wake(job, key, results);
+    sv_table_wake(job, key, same_for_all, results);
     sv_job_reply(job, &request->route, request->id, NULL);
     return SV_OK;
 }
@@ -123,6 +132,19 @@ int sv_table_get(struct sv_job *job, const struct sv_job_request *request)
     if (entry == NULL || entry->results == NULL)
         return sv_table_wait(job, request, key, "nobody had put a value under this key");
     sv_job_reply(job, &request->route, request->id, json_incref(entry->results));
+    return SV_OK;
+}
+
+int sv_table_delete(struct sv_job *job, const struct sv_job_request *request)
+{
+    struct sv_entry *entry = find_entry(job, sv_wire_string(request->body, "key"));
+    if (entry != NULL && entry->results != NULL && entry->getters == NULL) {
+        job->table_bytes -= entry->bytes;
+        HASH_DEL(job->entries, entry);
+        json_decref(entry->results);
+        free(entry);
+    }
+    sv_job_reply(job, &request->route, request->id, NULL);
     return SV_OK;
 }
 

@@ -5,9 +5,11 @@
  *     barrier  number, arrival, cause -> epoch
  *     put      key, value
  *     get      key -> value
- *     claim    kind, name, definition, spec, set, bytes, spread -> claim, first_server
- *     find     kind, name -> claim, first_server, name, spec
- *     list     set, after -> tensors (each as from find), more
+ *     unset    key
+ *     claim    kind, name, definition, spec, set, ranks, bytes, spread -> claim, first_server
+ *     find     kind and name, or claim -> claim, first_server, set, name, spec
+ *     list     set, after -> tensors (each as from find), after, more
+ *     delete   claim -> last                   whether no other worker has yet to delete it
  *     leave
  * Join, barrier, get and find may have to wait. "expire" (id, after_ms) asks for their reply now:
  * an error that says who is missing. "ping" is answered by "pong". Unasked, there come:
@@ -16,6 +18,7 @@
  *     gone     peer, in_order, how
  *     recover  peer, cause, epoch              it waits at a barrier that begins at least that one
  *     epoch    epoch, and peer and card if it begins with that one's return
+ *     deleted  claim                           by all its workers
  *     end      in_order, how                   the scheduler serves this member no longer
  * Anyone with the secret may ask for "status" (version -> scheduler). A "party" and a "member" for
  * each come before the reply. The members get a "question" (for), and each sends a "report" (for)

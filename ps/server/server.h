@@ -29,7 +29,8 @@
 struct sv_lane {
     uint64_t id;
     struct sv_round *ready;
-    uint32_t chunks; /* in flight */
+    uint32_t chunks;   /* in flight */
+    uint64_t contexts; /* that use it */
     bool active;
     struct sv_lane *prev, *next; /* while active */
     UT_hash_handle hh;
@@ -107,7 +108,12 @@ struct sv_context {
     uint64_t lease_ends_ns;  /* while a push is parked */
     bool stirred;            /* what waits on it should be tried again */
     struct sv_context *prev, *next; /* while stirred */
-    struct sv_context *next_of_all;
+    struct sv_context *prev_of_all, *next_of_all;
+    struct sv_family *family;               /* NULL once it has been deleted */
+    struct sv_context *prev_kin, *next_kin; /* in its family, or among the server's deleted */
+    struct sv_context *tensors;             /* of a set, until they are deleted */
+    struct sv_context *prev_in_set, *next_in_set;
+    uint64_t rounds, dependents; /* what points to it: rounds; and shards and other contexts */
 };
 
 static inline bool sv_context_has_part(const struct sv_context *tensor, int part)
@@ -232,6 +238,8 @@ struct sv_server {
     uint64_t orphaned_until_ns; /* and from then on, workers that have never come count as gone */
     uint64_t review_at_ns;      /* the first of that and the clients' deadlines */
     struct sv_context *contexts, *stirred;
+    struct sv_context *deleted; /* until nothing points to them */
+    struct sv_index families;   /* by claim */
     struct sv_round *rounds;
     struct sv_index contexts_by_id, gathering_by_id;
     uint64_t rounds_done, rounds_failed;
@@ -266,8 +274,11 @@ void sv_clients_free(struct sv_server *server);
 /* context.c */
 int sv_context_declare(struct sv_server *server, const void *data, size_t bytes);
 struct sv_context *sv_context_find(struct sv_server *server, uint64_t id);
+bool sv_context_is_deleted(struct sv_server *server, uint64_t id);
 int sv_context_slot(const struct sv_context *context, sv_peer_id peer); /* -1 if it is no writer */
 sv_peer_id sv_context_writer(const struct sv_context *context, int slot);
+void sv_contexts_delete(struct sv_server *server, uint64_t claim); /* and a set's tensors */
+bool sv_contexts_reap(struct sv_server *server); /* free the deleted that are no longer in use */
 void sv_contexts_free(struct sv_server *server);
 
 /* post.c */
@@ -290,6 +301,7 @@ void sv_round_note_failure(struct sv_round *round); /* with the last error */
 void sv_round_fail(struct sv_round *round);         /* the same, and settle */
 void sv_round_settle(struct sv_round *round);       /* answer whoever can be answered */
 void sv_rounds_review(struct sv_server *server);    /* after a worker has gone */
+void sv_rounds_end(struct sv_server *server, const struct sv_context *deleted);
 void sv_rounds_free(struct sv_server *server);
 
 /* plan.c */
@@ -327,6 +339,7 @@ int sv_pin_open(struct sv_server *server, struct sv_client *client, struct sv_co
 void sv_pin_close(struct sv_server *server, struct sv_pin *pin); /* with the last error */
 void sv_context_stir(struct sv_server *server, struct sv_context *context);
 bool sv_versions_poll(struct sv_server *server);
+void sv_versions_remove(struct sv_server *server, struct sv_context *tensor); /* its shards */
 void sv_versions_free(struct sv_context *context);
 
 /* state.c. Reaching a part checks that it is whole, or is being changed by that round. */

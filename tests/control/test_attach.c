@@ -114,12 +114,14 @@ START_TEST(barriers_are_apart_and_the_table_and_claims_are_shared)
     assert_ok(sv_control_get(readers[1]->control, "k", value, sizeof(value), NULL));
     ck_assert_str_eq(value, "v");
     struct sv_claim claim = { .name = "w", .definition = "this" };
-    struct sv_grant grant;
-    assert_ok(sv_control_claim(readers[1]->control, &claim, &grant));
-    members_close(readers, 2);
+    struct sv_grant early, grant;
+    assert_ok(sv_control_claim(readers[1]->control, &claim, &early));
+    assert_ok(sv_control_claim(own[0]->control, &claim, &grant));
+    ck_assert_uint_eq(grant.id, early.id);
     claim.definition = "that";
-    assert_fails(sv_control_claim(own[0]->control, &claim, &grant), SV_EMISMATCH,
-                 "but attached worker 1 opened it as this");
+    assert_fails(sv_control_claim(readers[0]->control, &claim, &grant), SV_EMISMATCH,
+                 "but worker 0 opened it as this");
+    members_close(readers, 2);
     stop();
 }
 END_TEST

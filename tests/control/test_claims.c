@@ -1,4 +1,4 @@
-/* Kinds of claims, finding one by name, and listing tensors. */
+/* Kinds of claims, finding one by name, listing tensors, and deleting. */
 #include <stdio.h>
 
 #include "tests/control/rig.h"
@@ -133,8 +133,108 @@ START_TEST(a_list_of_many_pages_is_whole_and_in_order)
 }
 END_TEST
 
+/* Returns whether the worker was the last. */
+static bool delete_as(int worker, uint32_t id)
+{
+    bool is_last;
+    assert_ok(sv_control_delete(members[worker]->control, id, &is_last));
+    return is_last;
+}
+
+static uint32_t claim_as(int worker, struct sv_claim request)
+{
+    struct sv_grant grant;
+    request.spec = request.name;
+    request.spec_bytes = strlen(request.name) + 1;
+    assert_ok(sv_control_claim(members[worker]->control, &request, &grant));
+    return grant.id;
+}
+
+START_TEST(a_name_means_the_oldest_claim_that_the_worker_has_not_deleted)
+{
+    static const char *const definitions[] = { "first", "second", "third" };
+    uint32_t ids[3];
+    start();
+    for (int i = 0; i < 3; i++) {
+        ids[i] = claim_as(0, (struct sv_claim){ .name = "w", .definition = definitions[i] });
+        ck_assert(!delete_as(0, ids[i]));
+    }
+    for (int i = 0; i < 3; i++) {
+        assert_ok(list(0));
+        ck_assert(seen.count == 1 && seen.ids[0] == ids[i]);
+        ck_assert_uint_eq(
+            claim_as(1, (struct sv_claim){ .name = "w", .definition = definitions[i] }), ids[i]);
+        ck_assert(delete_as(1, ids[i]));
+    }
+    assert_ok(list(0));
+    ck_assert_uint_eq(seen.count, 0);
+    stop();
+}
+END_TEST
+
+START_TEST(a_slow_worker_adds_to_the_set_that_a_fast_one_has_deleted)
+{
+    struct sv_claim set = { .kind = SV_CLAIM_SET, .name = "s", .definition = "a set" };
+    struct sv_claim tensor = { .name = "w", .definition = "this" };
+    start();
+    uint32_t old_set = claim_as(0, set);
+    ck_assert(!delete_as(0, old_set));
+    uint32_t new_set = tensor.set = claim_as(0, set), new_tensor = claim_as(0, tensor);
+    assert_ok(list(0));
+    ck_assert_uint_eq(seen.count, 0);
+
+    tensor.set = claim_as(1, set);
+    ck_assert_uint_eq(tensor.set, old_set);
+    uint32_t old_tensor = claim_as(1, tensor);
+    ck_assert_uint_ne(old_tensor, new_tensor);
+    ck_assert_uint_eq(claim_as(1, tensor), old_tensor);
+    ck_assert(delete_as(1, old_set));
+    assert_fails(sv_control_find_id(members[1]->control, old_tensor, note, &seen), SV_EINVAL,
+                 "deleted");
+    assert_ok(list(new_set));
+    ck_assert(seen.count == 1 && seen.ids[0] == new_tensor);
+    stop();
+}
+END_TEST
+
+START_TEST(a_group_goes_with_its_last_member)
+{
+    struct sv_claim group = { .kind = SV_CLAIM_GROUP, .name = "g", .definition = "a group" };
+    start();
+    uint32_t both = claim_as(0, group);
+    ck_assert(!delete_as(0, both));
+    ck_assert(delete_as(1, both));
+    group.ranks = (const int32_t[]){ 1 };
+    group.rank_count = 1;
+    ck_assert(delete_as(1, claim_as(1, group)));
+    stop();
+}
+END_TEST
+
+START_TEST(a_deleted_tensor_no_longer_counts_as_load)
+{
+    struct member *job[3];
+    struct sv_node_opts opts = rig_opts(1, 2);
+    scheduler = rig_scheduler(&opts);
+    members_join(&opts, job);
+    struct sv_claim request = { .name = "small", .definition = "any", .bytes = 1 };
+    struct sv_grant small, large;
+    assert_ok(sv_control_claim(job[0]->control, &request, &small));
+    request = (struct sv_claim){ .name = "large", .definition = "any", .bytes = 1000 };
+    for (int cycle = 0; cycle < 3; cycle++) {
+        assert_ok(sv_control_claim(job[0]->control, &request, &large));
+        ck_assert_int_ne(large.first_server, small.first_server);
+        assert_ok(sv_control_delete(job[0]->control, large.id, NULL));
+    }
+    rig_finish(scheduler, job, 3);
+}
+END_TEST
+
 int main(void)
 {
     return SUITE_RUN("claims", each_kind_has_its_own_names, a_find_waits_for_its_kind_and_name,
-                     a_list_of_many_pages_is_whole_and_in_order);
+                     a_list_of_many_pages_is_whole_and_in_order,
+                     a_name_means_the_oldest_claim_that_the_worker_has_not_deleted,
+                     a_slow_worker_adds_to_the_set_that_a_fast_one_has_deleted,
+                     a_group_goes_with_its_last_member, a_deleted_tensor_no_longer_counts_as_load);
 }
