@@ -9,12 +9,12 @@ START_TEST(a_wrong_or_missing_secret_is_refused_and_the_job_goes_on)
 {
     struct sv_node_opts opts = rig_opts(2, 0), wrong = opts;
     struct sv_scheduler *scheduler = rig_scheduler(&opts);
-    const char *const secrets[] = { "another", NULL };
+    const char *const secrets[] = { "barley", NULL };
     for (int i = 0; i < 2; i++) {
         wrong.secret = secrets[i];
         struct member *member = member_start(&wrong, SV_ROLE_WORKER, 0);
         assert_fails(member_finish(member), SV_EAUTH, i == 0 ? "is wrong" : "is not set");
-        ck_assert_ptr_null(strstr(sv_last_error(), "another"));
+        ck_assert_ptr_null(strstr(sv_last_error(), "barley"));
         member_close(member);
     }
     struct member *members[2];
