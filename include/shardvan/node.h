@@ -15,7 +15,7 @@ struct sv_update;
 struct sv_node_opts {
     size_t size;              /* sizeof this struct as the caller compiled it */
     const char *scheduler;    /* "host:port" */
-    const char *secret;       /* shared by the whole job; required beyond loopback */
+    const char *secret;       /* shared by the whole job; default: the user's, on loopback only */
     int rank;                 /* default: the launcher's rank, else the scheduler picks */
     int workers;              /* how many the job has; the scheduler must be told */
     int servers;              /* likewise */
@@ -57,7 +57,7 @@ struct sv_node_opts {
             NULL, 0, NULL, 0, NULL, NULL, NULL                                                     \
     }
 
-/* Join a job as a worker. opts may be NULL.
+/* Join a job as a worker. opts may be NULL. This raises the process's soft limit on descriptors.
  * Ownership:  the node is the caller's, until sv_node_close.
  * Completion: returns when every worker and server has joined; a timeout lists who has not. */
 int sv_node_open(const struct sv_node_opts *opts, struct sv_node **node_p);
@@ -99,7 +99,10 @@ int sv_node_restarted(const struct sv_node *node);
 
 /* Start afresh after a failure. This fails the worker's tasks and channels, and is then a barrier
  * that also waits for every worker and server that is gone to be restarted. After it, each worker's
- * next push or collective meets the others' next. */
+ * next push or collective meets the others' next.
+ * Returns: SV_EPEERLOST if a member was lost meanwhile, so that it is worth calling again;
+ *          SV_ETIMEDOUT if one does not come back, or a server stays out of reach; SV_ENOJOB if
+ *          this worker can never recover, and should exit. */
 int sv_node_recover(struct sv_node *node);
 
 #define SV_MAX_VALUE_BYTES 65536

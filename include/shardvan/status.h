@@ -22,6 +22,7 @@ enum sv_status {
     SV_EVERSION = -12, /* that version of the tensor is not stored */
     SV_EPROTO = -13,   /* a peer sent something that makes no sense */
     SV_ECLOSED = -14,  /* the other end of a channel has been closed */
+    SV_ENOJOB = -15,   /* the job has dropped this worker, or has lost its scheduler */
 };
 
 /* The code's own name, such as "SV_ETIMEDOUT". */

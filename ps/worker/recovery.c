@@ -3,6 +3,8 @@
 
 #include "ps/worker/local.h"
 
+#define RETRY_PAUSE_MS 100
+
 void sv_node_note_loss(struct sv_node *node)
 {
     if (sv_error_status() != SV_EPEERLOST || node->epoch < node->left_before)
@@ -239,12 +241,26 @@ static bool none_resumes(void *argument)
     return true;
 }
 
-/* Workers that have seen no failure learn of it from their next push. Returns the epoch it leaves.
- */
-static uint64_t leave_epoch(struct sv_node *node)
+/* Names the servers that this worker has no working link to, though the scheduler counts them in. */
+static int fail_unreachable(const struct sv_node *node)
+{
+    sv_error_set(SV_ETIMEDOUT, "after %g s, this worker had no new link to",
+                 (double)node->member.settings.timeout_ms / 1000);
+    for (int server = 0; server < node->member.servers; server++) {
+        const struct sv_contact *contact = &node->contacts[server];
+        if (!contact->departed && (contact->gone || contact->resuming))
+            sv_error_blame(sv_peer(SV_ROLE_SERVER, server));
+    }
+    sv_error_append_blamed();
+    sv_error_append("; check the network between them, and the scheduler");
+    return SV_ETIMEDOUT;
+}
+
+/* Workers that have seen no failure learn of it from their next push. */
+static int leave_epoch(struct sv_node *node, uint64_t *left_p)
 {
     sv_transport_lock(node->member.transport);
-    uint64_t epoch = node->epoch;
+    uint64_t epoch = *left_p = node->epoch;
     node->left_before = epoch + 1;
     sv_node_why_cancelling(node);
     sv_hub_fail(&node->hub);
@@ -254,9 +270,49 @@ static uint64_t leave_epoch(struct sv_node *node)
     sv_transport_wait(node->member.transport, is_idle, node, SV_NEVER);
     for (int server = 0; server < node->member.servers; server++)
         sv_contact_recover(node, server);
-    sv_transport_wait(node->member.transport, none_resumes, node, SV_NEVER);
+    uint64_t deadline_ns = sv_deadline_ns(node->member.settings.timeout_ms);
+    bool resumed = sv_transport_wait(node->member.transport, none_resumes, node, deadline_ns);
+    int status = resumed ? SV_OK : fail_unreachable(node);
     sv_transport_unlock(node->member.transport);
-    return epoch;
+    return status;
+}
+
+static bool reaches_all(void *argument)
+{
+    const struct sv_node *node = argument;
+    for (int server = 0; server < node->member.servers; server++)
+        if (node->contacts[server].gone && !node->contacts[server].departed)
+            return false;
+    return true;
+}
+
+/* A recovery succeeds while a server runs but is out of reach, and the caller's next task then fails
+ * at once. So that its loop neither spins nor lasts for ever, such recoveries pause, and time out
+ * together. */
+static int check_reach(struct sv_node *node)
+{
+    struct sv_transport *transport = node->member.transport;
+    int status = SV_OK;
+    sv_transport_lock(transport);
+    if (sv_transport_wait(transport, reaches_all, node, sv_deadline_ns(RETRY_PAUSE_MS)))
+        node->reach_by_ns = 0;
+    else if (node->reach_by_ns == 0)
+        node->reach_by_ns = sv_deadline_ns(node->member.settings.timeout_ms);
+    else if (sv_now_ns() >= node->reach_by_ns)
+        status = fail_unreachable(node);
+    sv_transport_unlock(transport);
+    return status;
+}
+
+/* A worker that recovers waits for every other member, so it can only have lost the scheduler. That
+ * is for good, and must not look like the losses that callers recover from. */
+static int await_others(struct sv_node *node, sv_peer_id cause, uint64_t *epoch_p)
+{
+    int status = sv_control_barrier(node->member.control, SV_ARRIVAL_PATIENT, cause, epoch_p);
+    if (status != SV_EPEERLOST)
+        return status;
+    sv_error_append("; this process cannot join again, so end it and start a new one");
+    return sv_error_last()->status = SV_ENOJOB;
 }
 
 /* The others may hear of this recovery before they hear of the loss. */
@@ -273,12 +329,15 @@ static sv_peer_id cause_of_recovery(struct sv_node *node)
 int sv_node_recover(struct sv_node *node)
 {
     sv_peer_id cause = cause_of_recovery(node);
-    uint64_t left = leave_epoch(node), epoch = left;
-    int status = SV_OK;
+    uint64_t left;
+    int status = leave_epoch(node, &left);
+    uint64_t epoch = left;
     /* The first may be an ordinary barrier that timed out here, and that the others have passed. */
     while (status == SV_OK && epoch <= left)
-        status = sv_control_barrier(node->member.control, SV_ARRIVAL_PATIENT, cause, &epoch);
+        status = await_others(node, cause, &epoch);
     if (status == SV_OK)
         status = enter(node, epoch);
+    if (status == SV_OK)
+        status = check_reach(node);
     return status == SV_OK ? SV_OK : sv_fail_within("cannot recover");
 }

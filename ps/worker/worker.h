@@ -216,6 +216,7 @@ struct sv_node {
     uint64_t era;               /* how many links have broken */
     uint64_t epoch;             /* that it pushes in */
     uint64_t left_before;       /* it has given up the epochs before this */
+    uint64_t reach_by_ns;       /* when recoveries that leave a server out of reach fail; or 0 */
     struct sv_error *last_loss; /* of a peer, in this epoch: why it recovers, if it does */
     uint64_t awaited_in;        /* the epoch that a recovering worker waits for this one to enter */
     sv_peer_id awaited_by, awaited_cause;
