@@ -11,7 +11,7 @@ from typing import NoReturn as _NoReturn
 import shardvan as _sv
 import torch as _torch
 
-from . import _job, _settings
+from . import _job, _protocol, _settings
 from ._server import Batch as _Batch
 
 __all__ = [
@@ -79,8 +79,7 @@ def wait(handler: int, timeout_ms: int = 10000) -> None:
 def get_batch() -> _Batch:
     """Wait, with no deadline, for the next `(comm_id, tensors, keys)` of each worker, by rank.
 
-    A tensor keeps its contents until the response to its request; in a registered buffer, until
-    its key is pushed again.
+    A tensor keeps its contents until its worker pushes its key again.
     """
     return _process.server().get_batch()
 
@@ -100,6 +99,11 @@ def respond_vec(
     server = _process.server()
     if len(tensors_vec) != len(handler_vec):
         raise _sv.Invalid(f"there are {len(tensors_vec)} tensors for {len(handler_vec)} comm_ids")
+    _protocol.check_tensors([ret_buffer, *tensors_vec], "respond_vec")
+    if any(tensor.dim() == 0 for tensor in (ret_buffer, *tensors_vec)):
+        raise _sv.Invalid("respond_vec counts rows, but a tensor has no axis")
+    if (rows := max(map(len, tensors_vec), default=0)) > len(ret_buffer):
+        raise _sv.Invalid(f"a request has {rows} rows, but ret_buffer has only {len(ret_buffer)}")
     for tensor, handler in zip(tensors_vec, handler_vec, strict=True):
         server.respond([ret_buffer[: len(tensor)]], handler)
 
@@ -107,7 +111,10 @@ def respond_vec(
 def register_recv_buffer(
     tensor: _torch.Tensor, worker_ranks: _Sequence[int], push_keys: _Sequence[int]
 ) -> None:
-    """Cut a tensor into equal slices; slice i receives `push_keys[i]` from `worker_ranks[i]`."""
+    """Cut a tensor into equal slices; slice i receives `push_keys[i]` from `worker_ranks[i]`.
+
+    Calls that are made after this has returned leave a key's previous slice alone.
+    """
     _process.server().register(tensor, worker_ranks, push_keys)
 
 

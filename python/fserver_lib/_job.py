@@ -50,7 +50,7 @@ class Process:
             workers, servers = settings.ranks("worker"), settings.ranks("server")
             end: Worker | Server
             if isinstance(member, sv.Node):
-                end = Worker(member, servers)
+                end = Worker(member, servers, barriers.table)
             else:
                 end = Server(member, workers, servers, barriers.table)
             barriers.wait()

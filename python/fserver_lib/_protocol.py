@@ -8,9 +8,14 @@ they are.
 A request is a header and the pushed tensors. Headers number a worker's messages, which keeps their
 order across slots. Slot 0 is kept for a channel's last message, which tells of the next channel or
 of the worker's stop. An answer's keys count from 0.
+
+A server's tensor keeps its contents until its key is pushed again. So the worker reserves slots for
+the lists of keys that it repeats, and the server uses such a request where it landed. The other
+slots are shared by all keys, and the server copies their requests out.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +25,8 @@ import torch
 MAX_TENSORS = 63  # of a request or an answer, beside the one with OWN_KEY
 OWN_KEY = (1 << 64) - 1  # of a header; in an answer, it asks for a channel with the latest places
 LAST_SLOT = 0
-CALL, MOVE, STOP = range(3)
+CONFIRMED = "/confirmed"
+CALL, RESERVED_CALL, MOVE, STOP = range(4)
 
 
 class Plan(NamedTuple):
@@ -32,6 +38,19 @@ class Plan(NamedTuple):
 
 def channel_name(worker: int, generation: int) -> str:
     return f"fserver/{worker}/{generation}"
+
+
+def replacement_name(worker: int, server: int, number: int) -> str:
+    """Under this key a server says that it has replaced a registered buffer. The worker confirms
+    under the key with CONFIRMED added, once its calls no longer go to the old one."""
+    return f"fserver/{worker}/replaced/{server}/{number}"
+
+
+def await_value(table: sv.Node, key: str) -> bytes:
+    """With no deadline."""
+    while True:
+        with suppress(sv.Timeout):
+            return table.get(key)
 
 
 def note(numbers: tuple[int, ...] = ()) -> object:

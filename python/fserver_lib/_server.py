@@ -13,7 +13,7 @@ import torch
 from shardvan import _arguments, _arrays, _exchange
 
 from . import _protocol
-from ._protocol import CALL, MAX_TENSORS, MOVE, OWN_KEY, Plan
+from ._protocol import CALL, MAX_TENSORS, MOVE, OWN_KEY, RESERVED_CALL, Plan
 
 Request = tuple[int, list[torch.Tensor], list[int]]
 Batch = list[Request]
@@ -47,18 +47,20 @@ class _Caller:
         self.slices: dict[int, torch.Tensor] = {}  # of bytes, by key
         self.edition = 0
         self.ready: Request | None = None  # taken for a batch that is not whole yet
-        self._server, self._servers = server, servers
+        self._server, self._servers, self._table = server, servers, table
+        self._replacements = 0
         self._opened: queue.SimpleQueue[tuple[int, _Lane | sv.Error]] = queue.SimpleQueue()
         self._lane: _Lane | None = None
         self._generation = self._taken = 0
         self._early: dict[int, tuple[int, list[_exchange.Listed]]] = {}
         self._retired: list[_Lane] = []
-        threading.Thread(target=self._follow, args=(table,), name="fserver", daemon=True).start()
+        threading.Thread(target=self._follow, name="fserver", daemon=True).start()
 
     def _open(self, generation: int, plan: Plan) -> _Lane:
         gpu = self._server.gpu if plan.on_gpu else None
         edition, slices = self.edition, list(self.slices.items())
-        usable = [(key, part) for key, part in slices if part.is_cuda == (gpu is not None)]
+        on_gpu = gpu is not None
+        usable = [(key, part) for key, part in slices if len(part) and part.is_cuda == on_gpu]
         channel = self._server.channel(
             _protocol.channel_name(self.rank, generation),
             depth=plan.depth,
@@ -71,14 +73,12 @@ class _Caller:
         )
         return _Lane(channel, generation, gpu, edition)
 
-    def _follow(self, table: sv.Node) -> None:
+    def _follow(self) -> None:
         """Open each channel that the worker plans. Without the table, it can plan no more."""
         with suppress(sv.Error):
             for generation in itertools.count():
-                plan = None
-                while plan is None:
-                    with suppress(sv.Timeout):
-                        plan = table.get(_protocol.channel_name(self.rank, generation))
+                name = _protocol.channel_name(self.rank, generation)
+                plan = _protocol.await_value(self._table, name)
                 try:
                     self._opened.put((generation, self._open(generation, Plan(*json.loads(plan)))))
                 except sv.Error as error:
@@ -101,8 +101,8 @@ class _Caller:
             if lane.generation < closed_below and lane.channel._close_if_unused():
                 self._retired.remove(lane)
 
-    def take(self) -> tuple[_Lane, int, int, list[_exchange.Listed]]:
-        """The next request's lane, slot, count of answering tensors, and parcels."""
+    def take(self) -> tuple[_Lane, int, int, int, list[_exchange.Listed]]:
+        """The next request's lane, slot, kind, count of answering tensors, and parcels."""
         while True:
             lane = self._current()
             native = lane.channel._native
@@ -117,17 +117,27 @@ class _Caller:
                 self._early[parcels[0][2][1]] = slot, parcels
             slot, parcels = self._early[self._taken]
             _, _, kind, detail, closed_below = parcels[0][2]
-            if kind not in (CALL, MOVE):
+            if kind not in (CALL, RESERVED_CALL, MOVE):
                 raise self.blame(sv.Closed("has called stop, so no more batches will come"))
             del self._early[self._taken]
             self._taken += 1
             if self._retired:
                 self._close_retired(closed_below)
-            if kind == CALL:
-                return lane, slot, detail, parcels[1:]
+            if kind != MOVE:
+                return lane, slot, kind, detail, parcels[1:]
             lane.views.clear()
             self._retired.append(lane)
             self._lane, self._generation = None, detail
+
+    def redirect(self) -> None:
+        """Return once the worker's next call will go to a channel with the latest slices."""
+        name = _protocol.replacement_name(self.rank, self._server.rank, self._replacements)
+        self._replacements += 1
+        self._table.put(name, b"")
+        try:
+            self._table.get(name + _protocol.CONFIRMED)
+        except sv.Timeout as error:
+            raise self.blame(sv.Timeout("has not confirmed the new buffer")) from error
 
     def blame(self, error: sv.Error) -> sv.Error:
         error.args, error.workers = (f"worker {self.rank} {error}",), [self.rank]
@@ -136,7 +146,7 @@ class _Caller:
     def place(self, key: int, tensor: torch.Tensor) -> torch.Tensor:
         """Bring a tensor to its registered slice, if the channel has not."""
         part = self.slices[key]
-        if tensor.data_ptr() == part.data_ptr():
+        if tensor.data_ptr() == part.data_ptr() or tensor.nbytes == 0:
             return tensor
         if tensor.nbytes > len(part):
             sizes = f"{tensor.nbytes} bytes with key {key}, whose registered slice has {len(part)}"
@@ -156,14 +166,14 @@ class Server:
         self._owed: dict[int, tuple[_Caller, _Lane, int, int]] = {}
 
     def _take(self, caller: _Caller) -> Request:
-        lane, slot, answers, parcels = caller.take()
+        lane, slot, kind, answers, parcels = caller.take()
         comm_id, self._taken = self._taken, self._taken + 1
         tensors, keys = [], []
         for parcel in parcels:
             key, tensor = parcel[0], lane.tensor(slot, parcel)
             if key in caller.slices:
                 tensor = caller.place(key, tensor)
-            elif answers == 0:
+            elif answers == 0 or kind != RESERVED_CALL:
                 tensor = tensor.clone()
             tensors.append(tensor)
             keys.append(key)
@@ -203,21 +213,31 @@ class Server:
 
     def register(self, tensor: torch.Tensor, workers: Sequence[int], keys: Sequence[int]) -> None:
         _protocol.check_tensors([tensor], "the buffer")
-        if len(workers) != len(keys) or len(keys) == 0:
+        if len(workers) != len(keys) or (len(keys) == 0 and tensor.numel() > 0):
             raise sv.Invalid(f"there are {len(workers)} ranks and {len(keys)} keys; give pairs")
-        if not tensor.is_contiguous() or tensor.numel() % len(keys) != 0 or tensor.numel() == 0:
+        if not tensor.is_contiguous() or tensor.numel() % max(len(keys), 1) != 0:
             raise sv.Invalid(f"the buffer must be contiguous, and divide into {len(keys)} slices")
         if tensor.is_cuda and tensor.device.index != self._gpu:
             raise sv.Invalid(f"the buffer is on {tensor.device}, which is not STEPMESH_GPU")
         last = len(self._callers) - 1
         callers = [self._callers[_arguments.integer(rank, "a rank", 0, last)] for rank in workers]
         keys = [_arguments.integer(key, "a key", 0, OWN_KEY - 1) for key in keys]
-        parts = tensor.detach().view(-1).view(torch.uint8).chunk(len(keys))
+        if len(set(zip(callers, keys, strict=True))) < len(keys):
+            raise sv.Invalid("a worker's key is given twice; each has one slice")
+        whole = tensor.new_empty(0, dtype=torch.uint8)
+        if tensor.numel() > 0:
+            whole = tensor.detach().view(-1).view(torch.uint8)
+        parts = whole.view(len(keys), len(whole) // max(len(keys), 1))
+        redirected = set()
         for caller, key, part in zip(callers, keys, parts, strict=True):
             old = caller.slices.get(key)
             if old is None or (old.data_ptr(), len(old)) != (part.data_ptr(), len(part)):
                 caller.slices[key] = part
                 caller.edition += 1
+                if old is not None:
+                    redirected.add(caller)
+        for caller in redirected:
+            caller.redirect()
 
     def finish(self) -> None:
         """Answers go only when their streams reach them."""

@@ -1,16 +1,19 @@
 """Reading StepMesh's variables."""
 
+import ipaddress
 import os
+import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import shardvan as sv
+from shardvan import _arguments
 from shardvan._member import variable
 
 _ROLES = ("worker", "server", "scheduler")
-_WITH_RDMA = ("1", "ibverbs", "ucx", "fabric", "multivan")
-_WITHOUT_RDMA = ("0", "zmq")
+_WITH_RDMA = ("on", "ibverbs", "ucx", "fabric", "multivan")
+_WITHOUT_RDMA = ("off", "zmq")
 
 
 class Settings(NamedTuple):
@@ -36,7 +39,7 @@ def adopt_launch() -> None:
     if address is None or role is None or variable("DMLC_PS_ROOT_URI"):
         return
     host, _, port = address.removeprefix("tcp://").rpartition(":")
-    gpu = variable("SHARDVAN_GPU") or "0"
+    gpu = str(_gpu("SHARDVAN_GPU"))
     adopted = {
         "DMLC_ROLE": role,
         "DMLC_PS_ROOT_URI": host,
@@ -72,10 +75,18 @@ def _number(name: str, low: int | None, default: int | None = None) -> int:
 
 
 def _choice(name: str, choices: tuple[str, ...], default: str) -> str:
-    value = variable(name) or default
-    if value.lower() not in choices:
-        raise sv.Invalid(f"{name} is {value!r}; use one of {', '.join(choices)}")
-    return value.lower()
+    return _arguments.choice(variable(name) or default, name, choices)
+
+
+def _gpu(name: str) -> int:
+    """0 if it names none."""
+    return max(_arguments.device(variable(name) or 0, name), 0)
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
 
 
 def _nics_of(interface: str) -> str | None:
@@ -95,18 +106,21 @@ def _options() -> sv.Options:
     """A SHARDVAN_ variable goes before its StepMesh counterpart."""
     host, port = _text("DMLC_PS_ROOT_URI").strip("[]"), _number("DMLC_PS_ROOT_PORT", 1)
     options: sv.Options = {"scheduler": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}
-    rdma = _choice("DMLC_ENABLE_RDMA", _WITH_RDMA + _WITHOUT_RDMA, "1")
+    rdma = _choice("DMLC_ENABLE_RDMA", _WITH_RDMA + _WITHOUT_RDMA, "on")
     if rdma in _WITHOUT_RDMA and variable("SHARDVAN_VAN") is None:
         options["van"] = "tcp"
     interface = variable("DMLC_INTERFACE")
     if interface is not None and variable("SHARDVAN_NIC") is None:
         options["nic"] = _nics_of(interface)
+    exists = any(name == interface for _, name in socket.if_nameindex())
+    if exists and not _is_loopback(host) and variable("SHARDVAN_INTERFACE") is None:
+        options["interface"] = f"={interface}"
     return options
 
 
 def read() -> Settings:
     role = _choice("DMLC_ROLE", _ROLES, "server")
-    size, gpu = _number("DMLC_GROUP_SIZE", 1, 1), _number("STEPMESH_GPU", 0, 0)
+    size, gpu = _number("DMLC_GROUP_SIZE", 1, 1), _gpu("STEPMESH_GPU")
     workers, servers = _number("DMLC_NUM_WORKER", 1) * size, _number("DMLC_NUM_SERVER", 1) * size
     node, offset = _number("DMLC_NODE_RANK", 0, 0), _number("DMLC_RANK_OFFSET", None, 0)
     rank, count = size * node + gpu + offset, workers if role == "worker" else servers

@@ -1,5 +1,6 @@
 """A worker's calls, on channels that grow to fit them."""
 
+import itertools
 import json
 import threading
 from collections.abc import Sequence
@@ -11,13 +12,18 @@ import torch
 from shardvan import _arguments
 
 from . import _protocol
-from ._protocol import CALL, LAST_SLOT, MAX_TENSORS, MOVE, OWN_KEY, STOP, Plan
+from ._protocol import CALL, LAST_SLOT, MAX_TENSORS, MOVE, OWN_KEY, RESERVED_CALL, STOP, Plan
 
 _HANDLERS = 128  # set aside for each call, whose tensors have one each
 _KEPT_TRACES = 4096
 _MIN_BYTES = 1 << 16
 _MAX_DEPTH = 256
 _GLANCE_MS = 1
+_MIN_RESERVED, _MAX_RESERVED = 4, 128  # slots of a channel
+_RESERVED_BYTES = 1 << 28  # between those counts, what the reserved slots may take
+_REMEMBERED_KEYS = 4096
+
+Keys = tuple[int, ...]
 
 
 def _capacity(old: int, needed: int) -> int:
@@ -33,23 +39,41 @@ class _Lane:
     def __init__(self, channel: sv.Channel, plan: Plan, generation: int) -> None:
         self.channel, self.plan, self.generation = channel, plan, generation
         self.free = list(range(plan.depth - 1, LAST_SLOT, -1))  # the last freed is still in cache
+        self.reserved: dict[Keys, list[int]] = {}  # the free slots that only these keys use
+        fitting = _RESERVED_BYTES // max(plan.request_bytes + plan.answer_bytes, 1)
+        self.reservable = min(max(fitting, _MIN_RESERVED), _MAX_RESERVED)
         self.outdated = False
+
+    def free_for(self, keys: Keys) -> list[int]:
+        return self.reserved.get(keys) or self.free
+
+    def reserve(self, keys: Keys) -> None:
+        """Give the keys a shared slot for themselves, unless one of theirs is free."""
+        if self.reservable > 0 and not self.reserved.get(keys):
+            self.reservable -= 1
+            self.reserved.setdefault(keys, []).append(self.free.pop())
 
 
 class _Call:
-    __slots__ = ("arrived", "copies", "handlers", "lane", "lock", "slot")
+    __slots__ = ("arrived", "copies", "handlers", "lane", "lock", "pool", "slot")
 
     def __init__(
-        self, lane: _Lane, slot: int, handlers: int, copies: list[tuple[torch.Tensor, torch.Tensor]]
+        self,
+        lane: _Lane,
+        pool: list[int],
+        slot: int,
+        handlers: int,
+        copies: list[tuple[torch.Tensor, torch.Tensor]],
     ) -> None:
-        self.lane, self.slot, self.handlers = lane, slot, handlers
+        self.lane, self.handlers = lane, handlers
+        self.pool, self.slot = pool, slot  # the slot goes back to those free ones
         self.copies = copies  # each pull tensor that a channel cannot fill, with its stand-in
         self.lock = threading.Lock()
         self.arrived = False  # a channel reports that only once
 
 
 class Worker:
-    def __init__(self, node: sv.Node, servers: range) -> None:
+    def __init__(self, node: sv.Node, servers: range, table: sv.Node) -> None:
         self._node, self._servers = node, servers
         self._lock = threading.RLock()  # for sending, and for opening and closing lanes
         self._sent = self._planned = 0
@@ -57,7 +81,22 @@ class Worker:
         self._pending: dict[int, _Call] = {}
         self._finished: dict[int, tuple[int, tuple[int, ...]]] = {}
         self._retired: list[_Lane] = []
+        self._seen: set[Keys] = set()
         self._lane = self._open(Plan(1, 0, 0, False))
+        for server in servers:
+            threading.Thread(
+                target=self._follow, args=(server, table), name="fserver", daemon=True
+            ).start()
+
+    def _follow(self, server: int, table: sv.Node) -> None:
+        """Leave the channel whenever the server replaces a buffer that it may write to."""
+        with suppress(sv.Error):
+            for number in itertools.count():
+                name = _protocol.replacement_name(self._node.rank, server, number)
+                _protocol.await_value(table, name)
+                with self._lock:
+                    self._lane.outdated = True
+                table.put(name + _protocol.CONFIRMED, b"")
 
     def _open(self, plan: Plan) -> _Lane:
         generation = self._planned
@@ -82,19 +121,19 @@ class Worker:
         self._lane.channel.call(self._header(kind, detail), slot=LAST_SLOT, stream=sv.NO_STREAM)
         self._sent += 1
 
-    def _make_room(self, request_bytes: int, answer_bytes: int, on_gpu: bool) -> None:
+    def _make_room(self, keys: Keys, request_bytes: int, answer_bytes: int, on_gpu: bool) -> None:
         lane = self._lane
-        if not lane.free:  # the program may never wait
+        if not lane.free_for(keys):  # the program may never wait
             for number, call in list(self._pending.items()):
                 if call.lane is lane and not self._glance(number, call):
                     break
         plan = Plan(
-            lane.plan.depth if lane.free else min(2 * lane.plan.depth, _MAX_DEPTH),
+            lane.plan.depth if lane.free_for(keys) else min(2 * lane.plan.depth, _MAX_DEPTH),
             _capacity(lane.plan.request_bytes, request_bytes),
             _capacity(lane.plan.answer_bytes, answer_bytes),
             lane.plan.on_gpu or on_gpu,
         )
-        if plan != lane.plan or lane.outdated or not lane.free:
+        if plan != lane.plan or lane.outdated or not lane.free_for(keys):
             larger = self._open(plan)
             self._send_last(MOVE, larger.generation)
             self._retired.append(lane)
@@ -116,6 +155,9 @@ class Worker:
             )
         if len({OWN_KEY, *keys}) != len(keys) + 1:
             raise sv.Invalid(f"push_keys is {keys}; they must differ, and be below 2**64 - 1")
+        for key in pull_keys:
+            if type(key) is not int or key < 0:
+                _arguments.size(key, "a pull key")
         servers = len(self._servers)
         if len(pulled) % servers != 0:
             raise sv.Invalid(f"{len(pulled)} pull tensors do not divide among {servers} servers")
@@ -130,6 +172,7 @@ class Worker:
         pull_keys: Sequence[int],
     ) -> int:
         self._check(pushed, keys, pulled, pull_keys)
+        keys = tuple(keys)
         share = len(pulled) // len(self._servers)
         request_bytes, answers_bytes, on_gpu = 0, [0] * len(self._servers), False
         for tensor in pushed:
@@ -143,16 +186,24 @@ class Worker:
         with self._lock:
             lane = self._lane
             if (
-                not lane.free
+                not lane.free_for(keys)
                 or lane.outdated
                 or request_bytes > lane.plan.request_bytes
                 or answer_bytes > lane.plan.answer_bytes
                 or on_gpu > lane.plan.on_gpu
             ):
-                self._make_room(request_bytes, answer_bytes, on_gpu)
+                self._make_room(keys, request_bytes, answer_bytes, on_gpu)
                 lane = self._lane
             gpu = self._node.gpu if lane.plan.on_gpu else None
-            request, places, copies = self._header(CALL, share), {}, []
+            if keys in self._seen:
+                lane.reserve(keys)
+            elif len(self._seen) < _REMEMBERED_KEYS:
+                self._seen.add(keys)
+            else:
+                self._seen = {keys}
+            pool = lane.free_for(keys)
+            request = self._header(CALL if pool is lane.free else RESERVED_CALL, share)
+            places, copies = {}, []
             for index, tensor in enumerate(pushed):
                 request[keys[index]] = _protocol.fitted(tensor, gpu)
             for index, tensor in enumerate(pulled):
@@ -162,9 +213,11 @@ class Worker:
                     if _is_expanded(tensor):
                         raise sv.Invalid(f"pull tensor {index} is expanded; pass its clone()")
                     copies.append((tensor.detach(), place.detach()))
-            lane.channel.call(request, places, slot=lane.free[-1])
+            slot = pool[-1]  # other threads may free more meanwhile
+            lane.channel.call(request, places, slot=slot)
+            pool.remove(slot)
             number, self._sent = self._sent, self._sent + 1
-            self._pending[number] = _Call(lane, lane.free.pop(), len(pushed) + share, copies)
+            self._pending[number] = _Call(lane, pool, slot, len(pushed) + share, copies)
         return number * _HANDLERS
 
     def _collect(self, number: int, call: _Call, timeout_ms: int) -> None:
@@ -184,7 +237,7 @@ class Worker:
         self._finished[number] = call.handlers, native.timing(call.slot, -1)
         self._finished.pop(number - _KEPT_TRACES, None)
         del self._pending[number]
-        lane.free.append(call.slot)
+        call.pool.append(call.slot)
 
     def _glance(self, number: int, call: _Call) -> bool:
         """Collect a call that nobody waits for, if its answers are there."""
@@ -201,7 +254,7 @@ class Worker:
         with self._lock:
             while self._retired and self._retired[0].generation < reached.generation:
                 lane = self._retired[0]
-                if len(lane.free) < lane.plan.depth - 1:
+                if len(lane.free) + sum(map(len, lane.reserved.values())) < lane.plan.depth - 1:
                     return
                 self._retired.pop(0).channel.close()
                 self._closed_below = lane.generation + 1

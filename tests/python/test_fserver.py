@@ -195,6 +195,70 @@ def test_registered_buffers_and_traces():
     run_job(work, serve, 2)
 
 
+def test_a_tensor_lasts_until_its_key_comes_again():
+    """Some lists of keys repeat, some overlap, and there are more than get a slot of their own."""
+    rng = random.Random(1)
+    calls = [[1], [1], [2], [1, 3], [2], [1, 3], [1], *([key] for key in range(150))] * 2
+    calls += [rng.sample(range(6), 2) for _ in range(100)]
+
+    def work(*_):
+        for step, keys in enumerate(calls):
+            tensors = [torch.tensor([step, key]) for key in keys]
+            f.wait(f.push_pull(tensors, keys, [torch.zeros(1)], [0]), 100_000)
+            f.barrier(True, True)
+
+    def serve(*_):
+        kept, expected = {}, {}
+        for step in range(len(calls)):
+            [(comm_id, tensors, keys)] = f.get_batch()
+            kept |= zip(keys, tensors, strict=True)
+            expected |= {key: [step, key] for key in keys}
+            f.respond([torch.ones(1)], comm_id)
+            assert {key: tensor.tolist() for key, tensor in kept.items()} == expected
+            f.barrier(True, True)
+
+    run_job(work, serve)
+
+
+def test_keys_that_repeat_are_not_copied():
+    def work(*_):
+        for step in range(30):
+            f.wait(f.push_pull([torch.ones(9)], [step % 3], [torch.zeros(1)], [0]), 100_000)
+
+    def serve(*_):
+        kept = []
+        for _ in range(30):
+            [(comm_id, [tensor], _)] = f.get_batch()
+            kept.append(tensor)
+            f.respond([torch.ones(1)], comm_id)
+        assert len({tensor.data_ptr() for tensor in kept[15:]}) == 3
+
+    run_job(work, serve)
+
+
+def test_a_replaced_buffer_is_left_alone():
+    def work(*_):
+        for step in range(8):
+            f.barrier(True, True)
+            pushed = [torch.full((5000,), float(step)), torch.empty(0, 4)]
+            f.wait(f.push_pull(pushed, [1, 2], [torch.zeros(1)], [0]), 100_000)
+
+    def serve(*_):
+        buffers = [torch.zeros(5000), torch.zeros(5000)]
+        f.register_recv_buffer(torch.empty(0, 4), [0], [2])
+        f.register_recv_buffer(torch.empty(0), [], [])
+        for step in range(8):
+            used, other = buffers[step // 3 % 2], buffers[1 - step // 3 % 2]
+            f.register_recv_buffer(used, [0], [1])
+            other.fill_(-1)
+            f.barrier(True, True)
+            [(comm_id, [_, nothing], _)] = f.get_batch()
+            assert (used == step).all() and (other == -1).all() and nothing.shape == (0, 4)
+            f.respond([torch.ones(1)], comm_id)
+
+    run_job(work, serve)
+
+
 def test_odd_calls_and_mistakes():
     x = torch.arange(6.0).view(2, 3)
 
@@ -211,6 +275,7 @@ def test_odd_calls_and_mistakes():
                 (lambda: f.push_pull([x], [0, 1], [], []), "each tensor needs a key"),
                 (lambda: f.push_pull([x, x], [0, 0], [], []), "must differ"),
                 (lambda: f.push_pull([x], [-1], [], []), "a key is -1"),
+                (lambda: f.push_pull([x], [0], [x], ["out"]), "a pull key is 'out'"),
                 (lambda: f.push_pull(x, [0, 1], [], []), "pass a list"),
                 (lambda: f.push_pull([x.numpy()], [0], [], []), "pass PyTorch tensors"),
                 (lambda: f.push_pull([x] * 64, range(64), [], []), "at most 63"),
@@ -247,6 +312,8 @@ def test_odd_calls_and_mistakes():
                 (lambda: f.respond([torch.zeros(7)], comm_id), "too large for its place"),
                 (lambda: f.respond([x], 99), "comm_id 99"),
                 (lambda: f.respond_vec(x, [x], []), "1 tensors for 0"),
+                (lambda: f.respond_vec(x[:1], [x], [comm_id]), "has only 1"),
+                (lambda: f.register_recv_buffer(x, [0, 0], [5, 5]), "given twice"),
                 (lambda: f.register_recv_buffer(x, [1], [0]), "from 0 to 0"),
                 (lambda: f.register_recv_buffer(x, [0] * 4, [0, 1, 2, 3]), "into 4 slices"),
             ]
@@ -379,6 +446,10 @@ def test_variables(monkeypatch, tmp_path):
     settings = read(DMLC_ROLE="Worker", DMLC_GROUP_SIZE="4", **place)
     assert settings[:4] == ("worker", 5, 8, 12) and list(settings.ranks("server")) == [1, 5, 9]
     assert read(DMLC_ENABLE_RDMA="zmq").options["van"] == "tcp"
+    assert read(DMLC_ENABLE_RDMA="False").options["van"] == "tcp"
+    assert read(STEPMESH_GPU="cuda:2").gpu == 2
+    assert read(DMLC_INTERFACE="lo", DMLC_PS_ROOT_URI="node0").options["interface"] == "=lo"
+    assert "interface" not in read(DMLC_INTERFACE="lo").options
     assert "van" not in read(DMLC_ENABLE_RDMA="zmq", SHARDVAN_VAN="shm").options
     (tmp_path / "class/infiniband/mlx5_1/device/net/ib1").mkdir(parents=True)
     bond = tmp_path / "class/infiniband/mlx5_bond_0/ports/1/gid_attrs/ndevs"
