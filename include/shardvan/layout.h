@@ -14,7 +14,7 @@ struct sv_layout;
 #define SV_MAX_BOXES 65536
 
 enum sv_placement {
-    SV_REPLICATE, /* the ranks along this axis hold the same; a push takes a part from each */
+    SV_REPLICATE, /* the ranks along this axis hold the same; a push takes the first's */
     SV_SHARD,     /* they hold consecutive parts of one axis of the tensor */
     SV_PARTIAL,   /* each holds a term. A pull gives the first the value and the others the op's
                      identity, or for avg, max and min the value */
@@ -63,8 +63,8 @@ struct sv_layout_box {
     }
 
 /* The calling worker's own boxes of a tensor with that many axes; its buffer may hold more. In a
- * push with SV_OP_COPY the writers' boxes cover the tensor, and may overlap where they hold the
- * same. With another op, each writer's boxes cover it exactly once. */
+ * push with SV_OP_COPY the writers' boxes cover the tensor, and where they overlap the lowest
+ * rank's is taken. With another op, each writer's boxes cover it exactly once. */
 int sv_layout_boxes(int axes, const struct sv_layout_box *boxes, size_t count, enum sv_op op,
                     struct sv_layout **layout_p);
 
@@ -79,6 +79,9 @@ int sv_layout_owned(const int *ranks, int rank_count, const uint64_t *bytes, siz
                     struct sv_layout **layouts);
 
 void sv_layout_free(struct sv_layout *layout); /* NULL is ignored */
+
+/* How a push in this layout combines the writers' values: SV_OP_COPY unless it has terms. */
+enum sv_op sv_layout_op(const struct sv_layout *layout);
 
 /* What a worker holds of a tensor. */
 struct sv_local_part {

@@ -118,12 +118,10 @@ static int add_cell(void *context, const struct sv_box *box, const uint32_t *cov
     *cell = (struct sv_cell){ .mapped = true };
     if (round->shard != NULL && !stores)
         cell->sites[cell->in_count++] = site_of_version(planner, box);
-    /* Of equal copies one is taken, a different one for each block, to spread the load. */
-    uint64_t turn = round->id.context + round->id.block;
-    for (uint32_t i = 0, input = 0; i < count && inputs > 0; i++) {
+    /* Of several copies the first is taken, so that copies that differ are never spliced. */
+    for (uint32_t i = 0; i < count && inputs > 0; i++) {
         const struct source *source = &planner->sources[covering[i]];
-        if (source->piece->terms > 0 &&
-            (planner->terms->op != SV_OP_COPY || input++ == turn % inputs))
+        if (source->piece->terms > 0 && (planner->terms->op != SV_OP_COPY || cell->in_count == 0))
             cell->sites[cell->in_count++] = site_of_piece(planner, source, box);
     }
     struct sv_site *outputs = cell->sites + cell->in_count;

@@ -64,6 +64,24 @@ static int define_side(struct sv_flight *flight, const struct sv_item *item,
     return check_buffer(flight, which, *plan, span);
 }
 
+/* SV_OP_SUM is also what an item has whose op was left alone. */
+static int check_op(const struct sv_flight *flight, const struct sv_item *item)
+{
+    if ((unsigned)item->op >= SV_OP_COUNT)
+        return sv_fail(SV_EINVAL, "%d is not an op", (int)item->op);
+    if (item->op == SV_OP_SUM)
+        return SV_OK;
+    const struct sv_layout_facts *facts =
+        item->in_layout != NULL ? sv_layout_facts(item->in_layout) : NULL;
+    if (facts != NULL && item->op != facts->op)
+        return sv_fail(SV_EINVAL, "op is %s, but the layout %s has %s; give the op in the layout",
+                       sv_op_name(item->op), facts->text, sv_op_name(facts->op));
+    if (facts == NULL && flight->assigns && item->op != SV_OP_COPY)
+        return sv_fail(SV_EINVAL, "op is %s, but an assign copies unless its layout is partial",
+                       sv_op_name(item->op));
+    return SV_OK;
+}
+
 static int define_push(struct sv_flight *flight, const struct sv_item *item)
 {
     if (sv_series_check_writer(flight->series) != SV_OK)
@@ -79,8 +97,8 @@ static int define_push(struct sv_flight *flight, const struct sv_item *item)
         return sv_fail(SV_EPEERLOST, "this worker has been restarted; " SV_RECOVER_TEXT);
     if (sv_flight_steps(flight))
         flight->hyper = flight->tensor->hyper;
-    if ((unsigned)item->op >= SV_OP_COUNT)
-        return sv_fail(SV_EINVAL, "%d is not an op", (int)item->op);
+    if (check_op(flight, item) != SV_OK)
+        return SV_EINVAL;
     flight->wire_dtype = item->wire_dtype;
     int status = check_dtype(flight, "wire", item->wire_dtype);
     return status == SV_OK ? define_side(flight, item, SV_GIVES) : status;

@@ -24,6 +24,11 @@ void *sv_layout_new(const struct sv_layout_kind *kind, size_t bytes, struct sv_r
     return layout;
 }
 
+enum sv_op sv_layout_op(const struct sv_layout *layout)
+{
+    return layout->facts.op;
+}
+
 void sv_layout_free(struct sv_layout *layout)
 {
     if (layout != NULL)

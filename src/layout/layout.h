@@ -32,7 +32,7 @@ struct sv_holding {
 };
 
 enum sv_direction {
-    SV_GIVES, /* in a push. Replicas share the work: each gives a different range of its box */
+    SV_GIVES, /* in a push. Of replicas, only the first gives */
     SV_TAKES, /* in a pull */
 };
 

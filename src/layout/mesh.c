@@ -7,10 +7,6 @@
 #include "src/base/util.h"
 #include "src/layout/kinds.h"
 
-enum {
-    MIN_REPLICA_ELEMENTS = 4096 /* for less, another sender costs more than it saves */
-};
-
 struct axis {
     struct sv_mesh_axis is; /* with what does not apply at its default, and no sizes */
     int stride;             /* between neighbours in the list of ranks */
@@ -88,25 +84,19 @@ static int mesh_holdings(const struct sv_layout *layout, const struct sv_shape *
     if (status != SV_OK)
         return status;
     uint64_t elements = found >= 0 ? sv_box_elements(&box, shape->axes) : 0;
-    uint64_t replica = 0, replicas = 1;
     int first_replica = place;
     bool later_term = false;
     for (const struct axis *axis = mesh->axes; axis < mesh->axes + mesh->axis_count; axis++) {
         int at = coordinate(axis, place);
         later_term |= axis->is.placement == SV_PARTIAL && at > 0;
-        if (axis->is.placement == SV_REPLICATE) {
-            replica = replica * (uint64_t)axis->is.length + (uint64_t)at;
-            replicas *= (uint64_t)axis->is.length;
+        if (axis->is.placement == SV_REPLICATE)
             first_replica -= at * axis->stride;
-        }
     }
     bool takes_identity = direction == SV_TAKES && later_term && elements > 0 &&
                           (layout->facts.op == SV_OP_SUM || layout->facts.op == SV_OP_PROD);
-    struct sv_range range = { 0, takes_identity ? 0 : elements };
-    if (direction == SV_GIVES && elements / replicas >= MIN_REPLICA_ELEMENTS)
-        range = sv_balanced_part(elements, replicas, replica);
-    else if (direction == SV_GIVES && replica > 0)
-        range.count = 0;
+    /* Sharing the sending would splice the values of replicas that differ. */
+    bool is_spare_replica = direction == SV_GIVES && place != first_replica;
+    struct sv_range range = { 0, takes_identity || is_spare_replica ? 0 : elements };
     status = sv_holdings_dense(&box, shape->axes, range, 0, holdings_p);
     if (status != SV_OK)
         return status;

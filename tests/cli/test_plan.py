@@ -36,9 +36,9 @@ class Plan(unittest.TestCase):
         plan = self.plan("5", "0,1:S0", "1,0:S0", "--dtype", "bfloat16")
         self.assertEqual(transfers(plan), [(1, 0, [3], [2], 4), (0, 1, [0], [3], 6)])
 
-    def test_replicas_share_a_large_push_and_later_terms_pull_nothing(self):
+    def test_the_first_replica_pushes_and_later_terms_pull_nothing(self):
         plan = self.plan("3,4096", "0,1:R", "7,5:P")
-        self.assertEqual(counters(plan), [(0, 24576, 0), (1, 24576, 0), (5, 0, 0), (7, 0, 49152)])
+        self.assertEqual(counters(plan), [(0, 49152, 0), (1, 0, 0), (5, 0, 0), (7, 0, 49152)])
 
     def test_scalars_and_empty_tensors(self):
         self.assertEqual(transfers(self.plan("()", "1,0:R", "2:R")), [(1, 2, [], [], 4)])

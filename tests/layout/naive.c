@@ -7,7 +7,6 @@ enum {
     MAX_MESH_AXES = 4,
     MAX_BOXES = 12,
     LIST_LENGTH = 4,
-    SHARED_PUSH_ELEMENTS = 4096,
 };
 
 struct draw {
@@ -199,14 +198,6 @@ static int term_holder(const struct draw *draw, const struct mesh *mesh, int pla
     return draw->listed[other];
 }
 
-static void share_push(struct naive *naive, int replicas, int replica)
-{
-    if (naive->held >= (uint64_t)replicas * SHARED_PUSH_ELEMENTS)
-        cut(SV_SPLIT_BALANCED, NULL, replicas, replica, &naive->first_given, &naive->given);
-    else if (replica > 0)
-        naive->given = 0;
-}
-
 static void draw_mesh(struct draw *draw, enum sv_op op)
 {
     struct naive *naive = &draw->naive;
@@ -221,7 +212,6 @@ static void draw_mesh(struct draw *draw, enum sv_op op)
                 cut_tiles(draw, &mesh, i, tiles);
     assert_ok(sv_layout_mesh(draw->listed, mesh.axes, mesh.count, &naive->layout));
     naive->terms = number_among(&mesh, SV_PARTIAL, draw->count - 1) + 1;
-    int replicas = number_among(&mesh, SV_REPLICATE, draw->count - 1) + 1;
     for (int place = 0; place < draw->count; place++) {
         if (draw->listed[place] != draw->rank)
             continue;
@@ -230,7 +220,7 @@ static void draw_mesh(struct draw *draw, enum sv_op op)
         append(draw, &tiles[place], false);
         naive->order = term_holder(draw, &mesh, place, term);
         naive->later_term = term > 0;
-        share_push(naive, replicas, replica);
+        naive->given = replica == 0 ? naive->held : 0;
     }
 }
 
@@ -348,7 +338,7 @@ struct naive naive_draw(uint64_t seed, const struct naive_shape *shape, int rank
         append(&draw, &tile, false);
         draw.naive.op = op;
         draw.naive.terms = op == SV_OP_COPY ? 1 : ranks;
-        share_push(&draw.naive, op == SV_OP_COPY ? ranks : 1, op == SV_OP_COPY ? rank : 0);
+        draw.naive.given = op != SV_OP_COPY || rank == 0 ? draw.naive.held : 0;
     } else {
         draw_list(&draw);
     }

@@ -30,13 +30,13 @@ struct naive {
     struct sv_layout *layout;
     enum sv_op op;
     int terms;
-    int order;                   /* terms combine by this, rising */
-    bool later_term;             /* it is not the first on the partial axes */
-    bool overlapping;            /* copies of an element may be offered, of which one is taken */
-    uint64_t length;             /* of the buffer */
-    uint32_t *elements;          /* the number of each in the tensor, or NAIVE_GAP */
-    uint64_t held;               /* those that are no gap */
-    uint64_t first_given, given; /* which of those it pushes */
+    int order;          /* terms combine by this, rising */
+    bool later_term;    /* it is not the first on the partial axes */
+    bool overlapping;   /* copies of an element may be offered, of which one is taken */
+    uint64_t length;    /* of the buffer */
+    uint32_t *elements; /* the number of each in the tensor, or NAIVE_GAP */
+    uint64_t held;      /* those that are no gap */
+    uint64_t given;     /* how many of those it pushes: all or none */
 };
 
 static inline uint64_t random_below(uint64_t *state, uint64_t limit)

@@ -109,7 +109,7 @@ static void check_rank(const struct drawn *drawn, const struct naive *naive, int
             require(naive->elements[place] == sv_shape_index(&drawn->shape, at));
             require(!holding->dense || place == holding->origin + holding->range.first + i);
             if (naive->kind != NAIVE_BOXES)
-                require(place == (direction == SV_GIVES ? naive->first_given : 0) + i);
+                require(place == i);
         }
         check_clip(drawn, holding);
     }
@@ -153,7 +153,7 @@ static void check_plan(struct drawn *drawn)
     for (int rank = 0; rank < drawn->ranks; rank++) {
         const struct naive *from = &drawn->from[rank];
         for (uint64_t i = 0; i < from->given; i++)
-            drawn->givers[from->elements[from->first_given + i]] |= (uint16_t)(1 << rank);
+            drawn->givers[from->elements[i]] |= (uint16_t)(1 << rank);
     }
     for (int rank = 0; rank < drawn->ranks; rank++) {
         const struct naive *to = &drawn->to[rank];

@@ -221,7 +221,7 @@ static uint64_t count_taken(const struct reshard *reshard, uint64_t to_seed, int
     }
     uint64_t count = 0;
     for (uint64_t i = 0, held = 0; i < from->length; i++)
-        if (from->elements[i] != NAIVE_GAP && held++ - from->first_given < from->given)
+        if (from->elements[i] != NAIVE_GAP && held++ < from->given)
             count += (uint64_t)taken[from->elements[i]];
     free(taken);
     return count;
@@ -252,6 +252,7 @@ static void reshard_open(struct worker *worker, struct reshard *reshard, uint64_
     for (int rank = 0; rank < worker->workers; rank++)
         from[rank] = naive_draw(from_seed, &reshard->shape, worker->workers, rank, item->op, true);
     reshard->from = from[worker->rank];
+    item->op = reshard->from.op;
     enum sv_op to_op = draw_op(&state, reshard->dtype);
     reshard->to = naive_draw(to_seed, &reshard->shape, worker->workers, worker->rank, to_op, false);
     reshard->needed = reshard->from.given;

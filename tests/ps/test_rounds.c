@@ -53,6 +53,43 @@ START_TEST(sixteen_bit_sums_round_once)
 }
 END_TEST
 
+/* Each writer has its own value, where all should have one. */
+static void push_copies_that_differ(struct worker *worker)
+{
+    static int32_t values[100000]; /* a block for each server */
+    struct sv_layout *layouts[3] = { NULL };
+    struct sv_layout_box whole = SV_LAYOUT_BOX_INIT;
+    whole.start = (const uint64_t[]){ 0 };
+    whole.shape = (const uint64_t[]){ SV_COUNT_OF(values) };
+    assert_ok(sv_layout_boxes(1, &whole, 1, SV_OP_COPY, &layouts[1]));
+    assert_ok(sv_layout_parse("2,0,1:R", &layouts[2]));
+    struct sv_item item =
+        job_item(job_tensor(worker, "x", SV_INT32, SV_COUNT_OF(values), 1), values);
+    for (int i = 0; i < 3; i++) {
+        for (size_t at = 0; at < SV_COUNT_OF(values); at++)
+            values[at] = worker->rank;
+        item.in_layout = layouts[i];
+        struct sv_task *task;
+        item.op = SV_OP_MAX;
+        if (i > 0)
+            assert_fails(sv_post(worker->node, &item, 1, NULL, &task), SV_EINVAL,
+                         "op is max, but the layout");
+        item.op = SV_OP_COPY;
+        assert_ok(sv_task_finish(job_post(worker, &item)));
+        size_t others = 0;
+        for (size_t at = 0; at < SV_COUNT_OF(values); at++)
+            others += values[at] != (i == 2 ? 2 : 0);
+        ck_assert_uint_eq(others, 0);
+        sv_layout_free(layouts[i]);
+    }
+}
+
+START_TEST(a_copy_takes_all_from_the_first_writer_and_no_other_op)
+{
+    job_run((struct job_plan){ .workers = 3, .servers = 3 }, push_copies_that_differ);
+}
+END_TEST
+
 static void pipeline_rounds(struct worker *worker)
 {
     enum {
@@ -235,6 +272,7 @@ int main(int argc, char **argv)
         return SUITE_SKIPPED;
     return SUITE_RUN("rounds", any_shape_type_memory_and_posting_order_gives_the_rank_order_bits,
                      tensors_of_several_blocks_and_of_none_are_exact, sixteen_bit_sums_round_once,
+                     a_copy_takes_all_from_the_first_writer_and_no_other_op,
                      many_rounds_of_one_tensor_can_be_in_flight,
                      counters_show_each_byte_once_and_only_plain_memory_is_copied,
                      a_task_advances_while_its_worker_does_something_else, threads_share_a_node,
