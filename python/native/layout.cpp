@@ -85,7 +85,9 @@ nb::tuple local_part(const Layout &self, const Sizes &shape, int rank)
 void bind_layouts(nb::module_ &module)
 {
     using namespace nb::literals;
-    nb::class_<Layout>(module, "Layout").def("local_part", local_part);
+    nb::class_<Layout>(module, "Layout")
+        .def("local_part", local_part)
+        .def_prop_ro("op", [](const Layout &self) { return int(sv_layout_op(self.layout)); });
     module.def("layout_from_mesh", from_mesh);
     module.def("layout_from_text", from_text);
     module.def("layout_from_boxes", from_boxes);

@@ -9,7 +9,39 @@ namespace
 using Ranks = std::optional<std::vector<int>>;
 using Sizes = std::optional<std::vector<uint64_t>>;
 using Set = Part<struct sv_set>;
-using Group = Part<struct sv_group>;
+
+/* Closing may come while other threads are in calls on the group, so the last of them frees it. The
+ * counts are guarded by the GIL. */
+struct Group : Part<struct sv_group> {
+    using Part::Part;
+    int calls = 0;
+    bool closed = false;
+};
+
+/* A call's use of a group, or of none. */
+struct GroupUse {
+    Member &member;
+    Group *group;
+    struct sv_group *pointer = nullptr;
+
+    GroupUse(Member &user, Group *used) : member(user), group(used)
+    {
+        if (group == nullptr)
+            return;
+        pointer = group->of(member);
+        if (pointer == nullptr)
+            raise_own(SV_ECLOSED, "the group has been closed");
+        group->calls++;
+    }
+    GroupUse(const GroupUse &) = delete;
+    ~GroupUse()
+    {
+        if (group == nullptr || --group->calls > 0 || !group->closed)
+            return;
+        group->pointer = nullptr;
+        member.clean_up([&] { sv_group_close(pointer); });
+    }
+};
 
 template <typename Type> Type *or_null(const Part<Type> *part, const Member &user)
 {
@@ -76,12 +108,13 @@ Set open_set(Member &self, const char *name, std::optional<int> keep, const Rank
     return { self, set };
 }
 
-uint64_t acquire(Member &self, const Set &set, const Group *group, uint64_t newer_than,
+uint64_t acquire(Member &self, const Set &set, Group *group, uint64_t newer_than,
                  uint64_t timeout_ms)
 {
     uint64_t version = 0;
+    GroupUse use(self, group);
     self.run([&] {
-        return sv_set_acquire(set.of(self), or_null(group, self), newer_than, timeout_ms, &version);
+        return sv_set_acquire(set.of(self), use.pointer, newer_than, timeout_ms, &version);
     });
     return version;
 }
@@ -130,10 +163,18 @@ nb::tuple open_group(Member &self, const Ranks &ranks)
     return nb::make_tuple(Group(self, group), sv_group_size(group), sv_group_index(group));
 }
 
-Handle group_stream(Member &self, const Group &group)
+void close_group(Member &self, Group &group)
+{
+    GroupUse use(self, &group);
+    group.closed = true;
+    self.run([&] { return sv_group_abort(use.pointer), SV_OK; });
+}
+
+Handle group_stream(Member &self, Group &group)
 {
     void *stream = nullptr;
-    self.run([&] { return sv_group_stream(group.of(self), &stream); });
+    GroupUse use(self, &group);
+    self.run([&] { return sv_group_stream(use.pointer, &stream); });
     return to_handle(stream);
 }
 
@@ -154,42 +195,35 @@ struct sv_collective collective_of(int kind, int op, uint64_t count, const Buffe
     return collective;
 }
 
-Started post_collective(Member &self, const Group &group, int kind, int op, int peer,
-                        uint64_t count, const Buffer *in, const Buffer *out, const Sizes &in_counts,
-                        const Sizes &out_counts, Handle stream)
+Started post_collective(Member &self, Group &group, int kind, int op, int peer, uint64_t count,
+                        const Buffer *in, const Buffer *out, const Sizes &in_counts,
+                        const Sizes &out_counts, Handle stream, uint64_t tag)
 {
     struct sv_collective collective = collective_of(kind, op, count, in, out, stream);
     collective.peer = peer;
+    collective.tag = tag;
     collective.in_counts = data_or_null(in_counts);
     collective.out_counts = data_or_null(out_counts);
     Started started = std::make_unique<Task>(self);
-    self.run([&] { return sv_group_post(group.of(self), &collective, &started->task); });
+    GroupUse use(self, &group);
+    self.run([&] { return sv_group_post(use.pointer, &collective, &started->task); });
     return started;
 }
 
-/* Post, wait and free in one call. If the wait raises, the task goes to running's adopt. */
-void all_reduce_now(Member &self, const Group &group, int op, const Buffer &buffer, Handle stream,
-                    uint64_t timeout_ms, nb::handle running)
+/* Post, wait and free in one call. So the task has ended when this returns or raises. */
+void all_reduce_now(Member &self, Group &group, int op, const Buffer &buffer, Handle stream,
+                    uint64_t timeout_ms, const nb::args &)
 {
     struct sv_collective collective =
         collective_of(SV_ALL_REDUCE, op, buffer.size, &buffer, &buffer, stream);
-    struct sv_task *task = nullptr;
-    try {
-        self.run([&] {
-            int status = sv_group_post(group.of(self), &collective, &task);
-            status = status == SV_OK ? sv_task_wait(task, timeout_ms) : status;
-            if (status == SV_OK)
-                sv_task_free(std::exchange(task, nullptr));
-            return status;
-        });
-    } catch (const nb::python_error &) {
-        if (task != nullptr) {
-            Started started = std::make_unique<Task>(self);
-            started->task = task;
-            running.attr("adopt")(std::move(started), nb::find(buffer));
-        }
-        throw;
-    }
+    GroupUse use(self, &group);
+    self.run([&] {
+        struct sv_task *task = nullptr;
+        int status = sv_group_post(use.pointer, &collective, &task);
+        status = status == SV_OK ? sv_task_wait(task, timeout_ms) : status;
+        sv_task_free(task);
+        return status;
+    });
 }
 
 } // namespace
@@ -219,6 +253,15 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
                  self.member->run(
                      [&] { return sv_task_wait_stream(self.task, from_handle<void>(stream)); });
              })
+        .def("stop",
+             [](Task &self) {
+                 self.member->attempt(
+                     [&] {
+                         sv_task_cancel(self.task);
+                         return sv_task_wait(self.task, SV_WAIT_FOREVER);
+                     },
+                     false);
+             })
         .def("cancel", [](Task &self) {
             self.member->run([&] { return sv_task_cancel(self.task), SV_OK; });
         });
@@ -235,10 +278,11 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
              })
         .def("post", post)
         .def("open_group", open_group, "ranks"_a.none())
+        .def("close_group", close_group)
         .def("group_stream", group_stream)
         .def("all_reduce_now", all_reduce_now)
         .def("post_collective", post_collective, "group"_a, "kind"_a, "op"_a, "peer"_a, "count"_a,
              "source"_a.none(), "out"_a.none(), "in_counts"_a.none(), "out_counts"_a.none(),
-             "stream"_a);
+             "stream"_a, "tag"_a);
     bind_training(module, member);
 }

@@ -21,10 +21,7 @@ struct Task {
     Task(const Task &) = delete;
     ~Task()
     {
-        if (member->closed || member->is_inherited())
-            return; /* leaving frees it */
-        nb::error_scope pending;
-        member->attempt([&] { return sv_task_free(task), SV_OK; }, false);
+        member->clean_up([&] { sv_task_free(task); });
     }
 
     bool test() const

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from . import _arguments, _arrays, _native
 from ._arguments import Op
 from ._arrays import Array, Stream
-from ._errors import Invalid
+from ._errors import Closed, Invalid
 from ._task import Task
 
 if TYPE_CHECKING:
@@ -35,10 +36,15 @@ def _expect(name: str, buffer: _native.Buffer | None, elements: int) -> None:
         raise Invalid(f"{name} has {buffer.size} elements, but must have {elements}")
 
 
+def _tag(tag: int) -> int:
+    return _arguments.size(tag, "the tag")
+
+
 class Group:
     """Workers that run collectives together. `Node.group` opens one.
 
-    Members post them in the same order. Roots and peers are named by their index in the group.
+    Members post them in the same order, and they take effect in that order.
+    Roots and peers are named by their index in the group.
     An input and an output are apart, or the smaller lies at this member's place in the larger.
     GPU arrays are used after the work now on `stream`, by default PyTorch's current one.
     """
@@ -64,6 +70,20 @@ class Group:
         """The group's own cudaStream_t, which can be made to wait for its tasks."""
         return self.node._native.group_stream(self._handle)
 
+    def close(self) -> None:
+        """Cancel this worker's tasks in the group, wait until they have ended, and free the group.
+
+        No member waits for another, and any thread may call it. Later calls raise `Closed`.
+        """
+        with suppress(Closed):
+            self.node._native.close_group(self._handle)
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _input(self, array: Array) -> _native.Buffer:
         return _native.borrow(array, "the input", False, self.node._gpu)
 
@@ -83,6 +103,7 @@ class Group:
         op: Op = "sum",
         peer: int = 0,
         counts: tuple[Sequence[int], Sequence[int]] | tuple[None, None] = (None, None),
+        tag: int = 0,
     ) -> Task:
         if source is not None and out is not None and source is not out:
             if source.dtype != out.dtype:
@@ -94,7 +115,7 @@ class Group:
         handle = 0 if either is None else _arrays.stream_handle(stream, either.gpu)
         node, code = self.node, _arguments.op_code(op)
         native = node._native.post_collective(
-            self._handle, kind, code, peer, count, source, out, counts[0], counts[1], handle
+            self._handle, kind, code, peer, count, source, out, counts[0], counts[1], handle, tag
         )
         return Task(node._running, native, (source, out), 0)
 
@@ -181,16 +202,16 @@ class Group:
         _expect("the output", taken, given.size * self.size)
         return self._post(_GATHER, given.size, given, taken, stream, peer=root)
 
-    def send(self, array: Array, peer: int, *, stream: Stream = None) -> Task:
+    def send(self, array: Array, peer: int, *, tag: int = 0, stream: Stream = None) -> Task:
         """Send to one member. The task ends when that one has received it."""
         given, peer = self._input(array), _arguments.integer(peer, "the peer")
-        return self._post(_SEND, given.size, given, None, stream, peer=peer)
+        return self._post(_SEND, given.size, given, None, stream, peer=peer, tag=_tag(tag))
 
-    def receive(self, out: Array, peer: int, *, stream: Stream = None) -> Task:
-        """Receive that member's next send."""
+    def receive(self, out: Array, peer: int, *, tag: int = 0, stream: Stream = None) -> Task:
+        """Receive that member's next send with this tag."""
         taken, peer = self._output(out), _arguments.integer(peer, "the peer")
-        return self._post(_RECEIVE, taken.size, None, taken, stream, peer=peer)
+        return self._post(_RECEIVE, taken.size, None, taken, stream, peer=peer, tag=_tag(tag))
 
     def barrier(self) -> Task:
-        """A task that ends when every member has posted this."""
+        """A task that ends when every member has posted this and ended its earlier collectives."""
         return self._post(_BARRIER, 0, None, None, None)

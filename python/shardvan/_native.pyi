@@ -31,6 +31,8 @@ class Holding:
     def release(self) -> None: ...
 
 class Layout:
+    @property
+    def op(self) -> int: ...
     def local_part(
         self, shape: Sizes, rank: int, /
     ) -> tuple[int, tuple[int, ...], tuple[int, ...], int, int, int]: ...
@@ -119,7 +121,7 @@ class Member:
         tag: int,
     ) -> Task: ...
     def all_reduce_now(
-        self, group: Group, op: int, buffer: Buffer, stream: int, timeout_ms: int, /
+        self, group: Group, op: int, buffer: Buffer, stream: int, timeout_ms: int, /, *_: Any
     ) -> None: ...
 
 class Channel:

@@ -10,7 +10,7 @@ from . import _arguments, _arrays, _checkpoint, _items, _native, _optimizer
 from ._arguments import Shape
 from ._arrays import DType, Stream
 from ._checkpoint import Folder, Load
-from ._errors import Error, Invalid
+from ._errors import Error, Invalid, Mismatch
 from ._exchange import Channel
 from ._group import Group
 from ._items import Item
@@ -114,18 +114,31 @@ class Node(Peer):
         self,
         name: str,
         shape: Shape | None = None,
-        dtype: DType = "float32",
+        dtype: DType = None,
         *,
-        keep: int = 2,
+        keep: int | None = None,
         writers: Iterable[int] | None = None,
         optimizer: Optimizer | None = None,
     ) -> Tensor:
         """Open a tensor by name. The first worker defines it; without a shape, wait for that.
 
-        Servers store `keep` versions; with 0 only `push_pull` gives results. By default every
-        worker is a writer. With an `optimizer`, `assign` sets the weights and a push is a gradient.
+        By default it is float32, servers store 2 versions, and every worker is a writer. With
+        `keep` 0 only `push_pull` gives results. With an `optimizer`, `assign` sets the weights and
+        a push is a gradient.
         """
-        return self._open_tensor(name, shape, dtype, keep, writers, None, optimizer)
+        writers = _arguments.ranks(writers)
+        options = "float32" if dtype is None else dtype, 2 if keep is None else keep, writers
+        tensor = self._open_tensor(name, shape, *options, None, optimizer)
+        if shape is None and (
+            (dtype is not None and _arrays.dtype_code(dtype) != tensor._dtype)
+            or keep not in (None, tensor.keep)
+            or (writers is not None and sorted(writers) != [*(tensor.writers or range(self.size))])
+        ):
+            raise Mismatch(
+                f"{name!r} is {tensor.dtype} with keep {tensor.keep} and writers "
+                f"{tensor.writers or 'all'}; open it alike everywhere, or by its name alone"
+            )
+        return tensor
 
     def tensors(self) -> list[Tensor]:
         """All that any worker has opened so far, in that order."""

@@ -58,13 +58,19 @@ class Task:
     def wait_stream(self, stream: Stream = None) -> None:
         """Make later work on a CUDA stream, by default PyTorch's current one, wait for the end.
 
-        A failure releases the stream too, so call `wait` or `done` before trusting that work.
+        A failure releases the stream too, and the next call on that group or tensor raises it.
         """
         self._native.wait_stream(_arrays.stream_handle(stream, self._running.gpu))
 
     def cancel(self) -> None:
         """Ask the task to end soon. A cancelled push fails that round for the other writers too."""
         self._native.cancel()
+
+    def _stop(self) -> None:
+        """Cancel the task, and return when nothing touches its arrays. It raises nothing."""
+        with suppress(Closed):
+            self._native.stop()
+            self._ended()
 
     @property
     def versions(self) -> list[int]:
@@ -84,10 +90,6 @@ class Running:
         self.member, self.gpu = member, _arrays.HOST
         self.tasks: dict[Task, None] = {}
         self.sweep_at = 1
-
-    def adopt(self, native: _native.Task, arrays: Any) -> None:
-        """Take over a task whose wait has raised, and which may go on."""
-        Task(self, native, arrays, 0)._forget_if_ended()
 
     def sweep(self, tasks: list[Task]) -> None:
         """Let go of those that have ended. It runs again when the rest have doubled."""
