@@ -313,7 +313,11 @@ bool sv_member_news(struct sv_member *member, struct sv_news *news)
         news->kind = replace_card(member, news) ? SV_NEWS_BACK : SV_NEWS_EPOCH;
         return true;
     }
-    if (sv_peer_role(news->peer) == SV_ROLE_SCHEDULER)
+    enum sv_role role = sv_peer_role(news->peer);
+    if (role == SV_ROLE_SERVER ||
+        (role == SV_ROLE_WORKER && sv_peer_party(news->peer) == member->party))
+        member->cards[role][sv_peer_rank(news->peer)].is_gone = true;
+    if (role == SV_ROLE_SCHEDULER)
         sv_error_set(SV_EPEERLOST, "the scheduler %s", news->how);
     else
         sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(news->peer), news->how);

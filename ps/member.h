@@ -22,6 +22,7 @@ struct sv_card {
     enum sv_switch local_reduce;
     uint64_t life;   /* the epoch that began with its joining; 0 for the first of its rank */
     uint64_t claims; /* the ids up to this one were given out before that */
+    bool is_gone;    /* the engine has read the news of that */
 };
 
 enum sv_news_kind {

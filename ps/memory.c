@@ -89,6 +89,8 @@ int sv_member_free(struct sv_member *member, void *data)
             SV_EINVAL, "sv_free: a task still uses %p, or a channel does; wait for it first", data);
     } else {
         sv_allocation_remove(member, allocation);
+        if (allocation->block->region->on_gpu)
+            sv_transport_trim(member->transport);
         sv_block_free(member->transport, allocation->block);
         free(allocation);
     }

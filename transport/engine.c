@@ -70,6 +70,7 @@ static bool pass(struct sv_transport *transport)
     worked |= sv_reducings_poll(transport);
     worked |= sv_links_flush(transport);
     worked |= sv_links_reap(transport);
+    sv_transport_tidy(transport);
     if (worked && engine->followers > 0)
         pthread_cond_broadcast(&engine->passed);
     return worked;

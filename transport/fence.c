@@ -84,6 +84,7 @@ int sv_fence_start(struct sv_transport *transport, struct sv_fence *fence, void 
         return status;
     }
     DL_APPEND(transport->fences, fence);
+    sv_transport_note_launch(transport);
     sv_transport_wake_at(transport, sv_now_ns() + POLL_NS);
     return SV_OK;
 }

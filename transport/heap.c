@@ -203,6 +203,16 @@ void sv_block_free(struct sv_transport *transport, struct sv_block *block)
         slab_close(transport, slab);
 }
 
+void sv_heap_trim(struct sv_transport *transport)
+{
+    struct sv_heap *heap = &transport->heaps[SV_HEAP_GPU];
+    struct sv_slab *slab, *next;
+    DL_FOREACH_SAFE(heap->slabs, slab, next)
+        if (heap->bytes > KEPT_BYTES && slab->extents->is_hole && slab->extents->next == NULL &&
+            slab->region->holds == 0)
+            slab_close(transport, slab);
+}
+
 struct sv_region *sv_heap_slab(struct sv_transport *transport, enum sv_heap_kind kind, size_t index)
 {
     struct sv_slab *slab = transport->heaps[kind].slabs;

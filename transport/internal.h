@@ -100,6 +100,10 @@ struct sv_transport {
     void *streams[SV_STREAM_COUNT];
     struct sv_fence *fences;
     struct sv_buffer spare_events;
+    struct sv_parking *parkings;
+    bool serves_on_gpu; /* it is a server's, and has launched GPU work */
+    bool trim_due;
+    uint64_t tidied_ns;
 };
 
 /* engine.c */
@@ -118,7 +122,13 @@ bool sv_links_reap(struct sv_transport *transport);
 struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id);
 
 /* heap.c */
+void sv_heap_trim(struct sv_transport *transport); /* of the GPU heap */
 void sv_heaps_close(struct sv_transport *transport);
+
+/* parking.c */
+void sv_transport_count_gpu(const struct sv_transport *transport, int change); /* 1, or -1 */
+void sv_transport_note_launch(struct sv_transport *transport);
+void sv_transport_tidy(struct sv_transport *transport); /* in every pass */
 
 /* move.c */
 void sv_move_start(struct sv_link *link, struct sv_move *move);

@@ -144,7 +144,8 @@ bool sv_links_reap(struct sv_transport *transport)
         if (transport->config.events->failing != NULL)
             transport->config.events->failing(transport->config.context, link);
         /* Work on the GPU or the crew may be using the link's mappings. */
-        sv_streams_drain(transport);
+        if (transport->fences != NULL)
+            sv_streams_drain(transport);
         while (sv_reducings_poll(transport))
             continue;
         link->ops->disconnect(link->wire);
@@ -351,10 +352,16 @@ static struct sv_region *on_find(void *context, uint64_t id)
     return sv_region_find(context, id);
 }
 
+static bool may_wait_for_gpu(void *context)
+{
+    return sv_transport_parked(context) == SV_PARKED_NO;
+}
+
 const struct sv_van_events sv_link_events = {
     .asked = on_asked,
     .answered = on_answered,
     .message = on_message,
     .down = on_down,
     .find = on_find,
+    .may_wait_for_gpu = may_wait_for_gpu,
 };

@@ -85,11 +85,12 @@ char *sv_link_map(struct sv_link *link, const struct sv_key *key)
     return link->ops->map(link->wire, key, false);
 }
 
-void sv_transport_keep_mappings(struct sv_transport *transport, bool keeps)
+uint64_t *sv_link_mapping_holds(struct sv_link *link, const struct sv_key *key)
 {
-    for (int kind = 0; kind < SV_VAN_COUNT; kind++) {
-        struct sv_van *van = transport->vans[kind];
-        if (van != NULL && van->ops->keep_mappings != NULL)
-            van->ops->keep_mappings(van, keeps);
-    }
+    return link->ops->mapping_holds(link->wire, key);
+}
+
+bool sv_link_peer_maps(struct sv_link *link, const struct sv_region *region)
+{
+    return sv_link_up(link) && link->ops->map != NULL && link->ops->peer_maps(link->wire, region);
 }

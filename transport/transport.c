@@ -77,6 +77,7 @@ int sv_transport_open(const struct sv_transport_config *config, struct sv_transp
         return sv_fail_memory();
     transport->config = *config;
     transport->log = &config->settings->log;
+    sv_transport_count_gpu(transport, 1);
     int status = sv_engine_open(transport);
     if (status == SV_OK)
         status = sv_doorman_open(&transport->doorman, config->settings->job_key);
@@ -153,6 +154,7 @@ void sv_transport_close(struct sv_transport *transport)
     sv_reducers_close(transport->reducers);
     sv_doorman_close(&transport->doorman);
     sv_engine_close(transport);
+    sv_transport_count_gpu(transport, -1);
     free(transport);
 }
 

@@ -194,10 +194,12 @@ char *sv_link_map(struct sv_link *link, const struct sv_key *key);
 /* Whether the van itself reaches this local region. */
 bool sv_link_reaches(struct sv_link *link, struct sv_region *region);
 
-/* While this is on, no GPU or pinned memory is unmapped, whatever becomes of its link and its
- * owner. The caller's streams may be using it, and unmapping may wait for one that waits for the
- * engine. */
-void sv_transport_keep_mappings(struct sv_transport *transport, bool keeps);
+/* For a key that sv_link_map has mapped: a counter, or NULL if none is needed. While it is above 0,
+ * the peer's GPU memory stays mapped, whatever becomes of its link and its owner. */
+uint64_t *sv_link_mapping_holds(struct sv_link *link, const struct sv_key *key);
+
+/* Whether the peer has said that it has this GPU region mapped, and so will ask for no copies. */
+bool sv_link_peer_maps(struct sv_link *link, const struct sv_region *region);
 
 /* --- The heap: memory that every van reaches at its best --- */
 
@@ -220,8 +222,11 @@ int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint6
                    struct sv_block **block_p);
 void sv_block_free(struct sv_transport *transport, struct sv_block *block); /* ignores NULL */
 
-/* The region of the heap's slab of this index, or NULL. Those of the GPU heap keep their indices.
- */
+/* Return the GPU heap's empty slabs to the driver, as soon as no stream is parked. That waits for
+ * the whole GPU, so it is for when the program asks to free memory, and not for scratch. */
+void sv_transport_trim(struct sv_transport *transport);
+
+/* The region of the heap's slab of this index, or NULL. Indices last until the next pass. */
 struct sv_region *sv_heap_slab(struct sv_transport *transport, enum sv_heap_kind heap,
                                size_t index);
 
@@ -245,6 +250,36 @@ int sv_fence_start(struct sv_transport *transport, struct sv_fence *fence, void 
 
 /* Withdraw a fence whose `done` has not run. */
 void sv_fence_cancel(struct sv_transport *transport, struct sv_fence *fence);
+
+/* --- Parked streams ---
+ *
+ * A stream is parked while it waits for a flag that this engine sets. Freeing, unmapping or
+ * unpinning memory and loading a kernel all wait for that stream, and meanwhile hold up the CUDA
+ * calls of other threads. So an engine that made a CUDA call then might never set the flag. */
+
+enum sv_parked {
+    SV_PARKED_NO,
+    SV_PARKED_MAYBE, /* a graph has such a wait, and nothing tells when it is launched */
+    SV_PARKED_YES,
+};
+
+/* Something that parks streams. The engine releases no GPU memory unless all say SV_PARKED_NO. */
+struct sv_parking {
+    enum sv_parked (*state)(struct sv_parking *parking);
+    struct sv_parking *prev, *next;
+};
+
+/* Removing ignores one that is zeroed and was never added. */
+void sv_parking_add(struct sv_transport *transport, struct sv_parking *parking);
+void sv_parking_remove(struct sv_transport *transport, struct sv_parking *parking);
+enum sv_parked sv_transport_parked(struct sv_transport *transport);
+
+/* Before giving the engine GPU work: wait while a stream is parked, for the node's timeout. */
+int sv_transport_await_streams(struct sv_transport *transport);
+
+/* A parked stream endangers the process's other engines too. These need no lock. */
+bool sv_process_has_one_gpu_member(void);
+bool sv_process_serves_on_gpu(void); /* a server's engine has launched GPU work, and may again */
 
 /* --- Moves --- */
 

@@ -35,6 +35,7 @@ struct sv_region {
     bool read_only; /* peers may not write it, and its pages may be mapped read-only */
     bool lasting;   /* a slab, used again and again; else the buffer of one task */
     int memfd;      /* the file that a host slab maps from its start; else -1 */
+    uint64_t holds; /* a GPU slab stays while this is above 0, even if it is empty */
     void *van_state[SV_VAN_COUNT];
     struct sv_rails_twins *twins; /* more of the rdma van's state, where it has several rails */
 };
@@ -95,6 +96,7 @@ struct sv_van {
     const struct sv_van_ops *ops;
     int fd;                             /* readable, after `arm`, when `progress` has work */
     char address[SV_VAN_ADDRESS_BYTES]; /* what a peer gives to `connect` */
+    bool needs_tidying;                 /* `tidy` may find something to do */
 };
 
 struct sv_van_events {
@@ -113,6 +115,8 @@ struct sv_van_events {
     /* The region with this id, or NULL, for a van that answers the peer's reads and writes itself.
      * A region is closed only after the peer has said that it is done, or after `disconnect`. */
     struct sv_region *(*find)(void *context, uint64_t id);
+    /* Whether a van that maps may make a call that waits for the whole GPU, as unmapping does. */
+    bool (*may_wait_for_gpu)(void *context);
 };
 
 struct sv_van_config {
@@ -165,12 +169,15 @@ struct sv_van_ops {
     int (*read)(struct sv_van_link *link, struct sv_transfer *transfer);
     int (*write)(struct sv_van_link *link, struct sv_transfer *transfer);
 
-    /* Optional, as a pair. The start of a direct key's region in this process, or NULL if it cannot
+    /* Optional, all four. The start of a direct key's region in this process, or NULL if it cannot
      * be had. The pointer stays valid until the owner closes the region or `disconnect`. With pin,
      * host memory is also made fit for asynchronous GPU copies. */
     char *(*map)(struct sv_van_link *link, const struct sv_key *key, bool pin);
-    /* As sv_transport_keep_mappings. */
-    void (*keep_mappings)(struct sv_van *van, bool keeps);
+    /* As sv_link_mapping_holds and sv_link_peer_maps. */
+    uint64_t *(*mapping_holds)(struct sv_van_link *link, const struct sv_key *key);
+    bool (*peer_maps)(struct sv_van_link *link, const struct sv_region *region);
+    /* Unmap what had to wait, and have peers unmap the GPU memory that the program has freed. */
+    void (*tidy)(struct sv_van *van);
 };
 
 /* sv_rdma_van_ops drives one NIC. The transport reaches it only through sv_rails_van_ops. */

@@ -73,12 +73,12 @@ static int dispatch(struct sv_channel *channel, struct sv_order *order, void *st
 }
 
 /* Back-pressure: the slot's last call must have been answered, and every server must be there. */
-static int await_turn(struct sv_channel *channel, int slot, void *stream)
+static int await_turn(struct sv_channel *channel, int slot, void *stream, bool captured)
 {
     int status = SV_OK;
     if (channel->slots[slot].called)
         status = channel->gpu != NULL && stream != SV_NO_STREAM
-                     ? sv_stream_wait(channel, slot, stream)
+                     ? sv_stream_wait(channel, slot, stream, captured)
                      : sv_slot_wait(channel, slot, SV_WAIT_DEFAULT);
     for (int i = 0; status == SV_OK && channel->any_ended && i < channel->partner_count; i++) {
         if (channel->partners[i].ended) {
@@ -106,7 +106,7 @@ int sv_channel_call(struct sv_channel *channel, int slot, const struct sv_parcel
         return sv_channel_leave(channel, slot, status);
 
     bool waits = channel->slots[slot].called;
-    status = await_turn(channel, slot, stream);
+    status = await_turn(channel, slot, stream, head.captured);
     if (status == SV_OK) {
         order->called_ns = waits ? sv_monotonic_ns() : order->called_ns;
         channel->slots[slot].called = true;

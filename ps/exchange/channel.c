@@ -59,6 +59,27 @@ int sv_channel_select(const struct sv_channel *channel, int rank, int *first_p, 
     return SV_OK;
 }
 
+int sv_channel_hold(struct sv_channel *channel, uint64_t *users)
+{
+    if (users == NULL)
+        return SV_OK;
+    uint64_t **holds = (void *)sv_buffer_data(&channel->holds);
+    for (size_t i = 0; i < sv_buffer_bytes(&channel->holds) / sizeof(users); i++)
+        if (holds[i] == users)
+            return SV_OK;
+    int status = sv_buffer_append(&channel->holds, &users, sizeof(users));
+    *users += status == SV_OK;
+    return status;
+}
+
+void sv_channel_drop_holds(struct sv_channel *channel)
+{
+    uint64_t **holds = (void *)sv_buffer_data(&channel->holds);
+    for (size_t i = 0; i < sv_buffer_bytes(&channel->holds) / sizeof(*holds); i++)
+        --*holds[i];
+    sv_buffer_free(&channel->holds);
+}
+
 bool sv_partner_reaches(const struct sv_partner *partner, const struct sv_span *span)
 {
     return span->region != NULL && span->region->on_gpu == partner->wire->region->on_gpu &&

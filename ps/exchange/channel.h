@@ -12,7 +12,8 @@
  * sends it then. A graph stores the same number in each replay. In the other direction the stream
  * waits at its slot's gate, then fetches the list of copies that the engine has left, for a kernel.
  * So the engine never needs the GPU to release a stream, and no queue that streams share can
- * deadlock it.
+ * deadlock it. Where the process has other work that does need the GPU, the host waits for the
+ * gate to open before the stream is given its wait.
  *
  * A worker and a server whose GPUs share memory have all copies made by the worker's stream: the
  * server lends its answer. Two processes on one GPU would otherwise take turns for each copy. */
@@ -149,6 +150,7 @@ struct sv_slot {
     bool called;    /* by the worker's program, which has not waited since */
     bool awaited;   /* a thread is in sv_slot_wait */
     bool by_stream; /* its last wait was sv_channel_wait_stream */
+    bool parked;    /* a stream was given a wait at its closed gate, and may still be there */
     bool open;      /* the gate is, for the letters that are there now */
     bool may_copy;  /* after the gate */
     union sv_gate *gate;
@@ -167,13 +169,14 @@ struct sv_channel {
     uint64_t in_bytes, out_bytes;   /* capacities */
     uint64_t in_stride, out_stride; /* of a slot's part of an area */
     struct sv_partner *partners;    /* by rising rank */
+    bool *fellows;                  /* by rank: the channel's ends of this one's role */
     struct sv_slot *slots;
     struct sv_track *arrivals; /* oldest first */
     struct sv_place *places;   /* a server's, as given */
     struct sv_span *place_spans;
     size_t place_count; /* of each slot */
 
-    struct sv_buffer kept;   /* pointers to the registered GPU buffers that orders have named */
+    struct sv_buffer holds;  /* pointers to the counters that sv_channel_hold has raised */
     struct sv_buffer orders; /* pointers, by number */
     struct sv_order *spare_orders;
     struct sv_block *signals; /* the gates, flags and lists */
@@ -183,10 +186,13 @@ struct sv_channel {
     int watched;                         /* orders that a stream may reach at any time */
     const struct sv_slot *just_captured; /* of the last call, if that went into a graph */
     bool has_streamed, waits_by_stream, answers_singly;
+    bool has_graph; /* a wait has been captured */
+    struct sv_parking parking;
 
     int waiters;
     uint64_t spin_ns, active_ns, review_at_ns;
     bool failed, closing, any_ended;
+    uint64_t draining_since_ns; /* when closing began to wait for its streams; else 0 */
     struct sv_error *error;
 
     struct sv_timing *trace; /* a ring */
@@ -241,11 +247,12 @@ int sv_channel_check_slot(const struct sv_channel *channel, int slot);
 /* The partners that a rank or SV_EVERY stands for. */
 int sv_channel_select(const struct sv_channel *channel, int rank, int *first_p, int *last_p);
 struct sv_partner *sv_partner_of(const struct sv_channel *channel, sv_peer_id peer); /* or NULL */
+/* Keep memory that a stream or a graph may use at any later time: raise its count of users, once,
+ * until the channel closes. NULL is ignored. */
+int sv_channel_hold(struct sv_channel *channel, uint64_t *users);
+void sv_channel_drop_holds(struct sv_channel *channel);
 /* Whether the van takes tensors straight from this span. */
 bool sv_partner_reaches(const struct sv_partner *partner, const struct sv_span *span);
-
-/* hub.c. After a channel has come or gone: the transport keeps its mappings while any has a GPU. */
-void sv_hub_review_mappings(const struct sv_hub *hub);
 
 /* define.c, which needs no lock. A channel that it has begun is closed in the usual way. */
 int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *opts);
@@ -301,6 +308,7 @@ void sv_track_drop_berths(struct sv_track *track); /* if they are a call's */
 /* wait.c */
 int sv_slot_check_wait(const struct sv_channel *channel, int slot);
 int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms);
+int sv_slot_await(struct sv_channel *channel, int slot, uint64_t timeout_ms); /* takes nothing */
 void sv_slot_explain(const struct sv_channel *channel, int slot, uint64_t waited_ms);
 /* Add to the last error whom a wait for the slot, or for any request, lacks. */
 void sv_slot_append_missing(const struct sv_channel *channel, int slot);
@@ -309,7 +317,7 @@ void sv_channel_append_silent(const struct sv_channel *channel);
 /* stream.c. Posting and waiting let go of the lock meanwhile, and copying does not need it. */
 int sv_streams_open(struct sv_channel *channel);
 int sv_stream_post(struct sv_channel *channel, struct sv_order *order, void *stream);
-int sv_stream_wait(struct sv_channel *channel, int slot, void *stream);
+int sv_stream_wait(struct sv_channel *channel, int slot, void *stream, bool captured);
 int sv_stream_copy(struct sv_gpu *gpu, void *stream, const struct sv_listed_copy *copies,
                    size_t count);
 void sv_gate_open(struct sv_channel *channel, int slot);
@@ -321,7 +329,7 @@ bool sv_streams_quiet(const struct sv_channel *channel);
 
 /* end.c */
 int sv_channel_fail(struct sv_channel *channel);     /* with the last error; raises the first one */
-void sv_channel_hang_up(struct sv_channel *channel); /* the first step of closing; takes the lock */
+void sv_channel_hang_up(struct sv_channel *channel); /* as it closes; takes the lock */
 void sv_partner_end(struct sv_partner *partner);     /* with the last error */
 void sv_partner_tell(struct sv_partner *partner);    /* that this end sends it no more */
 int sv_partner_take_end(struct sv_partner *partner, const void *data, size_t bytes);
@@ -329,6 +337,11 @@ int sv_partner_take_end(struct sv_partner *partner, const void *data, size_t byt
 struct sv_partner *sv_slot_loss(const struct sv_channel *channel, int slot);
 /* Fail the channel if its opening, a call or a stream waits for a partner that has ended. */
 void sv_channel_review(struct sv_channel *channel);
+
+/* close.c. Both take the lock. From the first on, a stream that waits in vain fails the channel.
+ * The second lets the streams finish, and says if one was released without its tensors. */
+void sv_channel_begin_draining(struct sv_channel *channel);
+int sv_channel_drain(struct sv_channel *channel);
 
 /* timing.c */
 void sv_timing_finish(struct sv_track *track);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "ps/exchange/channel.h"
+#include "src/base/interrupt.h"
 
 static bool holds_memory(const struct sv_partner *partner)
 {
@@ -100,13 +101,17 @@ static void free_locked(struct sv_channel *channel)
         sv_span_close(hub->member, &channel->place_spans[i]);
     sv_block_free(channel->transport, channel->signals);
     sv_block_free(channel->transport, channel->gpu_lists);
-    sv_hub_review_mappings(hub);
+    sv_parking_remove(channel->transport, &channel->parking);
+    sv_channel_drop_holds(channel);
+    if (channel->gpu != NULL)
+        sv_transport_trim(channel->transport);
     sv_orders_free(channel);
     free(channel->trace);
     free(channel->place_spans);
     free(channel->places);
     free(channel->slots);
     free(channel->partners);
+    free(channel->fellows);
     free(channel->error);
     free(channel->definition);
     free(channel->name);
@@ -122,6 +127,59 @@ void sv_channel_keep_memory(struct sv_channel *channel)
     sv_transport_unlock(channel->transport);
 }
 
+void sv_channel_begin_draining(struct sv_channel *channel)
+{
+    sv_transport_lock(channel->transport);
+    if (channel->has_streamed && !channel->failed && channel->draining_since_ns == 0) {
+        channel->draining_since_ns = sv_now_ns();
+        channel->review_at_ns = 0;
+    }
+    sv_transport_unlock(channel->transport);
+}
+
+/* A call or an answer that its stream has not reached, or a worker's wait that has not passed. */
+static bool has_work_left(const struct sv_channel *channel)
+{
+    for (int i = 0; i < channel->depth; i++) {
+        const struct sv_slot *slot = &channel->slots[i];
+        if (slot->pending > 0 ||
+            (!channel->is_server && slot->by_stream && !slot->called && !slot->open &&
+             channel->partners[0].tracks[i].turn != SV_TURN_OURS))
+            return true;
+    }
+    return false;
+}
+
+static bool has_drained(void *argument)
+{
+    const struct sv_channel *channel = argument;
+    return channel->failed || !has_work_left(channel);
+}
+
+int sv_channel_drain(struct sv_channel *channel)
+{
+    struct sv_transport *transport = channel->transport;
+    sv_transport_lock(transport);
+    if (channel->draining_since_ns == 0)
+        return sv_channel_leave(channel, SV_NO_SLOT, SV_OK);
+    if (!sv_transport_wait(transport, has_drained, channel, SV_UNTIL_INTERRUPTED)) {
+        sv_error_set(SV_ECANCELED, "closing was interrupted while its streams had work left");
+        sv_channel_fail(channel);
+    }
+    /* Only the GPU knows which replays it has left. */
+    if (channel->has_graph && !channel->failed) {
+        sv_transport_unlock(transport);
+        channel->gpu->ops->sync(channel->gpu);
+        sv_transport_lock(transport);
+    }
+    channel->draining_since_ns = 0;
+    int status = channel->failed ? sv_error_raise(channel->error) : SV_OK;
+    /* Workers that have closed want no more answers. */
+    bool has_dropped = status == SV_ETIMEDOUT ||
+                       (has_work_left(channel) && !(channel->is_server && status == SV_ECLOSED));
+    return sv_channel_leave(channel, SV_NO_SLOT, has_dropped ? status : SV_OK);
+}
+
 int sv_channel_close(struct sv_channel *channel)
 {
     if (channel == NULL)
@@ -129,6 +187,10 @@ int sv_channel_close(struct sv_channel *channel)
     struct sv_transport *transport = channel->transport;
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
+    sv_channel_begin_draining(channel);
+    int drained = sv_channel_drain(channel);
+    if (drained != SV_OK)
+        sv_error_copy(&before, sv_error_last());
     sv_channel_hang_up(channel);
     /* If this fails the context is broken, and none of its work will run. */
     if (channel->has_streamed)
@@ -146,5 +208,5 @@ int sv_channel_close(struct sv_channel *channel)
     free_locked(channel);
     sv_transport_unlock(transport);
     sv_error_raise(&before);
-    return status;
+    return status != SV_OK ? status : drained;
 }

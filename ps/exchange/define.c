@@ -113,8 +113,8 @@ static int define_members(struct sv_channel *channel, const struct sv_channel_op
                          SV_PEER_ARGS(sv_member_self(member)), channel->definition);
     if (status == SV_OK)
         status = make_partners(channel, &sides[!member->settings.role]);
-    free(sides[SV_ROLE_WORKER].has);
-    free(sides[SV_ROLE_SERVER].has);
+    channel->fellows = sides[member->settings.role].has;
+    free(sides[!member->settings.role].has);
     return status;
 }
 

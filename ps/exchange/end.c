@@ -145,8 +145,5 @@ void sv_channel_cancel(struct sv_channel *channel)
 
 void sv_channel_hang_up(struct sv_channel *channel)
 {
-    /* A program cannot wait for its answers with SV_NO_STREAM. This stream holds no wait. */
-    if (channel->is_server && channel->has_streamed)
-        channel->gpu->ops->stream_sync(channel->gpu, channel->stream);
     give_up(channel, SV_ECLOSED, "has closed its end");
 }

@@ -71,7 +71,9 @@ static int list_slabs(struct sv_partner *partner)
     if (partner->slabs == NULL)
         return sv_fail_memory();
     for (; partner->slab_count < count; partner->slab_count++) {
-        const struct sv_region *slab = sv_heap_slab(transport, SV_HEAP_GPU, partner->slab_count);
+        struct sv_region *slab = sv_heap_slab(transport, SV_HEAP_GPU, partner->slab_count);
+        if (sv_channel_hold(partner->channel, &slab->holds) != SV_OK)
+            return sv_error_status();
         partner->slabs[partner->slab_count] = (struct sv_lent_slab){ slab->base, slab->bytes };
     }
     return SV_OK;
@@ -268,10 +270,20 @@ static bool read_offer(struct sv_partner *partner, const struct sv_offer_record 
                          record->area.bytes);
 }
 
+/* The worker's streams and graphs use it, even after the server has gone. */
+static char *map_and_hold(struct sv_partner *partner, const struct sv_key *key)
+{
+    char *data = sv_link_map(partner->link, key);
+    if (data == NULL ||
+        sv_channel_hold(partner->channel, sv_link_mapping_holds(partner->link, key)) != SV_OK)
+        return NULL;
+    return data;
+}
+
 /* Everything is mapped now, because mapping later might wait behind a stream that waits. */
 static bool map_offer(struct sv_partner *partner, const struct sv_offer_record *record)
 {
-    char *area = sv_link_map(partner->link, &record->area);
+    char *area = map_and_hold(partner, &record->area);
     partner->slabs = calloc(record->slab_count + 1, sizeof(*partner->slabs));
     if (area == NULL || partner->slabs == NULL)
         return false;
@@ -280,7 +292,7 @@ static bool map_offer(struct sv_partner *partner, const struct sv_offer_record *
     const struct sv_key *slabs = (const void *)(targets + record->target_count);
     for (; partner->slab_count < record->slab_count; partner->slab_count++) {
         const struct sv_key *key = &slabs[partner->slab_count];
-        char *data = sv_link_map(partner->link, key);
+        char *data = map_and_hold(partner, key);
         if (data == NULL)
             return false;
         partner->slabs[partner->slab_count] = (struct sv_lent_slab){ data, key->bytes };
@@ -289,7 +301,7 @@ static bool map_offer(struct sv_partner *partner, const struct sv_offer_record *
         struct sv_track *track = &partner->tracks[slot];
         for (uint32_t i = 0; i < track->target_count; i++) {
             const struct sv_target *target = &track->targets[i];
-            char *data = sv_link_map(partner->link, &target->region);
+            char *data = map_and_hold(partner, &target->region);
             if (data == NULL && target->region.direct)
                 return false;
             track->target_data[i] = data != NULL ? data + target->offset : NULL;

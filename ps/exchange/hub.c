@@ -77,17 +77,14 @@ bool sv_hub_poll(struct sv_hub *hub)
     return worked;
 }
 
-void sv_hub_review_mappings(const struct sv_hub *hub)
-{
-    bool on_gpu = false;
-    for (const struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
-        on_gpu |= channel->gpu != NULL;
-    sv_transport_keep_mappings(hub->member->transport, on_gpu);
-}
-
 void sv_hub_close(struct sv_hub *hub)
 {
     /* Closing one waits for the whole GPU, where a stream may be waiting for another. */
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
+        sv_channel_begin_draining(channel);
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
+        if (sv_channel_drain(channel) != SV_OK)
+            sv_log(&hub->member->settings.log, SV_LOG_WARN, "%s", sv_last_error());
     for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
         sv_channel_hang_up(channel);
     while (hub->channels != NULL)

@@ -6,13 +6,15 @@
 
 #include "ps/member.h"
 
-/* The owner sets the first three. All of it is under the transport's lock. */
+/* The owner sets the first four. All of it is under the transport's lock. */
 struct sv_hub {
     struct sv_member *member;
     /* Fails if the peer of this rank, in the other role, is gone. A worker also gives its link. */
     int (*reach)(struct sv_hub *hub, int rank, struct sv_link **link_p);
     /* A channel has failed with the last error. May be NULL. */
     void (*note_failure)(struct sv_hub *hub);
+    /* Whether the owner's work may still need a CUDA call. May be NULL. */
+    bool (*needs_gpu)(struct sv_hub *hub);
 
     struct sv_channel *channels;
     struct sv_ask *asks; /* a server's: for channels that it is not opening yet */

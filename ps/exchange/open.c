@@ -4,6 +4,9 @@
 
 #include "ps/exchange/channel.h"
 
+/* An end that has opened the channel may have left already. The others then need only a moment. */
+#define GONE_GRACE_MS 1000
+
 static int open_place(struct sv_channel *channel, size_t index)
 {
     const struct sv_place *place = &channel->places[index];
@@ -48,6 +51,37 @@ static int fail_unopened(const struct sv_channel *channel, uint64_t timeout_ms)
     return SV_ETIMEDOUT;
 }
 
+/* The rank of an end of this one's role that has gone, or SV_UNSET. No link tells of those. */
+static int gone_fellow(const struct sv_channel *channel)
+{
+    const struct sv_member *member = channel->hub->member;
+    for (int rank = 0; rank < (channel->is_server ? member->servers : member->workers); rank++)
+        if (channel->fellows[rank] && member->cards[member->settings.role][rank].is_gone)
+            return rank;
+    return SV_UNSET;
+}
+
+static bool has_opened_or_lost_a_fellow(void *channel)
+{
+    return has_opened(channel) || gone_fellow(channel) != SV_UNSET;
+}
+
+static int await_opening(struct sv_channel *channel)
+{
+    const struct sv_settings *settings = &channel->hub->member->settings;
+    if (!sv_transport_wait(channel->transport, has_opened_or_lost_a_fellow, channel,
+                           sv_deadline_ns(settings->timeout_ms)))
+        return fail_unopened(channel, settings->timeout_ms);
+    int rank = gone_fellow(channel);
+    if (sv_transport_wait(channel->transport, has_opened, channel, sv_deadline_ns(GONE_GRACE_MS)))
+        return SV_OK;
+    sv_peer_id gone = sv_peer(settings->role, rank);
+    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT ", which is in it, has died or left the job",
+                 SV_PEER_ARGS(gone));
+    sv_error_blame(gone);
+    return SV_EPEERLOST;
+}
+
 static int open_locked(struct sv_channel *channel)
 {
     struct sv_hub *hub = channel->hub;
@@ -55,7 +89,6 @@ static int open_locked(struct sv_channel *channel)
         if (strcmp(other->name, channel->name) == 0)
             return sv_fail(SV_EINVAL, "this node has one of that name open already");
     DL_APPEND(hub->channels, channel);
-    sv_hub_review_mappings(hub);
     int status = sv_orders_reserve(channel);
     if (status == SV_OK && channel->gpu != NULL)
         status = sv_streams_open(channel);
@@ -63,10 +96,8 @@ static int open_locked(struct sv_channel *channel)
         status = open_place(channel, i);
     if (status == SV_OK)
         status = sv_handshake_begin(channel);
-    uint64_t timeout_ms = hub->member->settings.timeout_ms;
-    if (status == SV_OK &&
-        !sv_transport_wait(channel->transport, has_opened, channel, sv_deadline_ns(timeout_ms)))
-        status = fail_unopened(channel, timeout_ms);
+    if (status == SV_OK)
+        status = await_opening(channel);
     /* A partner that was ready may have failed since, which the first operation will tell. */
     if (status != SV_OK || channel->ready_count < channel->partner_count)
         return sv_channel_fail(channel);

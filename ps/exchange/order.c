@@ -3,23 +3,14 @@
 
 #include "ps/exchange/channel.h"
 
-/* A stream or a graph may reach an order at any later time, and a registered region could go. */
+/* A stream or a graph may reach an order at any later time, when its region must still be there. */
 static int find_span(struct sv_channel *channel, struct sv_span *span)
 {
     int status = sv_span_find(channel->hub->member, span);
-    if (status != SV_OK || channel->gpu == NULL || span->allocation == NULL ||
-        !span->allocation->registered)
+    if (status != SV_OK || channel->gpu == NULL || span->allocation == NULL)
         return status;
-    struct sv_allocation **kept = (void *)sv_buffer_data(&channel->kept);
-    for (size_t i = 0; i < sv_buffer_bytes(&channel->kept) / sizeof(void *); i++)
-        if (kept[i] == span->allocation)
-            return SV_OK;
-    kept = sv_buffer_grow(&channel->kept, sizeof(void *));
-    if (kept == NULL)
-        return sv_error_status();
-    *kept = span->allocation;
-    span->allocation->users++;
-    return SV_OK;
+    return sv_channel_hold(channel, span->allocation->registered ? &span->allocation->users
+                                                                 : &span->region->holds);
 }
 
 static int add_copy(struct sv_order *order, char *to, const struct sv_span *from)
@@ -243,20 +234,25 @@ static bool lands_on(const struct sv_order *order, const struct sv_partner *part
                              channel->in_stride);
 }
 
-/* The first partner to get it could write over it while it is on its way to the others. */
-static int check_broadcast(const struct sv_channel *channel, const struct sv_order *order,
-                           const struct sv_parcel *parcel)
+/* One partner could write over a tensor while it is on its way to another. */
+static int check_source(const struct sv_channel *channel, const struct sv_order *order,
+                        const struct sv_parcel *parcel)
 {
     struct sv_parcel_record record;
     uint64_t bytes;
     int status = sv_parcel_read(parcel, &record, &bytes);
-    for (int i = order->first; i <= order->last && status == SV_OK; i++)
-        if (lands_on(order, &channel->partners[i], parcel->data, bytes))
-            status = sv_fail(SV_EINVAL,
-                             "the tensor with key %" PRIu64
-                             " goes to all, but lies where " SV_PEER_FORMAT
-                             " writes in this slot; send it from another buffer",
-                             parcel->key, SV_PEER_ARGS(channel->partners[i].peer));
+    int first = order->first, last = order->last;
+    if (status == SV_OK && parcel->peer != SV_EVERY)
+        status = sv_channel_select(channel, parcel->peer, &first, &last);
+    for (int i = 0; i < channel->partner_count && status == SV_OK; i++)
+        if ((i != first || i != last) &&
+            lands_on(order, &channel->partners[i], parcel->data, bytes))
+            status =
+                sv_fail(SV_EINVAL,
+                        "the tensor with key %" PRIu64 " goes to %s, but lies where " SV_PEER_FORMAT
+                        " writes in this slot; send it from another buffer",
+                        parcel->key, first < last ? "all" : "another peer",
+                        SV_PEER_ARGS(channel->partners[i].peer));
     return status;
 }
 
@@ -270,8 +266,8 @@ int sv_order_write(struct sv_channel *channel, struct sv_order *order,
     for (size_t i = 0; i < contents->place_count && status == SV_OK; i++)
         status = add_place(channel, order, &contents->places[i]);
     for (size_t i = 0; i < contents->parcel_count && status == SV_OK; i++)
-        if (order->first < order->last && contents->parcels[i].peer == SV_EVERY)
-            status = check_broadcast(channel, order, &contents->parcels[i]);
+        if (channel->partner_count > 1)
+            status = check_source(channel, order, &contents->parcels[i]);
     for (int i = order->first; i <= order->last && status == SV_OK && !order->blind; i++) {
         const struct sv_partner *partner = &channel->partners[i];
         const struct sv_track *track = &partner->tracks[order->slot];

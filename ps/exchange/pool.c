@@ -76,8 +76,4 @@ void sv_orders_free(struct sv_channel *channel)
         free(order);
     }
     sv_buffer_free(&channel->orders);
-    struct sv_allocation **kept = (void *)sv_buffer_data(&channel->kept);
-    for (size_t i = 0; i < sv_buffer_bytes(&channel->kept) / sizeof(void *); i++)
-        kept[i]->users--;
-    sv_buffer_free(&channel->kept);
 }

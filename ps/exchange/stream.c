@@ -1,4 +1,5 @@
 /* Calls, answers and waits on GPU streams: what goes on the stream, and the engine's side of it. */
+#include <shardvan/task.h>
 #include <string.h>
 
 #include "ps/exchange/channel.h"
@@ -9,9 +10,32 @@
 #define IDLE_PER_LOOK 256
 
 #define SIGNAL_ALIGN 256
+#define IDLE_SERVER_MS (UINT64_C(1) << 40) /* 35 years */
+
+/* Whether a stream may be held at its gate. */
+static bool slot_parks(struct sv_channel *channel, int index)
+{
+    struct sv_slot *slot = &channel->slots[index];
+    bool wait_came_last = slot->by_stream && (channel->is_server ? slot->owed > 0 : !slot->called);
+    slot->parked &= slot->pending > 0 || (wait_came_last && !slot->open);
+    return slot->parked;
+}
+
+static enum sv_parked parking_state(struct sv_parking *parking)
+{
+    struct sv_channel *channel = SV_CONTAINER_OF(parking, struct sv_channel, parking);
+    if (channel->failed)
+        return SV_PARKED_NO;
+    for (int slot = 0; slot < channel->depth; slot++)
+        if (slot_parks(channel, slot))
+            return SV_PARKED_YES;
+    return channel->has_graph ? SV_PARKED_MAYBE : SV_PARKED_NO;
+}
 
 int sv_streams_open(struct sv_channel *channel)
 {
+    channel->parking.state = parking_state;
+    sv_parking_add(channel->transport, &channel->parking);
     uint64_t partners = (uint64_t)channel->partner_count;
     uint64_t head_bytes =
         sv_round_up(sizeof(union sv_gate) + partners * sizeof(uint32_t), SIGNAL_ALIGN);
@@ -97,10 +121,25 @@ static void begin_wait(struct sv_channel *channel, int index)
     sv_channel_review(channel);
 }
 
-int sv_stream_wait(struct sv_channel *channel, int index, void *stream)
+/* Whether an engine of this process may have to make a CUDA call, on which a peer's letter could in
+ * turn depend. */
+static bool must_not_park(const struct sv_channel *channel)
+{
+    struct sv_hub *hub = channel->hub;
+    return sv_process_serves_on_gpu() || (hub->needs_gpu != NULL && hub->needs_gpu(hub));
+}
+
+int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool captured)
 {
     struct sv_gpu *gpu = channel->gpu;
-    const struct sv_slot *slot = &channel->slots[index];
+    struct sv_slot *slot = &channel->slots[index];
+    /* A server's stream would wait for ever too, so only an interrupt ends its wait. */
+    uint64_t timeout_ms = channel->is_server ? IDLE_SERVER_MS : SV_WAIT_DEFAULT;
+    bool on_host = !captured && must_not_park(channel);
+    if (on_host && sv_slot_await(channel, index, timeout_ms) != SV_OK)
+        return SV_ETIMEDOUT;
+    slot->parked |= !captured && !on_host;
+    channel->has_graph |= captured;
     begin_wait(channel, index);
     if (channel->failed)
         return sv_error_raise(channel->error);
@@ -123,6 +162,10 @@ int sv_stream_wait(struct sv_channel *channel, int index, void *stream)
 
 int sv_channel_wait_stream(struct sv_channel *channel, int slot, void *stream)
 {
+    bool captured = false;
+    if (channel->gpu != NULL && stream != SV_NO_STREAM &&
+        channel->gpu->ops->stream_captures(channel->gpu, stream, &captured) != SV_OK)
+        return sv_channel_describe(channel, slot, sv_error_status());
     int status = sv_channel_enter(channel, slot);
     if (status == SV_OK && (channel->gpu == NULL || stream == SV_NO_STREAM))
         status = sv_fail(SV_EINVAL, "sv_channel_wait_stream needs a stream, and a channel whose "
@@ -130,7 +173,7 @@ int sv_channel_wait_stream(struct sv_channel *channel, int slot, void *stream)
     if (status == SV_OK)
         status = sv_slot_check_wait(channel, slot);
     if (status == SV_OK)
-        status = sv_stream_wait(channel, slot, stream);
+        status = sv_stream_wait(channel, slot, stream, captured);
     return sv_channel_leave(channel, slot, status);
 }
 
@@ -235,12 +278,29 @@ bool sv_streams_quiet(const struct sv_channel *channel)
     return raised == 0;
 }
 
+static void review_draining(struct sv_channel *channel, uint64_t now_ns, uint64_t timeout_ms)
+{
+    uint64_t since_ns = sv_max(channel->draining_since_ns, channel->active_ns);
+    uint64_t waited_ms = sv_ns_between(since_ns, now_ns) / SV_NS_PER_MS;
+    if (waited_ms < timeout_ms) {
+        channel->review_at_ns = sv_deadline_ns(timeout_ms - waited_ms);
+        return;
+    }
+    sv_error_set(SV_ETIMEDOUT,
+                 "it is closing, and its streams have not moved for %g s; to drop what they have "
+                 "left, cancel the channel first",
+                 (double)timeout_ms / 1000);
+    sv_channel_fail(channel);
+}
+
 /* A stream has no timeout of its own. */
 static void review_deadlines(struct sv_channel *channel, uint64_t now_ns)
 {
     uint64_t timeout_ms = channel->hub->member->settings.timeout_ms;
     channel->review_at_ns = SV_NEVER;
-    for (int slot = 0; slot < channel->depth && !channel->failed; slot++) {
+    if (channel->draining_since_ns != 0)
+        review_draining(channel, now_ns, timeout_ms);
+    for (int slot = 0; !channel->is_server && slot < channel->depth && !channel->failed; slot++) {
         const struct sv_track *track = &channel->partners[0].tracks[slot];
         if (!channel->slots[slot].by_stream || channel->slots[slot].open ||
             track->turn == SV_TURN_OURS)

@@ -144,16 +144,22 @@ int sv_slot_check_wait(const struct sv_channel *channel, int slot)
     return SV_OK;
 }
 
-int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
+int sv_slot_await(struct sv_channel *channel, int slot, uint64_t timeout_ms)
 {
-    channel->slots[slot].by_stream = false;
     channel->slots[slot].awaited = true;
     bool in_time = await(channel, slot_has_news, &(struct awaited){ channel, slot }, &timeout_ms);
     channel->slots[slot].awaited = false;
-    if (!in_time) {
-        sv_slot_explain(channel, slot, timeout_ms);
+    if (in_time)
+        return SV_OK;
+    sv_slot_explain(channel, slot, timeout_ms);
+    return SV_ETIMEDOUT;
+}
+
+int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
+{
+    channel->slots[slot].by_stream = false;
+    if (sv_slot_await(channel, slot, timeout_ms) != SV_OK)
         return SV_ETIMEDOUT;
-    }
     if (!channel->failed && is_whole(channel, slot))
         return collect(channel, slot, 0, channel->partner_count - 1);
     if (!channel->failed)

@@ -249,7 +249,12 @@ int sv_group_post(struct sv_group *group, const struct sv_collective *given,
     if (task == NULL)
         return sv_fail_memory();
     sv_transport_lock(node->member.transport);
-    int status = sv_task_start(task, define(task, group, &collective), collective.stream, &task);
+    int status = collective.memory == SV_MEMORY_GPU
+                     ? sv_transport_await_streams(node->member.transport)
+                     : SV_OK;
+    if (status == SV_OK)
+        status = define(task, group, &collective);
+    status = sv_task_start(task, status, collective.stream, &task);
     sv_tasks_unlock(node);
     if (status == SV_OK && collective.ends_on != SV_ENDS_ON_HOST &&
         (status = sv_task_wait_stream(task, ends_on)) != SV_OK)

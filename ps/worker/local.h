@@ -130,7 +130,8 @@ int sv_host_take(struct sv_host *host, struct sv_link *link, uint32_t type, cons
 
 /* team.c. Getting gives NULL without memory; the team may be broken. */
 struct sv_team *sv_team_get(struct sv_host *host, const struct sv_team_id *id);
-int sv_team_form(struct sv_team *team);           /* if that has not begun */
+int sv_team_form(struct sv_team *team); /* if that has not begun */
+bool sv_teams_forming(const struct sv_node *node);
 void sv_teams_await(struct sv_node *node);        /* until none is forming */
 void sv_team_break(struct sv_team *team);         /* with the last error */
 void sv_team_break_for_all(struct sv_team *team); /* likewise, for a reason that the others lack */

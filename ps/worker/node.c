@@ -4,6 +4,7 @@
 #include "ps/worker/echo.h"
 #include "ps/worker/embedded.h"
 #include "ps/worker/local.h"
+#include "ps/worker/signal.h"
 #include "src/base/opts.h"
 
 static int on_record(void *context, struct sv_link *link, uint32_t type, const void *data,
@@ -82,6 +83,7 @@ static bool on_poll(void *context)
     worked |= sv_contacts_poll(node);
     if (node->host != NULL)
         worked |= sv_teams_poll(node->host);
+    worked |= sv_signals_poll(node);
     worked |= sv_flights_poll(node);
     worked |= sv_requests_poll(node);
     return worked;
@@ -90,6 +92,11 @@ static bool on_poll(void *context)
 static void note_failure(struct sv_hub *hub)
 {
     sv_node_note_loss(SV_CONTAINER_OF(hub, struct sv_node, hub));
+}
+
+static bool needs_gpu(struct sv_hub *hub)
+{
+    return sv_node_needs_gpu(SV_CONTAINER_OF(hub, struct sv_node, hub));
 }
 
 static int reach_server(struct sv_hub *hub, int server, struct sv_link **link_p)
@@ -156,7 +163,8 @@ static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_nod
         return sv_fail_memory();
     node->hub = (struct sv_hub){ .member = &node->member,
                                  .reach = reach_server,
-                                 .note_failure = note_failure };
+                                 .note_failure = note_failure,
+                                 .needs_gpu = needs_gpu };
     int status = sv_embedded_open(opts, join, &(struct opening){ node, partly }, &node->embedded);
     if (status != SV_OK) {
         sv_node_leave(node);

@@ -61,18 +61,23 @@ int sv_team_form(struct sv_team *team)
     return status;
 }
 
-static bool none_forming(void *host)
+bool sv_teams_forming(const struct sv_node *node)
 {
-    const struct sv_team *team;
-    LL_SEARCH_SCALAR(((struct sv_host *)host)->teams, team, forming, true);
-    return team == NULL;
+    const struct sv_team *team = NULL;
+    if (node->host != NULL)
+        LL_SEARCH_SCALAR(node->host->teams, team, forming, true);
+    return team != NULL;
+}
+
+static bool none_forming(void *node)
+{
+    return !sv_teams_forming(node);
 }
 
 void sv_teams_await(struct sv_node *node)
 {
     /* Each step of forming has a deadline of its own. */
-    if (node->host != NULL)
-        sv_transport_wait(node->member.transport, none_forming, node->host, SV_NEVER);
+    sv_transport_wait(node->member.transport, none_forming, node, SV_NEVER);
 }
 
 bool sv_teams_poll(struct sv_host *host)

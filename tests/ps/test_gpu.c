@@ -206,10 +206,10 @@ static void order_on_the_stream(struct worker *worker)
         assert_ok(gpu->ops->stream_wait_flag(gpu, worker->stream, gate, round));
         queue_copy(worker, middle, trial.item.in, item.in_bytes);
         struct sv_task *task = job_post(worker, &item);
-        assert_ok(sv_task_wait_stream(task, worker->stream));
-        queue_copy(worker, trial.item.out, middle, item.in_bytes);
         assert_fails(sv_task_wait(task, 20), SV_ETIMEDOUT, "on the stream before it");
         __atomic_store_n(gate, round, __ATOMIC_SEQ_CST);
+        assert_ok(sv_task_wait_stream(task, worker->stream));
+        queue_copy(worker, trial.item.out, middle, item.in_bytes);
         assert_ok(gpu->ops->stream_sync(gpu, worker->stream));
         assert_ok(sv_task_test(task));
         sv_task_free(task);
@@ -221,7 +221,8 @@ static void order_on_the_stream(struct worker *worker)
     item.action = SV_PULL;
     item.memory = SV_MEMORY_GPU;
     struct sv_task *task = job_post(worker, &item);
-    assert_ok(sv_task_wait_stream(task, worker->stream));
+    sv_task_cancel(task);
+    assert_fails(sv_task_wait_stream(task, worker->stream), SV_ECANCELED, "never pushed");
     sv_task_free(task);
     assert_ok(gpu->ops->stream_sync(gpu, worker->stream));
 }
@@ -234,7 +235,7 @@ START_TEST(a_task_runs_after_the_stream_and_the_stream_after_the_task)
 }
 END_TEST
 
-/* Links, mappings, streams and pinned memory are all made while the stream waits. */
+/* Links, mappings, streams and pinned memory are all made during the wait. */
 static void wait_for_the_first_task(struct worker *worker)
 {
     struct trial trial = { .axes = 1, .shape = { 6000001 }, .small_integers = true };

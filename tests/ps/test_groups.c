@@ -397,7 +397,9 @@ static void assert_held(struct sv_gpu *gpu, void *stream)
     gpu->ops->event_close(gpu, event);
 }
 
-/* While worker 1 has yet to post, only the chosen stream of worker 0 waits. */
+static bool parks; /* the server maps the buffers, so the workers' GPUs have nothing left to do */
+
+/* While worker 1 has yet to post, only the chosen stream of worker 0 waits, or else its host. */
 static void end_on_each_stream(struct worker *worker)
 {
     struct sv_gpu *gpu = worker->gpu;
@@ -412,17 +414,17 @@ static void end_on_each_stream(struct worker *worker)
         exercise.seed++;
         exercise_open(worker, &team, &exercise);
         exercise.collective.ends_on = mode;
-        if (worker->rank == 0)
+        bool posts_first = worker->rank == 0 && (parks || mode == SV_ENDS_ON_HOST);
+        if (posts_first)
             assert_ok(sv_group_post(team.group, &exercise.collective, &exercise.task));
-        for (int i = SV_ENDS_ON_CALLER_STREAM; worker->rank == 0 && i <= SV_ENDS_ON_GROUP_STREAM;
-             i++) {
+        for (int i = SV_ENDS_ON_CALLER_STREAM; posts_first && i <= SV_ENDS_ON_GROUP_STREAM; i++) {
             if (i == mode)
                 assert_held(gpu, streams[i]);
             else
                 assert_ok(gpu->ops->stream_sync(gpu, streams[i]));
         }
         job_meet(worker, 2);
-        if (worker->rank == 1)
+        if (!posts_first)
             assert_ok(sv_group_post(team.group, &exercise.collective, &exercise.task));
         if (mode != SV_ENDS_ON_HOST) {
             assert_ok(gpu->ops->stream_sync(gpu, streams[mode]));
@@ -435,7 +437,10 @@ static void end_on_each_stream(struct worker *worker)
 START_TEST(an_operation_holds_the_stream_that_it_ends_on_and_no_other)
 {
     struct job_plan plan = plan_of(2, 1);
+    plan.server_gpus = true;
+    parks = strcmp(job_van, "shm") == 0;
     job_run(plan, end_on_each_stream);
+    parks = false;
     plan.hosts = "AA";
     plan.local_reduce = "on";
     job_run(plan, end_on_each_stream);

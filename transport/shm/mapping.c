@@ -2,7 +2,11 @@
  *
  * A host slab travels as a descriptor, ahead of the first key that names it. GPU memory travels as
  * the IPC handle of its whole allocation, inside the key. Either is mapped once per link, until
- * the owner recalls it. A peer in the same process just gets the address. */
+ * the owner recalls it. A peer in the same process just gets the address.
+ *
+ * A peer's mapping keeps GPU memory allocated after the program has freed it, and nothing tells of
+ * a free. Unmapping after each task is no answer, since it waits for all of the peer's kernels. So
+ * the owner keeps asking the driver which of its allocations are gone, and recalls those. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,10 +15,14 @@
 #include "src/base/util.h"
 #include "transport/shm/shm.h"
 
-#define GPU_ID_BIT (UINT64_C(1) << 63) /* keeps allocation ids apart from region ids */
+#define GPU_ID_BIT (UINT64_C(1) << 63) /* keeps export ids apart from region ids */
+
+/* A buffer this large may be a temporary whose memory the program needs back at once. So its
+ * allocation is recalled straight after its first task, and stays mapped only from the second. */
+#define TEMPORARY_BYTES (256 * SV_MIB)
 
 struct shm_key {
-    uint64_t id; /* of the slab or GPU allocation; in one process, the index of the GPU */
+    uint64_t id; /* of the slab or export; in one process, the index of the GPU */
     union {
         uint64_t offset; /* of the region within it */
         char *address;   /* in one process */
@@ -25,6 +33,7 @@ _Static_assert(sizeof(struct shm_key) <= SV_VAN_KEY_BYTES, "the key fits");
 
 struct sv_shm_loan {
     uint64_t id;
+    bool is_mapped; /* the peer has said so; only for GPU memory */
     UT_hash_handle hh;
 };
 
@@ -32,13 +41,16 @@ struct sv_shm_mapping {
     uint64_t id, bytes;
     char *base; /* NULL if it could not be mapped, which is not tried again */
     bool pinned, pin_tried;
+    uint64_t holds;
     struct sv_shm_mapping *next; /* among the van's orphans */
     UT_hash_handle hh;
 };
 
 struct sv_shm_export {
     struct sv_gpu_allocation allocation;
-    bool has_handle;
+    uint64_t id;      /* new after each recall, so that a late recall cannot undo a later loan */
+    uint64_t regions; /* that are open in it, and have it as their van_state */
+    bool has_handle, is_reused;
     uint8_t handle[SV_GPU_IPC_BYTES];
     UT_hash_handle hh;
 };
@@ -90,32 +102,23 @@ static void recall(struct sv_shm_van *van, uint64_t id)
     }
 }
 
-static bool is_freed(struct sv_gpu *gpu, const struct sv_gpu_allocation *old)
+static void drop_export(struct sv_shm_van *van, struct sv_shm_export *export)
 {
-    struct sv_gpu_allocation now;
-    return gpu->ops->locate(gpu, old->base, &now) != SV_OK || now.gpu < 0 || now.id != old->id;
+    recall(van, export->id);
+    HASH_DEL(van->exports, export);
+    free(export);
 }
 
-/* Nothing tells when the program frees GPU memory, and a peer's mapping keeps it allocated. What
- * lay where a new allocation does is surely gone. The driver is asked about the rest whenever they
- * have grown by a quarter. */
-static void recall_freed_allocations(struct sv_shm_van *van, const struct sv_gpu_allocation *added)
+static void recall_freed_allocations(struct sv_shm_van *van)
 {
-    bool asks = van->exported_bytes + added->bytes > van->swept_bytes + van->swept_bytes / 4;
+    struct sv_gpu *gpu = van->config.gpu;
     struct sv_shm_export *export, *next;
     HASH_ITER(hh, van->exports, export, next) {
-        const struct sv_gpu_allocation *old = &export->allocation;
-        bool replaced = sv_ranges_overlap(old->base, old->bytes, added->base, added->bytes);
-        if (!replaced && !(asks && is_freed(van->config.gpu, old)))
-            continue;
-        van->exported_bytes -= old->bytes;
-        recall(van, export->allocation.id | GPU_ID_BIT);
-        HASH_DEL(van->exports, export);
-        free(export);
+        struct sv_gpu_allocation now;
+        if (export->regions == 0 && gpu->ops->locate(gpu, export->allocation.base, &now) == SV_OK &&
+            now.id != export->allocation.id)
+            drop_export(van, export);
     }
-    van->exported_bytes += added->bytes;
-    if (asks)
-        van->swept_bytes = van->exported_bytes;
 }
 
 static struct sv_shm_export *export_of(struct sv_shm_van *van, const void *data)
@@ -128,11 +131,12 @@ static struct sv_shm_export *export_of(struct sv_shm_van *van, const void *data)
     HASH_FIND(hh, van->exports, &allocation.id, sizeof(allocation.id), export);
     if (export != NULL)
         return export;
-    recall_freed_allocations(van, &allocation);
+    recall_freed_allocations(van); /* this one may have the address of one of them */
     export = calloc(1, sizeof(*export));
     if (export == NULL)
         return NULL;
     export->allocation = allocation;
+    export->id = ++van->last_export_id | GPU_ID_BIT;
     export->has_handle = gpu->ops->ipc_export(gpu, allocation.base, export->handle) == SV_OK;
     if (!export->has_handle)
         sv_log(van->config.log, SV_LOG_INFO, "staging a GPU buffer: %s", sv_last_error());
@@ -144,6 +148,23 @@ static struct sv_shm_export *export_of(struct sv_shm_van *van, const void *data)
     return export;
 }
 
+static bool offer_gpu_region(struct sv_shm_link *link, struct sv_region *region,
+                             struct shm_key *key)
+{
+    struct sv_shm_export *export = region->van_state[SV_VAN_SHM];
+    if (export == NULL) {
+        export = region->van_state[SV_VAN_SHM] = export_of(sv_shm_van_of(link), region->base);
+        if (export == NULL)
+            return false;
+        export->regions++;
+    }
+    key->id = export->id;
+    key->offset = (uint64_t)(region->base - export->allocation.base);
+    memcpy(key->handle, export->handle, sizeof(key->handle));
+    return export->has_handle && region->bytes <= export->allocation.bytes - key->offset &&
+           lend(link, key->id, 0, -1);
+}
+
 bool sv_shm_offer(struct sv_van_link *base, struct sv_region *region, struct sv_key *key)
 {
     struct sv_shm_link *link = (struct sv_shm_link *)base;
@@ -153,13 +174,7 @@ bool sv_shm_offer(struct sv_van_link *base, struct sv_region *region, struct sv_
         made.id = region->on_gpu ? (uint64_t)van->config.gpu->index : 0;
         made.address = region->base;
     } else if (region->on_gpu) {
-        struct sv_shm_export *export = export_of(van, region->base);
-        if (export == NULL || !export->has_handle)
-            return false;
-        made.id = export->allocation.id | GPU_ID_BIT;
-        made.offset = (uint64_t)(region->base - export->allocation.base);
-        memcpy(made.handle, export->handle, sizeof(made.handle));
-        if (region->bytes > export->allocation.bytes - made.offset || !lend(link, made.id, 0, -1))
+        if (!offer_gpu_region(link, region, &made))
             return false;
     } else {
         if (region->memfd < 0 || !lend(link, region->id, region->bytes, region->memfd))
@@ -171,20 +186,30 @@ bool sv_shm_offer(struct sv_van_link *base, struct sv_region *region, struct sv_
     return true;
 }
 
-void sv_shm_forget(struct sv_van *van, struct sv_region *region)
+void sv_shm_forget(struct sv_van *base, struct sv_region *region)
 {
-    recall((struct sv_shm_van *)van, region->id);
+    struct sv_shm_van *van = (struct sv_shm_van *)base;
+    struct sv_shm_export *export = region->on_gpu ? region->van_state[SV_VAN_SHM] : NULL;
     region->van_state[SV_VAN_SHM] = NULL;
+    if (export == NULL) {
+        recall(van, region->id);
+        return;
+    }
+    if (--export->regions > 0)
+        return;
+    if (region->lasting || (region->bytes >= TEMPORARY_BYTES && !export->is_reused)) {
+        recall(van, export->id);
+        export->id = ++van->last_export_id | GPU_ID_BIT;
+    }
+    export->is_reused = base->needs_tidying = true;
 }
 
-void sv_shm_drop_exports(struct sv_shm_van *van)
+bool sv_shm_peer_maps(struct sv_van_link *link, const struct sv_region *region)
 {
-    struct sv_shm_export *export = van->exports, *next;
-    HASH_CLEAR(hh, van->exports);
-    for (; export != NULL; export = next) {
-        next = export->hh.next;
-        free(export);
-    }
+    const struct sv_shm_export *export = region->on_gpu ? region->van_state[SV_VAN_SHM] : NULL;
+    const struct sv_shm_loan *loan =
+        export != NULL ? find_loan((struct sv_shm_link *)link, export->id) : NULL;
+    return loan != NULL && loan->is_mapped;
 }
 
 static struct sv_shm_mapping *find_mapping(struct sv_shm_link *link, uint64_t id)
@@ -207,13 +232,9 @@ static struct sv_shm_mapping *add_mapping(struct sv_shm_link *link, uint64_t id)
     return NULL;
 }
 
-static void unmap(struct sv_shm_van *van, struct sv_shm_mapping *mapping)
+static void unmap_now(struct sv_shm_van *van, struct sv_shm_mapping *mapping)
 {
     struct sv_gpu *gpu = van->config.gpu;
-    if (van->keeps_mappings && (mapping->pinned || mapping->id & GPU_ID_BIT)) {
-        LL_PREPEND(van->orphans, mapping);
-        return;
-    }
     if (mapping->pinned)
         gpu->ops->unpin(gpu, mapping->base);
     if (mapping->base != NULL && mapping->id & GPU_ID_BIT)
@@ -223,15 +244,51 @@ static void unmap(struct sv_shm_van *van, struct sv_shm_mapping *mapping)
     free(mapping);
 }
 
-void sv_shm_keep_mappings(struct sv_van *base, bool keeps)
+static void unmap(struct sv_shm_van *van, struct sv_shm_mapping *mapping)
+{
+    bool waits_for_gpu = mapping->pinned || mapping->id & GPU_ID_BIT;
+    if (mapping->holds > 0 ||
+        (waits_for_gpu && !van->config.events->may_wait_for_gpu(van->config.context))) {
+        LL_PREPEND(van->orphans, mapping);
+        van->base.needs_tidying = true;
+    } else {
+        unmap_now(van, mapping);
+    }
+}
+
+void sv_shm_tidy(struct sv_van *base)
 {
     struct sv_shm_van *van = (struct sv_shm_van *)base;
-    van->keeps_mappings = keeps;
-    while (!keeps && van->orphans != NULL) {
-        struct sv_shm_mapping *mapping = van->orphans;
-        van->orphans = mapping->next;
+    recall_freed_allocations(van);
+    base->needs_tidying = false;
+    for (struct sv_shm_export *export = van->exports; export != NULL; export = export->hh.next)
+        base->needs_tidying |= export->regions == 0;
+    struct sv_shm_mapping *orphans = van->orphans, *mapping, *next;
+    van->orphans = NULL;
+    LL_FOREACH_SAFE(orphans, mapping, next)
         unmap(van, mapping);
+}
+
+void sv_shm_drop_memory(struct sv_shm_van *van)
+{
+    struct sv_shm_mapping *mapping, *next_mapping;
+    LL_FOREACH_SAFE(van->orphans, mapping, next_mapping)
+        unmap_now(van, mapping);
+    struct sv_shm_export *export = van->exports, *next;
+    HASH_CLEAR(hh, van->exports);
+    for (; export != NULL; export = next) {
+        next = export->hh.next;
+        free(export);
     }
+}
+
+uint64_t *sv_shm_mapping_holds(struct sv_van_link *base, const struct sv_key *key)
+{
+    struct sv_shm_link *link = (struct sv_shm_link *)base;
+    struct shm_key given;
+    memcpy(&given, key->van, sizeof(given));
+    struct sv_shm_mapping *mapping = key->on_gpu ? find_mapping(link, given.id) : NULL;
+    return mapping != NULL ? &mapping->holds : NULL;
 }
 
 void sv_shm_drop_mappings(struct sv_shm_link *link)
@@ -273,6 +330,10 @@ int sv_shm_take_packets(struct sv_shm_link *link)
         } else if (packet.type == SV_SHM_RECALL && mapping != NULL) {
             HASH_DEL(link->mappings, mapping);
             unmap(sv_shm_van_of(link), mapping);
+        } else if (packet.type == SV_SHM_MAPPED) {
+            struct sv_shm_loan *loan = find_loan(link, packet.id);
+            if (loan != NULL)
+                loan->is_mapped = true;
         }
         if (memfd >= 0)
             close(memfd);
@@ -297,6 +358,9 @@ static struct sv_shm_mapping *map_allocation(struct sv_shm_link *link, const str
     bool sized = config->gpu->ops->locate(config->gpu, base, &found) == SV_OK && found.bytes > 0;
     mapping->base = base;
     mapping->bytes = sized ? found.bytes : UINT64_MAX;
+    /* If this is lost, the owner merely goes on expecting to be asked for copies. */
+    struct sv_shm_packet packet = { .type = SV_SHM_MAPPED, .id = key->id };
+    sv_shm_packet_send(link->socket, &packet, -1);
     return mapping;
 }
 

@@ -18,6 +18,7 @@ enum sv_shm_packet_type {
     SV_SHM_DOORBELL,
     SV_SHM_SHARE,  /* with a slab's descriptor */
     SV_SHM_RECALL, /* that memory is gone; unmap it */
+    SV_SHM_MAPPED, /* the sender has mapped that GPU allocation */
 };
 
 struct sv_shm_packet {
@@ -49,12 +50,12 @@ struct sv_shm_van {
     struct sv_van base;
     struct sv_van_config config;
     struct sv_door *door;
-    bool armed, keeps_mappings;
+    bool armed;
     unsigned passes;
     struct sv_shm_link *links;
-    struct sv_shm_mapping *orphans; /* kept, after their links or owners let go */
+    struct sv_shm_mapping *orphans; /* to be unmapped once that is safe */
     struct sv_shm_export *exports;  /* GPU allocations */
-    uint64_t exported_bytes, swept_bytes;
+    uint64_t last_export_id;
 };
 
 static inline struct sv_shm_van *sv_shm_van_of(const struct sv_shm_link *link)
@@ -76,10 +77,12 @@ void *sv_shm_map_file(int memfd, uint64_t bytes);
 bool sv_shm_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key);
 void sv_shm_forget(struct sv_van *van, struct sv_region *region);
 char *sv_shm_map(struct sv_van_link *link, const struct sv_key *key, bool pin);
-void sv_shm_keep_mappings(struct sv_van *van, bool keeps);
+uint64_t *sv_shm_mapping_holds(struct sv_van_link *link, const struct sv_key *key);
+bool sv_shm_peer_maps(struct sv_van_link *link, const struct sv_region *region);
+void sv_shm_tidy(struct sv_van *van);
 /* Take the waiting packets of a link that is up. Returns SV_EAGAIN once there are no more. */
 int sv_shm_take_packets(struct sv_shm_link *link);
 void sv_shm_drop_mappings(struct sv_shm_link *link);
-void sv_shm_drop_exports(struct sv_shm_van *van);
+void sv_shm_drop_memory(struct sv_shm_van *van); /* as it closes */
 
 #endif

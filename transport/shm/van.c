@@ -254,8 +254,7 @@ static void shm_close(struct sv_van *base)
     struct sv_shm_link *link, *next;
     DL_FOREACH_SAFE(van->links, link, next)
         shm_disconnect(&link->base);
-    sv_shm_keep_mappings(base, false);
-    sv_shm_drop_exports(van);
+    sv_shm_drop_memory(van);
     sv_door_close(van->door);
     if (base->fd >= 0)
         close(base->fd);
@@ -295,5 +294,7 @@ const struct sv_van_ops sv_shm_van_ops = {
     .offer = sv_shm_offer,
     .forget = sv_shm_forget,
     .map = sv_shm_map,
-    .keep_mappings = sv_shm_keep_mappings,
+    .mapping_holds = sv_shm_mapping_holds,
+    .peer_maps = sv_shm_peer_maps,
+    .tidy = sv_shm_tidy,
 };
