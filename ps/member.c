@@ -9,6 +9,7 @@
 
 #include "ps/crew.h"
 #include "ps/memory.h"
+#include "src/base/cgroup.h"
 #include "src/base/clock.h"
 #include "src/base/descriptors.h"
 #include "src/base/thread.h"
@@ -125,7 +126,7 @@ static int count_on_host(const struct sv_member *member, enum sv_role role, int 
 
 static struct sv_crew choose_crew(const struct sv_member *member)
 {
-    struct sv_census host = { .cores = sv_core_count(SV_CPU_QUOTA_FILE),
+    struct sv_census host = { .cores = sv_core_count(""),
                               .workers = count_on_host(member, SV_ROLE_WORKER, member->workers),
                               .servers = count_on_host(member, SV_ROLE_SERVER, member->servers) };
     enum sv_role role = member->settings.role;

@@ -99,18 +99,9 @@ int sv_member_free(struct sv_member *member, void *data)
 }
 
 /* Blocks and regions go with the transport. */
-static void free_allocation(void *argument)
-{
-    struct sv_allocation *allocation = argument;
-    if (allocation->registered)
-        sv_registration_free(allocation);
-    else
-        free(allocation);
-}
-
 void sv_allocations_free(struct sv_member *member)
 {
-    tdestroy(member->allocations, free_allocation);
+    tdestroy(member->allocations, free);
 }
 
 int sv_memory_check(struct sv_gpu *gpu, const char *owner, const char *which, const void *data,
@@ -162,11 +153,15 @@ int sv_span_find(struct sv_member *member, struct sv_span *span)
 int sv_span_open(struct sv_member *member, struct sv_span *span, bool on_gpu, bool read_only)
 {
     int status = sv_span_find(member, span);
-    if (status == SV_OK && span->allocation != NULL)
-        span->allocation->users++;
-    else if (status == SV_OK)
+    /* A NIC may not keep an unwatched region, but it can register the span for this task. */
+    if (status == SV_OK && (span->allocation == NULL || span->region->unwatched)) {
+        span->region = NULL;
+        span->offset = 0;
         status = sv_region_open(member->transport, span->data, span->bytes, on_gpu, read_only,
                                 &span->region);
+    }
+    if (span->allocation != NULL)
+        span->allocation->users++;
     return status;
 }
 
@@ -174,7 +169,7 @@ void sv_span_close(struct sv_member *member, struct sv_span *span)
 {
     if (span->allocation != NULL)
         span->allocation->users--;
-    else
+    if (span->allocation == NULL || span->region != span->allocation->block->region)
         sv_region_close(member->transport, span->region);
     *span = (struct sv_span){ 0 };
 }

@@ -31,7 +31,6 @@ void sv_allocations_free(struct sv_member *member);
 /* registration.c: as sv_register and sv_unregister. They take the lock. */
 int sv_member_register(struct sv_member *member, enum sv_memory memory, void *data, uint64_t bytes);
 int sv_member_unregister(struct sv_member *member, void *data);
-void sv_registration_free(struct sv_allocation *allocation); /* as the member closes */
 
 /* Whether a buffer, called `which`, lies in the kind of memory that its `owner` says. */
 int sv_memory_check(struct sv_gpu *gpu, const char *owner, const char *which, const void *data,

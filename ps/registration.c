@@ -1,9 +1,7 @@
 /* The caller's own buffers as lasting regions.
  *
- * A NIC keeps the pages that it was given, so a buffer that is freed and then allocated again at
- * the same address must not pass for the old one. CUDA numbers its allocations. Host pages are
- * locked, which keeps an allocator from discarding them, and a new mapping lacks the lock. */
-#include <errno.h>
+ * A NIC keeps the pages that it was given, so other memory at the same address must not pass for
+ * the buffer, nor for any part of it. CUDA numbers its allocations. Host pages are watched. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -11,107 +9,110 @@
 
 #include "ps/memory.h"
 
+/* One of the GPU allocations that a buffer lies in. Memory that is mapped in steps has several. */
+struct gpu_piece {
+    const char *start, *end; /* within the buffer */
+    uint64_t id;
+};
+
 struct sv_registration {
     struct sv_allocation allocation; /* first, so that freeing that frees this */
     struct sv_block block;
-    uint64_t gpu_ids[2]; /* at its first byte and its last */
+    size_t piece_count;
+    struct gpu_piece pieces[];
 };
 
-static uint64_t page_bytes(void)
-{
-    return (uint64_t)sysconf(_SC_PAGESIZE);
-}
-
-static char *page_of(const char *data)
-{
-    return (char *)data - (uintptr_t)data % page_bytes();
-}
-
-/* This call changes nothing, but is refused for a locked page. */
-static bool is_locked(const char *data)
-{
-    return msync(page_of(data), 1, MS_ASYNC | MS_INVALIDATE) != 0 && errno == EBUSY;
-}
-
-/* 0 if it is no GPU memory. */
-static uint64_t gpu_id_at(struct sv_gpu *gpu, const char *data)
+/* The piece that starts at data, up to end at most. Its id is 0 if that is no GPU memory. */
+static struct gpu_piece gpu_piece_at(struct sv_gpu *gpu, const char *data, const char *end)
 {
     struct sv_gpu_allocation found;
-    return gpu->ops->locate(gpu, data, &found) == SV_OK && found.gpu >= 0 ? found.id : 0;
+    if (gpu->ops->locate(gpu, data, &found) != SV_OK || found.gpu < 0)
+        return (struct gpu_piece){ data, end, 0 };
+    const char *found_end = found.base + found.bytes;
+    return (struct gpu_piece){ data, data < found_end && found_end < end ? found_end : end,
+                               found.id };
+}
+
+static bool gpu_pieces_changed(struct sv_gpu *gpu, const struct sv_registration *registration,
+                               const struct sv_span *span)
+{
+    for (size_t i = 0; i < registration->piece_count; i++) {
+        const struct gpu_piece *piece = &registration->pieces[i];
+        if (piece->start < span->data + span->bytes && span->data < piece->end &&
+            gpu_piece_at(gpu, piece->start, piece->end).id != piece->id)
+            return true;
+    }
+    return false;
 }
 
 int sv_registration_check(struct sv_member *member, const struct sv_allocation *allocation,
                           const struct sv_span *span)
 {
-    const struct sv_registration *registration = (const void *)allocation;
-    bool same = allocation->block->region->on_gpu
-                    ? gpu_id_at(member->gpu, allocation->start) == registration->gpu_ids[0] &&
-                          gpu_id_at(member->gpu, allocation->end - 1) == registration->gpu_ids[1]
-                    : is_locked(span->data) && is_locked(span->data + span->bytes - 1);
-    if (same)
+    if (!sv_region_remapped(allocation->block->region) &&
+        !gpu_pieces_changed(member->gpu, (const void *)allocation, span))
         return SV_OK;
     return sv_fail(SV_EINVAL,
                    "it lies where a registered buffer was freed; call sv_unregister for %p, and "
-                   "do that before freeing",
+                   "do that before freeing, remapping or discarding any of its pages",
                    (const void *)allocation->start);
 }
 
-/* Its first and last page may have a neighbour that is still registered. */
-static void unlock_pages(struct sv_member *member, const struct sv_allocation *allocation)
+/* NULL without memory. */
+static struct sv_registration *describe(struct sv_member *member, char *data, uint64_t bytes,
+                                        bool on_gpu)
 {
-    char *first = page_of(allocation->start), *end = page_of(allocation->end - 1) + page_bytes();
-    if (sv_allocation_find(member, first, page_bytes()) != NULL)
-        first += page_bytes();
-    if (sv_allocation_find(member, end - page_bytes(), page_bytes()) != NULL)
-        end -= page_bytes();
-    if (first < end)
-        munlock(first, (size_t)(end - first));
+    const char *end = data + bytes;
+    size_t count = 0;
+    for (const char *at = data; on_gpu && at < end; at = gpu_piece_at(member->gpu, at, end).end)
+        count++;
+    struct sv_registration *registration =
+        malloc(sizeof(*registration) + count * sizeof(struct gpu_piece));
+    if (registration == NULL)
+        return NULL;
+    struct sv_block *block = &registration->block;
+    *registration = (struct sv_registration){
+        .allocation = { .start = data, .end = end, .block = block, .registered = true },
+        .block = { .data = data, .bytes = bytes },
+        .piece_count = count,
+    };
+    for (size_t i = 0; i < count; i++)
+        registration->pieces[i] =
+            gpu_piece_at(member->gpu, i > 0 ? registration->pieces[i - 1].end : data, end);
+    return registration;
 }
 
-static int lock_pages(const struct sv_block *block)
+/* msync with MS_ASYNC does nothing but look for holes. */
+static bool is_mapped(char *data, uint64_t bytes)
 {
-    if (mlock2(block->data, block->bytes, MLOCK_ONFAULT) != 0)
-        return sv_fail_errno(errno, "cannot lock its pages; check its size, and that the limit on "
-                                    "locked memory (ulimit -l) has room");
-    if (!is_locked(block->data) || !is_locked(block->data + block->bytes - 1))
-        return sv_fail(SV_EINVAL, "it is a mapping of huge pages or of a device, whose end cannot "
-                                  "be noticed; leave it unregistered, or use sv_alloc");
-    return SV_OK;
+    size_t lead = (uintptr_t)data % (size_t)getpagesize();
+    return msync(data - lead, lead + bytes, MS_ASYNC) == 0;
 }
 
-static void release(struct sv_member *member, struct sv_allocation *allocation, bool on_gpu)
+static void release(struct sv_member *member, struct sv_allocation *allocation)
 {
     sv_allocation_remove(member, allocation);
     sv_region_close(member->transport, allocation->block->region);
-    if (!on_gpu)
-        unlock_pages(member, allocation);
     free(allocation);
 }
 
 static int enrol(struct sv_member *member, char *data, uint64_t bytes, bool on_gpu)
 {
-    struct sv_registration *registration = malloc(sizeof(*registration));
+    if (!on_gpu && !is_mapped(data, bytes))
+        return sv_fail(SV_EINVAL, "not all of it is mapped; check its size");
+    struct sv_registration *registration = describe(member, data, bytes, on_gpu);
     if (registration == NULL)
         return sv_fail_memory();
-    struct sv_block *block = &registration->block;
-    *registration = (struct sv_registration){
-        .allocation = { .start = data, .end = data + bytes, .block = block, .registered = true },
-        .block = { .data = data, .bytes = bytes },
-        .gpu_ids = { on_gpu ? gpu_id_at(member->gpu, data) : 0,
-                     on_gpu ? gpu_id_at(member->gpu, data + bytes - 1) : 0 },
-    };
     int status = sv_allocation_add(member, &registration->allocation);
     if (status != SV_OK) {
         free(registration);
         return status;
     }
-    status = on_gpu ? SV_OK : lock_pages(block);
+    struct sv_block *block = &registration->block;
+    status = sv_region_open(member->transport, data, bytes, on_gpu, false, &block->region);
     if (status == SV_OK)
-        status = sv_region_open(member->transport, data, bytes, on_gpu, false, &block->region);
-    if (status == SV_OK)
-        block->region->lasting = true;
+        sv_region_keep(member->transport, block->region);
     else
-        release(member, &registration->allocation, on_gpu);
+        release(member, &registration->allocation);
     return status;
 }
 
@@ -145,14 +146,7 @@ int sv_member_unregister(struct sv_member *member, void *data)
                          "for the one, or close the other",
                          data);
     else
-        release(member, allocation, allocation->block->region->on_gpu);
+        release(member, allocation);
     sv_transport_unlock(member->transport);
     return status;
-}
-
-void sv_registration_free(struct sv_allocation *allocation)
-{
-    if (!allocation->block->region->on_gpu)
-        munlock(allocation->start, allocation->block->bytes);
-    free(allocation);
 }

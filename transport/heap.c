@@ -7,9 +7,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include "transport/budget.h"
 #include "transport/internal.h"
 #include "transport/pages.h"
 
@@ -23,6 +23,7 @@ struct sv_slab {
     enum sv_heap_kind heap;
     struct sv_region *region;
     struct sv_extent *extents;
+    uint64_t claimed; /* host memory: blocks have reached this far, and there was room for them */
     struct sv_slab *prev, *next;
 };
 
@@ -36,10 +37,6 @@ struct sv_extent {
 
 static int map_shared(uint64_t bytes, void **base_p, int *memfd_p)
 {
-    /* The kernel would grant any size, and kill the process when it touched the pages. */
-    struct sysinfo memory;
-    if (sysinfo(&memory) == 0 && bytes / memory.mem_unit > memory.totalram + memory.totalswap)
-        return sv_fail(SV_ENOMEM, "%" PRIu64 " bytes are more than this host has", bytes);
     int memfd = memfd_create("shardvan", MFD_CLOEXEC);
     void *base = NULL;
     if (memfd >= 0 && ftruncate(memfd, (off_t)bytes) == 0)
@@ -86,6 +83,32 @@ static int region_of_new_memory(struct sv_transport *transport, bool on_gpu, uin
     return SV_OK;
 }
 
+static struct sv_budget budget_for(const struct sv_transport *transport, enum sv_heap_kind kind)
+{
+    struct sv_budget budget = { .is_scratch = kind == SV_HEAP_SCRATCH };
+    for (int each = 0; each < SV_HEAP_COUNT; each++)
+        for (const struct sv_slab *slab = transport->heaps[each].slabs;
+             each != SV_HEAP_GPU && slab != NULL; slab = slab->next)
+            budget.promised +=
+                slab->claimed - sv_min(sv_budget_resident_bytes(slab->region), slab->claimed);
+    return budget;
+}
+
+/* The room that a slab had when it opened may be gone by the time that blocks reach its end. */
+static int slab_claim(struct sv_transport *transport, struct sv_slab *slab, uint64_t end)
+{
+    if (slab->heap == SV_HEAP_GPU || end <= slab->claimed)
+        return SV_OK;
+    end = sv_round_up(end, SV_HUGE_PAGE_BYTES);
+    int status =
+        sv_budget_claim(budget_for(transport, slab->heap), slab->region, slab->claimed, end);
+    if (status == SV_OK)
+        slab->claimed = end;
+    return status;
+}
+
+static void slab_close(struct sv_transport *transport, struct sv_slab *slab);
+
 /* Add a slab with room for span, as the heap's first hole. */
 static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t span)
 {
@@ -94,6 +117,11 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     bool is_large_scratch = kind == SV_HEAP_SCRATCH && span >= MIN_SLAB_BYTES;
     if (is_large_scratch)
         growth = sv_max(growth, LARGE_SCRATCH_SLAB_BYTES);
+    struct sv_budget budget = budget_for(transport, kind);
+    uint64_t ample = growth;
+    if (kind != SV_HEAP_GPU && sv_budget_check(budget, span, &ample) != SV_OK)
+        return SV_ENOMEM;
+    growth = sv_min(growth, sv_max(ample, MIN_SLAB_BYTES));
     uint64_t bytes = sv_round_up(sv_max(span, growth), SV_HUGE_PAGE_BYTES);
     struct sv_slab *slab = calloc(1, sizeof(*slab));
     struct sv_extent *hole = calloc(1, sizeof(*hole));
@@ -105,14 +133,21 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
         free(slab);
         return status;
     }
-    if (is_large_scratch)
-        sv_pages_prepare(slab->region->base, span);
     slab->heap = kind;
     *hole = (struct sv_extent){ .span = bytes, .slab = slab, .is_hole = true };
     DL_APPEND(slab->extents, hole);
     DL_PREPEND2(heap->holes, hole, prev_hole, next_hole);
     DL_APPEND(heap->slabs, slab);
     heap->bytes += bytes;
+    /* All of it, since a NIC or a GPU pins whole slabs. */
+    status = kind != SV_HEAP_GPU ? sv_budget_claim(budget, slab->region, 0, bytes) : SV_OK;
+    if (status != SV_OK) {
+        slab_close(transport, slab);
+        return status;
+    }
+    slab->claimed = sv_round_up(span, SV_HUGE_PAGE_BYTES);
+    if (is_large_scratch)
+        sv_pages_prepare(slab->region->base, span);
     return SV_OK;
 }
 
@@ -143,12 +178,11 @@ int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind kind, uint6
     struct sv_extent *hole = heap->holes;
     while (hole != NULL && hole->span < span)
         hole = hole->next_hole;
-    if (hole == NULL) {
-        int status = slab_open(transport, kind, span);
-        if (status != SV_OK)
-            return status;
-        hole = heap->holes;
-    }
+    int status = hole != NULL ? slab_claim(transport, hole->slab, hole->block.offset + span)
+                              : slab_open(transport, kind, span);
+    if (status != SV_OK)
+        return status;
+    hole = hole != NULL ? hole : heap->holes;
     /* Or a run of allocations would each pass all the holes that are too small. */
     DL_DELETE2(heap->holes, hole, prev_hole, next_hole);
     DL_PREPEND2(heap->holes, hole, prev_hole, next_hole);

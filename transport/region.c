@@ -1,7 +1,9 @@
 /* The table of local regions, and their keys. */
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "transport/internal.h"
+#include "transport/remap.h"
 
 int sv_region_open(struct sv_transport *transport, void *base, uint64_t bytes, bool on_gpu,
                    bool read_only, struct sv_region **region_p)
@@ -36,8 +38,33 @@ void sv_region_close(struct sv_transport *transport, struct sv_region *region)
             transport->vans[kind]->ops->forget(transport->vans[kind], region);
     if (known->pinned)
         transport->config.gpu->ops->unpin(transport->config.gpu, region->base);
+    sv_remap_unwatch(region->watch);
     HASH_DEL(transport->regions, known);
     free(known);
+}
+
+void sv_region_keep(struct sv_transport *transport, struct sv_region *region)
+{
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    bool needs_watch = !region->lasting && !region->on_gpu && region->bytes > 0;
+    region->lasting = true;
+    if (!needs_watch)
+        return;
+    struct sv_error before;
+    sv_error_copy(&before, sv_error_last());
+    region->unwatched = sv_remap_watch(region->base, region->bytes, &region->watch) != SV_OK;
+    if (region->unwatched && transport->vans[SV_VAN_RDMA] != NULL &&
+        !atomic_flag_test_and_set(&warned))
+        sv_log(transport->log, SV_LOG_WARN,
+               "cannot watch the buffer at %p for remapping (%s), so the NIC does not keep it "
+               "registered, which is slower; use sv_alloc, or allow the system call userfaultfd",
+               (void *)region->base, sv_last_error());
+    sv_error_copy(sv_error_last(), &before);
+}
+
+bool sv_region_remapped(const struct sv_region *region)
+{
+    return region->watch != NULL && sv_remap_seen(region->watch);
 }
 
 struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id)

@@ -178,6 +178,13 @@ int sv_region_open(struct sv_transport *transport, void *base, uint64_t bytes, b
 /* Every peer that has its key has said that it is done, or is down. NULL is ignored. */
 void sv_region_close(struct sv_transport *transport, struct sv_region *region);
 
+/* Keep a region of the caller's memory for more than one task. Host memory is then watched for a
+ * change of its pages; where it cannot be, the region is marked as unwatched. */
+void sv_region_keep(struct sv_transport *transport, struct sv_region *region);
+
+/* Whether a kept host region has lost any of the pages that it had. */
+bool sv_region_remapped(const struct sv_region *region);
+
 /* Make host memory fit for a GPU's copies, kernels and flags, until the region closes. */
 int sv_region_pin(struct sv_transport *transport, struct sv_region *region);
 

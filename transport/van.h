@@ -34,8 +34,10 @@ struct sv_region {
     bool on_gpu;
     bool read_only; /* peers may not write it, and its pages may be mapped read-only */
     bool lasting;   /* a slab, used again and again; else the buffer of one task */
-    int memfd;      /* the file that a host slab maps from its start; else -1 */
-    uint64_t holds; /* a GPU slab stays while this is above 0, even if it is empty */
+    bool unwatched; /* lasting, but a change of its pages would go unnoticed: no NIC may keep it */
+    struct sv_remap_watch *watch; /* on the caller's lasting host memory; else NULL */
+    int memfd;                    /* the file that a host slab maps from its start; else -1 */
+    uint64_t holds;               /* a GPU slab stays while this is above 0, even if it is empty */
     void *van_state[SV_VAN_COUNT];
     struct sv_rails_twins *twins; /* more of the rdma van's state, where it has several rails */
 };

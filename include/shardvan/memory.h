@@ -19,9 +19,10 @@ int sv_free(struct sv_node *node, void *data);
 
 /* Have a NIC register a buffer of your own once, on first use, and not for every task. Channels
  * then send from it and receive into it directly, as from sv_alloc buffers on rdma and tcp. Any
- * part of it can be used. Host pages are locked, and count against ulimit -l.
- * Ownership: unregister it before freeing it. If you do not, and other memory takes its address,
- *            calls that use that memory fail with SV_EINVAL; after mlockall that goes unnoticed.
+ * part of it can be used. Host pages that a NIC has registered count against ulimit -l.
+ * Ownership: unregister it before you free it, or remap or discard any of its pages. If you do not,
+ *            calls that use memory at its address fail with SV_EINVAL. Host memory that cannot be
+ *            watched for that, such as a file's mapping, is registered for each task instead.
  * Returns:   SV_EINVAL if it overlaps a buffer that is registered or from sv_alloc. */
 int sv_register(struct sv_node *node, enum sv_memory memory, void *data, uint64_t bytes);
 

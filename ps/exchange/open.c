@@ -18,7 +18,7 @@ static int open_place(struct sv_channel *channel, size_t index)
         status = sv_span_open(channel->hub->member, span, channel->gpu != NULL, false);
     if (status != SV_OK)
         return status;
-    span->region->lasting = true;
+    sv_region_keep(channel->transport, span->region);
     for (int i = first; i <= last && status == SV_OK; i++) {
         struct sv_track *track = &channel->partners[i].tracks[slot];
         status = sv_berth_admit(track->partner, track->berths, track->berth_count, place->key);

@@ -1,4 +1,5 @@
 /* Reading the letters that arrive: where each tensor lies, and where it belongs. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "ps/exchange/channel.h"
@@ -143,6 +144,22 @@ static bool read_letter(struct sv_partner *partner, const struct sv_letter_recor
     return true;
 }
 
+/* A NIC writes to the pages that a place had when it was registered. */
+static int check_places(const struct sv_track *track)
+{
+    for (uint32_t i = 0; i < track->berth_count; i++) {
+        const struct sv_berth *berth = &track->berths[i];
+        const struct sv_region *region = berth->span.region;
+        if (berth->target.region.direct && track->partner->channel->gpu == NULL &&
+            sv_region_known_to(region, SV_VAN_RDMA) && sv_region_remapped(region))
+            return sv_fail(SV_EINVAL,
+                           "the place for key %" PRIu64 " has been freed or remapped; keep its "
+                           "memory as it is while the channel uses it",
+                           berth->target.key);
+    }
+    return SV_OK;
+}
+
 int sv_letter_take(struct sv_partner *partner, const void *data, size_t bytes)
 {
     const struct sv_letter_record *record = data;
@@ -151,7 +168,8 @@ int sv_letter_take(struct sv_partner *partner, const void *data, size_t bytes)
     struct sv_track *track = &partner->tracks[record->slot];
     stamp(track, record);
     if (!partner->maps &&
-        sv_region_flush(partner->channel->transport, partner->wire->region) != SV_OK)
+        (check_places(track) != SV_OK ||
+         sv_region_flush(partner->channel->transport, partner->wire->region) != SV_OK))
         sv_channel_fail(partner->channel);
     track->has_letter = true;
     sv_track_settle(track);

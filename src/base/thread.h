@@ -24,10 +24,4 @@ void sv_cond_init(pthread_cond_t *cond);
  * It may also return true without a signal. */
 bool sv_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline_ns);
 
-/* Where a container finds its own cgroup's limit. */
-#define SV_CPU_QUOTA_FILE "/sys/fs/cgroup/cpu.max"
-
-/* How many cores this process may run on, or can keep busy within the quota in that file. */
-int sv_core_count(const char *quota_file);
-
 #endif

@@ -5,3 +5,4 @@ test('index', executable('test_index', 'test_index.c', dependencies: testing), s
 test('settings', executable('test_settings', 'test_settings.c', dependencies: testing), suite: 'unit')
 test('variables', find_program('python3'), args: [files('test_variables.py'), shardvan_cli],
   suite: 'unit')
+test('cgroup', executable('test_cgroup', 'test_cgroup.c', dependencies: testing), suite: 'unit')

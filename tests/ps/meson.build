@@ -122,3 +122,9 @@ foreach name : ['optimizers', 'checkpoints']
     test(name + '-gpu-' + van, program, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
   endforeach
 endforeach
+
+memory_limit = executable('test_memory_limit', 'test_memory_limit.c', dependencies: job_rig)
+foreach limit, van : {'v2': 'shm', 'v1': 'rdma', 'host': 'tcp'}
+  test('memory-limit-' + limit, memory_limit, args: [van, limit], timeout: 600,
+    suite: limit == 'v2' ? 'rdma' : ['rdma', 'long'], env: {'RDMA_VM_OPTIONS': '--mem 384'})
+endforeach

@@ -58,32 +58,9 @@ START_TEST(a_host_may_lack_either_role_and_a_setting_wins)
 }
 END_TEST
 
-static int cores_within(const char *quota)
-{
-    char path[64];
-    int fd = memfd_create("quota", 0);
-    ck_assert_int_eq(write(fd, quota, strlen(quota)), (ssize_t)strlen(quota));
-    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-    int count = sv_core_count(path);
-    close(fd);
-    return count;
-}
-
-START_TEST(a_containers_quota_limits_its_cores)
-{
-    int all = sv_core_count("");
-    ck_assert_int_ge(all, 1);
-    ck_assert_int_eq(cores_within("max 100000\n"), all);
-    ck_assert_int_eq(cores_within("900000000 100000\n"), all);
-    ck_assert_int_eq(cores_within("150000 100000\n"), 1);
-    ck_assert_int_eq(cores_within("20000 100000\n"), 1);
-}
-END_TEST
-
 int main(void)
 {
     return SUITE_RUN("crew", values_worked_out_by_hand,
                      members_that_work_at_once_have_no_more_threads_than_cores,
-                     a_host_may_lack_either_role_and_a_setting_wins,
-                     a_containers_quota_limits_its_cores);
+                     a_host_may_lack_either_role_and_a_setting_wins);
 }

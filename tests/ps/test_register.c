@@ -1,6 +1,7 @@
 /* Buffers that the caller registers. The arguments name the van, and may add "gpu". */
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <unistd.h>
 
 #include "tests/device/rig.h"
@@ -126,6 +127,95 @@ START_TEST(new_memory_at_a_registered_address_is_refused)
 }
 END_TEST
 
+/* Ways to give some of a buffer's addresses other pages. */
+enum change {
+    MAP_OVER,
+    UNMAP_AND_MAP,
+    MAP_OVER_AND_LOCK,
+    MOVE_AWAY,
+    MOVE_OTHER_IN,
+    DISCARD,
+    CHANGE_COUNT,
+};
+
+static void change_pages(enum change change, char *data, size_t bytes)
+{
+    const int move = MREMAP_MAYMOVE | MREMAP_FIXED;
+    char *other = map_at(NULL, bytes);
+    if (change == UNMAP_AND_MAP)
+        ck_assert_int_eq(munmap(data, bytes), 0);
+    if (change == MOVE_AWAY) /* which leaves fresh pages behind, and unmaps nothing */
+        ck_assert_ptr_eq(mremap(data, bytes, bytes, move | MREMAP_DONTUNMAP, other), other);
+    else if (change == MOVE_OTHER_IN)
+        ck_assert_ptr_eq(mremap(other, bytes, bytes, move, data), data);
+    else if (change == DISCARD)
+        ck_assert(munlock(data, bytes) == 0 && madvise(data, bytes, MADV_DONTNEED) == 0);
+    else
+        map_at(data, bytes);
+    if (change == MAP_OVER_AND_LOCK)
+        ck_assert_int_eq(mlock(data, bytes), 0);
+    if (change != MOVE_OTHER_IN)
+        munmap(other, bytes);
+}
+
+/* One worker, so that nothing else maps memory into the gap that a change leaves for a moment. */
+static void change_registered_pages(struct worker *worker)
+{
+    const size_t page = (size_t)getpagesize();
+    const size_t ranges[][2] = { { 0, BYTES }, { page, 2 * page }, { BYTES - page, page } };
+    struct sv_tensor *tensor = job_tensor(worker, "x", SV_INT32, COUNT, 1);
+    static char got[BYTES];
+    for (int i = 0; i < CHANGE_COUNT * (int)SV_COUNT_OF(ranges); i++) {
+        char *data = map_at(NULL, BYTES + page);
+        assert_ok(sv_register(worker->node, SV_MEMORY_HOST, data, BYTES));
+        change_pages(i % CHANGE_COUNT, data + BYTES, page); /* a neighbour's, which is harmless */
+        memset(data, i + 1, BYTES);
+        struct sv_item item = job_item(tensor, data);
+        item.out = got;
+        assert_ok(sv_task_finish(job_post(worker, &item)));
+        ck_assert_mem_eq(got, data, BYTES);
+
+        const size_t *range = ranges[i / CHANGE_COUNT];
+        change_pages(i % CHANGE_COUNT, data + range[0], range[1]);
+        struct sv_task *task;
+        assert_fails(sv_post(worker->node, &item, 1, NULL, &task), SV_EINVAL, "sv_unregister");
+        item = job_item(tensor, data);
+        item.action = SV_PULL;
+        assert_fails(sv_post(worker->node, &item, 1, NULL, &task), SV_EINVAL, "sv_unregister");
+        assert_ok(sv_unregister(worker->node, data));
+        assert_ok(sv_register(worker->node, SV_MEMORY_HOST, data, BYTES));
+        assert_ok(sv_task_finish(job_post(worker, &item)));
+        ck_assert_mem_eq(got, data, BYTES);
+        assert_ok(sv_unregister(worker->node, data));
+        munmap(data, BYTES + page);
+    }
+}
+
+START_TEST(a_buffer_that_has_lost_any_page_is_refused)
+{
+    job_run((struct job_plan){ .workers = 1, .servers = 1 }, change_registered_pages);
+}
+END_TEST
+
+/* userfaultfd cannot watch System V shared memory. */
+static void replace_unwatched_pages(struct worker *worker)
+{
+    int segment = shmget(IPC_PRIVATE, BYTES, 0600);
+    char *data = shmat(segment, NULL, 0);
+    ck_assert_int_eq(shmctl(segment, IPC_RMID, NULL), 0);
+    assert_ok(sv_register(worker->node, SV_MEMORY_HOST, data, BYTES));
+    sum_in(worker, data, 1);
+    change_pages(MAP_OVER, data + BYTES / 2, (size_t)getpagesize());
+    sum_in(worker, data, 2);
+    assert_ok(sv_unregister(worker->node, data));
+}
+
+START_TEST(a_buffer_that_cannot_be_watched_stays_right)
+{
+    run_job(replace_unwatched_pages);
+}
+END_TEST
+
 static void misuse(struct worker *worker)
 {
     struct sv_node *node = worker->node;
@@ -159,6 +249,10 @@ static void misuse(struct worker *worker)
         job_meet(worker, 2);
     }
     assert_ok(sv_task_finish(task));
+    if (!on_gpu) { /* the page that it shared is still watched */
+        change_pages(MAP_OVER, data, (size_t)getpagesize());
+        assert_fails(sv_post(node, &item, 1, NULL, &task), SV_EINVAL, "sv_unregister");
+    }
     assert_ok(sv_unregister(node, middle));
 }
 
@@ -233,15 +327,84 @@ START_TEST(channels_send_from_and_receive_into_registered_buffers)
 }
 END_TEST
 
+static void call_with_changed_pages(struct worker *worker)
+{
+    char *data = map_at(NULL, BYTES);
+    static char sent[BYTES];
+    struct sv_channel *channel;
+    struct sv_channel_opts opts = channel_opts();
+    assert_ok(sv_register(worker->node, SV_MEMORY_HOST, data, BYTES));
+    assert_ok(sv_channel_open(worker->node, "echo", &opts, &channel));
+    struct sv_parcel parcel = {
+        .key = 1, .peer = SV_EVERY, .dtype = SV_UINT8, .axes = 1, .shape = { BYTES }, .data = data
+    };
+    assert_ok(sv_channel_call(channel, 0, &parcel, 1, NULL, 0, NULL));
+    assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
+
+    change_pages(MAP_OVER, data + BYTES / 2, (size_t)getpagesize());
+    assert_fails(sv_channel_call(channel, 0, &parcel, 1, NULL, 0, NULL), SV_EINVAL, "unregister");
+    parcel.data = memset(sent, 7, BYTES);
+    struct sv_place place = { 1, 0, data, BYTES };
+    assert_fails(sv_channel_call(channel, 0, &parcel, 1, &place, 1, NULL), SV_EINVAL, "unregister");
+    assert_ok(sv_channel_call(channel, 0, &parcel, 1, NULL, 0, NULL));
+    ck_assert_int_eq(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT) != SV_OK,
+                     strcmp(job_van, "rdma") == 0);
+    sv_channel_close(channel);
+}
+
+static bool registers_place;
+
+/* Only a NIC would write to the old pages. The other vans reach the new ones. */
+static void receive_into_changed_pages(struct server *server)
+{
+    char *data = map_at(NULL, BYTES);
+    if (registers_place)
+        assert_ok(sv_server_register(server->server, SV_MEMORY_HOST, data, BYTES));
+    struct sv_channel *channel;
+    struct sv_channel_opts opts = channel_opts();
+    opts.places = &(struct sv_place){ 1, 0, data, BYTES };
+    opts.place_count = 1;
+    assert_ok(sv_server_channel_open(server->server, "echo", &opts, &channel));
+    assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
+    change_pages(MAP_OVER, data + BYTES / 2, (size_t)getpagesize());
+    assert_ok(sv_channel_answer(channel, 0, SV_EVERY, NULL, 0, NULL));
+    if (strcmp(job_van, "rdma") == 0) {
+        assert_fails(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT), SV_EINVAL, "or remapped");
+    } else {
+        assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
+        ck_assert_int_eq(data[BYTES / 2], 7);
+        assert_ok(sv_channel_answer(channel, 0, SV_EVERY, NULL, 0, NULL));
+        ck_assert_int_eq(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT), SV_ECLOSED);
+    }
+    sv_channel_close(channel);
+}
+
+START_TEST(channels_refuse_tensors_and_places_that_have_lost_a_page)
+{
+    for (int registers = 0; registers < 2; registers++) {
+        registers_place = registers;
+        job_run(
+            (struct job_plan){ .workers = 1, .servers = 1, .serve = receive_into_changed_pages },
+            call_with_changed_pages);
+    }
+}
+END_TEST
+
+#define ON_ANY_MEMORY                                                                              \
+    any_part_of_a_buffer_is_used_with_one_registration,                                            \
+        new_memory_at_a_registered_address_is_refused, wrong_calls_are_refused_and_change_nothing, \
+        channels_send_from_and_receive_into_registered_buffers
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
         return SUITE_SKIPPED;
     on_gpu = argc > 2;
-    if (on_gpu)
+    if (on_gpu) {
         rig_skip_unless(NULL);
-    return SUITE_RUN("register", any_part_of_a_buffer_is_used_with_one_registration,
-                     new_memory_at_a_registered_address_is_refused,
-                     wrong_calls_are_refused_and_change_nothing,
-                     channels_send_from_and_receive_into_registered_buffers);
+        return SUITE_RUN("register", ON_ANY_MEMORY);
+    }
+    return SUITE_RUN("register", ON_ANY_MEMORY, a_buffer_that_has_lost_any_page_is_refused,
+                     a_buffer_that_cannot_be_watched_stays_right,
+                     channels_refuse_tensors_and_places_that_have_lost_a_page);
 }

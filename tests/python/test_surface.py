@@ -7,7 +7,7 @@ import shardvan as sv
 
 ROOT = Path(__file__).parents[2]
 # Python reaches what these do through a more general call.
-SHORTHANDS = {"push", "assign", "pull", "push_pull", "task_finish", "dtype_parse"}
+SHORTHANDS = {"push", "assign", "pull", "push_pull", "task_finish"}
 # An update function runs on a server's own threads, so it is written in C.
 FOR_C_SERVERS = {"updates", "update_count"}
 

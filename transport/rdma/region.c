@@ -104,7 +104,7 @@ bool sv_rdma_offer(struct sv_van_link *link, struct sv_region *region, struct sv
     if (*state == NULL) {
         bool private_pages = !region->on_gpu && region->memfd < 0;
         if ((!region->lasting && region->bytes < WORTH_REGISTERING_BYTES) ||
-            (private_pages && !van->fork_safe))
+            (private_pages && !van->fork_safe) || region->unwatched)
             return false;
         struct ibv_mr *mr = register_region(van, region);
         /* Locked memory comes free as tasks end, and staging cannot do without its slabs. */
