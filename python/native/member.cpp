@@ -12,7 +12,7 @@ int is_interrupted(void *member)
 {
     Released::retake();
     bool interrupted = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0 ||
-                       (member != nullptr && static_cast<Member *>(member)->closed);
+                       static_cast<Member *>(member)->closed;
     PyEval_SaveThread();
     return interrupted;
 }
@@ -67,19 +67,13 @@ void Member::close()
     leave_if_idle();
 }
 
-/* Not through run(): it comes after closing, and only a signal ends its wait. */
-void Member::end_embedded(bool wait) const
+/* Not through run(), since it comes after closing. */
+void Member::end_embedded() const
 {
     if (node == nullptr)
         return;
-    sv_set_interrupt(is_interrupted, nullptr);
-    {
-        Released released;
-        sv_node_end_embedded(node, wait);
-    }
-    Visit::watch(Visit::innermost);
-    if (PyErr_Occurred() != nullptr)
-        throw nb::python_error();
+    Released released;
+    sv_node_end_embedded(node, false);
 }
 
 void Member::leave_if_idle()

@@ -185,6 +185,8 @@ NB_MODULE(_native, module)
     bind_borrowing(module);
     bind_buffers(module);
     bind_layouts(module);
+    bind_lingering(module);
+    bind_sealing(module);
     bind_store(module, member);
     bind_exchange(module);
 }

@@ -108,7 +108,7 @@ struct Member {
     bool is_called_here() const;    /* by this thread, which then runs a signal's handler */
     struct sv_node *worker() const; /* needs no GIL */
     void close();
-    void end_embedded(bool wait) const;
+    void end_embedded() const;
     void leave_if_idle();
 
     /* Run a C call without the GIL. Its waits end early on a signal, or if the member closes. */
@@ -198,6 +198,8 @@ nb::object view_bytes(void *data, size_t bytes, int gpu, bool for_torch, nb::han
 void bind_borrowing(nb::module_ &module);
 void bind_buffers(nb::module_ &module);
 void bind_layouts(nb::module_ &module);
+void bind_lingering(nb::module_ &module);
+void bind_sealing(nb::module_ &module);
 void bind_store(nb::module_ &module, nb::class_<Member> &member);
 void bind_exchange(nb::module_ &module);
 

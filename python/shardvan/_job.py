@@ -34,22 +34,26 @@ def _listening_address(given: str | None) -> str | None:
     return address
 
 
-def _host(meeting: _meeting.Meeting, listen: str | None, options: Options) -> Node:
-    servers = _server_count(options.get("servers"), meeting.size)
+def _new_secret(meeting: _meeting.Meeting) -> str | None:
+    return secrets.token_hex(32) if meeting.rank == 0 else None
+
+
+def _host(
+    meeting: _meeting.Meeting, listen: str | None, servers: int, made: str | None, options: Options
+) -> Node:
+    """Rank 0's count of servers holds for all, and so does the secret that it has made, if any."""
     options = {**options, "rank": meeting.rank, "workers": meeting.size, "servers": servers}
     options["embed"] = "server"
-    has_secret = bool(options.get("secret") or variable("SHARDVAN_SECRET"))
-    made = None if has_secret or meeting.rank != 0 else secrets.token_hex(32)
     options["secret"] = options.get("secret") or made
     scheduler = None
     with ExitStack() as undoing:
         # The library does not embed this one, since the others must be told the port that it takes.
-        with _meeting.store_errors(), meeting.invite(listen, made) as invitation:
+        with _meeting.store_errors(), meeting.invite(listen, servers, made) as invitation:
             if invitation.listen is not None:
                 own: Options = {**options, "scheduler": invitation.listen, "rank": None}
                 scheduler = undoing.enter_context(Scheduler(**own))
                 invitation.port = scheduler.address.rpartition(":")[2]
-        options["scheduler"] = invitation.address
+        options["scheduler"], options["servers"] = invitation.address, invitation.servers
         options["secret"] = options["secret"] or invitation.secret
         node = Node(**options)
         undoing.pop_all()
@@ -68,7 +72,7 @@ def init(*, store: Any = None, listen: str | None = None, **options: Unpack[Opti
     options `rank` and `workers`. A program that runs alone is a job of one.
 
     `listen`, or SHARDVAN_LISTEN, is the "host:port" of a hosted scheduler, for jobs that `connect`.
-    Closing a worker that hosts a server waits until the other workers have left.
+    What a worker hosts stays until the others have left, unless its program fails.
     """
     if options.get("scheduler") or variable("SHARDVAN_SCHEDULER"):
         return Node(**options)
@@ -76,8 +80,21 @@ def init(*, store: Any = None, listen: str | None = None, **options: Unpack[Opti
         raise Invalid("attaching to a job needs its address; set SHARDVAN_SCHEDULER")
     rank, size = _meeting.own_place(options.get("rank"), options.get("workers"))
     listen = _listening_address(listen)
-    meeting = _meeting.find(store, rank, size, options.get("timeout"))
-    return _host(meeting, listen, options)
+    restarts = variable("TORCHELASTIC_RESTART_COUNT")
+    meeting = _meeting.find(store, rank, size, options.get("timeout"), restarts)
+    has_secret = bool(options.get("secret") or variable("SHARDVAN_SECRET"))
+    servers = _server_count(options.get("servers"), size)
+    return _host(meeting, listen, servers, None if has_secret else _new_secret(meeting), options)
+
+
+def init_apart(store: Any, options: Options) -> Node:
+    """Open a worker of a further job, with the options `rank` and `workers`.
+
+    Its workers may belong to different jobs, so it takes neither address nor secret from theirs.
+    """
+    rank, size = _meeting.own_place(options["rank"], options["workers"])
+    meeting = _meeting.find(store, rank, size, options.get("timeout"), None)
+    return _host(meeting, None, size, _new_secret(meeting), options)
 
 
 def connect(address: str | None = None, /, **options: Unpack[Options]) -> Node:

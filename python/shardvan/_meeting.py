@@ -1,10 +1,13 @@
-"""How workers that were started with no scheduler learn where theirs will be."""
+"""How workers that were started with no scheduler learn where theirs will be.
+
+They meet in PyTorch's store, which anyone who reaches its port can read. So each worker publishes a
+new public key there, and rank 0 seals the job's secret to each key.
+"""
 
 import importlib
 import ipaddress
 import json
 import os
-import re
 import socket
 import sys
 import time
@@ -14,7 +17,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from . import _arguments
+from . import _arguments, _native
 from ._errors import Error, Invalid, PeerLost, Timeout
 from ._member import variable
 
@@ -62,10 +65,9 @@ def _seconds(timeout: float | None) -> float:
     if timeout is not None:
         return _arguments.milliseconds(timeout) / 1000
     text = variable("SHARDVAN_TIMEOUT") or _DEFAULT_TIMEOUT
-    with suppress(ValueError):
-        if (number := float(re.sub("m?s$", "", text.lower()))) > 0:
-            return number / (1000 if text[-2:].lower() == "ms" else 1)
-    raise Invalid(f"SHARDVAN_TIMEOUT is {text!r}; use more than 0 seconds, as in 30 or 250ms")
+    if (milliseconds := _native.parse_ms("SHARDVAN_TIMEOUT", text)) == 0:
+        raise Invalid(f'SHARDVAN_TIMEOUT is "{text}"; it must be more than 0 seconds')
+    return milliseconds / 1000
 
 
 def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
@@ -87,6 +89,8 @@ def _blaming(error: Error, workers: list[int]) -> Error:
 def store_errors() -> Iterator[None]:
     try:
         yield
+    except Error:
+        raise
     except RuntimeError as error:
         raise Error(f"the workers cannot meet through PyTorch's store: {error}") from error
 
@@ -102,18 +106,38 @@ def _address_toward(host: str) -> str:
         raise Invalid(f"there is no route to {host!r} ({error}); check MASTER_ADDR") from None
 
 
+def _own_address(store: Any) -> str:
+    """This host's address, as far as the way to the store tells."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if host := getattr(store, "host", None) or variable("MASTER_ADDR"):
+        return _address_toward(host)
+    with suppress(Invalid):  # a container's name often does not resolve
+        return _address_toward(socket.gethostname())
+    return _LOOPBACK
+
+
+def reachable_address(hosts: list[str]) -> str:
+    """Rank 0's address for ranks with these, in order. Its own name may resolve to loopback."""
+    remote = [host for host in hosts if not ipaddress.ip_address(host).is_loopback]
+    if not remote or len(set(hosts)) == 1:
+        return _LOOPBACK
+    return _address_toward(next((host for host in remote if host != hosts[0]), remote[0]))
+
+
 def _joined(host: str, port: str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @dataclass
 class Invitation:
-    """Rank 0 gets `listen` and fills in `port`; afterwards all have `address` and `secret`."""
+    """Rank 0 gets `listen` and fills in `port`; afterwards all have the rest, as rank 0 gave it."""
 
+    servers: int
+    secret: str | None
     listen: str | None = None
     port: str = ""
     address: str = ""
-    secret: str | None = None
 
 
 @dataclass
@@ -124,58 +148,59 @@ class Meeting:
     prefix: str
     seconds: float
 
-    def _host_keys(self) -> list[str]:
-        return [f"{self.prefix}host/{rank}" for rank in range(self.size)]
+    def _worker_keys(self) -> list[str]:
+        return [f"{self.prefix}worker/{rank}" for rank in range(self.size)]
 
-    def _await(self, keys: list[str]) -> list[str]:
+    def _await(self, keys: list[str]) -> list[Any]:
         if not _comes_true(lambda: self.store.check(keys), self.seconds):
-            came = [self.store.check([key]) for key in self._host_keys()]
+            came = [self.store.check([key]) for key in self._worker_keys()]
             late = [rank for rank in range(self.size) if not came[rank]] or [0]
             who = f"worker{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
             raise _blaming(Timeout(f"waited {self.seconds:g} s for {who} to begin the job"), late)
-        return [self.store.get(key).decode() for key in keys]
+        return [json.loads(self.store.get(key)) for key in keys]
 
-    def _reachable_host(self) -> str:
-        """Rank 0's own name may resolve to loopback there, so it asks who else has come."""
-        if self.store is None:
-            return _LOOPBACK
-        hosts = self._await(self._host_keys())
-        others = (h for h in hosts if h != hosts[0] and not ipaddress.ip_address(h).is_loopback)
-        other = next(others, None)
-        return _LOOPBACK if other is None else _address_toward(other)
+    def _hear(self, invitation: Invitation, keys: _native.KeyPair) -> None:
+        (news,) = self._await([self.prefix + "job"])
+        if news.get("late"):
+            raise _blaming(Timeout(news["error"]), news["late"])
+        if "error" in news:
+            raise _blaming(PeerLost(f"worker 0 cannot host the scheduler: {news['error']}"), [0])
+        invitation.address, invitation.servers = news["address"], news["servers"]
+        if news["is_sealed"]:
+            box = self.store.get(f"{self.prefix}secret/{self.rank}")
+            invitation.secret = keys.unseal(box).decode()
 
     @contextmanager
-    def invite(self, listen: str | None, secret: str | None) -> Iterator[Invitation]:
+    def invite(self, listen: str | None, servers: int, secret: str | None) -> Iterator[Invitation]:
         """Rank 0 opens the scheduler inside the `with` block. If that fails, all ranks do."""
-        invitation, key = Invitation(), self.prefix + "job"
+        invitation, keys = Invitation(servers, secret), _native.KeyPair()
         if self.store is not None:
-            master = variable("MASTER_ADDR") or socket.gethostname()
-            self.store.set(self._host_keys()[self.rank], _address_toward(master))
+            mine = {"host": _own_address(self.store), "key": keys.public_key.hex()}
+            self.store.set(self._worker_keys()[self.rank], json.dumps(mine))
         if self.rank != 0:
             yield invitation
-            news = json.loads(self._await([key])[0])
-            if news.get("late"):
-                raise _blaming(Timeout(news["error"]), news["late"])
-            if "error" in news:
-                why = f"worker 0 cannot host the scheduler: {news['error']}"
-                raise _blaming(PeerLost(why), [0])
-            invitation.address, invitation.secret = news["address"], news["secret"]
+            self._hear(invitation, keys)
             return
-        news = {"error": "it was interrupted"}
+        news: dict[str, Any] = {"error": "it was interrupted"}
         try:
+            workers = [] if self.store is None else self._await(self._worker_keys())
             host = (listen or "").removeprefix("tcp://").rpartition(":")[0].strip("[]")
             if host in ("", "*", "0.0.0.0", "::"):
-                host = self._reachable_host()
+                host = reachable_address([worker["host"] for worker in workers])
             invitation.listen = listen or _joined(host, "0")
             yield invitation
             invitation.address = _joined(host, invitation.port)
-            news = {"address": invitation.address, "secret": secret}
+            if secret is not None:
+                for rank in range(1, self.size):
+                    box = _native.seal(secret.encode(), bytes.fromhex(workers[rank]["key"]))
+                    self.store.set(f"{self.prefix}secret/{rank}", box)
+            news = {"address": invitation.address, "servers": servers, "is_sealed": bool(secret)}
         except Error as error:
             news = {"error": str(error), "late": error.workers}
             raise
         finally:
             if self.store is not None:
-                self.store.set(key, json.dumps(news))
+                self.store.set(self.prefix + "job", json.dumps(news))
 
 
 def _is_listening(host: str, port: int) -> bool:
@@ -212,11 +237,14 @@ def _default_store(rank: int, size: int, seconds: float) -> Any:
     return _tcp_store(host, port, serves, os.getpid())
 
 
-def find(store: Any, rank: int, size: int, timeout: float | None) -> Meeting:
-    """A store can outlive a job, so each rank counts its jobs there, and each has its own keys."""
+def find(store: Any, rank: int, size: int, timeout: float | None, restarts: str | None) -> Meeting:
+    """A store can outlive a job, so each rank counts its jobs there, and each has its own keys.
+
+    So has each restart by torchrun, since the ranks of the one before may have counted unevenly.
+    """
     if size == 1:
         return Meeting(rank, size, None, "", 0)
-    seconds, run = _seconds(timeout), f"shardvan/{variable('TORCHELASTIC_RESTART_COUNT') or 0}"
+    seconds, run = _seconds(timeout), f"shardvan/{restarts or 0}"
     with store_errors():
         if store is None:
             store = _default_store(rank, size, seconds)

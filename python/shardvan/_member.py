@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
-from . import _arguments, _arrays, _native
+from . import _arguments, _arrays, _linger, _native
 from ._arguments import Shape
 from ._arrays import Array, DType
 from ._errors import Invalid, is_failure
@@ -103,6 +103,9 @@ class Member:
         self._is_new = False
         _open[self] = None
         try:
+            if not options.get("attach") and role != SERVER:
+                address = options.get("scheduler") or variable("SHARDVAN_SCHEDULER")
+                _linger.await_job_at(str(address), any_host=role == SCHEDULER)
             self._native.open(role, _native_options(options))
         except BaseException:
             forget(self)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _arguments, _arrays, _checkpoint, _items, _native, _optimizer
+from . import _arguments, _arrays, _checkpoint, _items, _linger, _native, _optimizer
 from ._arguments import Shape
 from ._arrays import DType, Stream
 from ._checkpoint import Folder, Load
-from ._errors import Error, Invalid, Mismatch
+from ._errors import Invalid, Mismatch
 from ._exchange import Channel
 from ._group import Group
 from ._items import Item
@@ -43,7 +44,8 @@ class Node(Peer):
     def _prepare(self) -> None:
         super()._prepare()
         self._hosted: Scheduler | None = None
-        self._is_ending = False
+        self._has_joined = self._is_ending = False
+        self._patience = math.inf  # seconds for which an exit waits for the other workers
         self._tensors: dict[int, Tensor] = {}
         self._running = Running(self._native)
 
@@ -54,6 +56,7 @@ class Node(Peer):
         """Whether it has joined a running job, in place of an earlier process of its rank."""
         self.scheduler = options.get("scheduler") or variable("SHARDVAN_SCHEDULER")
         self._running.gpu = self._gpu
+        self._has_joined = True
 
     def __repr__(self) -> str:
         return f"<Node: worker {self.rank} of {self.size}, with {self.servers} servers>"
@@ -63,16 +66,19 @@ class Node(Peer):
             self._leave(failing)
             return
         self._is_ending = True
+        hosted = self._hosted
         with ExitStack() as steps:
-            if self._hosted is not None:
-                steps.callback(self._hosted._close, failing)
-            steps.callback(self._native.end_embedded, False)
-            self._leave(failing)
-            # The other workers need these until they are done, unless the job is failing anyway.
-            self._native.end_embedded(not failing)
-            with suppress(Error):  # the others' faults are theirs to report
-                if self._hosted is not None and not failing:
-                    self._hosted.wait()
+            if hosted is not None:
+                steps.callback(hosted._close, failing)
+            with ExitStack() as ending:
+                ending.callback(self._native.end_embedded)
+                self._leave(failing)
+                if failing or not self._has_joined:
+                    return
+                scheduler = None if hosted is None else hosted._native
+                lingering = _linger.begin(self._native, scheduler, self.scheduler, self._patience)
+                ending.pop_all()
+            _linger.await_briefly(lingering)
 
     def _leave(self, failing: bool) -> None:
         super()._close(failing)

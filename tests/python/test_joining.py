@@ -1,12 +1,14 @@
 """`init` and `connect`: how processes find each other."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import pytest
@@ -53,23 +55,55 @@ def test_jobs_follow_and_overlap_each_other_and_a_process_group():
     run_ranks(work, 2, GLOO_SOCKET_IFNAME="lo")
 
 
-def test_the_secret_travels_through_the_store_only_if_none_is_set(tmp_path):
+def test_the_store_never_holds_the_secret(tmp_path, monkeypatch):
     def work():
         store = dist.FileStore(str(tmp_path / "store"), -1)
-        with sv.init(store=store) as node:
-            made = (tmp_path / "store").read_bytes()
-            node.barrier()
-        os.environ["SHARDVAN_SECRET"] = "open sesame"
-        with sv.init(store=store) as node:
-            assert total(node) == 2
-            with pytest.raises(sv.Error) as refused:
-                sv.connect(node.scheduler, secret="barley", rank=0, workers=1)
-            assert refused.value.status == "SV_EAUTH"
-        return made, (tmp_path / "store").read_bytes()
+        for secret, variable in (made, ""), ("open sesame", "open sesame"):
+            os.environ["SHARDVAN_SECRET"] = variable
+            with sv.init(store=store) as node:
+                assert total(node) == 2
+                sv.connect(node.scheduler, secret=secret, **alone(node)).close()
+                with pytest.raises(sv.Error) as refused:
+                    sv.connect(node.scheduler, secret="barley", **alone(node))
+                assert refused.value.status == "SV_EAUTH"
+                node.barrier()
 
-    made, later = run_ranks(work, 2)[0]
-    assert made.count(b'"secret": "') == later.count(b'"secret": "') == 1
-    assert later.count(b'"secret": null') == 1 and b"sesame" not in later
+    def alone(node):
+        return {"rank": 0, "workers": 1, "attach": f"reader {node.rank}"}
+
+    made = "5ec2e7" * 8
+    monkeypatch.setattr(secrets, "token_hex", lambda _: made)
+    run_ranks(work, 2)
+    stored = (tmp_path / "store").read_bytes()
+    assert b"secret/1" in stored and made.encode() not in stored and b"sesame" not in stored
+
+
+def test_a_sealed_secret_opens_with_one_key_only():
+    mine, other = sv._native.KeyPair(), sv._native.KeyPair()
+    box = sv._native.seal(b"sesame", mine.public_key)
+    assert mine.unseal(box) == b"sesame"
+    for keys, given in (other, box), (mine, box[:-1]), (mine, b""):
+        with pytest.raises(sv.Error, match="not sealed to this worker's key"):
+            keys.unseal(given)
+    with pytest.raises(sv.Error, match="not valid"):
+        sv._native.seal(b"sesame", b"short")
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "file"])
+def test_a_job_on_loopback_needs_no_host_name(scheme, tmp_path, monkeypatch):
+    def work(rank):
+        dist.init_process_group("shardvan", url, rank=rank, world_size=2)
+        return total(shardvan.torch.node())
+
+    def resolve(host, *more, usual=socket.getaddrinfo, **named):
+        if host == socket.gethostname():
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return usual(host, *more, **named)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    url = f"tcp://127.0.0.1:{free_port()}" if scheme == "tcp" else f"file://{tmp_path}/store"
+    works = [(partial(work, rank), {"CUDA_VISIBLE_DEVICES": ""}) for rank in range(2)]
+    assert run_processes(works) == [2, 2]
 
 
 def test_a_start_that_fails_names_the_cause_on_every_rank():
@@ -92,17 +126,17 @@ def test_a_start_that_fails_names_the_cause_on_every_rank():
 def test_a_wrong_setting_is_named_before_any_wait():
     def work():
         for name, values in {
-            "SHARDVAN_TIMEOUT": ["0", "-1", "nan", "1m"],
+            "SHARDVAN_TIMEOUT": ["0", "-1", "nan", "soon"],
             "SHARDVAN_LISTEN": ["localhost", "9400", "127.0.0.1:", "127.0.0.1:70000"],
         }.items():
             for value in values:
                 os.environ[name] = value
-                with pytest.raises(sv.Invalid, match=f"{name} is '{value}'"):
+                with pytest.raises(sv.Invalid, match=f"{name} is .{value}."):
                     sv.init()
             del os.environ[name]
         with pytest.raises(sv.Invalid, match="listen is 9400"):
             sv.init(listen=9400)
-        for timeout in timedelta(seconds=30), "30":
+        for timeout in timedelta(seconds=-30), [30]:
             with pytest.raises(sv.Invalid, match="not a time in seconds"):
                 sv.init(timeout=timeout)
 

@@ -1,5 +1,6 @@
 """Signals, threads, forks and exits."""
 
+import json
 import os
 import signal
 import subprocess
@@ -61,7 +62,8 @@ def test_opening_answers_ctrl_c_and_leaves_no_thread():
         interrupt(sv.init)
         interrupt(lambda: sv.init(scheduler=f"127.0.0.1:{free_port()}"))
         store = torch.distributed.HashStore()
-        store.set("shardvan/0/1/host/1", "127.0.0.1")  # a worker that met, and never joined
+        met = {"host": "127.0.0.1", "key": sv._native.KeyPair().public_key.hex()}
+        store.set("shardvan/0/1/worker/1", json.dumps(met))  # and it never joins
         interrupt(lambda: sv.init(store=store, rank=0, workers=2))
         assert not [thread for thread in threading.enumerate() if "shardvan" in thread.name]
 
