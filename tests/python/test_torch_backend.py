@@ -190,28 +190,77 @@ def check_works(rank, device):
     assert chained.wait().tolist() == [9, 9]
 
 
-def check_late_peers(rank, device):
-    """A synchronous call that has timed out goes on, and keeps its memory."""
-    group = dist.new_group()
-    mine = torch.ones(1 << 16, device=device)
+def check_tags(rank, device):
     if rank == 0:
-        group.set_timeout(timedelta(milliseconds=20))
-        with pytest.raises(sv.Timeout, match="workers 1"):
-            dist.all_reduce(mine, group=group)
-        del mine
-        mine = torch.full((1 << 16,), 3.0, device=device)  # it would take that memory
-        shardvan.torch.node().put("late", b"")
-    else:
-        shardvan.torch.node().get("late")
-        dist.all_reduce(mine, group=group)
-    dist.barrier()
-    assert mine.eq(3).all()
+        sends = [dist.isend(value(tag).to(device), 1, tag=tag) for tag in (1, 2, (1 << 31) - 1)]
+        for work in sends:
+            work.wait()
+    elif rank == 1:
+        for tag in (1 << 31) - 1, 1, 2:
+            dist.recv(out := value(0).to(device), 0, tag=tag)
+            same(out, value(tag))
+
+
+def short_overloads(group, rank):
+    """What each short form leaves in its tensors. Their length is the group's size."""
+    minute, found = timedelta(minutes=1), []
+    for call in [
+        lambda x, _: group.allreduce(x),
+        lambda x, _: group.allreduce([x]),
+        lambda x, _: group.allreduce([x], ReduceOp.MAX),
+        lambda x, _: group.allreduce(tensor=x, op=ReduceOp.MIN, timeout=minute),
+        lambda x, _: group.broadcast(x, 1),
+        lambda x, _: group.broadcast([x]),
+        lambda x, _: group.broadcast(tensors=[x], opts=dist.BroadcastOptions()),
+        lambda x, _: group.reduce(x, 2, ReduceOp.MAX),
+        lambda x, parts: group.allgather(parts, x),
+        lambda x, parts: group.allgather(output_tensors=[parts], input_tensors=[x]),
+        lambda x, parts: group.gather(parts if rank == 1 else [], x, root=1),
+        lambda x, parts: group.scatter(x, parts if rank == 2 else [], 2, minute),
+        lambda x, parts: group.reduce_scatter(x, parts, ReduceOp.MAX),
+        lambda x, parts: group.alltoall_base(parts[0], x, [], [], minute),
+        lambda *_: group.barrier(minute),
+    ]:
+        x, *parts = value(rank, rows=SIZE + 1)[:, :SIZE].contiguous()
+        call(x, parts).wait()
+        found.append(torch.stack([x, *parts]).tolist())
+    if rank != 2:
+        del found[7]  # gloo uses the tensors of the other ranks as scratch space
+    return found
+
+
+def test_the_short_overloads_agree_with_gloo():
+    def work():
+        dist.init_process_group("shardvan")
+        rank, gloo = dist.get_rank(), dist.new_group(backend="gloo")
+        assert short_overloads(dist.group.WORLD, rank) == short_overloads(gloo, rank)
+
+    ranks.run_ranks(work, SIZE, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 
 
 def check_refusals(device):
     ones, emptied = torch.ones(3, device=device), torch.ones(6, device=device)[3:]
     emptied.untyped_storage().resize_(4)
+    group, rank, grid = dist.group.WORLD, dist.get_rank(), torch.ones(6, 2, device=device)
+    second = dist.BroadcastOptions()
+    second.rootTensor = 1
     refused = {
+        "rows make no 3 equal": lambda: dist.all_to_all_single(grid.t() + 0, grid.t()),
+        "do not cut its 6 rows": lambda: dist.all_to_all_single(grid + 0, grid, [], [1, 2, 2]),
+        "splits are .7, -1, 0": lambda: dist.all_to_all_single(grid + 0, grid, [7, -1, 0]),
+        "no axis to split": lambda: dist.all_to_all_single(ones[0], ones[1]),
+        "shape .2, 6.": lambda: dist.all_gather([grid.t()] * SIZE, grid),
+        "shape .12,.": lambda: dist.reduce_scatter(grid.view(-1), [grid] * SIZE),
+        "shape .2,.": lambda: dist.gather(ones, [ones[:2], ones, grid.view(-1)[:4]], rank),
+        "input has .4,.": lambda: dist.scatter(ones, [ones, grid.view(-1)[:4], ones[:2]], rank),
+        "input has .6, 2.": lambda: dist.all_to_all([grid.t()] * SIZE, [grid] * SIZE),
+        "only the root": lambda: group.gather([ones] * SIZE, ones, (rank + 1) % SIZE),
+        "2 tensors for this process": lambda: group.allreduce([ones, ones]),
+        "rootTensor is 1": lambda: group.broadcast([ones], second),
+        "the root is 3": lambda: group.broadcast(ones, 3),
+        "the tag is -1": lambda: dist.send(ones, (rank + 1) % SIZE, tag=-1),
+        "more than 0": lambda: group.set_timeout(timedelta(seconds=-1)),
+        "no pg_options": lambda: dist.new_group(pg_options=object()),
         "no BXOR": lambda: dist.all_reduce(ones.int(), ReduceOp.BXOR),
         "AVG has no meaning": lambda: dist.all_reduce(ones.bool(), ReduceOp.AVG),
         "PREMUL_SUM has no": lambda: dist.all_reduce(ones.int(), dist._make_nccl_premul_sum(0.5)),
@@ -258,7 +307,7 @@ def test_calls(device):
         check_groups(rank, device)
         check_tensors(rank, device)
         check_works(rank, device)
-        check_late_peers(rank, device)
+        check_tags(rank, device)
         check_refusals(device)
         if device == "cuda":
             check_gpu(rank)
@@ -295,6 +344,69 @@ def test_a_new_group_can_follow_a_destroyed_one():
     ranks.run_ranks(work, SIZE, CUDA_VISIBLE_DEVICES="")
 
 
+def test_groups_that_do_not_lie_within_another_have_their_own_nodes():
+    def work():
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        for _ in range(2):
+            groups = {tuple(pair): dist.new_group(pair, backend="shardvan") for pair in pairs}
+            for pair, group in groups.items():
+                assert rank not in pair or summed(group) == sum(pair) + 2
+            for group in groups.values():
+                dist.destroy_process_group(group)
+        dist.destroy_process_group()
+
+    pairs = [0, 1], [1, 2]
+    ranks.run_ranks(work, SIZE, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+
+
+def test_a_group_with_its_own_store_joins_two_jobs_whose_settings_differ(tmp_path):
+    def send_weights(index, weights):
+        store, c10d = dist.FileStore(str(tmp_path / "side"), 2), dist.distributed_c10d
+        side, _ = c10d._new_process_group_helper(
+            2, index, [], "shardvan", store, "side", timeout=timedelta(seconds=60)
+        )
+        c10d._world.pg_group_ranks[side] = {0: 0, 1: 1}
+        dist.broadcast(weights, 0, side)
+        return side, store
+
+    def trainer():
+        dist.init_process_group("shardvan")
+        own = shardvan.torch.node()
+        if dist.get_rank() == 1:
+            side, store = send_weights(0, torch.full((4,), 7.0))
+            dist.destroy_process_group(side)  # while the engine keeps it
+            store.set("destroyed", "")
+        assert shardvan.torch.node() is own
+        return summed()
+
+    def engine():
+        dist.init_process_group("shardvan")
+        _, store = send_weights(1, weights := torch.zeros(4))
+        store.get("destroyed")
+        return weights.tolist(), summed()
+
+    cpu = {"CUDA_VISIBLE_DEVICES": ""}
+    job = {"SHARDVAN_SCHEDULER": f"127.0.0.1:{ranks.free_port()}", "SHARDVAN_EMBED": "all"}
+    trainers = ranks.torchrun_variables(2, SHARDVAN_SECRET="theirs", **job, **cpu)
+    (alone,) = ranks.torchrun_variables(1, TORCHELASTIC_RESTART_COUNT="2", **cpu)
+    works = [*((trainer, env) for env in trainers), (engine, alone)]
+    assert ranks.run_processes(works) == [3, 3, ([7] * 4, 1)]
+
+
+def test_device_id_chooses_the_gpu_of_the_node(monkeypatch):
+    def work():
+        with pytest.raises(sv.Error, match="GPU|CUDA"):
+            dist.init_process_group("shardvan", device_id=torch.device("cuda", 5))
+        dist.init_process_group("shardvan")
+        with pytest.raises(sv.Invalid, match="device_id is cuda:5, but the node .* has no GPU"):
+            dist.new_group(device_id=torch.device("cuda", 5))
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 8)
+    ranks.run_ranks(work, 1, CUDA_VISIBLE_DEVICES="")
+
+
 @pytest.mark.parametrize(
     ("variables", "current", "expected"),
     [
@@ -310,15 +422,18 @@ def test_the_choice_of_a_gpu(monkeypatch, variables, current, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: current is not None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
-    assert shardvan.torch._world._gpu() == expected
+    assert shardvan.torch._world._gpu(None) == expected
+    assert shardvan.torch._world._gpu(torch.device("cuda", 1)) == 1
 
 
 LAUNCHED = """
-import shardvan.torch, torch, torch.distributed as dist
+import shardvan.torch, socket, torch, torch.distributed as dist
 dist.init_process_group("shardvan")
 total = torch.tensor(dist.get_rank() + 1)
 dist.all_reduce(total, async_op=True).get_future().wait()
 dist.all_reduce(total, group=dist.new_group(backend="gloo"))
+port = int(shardvan.torch.node().get("torch/store").split()[1])
+assert socket.socket().connect_ex(("127.0.0.2", port)) != 0, "the store listens everywhere"
 print(f"sum {total.item()} on {shardvan.torch.node().servers} server")
 """
 

@@ -126,6 +126,36 @@ def test_options_of_ddp_and_checkpoints(tmp_path):
     run_on_cpu(work, 2)
 
 
+@pytest.mark.parametrize("by_all", [False, True])
+def test_ddp_joins_ranks_with_uneven_inputs(by_all):
+    def work():
+        dist.init_process_group("shardvan", timeout=timedelta(seconds=120))
+        rank, gradients = dist.get_rank(), []
+        model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+        with model.join(divide_by_initial_world_size=by_all):
+            for _ in range(1 + 2 * rank):
+                model.zero_grad()
+                model(torch.tensor([2.0 + 4 * rank])).backward()
+                gradients.append(model.module.weight.grad.item())
+        return gradients
+
+    later = 3 if by_all else 6
+    assert run_on_cpu(work, 2) == [[4], [4, later, later]]
+
+
+def test_a_compiled_ddp_model_trains_as_an_eager_one():
+    def compiled(model, device):
+        model.register_buffer("broadcast_in_every_forward", torch.ones(1))
+        wrapped = DistributedDataParallel(model)
+        return torch.compile(wrapped, backend="aot_eager"), dist.get_rank(), 4
+
+    def work():
+        dist.init_process_group("shardvan", timeout=timedelta(seconds=120))
+        torch.testing.assert_close(train(compiled, "cpu", 3), train(ddp, "cpu", 3))
+
+    run_on_cpu(work, 2)
+
+
 @ranks.needs_gpu
 @pytest.mark.gpu
 @pytest.mark.parametrize("expandable", [False, True])

@@ -2,43 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from ipaddress import ip_address
+from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch._C._distributed_c10d import Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import _rendezvous_handlers
 
-from .._meeting import _address_toward, own_place
+from .. import _linger
+from .._meeting import _address_toward, own_place, reachable_address
 from .._member import variable
-from . import _world
+from . import _pytorch, _world
+
+Meetings = Iterator[tuple[Store, int, int]]
+
+
+def _host_store(host: str, size: int, timeout: timedelta) -> TCPStore:
+    """It has no authentication, so it listens at that address alone. PyTorch would use all."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as listener:
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    return TCPStore(
+        host, port, size, True, timeout, wait_for_workers=False, master_listen_fd=descriptor
+    )
 
 
 def _meet(timeout: timedelta) -> tuple[Store, int, int]:
     """Rank 0 hosts PyTorch's store, whose address travels through the job's key-value table."""
     rank, size = own_place(None, None)
-    node = _world.open_node(range(size), timeout, None, rank)
+    device = _pytorch.argument("init_process_group", "device_id")
+    node = _world.open_launched(rank, size, timeout, device)
     scheduler = (node.scheduler or "").removeprefix("tcp://").rpartition(":")[0].strip("[]")
+    node.put(f"torch/host/{rank}", _address_toward(scheduler).encode())
     if rank != 0:
         host, port = node.get("torch/store").decode().split()
-        if ip_address(host).is_loopback:  # rank 0 is on the scheduler's host
-            host = scheduler
         return TCPStore(host, int(port), size, False, timeout), rank, size
-    host = _address_toward(scheduler)
-    store = TCPStore(host, 0, size, True, timeout, wait_for_workers=False)
+    host = reachable_address([node.get(f"torch/host/{each}").decode() for each in range(size)])
+    store = _host_store(host, size, timeout)
     node.put("torch/store", f"{host} {store.port}".encode())
     return store, rank, size
 
 
+def _rendezvous(usual: Callable[..., Meetings], url: str, **options: Any) -> Meetings:
+    if not dist.is_initialized():
+        _linger.await_own_jobs()  # or this rank could reach the store of the world before
+    if url.startswith("env:") and variable("SHARDVAN_SCHEDULER") and not variable("MASTER_ADDR"):
+        yield _meet(options.get("timeout", default_pg_timeout))
+    else:
+        yield from usual(url, **options)
+
+
 def register() -> None:
-    usual = _rendezvous_handlers["env"]
-
-    def handler(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
-        if variable("SHARDVAN_SCHEDULER") and not variable("MASTER_ADDR"):
-            yield _meet(options.get("timeout", default_pg_timeout))
-        else:
-            yield from usual(url, **options)
-
-    _rendezvous_handlers["env"] = handler
+    for scheme in "env", "tcp":
+        _rendezvous_handlers[scheme] = partial(_rendezvous, _rendezvous_handlers[scheme])

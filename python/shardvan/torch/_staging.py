@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .._arrays import DTYPE_NAMES
 from .._errors import Invalid
+from ._overlap import Footprint
 
 PLAIN = {Tensor, torch.nn.Parameter}
 _MOVED = {getattr(torch, name) for name in DTYPE_NAMES if hasattr(torch, name)}
@@ -28,12 +31,12 @@ def reduced_as(dtype: torch.dtype) -> torch.dtype:
     return _REDUCED_AS[dtype]
 
 
-def movable(array: Tensor) -> Tensor:
+def _movable(array: Tensor) -> Tensor:
     """A contiguous tensor, as bytes if the library lacks its dtype."""
     return array if array.dtype in _MOVED else array.detach().view(-1).view(torch.uint8)
 
 
-def is_direct(tensor: Tensor, dtype: torch.dtype) -> bool:
+def _is_direct(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether the tensor's memory holds its values, in row-major order and in that dtype."""
     return (
         tensor.dtype is dtype
@@ -45,7 +48,7 @@ def is_direct(tensor: Tensor, dtype: torch.dtype) -> bool:
     )
 
 
-def room(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+def _room(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """Memory for the tensors end to end, and each one's place in it."""
     first = tensors[0]
     for tensor in tensors:
@@ -59,12 +62,95 @@ def room(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Te
     return flat, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-def source(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """The tensors' values, end to end, in that dtype."""
-    if len(tensors) == 1 and is_direct(tensors[0], dtype):
-        return tensors[0]
-    with torch.no_grad():
-        flat, places = room(tensors, dtype)
-        for place, tensor in zip(places, tensors, strict=True):
-            place.copy_(tensor)
-    return flat
+class Staging:
+    """The tensors of one call. `source` and `target` allocate; the copies come later, in turn."""
+
+    def __init__(self, *in_place: Tensor) -> None:
+        self._reads: list[Tensor] = []
+        self._writes = list(in_place)
+        self._fills: list[tuple[Tensor, Tensor]] = []  # to and from, as in `copies`
+        self._scales: list[tuple[Tensor, Tensor | float]] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        """What `copy_back` will copy, to and from."""
+        self._stream: torch.cuda.Stream | None = None
+
+    def source(
+        self, tensors: Sequence[Tensor], dtype: torch.dtype, factor: Tensor | float | None = None
+    ) -> Tensor:
+        """An array that after `fill` has these inputs times the factor, end to end."""
+        self._reads += tensors
+        if factor is None and len(tensors) == 1 and _is_direct(tensors[0], dtype):
+            return tensors[0]
+        flat, places = _room(tensors, dtype)
+        self._fills += zip(places, tensors, strict=True)
+        if factor is not None:
+            self._scales.append((flat, factor))
+            self._reads += [factor] if isinstance(factor, Tensor) else []
+        return flat
+
+    def target(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """An array to receive these outputs in, end to end."""
+        self._writes += tensors
+        if len(tensors) == 1 and _is_direct(tensors[0], dtype):
+            return tensors[0]
+        flat, places = _room(tensors, dtype)
+        self.copies += zip(tensors, places, strict=True)
+        self.note_stream()
+        return flat
+
+    def given(self, tensors: Sequence[Tensor]) -> Tensor:
+        """As `source`, for a call that only moves them."""
+        return _movable(self.source(tensors, tensors[0].dtype))
+
+    def taken(self, tensors: Sequence[Tensor]) -> Tensor:
+        """As `target`, for a call that only moves them."""
+        return _movable(self.target(tensors, tensors[0].dtype))
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the library gets the caller's own tensors, and so can order the call itself."""
+        return not self._fills and not self.copies
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        """The caller's memory that the call has yet to read or write."""
+        return Footprint(self._reads, self._writes)
+
+    def note_stream(self) -> None:
+        """Remember the caller's CUDA stream, for steps that another thread may take."""
+        on_gpu = next((each for each in (*self._writes, *self._reads) if each.is_cuda), None)
+        if on_gpu is not None and self._stream is None:
+            self._stream = torch.cuda.current_stream(on_gpu.device)
+
+    def on_stream(self) -> torch.cuda.StreamContext | nullcontext[None]:
+        """The staged arrays may be used and freed only on the stream that allocated them."""
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def adopt_device(self) -> None:
+        """For a thread of shardvan's own, which would otherwise start CUDA on GPU 0."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+
+    def fill(self) -> None:
+        """Copy the staged inputs. The call then no longer reads them."""
+        if not self._fills:
+            return
+        with torch.inference_mode():
+            for place, tensor in self._fills:
+                place.copy_(tensor)
+            for flat, factor in self._scales:
+                flat.mul_(factor)
+        # On a GPU the copies are only enqueued, so those inputs stay in the footprint.
+        copied = {id(tensor) for _, tensor in self._fills if not tensor.is_cuda}
+        self._reads = [tensor for tensor in self._reads if id(tensor) not in copied]
+        vars(self).pop("footprint", None)
+
+    def copy_back(self) -> None:
+        """Copy the staged outputs to their place, and return when they are there."""
+        if not self.copies:
+            return
+        with torch.inference_mode(), self.on_stream():
+            for tensor, place in self.copies:
+                tensor.copy_(place)
+        if self._stream is not None:
+            self._stream.synchronize()

@@ -1,4 +1,4 @@
-"""One call of torch.distributed, while it is in flight.
+"""PyTorch's handle of a call in flight.
 
 Waits block the host, for CUDA tensors too. A stream that was parked on a task could hold up
 cudaFree or the loading of a kernel, and through them this process's server, which the task needs.
@@ -7,74 +7,69 @@ So when a wait returns, the outputs are complete for every stream.
 
 from __future__ import annotations
 
-import atexit
-import threading
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Reducer
 
-from .._errors import Error
-from .._task import Task
-from . import _staging
-
-_watchers: set[threading.Thread] = set()
-
-
-@atexit.register
-def _join_watchers() -> None:
-    """A thread that is still inside PyTorch when the interpreter ends aborts the process."""
-    deadline = time.monotonic() + 1
-    for watcher in list(_watchers):
-        watcher.join(max(0, deadline - time.monotonic()))
+from .._errors import Error, Timeout
+from . import _order
+from ._order import Call
+from ._pytorch import untraced
 
 
+@untraced
 class Work(dist.Work):
-    """The tasks of a call, and the outputs that must be copied to their place afterwards."""
+    """A call, its outputs and its timeout. One without a call has succeeded."""
 
-    _copies: list[tuple[Tensor, Tensor]] | None = None
-    _stream: torch.cuda.Stream | None = None
     _future: torch.futures.Future[Any] | None = None
 
-    def __init__(self, outputs: list[Tensor], timeout: float) -> None:
+    def __init__(
+        self, call: Call | None, outputs: list[Tensor], seconds: float, is_own: bool = False
+    ) -> None:
         dist.Work.__init__(self)
-        self._outputs, self._timeout = outputs, timeout
-        self._tasks: list[Task] = []
+        self._call, self._outputs = call, outputs
+        self._seconds, self._is_own = seconds, is_own  # the call's own timeout, or the group's
+        self._began = time.monotonic()
 
-    def _target(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """Where to receive these outputs, end to end, in that dtype."""
-        if len(tensors) == 1 and _staging.is_direct(tensors[0], dtype):
-            return tensors[0]
-        flat, places = _staging.room(tensors, dtype)
-        if self._copies is None:
-            self._copies, self._copying = [], threading.Lock()
-        self._copies += zip(tensors, places, strict=True)
-        if flat.is_cuda:
-            self._stream = torch.cuda.current_stream(flat.device)
-        return flat
+    def _finish(self, patience: float | None = None) -> list[Tensor]:
+        """Wait and raise the call's failure. Only running out of patience leaves the call going."""
+        if (call := self._call) is None:
+            return self._outputs
+        if patience is not None:
+            call.await_end(time.monotonic() + patience)
+        else:
+            self._end_by(call, time.monotonic() + self._seconds)
+        if call.error is not None:
+            call.unlist()
+            raise call.error
+        return self._outputs
 
-    def _copy_back(self) -> None:
-        # The places may be used and freed only on the stream that allocated them.
-        on_stream = nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
-        with self._copying, torch.inference_mode(), on_stream:
-            for tensor, place in self._copies or ():
-                tensor.copy_(place)
-            if self._stream is not None:
-                self._stream.synchronize()
-            self._copies = None
+    @staticmethod
+    def _end_by(call: Call, deadline: float) -> None:
+        """The caller of a blocking call has no handle, so whatever ends the wait ends the call."""
+        try:
+            call.await_end(deadline)
+        except Timeout as error:
+            call.fail(error)
+        except BaseException as error:
+            call.fail(error)
+            call.unlist()
+            raise
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Raises the call's failure; or `Timeout`, after which the call goes on."""
-        seconds = timeout.total_seconds() if timeout else self._timeout
-        for task in self._tasks:
-            task.wait(seconds)
-        if self._copies is not None:
-            self._copy_back()
+        """Raises the call's failure; or after `timeout`, which replaces the group's, `Timeout`."""
+        patience = timeout.total_seconds() if timeout else None
+        if patience is not None and self._is_own and patience >= self._seconds:
+            patience = None
+        self._finish(patience)
+        if self._future is not None:
+            self._future.wait()  # C++ reads its value next
         return True
 
     def synchronize(self) -> None:
@@ -84,25 +79,25 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        """True after a failure too, which `wait` then raises."""
-        with suppress(Error):
-            return all(task.done() for task in self._tasks) and self.wait()
-        return True
+        """True after a failure too, which `wait` then raises. A message may wait for any time."""
+        call = self._call
+        if call is None or call.poll():
+            return True
+        if call.lane is _order.COLLECTIVES and time.monotonic() > self._began + self._seconds:
+            self._end_by(call, 0)
+        return call.has_ended
 
     def exception(self) -> Error | None:
-        try:
-            for task in self._tasks:
-                task.done()
-        except Error as error:
-            return error
-        return None
+        if self._call is None or not self.is_completed():
+            return None
+        self._call.unlist()
+        return self._call.error
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
+        return self._finish()
 
     def get_future(self) -> torch.futures.Future[Any]:
         """A future of the outputs. Each has its own thread, since callbacks may wait for others."""
@@ -110,19 +105,30 @@ class Work(dist.Work):
             devices = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
             start: torch.futures.Future[None] = torch.futures.Future(devices=list(devices))
             # Only an error that a callback raises is one to PyTorch's C++ too.
-            self._future = start.then(lambda _: self.result())
-            watcher = threading.Thread(
-                target=_watch, args=(start, devices), name="shardvan-future", daemon=True
-            )
-            watcher.start()
+            self._future = start.then(lambda _: self._finish())
+            if self._call is None or self._call.has_ended:
+                start.set_result(None)
+            else:
+                _order.start_thread("shardvan-future", lambda: _complete(start, devices))
         return self._future
 
 
-def _watch(start: torch.futures.Future[None], devices: list[torch.device]) -> None:
-    _watchers.add(threading.current_thread())
-    try:
-        for device in devices:
-            torch.cuda.set_device(device)  # or this thread would start CUDA on GPU 0
-        start.set_result(None)
-    finally:
-        _watchers.discard(threading.current_thread())
+def _complete(start: torch.futures.Future[None], devices: list[torch.device]) -> None:
+    for device in devices:
+        torch.cuda.set_device(device)  # or this thread would start CUDA on GPU 0
+    start.set_result(None)
+
+
+def register() -> None:
+    """Keep alive the Work that DistributedDataParallel's `join` hands to its reducer.
+
+    C++ holds only the base object, whose `wait` never returns once the Python object has gone.
+    """
+    held: weakref.WeakKeyDictionary[Reducer, dist.Work] = weakref.WeakKeyDictionary()
+    usual = Reducer._set_forward_pass_work_handle
+
+    def hand_over(reducer: Reducer, work: dist.Work, *arguments: Any) -> None:
+        held[reducer] = work
+        usual(reducer, work, *arguments)
+
+    Reducer._set_forward_pass_work_handle = hand_over  # type: ignore[assignment]

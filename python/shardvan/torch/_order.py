@@ -1,0 +1,290 @@
+"""Calls in flight, and the order in which they take effect.
+
+The library orders tasks whose buffers overlap, but it sees neither the tensors behind a staged
+array nor a call that is not posted yet. A call that conflicts with an earlier one, where either is
+hidden in that way, is deferred: a thread posts it once the earlier one has ended, so the caller
+goes on. Later calls of its lane queue behind it, since members must post in one order.
+
+A call ends once, in whichever thread first sees its tasks end. From then on nothing touches its
+tensors. A failed call stays listed until its error is raised, so that what depends on it fails.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+from .._errors import Cancelled, Closed, Error, Timeout
+from .._task import Task
+from ._staging import Staging
+
+Post = Callable[[], Task]
+COLLECTIVES = None  # the lane of a group's collectives; messages have one for a peer and a tag
+
+_listed: dict[Call, Staging] = {}  # this process's calls in flight, in the order of posting
+hidden: dict[Call, Staging] = {}  # those that are deferred, or have outputs to copy back
+_threads: set[threading.Thread] = set()
+_starts_until_sweep = 0
+
+
+def start_thread(name: str, run: Callable[[], None]) -> None:
+    """Start a thread that ends soon after the calls that it waits for."""
+
+    def main() -> None:
+        try:
+            run()
+        finally:
+            _threads.discard(thread)
+
+    thread = threading.Thread(target=main, name=name, daemon=True)
+    thread.start()
+    _threads.add(thread)
+    if not thread.is_alive():
+        _threads.discard(thread)
+
+
+class Call:
+    """The tasks of one call of torch.distributed, and the copies around them."""
+
+    def __init__(self, order: Order, lane: Hashable, staging: Staging, posts: list[Post]) -> None:
+        self.order, self.lane = order, lane
+        self.has_ended = False
+        self.error: Error | None = None
+        self._staging, self._posts = staging, posts
+        self._tasks: list[Task] = []
+        self._after: list[Call] = []  # must succeed before this is posted
+        self._follows: list[Call] = []  # must succeed before this does
+        self._posted: threading.Event | None = None  # if it was deferred
+        self._lock = threading.RLock()
+
+    def _post(self) -> None:
+        with self._lock:
+            if self.has_ended:
+                return
+            self._staging.fill()
+            for post in self._posts:
+                self._tasks.append(post())
+            self._posts = []
+
+    def _post_in_turn(self) -> None:
+        """In the lane's thread."""
+        try:
+            for earlier in self._after:
+                while not self.has_ended and not earlier.has_ended:
+                    with suppress(Timeout):
+                        earlier.await_end(time.monotonic() + 1)
+                self._raise_failure_of(earlier)
+            self._staging.adopt_device()
+            with self._staging.on_stream():
+                self._post()
+        except Exception as error:
+            self.fail(error)
+        self._after = []
+        if not self._staging.copies:
+            hidden.pop(self, None)
+        if self._posted is not None:
+            self._posted.set()
+
+    @staticmethod
+    def _raise_failure_of(earlier: Call) -> None:
+        if earlier.error is not None:
+            earlier.unlist()
+            raise _like(earlier.error, f"an earlier call has failed: {earlier.error}")
+
+    def unlist(self) -> None:
+        _listed.pop(self, None)
+        hidden.pop(self, None)
+
+    def _end(self) -> None:
+        self.has_ended = True
+        self._staging, self._posts, self._tasks = Staging(), [], []
+        self._after, self._follows = [], []
+        if self._posted is not None:
+            self._posted.set()
+
+    def _succeed(self) -> None:
+        with self._lock:
+            if not self.has_ended:
+                self._staging.copy_back()
+                self._end()
+                self.unlist()
+
+    def fail(self, cause: BaseException) -> None:
+        """End the call, unless it has ended, and return when nothing touches its tensors."""
+        with self._lock:
+            if self.has_ended:
+                return
+            self.error = _as_error(cause)
+            if self._posted is not None and self._posts:
+                self.order.skip(self.lane, self.error)
+            for task in reversed(self._tasks):  # or ending one could start the next
+                task._stop()
+            self._end()
+
+    def poll(self) -> bool:
+        """Whether the call has ended. It does not wait."""
+        if self.has_ended or (self._posted is not None and not self._posted.is_set()):
+            return self.has_ended
+        follows = self._follows
+        try:
+            if all(task.done() for task in self._tasks) and all(each.poll() for each in follows):
+                for earlier in follows:
+                    self._raise_failure_of(earlier)
+                self._succeed()
+        except Error as error:
+            self.fail(error)
+        return self.has_ended
+
+    def await_end(self, deadline: float) -> None:
+        """Wait for success or failure. The deadline raises `Timeout`, and the call goes on."""
+        if self._posted is not None and not self._posted.wait(_left(deadline)):
+            for earlier in self._after:
+                earlier.await_end(deadline)  # whose Timeout says who is late
+            raise Timeout("the time ran out while the call waited for an earlier one's tensors")
+        follows = self._follows
+        try:
+            for task in self._tasks:
+                task.wait(_left(deadline))
+            for earlier in follows:
+                earlier.await_end(deadline)
+                self._raise_failure_of(earlier)
+            self._succeed()
+        except Timeout:
+            if not self.poll():
+                raise
+        except Error as error:
+            self.fail(error)
+
+
+def _left(deadline: float) -> float:
+    return min(max(0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
+
+
+def _like(error: Error, text: str) -> Error:
+    made = type(error)(text)
+    made.status, made.workers, made.servers = error.status, error.workers, error.servers
+    return made
+
+
+def _as_error(cause: BaseException) -> Error:
+    if isinstance(cause, Error):
+        return _like(cause, str(cause))  # without the traceback, whose frames hold tensors
+    kind = Error if isinstance(cause, Exception) else Cancelled
+    return kind(f"the call was ended by {cause!r}")
+
+
+def _sweep() -> None:
+    """End the calls that nobody waits for, at a constant cost for each call that starts."""
+    global _starts_until_sweep
+    _starts_until_sweep -= 1
+    if _starts_until_sweep <= 0:
+        for call in list(_listed):
+            call.poll()
+        _starts_until_sweep = len(_listed)
+
+
+def _conflicts(staging: Staging) -> list[Call]:
+    """The calls that this one must follow, where the library cannot tell."""
+    earlier = (hidden if staging.is_direct else _listed).copy()
+    found = [call for call, its in earlier.items() if staging.footprint.conflicts(its.footprint)]
+    return [call for call in found if not call.poll() or call.error is not None]
+
+
+class Order:
+    """The calls of one group."""
+
+    def __init__(self) -> None:
+        self.refusals: dict[Hashable, Error] = {}
+        """By lane, why it takes no more calls."""
+        self._deferred: dict[Hashable, deque[Call]] = {}
+        self._lock = threading.RLock()
+
+    def _calls(self) -> list[Call]:
+        return [call for call in list(_listed) if call.order is self]
+
+    def _check_open(self, lane: Hashable) -> None:
+        if (refusal := self.refusals.get(lane)) is not None:
+            raise _like(refusal, str(refusal))
+
+    def start(
+        self, lane: Hashable, staging: Staging, posts: list[Post], is_barrier: bool = False
+    ) -> Call:
+        """Post a call now, or have it posted in its turn."""
+        self._check_open(lane)
+        call = Call(self, lane, staging, posts)
+        if _listed:
+            _sweep()
+            call._after = _conflicts(staging)
+        if is_barrier:
+            call._follows = [each for each in self._calls() if each.lane is COLLECTIVES]
+        if call._after or lane in self._deferred:
+            self._defer(call, staging)
+            return call
+        self._check_open(lane)  # its thread may have skipped a call meanwhile
+        try:
+            call._post()
+        except BaseException as error:
+            call.fail(error)
+            raise
+        _listed[call] = staging
+        if staging.copies:
+            hidden[call] = staging
+        return call
+
+    def _defer(self, call: Call, staging: Staging) -> None:
+        staging.note_stream()
+        call._posted = threading.Event()
+        _listed[call] = hidden[call] = staging
+        with self._lock:
+            queue = self._deferred.setdefault(call.lane, deque())
+            queue.append(call)
+            if len(queue) == 1:
+                start_thread("shardvan-order", lambda: self._drain(call.lane, queue))
+
+    def _drain(self, lane: Hashable, queue: deque[Call]) -> None:
+        while True:
+            if lane in self.refusals:
+                queue[0].fail(self.refusals[lane])
+            queue[0]._post_in_turn()
+            with self._lock:
+                queue.popleft()
+                if not queue:
+                    del self._deferred[lane]
+                    return
+
+    def skip(self, lane: Hashable, cause: Error) -> None:
+        """A deferred call will never be posted, so the lane's next would meet the wrong one."""
+        text = f"the group is out of step with its other members, so make a new one: {cause}"
+        self.refusals.setdefault(lane, _like(cause, text))
+
+    def close(self, why: str) -> None:
+        """End every call. Those whose tasks have succeeded keep their results."""
+        calls = self._calls()
+        for call in calls:
+            call.poll()
+        for call in reversed(calls):  # or ending one could start the next
+            call.fail(Closed(why))
+            call.unlist()
+
+
+@atexit.register
+def _end_all() -> None:
+    """A thread that is still inside PyTorch when the interpreter ends aborts the process."""
+    for call in reversed(list(_listed)):
+        call.fail(Closed("the program has ended"))
+    deadline = time.monotonic() + 1
+    for thread in list(_threads):
+        thread.join(_left(deadline))
+
+
+def _forget_all() -> None:
+    for kept in _listed, hidden, _threads:
+        kept.clear()
+
+
+os.register_at_fork(after_in_child=_forget_all)
