@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ps/worker/local.h"
+
 enum {
     NAMED_RANKS = 8
 };
@@ -92,6 +94,7 @@ void sv_group_close(struct sv_group *group)
     struct sv_node *node = group->series.node;
     sv_group_abort(group);
     sv_transport_lock(node->member.transport);
+    sv_teams_retire(node, group->series.id);
     DL_DELETE(node->groups, group);
     group_free(node, group);
     sv_transport_unlock(node->member.transport);

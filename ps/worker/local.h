@@ -20,6 +20,11 @@
 
 #define SV_MAX_HOST_WORKERS 64
 
+/* How long calls in flight get once their team is broken: a member may leave as soon as its own
+ * part of the last call is done. Also how long an NCCL error waits for news of a member's death,
+ * its usual cause, which NCCL may notice first but cannot name. */
+#define SV_TEAM_GRACE_MS 500
+
 /* The workers of this host and party that reduce together. Sets of them have a bit for each index.
  */
 struct sv_host {
@@ -45,6 +50,8 @@ struct sv_team_ops {
      * If it returns false, the team is broken or soon will be. */
     bool (*call)(struct sv_share *share, enum sv_phase phase);
     bool (*poll)(struct sv_team *team);
+    /* Optional: it has broken, and the calls that are in flight get so long to end. */
+    void (*give_up)(struct sv_team *team, uint64_t grace_ms);
     void (*close)(struct sv_team *team);
 };
 
@@ -55,8 +62,9 @@ struct sv_team {
     const struct sv_team_ops *ops;
     struct sv_host *host;
     int size, index;
-    bool begun, forming, formed, has_thread;
-    pthread_t thread; /* forms it, if that waits for the other members */
+    bool begun, forming, formed;
+    bool has_resources; /* a thread and a communicator, which `poll` releases after a break */
+    bool is_retired;    /* its group has closed, so it is freed after that */
     struct sv_link *leader;
     bool halted; /* it makes no more calls; it is broken, or soon will be */
     bool broken;
@@ -136,7 +144,8 @@ void sv_teams_await(struct sv_node *node);        /* until none is forming */
 void sv_team_break(struct sv_team *team);         /* with the last error */
 void sv_team_break_for_all(struct sv_team *team); /* likewise, for a reason that the others lack */
 bool sv_teams_poll(struct sv_host *host);
-void sv_teams_join_threads(struct sv_node *node);
+void sv_teams_retire(struct sv_node *node, uint64_t group_id); /* the group's, which is idle */
+void sv_teams_stop_forming(struct sv_node *node);              /* takes the lock */
 void sv_teams_close(struct sv_host *host);
 
 /* team_shm.c */

@@ -193,7 +193,7 @@ void sv_node_leave(struct sv_node *node)
     if (node->tasks != NULL)
         sv_tasks_close(node);
     sv_hub_close(&node->hub);
-    sv_teams_join_threads(node);
+    sv_teams_stop_forming(node);
     /* One more pass, since how long an embedded server stays depends on the news. */
     if (node->member.has_news) {
         sv_transport_lock(node->member.transport);

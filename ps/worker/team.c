@@ -36,6 +36,8 @@ void sv_team_break(struct sv_team *team)
         return;
     team->broken = team->halted = true;
     sv_error_keep(&team->why_broken);
+    if (team->ops->give_up != NULL)
+        team->ops->give_up(team, SV_TEAM_GRACE_MS);
     for (struct sv_local_round *round = team->host->rounds; round != NULL; round = round->hh.next)
         if (round->team == team)
             sv_local_round_abort(round);
@@ -80,34 +82,63 @@ void sv_teams_await(struct sv_node *node)
     sv_transport_wait(node->member.transport, none_forming, node, SV_NEVER);
 }
 
+static void team_free(struct sv_team *team)
+{
+    LL_DELETE(team->host->teams, team);
+    team->ops->close(team);
+    free(team->why_broken);
+    free(team);
+}
+
 bool sv_teams_poll(struct sv_host *host)
 {
     bool worked = false;
-    struct sv_team *team;
-    LL_FOREACH(host->teams, team)
+    struct sv_team *team, *next;
+    LL_FOREACH_SAFE(host->teams, team, next) {
         worked |= team->ops->poll(team);
+        if (team->is_retired && !team->has_resources)
+            team_free(team);
+    }
     return worked;
 }
 
-void sv_teams_join_threads(struct sv_node *node)
+void sv_teams_retire(struct sv_node *node, uint64_t group_id)
+{
+    struct sv_error before;
+    sv_error_copy(&before, sv_error_last());
+    for (struct sv_team *team = node->host != NULL ? node->host->teams : NULL; team != NULL;
+         team = team->next) {
+        if (team->id.owner != group_id)
+            continue;
+        sv_peer_id self = sv_member_self(&node->member);
+        sv_error_set(SV_ECLOSED, SV_PEER_FORMAT " has closed the group", SV_PEER_ARGS(self));
+        sv_error_blame(self);
+        sv_team_break(team);
+        team->is_retired = true;
+    }
+    sv_error_raise(&before);
+}
+
+void sv_teams_stop_forming(struct sv_node *node)
 {
     if (node->host == NULL)
         return;
-    /* The engine may still add teams, but only in front, and without threads. */
     sv_transport_lock(node->member.transport);
-    struct sv_team *first = node->host->teams, *team;
+    struct sv_team *team;
+    LL_FOREACH(node->host->teams, team)
+        if (team->forming)
+            team->ops->give_up(team, 0);
+    sv_teams_await(node);
     sv_transport_unlock(node->member.transport);
-    LL_FOREACH(first, team)
-        if (team->has_thread)
-            pthread_join(team->thread, NULL);
 }
 
 void sv_teams_close(struct sv_host *host)
 {
-    struct sv_team *team, *next;
-    LL_FOREACH_SAFE(host->teams, team, next) {
-        team->ops->close(team);
-        free(team->why_broken);
-        free(team);
-    }
+    /* All at once, since each abort waits for the kernels of the others. */
+    struct sv_team *team;
+    LL_FOREACH(host->teams, team)
+        if (team->ops->give_up != NULL)
+            team->ops->give_up(team, 0);
+    while (host->teams != NULL)
+        team_free(host->teams);
 }

@@ -1,5 +1,9 @@
 /* A team's calls on GPU memory: forming its NCCL communicator, and giving that up when it fails or
- * a member goes. */
+ * a member goes.
+ *
+ * A kernel that waits for a dead member ends only with an abort. Until then any free in the process
+ * waits for it, and holds up the engine's next launch; and an abort itself frees. So each team has
+ * a thread that forms it and later aborts it, with no help from the engine or from other teams. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,20 +15,24 @@
 /* The largest block, with the slack of its cut and its padding, widened to twice its size. */
 #define WIDE_BYTES (2 * (SV_MAX_BLOCK_BYTES + SV_MAX_BLOCK_BYTES / 8))
 
-/* How long calls in flight get once the team is broken: a member may leave as soon as its own
- * part of the last call is done. Also how long an NCCL error waits for news of a member's death,
- * its usual cause, which NCCL may notice first but cannot name. */
-#define GRACE_MS 1000
-#define CHECK_MS 100
+#define CHECK_MS 100 /* how often NCCL is asked for errors, and the thread looks at the news */
 
 struct nccl_team {
     struct sv_team base;
-    struct sv_nccl *nccl; /* NULL while forming, and once aborted */
+    struct sv_nccl *nccl; /* NULL while forming */
     void *stream;
     struct sv_block *wide; /* a whole block, widened or padded; the stream's calls take turns */
     uint64_t calls_in_flight;
+    struct sv_share *failed_call; /* NCCL may still start it, so it ends only after the abort */
     struct sv_error *nccl_error;
-    uint64_t give_up_at_ns, check_at_ns; /* the first is 0 until it has halted */
+    uint64_t break_at_ns, check_at_ns; /* the first is 0 until NCCL has failed */
+
+    pthread_t thread;
+    pthread_mutex_t mutex; /* for abort_at_ns; the thread waits on `changed` */
+    pthread_cond_t changed;
+    uint64_t abort_at_ns;
+    uint64_t unread_since_ns; /* the thread's own: when it first saw an unread loss, or 0 */
+    atomic_bool has_aborted;
 };
 
 static struct nccl_team *team_of(struct sv_team *base)
@@ -66,14 +74,60 @@ static int equip(struct nccl_team *team)
     return status;
 }
 
-static void *run_forming(void *argument)
+/* Whether the engine has yet to read that a member has gone, or the scheduler, which would tell. */
+static bool has_unread_loss(const struct nccl_team *team)
+{
+    struct sv_member *member = member_of(team);
+    bool found = false;
+    pthread_mutex_lock(&member->news_lock);
+    const struct sv_news *news = (const void *)sv_buffer_data(&member->news);
+    for (size_t i = 0; i < sv_buffer_bytes(&member->news) / sizeof(*news); i++) {
+        int index = sv_host_index(team->base.host, news[i].peer);
+        found |= news[i].kind == SV_NEWS_GONE &&
+                 (sv_peer_role(news[i].peer) == SV_ROLE_SCHEDULER ||
+                  (index >= 0 && sv_members_have(team->base.id.members, index)));
+    }
+    pthread_mutex_unlock(&member->news_lock);
+    return found;
+}
+
+/* An engine that leaves such news unread is held up, most likely by a kernel that waits in vain. */
+static int must_abort(void *argument)
 {
     struct nccl_team *team = argument;
+    uint64_t now_ns = sv_now_ns();
+    if (!has_unread_loss(team))
+        team->unread_since_ns = 0;
+    else if (team->unread_since_ns == 0)
+        team->unread_since_ns = now_ns;
+    else if (now_ns - team->unread_since_ns >= SV_TEAM_GRACE_MS * SV_NS_PER_MS)
+        return true;
+    pthread_mutex_lock(&team->mutex);
+    bool is_due = now_ns >= team->abort_at_ns;
+    pthread_mutex_unlock(&team->mutex);
+    return is_due;
+}
+
+static void nccl_give_up(struct sv_team *base, uint64_t grace_ms)
+{
+    struct nccl_team *team = team_of(base);
+    if (!base->has_resources)
+        return;
+    pthread_mutex_lock(&team->mutex);
+    team->abort_at_ns = sv_min(team->abort_at_ns, sv_deadline_ns(grace_ms));
+    pthread_cond_signal(&team->changed);
+    pthread_mutex_unlock(&team->mutex);
+}
+
+static void form(struct nccl_team *team)
+{
     struct sv_member *member = member_of(team);
     struct sv_nccl *nccl = NULL;
+    sv_set_interrupt(must_abort, team);
     int status = sv_nccl_open(member->gpu, &nccl);
     if (status == SV_OK)
         status = join(team, nccl);
+    sv_set_interrupt(NULL, NULL);
     sv_transport_lock(member->transport);
     team->base.forming = false;
     team->nccl = nccl;
@@ -87,36 +141,49 @@ static void *run_forming(void *argument)
          round = round->hh.next)
         sv_flight_wake(round->flight);
     sv_transport_unlock(member->transport);
+}
+
+static void *run_team(void *argument)
+{
+    struct nccl_team *team = argument;
+    form(team);
+    while (!must_abort(team)) {
+        pthread_mutex_lock(&team->mutex);
+        sv_cond_wait_until(&team->changed, &team->mutex,
+                           sv_min(team->abort_at_ns, sv_deadline_ns(CHECK_MS)));
+        pthread_mutex_unlock(&team->mutex);
+    }
+    /* The kernels end, and leave garbage in their outputs. */
+    if (team->nccl != NULL)
+        sv_nccl_abort(team->nccl);
+    team->has_aborted = true;
+    sv_transport_poke(member_of(team)->transport);
     return NULL;
 }
 
 static int nccl_form(struct sv_team *base)
 {
-    int status = sv_thread_start(&base->thread, "sv-nccl-start", run_forming, team_of(base));
-    base->forming = base->has_thread = status == SV_OK;
+    struct nccl_team *team = team_of(base);
+    team->abort_at_ns = SV_NEVER;
+    pthread_mutex_init(&team->mutex, NULL);
+    sv_cond_init(&team->changed);
+    int status = sv_thread_start(&team->thread, "sv-nccl", run_team, team);
+    base->forming = base->has_resources = status == SV_OK;
     return status;
 }
 
-/* Aborting ends the kernels that wait for a dead rank, and leaves garbage in their outputs. */
-static void abort_calls(struct nccl_team *team)
-{
-    struct sv_gpu *gpu = member_of(team)->gpu;
-    sv_nccl_close(team->nccl);
-    team->nccl = NULL;
-    team->base.halted = true;
-    gpu->ops->stream_sync(gpu, team->stream);
-}
-
-/* NCCL has failed; the team will break soon. */
+/* NCCL has failed with the last error; the team will break soon. */
 static void falter(struct nccl_team *team)
 {
-    if (team->nccl == NULL)
+    nccl_give_up(&team->base, 0);
+    if (team->base.halted)
         return;
     sv_peer_id self = sv_member_self(member_of(team));
     sv_error_prefix(SV_PEER_FORMAT, SV_PEER_ARGS(self));
     sv_error_blame(self);
     sv_error_keep(&team->nccl_error);
-    abort_calls(team);
+    team->base.halted = true;
+    team->break_at_ns = sv_deadline_ns(SV_TEAM_GRACE_MS);
 }
 
 static int convert(const struct nccl_team *team, struct sv_operand from, struct sv_operand to,
@@ -164,7 +231,7 @@ static void on_called(struct sv_fence *fence, int status)
     struct sv_share *share = SV_CONTAINER_OF(fence, struct sv_share, fence);
     struct nccl_team *team = team_of(share->round->team);
     team->calls_in_flight--;
-    bool made = status == SV_OK && team->nccl != NULL && sv_nccl_check(team->nccl) == SV_OK;
+    bool made = status == SV_OK && sv_nccl_check(team->nccl) == SV_OK;
     if (!made)
         falter(team);
     sv_local_round_end_call(share, made);
@@ -179,35 +246,66 @@ static bool nccl_call(struct sv_share *share, enum sv_phase phase)
         status = sv_fence_start(member_of(team)->transport, &share->fence, team->stream);
     if (status != SV_OK) {
         falter(team);
-        return false;
+        team->failed_call = share;
+        return true;
     }
     team->calls_in_flight++;
     team->base.host->node->stats.nccl_calls++;
     return true;
 }
 
+static void nccl_close(struct sv_team *base)
+{
+    struct nccl_team *team = team_of(base);
+    struct sv_member *member = member_of(team);
+    if (!base->has_resources)
+        return;
+    base->has_resources = false;
+    pthread_join(team->thread, NULL);
+    pthread_cond_destroy(&team->changed);
+    pthread_mutex_destroy(&team->mutex);
+    sv_nccl_close(team->nccl);
+    if (team->stream != NULL)
+        member->gpu->ops->stream_close(member->gpu, team->stream);
+    sv_block_free(member->transport, team->wide);
+    sv_transport_trim(member->transport);
+    free(team->nccl_error);
+}
+
+/* What is left to do once the thread has aborted the communicator. */
+static bool wind_up(struct nccl_team *team)
+{
+    struct sv_member *member = member_of(team);
+    struct sv_share *failed_call = team->failed_call;
+    if (failed_call != NULL) {
+        member->gpu->ops->stream_sync(member->gpu, team->stream);
+        team->failed_call = NULL;
+        sv_local_round_end_call(failed_call, false);
+        return true;
+    }
+    if (!team->base.broken || team->calls_in_flight > 0 ||
+        sv_transport_parked(member->transport) != SV_PARKED_NO)
+        return false;
+    nccl_close(&team->base);
+    return true;
+}
+
 static bool nccl_poll(struct sv_team *base)
 {
     struct nccl_team *team = team_of(base);
-    bool faltered = base->formed && team->nccl == NULL && !base->broken;
-    bool calling = team->nccl != NULL && team->calls_in_flight > 0;
-    if (!faltered && !calling)
+    if (!base->has_resources)
         return false;
-    uint64_t now_ns = sv_now_ns();
-    if (base->halted && team->give_up_at_ns == 0)
-        team->give_up_at_ns = sv_deadline_ns(GRACE_MS);
-    if (base->halted && now_ns >= team->give_up_at_ns) {
-        if (faltered) {
-            sv_error_raise(team->nccl_error);
-            sv_team_break_for_all(base);
-        } else {
-            abort_calls(team);
-        }
+    if (team->has_aborted && wind_up(team))
+        return true;
+    if (team->break_at_ns != 0 && !base->broken) {
+        sv_transport_wake_at(member_of(team)->transport, team->break_at_ns);
+        if (sv_now_ns() < team->break_at_ns)
+            return false;
+        sv_error_raise(team->nccl_error);
+        sv_team_break_for_all(base);
         return true;
     }
-    if (base->halted)
-        sv_transport_wake_at(member_of(team)->transport, team->give_up_at_ns);
-    if (faltered || now_ns < team->check_at_ns)
+    if (team->calls_in_flight == 0 || sv_now_ns() < team->check_at_ns)
         return false;
     team->check_at_ns = sv_deadline_ns(CHECK_MS);
     if (sv_nccl_check(team->nccl) == SV_OK)
@@ -216,21 +314,11 @@ static bool nccl_poll(struct sv_team *base)
     return true;
 }
 
-static void nccl_close(struct sv_team *base)
-{
-    struct nccl_team *team = team_of(base);
-    struct sv_gpu *gpu = member_of(team)->gpu;
-    if (team->nccl != NULL)
-        sv_nccl_close(team->nccl);
-    if (team->stream != NULL)
-        gpu->ops->stream_close(gpu, team->stream);
-    free(team->nccl_error);
-}
-
 const struct sv_team_ops sv_nccl_team_ops = {
     .bytes = sizeof(struct nccl_team),
     .form = nccl_form,
     .call = nccl_call,
     .poll = nccl_poll,
+    .give_up = nccl_give_up,
     .close = nccl_close,
 };

@@ -13,6 +13,7 @@
 
 #include "src/base/dtype.h"
 #include "src/base/error.h"
+#include "src/base/interrupt.h"
 #include "src/base/util.h"
 #include "src/device/cuda_context.h"
 
@@ -37,7 +38,9 @@ _Static_assert(sizeof(ncclUniqueId) == SV_NCCL_ID_BYTES, "a unique id fits exact
 struct sv_nccl {
     struct sv_gpu *gpu;
     void *library;
+    pthread_mutex_t mutex; /* held for each use of comm, which an abort frees */
     ncclComm_t comm;
+    bool is_joining;
     uint64_t timeout_ms;
 #define DECLARE(name) __typeof__(name) *name;
     CALLS(DECLARE)
@@ -94,6 +97,7 @@ int sv_nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p)
     if (nccl == NULL)
         return sv_fail_memory();
     nccl->gpu = gpu;
+    pthread_mutex_init(&nccl->mutex, NULL);
     int rc = load(nccl);
     if (rc != SV_OK) {
         sv_nccl_close(nccl);
@@ -116,17 +120,31 @@ static int status_of(struct sv_nccl *nccl, ncclResult_t result)
 {
     if (result == ncclSuccess)
         return SV_OK;
-    const char *detail = nccl->ncclGetLastError(nccl->comm);
+    const char *detail = nccl->ncclGetLastError(NULL);
     bool detailed = detail != NULL && detail[0] != '\0';
     return sv_fail(SV_EDEVICE, "on GPU %d: %s; %s", nccl->gpu->index,
                    nccl->ncclGetErrorString(result),
                    detailed ? detail : "set NCCL_DEBUG=WARN to see why");
 }
 
-static ncclResult_t state_of(struct sv_nccl *nccl)
+/* On success, the caller unlocks the mutex. */
+static int lock_comm(struct sv_nccl *nccl)
 {
-    ncclResult_t state, result = nccl->ncclCommGetAsyncError(nccl->comm, &state);
-    return result == ncclSuccess ? state : result;
+    pthread_mutex_lock(&nccl->mutex);
+    if (nccl->comm != NULL)
+        return SV_OK;
+    pthread_mutex_unlock(&nccl->mutex);
+    return sv_fail(SV_EDEVICE, "the NCCL communicator of GPU %d has not joined or was given up",
+                   nccl->gpu->index);
+}
+
+static int read_state(struct sv_nccl *nccl, ncclResult_t *state_p)
+{
+    if (lock_comm(nccl) != SV_OK)
+        return SV_EDEVICE;
+    ncclResult_t result = nccl->ncclCommGetAsyncError(nccl->comm, state_p);
+    pthread_mutex_unlock(&nccl->mutex);
+    return status_of(nccl, result);
 }
 
 /* Pass a little time between two polls of something that began at since_ns. */
@@ -138,6 +156,9 @@ static int pause_until(struct sv_nccl *nccl, uint64_t since_ns, uint64_t deadlin
                        "not every rank took part within %" PRIu64 " ms; check that all workers of "
                        "this host are running, or raise SHARDVAN_TIMEOUT",
                        nccl->timeout_ms);
+    /* Later calls are made under the caller's lock, where no interrupt's check may run. */
+    if (nccl->is_joining && now_ns >= sv_interrupt_pause_ns(deadline_ns) && sv_interrupted())
+        return sv_fail(SV_ETIMEDOUT, "it was given up before every rank had taken part");
     if (now_ns - since_ns < SPIN_NS)
         sched_yield();
     else
@@ -145,47 +166,46 @@ static int pause_until(struct sv_nccl *nccl, uint64_t since_ns, uint64_t deadlin
     return SV_OK;
 }
 
-/* Ends the communicator's kernels and threads. A failure leaves nothing else to try. */
-static void abort_comm(struct sv_nccl *nccl)
+/* A failure leaves nothing else to try. */
+void sv_nccl_abort(struct sv_nccl *nccl)
 {
-    if (nccl->comm == NULL)
-        return;
+    pthread_mutex_lock(&nccl->mutex);
+    ncclComm_t comm = nccl->comm;
+    nccl->comm = NULL;
+    pthread_mutex_unlock(&nccl->mutex);
     struct sv_error earlier = *sv_error_last();
     struct sv_cuda_visit visit;
-    if (sv_cuda_enter(nccl->gpu, &visit) == SV_OK) {
-        ncclComm_t comm = nccl->comm;
-        nccl->comm = NULL;
+    if (comm != NULL && sv_cuda_enter(nccl->gpu, &visit) == SV_OK)
         (void)sv_cuda_leave(&visit, status_of(nccl, nccl->ncclCommAbort(comm)));
-    }
     *sv_error_last() = earlier;
 }
 
-/* See a call through. One that is given up must not put work on a stream later. */
+/* See a call through. */
 static int await(struct sv_nccl *nccl, ncclResult_t result, uint64_t deadline_ns)
 {
     uint64_t since_ns = sv_now_ns();
-    while (result == ncclInProgress && (result = state_of(nccl)) == ncclInProgress) {
-        int rc = pause_until(nccl, since_ns, deadline_ns);
-        if (rc != SV_OK) {
-            abort_comm(nccl);
-            return rc;
-        }
+    int rc = SV_OK;
+    while (rc == SV_OK && result == ncclInProgress) {
+        rc = read_state(nccl, &result);
+        if (rc == SV_OK && result == ncclInProgress)
+            rc = pause_until(nccl, since_ns, deadline_ns);
     }
-    return status_of(nccl, result);
+    return rc == SV_OK ? status_of(nccl, result) : rc;
 }
 
-static int require_comm(const struct sv_nccl *nccl)
-{
-    if (nccl->comm == NULL)
-        return sv_fail(SV_EDEVICE, "the NCCL communicator of GPU %d has not joined or was given up",
-                       nccl->gpu->index);
-    return SV_OK;
-}
-
+/* On success, the caller makes one call and passes its result to leave_comm. */
 static int enter_comm(struct sv_nccl *nccl, struct sv_cuda_visit *visit)
 {
-    int rc = require_comm(nccl);
-    return rc == SV_OK ? sv_cuda_enter(nccl->gpu, visit) : rc;
+    int rc = sv_cuda_enter(nccl->gpu, visit);
+    if (rc == SV_OK && (rc = lock_comm(nccl)) != SV_OK)
+        return sv_cuda_leave(visit, rc);
+    return rc;
+}
+
+static int leave_comm(struct sv_nccl *nccl, struct sv_cuda_visit *visit, ncclResult_t result)
+{
+    pthread_mutex_unlock(&nccl->mutex);
+    return sv_cuda_leave(visit, await(nccl, result, sv_deadline_ns(nccl->timeout_ms)));
 }
 
 int sv_nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES])
@@ -210,7 +230,7 @@ int sv_nccl_reduce_scatter(struct sv_nccl *nccl, const void *in, void *out, uint
         ncclResult_t result =
             nccl->ncclReduceScatter(in, out, count, (ncclDataType_t)dtypes[dtype].value,
                                     (ncclRedOp_t)ops[op].value, nccl->comm, stream);
-        rc = sv_cuda_leave(&visit, await(nccl, result, sv_deadline_ns(nccl->timeout_ms)));
+        rc = leave_comm(nccl, &visit, result);
     }
     if (rc != SV_OK)
         return sv_fail_within("ncclReduceScatter (%s of %" PRIu64 " %s) failed", ops[op].name,
@@ -225,17 +245,17 @@ int sv_nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t
     int rc = enter_comm(nccl, &visit);
     if (rc == SV_OK) {
         ncclResult_t result = nccl->ncclAllGather(in, out, bytes, ncclUint8, nccl->comm, stream);
-        rc = sv_cuda_leave(&visit, await(nccl, result, sv_deadline_ns(nccl->timeout_ms)));
+        rc = leave_comm(nccl, &visit, result);
     }
     return rc == SV_OK ? SV_OK : sv_fail_within("ncclAllGather of %" PRIu64 " bytes failed", bytes);
 }
 
 int sv_nccl_check(struct sv_nccl *nccl)
 {
-    int rc = require_comm(nccl);
+    ncclResult_t state;
+    int rc = read_state(nccl, &state);
     if (rc != SV_OK)
         return rc;
-    ncclResult_t state = state_of(nccl);
     if (state != ncclInProgress && status_of(nccl, state) != SV_OK)
         return sv_fail_within("ncclCommGetAsyncError reports a failure");
     return SV_OK;
@@ -276,7 +296,7 @@ static int warm_up(struct sv_nccl *nccl, int rank, int size, uint64_t deadline_n
     if (rc == SV_OK)
         rc = await_stream(nccl, stream, deadline_ns);
     if (rc != SV_OK)
-        abort_comm(nccl); /* or freeing would wait for its kernels */
+        sv_nccl_abort(nccl); /* or freeing would wait for its kernels */
     gpu->ops->stream_close(gpu, stream);
     gpu->ops->free(gpu, all);
     return rc;
@@ -303,15 +323,17 @@ int sv_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int r
                        nccl->comm != NULL ? " a second time" : "");
     uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
     nccl->timeout_ms = timeout_ms;
+    nccl->is_joining = true;
     struct sv_cuda_visit visit;
     int rc = sv_cuda_enter(nccl->gpu, &visit);
     if (rc == SV_OK)
         rc = sv_cuda_leave(&visit, init_comm(nccl, id, rank, size, deadline_ns));
     if (rc == SV_OK)
         rc = warm_up(nccl, rank, size, deadline_ns);
+    nccl->is_joining = false;
     if (rc == SV_OK)
         return SV_OK;
-    abort_comm(nccl);
+    sv_nccl_abort(nccl);
     return sv_fail_within("cannot join NCCL as rank %d of %d", rank, size);
 }
 
@@ -319,7 +341,8 @@ void sv_nccl_close(struct sv_nccl *nccl)
 {
     if (nccl == NULL)
         return;
-    abort_comm(nccl);
+    sv_nccl_abort(nccl);
+    pthread_mutex_destroy(&nccl->mutex);
     if (nccl->library != NULL)
         dlclose(nccl->library);
     free(nccl);

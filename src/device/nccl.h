@@ -1,5 +1,7 @@
 /* NCCL communicators. The library is loaded at run time; a copy that the process already has is
- * preferred. Calls restore the caller's current GPU, and errors name the call, op and dtype. */
+ * preferred. Calls restore the caller's current GPU, and errors name the call, op and dtype.
+ *
+ * Threads: one at a time, except for sv_nccl_abort. */
 #ifndef SV_DEVICE_NCCL_H
 #define SV_DEVICE_NCCL_H
 
@@ -21,9 +23,12 @@ int sv_nccl_version(struct sv_nccl *nccl, int *version_p);
 int sv_nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES]);
 
 /* Collective. Also runs each kind of call once, so that later ones find their connections made
- * and their kernels loaded. Gives up with SV_ETIMEDOUT if a rank does not come. */
+ * and their kernels loaded. Gives up with SV_ETIMEDOUT if a rank does not come, or on an
+ * interrupt. */
 int sv_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int rank, int size,
                  uint64_t timeout_ms);
+
+/* After an error from the next two, their work may still start until sv_nccl_abort has returned. */
 
 /* in holds size * count elements and out count. On return the work is on the stream.
  * SV_OP_AVG only sums: the server divides, once, by the writers of all hosts. */
@@ -37,7 +42,12 @@ int sv_nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t
 /* The communicator's asynchronous error, if it has one. */
 int sv_nccl_check(struct sv_nccl *nccl);
 
-/* Abort the communicator, which ends its kernels even if a rank is dead, and free it. */
+/* End the communicator's kernels, even if a rank is dead, and fail its calls from now on. Once it
+ * has joined, any thread may do this. It then frees GPU memory, and so waits for every other kernel
+ * of the process: abort each communicator that may be stuck on a thread of its own. */
+void sv_nccl_abort(struct sv_nccl *nccl);
+
+/* Abort it, unless that has been done, and free it. NULL is ignored. */
 void sv_nccl_close(struct sv_nccl *nccl);
 
 #endif

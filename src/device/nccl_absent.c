@@ -53,6 +53,11 @@ int sv_nccl_check(struct sv_nccl *nccl)
     return absent();
 }
 
+void sv_nccl_abort(struct sv_nccl *nccl)
+{
+    (void)nccl;
+}
+
 void sv_nccl_close(struct sv_nccl *nccl)
 {
     (void)nccl;

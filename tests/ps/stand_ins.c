@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "src/base/error.h"
+#include "src/base/interrupt.h"
 #include "src/base/util.h"
 #include "src/device/nccl.h"
 #include "src/kernels/reduce.h"
@@ -27,6 +28,7 @@ int sv_gpu_open(int index, struct sv_gpu **gpu_p)
 int sv_reduce_gpu_load(struct sv_gpu *gpu)
 {
     (void)gpu;
+    fake_gpu_stall();
     return SV_OK;
 }
 
@@ -56,7 +58,7 @@ struct sv_nccl {
     struct table *table;
     int rank, size;
     uint64_t calls;
-    bool aborted;
+    atomic_bool aborted;
     struct sv_nccl *next;
 };
 
@@ -70,7 +72,7 @@ struct call {
     bool gathers;
 };
 
-static struct sv_nccl *closed; /* calls on a stream may outlive their communicator */
+static struct sv_nccl *_Atomic closed; /* calls on a stream may outlive their communicator */
 
 int sv_nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p)
 {
@@ -108,7 +110,7 @@ static bool all_reached(const struct sv_nccl *nccl, _Atomic uint64_t *marks, uin
 int sv_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int rank, int size,
                  uint64_t timeout_ms)
 {
-    (void)timeout_ms;
+    uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
     int memfd = open((const char *)id, O_RDWR | O_CLOEXEC);
     nccl->table = mmap(NULL, sizeof(struct table), PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
     if (nccl->table == MAP_FAILED || size > MAX_RANKS)
@@ -117,8 +119,13 @@ int sv_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int r
     nccl->rank = rank;
     nccl->size = size;
     nccl->table->taken[rank] = nccl->calls = 1;
-    while (!all_reached(nccl, nccl->table->taken, 1))
+    while (!all_reached(nccl, nccl->table->taken, 1)) {
+        if (sv_now_ns() >= sv_interrupt_pause_ns(deadline_ns) &&
+            (sv_now_ns() >= deadline_ns || sv_interrupted()))
+            return sv_fail(SV_ETIMEDOUT, "not every rank took part");
         usleep(1000);
+    }
+    fake_gpu_stall(); /* NCCL loads its kernels */
     return SV_OK;
 }
 
@@ -181,7 +188,7 @@ int sv_nccl_reduce_scatter(struct sv_nccl *nccl, const void *in, void *out, uint
                          .dtype = dtype,
                          .op = op };
     fake_gpu_enqueue(stream, run_call, &call, sizeof(call));
-    return SV_OK;
+    return sv_nccl_check(nccl);
 }
 
 int sv_nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t bytes,
@@ -194,18 +201,25 @@ int sv_nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t
                          .out = out,
                          .gathers = true };
     fake_gpu_enqueue(stream, run_call, &call, sizeof(call));
-    return SV_OK;
+    return sv_nccl_check(nccl);
 }
 
 int sv_nccl_check(struct sv_nccl *nccl)
 {
-    (void)nccl;
-    return SV_OK;
+    return nccl->aborted ? sv_fail(SV_EDEVICE, "the NCCL communicator was given up") : SV_OK;
+}
+
+/* As NCCL does, it ends its own kernels first, and then frees. */
+void sv_nccl_abort(struct sv_nccl *nccl)
+{
+    if (!atomic_exchange(&nccl->aborted, true) && nccl->table != NULL)
+        fake_gpu_stall();
 }
 
 void sv_nccl_close(struct sv_nccl *nccl)
 {
-    nccl->aborted = true;
-    nccl->next = closed;
-    closed = nccl;
+    if (nccl == NULL)
+        return;
+    sv_nccl_abort(nccl);
+    nccl->next = atomic_exchange(&closed, nccl);
 }

@@ -2,12 +2,14 @@
 #include "tests/support/fake_gpu.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <utlist.h>
 
@@ -77,6 +79,7 @@ static void *add_allocation(struct sv_gpu *gpu, int memfd, uint64_t bytes)
 
 static int fake_alloc(struct sv_gpu *gpu, uint64_t bytes, void **data_p)
 {
+    fake_gpu_await_driver();
     int memfd = memfd_create("fake-gpu", MFD_CLOEXEC);
     if (memfd < 0 || ftruncate(memfd, (off_t)bytes) != 0)
         abort();
@@ -86,7 +89,8 @@ static int fake_alloc(struct sv_gpu *gpu, uint64_t bytes, void **data_p)
 
 static void fake_free(struct sv_gpu *gpu, void *data)
 {
-    fake_sync(gpu); /* as CUDA may */
+    (void)gpu;
+    fake_gpu_stall();
     pthread_mutex_lock(&mutex);
     struct allocation *found = must(find(data));
     DL_DELETE(allocations, found);
@@ -95,6 +99,25 @@ static void fake_free(struct sv_gpu *gpu, void *data)
     munmap(found->real, found->bytes);
     close(found->memfd);
     free(found);
+}
+
+uint64_t fake_gpu_held_bytes(pid_t pid)
+{
+    char pattern[64];
+    glob_t found;
+    snprintf(pattern, sizeof(pattern), "/proc/%d/fd/*", pid);
+    if (glob(pattern, 0, NULL, &found) != 0)
+        fake_gpu_abort("there is no process %d", pid);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        char name[64] = "";
+        struct stat file;
+        if (readlink(found.gl_pathv[i], name, sizeof(name) - 1) > 0 &&
+            strstr(name, "memfd:fake-gpu") != NULL && stat(found.gl_pathv[i], &file) == 0)
+            bytes += (uint64_t)file.st_size;
+    }
+    globfree(&found);
+    return bytes;
 }
 
 static int fake_locate(struct sv_gpu *gpu, const void *data, struct sv_gpu_allocation *allocation)
@@ -125,7 +148,8 @@ static int fake_pin(struct sv_gpu *gpu, void *data, uint64_t bytes)
 
 static void fake_unpin(struct sv_gpu *gpu, void *data)
 {
-    fake_sync(gpu);
+    (void)gpu;
+    fake_gpu_stall();
     pthread_mutex_lock(&mutex);
     struct allocation *pin = must(find_in(&pins, data));
     DL_DELETE(pins, pin);

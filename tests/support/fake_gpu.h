@@ -3,9 +3,15 @@
  * Its memory is inaccessible at the address that callers see, so code that reads a GPU pointer on
  * the host crashes. Work on a stream happens only when an event or a sync asks for it, and then
  * late, so code that forgets to wait sees old bytes. But once a stream has been given
- * stream_set_flag or stream_wait_bits, by which it talks to the host, it advances by itself. */
+ * stream_set_flag or stream_wait_bits, by which it talks to the host, it advances by itself.
+ *
+ * As on a real GPU, freeing, unmapping and unpinning memory and loading a kernel wait for all of
+ * the process's streams, and meanwhile hold up the calls of its other threads. And memory stays
+ * allocated for as long as any process has it mapped. */
 #ifndef SV_TESTS_SUPPORT_FAKE_GPU_H
 #define SV_TESTS_SUPPORT_FAKE_GPU_H
+
+#include <sys/types.h>
 
 #include "src/kernels/copy_list.h"
 #include "src/kernels/reduce.h"
@@ -15,6 +21,12 @@ struct sv_gpu *fake_gpu_open(int index);
 
 /* From now on this process opens no IPC handle, and counts its refusals here. */
 void fake_gpu_refuse_ipc(_Atomic int *refusals);
+
+/* What loading a kernel does, or any call that frees: see above. */
+void fake_gpu_stall(void);
+
+/* How much GPU memory a process keeps allocated, its own or by mapping another's. */
+uint64_t fake_gpu_held_bytes(pid_t pid);
 
 /* Where the bytes behind a fake GPU's pointer are. Any other pointer is returned as it is. */
 void *fake_gpu_bytes(const void *data);

@@ -52,6 +52,13 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct stream default_stream, *streams = &default_stream;
 static uint64_t last_number;
+static pthread_mutex_t driver_mutex = PTHREAD_MUTEX_INITIALIZER; /* taken before the other */
+
+void fake_gpu_await_driver(void)
+{
+    pthread_mutex_lock(&driver_mutex);
+    pthread_mutex_unlock(&driver_mutex);
+}
 
 void fake_gpu_abort(const char *format, ...)
 {
@@ -78,6 +85,7 @@ static struct stream *not_capturing(struct stream *stream, const char *op)
 
 void fake_gpu_enqueue(void *stream, bool (*run)(void *argument), const void *argument, size_t bytes)
 {
+    fake_gpu_await_driver();
     struct stream *on = stream_of(stream);
     struct work *work = must(malloc(sizeof(*work)));
     *work = (struct work){ .run = run, .argument = must(malloc(bytes)), .bytes = bytes };
@@ -151,6 +159,7 @@ void fake_stream_set_going(void *stream)
 int fake_stream_open(struct sv_gpu *gpu, void **stream_p)
 {
     (void)gpu;
+    fake_gpu_await_driver();
     struct stream *stream = must(calloc(1, sizeof(*stream)));
     pthread_mutex_lock(&mutex);
     LL_PREPEND(streams, stream);
@@ -159,7 +168,8 @@ int fake_stream_open(struct sv_gpu *gpu, void **stream_p)
     return SV_OK;
 }
 
-/* Finish the work that one stream has now, or with NULL that of all. */
+/* Finish the work that one stream has now, or with NULL that of all. Unless op is NULL, it
+ * would spoil a capture. */
 static void finish(const struct stream *only, const char *op)
 {
     pthread_mutex_lock(&mutex);
@@ -170,7 +180,7 @@ static void finish(const struct stream *only, const char *op)
         LL_FOREACH(streams, stream) {
             if (only != NULL && stream != only)
                 continue;
-            enum progress one = step(not_capturing(stream, op), number);
+            enum progress one = step(op != NULL ? not_capturing(stream, op) : stream, number);
             if (one == ADVANCED || all == FINISHED)
                 all = one;
         }
@@ -193,6 +203,13 @@ int fake_sync(struct sv_gpu *gpu)
     (void)gpu;
     finish(NULL, "sync");
     return SV_OK;
+}
+
+void fake_gpu_stall(void)
+{
+    pthread_mutex_lock(&driver_mutex);
+    finish(NULL, NULL);
+    pthread_mutex_unlock(&driver_mutex);
 }
 
 void fake_stream_close(struct sv_gpu *gpu, void *stream)
@@ -268,6 +285,7 @@ void fake_graph_close(struct sv_gpu *gpu, void *graph)
 int fake_event_open(struct sv_gpu *gpu, void **event_p)
 {
     (void)gpu;
+    fake_gpu_await_driver();
     *event_p = must(calloc(1, sizeof(struct event)));
     return SV_OK;
 }
@@ -281,6 +299,7 @@ void fake_event_close(struct sv_gpu *gpu, void *event)
 int fake_event_record(struct sv_gpu *gpu, void *event, void *stream)
 {
     (void)gpu;
+    fake_gpu_await_driver();
     pthread_mutex_lock(&mutex);
     *(struct event *)event =
         (struct event){ not_capturing(stream_of(stream), "event_record"), last_number };
@@ -292,6 +311,7 @@ int fake_event_test(struct sv_gpu *gpu, void *event)
 {
     (void)gpu;
     const struct event *recorded = event;
+    fake_gpu_await_driver();
     pthread_mutex_lock(&mutex);
     bool done = recorded->stream == NULL || step(recorded->stream, recorded->number) == FINISHED;
     pthread_mutex_unlock(&mutex);

@@ -17,6 +17,9 @@ static inline void *must(void *pointer)
 /* For what a real GPU would refuse or fault on. */
 _Noreturn void fake_gpu_abort(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Wait while another thread is in fake_gpu_stall. */
+void fake_gpu_await_driver(void);
+
 /* From now on the stream advances by itself. If it captures, those that replay the graph will. */
 void fake_stream_set_going(void *stream);
 
