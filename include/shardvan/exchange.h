@@ -43,7 +43,7 @@ struct sv_parcel {
 /* Where the tensor with this key from this peer lands. A smaller one leaves the rest untouched.
  * With SV_EVERY, data has one slice of `bytes` for each peer, side by side in order of rank.
  * A tensor that has no place lands in the channel's own memory, aligned to 256. What lies where one
- * peer's tensors land may be sent back to that peer, but to no other. */
+ * peer's tensors land may be sent back to that peer; to any other it is refused. */
 struct sv_place {
     uint64_t key;
     int peer;
@@ -77,7 +77,8 @@ struct sv_channel_opts {
  * Ownership:  opts is copied; the memory of its places is borrowed until the channel closes. The
  *             handle lives until sv_channel_close, or until its node or server leaves or closes.
  * Completion: returns when this end's peers have opened theirs; a timeout lists who has not.
- * Returns:    SV_EMISMATCH, with both definitions, if they disagree. */
+ * Returns:    SV_EMISMATCH, with both definitions, if they disagree; SV_EPEERLOST if an end is
+ * gone. */
 int sv_channel_open(struct sv_node *node, const char *name, const struct sv_channel_opts *opts,
                     struct sv_channel **channel_p);
 int sv_server_channel_open(struct sv_server *server, const char *name,
@@ -106,7 +107,8 @@ int sv_channel_answer(struct sv_channel *channel, int slot, int worker,
  * missing, and after which the wait can be repeated. */
 int sv_channel_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms);
 
-/* The same for later work on a stream, with no kernel that waits, and without blocking the host.
+/* The same for later work on a stream, with no kernel that waits. It blocks the host only where the
+ * process has other GPU work to launch: a worker's tasks, or the reductions of a server's store.
  * A failure releases the stream too, so ask sv_channel_status before trusting what that work made.
  * Calls that are unanswered after the node's timeout fail the channel. */
 int sv_channel_wait_stream(struct sv_channel *channel, int slot, void *stream);
@@ -130,14 +132,14 @@ int sv_channel_status(struct sv_channel *channel);
 /* Fail the channel with SV_ECANCELED, which releases its waits and streams. Threads: any. */
 void sv_channel_cancel(struct sv_channel *channel);
 
-/* Cancel what is in flight, wait until no peer touches this end's buffers, and free the channel.
- * Answers still go, except from a caller's stream that has not reached them: synchronise it first.
- * After GPU streams have used it, this waits for the whole GPU, and its graphs must not be launched
- * again. A server whose GPU memory is mapped by workers waits for them to close too. Closing a node
- * or a server closes its channels. NULL is ignored.
- * Threads: no other call on the channel may be running.
- * Returns: an error if the buffers are still on loan to a peer that has stopped. It is freed
- *          anyway. */
+/* Let streams finish the calls and answers that they were given, cancel what else is in flight,
+ * wait until no peer touches this end's buffers, and free the channel. To drop the streams' work,
+ * cancel the channel first. After GPU streams have used it, this waits for the whole GPU, and its
+ * graphs must not be launched again. A server whose GPU memory is mapped by workers waits for them
+ * to close too. Closing a node or a server closes its channels. NULL is ignored. Threads: no other
+ * call on the channel may be running. Returns: an error if the channel fails before the streams
+ * have finished, as it does when they make no progress for the node's timeout; or if the buffers
+ * are still on loan to a peer that has stopped. It is freed anyway. */
 int sv_channel_close(struct sv_channel *channel);
 
 /* Have closing leave the channel's own memory allocated until its node or server closes, for a

@@ -12,7 +12,8 @@ SV_BEGIN_DECLS
  * Ownership: valid until sv_free or sv_node_close. */
 int sv_alloc(struct sv_node *node, enum sv_memory memory, uint64_t bytes, void **data_p);
 
-/* Give a buffer from sv_alloc back. NULL is ignored.
+/* Give a buffer from sv_alloc back. NULL is ignored. Above a heap of 64 MiB, GPU memory returns
+ * to the driver once its slab is empty, which waits for the whole GPU as cudaFree does.
  * Returns: SV_EINVAL, and frees nothing, if data is not from this node's sv_alloc or if a task
  *          that has not ended uses it. */
 int sv_free(struct sv_node *node, void *data);

@@ -230,7 +230,10 @@ class Channel:
                 self._answer_places = {}
 
     def close(self) -> None:
-        """Wait until no peer touches this end's arrays. Other threads' waits are cancelled."""
+        """Let streams finish, and wait until no peer touches this end's arrays.
+
+        Other threads' waits are cancelled. To drop what streams have left, `cancel` first.
+        """
         self._close(False)
 
     def __enter__(self) -> Channel:

@@ -58,7 +58,9 @@ class Task:
     def wait_stream(self, stream: Stream = None) -> None:
         """Make later work on a CUDA stream, by default PyTorch's current one, wait for the end.
 
-        A failure releases the stream too, and the next call on that group or tensor raises it.
+        While this process has GPU work to launch, as it always may with an embedded server, this
+        waits on the host and raises as `wait` does. Otherwise only the stream waits. A failure then
+        releases it too, and the next call on that group or tensor raises it.
         """
         self._native.wait_stream(_arrays.stream_handle(stream, self._running.gpu))
 

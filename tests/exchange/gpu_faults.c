@@ -178,6 +178,87 @@ void answer_and_close_at_once(struct member *member)
     lane_close(&lane);
 }
 
+/* The other end is late, so that this one's stream has every step left when it closes. */
+static void close_ahead_at(struct member *member, enum sv_role closer, bool in_graph)
+{
+    struct lane lane = lane_begin_pair(member, "an end closes ahead of its stream");
+    if (in_graph)
+        lane_capture_step(&lane);
+    if (member_works(member)) {
+        lane_fill(&lane, lane.in, BACKGROUND);
+        lane_fill(&lane, lane.out, 1);
+    }
+    member_meet(member);
+    if (member->role != closer)
+        usleep(SETTLE_US);
+    for (int i = 0; i < 3; i++)
+        lane_step(&lane);
+    must(sv_channel_close(lane.channel));
+    lane.channel = NULL;
+    if (member_works(member))
+        lane_check(&lane, lane.in, BYTES, 1);
+    lane_end_pair(&lane);
+}
+
+void close_ahead_of_the_stream(struct member *member)
+{
+    for (int in_graph = 0; in_graph < 2; in_graph++) {
+        close_ahead_at(member, SV_ROLE_SERVER, in_graph);
+        close_ahead_at(member, SV_ROLE_WORKER, in_graph);
+    }
+}
+
+void close_with_an_answer_that_nobody_asks_for(struct member *member)
+{
+    struct lane lane = lane_begin_pair(member, "a server closes, and no request comes");
+    if (member_works(member)) {
+        must(sv_channel_call(lane.channel, 1, NULL, 0, NULL, 0, lane.stream)); /* another slot */
+        assert_fails(sv_channel_wait(lane.channel, 1, SV_WAIT_FOREVER), SV_EPEERLOST,
+                     "have not moved");
+    } else {
+        lane_step(&lane);
+        assert_fails(sv_channel_close(lane.channel), SV_ETIMEDOUT, "cancel the channel first");
+        lane.channel = NULL;
+    }
+    lane_close(&lane);
+}
+
+static void sum_alone(struct member *member, void *data)
+{
+    struct sv_group *group;
+    struct sv_task *task;
+    struct sv_collective collective = SV_COLLECTIVE_INIT;
+    collective.in = collective.out = data;
+    collective.count = BYTES / sizeof(float);
+    collective.memory = SV_MEMORY_GPU;
+    must(sv_group_open(member->node, NULL, 0, &group));
+    must(sv_group_post(group, &collective, &task));
+    must(sv_task_finish(task));
+    sv_group_close(group);
+}
+
+/* The request follows a sum, whose kernel the server's free would hold up behind a parked stream.
+ */
+void use_the_store_beside_a_channel(struct member *member)
+{
+    struct lane lane = lane_begin_pair(member, "a server frees memory while the store needs it");
+    void *spare = member_alloc(member, false, 4 * SV_MIB);
+    if (member_works(member))
+        sum_alone(member, spare);
+    member_meet(member);
+    if (member_works(member)) {
+        usleep(SETTLE_US);
+        sum_alone(member, spare);
+        lane_fill(&lane, lane.out, 1);
+    }
+    lane_step(&lane);
+    member_free(member, false, spare);
+    lane_finish(&lane);
+    if (member_works(member))
+        lane_check(&lane, lane.in, BYTES, 1);
+    lane_end_pair(&lane);
+}
+
 void close_before_another_is_answered(struct member *member)
 {
     member_begin(member, "a worker closes while a stream has yet to answer another");

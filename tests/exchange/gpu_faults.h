@@ -11,6 +11,9 @@ void offer_host_pointers(struct member *member);
 void answer_more_than_a_place_holds(struct member *member);
 void cancel_at_each_end(struct member *member);
 void answer_and_close_at_once(struct member *member);
+void close_ahead_of_the_stream(struct member *member);
+void close_with_an_answer_that_nobody_asks_for(struct member *member);
+void use_the_store_beside_a_channel(struct member *member);
 
 /* Likewise, in a job with this timeout. */
 #define UNANSWERED_TIMEOUT_MS 2000

@@ -97,6 +97,53 @@ START_TEST(an_end_that_dies_before_it_opens_is_named)
 }
 END_TEST
 
+/* The other role never opens its ends, and stays until the test is over. */
+static void miss_a_fellow_worker(struct worker *worker)
+{
+    struct sv_channel_opts opts = small_opts(1);
+    struct sv_channel *channel;
+    job_meet(worker, 4);
+    if (worker->rank == 1)
+        raise(SIGKILL);
+    assert_fails(sv_channel_open(worker->node, "x", &opts, &channel), SV_EPEERLOST, "worker 1");
+    assert_blames(SV_ROLE_WORKER, 1);
+    job_meet(worker, 3);
+}
+
+static void stand_by_as_a_server(struct server *server)
+{
+    job_meet(server, 4);
+    job_meet(server, 3);
+}
+
+static void miss_a_fellow_server(struct server *server)
+{
+    struct sv_channel_opts opts = small_opts(1);
+    struct sv_channel *channel;
+    job_meet(server, 4);
+    if (server->rank == 1)
+        raise(SIGKILL);
+    assert_fails(sv_server_channel_open(server->server, "x", &opts, &channel), SV_EPEERLOST,
+                 "server 1");
+    assert_blames(SV_ROLE_SERVER, 1);
+    job_meet(server, 3);
+}
+
+static void stand_by_as_a_worker(struct worker *worker)
+{
+    job_meet(worker, 4);
+    job_meet(worker, 3);
+}
+
+START_TEST(opening_fails_when_an_end_of_the_same_role_is_gone)
+{
+    job_run((struct job_plan){ .workers = 2, .servers = 2, .serve = miss_a_fellow_server },
+            stand_by_as_a_worker);
+    job_run((struct job_plan){ .workers = 2, .servers = 2, .serve = stand_by_as_a_server },
+            miss_a_fellow_worker);
+}
+END_TEST
+
 /* Time out until the others' messages have come, and only this peer is blamed. */
 static void time_out_on(struct sv_channel *channel, enum sv_role role, int rank)
 {
@@ -527,6 +574,7 @@ int main(int argc, char **argv)
     return SUITE_RUN(
         "failures", an_end_that_never_opens_is_named_and_opening_can_be_repeated,
         an_end_that_dies_before_it_opens_is_named,
+        opening_fails_when_an_end_of_the_same_role_is_gone,
         a_timeout_names_who_is_missing_and_the_wait_can_be_repeated,
         a_killed_server_is_named_by_all, a_worker_that_only_asks_for_the_status_hears_of_a_failure,
         a_killed_worker_is_named_by_all_who_need_its_batch,

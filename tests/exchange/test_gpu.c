@@ -89,6 +89,8 @@ static void try_the_edges(struct member *member)
     answer_more_than_a_place_holds(member);
     cancel_at_each_end(member);
     answer_and_close_at_once(member);
+    close_ahead_of_the_stream(member);
+    use_the_store_beside_a_channel(member);
 }
 
 START_TEST(busy_slots_misfits_and_cancels_lose_no_byte_and_hold_no_stream)
@@ -97,11 +99,17 @@ START_TEST(busy_slots_misfits_and_cancels_lose_no_byte_and_hold_no_stream)
 }
 END_TEST
 
+static void wait_in_vain(struct member *member)
+{
+    leave_calls_unanswered(member);
+    close_with_an_answer_that_nobody_asks_for(member);
+}
+
 START_TEST(an_unanswered_call_fails_after_the_timeout)
 {
     members_run(
         (struct job_plan){ .workers = 1, .servers = 1, .timeout_ms = UNANSWERED_TIMEOUT_MS }, NULL,
-        leave_calls_unanswered);
+        wait_in_vain);
 }
 END_TEST
 

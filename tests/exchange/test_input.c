@@ -332,6 +332,10 @@ static void answer_in_place(struct server *server)
     for (size_t i = 0; i < count; i++) {
         struct sv_parcel echo = byte_parcel(1, SV_EVERY, got[i].data, got[i].shape[0]);
         assert_fails(send_answer(channel, &echo, 1), SV_EINVAL, "worker 1 writes");
+        echo.peer = 0;
+        assert_fails(send_answer(channel, &echo, 1), SV_EINVAL, "worker 1 writes");
+        assert_fails(sv_channel_answer(channel, 0, 0, &echo, 1, NULL), SV_EINVAL,
+                     "worker 1 writes");
     }
     struct sv_parcel parcels[2];
     for (int worker = 0; worker < 2; worker++) {
@@ -342,7 +346,7 @@ static void answer_in_place(struct server *server)
     close_after_workers(channel);
 }
 
-START_TEST(a_tensor_goes_from_where_a_peer_writes_to_that_peer_but_not_to_all)
+START_TEST(a_tensor_goes_from_where_a_peer_writes_to_that_peer_and_to_no_other)
 {
     job_run((struct job_plan){ .workers = 2, .servers = 2, .serve = answer_in_place },
             call_in_place);
@@ -400,6 +404,6 @@ int main(int argc, char **argv)
                      ends_that_disagree_see_both_definitions_and_can_try_again,
                      wrong_calls_and_answers_send_nothing,
                      an_answer_that_does_not_fit_its_places_can_be_given_again,
-                     a_tensor_goes_from_where_a_peer_writes_to_that_peer_but_not_to_all,
+                     a_tensor_goes_from_where_a_peer_writes_to_that_peer_and_to_no_other,
                      a_place_cannot_be_freed_while_it_is_in_use);
 }

@@ -19,7 +19,7 @@ BLOCKING_CALLS = {
 
 
 def run_on_gpu(work, size=2, servers="embedded", **options):
-    """Run work(node) in each rank. The servers are "embedded", or one of their own, "gpu" or "cpu"."""
+    """Run work(node) in each rank, with "embedded" servers or a separate "gpu" or "cpu" one."""
 
     def main():
         torch.cuda.set_device(0)
@@ -88,7 +88,7 @@ def test_a_death_ends_nccl_calls_on_two_groups(meanwhile):
         return time.monotonic() - start
 
     seconds, status = run_on_gpu(work, local_reduce="on")
-    print("seconds", seconds)
+    print(f"PeerLost came after {seconds:.2f} s")
     assert status == -9
     assert seconds < 2
 
@@ -123,3 +123,20 @@ def test_empty_cache_returns_what_servers_have_mapped(uses, servers):
         node.barrier()
 
     run_on_gpu(work, servers=servers)
+
+
+def test_freeing_the_librarys_memory_returns_it():
+    def work(node):
+        group = node.group()
+        group.all_reduce(torch.ones(MIB, device="cuda")).wait()
+        node.barrier()
+        before = free_bytes()
+        node.barrier()
+        x = node.empty(256 * MIB, torch.float32, "cuda").fill_(1)
+        group.all_reduce(x).wait()
+        assert x[-1].item() == 2
+        del x
+        await_free_bytes(before - 256 * MIB)
+        node.barrier()
+
+    run_on_gpu(work)
