@@ -1,5 +1,6 @@
 /* Members that run out of memory. The arguments name the van and the limit: "v1" or "v2" for a
- * cgroup, or "host". It needs a guest of scripts/rdma-vm, whose cgroups and memory are its own. */
+ * cgroup, or "host". It needs a guest of scripts/rdma-vm, whose cgroups and memory are its own.
+ * The default kernel has no version 1; RDMA_VM_KERNEL=linux-image-amd64 on Debian 12 does. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -7,11 +8,12 @@
 #include "tests/ps/job.h"
 #include "tests/support/guest.h"
 
-#define FOLDER "memory-limit-checkpoint" /* not in /tmp, so that its pages are cache */
+#define FOLDER "memory-limit-checkpoint" /* the guest's /tmp would take its memory */
 #define LIMIT_BYTES (96 * SV_MIB)
 
 enum {
     BYTES = 8 << 20,
+    SAVED = 4, /* tensors */
     MOST_TENSORS = 64,
 };
 
@@ -33,6 +35,10 @@ static void make_cgroup(void)
                     : "mkdir /run/cg; mount -t cgroup2 none /run/cg; cd /run/cg;"
                       "echo +memory >cgroup.subtree_control;"
                       "mkdir -p job/servers; echo 96M >job/memory.max");
+    /* Fill it with page cache, which must not count as used. */
+    guest_shell("cd /run/cg/job; echo $$ >servers/cgroup.procs;"
+                "cat /usr/bin/* 2>/dev/null | head -c 80M >/dev/null;"
+                "test $(cat memory.current memory.usage_in_bytes 2>/dev/null) -gt 70000000");
 }
 
 static void enter_cgroup(void)
@@ -66,22 +72,24 @@ static void fill_the_servers(struct worker *worker)
 {
     struct sv_tensor *tensors[MOST_TENSORS];
     char *data = memset(malloc(BYTES), 0, BYTES), name[16];
+    struct sv_checkpoint_opts opts = SV_CHECKPOINT_OPTS_INIT;
+    opts.prefix = "saved/";
     int count = 0, status = SV_OK;
     for (; count < MOST_TENSORS && status == SV_OK; count += status == SV_OK) {
-        snprintf(name, sizeof(name), "t%d", count);
+        snprintf(name, sizeof(name), "%s/%d", count < SAVED ? "saved" : "more", count);
         tensors[count] = job_tensor(worker, name, SV_INT32, BYTES / sizeof(int32_t), 1);
         status = move(worker, tensors[count], SV_PUSH, memset(data, count + 1, BYTES));
         struct sv_task *task;
-        if (count == 3) {
-            assert_ok(sv_node_save(worker->node, FOLDER, NULL, &task));
+        if (count == SAVED - 1) {
+            assert_ok(sv_node_save(worker->node, FOLDER, &opts, &task));
             assert_ok(sv_task_finish(task));
         }
     }
     assert_refused(status);
-    ck_assert_int_ge(count, 4);
+    ck_assert_uint_gt((uint64_t)count * BYTES, LIMIT_BYTES / 2);
 
     struct sv_task *task;
-    assert_ok(sv_node_load(worker->node, FOLDER, NULL, &task));
+    assert_ok(sv_node_load(worker->node, FOLDER, &opts, &task));
     assert_refused(sv_task_finish(task));
     for (int i = 0; i < count; i++) {
         assert_ok(move(worker, tensors[i], SV_PULL, data));
