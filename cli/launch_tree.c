@@ -132,6 +132,7 @@ int sv_tree_spawn(const struct sv_tree *tree, char *const *argv, int stdout_fd, 
     int verdict[2], errnum = 0; /* exec closes the pipe; a failure is written to it */
     if (pipe2(verdict, O_CLOEXEC) != 0)
         return sv_fail_errno(errno, "cannot make a pipe");
+    sv_threads_reserve(0, ""); /* a process counts against the limit that members are checking */
     pid_t supervisor = getpid(), pid = fork();
     if (pid == 0) {
         errnum = become(tree, supervisor, argv, stdout_fd, stderr_fd);
@@ -139,6 +140,7 @@ int sv_tree_spawn(const struct sv_tree *tree, char *const *argv, int stdout_fd, 
     }
     if (pid < 0)
         errnum = errno;
+    sv_threads_unreserve();
     close(verdict[1]);
     if (pid > 0 && TEMP_FAILURE_RETRY(read(verdict[0], &errnum, sizeof(errnum))) < 0)
         errnum = errno;

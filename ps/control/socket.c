@@ -89,17 +89,19 @@ static bool open_one(struct sv_socket *socket, int type, void **opened_p)
  * descriptors cannot be had, so this makes sure of both beforehand. */
 static int open_context(struct sv_socket *socket, int type)
 {
-    lock_contexts();
     int rc = sv_descriptors_require(CONTEXT_DESCRIPTORS);
-    if (rc == SV_OK)
-        rc = sv_threads_reserve(CONTEXT_THREADS, "ZeroMQ's threads");
+    if (rc != SV_OK)
+        return rc;
+    lock_contexts();
+    socket->context = zmq_ctx_new();
+    unlock_contexts();
+    rc = socket->context != NULL ? sv_threads_reserve(CONTEXT_THREADS, "ZeroMQ's threads")
+                                 : sv_fail_errno(errno, "cannot start ZeroMQ");
     if (rc == SV_OK) {
-        socket->context = zmq_ctx_new();
-        if (socket->context == NULL || !open_one(socket, type, &socket->data))
-            rc = sv_fail_errno(errno, "cannot start ZeroMQ");
+        if (!open_one(socket, type, &socket->data))
+            rc = sv_fail_errno(errno, "cannot open a ZeroMQ socket");
         sv_threads_unreserve();
     }
-    unlock_contexts();
     if (rc != SV_OK)
         sv_socket_close(socket);
     return rc;

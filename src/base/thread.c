@@ -4,19 +4,53 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "src/base/error.h"
+#include "src/base/fork.h"
 #include "src/base/util.h"
 
-#define EXIT_PATIENCE_MS 1000
+#define PATIENCE_MS 1000
+#define FIRST_PAUSE_US 100
+#define LONGEST_PAUSE_US 10000
 
-/* Held while a thread starts, and during a reservation. */
-static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+/* The turn to start threads. Limits on threads are shared with the user's other processes, so
+ * they take turns too, by binding one abstract Unix socket. */
+static struct {
+    pthread_mutex_t lock;
+    int socket;
+    bool alone; /* this process has waited in vain, as for one that was stopped in its turn */
+} turn = { .lock = PTHREAD_MUTEX_INITIALIZER };
+
+static void take_turn(void)
+{
+    pthread_mutex_lock(&turn.lock);
+    struct sockaddr_un name = { .sun_family = AF_UNIX };
+    snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "shardvan-threads-%u", getuid());
+    turn.socket = turn.alone ? -1 : sv_private_socket(AF_UNIX, SOCK_STREAM);
+    uint64_t deadline_ns = sv_deadline_ns(PATIENCE_MS);
+    for (uint64_t pause_us = FIRST_PAUSE_US;
+         turn.socket >= 0 && !turn.alone &&
+         bind(turn.socket, (struct sockaddr *)&name, sizeof(name)) != 0 && errno == EADDRINUSE;
+         pause_us = sv_min(2 * pause_us, LONGEST_PAUSE_US)) {
+        usleep((useconds_t)pause_us);
+        turn.alone = sv_now_ns() >= deadline_ns;
+    }
+}
+
+static void end_turn(void)
+{
+    if (turn.socket >= 0)
+        close(turn.socket);
+    pthread_mutex_unlock(&turn.lock);
+}
 
 static void reset_in_child(void)
 {
-    pthread_mutex_init(&starting, NULL);
+    pthread_mutex_init(&turn.lock, NULL);
 }
 
 __attribute__((constructor)) static void watch_forks(void)
@@ -46,9 +80,9 @@ static int create(pthread_t *thread, void *(*run)(void *), void *argument)
 
 int sv_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
 {
-    pthread_mutex_lock(&starting);
+    take_turn();
     int errnum = create(thread, run, argument);
-    pthread_mutex_unlock(&starting);
+    end_turn();
     if (errnum == 0) {
         pthread_setname_np(*thread, name);
         return SV_OK;
@@ -85,7 +119,7 @@ static int try_threads(int count)
         return errnum;
     pthread_join(thread, NULL);
     /* The kernel counts a thread for a moment after it has been joined. */
-    uint64_t deadline_ns = sv_deadline_ns(EXIT_PATIENCE_MS);
+    uint64_t deadline_ns = sv_deadline_ns(PATIENCE_MS);
     while (tgkill(getpid(), trial.id, 0) == 0 && sv_now_ns() < deadline_ns)
         sched_yield();
     return trial.errnum;
@@ -93,17 +127,17 @@ static int try_threads(int count)
 
 int sv_threads_reserve(int count, const char *what)
 {
-    pthread_mutex_lock(&starting);
+    take_turn();
     int errnum = try_threads(count);
     if (errnum == 0)
         return SV_OK;
-    pthread_mutex_unlock(&starting);
+    end_turn();
     return sv_fail_thread_limit(errnum, what);
 }
 
 void sv_threads_unreserve(void)
 {
-    pthread_mutex_unlock(&starting);
+    end_turn();
 }
 
 void sv_cond_init(pthread_cond_t *cond)

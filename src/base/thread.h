@@ -10,7 +10,8 @@
 int sv_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
 /* For another library, which aborts if its threads cannot start: check that count more can. After a
- * success, sv_thread_start waits until sv_threads_unreserve. what names them in the error. */
+ * success, sv_thread_start and this call wait until sv_threads_unreserve, in all of the user's
+ * processes; other programs' threads do not. what names the threads in the error. */
 int sv_threads_reserve(int count, const char *what);
 void sv_threads_unreserve(void);
 

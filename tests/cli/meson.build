@@ -6,6 +6,8 @@ test('checkpoint-command', find_program('python3'), suite: 'unit',
   args: [files('test_checkpoint.py'), shardvan_cli, checkpoint_fixture])
 test('launch', find_program('python3'), suite: 'job', timeout: 180,
   args: [files('test_launch.py'), shardvan_cli, executable('member', 'member.c', dependencies: internal)])
+test('users', find_program('python3'), suite: 'job', timeout: 300,
+  args: [files('test_users.py'), shardvan_cli, examples['sum']])
 test('status', find_program('python3'), suite: 'job', timeout: 300, args: [files('test_status.py'),
   shardvan_cli, executable('waiter', 'waiter.c', dependencies: internal)])
 

@@ -256,6 +256,44 @@ START_TEST(a_living_worker_that_makes_no_new_link_counts_as_gone)
 }
 END_TEST
 
+static void lose_the_way_to_the_server(struct worker *worker)
+{
+    struct sv_member *member = &worker->node->member;
+    struct trial trial = open_trial(worker, 0);
+    trial_run(worker, &trial, 1);
+    sv_transport_lock(member->transport);
+    const char **address =
+        &member->cards[SV_ROLE_SERVER][0].addresses[worker->node->contacts[0].van];
+    const char *right_address = *address;
+    *address = "nowhere";
+    uint64_t timeout_ms = member->settings.timeout_ms;
+    member->settings.timeout_ms = 1000;
+    sv_transport_unlock(member->transport);
+    break_link(worker, 0);
+
+    int status = SV_OK;
+    for (int tries = 0; status == SV_OK && tries < 20; tries++) {
+        assert_fails(sv_task_finish(job_post(worker, &trial.item)), SV_EPEERLOST, "server 0");
+        status = sv_node_recover(worker->node);
+    }
+    assert_fails(status, SV_ETIMEDOUT, "had no new link to server 0");
+    assert_blames(SV_ROLE_SERVER, 0);
+
+    sv_transport_lock(member->transport);
+    *address = right_address;
+    member->settings.timeout_ms = timeout_ms;
+    sv_transport_unlock(member->transport);
+    assert_ok(sv_node_recover(worker->node));
+    trial_run(worker, &trial, 2);
+    trial_close(worker, &trial);
+}
+
+START_TEST(recoveries_time_out_while_a_server_stays_out_of_reach)
+{
+    job_run((struct job_plan){ .workers = 1, .servers = 1 }, lose_the_way_to_the_server);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
@@ -264,5 +302,6 @@ int main(int argc, char **argv)
                      pushes_from_before_the_break_fail_for_all_and_the_last_version_stays,
                      a_channel_fails_with_its_link_and_can_be_opened_again,
                      those_who_hear_of_a_recovery_first_are_told_its_cause,
-                     a_living_worker_that_makes_no_new_link_counts_as_gone);
+                     a_living_worker_that_makes_no_new_link_counts_as_gone,
+                     recoveries_time_out_while_a_server_stays_out_of_reach);
 }
