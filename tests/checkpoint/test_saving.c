@@ -9,6 +9,7 @@
 
 enum {
     NOBODY = 65534,
+    DRAFT_FILES = 1, /* besides its shards: the one with their permissions */
 };
 
 static struct sv_draft *draft;
@@ -72,9 +73,9 @@ START_TEST(the_next_save_removes_what_a_crash_left)
         raise(SIGKILL);
     }
     ck_assert_int_eq(waitpid(child, NULL, 0), child);
-    assert_sample("saved", 3);
+    assert_sample("saved", DRAFT_FILES + 3);
     begin_save(0);
-    assert_sample("saved", 0);
+    assert_sample("saved", DRAFT_FILES);
     abandon_save();
 }
 END_TEST
@@ -85,7 +86,7 @@ START_TEST(a_second_save_at_the_same_time_is_refused)
     start();
     begin_save(SAMPLE_SHARDS);
     assert_fails(sv_draft_open("saved", &second), SV_EINVAL, "another save");
-    assert_sample("saved", SAMPLE_SHARDS);
+    assert_sample("saved", DRAFT_FILES + SAMPLE_SHARDS);
     abandon_save();
 }
 END_TEST
@@ -188,6 +189,34 @@ START_TEST(a_folder_that_cannot_be_written_says_why)
 }
 END_TEST
 
+static void assert_permissions(const char *path, mode_t mode, gid_t group)
+{
+    struct stat status;
+    ck_assert_int_eq(stat(path, &status), 0);
+    ck_assert_msg((status.st_mode & ACCESSPERMS) == mode && status.st_gid == group,
+                  "%s has mode %o and group %d", path, status.st_mode, (int)status.st_gid);
+}
+
+START_TEST(new_files_have_the_permissions_of_the_old_from_the_start)
+{
+    enter_scratch();
+    umask(022);
+    uint64_t old = sample_save("saved");
+    gid_t group = geteuid() == 0 ? NOBODY : getegid();
+    const char *strictest = shard_path("saved", old, 1, SAMPLE_SHARDS);
+    ck_assert(chown(strictest, (uid_t)-1, group) == 0 && chmod(strictest, 0640) == 0);
+    ck_assert_int_eq(chmod("saved/manifest.json", 0600), 0);
+    begin_save(SAMPLE_SHARDS);
+    for (int index = 0; index < SAMPLE_SHARDS; index++)
+        assert_permissions(shard_path("saved", sv_draft_generation(draft), index, SAMPLE_SHARDS),
+                           0640, group);
+    assert_ok(commit());
+    sv_draft_close(draft);
+    json_decref(receipts);
+    assert_permissions("saved/manifest.json", 0600, getegid());
+}
+END_TEST
+
 int main(void)
 {
     return SUITE_RUN(
@@ -195,5 +224,6 @@ int main(void)
         the_next_save_removes_what_a_crash_left, a_second_save_at_the_same_time_is_refused,
         only_a_manifest_of_this_format_is_replaced, shards_that_do_not_add_up_are_not_committed,
         a_full_disk_or_a_cancelled_write_leaves_the_last_checkpoint,
-        a_folder_that_cannot_be_written_says_why);
+        a_folder_that_cannot_be_written_says_why,
+        new_files_have_the_permissions_of_the_old_from_the_start);
 }
