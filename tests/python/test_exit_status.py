@@ -76,18 +76,20 @@ def test_a_rank_that_destroys_its_group_first_neither_waits_nor_breaks_the_other
     assert run_ranks(work, 3, CUDA_VISIBLE_DEVICES="") == [1, 2, 2]
 
 
-@pytest.mark.parametrize("meeting", ["scheduler", "store"])
-def test_a_new_job_at_the_same_address_waits_for_the_end_of_the_last(meeting, monkeypatch):
+@pytest.mark.parametrize("backend", [False, True])
+def test_a_new_job_waits_for_the_end_of_the_last(backend, monkeypatch):
     def work():
-        for late in range(2):
-            if meeting == "store":
+        for late, port in enumerate(ports):
+            if backend:
+                os.environ["MASTER_PORT"] = str(port)
                 dist.init_process_group("shardvan")
-            node, x = shardvan.torch.node() if meeting == "store" else sv.init(), np.ones(1)
+            node, x = shardvan.torch.node() if backend else sv.init(), np.ones(1)
+            assert not sv._linger._hosted
             node.group().all_reduce(x).wait()
             assert x[0] == 2
             time.sleep(0.5 * (node.rank == late))
-            dist.destroy_process_group() if meeting == "store" else node.close()
+            dist.destroy_process_group() if backend else node.close()
 
     monkeypatch.setattr(sv._linger, "_GRACE", 0)
-    job = embedded_job() if meeting == "scheduler" else torchrun_variables(2)
+    ports, job = [free_port(), free_port()], torchrun_variables(2) if backend else embedded_job()
     run_processes([(work, env | {"CUDA_VISIBLE_DEVICES": ""}) for env in job])

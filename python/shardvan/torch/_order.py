@@ -190,9 +190,15 @@ def _sweep() -> None:
 
 def _conflicts(staging: Staging) -> list[Call]:
     """The calls that this one must follow, where the library cannot tell."""
-    earlier = (hidden if staging.is_direct else _listed).copy()
-    found = [call for call, its in earlier.items() if staging.footprint.conflicts(its.footprint)]
-    return [call for call in found if not call.poll() or call.error is not None]
+    found, implied = [], set[Call]()
+    for call, its in reversed((hidden if staging.is_direct else _listed).copy().items()):
+        if call not in implied:
+            if not staging.footprint.conflicts(its.footprint):
+                continue
+            if not call.poll() or call.error is not None:
+                found.append(call)
+        implied.update(call._after)  # which spares a long chain the comparisons
+    return found
 
 
 class Order:

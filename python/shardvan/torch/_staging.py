@@ -20,6 +20,7 @@ _REDUCED_AS = {
     **{dtype: dtype for dtype in (*REDUCED, torch.complex64, torch.complex128)},
     **dict.fromkeys((torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16), torch.int32),
     **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), torch.float32),
+    **dict.fromkeys((torch.float8_e4m3fnuz, torch.float8_e5m2fnuz), torch.float32),
     torch.uint32: torch.int64,
 }
 
