@@ -85,6 +85,8 @@ static int prepare(struct job *job)
     int rc = launch->van != NULL ? set_text("SHARDVAN_VAN", launch->van) : SV_OK;
     if (rc == SV_OK && !sv_variable_is_set("PYTHONUNBUFFERED"))
         rc = set_text("PYTHONUNBUFFERED", "1"); /* or a stopped worker's last lines are lost */
+    if (rc == SV_OK && launch->workers.count > 0 && !sv_variable_is_set("SHARDVAN_REJOIN"))
+        rc = set_text("SHARDVAN_REJOIN", "0"); /* no worker is restarted here */
     if (rc == SV_OK)
         rc = set_text("SHARDVAN_EMBED", NULL); /* they get processes of their own */
     if (rc == SV_OK)

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ps/control/wire.h"
 #include "ps/crew.h"
 #include "ps/memory.h"
 #include "src/base/cgroup.h"
@@ -115,6 +116,20 @@ static void on_recover(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_i
                          .kind = SV_NEWS_RECOVER, .peer = peer, .cause = cause, .epoch = epoch });
 }
 
+static void on_deleted(void *context, uint32_t id)
+{
+    pass_on(context, &(struct sv_news){ .kind = SV_NEWS_DELETED,
+                                        .peer = sv_peer(SV_ROLE_SCHEDULER, 0),
+                                        .claim = id });
+}
+
+static void on_other(void *context, json_t *message)
+{
+    struct sv_member *member = context;
+    if (sv_wire_is(message, "vacant"))
+        member->job_stores_nothing = !json_is_true(json_object_get(message, "stores"));
+}
+
 static int count_on_host(const struct sv_member *member, enum sv_role role, int count)
 {
     int found = role == member->settings.role;
@@ -151,9 +166,12 @@ static int require_descriptors(const struct sv_member *member)
 
 int sv_member_join(struct sv_member *member)
 {
-    static const struct sv_control_events events = {
-        .gone = on_gone, .epoch = on_epoch, .recover = on_recover, .report = sv_member_report
-    };
+    static const struct sv_control_events events = { .gone = on_gone,
+                                                     .epoch = on_epoch,
+                                                     .recover = on_recover,
+                                                     .deleted = on_deleted,
+                                                     .other = on_other,
+                                                     .report = sv_member_report };
     member->later_cards = json_array();
     json_t *card = card_write(member);
     if (card == NULL)
@@ -218,6 +236,7 @@ void sv_member_close(struct sv_member *member)
     free(member->cards[SV_ROLE_WORKER]);
     free(member->cards[SV_ROLE_SERVER]);
     sv_buffer_free(&member->news);
+    sv_id_set_free(&member->deleted);
     json_decref(member->later_cards);
     pthread_mutex_destroy(&member->report_lock);
     pthread_mutex_destroy(&member->news_lock);
@@ -307,7 +326,9 @@ bool sv_member_news(struct sv_member *member, struct sv_news *news)
         member->has_news = sv_buffer_bytes(&member->news) > 0;
         pthread_mutex_unlock(&member->news_lock);
     } while (!can_exist(member, news->peer));
-    if (news->kind == SV_NEWS_RECOVER)
+    if (news->kind == SV_NEWS_DELETED) /* without memory, a late request is refused as malformed */
+        (void)sv_id_set_add(&member->deleted, news->claim);
+    if (news->kind == SV_NEWS_RECOVER || news->kind == SV_NEWS_DELETED)
         return true;
     if (news->kind != SV_NEWS_GONE) {
         member->heard_epoch = news->epoch;

@@ -8,6 +8,7 @@
 
 #include "ps/control/control.h"
 #include "ps/control/report.h"
+#include "ps/id_set.h"
 #include "src/base/buffer.h"
 #include "transport/transport.h"
 
@@ -30,6 +31,7 @@ enum sv_news_kind {
     SV_NEWS_BACK, /* another process has its rank, and its card is that one's */
     SV_NEWS_EPOCH,
     SV_NEWS_RECOVER, /* the peer waits for the others to enter that epoch */
+    SV_NEWS_DELETED, /* the scheduler has dropped a claim */
 };
 
 struct sv_news {
@@ -39,6 +41,7 @@ struct sv_news {
     bool in_order;
     char how[160];
     uint64_t epoch;
+    uint32_t claim;
     json_t *card;
 };
 
@@ -63,10 +66,12 @@ struct sv_member {
     struct sv_buffer news;
     json_t *later_cards; /* which the cards' strings may belong to */
     atomic_bool has_news;
-    uint64_t heard_epoch;        /* under the transport's lock */
-    void *allocations;           /* a search tree, likewise */
-    pthread_mutex_t report_lock; /* held for a whole report; taken before the transport's */
-    sv_role_report *report;      /* under that; NULL unless the member runs */
+    atomic_bool job_stores_nothing; /* as the scheduler said when the last worker went */
+    uint64_t heard_epoch;           /* under the transport's lock */
+    struct sv_id_set deleted;       /* the claims that it has heard are dropped, likewise */
+    void *allocations;              /* a search tree, likewise */
+    pthread_mutex_t report_lock;    /* held for a whole report; taken before the transport's */
+    sv_role_report *report;         /* under that; NULL unless the member runs */
 };
 
 /* Opening takes three steps, with the owner's own between them. member starts zeroed, and

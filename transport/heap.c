@@ -237,6 +237,44 @@ void sv_block_free(struct sv_transport *transport, struct sv_block *block)
         slab_close(transport, slab);
 }
 
+/* A NIC, a GPU or a peer's GPU may have pinned a slab that a van knows, and would keep using the
+ * old pages. */
+static bool may_be_pinned(const struct sv_region *region)
+{
+    bool known = SV_CONTAINER_OF(region, struct sv_known_region, region)->pinned;
+    for (int kind = 0; kind < SV_VAN_COUNT; kind++)
+        known |= sv_region_known_to(region, (enum sv_van_kind)kind);
+    return known;
+}
+
+/* Give back the huge pages that the block touches, and that no other block does. */
+static void return_pages(const struct sv_extent *extent)
+{
+    const struct sv_extent *before = extent != extent->slab->extents ? extent->prev : NULL;
+    uint64_t start = extent->block.offset, end = start + extent->span;
+    uint64_t free_start = before != NULL && before->is_hole ? before->block.offset : start;
+    uint64_t free_end =
+        end + (extent->next != NULL && extent->next->is_hole ? extent->next->span : 0);
+    start = sv_max(start - start % SV_HUGE_PAGE_BYTES, sv_round_up(free_start, SV_HUGE_PAGE_BYTES));
+    end = sv_min(sv_round_up(end, SV_HUGE_PAGE_BYTES), free_end - free_end % SV_HUGE_PAGE_BYTES);
+    if (start < end)
+        (void)madvise(extent->slab->region->base + start, end - start, MADV_REMOVE);
+}
+
+void sv_block_discard(struct sv_transport *transport, struct sv_block *block)
+{
+    if (block == NULL || block->on_loan)
+        return;
+    const struct sv_extent *extent = SV_CONTAINER_OF(block, struct sv_extent, block);
+    bool on_gpu = block->region->on_gpu;
+    if (!on_gpu && transport->heaps[extent->slab->heap].bytes > MIN_SLAB_BYTES &&
+        !may_be_pinned(block->region))
+        return_pages(extent);
+    sv_block_free(transport, block);
+    if (on_gpu)
+        sv_transport_trim(transport);
+}
+
 void sv_heap_trim(struct sv_transport *transport)
 {
     struct sv_heap *heap = &transport->heaps[SV_HEAP_GPU];

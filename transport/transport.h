@@ -228,6 +228,8 @@ struct sv_block {
 int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
                    struct sv_block **block_p);
 void sv_block_free(struct sv_transport *transport, struct sv_block *block); /* ignores NULL */
+/* The same for a block that will not be needed again soon: its host pages go back to the system. */
+void sv_block_discard(struct sv_transport *transport, struct sv_block *block);
 
 /* Return the GPU heap's empty slabs to the driver, as soon as no stream is parked. That waits for
  * the whole GPU, so it is for when the program asks to free memory, and not for scratch. */

@@ -115,6 +115,9 @@ int sv_node_put(struct sv_node *node, const char *key, const void *value, size_t
 int sv_node_get(struct sv_node *node, const char *key, void *value, size_t capacity,
                 size_t *bytes_p);
 
+/* Remove a key, if it has a value. One worker's call does so for all, and a later get waits. */
+int sv_node_delete(struct sv_node *node, const char *key);
+
 /* Counters since the node opened. */
 struct sv_stats {
     size_t size;

@@ -56,7 +56,7 @@ int sv_tensor_set_steps(struct sv_tensor *tensor, uint64_t steps);
 /* One part of the optimizer's state, as a float32 tensor that the writers assign and pull in any
  * layout: one named above, which begins as zeros, or the "master" weights of a 16-bit tensor. It
  * has no versions; calls on it take effect in the order of posting with the tensor's own pushes.
- * Ownership: the handle lives as long as the node. */
+ * Ownership: the handle lives as long as the tensor's. */
 int sv_tensor_state(struct sv_tensor *tensor, const char *name, struct sv_tensor **state_p);
 
 /* Some of a tensor's elements, in no stated order, for an update to step. */

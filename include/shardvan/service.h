@@ -45,7 +45,9 @@ int sv_server_free(struct sv_server *server, void *data);
 int sv_server_register(struct sv_server *server, enum sv_memory memory, void *data, uint64_t bytes);
 int sv_server_unregister(struct sv_server *server, void *data);
 
-/* Wait, with no deadline, until every worker has left or died, and after a death for rejoin_ms. */
+/* Wait, with no deadline, until every worker has left or died. After a death it waits rejoin_ms for
+ * a restart: by default the timeout, if the job has stored tensors.
+ * Returns: SV_EPEERLOST if the scheduler has died, or at once if it declares this server lost. */
 int sv_server_wait(struct sv_server *server);
 
 /* Leave the job, without waiting for the workers: call sv_server_wait first.

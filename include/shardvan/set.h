@@ -25,9 +25,16 @@ struct sv_set_opts {
     }
 
 /* Open a set by name. With NULL for opts, wait until another worker has defined it.
- * Ownership: the handle lives as long as the node. Opening a name again gives the same handle. */
+ * Ownership: as for sv_tensor_open. */
 int sv_set_open(struct sv_node *node, const char *name, const struct sv_set_opts *opts,
                 struct sv_set **set_p);
+
+/* Delete a set and all its tensors, as sv_tensor_delete does. It frees their handles too. */
+int sv_set_delete(struct sv_set *set);
+
+/* As sv_tensor_ref and sv_tensor_unref. */
+void sv_set_ref(struct sv_set *set);
+void sv_set_unref(struct sv_set *set);
 
 /* Open the tensors that any worker has opened so far, in that order: those of set, or all if it
  * is NULL. Writes at most capacity handles; *count_p is how many there are.

@@ -36,17 +36,35 @@ struct sv_tensor_opts {
     }
 
 /* Open a tensor by its UTF-8 name. The first worker to open it defines it; it waits for no other.
- * With NULL for opts, wait until another worker has defined it.
- * Ownership: the handle lives as long as the node. Opening a name again gives the same handle.
+ * With NULL for opts, wait until another worker has defined it. An attached worker defines nothing:
+ * if it comes first, its handle works once the job has opened the name with the same options.
+ * Ownership: the handle lives until it is deleted or the node closes. Opening a name again gives
+ *            the same handle.
  * Returns:   SV_EMISMATCH, showing both sides, if the name is known with other options. */
 int sv_tensor_open(struct sv_node *node, const char *name, const struct sv_tensor_opts *opts,
                    struct sv_tensor **tensor_p);
 
-/* The name that it was opened by. The text lives as long as the node. */
+/* Delete a tensor, with its versions and its optimizer's state. Every worker of the job calls this,
+ * and none waits for another. The name is free at once for the caller, and the others can use the
+ * tensor until they have called it too. An attached worker gives up only its own handle.
+ * It first waits for this worker's tasks on the tensor and for a save or load. Tasks that cannot
+ * end without a later push of this worker's, or that outlast the timeout, fail.
+ * Ownership:  SV_OK frees the handle and those of its state. After an error, call it again.
+ * Completion: the last worker's call returns when the servers have freed its memory. From then on,
+ *             calls on an attached worker's handle fail with SV_EINVAL.
+ * Threads:    other threads that may use the handle meanwhile need a reference. */
+int sv_tensor_delete(struct sv_tensor *tensor);
+
+/* Take and drop a reference, which keeps a deleted tensor's handle until the node closes. Calls on
+ * it then fail with SV_EINVAL, and deleting it again does nothing. */
+void sv_tensor_ref(struct sv_tensor *tensor);
+void sv_tensor_unref(struct sv_tensor *tensor);
+
+/* The name that it was opened by. The text lives as long as the handle. */
 const char *sv_tensor_name(const struct sv_tensor *tensor);
 
 /* Fill in the options that define the tensor. Set size before the call. Their arrays live as long
- * as the node. */
+ * as the handle. */
 int sv_tensor_describe(const struct sv_tensor *tensor, struct sv_tensor_opts *opts);
 
 /* The size of the whole tensor, in its own dtype. */

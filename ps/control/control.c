@@ -245,12 +245,13 @@ static json_t *write_ranks(const struct sv_claim *claim)
 int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
                      struct sv_grant *grant)
 {
-    json_t *reply, *request = json_pack("{ss si so so so sI sI sI}", "type", "claim", "kind",
-                                        (int)claim->kind, "name", sv_wire_from_text(claim->name),
-                                        "definition", sv_wire_from_text(claim->definition), "spec",
-                                        sv_wire_from_bytes(claim->spec, claim->spec_bytes), "set",
-                                        (json_int_t)claim->set, "bytes", (json_int_t)claim->bytes,
-                                        "spread", (json_int_t)claim->spread);
+    json_t *reply,
+        *request = json_pack("{ss si so so so sI sI sI sb}", "type", "claim", "kind",
+                             (int)claim->kind, "name", sv_wire_from_text(claim->name), "definition",
+                             sv_wire_from_text(claim->definition), "spec",
+                             sv_wire_from_bytes(claim->spec, claim->spec_bytes), "set",
+                             (json_int_t)claim->set, "bytes", (json_int_t)claim->bytes, "spread",
+                             (json_int_t)claim->spread, "stored", claim->is_stored);
     if (claim->ranks != NULL && json_object_set_new(request, "ranks", write_ranks(claim)) != 0) {
         json_decref(request);
         return sv_fail_memory();

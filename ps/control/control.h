@@ -18,7 +18,7 @@ struct sv_control;
 struct sv_control_events {
     /* A member, or the scheduler, is no longer in the job. Once for each life. how reads after its
      * name: "left the job", "was silent for 20 s". in_order is true if it said goodbye. Only
-     * servers and its own party hear of an attached worker. */
+     * servers and its own party hear of an attached worker, and only a server hears of itself. */
     void (*gone)(void *context, sv_peer_id peer, bool in_order, const char *how);
     /* An epoch has begun, which all hear. With a card, which is borrowed, it is the life of a
      * process that has joined in place of that peer. */
@@ -27,7 +27,7 @@ struct sv_control_events {
     void (*recover)(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause);
     /* All the workers of a tensor, set or group have deleted it. A set's tensors come first. */
     void (*deleted)(void *context, uint32_t id);
-    /* A message that is not for a member, which is borrowed. */
+    /* Any other message, which is borrowed. */
     void (*other)(void *context, json_t *message);
     /* Fill in the answer to `shardvan status`. This one has a thread to itself, and may block. */
     void (*report)(void *context, json_t *report);
@@ -102,6 +102,7 @@ struct sv_claim {
     uint32_t set;         /* the id of a tensor's set, or 0 */
     const int32_t *ranks; /* a group's members; NULL for all the workers of the party */
     int rank_count;
+    bool is_stored; /* the servers keep versions of it */
     uint64_t bytes;
     uint32_t spread; /* over how many servers, in turn from the first, it lies evenly */
 };

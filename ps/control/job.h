@@ -203,6 +203,7 @@ int sv_relay_report(struct sv_job *job, const struct sv_job_request *request);
 int sv_placement_claim(struct sv_job *job, const struct sv_job_request *request);
 int sv_placement_find(struct sv_job *job, const struct sv_job_request *request);
 int sv_placement_list(struct sv_job *job, const struct sv_job_request *request);
+bool sv_placement_stores(const struct sv_job *job); /* whether servers keep any of its tensors */
 void sv_placement_free(struct sv_job *job);
 
 /* deletion.c. A worker that is gone counts as having deleted what any other has. */

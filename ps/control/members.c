@@ -77,8 +77,13 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
     snprintf(member->how, sizeof(member->how), "%s", how);
     sv_log(&job->settings.log, in_order ? SV_LOG_DEBUG : SV_LOG_WARN, SV_PEER_FORMAT " (%s) %s",
            SV_PEER_ARGS(sv_attendee_peer(member)), member->where, how);
-    sv_job_tell_gone(job, member);
     sv_deletions_review(job);
+    if (sv_attendee_peer(member) == sv_peer(SV_ROLE_WORKER, member->rank) &&
+        job->own.joined[SV_ROLE_WORKER] == 0)
+        sv_job_tell_party(
+            job, &job->own,
+            json_pack("{ss sb}", "type", "vacant", "stores", sv_placement_stores(job)));
+    sv_job_tell_gone(job, member);
     if (member->role == SV_ROLE_WORKER)
         sv_barrier_break(job, member);
     if (member->party != &job->own || job->own.members != NULL)
@@ -127,6 +132,10 @@ void sv_members_sweep(struct sv_job *job)
         } else if ((job->clock.now_ns - member->heard_ns) / SV_NS_PER_MS >= member->heartbeat_ms) {
             char how[sizeof(member->how)];
             snprintf(how, sizeof(how), "was silent for %g s", (double)member->heartbeat_ms / 1000);
+            if (member->role == SV_ROLE_SERVER && member->party->formed)
+                sv_job_send(job, &member->route,
+                            json_pack("{ss sI ss}", "type", "gone", "peer",
+                                      (json_int_t)sv_attendee_peer(member), "how", how));
             sv_job_send(job, &member->route,
                         json_pack("{ss so}", "type", "end", "how",
                                   json_sprintf("dropped this %s, which %s",

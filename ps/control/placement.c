@@ -184,6 +184,7 @@ static int place(struct sv_job *job, const struct sv_job_request *request,
         .definition = json_incref(json_object_get(body, "definition")),
         .spec = json_incref(json_object_get(body, "spec")),
         .is_provisional = true,
+        .is_stored = json_is_true(json_object_get(body, "stored")),
         .set = kind == SV_CLAIM_TENSOR ? set : NULL,
         .party = kind == SV_CLAIM_GROUP ? request->member->party : &job->own,
     };
@@ -386,6 +387,14 @@ int sv_placement_list(struct sv_job *job, const struct sv_job_request *request)
         return sv_fail_memory();
     sv_job_reply(job, &request->route, request->id, results);
     return SV_OK;
+}
+
+bool sv_placement_stores(const struct sv_job *job)
+{
+    const struct sv_placed *tensor = job->tensors;
+    while (tensor != NULL && !tensor->is_stored)
+        tensor = tensor->next[SV_IN_JOB];
+    return tensor != NULL;
 }
 
 void sv_placement_free(struct sv_job *job)

@@ -34,7 +34,7 @@ struct sv_placed {
     struct sv_claim_name *named;
     json_t *name, *definition, *spec; /* as they came, in base64 */
     sv_peer_id opener;
-    bool is_provisional;
+    bool is_provisional, is_stored;
     int first_server;
     uint64_t spread, bytes_per_server; /* what it adds to the servers' load */
     struct sv_placed *set;             /* a tensor's, or NULL */

@@ -3,8 +3,6 @@
 
 #include "ps/server/server.h"
 
-#define BYPASS_CACHE_BYTES (2 * SV_MIB) /* of a block, from which its outputs will not fit */
-
 static void reduce(struct sv_chunk *chunk);
 
 static void chunk_end(struct sv_chunk *chunk)
@@ -101,7 +99,6 @@ static int describe(struct sv_chunk *chunk, struct sv_step_plan *plan,
         if (chunk->parts[i].reduced)
             operands[count++] = operand_of(chunk, i);
     }
-    uint64_t block_bytes = terms->range.count * sv_dtype_size(terms->dtype);
     *reduction = (struct sv_reduction){
         .dtype = terms->dtype,
         .op = terms->op,
@@ -112,7 +109,7 @@ static int describe(struct sv_chunk *chunk, struct sv_step_plan *plan,
         .out_count = count - cell->in_count,
         .in = operands,
         .out = operands + cell->in_count,
-        .bypass_cache = cell->mapped && (terms->is_bulk || block_bytes >= BYPASS_CACHE_BYTES),
+        .bypass_cache = cell->mapped && sv_round_outgrows_cache(round),
     };
     if (round->uses_state && round->context->owner == NULL)
         sv_state_describe(chunk, operands + count, plan, reduction);

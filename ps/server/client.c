@@ -67,7 +67,6 @@ static void leave(struct sv_server *server, struct sv_client *client)
     if (client->link == NULL)
         sv_hub_lose(&server->hub, client->peer);
     server->clients_gone++;
-    server->own_clients_gone += sv_peer_party(client->peer) == 0;
     while (client->pins != NULL)
         sv_pin_close(server, client->pins);
     sv_errands_cancel(server, client, 0);
@@ -129,7 +128,6 @@ void sv_client_skip_to(struct sv_server *server, struct sv_client *client, uint6
 static void count_as_present(struct sv_server *server, struct sv_client *client)
 {
     server->clients_gone -= client->gone;
-    server->own_clients_gone -= client->gone && sv_peer_party(client->peer) == 0;
     server->review_at_ns = 0;
     client->gone = client->departed = client->left_in_order = false;
 }
@@ -188,7 +186,14 @@ void sv_client_lose_link(struct sv_server *server, struct sv_link *link)
 
 static void take_departure(struct sv_server *server, const struct sv_news *departure)
 {
+    if (departure->peer == sv_member_self(&server->member) && !server->ended) {
+        server->is_ousted = true;
+        sv_error_prefix("the job has gone on without this server");
+        sv_error_keep(&server->failure);
+    }
     if (sv_peer_role(departure->peer) == SV_ROLE_SCHEDULER) {
+        if (!departure->in_order && !server->ended)
+            sv_error_keep(&server->failure);
         server->orphaned = true;
         server->orphaned_until_ns = sv_deadline_ns(server->member.settings.timeout_ms);
         server->review_rounds = true;
@@ -225,26 +230,51 @@ static void take_news(struct sv_server *server, const struct sv_news *news)
     struct sv_client *client = sv_client_find(server, news->peer);
     if (news->kind == SV_NEWS_GONE)
         take_departure(server, news);
+    else if (news->kind == SV_NEWS_DELETED)
+        sv_contexts_delete(server, news->claim);
     else
         server->review_rounds = true;
     if (news->kind == SV_NEWS_BACK && client != NULL)
         take_back(server, client, news->epoch);
 }
 
+/* A worker that only this server has given up may yet recover, so it takes the scheduler's word. */
+static bool have_all_gone(const struct sv_server *server, bool *has_died_p)
+{
+    int count = 0;
+    for (const struct sv_client *client = server->clients; client; client = client->hh.next) {
+        if (sv_peer_party(client->peer) != 0)
+            continue;
+        count += client->gone && (client->departed || server->orphaned);
+        *has_died_p |= !client->left_in_order;
+    }
+    return count == server->member.workers;
+}
+
+static uint64_t restart_patience_ms(const struct sv_member *member)
+{
+    if (member->settings.rejoin_ms > 0)
+        return member->settings.rejoin_ms;
+    return member->job_stores_nothing ? 0 : member->settings.timeout_ms;
+}
+
 /* Returns when to look again. */
 static uint64_t review_end(struct sv_server *server, uint64_t now_ns)
 {
-    if (server->own_clients_gone < server->member.workers) {
+    const struct sv_member *member = &server->member;
+    bool has_died = false;
+    if (!server->is_ousted &&
+        (server->clients_gone < member->workers || !have_all_gone(server, &has_died))) {
         server->end_at_ns = SV_NEVER;
         return SV_NEVER;
     }
-    server->end_at_ns =
-        sv_min(server->end_at_ns, sv_deadline_ns(server->member.settings.rejoin_ms));
-    bool may_return = false;
-    for (struct sv_client *client = server->clients; client != NULL; client = client->hh.next)
-        may_return |= sv_peer_party(client->peer) == 0 && !client->left_in_order;
-    if (may_return && !server->orphaned && server->member.settings.rejoin_ms > 0 &&
-        now_ns < server->end_at_ns)
+    uint64_t patience_ms = has_died && !server->orphaned ? restart_patience_ms(member) : 0;
+    if (patience_ms > 1 && server->end_at_ns == SV_NEVER)
+        sv_log(&member->settings.log, SV_LOG_WARN,
+               "no worker is left; waiting %g s for a restart (SHARDVAN_REJOIN)",
+               (double)patience_ms / 1000);
+    server->end_at_ns = sv_min(server->end_at_ns, sv_deadline_ns(patience_ms));
+    if (patience_ms > 0 && now_ns < server->end_at_ns)
         return server->end_at_ns;
     pthread_mutex_lock(&server->end_mutex);
     server->ended = true;

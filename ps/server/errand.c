@@ -112,7 +112,7 @@ static int hold_for_save(struct sv_server *server, struct sv_cargo *cargo)
         status = cargo->entry->progress.steps > 0 ? sv_state_check_not_lost(server, tensor, part)
                                                   : SV_OK;
         if (status == SV_OK)
-            status = sv_state_reach(server, tensor, part, 0);
+            status = sv_state_reach(server, tensor, part);
         cargo->parts[part] = tensor->states[part].memory;
     }
     return status;
@@ -169,7 +169,7 @@ static int adopt(struct sv_server *server, struct sv_errand *staged)
         for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++) {
             struct sv_state *state = &cargo->context->states[part];
             struct sv_block *old = state->memory;
-            *state = (struct sv_state){ .memory = cargo->parts[part] };
+            *state = (struct sv_state){ .memory = cargo->parts[part], .next = state->next };
             cargo->parts[part] = old;
         }
         sv_version_confirm(server, cargo->context->set, cargo->entry->version);

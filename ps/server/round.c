@@ -29,6 +29,7 @@ static int round_open(struct sv_server *server, struct sv_context *context,
         return status;
     }
     DL_APPEND2(server->rounds, round, prev_of_all, next_of_all);
+    context->rounds++;
     *round_p = round;
     return SV_OK;
 }
@@ -46,6 +47,7 @@ static void round_free(struct sv_round *round)
     sv_round_enqueue(round, NULL);
     if (round->version != NULL)
         sv_version_put(round->server, round->context->set, round->version);
+    round->context->rounds--;
     round->server->rounds_done += !round->failed;
     round->server->rounds_failed += round->failed;
     round->server->state_rounds -= round->uses_state;
@@ -321,6 +323,19 @@ int sv_rounds_forgo(struct sv_server *server, struct sv_client *client, struct s
     sv_version_confirm(server, set, note->round.block);
     server->review_rounds = true;
     return SV_OK;
+}
+
+void sv_rounds_end(struct sv_server *server, const struct sv_context *deleted)
+{
+    struct sv_round *round, *next;
+    DL_FOREACH_SAFE2(deleted->rounds > 0 ? server->rounds : NULL, round, next, next_of_all) {
+        if (round->context != deleted)
+            continue;
+        sv_fail_deleted(round->is_pull ? round->posts[0]->client->peer
+                                       : sv_context_writer(deleted, 0));
+        stop_gathering(round);
+        sv_round_fail(round);
+    }
 }
 
 void sv_rounds_free(struct sv_server *server)

@@ -38,6 +38,10 @@ static int take_note(struct sv_server *server, struct sv_client *client, uint32_
     } else if (type == SV_RECORD_RECOVER) {
         sv_fault_raise(note, bytes, sizeof(*note));
         sv_client_skip_to(server, client, note->round.number);
+    } else if (type == SV_RECORD_DELETE && sv_peer_party(client->peer) == 0) {
+        sv_contexts_delete(server, sv_claim_of(note->round.context));
+        sv_contexts_reap(server);
+        sv_client_answer(client, note->ticket, SV_OK, 0);
     } else if (type == SV_RECORD_RECALL && context != NULL) {
         sv_version_recall(server, client, context, note);
     } else if (type == SV_RECORD_COMMIT && context != NULL) {
@@ -46,6 +50,20 @@ static int take_note(struct sv_server *server, struct sv_client *client, uint32_
         return sv_record_refuse(type, bytes);
     }
     return SV_OK;
+}
+
+/* Returns whether the record is about a deleted context, and has been dealt with. A post begins as
+ * a note does. */
+static bool refuse_if_deleted(struct sv_server *server, struct sv_client *client, uint32_t type,
+                              const struct sv_note *note)
+{
+    if (!sv_context_is_deleted(server, note->round.context))
+        return false;
+    bool is_request = type == SV_RECORD_POST || type == SV_RECORD_PIN || type == SV_RECORD_COMMIT ||
+                      type == SV_RECORD_RECALL;
+    if (is_request)
+        sv_client_answer(client, note->ticket, sv_fail_deleted(client->peer), 0);
+    return is_request || type == SV_RECORD_ABANDON || type == SV_RECORD_FORGO;
 }
 
 static int on_record(void *context, struct sv_link *link, uint32_t type, const void *data,
@@ -58,14 +76,16 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
         return status;
     if (type >= SV_RECORD_ASK)
         return sv_hub_take(&server->hub, link, type, data, bytes);
-    if (type == SV_RECORD_POST)
-        return sv_round_take_post(server, client, data, bytes);
     if (type == SV_RECORD_DECLARE)
         return sv_context_declare(server, data, bytes);
     if (type == SV_RECORD_ERRAND)
         return sv_errand_take(server, client, data, bytes);
     if (bytes < sizeof(struct sv_note))
         return sv_record_refuse(type, bytes);
+    if (refuse_if_deleted(server, client, type, data))
+        return SV_OK;
+    if (type == SV_RECORD_POST)
+        return sv_round_take_post(server, client, data, bytes);
     return take_note(server, client, type, data, bytes);
 }
 
@@ -90,6 +110,8 @@ static bool on_poll(void *context)
         sv_rounds_review(server);
     worked |= sv_hub_poll(&server->hub);
     worked |= sv_errands_poll(server);
+    if (server->deleted != NULL)
+        worked |= sv_contexts_reap(server);
     worked |= sv_versions_poll(server);
     worked |= sv_chunks_start(server);
     return worked;
@@ -191,8 +213,9 @@ int sv_server_channel_open(struct sv_server *server, const char *name,
 
 int sv_server_wait(struct sv_server *server)
 {
-    return sv_flag_await(&server->ended, &server->end_cond, &server->end_mutex,
-                         "the workers to leave");
+    int status = sv_flag_await(&server->ended, &server->end_cond, &server->end_mutex,
+                               "the workers to leave");
+    return status == SV_OK && server->failure != NULL ? sv_error_raise(server->failure) : status;
 }
 
 void sv_server_leave(struct sv_server *server)
@@ -216,6 +239,7 @@ void sv_server_close(struct sv_server *server)
     sv_contexts_free(server);
     sv_clients_free(server);
     free(server->updates);
+    free(server->failure);
     sv_member_close(&server->member);
     pthread_cond_destroy(&server->end_cond);
     pthread_mutex_destroy(&server->end_mutex);

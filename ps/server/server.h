@@ -82,7 +82,8 @@ struct sv_pin {
 /* One part of a tensor's optimizer state. Its elements lie as those of a shard do. */
 struct sv_state {
     struct sv_block *memory; /* NULL while it is all zeros */
-    uint64_t changed_in;     /* a round that has begun to change it and has not committed; or 0 */
+    struct sv_block *next;   /* what a step or an assign writes; NULL before the first */
+    uint64_t next_round;     /* the uncommitted round that has written there; or 0 */
 };
 
 struct sv_context {
@@ -93,6 +94,7 @@ struct sv_context {
     struct sv_state states[SV_PART_COUNT]; /* from SV_PART_MASTER */
     struct sv_context *owner;              /* if it stands for a part of that tensor's state */
     int part;
+    uint64_t last_assign; /* of that part, that has committed */
     char *name;
     int party, writer_count;
     int32_t *writers; /* NULL for all of the job's workers */
@@ -212,6 +214,13 @@ struct sv_round {
     struct sv_round *prev, *next, *prev_of_all, *next_of_all;
 };
 
+/* Whether the outputs of its block will not fit in the caches. */
+static inline bool sv_round_outgrows_cache(const struct sv_round *round)
+{
+    const struct sv_post_record *terms = round->first_post->record;
+    return terms->is_bulk || terms->range.count * sv_dtype_size(terms->dtype) >= 2 * SV_MIB;
+}
+
 struct sv_known_update {
     char name[SV_MAX_UPDATE_NAME_BYTES + 1];
     int (*run)(void *context, const struct sv_step *step);
@@ -230,11 +239,13 @@ struct sv_step_plan {
 struct sv_server {
     struct sv_member member;
     struct sv_hub hub;
-    struct sv_client *clients;          /* by peer */
-    int clients_gone, own_clients_gone; /* all, and those that have not just attached */
-    uint64_t first_epoch;               /* the latest of the clients' */
-    uint64_t end_at_ns;                 /* once all are gone, unless one comes back */
-    bool orphaned;                      /* the scheduler is gone */
+    struct sv_client *clients; /* by peer */
+    int clients_gone;
+    uint64_t first_epoch;       /* the latest of the clients' */
+    uint64_t end_at_ns;         /* once all are gone, unless one comes back */
+    bool is_ousted;             /* the scheduler has declared this server lost */
+    struct sv_error *failure;   /* that, or the loss of the scheduler; fixed once it has ended */
+    bool orphaned;              /* the scheduler is gone */
     uint64_t orphaned_until_ns; /* and from then on, workers that have never come count as gone */
     uint64_t review_at_ns;      /* the first of that and the clients' deadlines */
     struct sv_context *contexts, *stirred;
@@ -342,11 +353,11 @@ bool sv_versions_poll(struct sv_server *server);
 void sv_versions_remove(struct sv_server *server, struct sv_context *tensor); /* its shards */
 void sv_versions_free(struct sv_context *context);
 
-/* state.c. Reaching a part checks that it is whole, or is being changed by that round. */
+/* state.c. Reaching a part gives it memory, of zeros, if it has none. */
 int sv_updates_read(struct sv_server *server, const struct sv_node_opts *opts);
 int sv_part_alloc(struct sv_server *server, const struct sv_context *tensor, int part,
                   struct sv_block **block_p);
-int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part, uint64_t number);
+int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part);
 int sv_state_acquire(struct sv_round *round); /* if it needs any */
 int sv_state_check_not_lost(const struct sv_server *server, const struct sv_context *tensor,
                             int part);

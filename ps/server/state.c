@@ -1,9 +1,8 @@
-/* The optimizer state of a tensor: master weights and moments, which steps change in place.
+/* The optimizer state of a tensor: master weights and moments.
  *
- * It has no versions to fall back on. So each part notes the round that began to change it, until
- * that round's version commits. A part that another round finds so noted is half changed, or is
- * ahead of the weights, and is refused until it has been loaded or assigned. */
-#include <inttypes.h>
+ * A step or an assign writes each part into a second block, and the two change places when its
+ * round commits. So a round that fails changes nothing, and a step's state commits exactly where
+ * its version does. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -71,16 +70,9 @@ static int zero(struct sv_member *member, const struct sv_block *block)
     return status == SV_OK ? member->gpu->ops->stream_sync(member->gpu, stream) : status;
 }
 
-int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part, uint64_t number)
+int sv_state_reach(struct sv_server *server, struct sv_context *tensor, int part)
 {
     struct sv_state *state = &tensor->states[part];
-    if (state->changed_in != 0 && state->changed_in != number)
-        return sv_fail(SV_EVERSION,
-                       "%s %" PRIu64 " failed after server %d had begun to change its \"%s\"; "
-                       "load a checkpoint, or assign the weights and the state",
-                       state->changed_in & OWN_ROUND ? "assign" : "round",
-                       state->changed_in & ~OWN_ROUND, server->member.rank,
-                       sv_part_name(&tensor->rule, tensor->dtype, part));
     if (state->memory != NULL)
         return SV_OK;
     int status = sv_part_alloc(server, tensor, part, &state->memory);
@@ -103,6 +95,22 @@ int sv_state_check_not_lost(const struct sv_server *server, const struct sv_cont
                    server->member.rank, sv_part_name(&tensor->rule, tensor->dtype, part));
 }
 
+/* Give the part's second block to this round. */
+static int begin_change(struct sv_server *server, struct sv_context *tensor, int part,
+                        uint64_t number)
+{
+    struct sv_state *state = &tensor->states[part];
+    if (state->next == NULL) {
+        int status = sv_part_alloc(server, tensor, part, &state->next);
+        if (status != SV_OK)
+            return status;
+        if (server->member.gpu == NULL)
+            sv_pages_prepare(state->next->data, state->next->bytes);
+    }
+    state->next_round = number;
+    return SV_OK;
+}
+
 static int begin_step(struct sv_round *round)
 {
     struct sv_server *server = round->server;
@@ -123,20 +131,11 @@ static int begin_step(struct sv_round *round)
         status = round->first_post->record->step > 1 ? sv_state_check_not_lost(server, tensor, part)
                                                      : SV_OK;
         if (status == SV_OK)
-            status = sv_state_reach(server, tensor, part, round->id.number);
+            status = sv_state_reach(server, tensor, part);
+        if (status == SV_OK)
+            status = begin_change(server, tensor, part, round->id.number);
     }
-    for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++)
-        if (sv_context_has_part(tensor, part))
-            tensor->states[part].changed_in = round->id.number;
     return status;
-}
-
-/* What overwrites a part mends it. */
-static int begin_assignment(struct sv_server *server, struct sv_context *tensor, int part,
-                            uint64_t number)
-{
-    tensor->states[part].changed_in = number;
-    return sv_state_reach(server, tensor, part, number);
 }
 
 int sv_state_acquire(struct sv_round *round)
@@ -150,13 +149,14 @@ int sv_state_acquire(struct sv_round *round)
             sv_state_check_not_lost(server, owner, context->part) != SV_OK)
             return SV_EVERSION;
         status = round->is_pull
-                     ? sv_state_reach(server, owner, context->part, 0)
-                     : begin_assignment(server, owner, context->part, round->id.number | OWN_ROUND);
-        round->shard = owner->states[context->part].memory;
+                     ? sv_state_reach(server, owner, context->part)
+                     : begin_change(server, owner, context->part, round->id.number | OWN_ROUND);
+        const struct sv_state *state = &owner->states[context->part];
+        round->shard = round->is_pull ? state->memory : state->next;
     } else if (round->first_post->record->step > 0) {
         status = begin_step(round);
     } else if (!round->is_pull && sv_context_has_part(context, SV_PART_MASTER)) {
-        status = begin_assignment(server, context, SV_PART_MASTER, round->id.number);
+        status = begin_change(server, context, SV_PART_MASTER, round->id.number);
     } else {
         return SV_OK;
     }
@@ -167,14 +167,26 @@ int sv_state_acquire(struct sv_round *round)
     return status;
 }
 
+/* Returns whether that round has written the part. */
+static bool switch_over(struct sv_state *state, uint64_t number)
+{
+    if (state->next_round != number)
+        return false;
+    struct sv_block *old = state->memory;
+    state->memory = state->next;
+    state->next = old;
+    state->next_round = 0;
+    return true;
+}
+
 void sv_state_commit(struct sv_context *context, uint64_t number)
 {
-    if (context->owner != NULL &&
-        context->owner->states[context->part].changed_in == (number | OWN_ROUND))
-        context->owner->states[context->part].changed_in = 0;
-    for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
-        if (context->states[part].changed_in == number)
-            context->states[part].changed_in = 0;
+    if (context->owner == NULL) {
+        for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
+            switch_over(&context->states[part], number);
+    } else if (switch_over(&context->owner->states[context->part], number | OWN_ROUND)) {
+        context->last_assign = number;
+    }
 }
 
 /* The elements of a chunk, in a part that lies as the stored version does. */
@@ -203,10 +215,10 @@ void sv_state_describe(const struct sv_chunk *chunk, struct sv_operand *spare,
     const struct sv_round *round = chunk->round;
     const struct sv_context *tensor = round->context;
     const struct sv_post_record *terms = round->first_post->record;
-    const struct sv_block *master = tensor->states[SV_PART_MASTER].memory;
+    const struct sv_state *master = &tensor->states[SV_PART_MASTER];
     if (terms->step == 0) {
         reduction->dtype = SV_FLOAT32;
-        *spare = operand_in(chunk, master);
+        *spare = operand_in(chunk, master->next);
         reduction->out_count++;
         return;
     }
@@ -214,14 +226,18 @@ void sv_state_describe(const struct sv_chunk *chunk, struct sv_operand *spare,
     *stepping = (struct sv_stepping){
         .rule = tensor->rule,
         .number = terms->step,
-        .weights = operand_in(chunk, master != NULL ? master : round->last_shard),
-        .in_place = master != NULL,
+        .weights = operand_in(chunk, master->memory != NULL ? master->memory : round->last_shard),
+        .bypass_cache = sv_round_outgrows_cache(round),
         .custom = run_update,
         .context = plan,
     };
     stepping->rule.hyper = terms->hyper;
-    for (uint32_t i = 0; i < tensor->rule.states; i++)
+    if (master->memory != NULL)
+        stepping->new_weights = operand_in(chunk, master->next);
+    for (uint32_t i = 0; i < tensor->rule.states; i++) {
         stepping->state[i] = operand_in(chunk, tensor->states[SV_PART_STATE + i].memory);
+        stepping->new_state[i] = operand_in(chunk, tensor->states[SV_PART_STATE + i].next);
+    }
     plan->tensor = tensor->name;
     plan->optimizer = sv_rule_optimizer(&stepping->rule);
     plan->update = find_update(round->server, tensor->rule.update);

@@ -27,10 +27,10 @@ static uint64_t newest(const struct sv_context *context)
 }
 
 /* version may be NULL. */
-static const struct sv_stored *find_shard(const struct sv_version *version,
-                                          const struct sv_context *tensor)
+static struct sv_stored *find_shard(const struct sv_version *version,
+                                    const struct sv_context *tensor)
 {
-    const struct sv_stored *shard = NULL;
+    struct sv_stored *shard = NULL;
     if (version != NULL)
         HASH_FIND_PTR(version->shards, &tensor, shard);
     return shard;
@@ -48,16 +48,26 @@ struct sv_block *sv_version_shard(const struct sv_version *version, const struct
     return shard != NULL ? shard->memory : NULL;
 }
 
+static void release_shard(struct sv_transport *transport, const struct sv_stored *shard)
+{
+    struct sv_context *tensor = shard->tensor;
+    tensor->dependents--;
+    if (tensor->spare == NULL)
+        tensor->spare = shard->memory;
+    else if (tensor->family == NULL)
+        sv_block_discard(transport, shard->memory);
+    else
+        sv_block_free(transport, shard->memory);
+}
+
 static void version_free(struct sv_transport *transport, struct sv_version *version)
 {
     struct sv_stored *shard = version->shards, *next;
     HASH_CLEAR(hh, version->shards);
     for (; shard != NULL; shard = next) {
         next = shard->hh.next;
-        if (transport != NULL && shard->tensor->spare == NULL)
-            shard->tensor->spare = shard->memory;
-        else if (transport != NULL)
-            sv_block_free(transport, shard->memory);
+        if (transport != NULL)
+            release_shard(transport, shard);
         free(shard);
     }
     free(version);
@@ -127,7 +137,9 @@ static void commit_writing(struct sv_server *server, struct sv_context *context)
 
 void sv_version_confirm(struct sv_server *server, struct sv_context *set, uint64_t number)
 {
-    if (set->writing != NULL && set->writing->number == number)
+    if (set->owner != NULL)
+        sv_state_commit(set, number);
+    else if (set->writing != NULL && set->writing->number == number)
         commit_writing(server, set);
 }
 
@@ -233,6 +245,7 @@ static int add_shard(struct sv_version *version, struct sv_context *tensor,
         free(shard);
         return sv_fail_memory();
     }
+    tensor->dependents++;
     *memory_p = NULL;
     return SV_OK;
 }
@@ -305,7 +318,8 @@ void sv_version_recall(struct sv_server *server, struct sv_client *client,
     sv_version_confirm(server, set, note->round.number);
     struct sv_progress progress = progress_of(context);
     bool has_it = context == set || find_shard(sv_version_newest(set), context) != NULL;
-    sv_client_reply(client, note->ticket, has_it ? newest(set) : 0, &progress, sizeof(progress));
+    uint64_t number = context->owner != NULL ? context->last_assign : has_it ? newest(set) : 0;
+    sv_client_reply(client, note->ticket, number, &progress, sizeof(progress));
 }
 
 int sv_pin_open(struct sv_server *server, struct sv_client *client, struct sv_context *context,
@@ -389,9 +403,29 @@ bool sv_versions_poll(struct sv_server *server)
     return worked;
 }
 
+/* version may be NULL. */
+static void remove_shard(struct sv_server *server, struct sv_version *version,
+                         const struct sv_context *tensor)
+{
+    struct sv_stored *shard = find_shard(version, tensor);
+    if (shard == NULL)
+        return;
+    HASH_DEL(version->shards, shard);
+    release_shard(server->member.transport, shard);
+    free(shard);
+}
+
+void sv_versions_remove(struct sv_server *server, struct sv_context *tensor)
+{
+    struct sv_version *version;
+    DL_FOREACH(tensor->set->committed, version)
+        remove_shard(server, version, tensor);
+    remove_shard(server, tensor->set->writing, tensor);
+}
+
 void sv_versions_free(struct sv_context *context)
 {
-    /* Their memory goes with the transport. */
+    /* Any shards that they still have go with the transport. */
     struct sv_version *version, *next;
     DL_FOREACH_SAFE(context->committed, version, next)
         version_free(NULL, version);

@@ -40,6 +40,7 @@ static void declare(struct sv_series *series, int server)
         return;
     *record = (struct sv_declare_record){ .context = series->id,
                                           .set = series->set->id,
+                                          .group = series->group_id,
                                           .lane = series->lane,
                                           .shard_bytes = series->shard_bytes,
                                           .lease_ms = series->lease_ms,

@@ -146,6 +146,8 @@ int sv_embedded_open(const struct sv_node_opts *opts,
     full.rank = settings.rank;
     full.workers = settings.workers;
     full.servers = settings.servers;
+    /* Its own worker is the last to go, and would only keep its process from being restarted. */
+    full.rejoin_ms = settings.rejoin_ms > 0 ? settings.rejoin_ms : 1;
     if (schedules && sv_scheduler_open(&full, &embedded->scheduler) != SV_OK)
         return sv_fail_within("worker 0 cannot embed the scheduler");
     if (serves)

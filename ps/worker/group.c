@@ -13,10 +13,6 @@ enum {
     NAMED_RANKS = 8
 };
 
-/* A pair's context is a hash of the group's id and the pair's key. No other context has this bit.
- */
-#define PAIR_BIT (UINT64_C(1) << 63)
-
 /* It outlives the groups, since a worker's n-th group of a list meets the others' n-th. */
 struct sv_group_count {
     uint8_t list[SV_GROUP_LIST_BYTES];
@@ -95,6 +91,9 @@ void sv_group_close(struct sv_group *group)
     sv_group_abort(group);
     sv_transport_lock(node->member.transport);
     sv_teams_retire(node, group->series.id);
+    /* The scheduler has the servers free it once every member has said this, or has gone. */
+    if (node->member.control != NULL)
+        sv_control_delete(node->member.control, (uint32_t)group->series.id, NULL);
     DL_DELETE(node->groups, group);
     group_free(node, group);
     sv_transport_unlock(node->member.transport);
@@ -162,9 +161,12 @@ static int claim(struct sv_group *group)
     char list[2 * SV_GROUP_LIST_BYTES + 1], name[sizeof(list) + 40];
     sodium_bin2hex(list, sizeof(list), group->list, sizeof(group->list));
     snprintf(name, sizeof(name), "%d/%s/%" PRIu64, node->member.party, list, earlier);
-    struct sv_claim request = {
-        .kind = SV_CLAIM_GROUP, .name = name, .definition = "a group", .spread = 1
-    };
+    struct sv_claim request = { .kind = SV_CLAIM_GROUP,
+                                .name = name,
+                                .definition = "a group",
+                                .ranks = group->series.writers,
+                                .rank_count = group->series.writer_count,
+                                .spread = 1 };
     struct sv_grant grant;
     int status = sv_control_claim(node->member.control, &request, &grant);
     sv_transport_lock(node->member.transport);
@@ -248,6 +250,7 @@ static int pair_open(struct sv_group *group, struct sv_pair_key key, uint64_t id
     if (status != SV_OK)
         return status;
     pair->series.id = pair->series.lane = id;
+    pair->series.group_id = group->series.id;
     pair->series.first_server = sv_server_after(node, 0, key.from + key.to);
     HASH_ADD(hh, group->pairs, series.id, sizeof(id), pair);
     return pair->hh.tbl != NULL ? SV_OK : sv_fail_memory();
@@ -257,7 +260,7 @@ static uint64_t pair_id(const struct sv_group *group, struct sv_pair_key key)
 {
     uint64_t id, seed[crypto_shorthash_KEYBYTES / sizeof(uint64_t)] = { group->series.id };
     crypto_shorthash((uint8_t *)&id, (const uint8_t *)&key, sizeof(key), (const uint8_t *)seed);
-    return id | PAIR_BIT;
+    return id | SV_PAIR_BIT;
 }
 
 int sv_group_pair(struct sv_group *group, struct sv_pair_key key, struct sv_series **series_p)

@@ -269,6 +269,11 @@ int sv_node_get(struct sv_node *node, const char *key, void *value, size_t capac
     return sv_control_get(node->member.control, key, value, capacity, bytes_p);
 }
 
+int sv_node_delete(struct sv_node *node, const char *key)
+{
+    return sv_control_unset(node->member.control, key);
+}
+
 int sv_alloc(struct sv_node *node, enum sv_memory memory, uint64_t bytes, void **data_p)
 {
     return sv_member_alloc(&node->member, memory, bytes, data_p);

@@ -51,6 +51,8 @@ int sv_flight_number_steps(struct sv_flight *lead)
 
 static int check_has_one(const struct sv_tensor *tensor)
 {
+    if (sv_series_check_live_unlocked(&tensor->series) != SV_OK)
+        return sv_fail_within("cannot use the optimizer of \"%s\"", tensor->series.name);
     if (tensor->series.rule.kind != 0)
         return SV_OK;
     return sv_fail(SV_EINVAL, "\"%s\" has no optimizer", tensor->series.name);
@@ -171,8 +173,10 @@ static int define_state(struct sv_tensor *state, struct sv_tensor *tensor, int p
     return status;
 }
 
-static int open_state(struct sv_tensor *tensor, int part)
+int sv_tensor_open_part(struct sv_tensor *tensor, int part)
 {
+    if (tensor->states[part] != NULL)
+        return SV_OK;
     struct sv_tensor *state = calloc(1, sizeof(*state));
     int status = state != NULL ? define_state(state, tensor, part) : sv_fail_memory();
     if (status == SV_OK)
@@ -190,8 +194,8 @@ int sv_tensor_state(struct sv_tensor *tensor, const char *name, struct sv_tensor
     if (status == SV_OK)
         status = find_part(tensor, name, &part);
     sv_transport_lock(transport_of(tensor));
-    if (status == SV_OK && tensor->states[part] == NULL)
-        status = open_state(tensor, part);
+    if (status == SV_OK)
+        status = sv_tensor_open_part(tensor, part);
     if (status == SV_OK)
         *state_p = tensor->states[part];
     sv_transport_unlock_briefly(transport_of(tensor));

@@ -29,11 +29,16 @@ static int follow(struct sv_flight *flight)
     return SV_OK;
 }
 
+/* The array's stride is the size that the caller compiled. */
+static int read_options(const struct sv_item *items, size_t index, struct sv_item *item)
+{
+    return sv_opts_read(item, (const char *)items + index * items->size, "SV_ITEM_INIT");
+}
+
 static int read_item(struct sv_task *task, const struct sv_item *items, size_t index)
 {
     struct sv_item item = SV_ITEM_INIT;
-    /* The array's stride is the size that the caller compiled. */
-    int status = sv_opts_read(&item, (const char *)items + index * items->size, "SV_ITEM_INIT");
+    int status = read_options(items, index, &item);
     if (status == SV_OK && (item.tensor == NULL || item.tensor->series.node != task->node))
         status = sv_fail(SV_EINVAL, "its tensor is not one of this node's");
     if (status != SV_OK)
@@ -42,7 +47,8 @@ static int read_item(struct sv_task *task, const struct sv_item *items, size_t i
     flight->tensor = item.tensor;
     flight->series = &item.tensor->series;
     flight->form = item.tensor->form;
-    if (sv_flight_define(flight, &item) != SV_OK || follow(flight) != SV_OK)
+    if (sv_series_check_live(flight->series) != SV_OK || sv_flight_define(flight, &item) != SV_OK ||
+        follow(flight) != SV_OK)
         return sv_fail_within("cannot post \"%s\"", flight->series->name);
     return SV_OK;
 }
@@ -78,6 +84,16 @@ static int read_items(struct sv_task *task, const struct sv_item *items)
     return status;
 }
 
+static bool has_gpu_memory(const struct sv_item *items, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        struct sv_item item = SV_ITEM_INIT;
+        if (read_options(items, i, &item) == SV_OK && item.memory == SV_MEMORY_GPU)
+            return true;
+    }
+    return false;
+}
+
 int sv_post(struct sv_node *node, const struct sv_item *items, size_t count, void *stream,
             struct sv_task **task_p)
 {
@@ -88,7 +104,12 @@ int sv_post(struct sv_node *node, const struct sv_item *items, size_t count, voi
     if (task == NULL)
         return sv_fail_memory();
     sv_transport_lock(node->member.transport);
-    int status = sv_task_start(task, read_items(task, items), stream, task_p);
+    int status = node->member.gpu != NULL && has_gpu_memory(items, count)
+                     ? sv_transport_await_streams(node->member.transport)
+                     : SV_OK;
+    if (status == SV_OK)
+        status = read_items(task, items);
+    status = sv_task_start(task, status, stream, task_p);
     sv_tasks_unlock(node);
     return status;
 }

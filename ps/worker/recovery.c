@@ -57,7 +57,8 @@ void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news)
 static bool is_own(const struct sv_tensor *tensor)
 {
     const struct sv_series *series = &tensor->series;
-    return series->keep > 0 && sv_series_has_writer(series, series->node->member.rank);
+    return sv_series_stored(series) && sv_series_has_writer(series, series->node->member.rank) &&
+           sv_series_check_live(series) == SV_OK;
 }
 
 /* A server that is gone has nothing to tell. */
@@ -80,6 +81,8 @@ static void take_answer(const struct sv_flight *flight)
     struct sv_tensor *tensor = flight->tensor;
     struct sv_series *set = flight->series->set;
     set->last_whole = sv_max(set->last_whole, flight->number);
+    if (flight->series->owner != NULL)
+        return;
     if (tensor != NULL && set->last_commit != 0)
         set->last_commit = sv_max(set->last_commit, flight->number);
     if (tensor == NULL || flight->number <= tensor->version)
@@ -128,12 +131,45 @@ static int recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t
     return status;
 }
 
-/* Writers that died may have committed a version on some servers only. The first question finds it,
+/* The parts of the optimizers' state, whose assigns commit apart from the tensors' versions. */
+static int list_parts(struct sv_node *node, struct sv_tensor *const *tensors, size_t count,
+                      struct sv_buffer *parts)
+{
+    int status = SV_OK;
+    sv_transport_lock(node->member.transport);
+    for (size_t i = 0; i < count; i++) {
+        const struct sv_series *series = &tensors[i]->series;
+        for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++) {
+            if (sv_part_name(&series->rule, series->dtype, part) == NULL || !is_own(tensors[i]))
+                continue;
+            status = sv_tensor_open_part(tensors[i], part);
+            if (status == SV_OK)
+                status = sv_buffer_append(parts, &tensors[i]->states[part], sizeof(void *));
+        }
+    }
+    sv_transport_unlock(node->member.transport);
+    return status;
+}
+
+/* Writers that died may have committed a round on some servers only. The first question finds it,
  * and the second has it committed on the others. */
-int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count)
+static int recall_twice(struct sv_node *node, struct sv_tensor *const *tensors, size_t count)
 {
     int status = recall(node, tensors, count, true);
     return status == SV_OK ? recall(node, tensors, count, false) : status;
+}
+
+int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t count)
+{
+    struct sv_buffer parts = { 0 };
+    int status = recall_twice(node, tensors, count);
+    if (status == SV_OK)
+        status = list_parts(node, tensors, count, &parts);
+    if (status == SV_OK && sv_buffer_bytes(&parts) > 0)
+        status = recall_twice(node, (void *)sv_buffer_data(&parts),
+                              sv_buffer_bytes(&parts) / sizeof(void *));
+    sv_buffer_free(&parts);
+    return status;
 }
 
 /* NCCL cannot take a new process into a communicator, and so the host does without from then on. */
@@ -155,13 +191,19 @@ static bool has_heard(void *node)
     return !((struct sv_node *)node)->member.has_news;
 }
 
+void sv_node_hear_news(struct sv_node *node)
+{
+    if (!has_heard(node))
+        sv_transport_wait(node->member.transport, has_heard, node, SV_NEVER);
+}
+
 static int enter(struct sv_node *node, uint64_t epoch)
 {
     struct sv_transport *transport = node->member.transport;
     if (epoch == 0)
         return SV_OK;
     sv_transport_lock(transport);
-    sv_transport_wait(transport, has_heard, node, SV_NEVER);
+    sv_node_hear_news(node);
     bool is_new = epoch > node->epoch || node->is_apart;
     size_t count = 0;
     struct sv_tensor **tensors =
@@ -241,7 +283,8 @@ static bool none_resumes(void *argument)
     return true;
 }
 
-/* Names the servers that this worker has no working link to, though the scheduler counts them in. */
+/* Names the servers that this worker has no working link to, though the scheduler counts them in.
+ */
 static int fail_unreachable(const struct sv_node *node)
 {
     sv_error_set(SV_ETIMEDOUT, "after %g s, this worker had no new link to",
@@ -286,9 +329,9 @@ static bool reaches_all(void *argument)
     return true;
 }
 
-/* A recovery succeeds while a server runs but is out of reach, and the caller's next task then fails
- * at once. So that its loop neither spins nor lasts for ever, such recoveries pause, and time out
- * together. */
+/* A recovery succeeds while a server runs but is out of reach, and the caller's next task then
+ * fails at once. So that its loop neither spins nor lasts for ever, such recoveries pause, and time
+ * out together. */
 static int check_reach(struct sv_node *node)
 {
     struct sv_transport *transport = node->member.transport;

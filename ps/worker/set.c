@@ -5,7 +5,7 @@
 #include "ps/worker/spec.h"
 #include "src/base/opts.h"
 
-static void set_free(struct sv_set *set)
+void sv_set_free(struct sv_set *set)
 {
     sv_series_close(&set->series);
     free(set->definition);
@@ -14,12 +14,10 @@ static void set_free(struct sv_set *set)
 
 void sv_sets_free(struct sv_node *node)
 {
-    struct sv_set *set = node->sets, *next;
     HASH_CLEAR(hh, node->sets);
-    for (; set != NULL; set = next) {
-        next = set->hh.next;
-        set_free(set);
-    }
+    struct sv_set *set, *next;
+    DL_FOREACH_SAFE(node->set_handles, set, next)
+        sv_set_free(set);
 }
 
 static int define(struct sv_set *set, const struct sv_set_opts *given)
@@ -47,17 +45,26 @@ static struct sv_set *look_up(struct sv_node *node, const char *name, struct sv_
 {
     struct sv_set *known;
     sv_transport_lock(node->member.transport);
+    sv_node_hear_news(node);
     HASH_FIND_STR(node->sets, name, known);
+    if (known != NULL && sv_series_is_outdated(&known->series, added ? &added->series : NULL)) {
+        sv_set_unname(known);
+        known = NULL;
+    }
     if (known == NULL && added != NULL) {
         HASH_ADD_KEYPTR(hh, node->sets, added->series.name, strlen(name), added);
         known = added->hh.tbl != NULL ? added : NULL;
+        added->series.is_named = known != NULL;
+        if (known != NULL)
+            DL_APPEND(node->set_handles, added);
     }
     sv_transport_unlock(node->member.transport);
     return known;
 }
 
+/* With a grant, opts are the scheduler's own and need no claim. */
 static int open_defined(struct sv_node *node, const char *name, const struct sv_set_opts *opts,
-                        struct sv_set **set_p)
+                        const struct sv_grant *grant, struct sv_set **set_p)
 {
     struct sv_set *set = calloc(1, sizeof(*set)), *known = NULL;
     if (set == NULL)
@@ -65,14 +72,18 @@ static int open_defined(struct sv_node *node, const char *name, const struct sv_
     int status = sv_series_open(&set->series, node, name);
     if (status == SV_OK)
         status = define(set, opts);
-    if (status != SV_OK)
+    if (status != SV_OK) {
         sv_error_prefix("cannot open the set \"%s\"", name);
-    else
+    } else if (grant != NULL) {
+        set->series.id = grant->id;
+        set->series.first_server = grant->first_server;
+    } else {
         status = sv_spec_claim(&set->series, NULL, set->definition);
+    }
     if (status == SV_OK && (known = look_up(node, name, set)) == NULL)
         status = sv_fail_memory();
     if (known != set)
-        set_free(set);
+        sv_set_free(set);
     if (status == SV_OK)
         *set_p = known;
     return status;
@@ -86,7 +97,6 @@ struct search {
 static int open_found(void *context, const char *name, const struct sv_grant *grant,
                       const void *data, size_t bytes)
 {
-    (void)grant;
     const struct search *search = context;
     const struct sv_spec *spec = sv_spec_read(data, bytes);
     if (spec == NULL)
@@ -96,7 +106,7 @@ static int open_found(void *context, const char *name, const struct sv_grant *gr
     opts.writer_count = spec->writer_count;
     opts.writers = spec->writer_count > 0 ? spec->writers : NULL;
     opts.lease_ms = spec->lease_ms;
-    return open_defined(search->node, name, &opts, search->set_p);
+    return open_defined(search->node, name, &opts, grant, search->set_p);
 }
 
 int sv_set_open(struct sv_node *node, const char *name, const struct sv_set_opts *opts,
@@ -106,7 +116,7 @@ int sv_set_open(struct sv_node *node, const char *name, const struct sv_set_opts
     if (status != SV_OK)
         return status;
     if (opts != NULL)
-        return open_defined(node, name, opts, set_p);
+        return open_defined(node, name, opts, NULL, set_p);
     struct sv_set *known = look_up(node, name, NULL);
     if (known != NULL) {
         *set_p = known;
@@ -114,6 +124,18 @@ int sv_set_open(struct sv_node *node, const char *name, const struct sv_set_opts
     }
     return sv_control_find(node->member.control, SV_CLAIM_SET, name, open_found,
                            &(struct search){ node, set_p });
+}
+
+int sv_set_find(struct sv_node *node, const char *name, uint32_t id, struct sv_set **set_p)
+{
+    *set_p = look_up(node, name, NULL);
+    int status = SV_OK;
+    if (*set_p == NULL || (*set_p)->series.id != id)
+        status = sv_control_find_id(node->member.control, id, open_found,
+                                    &(struct search){ node, set_p });
+    if (status == SV_OK && (*set_p)->series.id != id)
+        status = sv_fail(SV_EINVAL, "it has been deleted");
+    return status == SV_OK ? SV_OK : sv_fail_within("cannot open the set \"%s\"", name);
 }
 
 void sv_set_release(struct sv_set *set)
@@ -136,10 +158,10 @@ static int hold(struct sv_series *series, uint64_t newer_than, uint64_t timeout_
     task->flights->number = SV_VERSION_NEWEST;
     task->flights->above = newer_than;
     sv_transport_lock(series->node->member.transport);
-    int status = sv_task_start(task, SV_OK, NULL, &task);
+    int status = sv_task_start(task, sv_series_check_live(series), NULL, &task);
     sv_transport_unlock(series->node->member.transport);
     if (status != SV_OK)
-        return status;
+        return sv_fail_within("cannot acquire a version of \"%s\"", series->name);
     status = sv_task_wait(task, timeout_ms);
     *version_p = sv_task_version(task, 0);
     sv_task_free(task);

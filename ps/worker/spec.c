@@ -27,6 +27,7 @@ int sv_spec_claim(struct sv_series *series, const struct sv_form *form, const ch
                               .spec = spec,
                               .spec_bytes = bytes,
                               .set = in_set ? (uint32_t)series->set->id : 0,
+                              .is_stored = series->keep > 0,
                               .spread = 1 };
     if (form != NULL) {
         spec->shape = form->shape;

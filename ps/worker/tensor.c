@@ -22,12 +22,10 @@ void sv_tensor_free(struct sv_tensor *tensor)
 
 void sv_tensors_free(struct sv_node *node)
 {
-    struct sv_tensor *tensor = node->tensors, *next;
     HASH_CLEAR(hh, node->tensors);
-    for (; tensor != NULL; tensor = next) {
-        next = tensor->hh.next;
+    struct sv_tensor *tensor, *next;
+    DL_FOREACH_SAFE(node->tensor_handles, tensor, next)
         sv_tensor_free(tensor);
-    }
 }
 
 static int read_keeping(struct sv_series *series, const struct sv_tensor_opts *opts)
@@ -42,6 +40,8 @@ static int read_keeping(struct sv_series *series, const struct sv_tensor_opts *o
     const struct sv_series *set = series->set = &opts->set->series;
     if (set->node != series->node)
         return sv_fail(SV_EINVAL, "its set is not one of this node's");
+    if (sv_series_check_live_unlocked(set) != SV_OK)
+        return sv_fail_within("its set \"%s\"", set->name);
     series->keep = set->keep;
     return sv_series_share_writers(series, set);
 }
@@ -72,19 +72,34 @@ static int define(struct sv_tensor *tensor, const struct sv_tensor_opts *given)
     return tensor->definition != NULL ? SV_OK : sv_fail_memory();
 }
 
+static bool add(struct sv_node *node, struct sv_tensor *tensor)
+{
+    struct sv_series *series = &tensor->series;
+    HASH_ADD_KEYPTR(hh, node->tensors, series->name, strlen(series->name), tensor);
+    if (tensor->hh.tbl == NULL)
+        return false;
+    DL_APPEND(node->tensor_handles, tensor);
+    series->is_named = true;
+    if (series->set != series) {
+        series->set->refs++;
+        sv_series_named_set(series)->tensor_count++;
+    }
+    return true;
+}
+
 /* The node's tensor of this name. If there is none, that becomes `added`, which may be NULL. */
 static struct sv_tensor *look_up(struct sv_node *node, const char *name, struct sv_tensor *added)
 {
     struct sv_tensor *known;
     sv_transport_lock(node->member.transport);
+    sv_node_hear_news(node);
     HASH_FIND_STR(node->tensors, name, known);
-    if (known == NULL && added != NULL) {
-        added->form.first_server = added->series.first_server;
-        HASH_ADD_KEYPTR(hh, node->tensors, added->series.name, strlen(name), added);
-        known = added->hh.tbl != NULL ? added : NULL;
-        if (known != NULL && known->series.set != &known->series)
-            sv_series_named_set(&known->series)->tensor_count++;
+    if (known != NULL && sv_series_is_outdated(&known->series, added ? &added->series : NULL)) {
+        sv_tensor_unname(known);
+        known = NULL;
     }
+    if (known == NULL && added != NULL && add(node, added))
+        known = added;
     sv_transport_unlock(node->member.transport);
     return known;
 }
@@ -106,8 +121,10 @@ static int open_defined(struct sv_node *node, const char *name, const struct sv_
         tensor->series.first_server = grant->first_server;
     } else if ((known = look_up(node, name, NULL)) == NULL ||
                strcmp(known->definition, tensor->definition) != 0) {
+        known = NULL;
         status = sv_spec_claim(&tensor->series, &tensor->form, tensor->definition);
     }
+    tensor->form.first_server = tensor->series.first_server;
     if (status == SV_OK && known == NULL && node->member.life > 0 &&
         look_up(node, name, NULL) == NULL)
         status = sv_tensors_recall(node, &tensor, 1);
@@ -124,7 +141,7 @@ struct listing {
     struct sv_node *node;
     struct sv_tensor **tensors;
     size_t capacity, count;
-    bool grows;
+    bool grows, is_by_name;
 };
 
 static int grow(struct listing *listing)
@@ -137,6 +154,15 @@ static int grow(struct listing *listing)
     listing->tensors = tensors;
     listing->capacity = capacity;
     return SV_OK;
+}
+
+static bool is_deleted(struct sv_node *node, uint32_t id)
+{
+    sv_transport_lock(node->member.transport);
+    sv_node_hear_news(node);
+    bool deleted = sv_id_set_has(&node->member.deleted, id);
+    sv_transport_unlock(node->member.transport);
+    return deleted;
 }
 
 static int open_listed(void *context, const char *name, const struct sv_grant *grant,
@@ -156,11 +182,14 @@ static int open_listed(void *context, const char *name, const struct sv_grant *g
     struct sv_optimizer optimizer = sv_rule_optimizer(&spec->rule);
     opts.optimizer = spec->rule.kind != 0 ? &optimizer : NULL;
     const char *set_name = (const char *)(spec->writers + spec->writer_count);
-    int status =
-        spec->set_name_bytes > 0 ? sv_set_open(listing->node, set_name, NULL, &opts.set) : SV_OK;
+    int status = spec->set_name_bytes > 0
+                     ? sv_set_find(listing->node, set_name, grant->set, &opts.set)
+                     : SV_OK;
     struct sv_tensor *tensor;
     if (status == SV_OK)
         status = open_defined(listing->node, name, &opts, grant, &tensor);
+    if (status != SV_OK && !listing->is_by_name && is_deleted(listing->node, grant->id))
+        return SV_OK; /* since the scheduler made the list */
     if (status == SV_OK && listing->grows && listing->count == listing->capacity)
         status = grow(listing);
     if (status == SV_OK && listing->count++ < listing->capacity)
@@ -181,7 +210,7 @@ int sv_tensor_open(struct sv_node *node, const char *name, const struct sv_tenso
         *tensor_p = known;
         return SV_OK;
     }
-    struct listing one = { .node = node, .tensors = tensor_p, .capacity = 1 };
+    struct listing one = { .node = node, .tensors = tensor_p, .capacity = 1, .is_by_name = true };
     return sv_control_find(node->member.control, SV_CLAIM_TENSOR, name, open_listed, &one);
 }
 
@@ -189,6 +218,8 @@ int sv_node_tensors(struct sv_node *node, struct sv_set *set, struct sv_tensor *
                     size_t capacity, size_t *count_p)
 {
     struct listing listing = { .node = node, .tensors = tensors, .capacity = capacity };
+    if (set != NULL && sv_series_check_live_unlocked(&set->series) != SV_OK)
+        return sv_fail_within("cannot list the tensors of \"%s\"", set->series.name);
     int status = sv_control_list(node->member.control, set != NULL ? (uint32_t)set->series.id : 0,
                                  open_listed, &listing);
     if (status == SV_OK)

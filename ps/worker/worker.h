@@ -43,6 +43,10 @@ struct sv_series {
     struct sv_node *node;
     char *name;
     uint64_t id, lane, shard_bytes, lease_ms;
+    uint64_t group_id; /* of a pair; else 0 */
+    /* A tensor's or set's handle: see delete.c. A set's tensors count among its references. */
+    size_t refs;
+    bool is_named, is_refused, is_deleted;
     uint32_t keep;
     enum sv_dtype dtype;
     struct sv_rule rule;     /* as the tensor was opened */
@@ -100,6 +104,7 @@ struct sv_tensor {
     struct sv_optimizer optimizer; /* as it was opened */
     struct sv_hyper hyper, hyper_to_save;
     struct sv_tensor *states[SV_PART_COUNT]; /* those that have been asked for */
+    struct sv_tensor *prev, *next;           /* among the node's handles */
     UT_hash_handle hh;
 };
 
@@ -108,6 +113,7 @@ struct sv_set {
     char *definition;
     size_t tensor_count; /* that this node has opened */
     uint64_t met_in_call, version_to_load;
+    struct sv_set *prev, *next; /* among the node's handles */
     UT_hash_handle hh;
 };
 
@@ -225,6 +231,8 @@ struct sv_node {
     struct sv_series *pushed;  /* the sets that have rounds */
     struct sv_tensor *tensors; /* by name */
     struct sv_set *sets;
+    struct sv_tensor *tensor_handles; /* also those that have lost their names */
+    struct sv_set *set_handles;
     struct sv_group *groups;
     struct sv_group_count *group_counts; /* how many groups of each list of ranks it has opened */
     struct sv_interval *reads, *writes;  /* the memory that flights use: see order.h */
@@ -339,6 +347,7 @@ int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, si
 /* Channels and teams may be waiting apart from any round, so they fail on the scheduler's word of a
  * recovery. */
 void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news);
+void sv_node_hear_news(struct sv_node *node); /* all that the scheduler has sent so far */
 int sv_node_check_not_awaited(const struct sv_node *node);
 void sv_node_note_loss(struct sv_node *node);           /* if the last error is one */
 int sv_node_why_cancelling(const struct sv_node *node); /* as the last error */
@@ -346,6 +355,7 @@ int sv_node_why_cancelling(const struct sv_node *node); /* as the last error */
 /* optimizer.c */
 int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer);
 
+int sv_tensor_open_part(struct sv_tensor *tensor, int part); /* its handle in states, if need be */
 int sv_flight_number_steps(struct sv_flight *lead); /* and its followers'; it has the turn */
 
 /* tensor.c, set.c, group.c */
@@ -353,8 +363,19 @@ void sv_tensor_free(struct sv_tensor *tensor); /* ignores NULL */
 int sv_tensors_list(struct sv_node *node, struct sv_tensor ***tensors_p,
                     size_t *count_p); /* all; free the array, also after an error */
 void sv_tensors_free(struct sv_node *node);
+void sv_set_free(struct sv_set *set);
+/* Open the set of this id, which the scheduler has given as that of a tensor. */
+int sv_set_find(struct sv_node *node, const char *name, uint32_t id, struct sv_set **set_p);
 void sv_sets_free(struct sv_node *node);
 void sv_groups_free(struct sv_node *node);
+
+/* delete.c. Checking fails if it has been deleted; the second call takes the lock itself. */
+int sv_series_check_live(const struct sv_series *series);
+int sv_series_check_live_unlocked(const struct sv_series *series);
+/* Whether its name now means another claim. granted, of the same name, may be NULL. */
+bool sv_series_is_outdated(const struct sv_series *known, const struct sv_series *granted);
+void sv_tensor_unname(struct sv_tensor *tensor); /* the handle stays */
+void sv_set_unname(struct sv_set *set);
 
 /* plan.c. layout may be NULL, and then op applies. cache may be NULL. */
 int sv_plan_get(const struct sv_flight *flight, const struct sv_layout *layout, enum sv_op op,

@@ -8,7 +8,7 @@ namespace
 
 using Ranks = std::optional<std::vector<int>>;
 using Sizes = std::optional<std::vector<uint64_t>>;
-using Set = Part<struct sv_set>;
+using Set = Counted<struct sv_set, sv_set_ref, sv_set_unref>;
 
 /* Closing may come while other threads are in calls on the group, so the last of them frees it. The
  * counts are guarded by the GIL. */
@@ -62,6 +62,7 @@ Tensor open_tensor(Member &self, const char *name, const Sizes &shape, int dtype
     opts.set = or_null(set, self);
     opts.optimizer = optimizer ? &read : nullptr;
     struct sv_tensor *tensor = nullptr;
+    Opening opening;
     self.run([&] { return sv_tensor_open(self.worker(), name, shape ? &opts : nullptr, &tensor); });
     return { self, tensor };
 }
@@ -85,6 +86,7 @@ std::vector<Tensor> list_tensors(Member &self, const Set *set)
 {
     std::vector<struct sv_tensor *> tensors;
     size_t count = 0;
+    Opening opening;
     do {
         tensors.resize(count);
         self.run([&] {
@@ -104,6 +106,7 @@ Set open_set(Member &self, const char *name, std::optional<int> keep, const Rank
     struct sv_set_opts opts = { sizeof(opts), keep.value_or(0), count_of(writers),
                                 data_or_null(writers), lease_ms };
     struct sv_set *set = nullptr;
+    Opening opening;
     self.run([&] { return sv_set_open(self.worker(), name, keep ? &opts : nullptr, &set); });
     return { self, set };
 }
@@ -275,6 +278,18 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
         .def("release",
              [](Member &self, const Set &set) {
                  self.run([&] { return sv_set_release(set.of(self)), SV_OK; });
+             })
+        .def("delete_tensor",
+             [](Member &self, const Tensor &tensor) {
+                 self.run([&] { return sv_tensor_delete(tensor.of(self)); });
+             })
+        .def("delete_set",
+             [](Member &self, const Set &set) {
+                 self.run([&] { return sv_set_delete(set.of(self)); });
+             })
+        .def("delete_key",
+             [](Member &self, const char *key) {
+                 self.run([&] { return sv_node_delete(self.worker(), key); });
              })
         .def("post", post)
         .def("open_group", open_group, "ranks"_a.none())

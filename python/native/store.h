@@ -2,12 +2,60 @@
 #ifndef SV_PYTHON_NATIVE_STORE_H
 #define SV_PYTHON_NATIVE_STORE_H
 
+#include <functional>
+#include <memory>
+
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include "python/native/native.h"
 
-using Tensor = Part<struct sv_tensor>;
+/* While one lives, the references that Python lets go of are kept: a call that opens or lists
+ * handles may return one that another thread deletes meanwhile. It is guarded by the GIL. */
+struct Opening {
+    static inline int count;
+
+    Opening()
+    {
+        count++;
+    }
+    Opening(const Opening &) = delete;
+    ~Opening()
+    {
+        count--;
+        drop_kept();
+    }
+    static std::vector<std::function<void()>> &kept()
+    {
+        static auto *drops = new std::vector<std::function<void()>>; /* it outlives Python */
+        return *drops;
+    }
+    static void drop_kept()
+    {
+        while (count == 0 && !kept().empty()) {
+            std::function<void()> drop = std::move(kept().back());
+            kept().pop_back();
+            drop();
+        }
+    }
+};
+
+/* A tensor or set with a reference of its own, so that it can be called after it is deleted. */
+template <typename Type, void (*Ref)(Type *), void (*Unref)(Type *)> struct Counted : Part<Type> {
+    std::shared_ptr<Type> reference;
+
+    Counted(Member &whole, Type *part) : Part<Type>(whole, part)
+    {
+        whole.attempt([&] { return Ref(part), SV_OK; }, false);
+        reference.reset(part, [&whole, owner = this->owner](Type *held) {
+            Opening::kept().emplace_back(
+                [&whole, owner, held] { whole.clean_up([&] { Unref(held); }); });
+            Opening::drop_kept();
+        });
+    }
+};
+
+using Tensor = Counted<struct sv_tensor, sv_tensor_ref, sv_tensor_unref>;
 
 /* The Python task that holds this keeps the arrays alive. */
 struct Task {

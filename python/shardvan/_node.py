@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from . import _arguments, _arrays, _checkpoint, _items, _linger, _native, _optimizer
 from ._arguments import Shape
@@ -46,7 +47,7 @@ class Node(Peer):
         self._hosted: Scheduler | None = None
         self._has_joined = self._is_ending = False
         self._patience = math.inf  # seconds for which an exit waits for the other workers
-        self._tensors: dict[int, Tensor] = {}
+        self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._running = Running(self._native)
 
     def __init__(self, **options: Unpack[Options]) -> None:
@@ -246,6 +247,10 @@ class Node(Peer):
     def get(self, key: str) -> bytes:
         """Wait until the key has a value, and return it."""
         return self._native.get(_arguments.text(key, "the key"))
+
+    def delete(self, key: str) -> None:
+        """Remove a key from the table, if it is there. One worker's call does so for all."""
+        self._native.delete_key(_arguments.text(key, "the key"))
 
     def van(self, server: int) -> str:
         """The van that leads to a server: "shm", "rdma" or "tcp"."""

@@ -40,7 +40,10 @@ class Server(Peer):
         return Channel(self, name, sizes, workers, servers, device, into, spin, trace_calls)
 
     def wait(self) -> None:
-        """Serve until every worker has left or died."""
+        """Serve until every worker has left, or has died and was not restarted in time.
+
+        It raises `PeerLost` if the scheduler has died, or has declared this server lost.
+        """
         self._native.wait()
 
 

@@ -115,6 +115,14 @@ class Tensor:
         """Set the value, where a push would step the optimizer. See `Assign`."""
         return _items.post(self.node, [_items.assign(self, array, layout, convert)], stream)
 
+    def delete(self) -> None:
+        """Free it on the servers, with its optimizer's state. Every worker of the job calls this.
+
+        It waits for this worker's tasks on the tensor, but for no other worker. The name can be
+        opened again at once. An attached worker gives up only its own handle.
+        """
+        self.node._native.delete_tensor(self._handle)
+
     @property
     def optimizer(self) -> Optimizer | None:
         """Its optimizer, with the numbers that this worker's next push will use."""
@@ -172,6 +180,10 @@ class TensorSet:
     def tensors(self) -> list[Tensor]:
         """Those that any worker has opened so far, in that order."""
         return self.node._list_tensors(self._handle)
+
+    def delete(self) -> None:
+        """Delete the set and all its tensors, as `Tensor.delete` does."""
+        self.node._native.delete_set(self._handle)
 
     def acquire(
         self, newer_than: int = 0, *, group: Group | None = None, timeout: float | None = None

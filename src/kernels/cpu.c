@@ -97,7 +97,8 @@ static uint64_t outputs_to_stream(const struct sv_reduction *r)
 
 static void prepare_step(const struct sv_reduction *r, struct sv_cpu_job *job)
 {
-    job->in_place = r->stepping->in_place;
+    job->keeps_master = r->stepping->new_weights.data != NULL;
+    job->streams_state = r->stepping->bypass_cache && bytes_of(r) >= STREAM_FROM_BYTES;
     job->narrow_outputs = r->dtype != SV_FLOAT32;
     for (uint32_t i = 0; i < r->out_count; i++)
         job->narrow_outputs &= r->out[i].dtype == r->dtype;
@@ -128,7 +129,7 @@ static void walk_rows(enum sv_isa isa, const struct sv_reduction *r, uint64_t be
             kernel(&job, row, at * unit, (at + count) * unit);
         left -= count;
     }
-    if (job.streamed != 0)
+    if (job.streamed != 0 || job.streams_state)
         finish_streaming();
 }
 

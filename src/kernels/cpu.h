@@ -13,7 +13,8 @@ struct sv_cpu_job {
     uint64_t streamed; /* bit i: output i is written around the cache, where aligned */
     bool prefetch;
     /* For a step by a formula. */
-    bool in_place;
+    bool keeps_master;
+    bool streams_state;  /* the new state and master weights are written around the cache */
     bool narrow_outputs; /* all have the reduction's 16-bit dtype, so one rounding serves them */
     struct sv_factors factors;
 };

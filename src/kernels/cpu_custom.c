@@ -70,22 +70,24 @@ static void step_tile(const struct tile *tile, const struct sv_cpu_job *job)
     const struct sv_stepping *stepping = job->reduction.stepping;
     _Alignas(SV_CPU_LINE_BYTES) float gradient[TILE], copy[TILE];
     const size_t count = tile->end - tile->begin;
-    float *weights = start_in(tile, &stepping->weights);
-    if (!stepping->in_place)
-        weights = memcpy(copy, weights, count * sizeof(float));
+    const bool keeps_master = stepping->new_weights.data != NULL;
+    /* The update works in place, on a copy that stays in the cache. */
+    float *weights = memmove(keeps_master ? start_in(tile, &stepping->new_weights) : copy,
+                             start_in(tile, &stepping->weights), count * sizeof(float));
     take_gradient(tile, *job, gradient);
 
     struct sv_step step = {
         .number = stepping->number, .count = count, .gradient = gradient, .weights = weights
     };
     for (uint32_t i = 0; i < stepping->rule.states; i++)
-        step.state[i] = start_in(tile, &stepping->state[i]);
+        step.state[i] = memmove(start_in(tile, &stepping->new_state[i]),
+                                start_in(tile, &stepping->state[i]), count * sizeof(float));
     stepping->custom(stepping->context, &step);
 
     for (uint32_t i = 0; i < stepping->rule.states; i++)
-        quiet_nans(tile, &stepping->state[i]);
-    if (stepping->in_place)
-        quiet_nans(tile, &stepping->weights);
+        quiet_nans(tile, &stepping->new_state[i]);
+    if (keeps_master)
+        quiet_nans(tile, &stepping->new_weights);
     if (job->reduction.out_count > 0)
         give_weights(tile, *job, weights);
 }

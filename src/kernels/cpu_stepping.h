@@ -18,14 +18,14 @@ INLINE vec step_vector(enum sv_formula formula, const struct sv_factors *factors
     return weights;
 }
 
-/* Turns a pair of gradients into the new weights. arrays has the old ones, and then the states. */
+/* Turns a pair of gradients into the new weights. from has the old ones, and then the states. */
 INLINE void step_pair(enum sv_formula formula, size_t part, const struct sv_cpu_job *job,
-                      char *const *arrays, size_t offset, struct pair *value)
+                      char *const *from, size_t offset, struct pair *value, struct pair *states)
 {
     const enum sv_format format = SV_FORMAT_FLOAT32;
     struct pair held[1 + SV_FORMULA_MAX_STATES] = { 0 };
     EACH(i, 1U + formula)
-        load_pairs(format, SV_FLOAT32, 1, part, false, arrays[i] + offset, &held[i]);
+        load_pairs(format, SV_FLOAT32, 1, part, false, from[i] + offset, &held[i]);
     held[0].first = step_vector(formula, &job->factors, value->first, held[0].first, &held[1].first,
                                 &held[2].first);
     held[0].second = step_vector(formula, &job->factors, value->second, held[0].second,
@@ -33,27 +33,34 @@ INLINE void step_pair(enum sv_formula formula, size_t part, const struct sv_cpu_
     /* A state that is a NaN makes its weight one. */
     if (__builtin_expect(any_nan(held[0].first, held[0].second) != 0, false))
         quiet_pairs(format, 1U + formula, held);
-    if (job->in_place)
-        store_pairs(format, SV_FLOAT32, 1, part, false, arrays[0] + offset, &held[0]);
     EACH(i, formula)
-        store_pairs(format, SV_FLOAT32, 1, part, false, arrays[1 + i] + offset, &held[1 + i]);
+        states[i * BATCH_PAIRS] = held[1 + i];
     *value = held[0];
 }
 
+/* Each array gets a whole batch at once, so that stores around the cache fill their lines. */
 INLINE void step_pairs_by(enum sv_formula formula, size_t pairs, size_t part,
                           const struct sv_cpu_job *job, uint64_t row, uint64_t at,
                           struct pair *values)
 {
+    const enum sv_format format = SV_FORMAT_FLOAT32;
     const struct sv_stepping *stepping = job->reduction.stepping;
-    char *arrays[1 + SV_FORMULA_MAX_STATES];
+    char *from[1 + SV_FORMULA_MAX_STATES];
+    struct pair states[SV_FORMULA_MAX_STATES * BATCH_PAIRS];
     EACH(i, 1U + formula) {
-        arrays[i] = address_of(SV_FORMAT_FLOAT32,
-                               i == 0 ? &stepping->weights : &stepping->state[i - 1], row, at);
+        from[i] =
+            address_of(format, i == 0 ? &stepping->weights : &stepping->state[i - 1], row, at);
         if (pairs > 1 && job->prefetch)
-            prefetch_ahead(arrays[i], pairs * sizeof(struct pair));
+            prefetch_ahead(from[i], pairs * sizeof(struct pair));
     }
     EACH(i, pairs)
-        step_pair(formula, part, job, arrays, i * sizeof(struct pair), &values[i]);
+        step_pair(formula, part, job, from, i * sizeof(struct pair), &values[i], &states[i]);
+    EACH(i, formula)
+        store_pairs(format, SV_FLOAT32, pairs, part, job->streams_state,
+                    address_of(format, &stepping->new_state[i], row, at), &states[i * BATCH_PAIRS]);
+    if (job->keeps_master)
+        store_pairs(format, SV_FLOAT32, pairs, part, job->streams_state,
+                    address_of(format, &stepping->new_weights, row, at), values);
 }
 
 /* One kernel serves every op and formula: it branches on them once in a batch. */

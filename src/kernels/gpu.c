@@ -46,10 +46,12 @@ static void take_stepping(const struct sv_stepping *stepping, struct sv_gpu_step
     sv_float_mode_enter(&callers);
     taken->factors = sv_factors_of(stepping);
     sv_float_mode_leave(&callers);
-    taken->in_place = stepping->in_place;
     taken->weights = stepping->weights;
-    for (int i = 0; i < SV_FORMULA_MAX_STATES; i++)
+    taken->new_weights = stepping->new_weights;
+    for (int i = 0; i < SV_FORMULA_MAX_STATES; i++) {
         taken->state[i] = stepping->state[i];
+        taken->new_state[i] = stepping->new_state[i];
+    }
 }
 
 static int launch(struct sv_gpu *gpu, void *stream, const void *kernel, uint64_t threads,

@@ -13,8 +13,8 @@ SV_BEGIN_DECLS
 
 struct sv_gpu_stepping {
     struct sv_factors factors;
-    bool in_place;
     struct sv_operand weights, state[SV_FORMULA_MAX_STATES];
+    struct sv_operand new_weights, new_state[SV_FORMULA_MAX_STATES];
 };
 
 /* The argument of the reduction's kernels. A thread takes one group of adjacent elements: a vector

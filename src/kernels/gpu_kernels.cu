@@ -173,9 +173,9 @@ __global__ void __launch_bounds__(SV_GPU_BLOCK_THREADS, resident_blocks<float>)
 #pragma unroll
     for (int s = 0; s < SV_FORMULA_MAX_STATES; s++)
         if (s < formula)
-            store(stepping.state[s], where, narrow<float, N>(states[s]));
-    if (stepping.in_place)
-        store(stepping.weights, where, narrow<float, N>(weights));
+            store(stepping.new_state[s], where, narrow<float, N>(states[s]));
+    if (stepping.new_weights.data != nullptr)
+        store(stepping.new_weights, where, narrow<float, N>(weights));
     write_outputs<any_float, N>(job, where, weights);
 }
 

@@ -25,13 +25,14 @@ struct sv_operand {
 
 /* An optimizer's step, between the combining and the outputs. The combined value, not yet rounded,
  * is the gradient; the new weights, rounded to dtype, are what the outputs get. Its operands are
- * float32, and overlap no other. */
+ * float32. A new one is the same elements as the old one, or overlaps no other operand. */
 struct sv_stepping {
     struct sv_rule rule;
-    uint64_t number; /* of the step, from 1 */
-    struct sv_operand weights;
-    bool in_place;                          /* weights is a master copy, and is written too */
-    struct sv_operand state[SV_MAX_STATES]; /* the rule's; read and written */
+    uint64_t number;                                 /* of the step, from 1 */
+    struct sv_operand weights, state[SV_MAX_STATES]; /* before the step; as many as the rule has */
+    struct sv_operand new_state[SV_MAX_STATES];
+    struct sv_operand new_weights; /* an unrounded master copy, unless its data is NULL */
+    bool bypass_cache;             /* a hint: the new ones will not be read soon */
     /* For SV_CUSTOM, on the CPU only. It gets the count and the arrays of a few KiB of elements. */
     void (*custom)(void *context, struct sv_step *step);
     void *context;

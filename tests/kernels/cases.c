@@ -137,6 +137,11 @@ static struct sv_operand *stepped(struct reduce_case *c, uint32_t index)
     return index == 0 ? &c->stepping.weights : &c->stepping.state[index - 1];
 }
 
+static struct sv_operand *renewed(struct reduce_case *c, uint32_t index)
+{
+    return index == 0 ? &c->stepping.new_weights : &c->stepping.new_state[index - 1];
+}
+
 /* Returns the new weight. */
 static float expect_step(struct reduce_case *c, uint64_t row, uint64_t at, float gradient)
 {
@@ -144,8 +149,8 @@ static float expect_step(struct reduce_case *c, uint64_t row, uint64_t at, float
     for (uint32_t i = 0; i < stepped_count(c); i++)
         memcpy(&values[i], element(stepped(c, i), row, at), sizeof(float));
     rule_apply(&c->stepping, gradient, values);
-    for (uint32_t i = c->stepping.in_place ? 0 : 1; i < stepped_count(c); i++)
-        expect_bits(c, stepped(c, i), row, at, encode(SV_FLOAT32, values[i]));
+    for (uint32_t i = renewed(c, 0)->data == NULL; i < stepped_count(c); i++)
+        expect_bits(c, renewed(c, i), row, at, encode(SV_FLOAT32, values[i]));
     return values[0];
 }
 
@@ -259,7 +264,7 @@ static void make(struct reduce_case *c, uint64_t state, uint64_t elements)
 {
     struct sv_reduction *r = &c->reduction;
     uint64_t in_offsets[CASE_MAX_OPERANDS], out_offsets[CASE_MAX_OPERANDS];
-    uint64_t stepped_offsets[1 + SV_MAX_STATES];
+    uint64_t stepped_offsets[1 + SV_MAX_STATES], renewed_offsets[1 + SV_MAX_STATES];
     pick_shape(r, &state, c->seed, elements);
     const uint32_t in_count = r->in_count, out_count = r->out_count, parts = stepped_count(c);
     bool mixed = sv_dtype_accumulator(r->dtype) == SV_FLOAT32 && pick(&state, 2);
@@ -275,8 +280,10 @@ static void make(struct reduce_case *c, uint64_t state, uint64_t elements)
             out_offsets[i] = place(c, &state, pick_dtype(r, &state, mixed), aligned, &c->out[i]);
         }
     }
-    for (uint32_t i = 0; i < parts; i++)
+    for (uint32_t i = 0; i < parts; i++) {
         stepped_offsets[i] = place(c, &state, SV_FLOAT32, aligned, stepped(c, i));
+        renewed_offsets[i] = place(c, &state, SV_FLOAT32, aligned, renewed(c, i));
+    }
     allocate(c);
     for (uint32_t i = 0; i < out_count; i++)
         c->out[i].data = c->arena + out_offsets[i];
@@ -287,6 +294,7 @@ static void make(struct reduce_case *c, uint64_t state, uint64_t elements)
     for (uint32_t i = 0; i < parts; i++) {
         stepped(c, i)->data = c->arena + stepped_offsets[i];
         fill(r, &state, stepped(c, i), tame, !tame || i != 2); /* Adam takes that one's root */
+        renewed(c, i)->data = i > 0 || pick(&state, 2) ? c->arena + renewed_offsets[i] : NULL;
     }
     expect(c);
 }
@@ -337,8 +345,11 @@ void case_move(struct reduce_case *c, const char *from, char *to)
         c->in[i].data = to + ((char *)c->in[i].data - from);
     for (uint32_t i = 0; i < c->reduction.out_count; i++)
         c->out[i].data = to + ((char *)c->out[i].data - from);
-    for (uint32_t i = 0; i < stepped_count(c); i++)
+    for (uint32_t i = 0; i < stepped_count(c); i++) {
         stepped(c, i)->data = to + ((char *)stepped(c, i)->data - from);
+        if (renewed(c, i)->data != NULL)
+            renewed(c, i)->data = to + ((char *)renewed(c, i)->data - from);
+    }
 }
 
 void case_finish(struct reduce_case *c, const char *backend)

@@ -84,7 +84,7 @@ void rule_pick(struct sv_stepping *stepping, enum sv_optimizer_kind kind, uint64
     optimizer.states = (int)(random_next(state) % (SV_MAX_STATES + 1));
     *stepping = (struct sv_stepping){ .custom = run_custom, .context = &stepping->rule };
     stepping->number = (uint64_t)PICK(state, 1, 1, 2, 7, 1000, 0x1p32 + 1);
-    stepping->in_place = random_next(state) % 2;
+    stepping->bypass_cache = random_next(state) % 2;
     assert_ok(sv_rule_read(&optimizer, &stepping->rule));
 }
 

@@ -56,6 +56,7 @@ static struct sv_node_opts opts_for(const struct job_plan *plan, const char *add
     if (role == SV_ROLE_SCHEDULER)
         return opts;
     opts.rank = rank;
+    opts.rejoin_ms = 1; /* many tests end by killing a worker */
     opts.van = job_van;
     opts.local_reduce = plan->local_reduce;
     opts.threads = plan->threads > 0 ? plan->threads : SV_UNSET;
@@ -108,7 +109,7 @@ static void run_server(const struct job_plan *plan, struct board *board, int ran
         plan->serve(&server);
     }
     if (server.server != NULL)
-        assert_ok(sv_server_wait(server.server));
+        ck_assert_int_eq(sv_server_wait(server.server), plan->server_status);
     sv_server_close(server.server);
     close_gpu(server.gpu, server.stream);
 }

@@ -23,9 +23,10 @@ struct job_plan {
     uint64_t timeout_ms;                  /* of workers and servers; default 60 s */
     void (*serve)(struct server *server); /* run in every server, before it waits for the workers */
     void (*configure)(struct sv_node_opts *opts, enum sv_role role, int rank);
-    int attached; /* workers in a group that attaches, and runs attached_work */
-    int restarts; /* of that group, each when all its processes have ended */
-    bool revives; /* a worker or server that is killed is started again */
+    int attached;      /* workers in a group that attaches, and runs attached_work */
+    int restarts;      /* of that group, each when all its processes have ended */
+    int server_status; /* that sv_server_wait gives */
+    bool revives;      /* a worker or server that is killed is started again */
     void (*attached_work)(struct worker *worker);
 };
 

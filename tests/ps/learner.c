@@ -115,12 +115,14 @@ static bool gives_rows(uint64_t step)
 
 static void replay(struct learner *learner, int workers)
 {
-    struct sv_stepping stepping = { .number = ++learner->steps, .in_place = true };
+    struct sv_stepping stepping = { .number = ++learner->steps };
     learner->optimizer.lr = 0.01 / (double)learner->steps;
     assert_ok(sv_rule_read(&learner->optimizer, &stepping.rule));
-    stepping.weights = (struct sv_operand){ learner->parts[SV_PART_MASTER], 0, SV_FLOAT32 };
+    stepping.weights = stepping.new_weights =
+        (struct sv_operand){ learner->parts[SV_PART_MASTER], 0, SV_FLOAT32 };
     for (int i = 0; i < 2; i++)
-        stepping.state[i] = (struct sv_operand){ learner->parts[SV_PART_STATE + i], 0, SV_FLOAT32 };
+        stepping.state[i] = stepping.new_state[i] =
+            (struct sv_operand){ learner->parts[SV_PART_STATE + i], 0, SV_FLOAT32 };
     uint32_t terms = gives_rows(learner->steps) ? 1 : (uint32_t)workers;
     struct sv_operand in[JOB_MAX_MEMBERS];
     for (uint32_t rank = 0; rank < terms; rank++)
@@ -178,7 +180,7 @@ struct lesson *lesson_post(struct worker *worker, struct learner *learners)
             draw(learner, learner->steps, gives_rows(learner->steps) ? 0 : worker->rank);
         assert_ok(sv_tensor_tune(learner->tensor, &learner->optimizer));
         *item = item_of(learner, SV_PUSH_PULL, lesson->gradients[i]);
-        item->op = SV_OP_AVG;
+        item->op = gives_rows(learner->steps) ? SV_OP_COPY : SV_OP_AVG;
         if (worker->rank % 2 == 1)
             assert_ok(sv_alloc(worker->node, SV_MEMORY_HOST, item->out_bytes, &item->out));
         lesson->results[i] = item->out;

@@ -294,20 +294,15 @@ static void fail_to_assign_state(struct worker *worker)
     assert_fails(learner_move(worker, state, SV_ASSIGN, nothing, &value, sizeof(value)),
                  SV_EMISMATCH, "hole");
     sv_layout_free(nothing);
-    static const char words[] =
-        "assign 1 failed after server 0 had begun to change its \"exp_avg\"";
-    assert_fails(learner_move(worker, state, SV_PULL, NULL, &value, sizeof(value)), SV_EVERSION,
-                 words);
-    assert_fails(learner_move(worker, learners[4].tensor, SV_PUSH, NULL, &value, sizeof(value)),
-                 SV_EVERSION, words);
-    assert_fails(save(worker, "last"), SV_EVERSION, words);
+    learners_check(worker, learners);
+    assert_ok(save(worker, "last"));
     assert_ok(load(worker, "last"));
     learners_train(worker, learners, 1);
     learners_check(worker, learners);
     learners_free(learners);
 }
 
-START_TEST(state_that_an_assign_has_failed_on_is_not_read_stepped_or_saved)
+START_TEST(an_assign_of_state_that_fails_changes_nothing)
 {
     enter_scratch();
     run(2, 1, fail_to_assign_state);
@@ -518,8 +513,7 @@ int main(int argc, char **argv)
         return status;
     return status | SUITE_RUN("checkpoints' failures",
                               a_load_into_a_running_job_is_a_new_version_for_its_readers,
-                              format_1_loads_whole,
-                              state_that_an_assign_has_failed_on_is_not_read_stepped_or_saved,
+                              format_1_loads_whole, an_assign_of_state_that_fails_changes_nothing,
                               a_load_that_fails_tells_every_worker_why_and_changes_nothing,
                               a_full_disk_leaves_the_last_checkpoint_and_the_state,
                               a_save_or_load_explains_its_wait_and_can_be_cancelled_at_any_moment,

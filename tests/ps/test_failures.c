@@ -267,7 +267,8 @@ static void lose_the_scheduler(struct worker *worker)
 
 START_TEST(rounds_survive_the_scheduler)
 {
-    job_run((struct job_plan){ .workers = 2, .servers = 2 }, lose_the_scheduler);
+    job_run((struct job_plan){ .workers = 2, .servers = 2, .server_status = SV_EPEERLOST },
+            lose_the_scheduler);
 }
 END_TEST
 

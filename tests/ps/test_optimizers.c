@@ -175,16 +175,14 @@ START_TEST(a_step_that_the_writers_disagree_on_changes_nothing)
 }
 END_TEST
 
-/* It keeps the sum of the gradients, and fails on one that is negative. */
+/* It keeps the sum of the gradients, and fails after it has added one that is negative. */
 static int accumulate(void *context, const struct sv_step *step)
 {
-    if (strcmp(step->tensor, "w") != 0 || step->gradient[0] < 0)
-        return *(const int *)context;
     for (size_t i = 0; i < step->count; i++) {
         step->state[0][i] += step->gradient[i];
         step->weights[i] -= (float)step->optimizer->lr * step->state[0][i] * (float)step->number;
     }
-    return 0;
+    return strcmp(step->tensor, "w") != 0 || step->gradient[0] < 0 ? *(const int *)context : 0;
 }
 
 static void supply_update(struct sv_node_opts *opts, enum sv_role role, int rank)
@@ -212,9 +210,7 @@ static void use_update(struct worker *worker)
     assert_fails(move(worker, tensor, SV_PUSH, -1), SV_EINVAL,
                  "\"accumulate\" returned 17 on server");
     assert_holds(worker, tensor, 93);
-    assert_fails(move(worker, sum, SV_PULL, 0), SV_EVERSION, "round 4 failed after server");
-    assert_fails(move(worker, tensor, SV_PUSH, 1), SV_EVERSION, "load a checkpoint");
-    assert_ok(move(worker, sum, SV_ASSIGN, 6));
+    assert_holds(worker, sum, 6);
     assert_ok(move(worker, tensor, SV_PUSH_PULL, 1));
     assert_all(values, COUNT, 81);
 
@@ -224,7 +220,7 @@ static void use_update(struct worker *worker)
     assert_fails(move(worker, tensor, SV_PUSH, 1), SV_EINVAL, "no update named \"absent\"");
 }
 
-START_TEST(a_servers_own_update_steps_and_its_failure_is_not_built_on)
+START_TEST(a_servers_own_update_steps_and_its_failure_changes_nothing)
 {
     job_run((struct job_plan){ .workers = 2, .servers = 2, .configure = supply_update },
             use_update);
@@ -288,6 +284,6 @@ int main(int argc, char **argv)
         return status;
     return status |
            SUITE_RUN("optimizers' failures", a_step_that_the_writers_disagree_on_changes_nothing,
-                     a_servers_own_update_steps_and_its_failure_is_not_built_on,
+                     a_servers_own_update_steps_and_its_failure_changes_nothing,
                      wrong_options_and_calls_are_refused);
 }

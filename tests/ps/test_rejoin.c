@@ -234,10 +234,10 @@ static void lose_a_server(struct worker *worker)
     assert_ok(learner_move(worker, learners[0].tensor, SV_ASSIGN, NULL, whole, sizeof(whole)));
     assert_fails(learner_move(worker, state, SV_PULL, NULL, whole, sizeof(whole)), SV_EVERSION,
                  "has no \"exp_avg\"");
-    assert_ok(sv_node_save(
-        worker->node, "last",
-        &(struct sv_checkpoint_opts){ sizeof(struct sv_checkpoint_opts), "embedding", NULL },
-        &task));
+    assert_ok(sv_node_save(worker->node, "last",
+                           &(struct sv_checkpoint_opts){ .size = sizeof(struct sv_checkpoint_opts),
+                                                         .prefix = "embedding" },
+                           &task));
     assert_fails(sv_task_finish(task), SV_EVERSION, "has no \"exp_avg\"");
     assert_fails(learner_move(worker, learners[0].tensor, SV_PUSH, NULL, whole, sizeof(whole)),
                  SV_EVERSION, "server 1 has been restarted, and has no");
@@ -258,7 +258,7 @@ END_TEST
 static void wait_for_returns(struct sv_node_opts *opts, enum sv_role role, int rank)
 {
     (void)role, (void)rank;
-    opts->rejoin_ms = 60000;
+    opts->rejoin_ms = 0; /* the default, which the rig overrides */
 }
 
 static bool is_answered(void *flight)

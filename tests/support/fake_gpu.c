@@ -344,6 +344,8 @@ static bool run_launch(void *argument)
     if (reduction->stepping != NULL) {
         reach_operands(&launch.stepping.weights, 1);
         reach_operands(launch.stepping.state, launch.stepping.rule.states);
+        reach_operands(launch.stepping.new_state, launch.stepping.rule.states);
+        reach_operands(&launch.stepping.new_weights, launch.stepping.new_weights.data != NULL);
         reduction->stepping = &launch.stepping;
     }
     sv_reduce_cpu(sv_isa_best(), reduction);
