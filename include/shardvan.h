@@ -21,6 +21,7 @@
 #include <shardvan/memory.h>
 #include <shardvan/node.h>
 #include <shardvan/optimizer.h>
+#include <shardvan/parse.h>
 #include <shardvan/service.h>
 #include <shardvan/set.h>
 #include <shardvan/status.h>

@@ -1,10 +1,6 @@
 /* The module: its exceptions, and the binding of a member. */
 #include "python/native/native.h"
 
-extern "C" {
-#include "src/base/parse.h"
-}
-
 namespace
 {
 

@@ -1,16 +1,14 @@
-/* Values of options and variables, as people write them: spaces around and case do not matter.
- * what names the option or variable. An error is SV_EINVAL, and gives it, the text and what is
- * allowed. */
+/* The parsers of options and variables that are not public. They behave as those that are. */
 #ifndef SV_BASE_PARSE_H
 #define SV_BASE_PARSE_H
 
 #include <sched.h>
+#include <shardvan/parse.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #define SV_MAX_GPU 1023
-#define SV_LONGEST_MS (UINT64_C(1) << 40) /* 35 years, which stands for no deadline */
 
 /* Where text starts, and how long it is, without the white space around it. */
 const char *sv_trim(const char *text, size_t *length_p);
@@ -24,28 +22,15 @@ const char *sv_skip_prefix(const char *text, const char *prefix);
 /* A decimal integer from min to max. */
 int sv_parse_int(const char *what, const char *text, int min, int max, int *value_p);
 
-/* A time, such as "30" or "0.5" seconds, "250ms", "5m", "1h30m" or "inf". It is rounded up to a
- * millisecond, and is at most SV_LONGEST_MS. */
-int sv_parse_seconds(const char *what, const char *text, uint64_t *ms_p);
-
-/* Bytes, such as "4096", "64k", "1.5G", "16MB" or "16 MiB". All units are powers of 1024. */
-int sv_parse_size(const char *what, const char *text, uint64_t *bytes_p);
-
 /* Cores as Linux lists them, such as "0-3,8". */
 int sv_parse_cores(const char *what, const char *text, cpu_set_t *cores);
 
 /* One port, or a range of them, such as "9401-9499". */
 int sv_parse_ports(const char *what, const char *text, uint16_t *first_p, uint16_t *last_p);
 
-/* A CUDA index, such as "3" or "cuda:3". The second call also reads "cpu", as SV_NO_GPU. The third
- * reads that, and "cuda" with no index as SV_UNSET. */
+/* A CUDA index, such as "3" or "cuda:3". The second call also reads "cpu", as SV_NO_GPU. */
 int sv_parse_gpu(const char *what, const char *text, int *gpu_p);
 int sv_parse_gpu_or_cpu(const char *what, const char *text, int *gpu_p);
-int sv_parse_device(const char *what, const char *text, int *gpu_p);
-
-/* The index of text among names, which end with NULL. The usual other words for a name count as
- * it: "true" and "1" for "on", "warning" for "warn", and so on. */
-int sv_parse_choice(const char *what, const char *text, const char *const *names, int *index_p);
 
 /* "host:port" or "[IPv6]:port", with or without "tcp://". The host comes without brackets. */
 int sv_parse_address(const char *what, const char *text, char *host, size_t capacity,
