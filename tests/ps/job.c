@@ -59,6 +59,7 @@ static struct sv_node_opts opts_for(const struct job_plan *plan, const char *add
     opts.rejoin_ms = 1; /* many tests end by killing a worker */
     opts.van = job_van;
     opts.local_reduce = plan->local_reduce;
+    opts.embed = plan->embeds ? "server" : NULL;
     opts.threads = plan->threads > 0 ? plan->threads : SV_UNSET;
     opts.gpu = (role == SV_ROLE_WORKER ? plan->worker_gpus : plan->server_gpus) ? 0 : SV_UNSET;
     if (plan->hosts != NULL) {
@@ -203,7 +204,7 @@ void job_run(struct job_plan plan, void (*work)(struct worker *worker))
         usleep(1000);
     pid_t members[2 * JOB_MAX_MEMBERS] = { 0 };
     int restarts[2 * JOB_MAX_MEMBERS] = { 0 };
-    for (int i = 0; i < plan.servers + plan.workers; i++)
+    for (int i = plan.embeds ? plan.servers : 0; i < plan.servers + plan.workers; i++)
         members[i] = start_member(&plan, board, i, 0, work);
     if (plan.attached > 0 && spawn() == 0) {
         run_attached(&plan, board);

@@ -17,6 +17,7 @@ struct job_plan {
     int workers, servers;
     const char *hosts; /* a letter for each worker; servers are then on a host of their own */
     bool worker_gpus, server_gpus; /* all on GPU 0 */
+    bool embeds;                   /* the first workers have the servers in their processes */
     const char *local_reduce;
     int threads;
     uint64_t heartbeat_ms;

@@ -35,6 +35,13 @@ foreach van : ['shm', 'tcp']
     suite: long_suite_of_van[van], timeout: 600)
 endforeach
 
+test('waits-gpu', executable('test_gpu_waits', 'test_gpu_waits.c', dependencies: [job_rig, gpu_rig]),
+  args: 'shm', suite: 'gpu', timeout: 300)
+foreach name : ['waits', 'frees']
+  test(name + '-stand-ins', executable('test_' + name + '_stand_ins', 'test_gpu_' + name + '.c',
+    'stand_ins.c', dependencies: [job_rig, gpu_rig]), args: 'shm', suite: 'job', timeout: 300)
+endforeach
+
 groups = executable('test_groups', 'test_groups.c', 'exercise.c', dependencies: [job_rig, gpu_rig])
 groups_on_stand_ins = executable('test_groups_stand_ins', 'test_groups.c', 'exercise.c',
   'stand_ins.c', dependencies: [job_rig, gpu_rig])
