@@ -1,4 +1,4 @@
-/* Finding this process's cgroups, and reading their limits on CPU time and memory. */
+/* Finding this process's cgroups, and reading their limits on CPU time, threads and memory. */
 #include "src/base/cgroup.h"
 
 #include <limits.h>
@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "src/base/util.h"
 
@@ -188,6 +189,23 @@ static uint64_t left_of(const struct cgroup *cgroup, uint64_t limit, const char 
     uint64_t used = read_number(cgroup, usage_name, 0);
     used -= sv_min(reclaimable, used);
     return limit - sv_min(used, limit);
+}
+
+uint64_t sv_thread_room(const char *root)
+{
+    /* The limit is on the user's threads; loadavg has all of the host's, after the slash. */
+    struct text text;
+    const char *slash = strchr(read_text(root, "proc/loadavg", &text), '/');
+    struct rlimit limit = { .rlim_cur = RLIM_INFINITY };
+    getrlimit(RLIMIT_NPROC, &limit);
+    uint64_t used = slash != NULL ? number_or(slash + 1, 0) : 0;
+    uint64_t room = limit.rlim_cur - sv_min(used, limit.rlim_cur);
+    struct cgroup cgroup;
+    for (bool more = cgroup_find(root, "pids", &cgroup); more; more = cgroup_ascend(&cgroup)) {
+        uint64_t most = read_number(&cgroup, "pids.max", NO_LIMIT);
+        room = sv_min(room, left_of(&cgroup, most, "pids.current", 0));
+    }
+    return room;
 }
 
 /* Shared memory is counted as cache, but is on neither list of file pages. */

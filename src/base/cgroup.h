@@ -9,6 +9,9 @@
 /* How many cores this process may run on, or can keep busy within its CPU quota. */
 int sv_core_count(const char *root);
 
+/* How many more threads and processes can start, at least, by pids.max and ulimit -u. */
+uint64_t sv_thread_room(const char *root);
+
 struct sv_memory_room {
     uint64_t free;  /* what can be taken before the kernel kills a process; UINT64_MAX if unknown */
     uint64_t total; /* the lowest limit on memory */

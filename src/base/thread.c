@@ -9,16 +9,19 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "src/base/cgroup.h"
 #include "src/base/error.h"
 #include "src/base/fork.h"
 #include "src/base/util.h"
 
+#define PLENTY_OF_THREADS 1024
 #define PATIENCE_MS 1000
 #define FIRST_PAUSE_US 100
 #define LONGEST_PAUSE_US 10000
 
 /* The turn to start threads. Limits on threads are shared with the user's other processes, so
- * they take turns too, by binding one abstract Unix socket. */
+ * near a limit those take turns too, by binding one abstract Unix socket. Far from it they do not,
+ * since that would slow the start of hundreds. */
 static struct {
     pthread_mutex_t lock;
     int socket;
@@ -30,7 +33,8 @@ static void take_turn(void)
     pthread_mutex_lock(&turn.lock);
     struct sockaddr_un name = { .sun_family = AF_UNIX };
     snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "shardvan-threads-%u", getuid());
-    turn.socket = turn.alone ? -1 : sv_private_socket(AF_UNIX, SOCK_STREAM);
+    bool contended = !turn.alone && sv_thread_room("") < PLENTY_OF_THREADS;
+    turn.socket = contended ? sv_private_socket(AF_UNIX, SOCK_STREAM) : -1;
     uint64_t deadline_ns = sv_deadline_ns(PATIENCE_MS);
     for (uint64_t pause_us = FIRST_PAUSE_US;
          turn.socket >= 0 && !turn.alone &&

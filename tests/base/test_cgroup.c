@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "src/base/cgroup.h"
@@ -130,9 +131,24 @@ START_TEST(a_cpu_quota_limits_the_cores)
 }
 END_TEST
 
+START_TEST(the_tightest_limit_on_threads_counts)
+{
+    tree_make("0::/job/step\n", "2 1 0:2 / /v2 rw - cgroup2 cgroup2 rw\n");
+    ck_assert_int_eq(setrlimit(RLIMIT_NPROC, &(struct rlimit){ 500, 500 }), 0);
+    put("proc/loadavg", "0.10 0.20 0.30 2/120 4567\n");
+    put("v2/job/step/pids.max", "max\n");
+    ck_assert_uint_eq(sv_thread_room(root), 380);
+    put("v2/job/pids.max", "100\n");
+    put("v2/job/pids.current", "93\n");
+    ck_assert_uint_eq(sv_thread_room(root), 7);
+    tree_remove();
+}
+END_TEST
+
 int main(void)
 {
     return SUITE_RUN("cgroup", the_tightest_level_of_version_2_counts,
                      version_1_counts_in_a_container_that_sees_only_its_subtree,
-                     files_that_are_missing_set_no_limit, a_cpu_quota_limits_the_cores);
+                     files_that_are_missing_set_no_limit, a_cpu_quota_limits_the_cores,
+                     the_tightest_limit_on_threads_counts);
 }
