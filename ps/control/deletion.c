@@ -10,26 +10,28 @@ static int worker_count(const struct sv_placed *placed)
 
 static int begin_count(struct sv_placed *placed)
 {
-    if (placed->deleted_by == NULL)
-        placed->deleted_by = calloc((size_t)worker_count(placed), sizeof(bool));
-    return placed->deleted_by != NULL ? SV_OK : sv_fail_memory();
+    if (placed->uses == NULL)
+        placed->uses = calloc((size_t)worker_count(placed), sizeof(*placed->uses));
+    return placed->uses != NULL ? SV_OK : sv_fail_memory();
 }
 
 int sv_placed_excuse(struct sv_placed *placed, const json_t *request)
 {
-    const bool *of_set = placed->set != NULL ? placed->set->deleted_by : NULL;
+    const uint8_t *of_set = placed->set != NULL ? placed->set->uses : NULL;
     if (placed->kind != SV_CLAIM_GROUP && of_set == NULL)
         return SV_OK;
     if (begin_count(placed) != SV_OK)
         return SV_ENOMEM;
     const json_t *ranks = json_object_get(request, "ranks");
     for (int rank = 0; rank < worker_count(placed); rank++)
-        placed->deleted_by[rank] = of_set != NULL ? of_set[rank] : ranks != NULL;
+        placed->uses[rank] = of_set != NULL  ? of_set[rank]
+                             : ranks != NULL ? SV_USE_NONE
+                                             : SV_USE_OPEN;
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         json_int_t rank = json_integer_value(json_array_get(ranks, i));
         if (rank < 0 || rank >= worker_count(placed))
             return sv_fail(SV_EPROTO, "rank %lld is not one of the workers", rank);
-        placed->deleted_by[rank] = false;
+        placed->uses[rank] = SV_USE_OPEN;
     }
     return SV_OK;
 }
@@ -37,7 +39,7 @@ int sv_placed_excuse(struct sv_placed *placed, const json_t *request)
 static bool is_unused(const struct sv_placed *placed)
 {
     for (int rank = 0; rank < worker_count(placed); rank++)
-        if (!placed->deleted_by[rank] &&
+        if (placed->uses[rank] == SV_USE_OPEN &&
             !sv_seat_is_gone(&placed->party->seats[SV_ROLE_WORKER][rank]))
             return false;
     return true;
@@ -47,7 +49,7 @@ static int note_deleted(struct sv_job *job, struct sv_placed *placed, int rank)
 {
     if (begin_count(placed) != SV_OK)
         return SV_ENOMEM;
-    placed->deleted_by[rank] = true;
+    placed->uses[rank] = SV_USE_DELETED;
     sv_placed_watch(job, placed);
     struct sv_placed *tensor, *next;
     DL_FOREACH_SAFE2(placed->tensors, tensor, next, next[SV_IN_SET])
@@ -98,7 +100,7 @@ static void drop_watched(struct sv_job *job,
 static bool is_abandoned(const struct sv_job *job, const struct sv_placed *placed)
 {
     return (placed->is_provisional && !has_attached_workers(job)) ||
-           (placed->deleted_by != NULL && is_unused(placed));
+           (placed->uses != NULL && is_unused(placed));
 }
 
 void sv_deletions_review(struct sv_job *job)
@@ -109,7 +111,7 @@ void sv_deletions_review(struct sv_job *job)
 static bool is_partly_deleted(const struct sv_job *job, const struct sv_placed *placed)
 {
     (void)job;
-    return placed->kind != SV_CLAIM_GROUP && placed->deleted_by != NULL;
+    return placed->kind != SV_CLAIM_GROUP && placed->uses != NULL;
 }
 
 void sv_deletions_finish(struct sv_job *job)
@@ -117,10 +119,11 @@ void sv_deletions_finish(struct sv_job *job)
     drop_watched(job, is_partly_deleted);
 }
 
+/* The new process opens its groups again, and does not see what others have deleted. */
 void sv_deletions_excuse(struct sv_job *job, int rank)
 {
     struct sv_placed *placed;
     DL_FOREACH2(job->watched, placed, next[SV_IN_WATCHED])
-        if (is_partly_deleted(job, placed))
-            placed->deleted_by[rank] = true;
+        if (placed->party == &job->own && placed->uses != NULL && placed->uses[rank] != SV_USE_NONE)
+            placed->uses[rank] = placed->kind == SV_CLAIM_GROUP ? SV_USE_OPEN : SV_USE_DELETED;
 }

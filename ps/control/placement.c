@@ -34,7 +34,7 @@ static void placed_free(struct sv_placed *placed)
     json_decref(placed->name);
     json_decref(placed->definition);
     json_decref(placed->spec);
-    free(placed->deleted_by);
+    free(placed->uses);
     free(placed);
 }
 
@@ -60,8 +60,9 @@ static struct sv_placed *resolve(const struct sv_claim_name *named,
 {
     struct sv_placed *placed;
     DL_FOREACH2(named != NULL ? named->claims : NULL, placed, next[SV_IN_NAME]) {
-        bool has_deleted = placed->deleted_by != NULL && member->party == placed->party &&
-                           member->role == SV_ROLE_WORKER && placed->deleted_by[member->rank];
+        bool has_deleted = placed->uses != NULL && member->party == placed->party &&
+                           member->role == SV_ROLE_WORKER &&
+                           placed->uses[member->rank] != SV_USE_OPEN;
         if (!placed->is_provisional && !has_deleted)
             break;
     }
@@ -198,7 +199,7 @@ static int place(struct sv_job *job, const struct sv_job_request *request,
     job->last_claim++;
     choose_servers(job, placed, body);
     /* One that others have deleted already comes before any that they have opened since. */
-    if (placed->set != NULL && placed->deleted_by != NULL)
+    if (placed->set != NULL && placed->uses != NULL)
         DL_PREPEND2(named->claims, placed, prev[SV_IN_NAME], next[SV_IN_NAME]);
     else
         enlist(&named->claims, placed, SV_IN_NAME);
@@ -215,7 +216,7 @@ static void publish(struct sv_job *job, struct sv_placed *placed, sv_peer_id ope
     placed->is_provisional = false;
     placed->opener = opener;
     placed->order = ++job->last_order;
-    if (placed->deleted_by == NULL)
+    if (placed->uses == NULL)
         unlist(&job->watched, placed, SV_IN_WATCHED);
     if (placed->kind == SV_CLAIM_TENSOR)
         enlist(&job->tensors, placed, SV_IN_JOB);
@@ -296,8 +297,8 @@ static int grant(struct sv_job *job, const struct sv_job_request *request,
     if (rc != SV_OK)
         return rc;
     /* A faster worker may have deleted this set, and put a tensor of that name in another. */
-    bool is_later = placed != NULL && set != NULL && set->deleted_by != NULL &&
-                    placed->set != NULL && placed->set->named == set->named && placed->set != set;
+    bool is_later = placed != NULL && set != NULL && set->uses != NULL && placed->set != NULL &&
+                    placed->set->named == set->named && placed->set != set;
     if (placed != NULL && !is_later)
         return check_same(placed, request);
     DL_FOREACH2(named->claims, placed, next[SV_IN_NAME])

@@ -21,6 +21,12 @@ enum sv_claim_list {
     SV_CLAIM_LISTS,
 };
 
+enum sv_claim_use {
+    SV_USE_OPEN,
+    SV_USE_DELETED,
+    SV_USE_NONE, /* the worker is no member of that group */
+};
+
 struct sv_claim_name {
     json_t *key; /* the kind and the name */
     struct sv_placed *claims;
@@ -40,7 +46,7 @@ struct sv_placed {
     struct sv_placed *set;             /* a tensor's, or NULL */
     struct sv_placed *tensors;         /* a set's */
     const struct sv_party *party;      /* whose workers delete it */
-    bool *deleted_by; /* by rank, and true for those outside a group; NULL if none is true */
+    uint8_t *uses; /* an sv_claim_use for each of them; NULL while all use a tensor or set */
     struct sv_placed *prev[SV_CLAIM_LISTS], *next[SV_CLAIM_LISTS];
 };
 

@@ -102,9 +102,9 @@ static int begin_change(struct sv_server *server, struct sv_context *tensor, int
     struct sv_state *state = &tensor->states[part];
     if (state->next == NULL) {
         int status = sv_part_alloc(server, tensor, part, &state->next);
-        if (status != SV_OK)
+        if (state->next == NULL)
             return status;
-        if (server->member.gpu == NULL)
+        if (server->member.gpu == NULL && state->next->bytes >= SV_FEW_PAGES_BYTES)
             sv_pages_prepare(state->next->data, state->next->bytes);
     }
     state->next_round = number;

@@ -154,6 +154,15 @@ void fuzz_write_seeds(void)
     fuzz_seed("names", FUZZ_TAKEN, &input);
 
     form(&input);
+    claim(&input, 0, 1, "cw==", 0);
+    claim(&input, 0, 0, "dA==", 1);
+    fuzz_print(&input, "0{'type':'delete','id':4,'claim':1}\n");
+    claim(&input, 0, 1, "cw==", 0);
+    fuzz_print(&input, "1{'type':'find','id':2,'claim':2}\n1{'type':'delete','id':3,'claim':1}\n"
+                       "1{'type':'unset','id':4,'key':'aw=='}\n");
+    fuzz_seed("deletes", FUZZ_TAKEN, &input);
+
+    form(&input);
     fuzz_print(&input, "0{'type':'barrier','id':2,'number':1,'arrival':0}\n"
                        "1{'type':'barrier','id':2,'number':1,'arrival':0}\n1\n"
                        "0{'type':'barrier','id':3,'number':2,'arrival':2}\n");

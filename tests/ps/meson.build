@@ -5,7 +5,7 @@ suite_of_van = {'shm': 'job', 'tcp': 'job', 'rdma': 'rdma'}
 # Suite `long` runs only when scripts/test is asked for it.
 long_suite_of_van = suite_of_van + {'tcp': ['job', 'repeat'], 'rdma': ['rdma', 'long']}
 
-foreach name : ['rounds', 'versions', 'failures', 'backlog']
+foreach name : ['rounds', 'versions', 'failures', 'backlog', 'delete']
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: job_rig)
   foreach van, suite : suite_of_van
     test(name + '-' + van, program, args: van, suite: suite, timeout: 600)

@@ -1,8 +1,11 @@
 /* Optimizers on the servers. The arguments name the van, and "gpu" for servers that have one. */
 #include <math.h>
+#include <signal.h>
 
+#include "ps/worker/worker.h"
 #include "tests/device/rig.h"
 #include "tests/ps/learner.h"
+#include "tests/support/stop.h"
 
 enum {
     COUNT = 50000 /* spreads over three servers */
@@ -127,6 +130,91 @@ static void move_state(struct worker *worker)
 START_TEST(state_is_assigned_and_pulled_in_the_order_of_posting)
 {
     run(2, 3, move_state);
+}
+END_TEST
+
+static bool is_answered(void *flight)
+{
+    return ((struct sv_flight *)flight)->requests == NULL;
+}
+
+/* Die when the servers have done a round, having committed it on the first few of them. */
+static void die_at_commit(struct worker *worker, struct sv_tensor *tensor, enum sv_action action,
+                          float value, int commits)
+{
+    struct sv_transport *transport = worker->node->member.transport;
+    for (int i = 0; i < COUNT; i++)
+        values[i] = value;
+    struct sv_item item = job_item(tensor, values);
+    item.action = action;
+    item.in_dtype = SV_FLOAT32;
+    item.in_bytes = sizeof(values);
+    stop_process(worker->pids->servers[1]);
+    struct sv_flight *flight = job_post(worker, &item)->flights;
+    sv_transport_lock(transport);
+    while (flight->stage != SV_STAGE_RUNNING)
+        sv_transport_wait(transport, sv_task_has_ended, flight->task, sv_deadline_ns(1));
+    flight->has_turn = flight->holds_state = false; /* so that it ends without committing */
+    kill(worker->pids->servers[1], SIGCONT);
+    sv_transport_wait(transport, sv_task_has_ended, flight->task, SV_NEVER);
+    ck_assert(!flight->failed);
+    struct sv_round_id round = { tensor->series.id, flight->number, 1 };
+    for (int server = 0; server < commits; server++)
+        assert_ok(sv_request_note(flight, server, SV_RECORD_COMMIT, round));
+    sv_transport_wait(transport, is_answered, flight, SV_NEVER);
+    raise(SIGKILL);
+}
+
+static void die_in_every_life(struct worker *worker)
+{
+    struct sv_optimizer sgd = SV_SGD_INIT;
+    sgd.lr = 1;
+    sgd.momentum = 0.5;
+    struct sv_tensor *tensor = open_with(worker, "w", SV_BFLOAT16, &sgd), *momentum, *master;
+    assert_ok(sv_tensor_state(tensor, "momentum_buffer", &momentum));
+    assert_ok(sv_tensor_state(tensor, "master", &master));
+    /* What each life finds, and the round that it dies in. */
+    const struct {
+        uint64_t steps;
+        float weights, momentum;
+        struct sv_tensor *target;
+        enum sv_action action;
+        int commits;
+    } lives[] = {
+        { 1, 96, 4, tensor, SV_PUSH, 0 },     { 1, 96, 4, tensor, SV_ASSIGN, 0 },
+        { 1, 96, 4, momentum, SV_ASSIGN, 0 }, { 1, 96, 4, tensor, SV_PUSH, 1 },
+        { 2, 86, 10, momentum, SV_ASSIGN, 1 }, { 2, 86, 8, NULL, SV_PUSH, 0 },
+    }, *life = &lives[worker->restart];
+    if (worker->restart == 0) {
+        assert_ok(move(worker, tensor, SV_ASSIGN, 100));
+        assert_ok(move(worker, tensor, SV_PUSH, 4));
+    }
+    uint64_t steps;
+    assert_ok(sv_tensor_steps(tensor, &steps));
+    ck_assert_uint_eq(steps, life->steps);
+    assert_holds(worker, momentum, life->momentum);
+    assert_holds(worker, master, life->weights);
+    assert_holds(worker, tensor, life->weights);
+    if (life->target != NULL)
+        die_at_commit(worker, life->target, life->action, 8, life->commits);
+    assert_ok(move(worker, tensor, SV_PUSH_PULL, 2));
+    assert_all(values, COUNT, 80);
+}
+
+static void wait_by_default(struct sv_node_opts *opts, enum sv_role role, int rank)
+{
+    (void)role, (void)rank;
+    opts->rejoin_ms = 0;
+}
+
+START_TEST(a_round_whose_writer_dies_happens_on_every_server_or_on_none)
+{
+    job_run((struct job_plan){ .workers = 1,
+                               .servers = 2,
+                               .server_gpus = on_gpu,
+                               .revives = true,
+                               .configure = wait_by_default },
+            die_in_every_life);
 }
 END_TEST
 
@@ -279,7 +367,8 @@ int main(int argc, char **argv)
     if (on_gpu)
         rig_skip_unless(NULL);
     int status = SUITE_RUN("optimizers", steps_have_the_same_bits_for_any_layout_memory_and_servers,
-                           state_is_assigned_and_pulled_in_the_order_of_posting);
+                           state_is_assigned_and_pulled_in_the_order_of_posting,
+                           a_round_whose_writer_dies_happens_on_every_server_or_on_none);
     if (on_gpu || strcmp(job_van, "rdma") == 0)
         return status;
     return status |
