@@ -179,3 +179,9 @@ void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block
     sv_region_close(transport, block->region);
     block_free(SV_CONTAINER_OF(block, struct held, block));
 }
+
+void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_block *block);
+void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_block *block)
+{
+    __wrap_sv_block_free(transport, block);
+}
