@@ -57,6 +57,7 @@ enum sv_record_type {
     SV_RECORD_RESUMED,     /* the note of the RESUME */
     SV_RECORD_ANSWER,      /* sv_answer_record */
     SV_RECORD_EXPLANATION, /* a note with the question's ticket, and a fault */
+    SV_RECORD_PROGRESS,    /* an empty note: a save or load has advanced */
     /* Between a host's workers and their leader, as sv_step_record */
     SV_RECORD_VOTE,  /* I am ready for this call */
     SV_RECORD_GO,    /* all are; issue it now */
@@ -160,29 +161,35 @@ struct sv_progress {
 };
 
 enum sv_errand_kind {
-    SV_ERRAND_SAVE,  /* write a shard; the answer's payload is its receipt, as JSON */
-    SV_ERRAND_STAGE, /* read these tensors into memory of their own */
-    SV_ERRAND_ADOPT, /* put what was staged in place */
-    SV_ERRAND_DROP,  /* forget what was staged, as any other errand does too */
+    SV_ERRAND_SAVE,   /* write a shard; the answer's payload is its receipt, as JSON */
+    SV_ERRAND_STAGE,  /* read these tensors into memory of their own */
+    SV_ERRAND_ADOPT,  /* put what was staged in place */
+    SV_ERRAND_DROP,   /* forget what was staged, as any other errand does too */
+    SV_ERRAND_CHECK,  /* read and check these saved tensors, and keep nothing */
+    SV_ERRAND_REPORT, /* send every worker a PROGRESS; it has no strings, and gets no answer */
 };
 
 #define SV_NO_BLOCK UINT32_MAX
 
-/* A tensor that the server has blocks of; or with SV_NO_BLOCK a set, for its version alone. */
+/* A tensor that the server has blocks of; or with SV_NO_BLOCK a set, for its version alone. A
+ * check has only first_block, saved_elements and name_offset. */
 struct sv_errand_entry {
     uint64_t context, version;
     struct sv_shape shape;
     struct sv_progress progress;
     uint32_t first_block;
-    uint32_t has_state; /* in the checkpoint */
+    uint32_t has_state;             /* in the checkpoint */
+    uint64_t first, saved_elements; /* where it begins in the saved tensor, and that one's size */
+    uint64_t name_offset;           /* of the saved tensor's name, in the record's strings */
 };
 
-/* A server's share of a save or load, from the first worker. The folder's path follows, with its
- * zero byte. A server runs its errands one at a time, in order. */
+/* A server's share of a save or load, from the first worker. Strings follow, each with its zero
+ * byte; the first is the folder's path. A server runs its errands one at a time, in order. */
 struct sv_errand_record {
     uint64_t ticket, generation;
     uint32_t kind, entry_count;
-    uint64_t prefix_bytes; /* of each tensor's name, which the checkpoint lacks */
+    uint32_t window, windows; /* which call of how many this is; see sv_windows */
+    uint64_t report_ms;       /* how often the server sends a PROGRESS while it advances */
     struct sv_errand_entry entries[];
 };
 

@@ -2,6 +2,7 @@
 #include "ps/server/errand.h"
 
 #include <inttypes.h>
+#include <shardvan/checkpoint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,6 +12,8 @@
 static bool entry_valid(struct sv_server *server, const struct sv_errand_record *record,
                         const struct sv_errand_entry *entry)
 {
+    if (record->kind == SV_ERRAND_CHECK)
+        return true;
     const struct sv_context *context = sv_context_find(server, entry->context);
     if (context == NULL || context->keep == 0 || entry->version == 0)
         return false;
@@ -18,7 +21,7 @@ static bool entry_valid(struct sv_server *server, const struct sv_errand_record 
         return record->kind == SV_ERRAND_STAGE;
     size_t element_bytes = sv_dtype_size(context->dtype);
     if (!sv_shape_valid(&entry->shape, element_bytes) ||
-        record->prefix_bytes > strlen(context->name))
+        !sv_range_fits(entry->first, sv_shape_elements(&entry->shape), entry->saved_elements))
         return false;
     struct sv_blocks blocks = sv_blocks_cut(&entry->shape, element_bytes, server->member.servers);
     return entry->first_block < blocks.spread &&
@@ -28,20 +31,49 @@ static bool entry_valid(struct sv_server *server, const struct sv_errand_record 
 static bool record_valid(struct sv_server *server, const struct sv_errand_record *record,
                          size_t bytes)
 {
-    if (bytes <= sizeof(*record) || record->kind > SV_ERRAND_DROP ||
+    if (bytes <= sizeof(*record) || record->kind > SV_ERRAND_CHECK ||
+        record->window >= record->windows || record->windows > SV_MAX_WINDOWS ||
         bytes - sizeof(*record) <= record->entry_count * sizeof(record->entries[0]) ||
         ((const char *)record)[bytes - 1] != '\0')
         return false;
+    size_t string_bytes =
+        bytes - sizeof(*record) - record->entry_count * sizeof(record->entries[0]);
     for (uint32_t i = 0; i < record->entry_count; i++)
-        if (!entry_valid(server, record, &record->entries[i]))
+        if (record->entries[i].name_offset >= string_bytes ||
+            !entry_valid(server, record, &record->entries[i]))
             return false;
     return true;
+}
+
+/* Every worker waits for a save or load, so each must learn that it has not stalled. */
+static void report_progress(const struct sv_server *server)
+{
+    for (const struct sv_client *client = server->clients; client != NULL; client = client->hh.next)
+        if (client->link != NULL)
+            sv_link_send(client->link, SV_RECORD_PROGRESS, &(struct sv_note){ 0 },
+                         sizeof(struct sv_note));
+}
+
+static void report_when_due(struct sv_errand *errand)
+{
+    if (sv_now_ns() >= errand->report_at_ns) {
+        uint64_t done_bytes = atomic_load(&errand->done_bytes);
+        if (done_bytes > errand->reported_bytes)
+            report_progress(errand->server);
+        errand->reported_bytes = done_bytes;
+        errand->report_at_ns = sv_deadline_ns(errand->record->report_ms);
+    }
+    sv_transport_wake_at(errand->server->member.transport, errand->report_at_ns);
 }
 
 int sv_errand_take(struct sv_server *server, struct sv_client *client, const void *data,
                    size_t bytes)
 {
     const struct sv_errand_record *record = data;
+    if (bytes == sizeof(*record) && record->kind == SV_ERRAND_REPORT) {
+        report_progress(server);
+        return SV_OK;
+    }
     if (!record_valid(server, record, bytes))
         return sv_record_refuse(SV_RECORD_ERRAND, bytes);
     struct sv_errand *errand =
@@ -66,6 +98,7 @@ static void errand_free(struct sv_errand *errand)
             sv_block_free(errand->server->member.transport, cargo->parts[part]);
     }
     if (errand != NULL) {
+        sv_checkpoint_close(errand->checkpoint);
         free(errand->error);
         free(errand->receipt);
     }
@@ -76,6 +109,13 @@ static void drop_staged(struct sv_server *server)
 {
     errand_free(server->staged);
     server->staged = NULL;
+}
+
+/* Keep this manifest, which may be NULL, for a load's next window. */
+static void keep_manifest(struct sv_server *server, struct sv_checkpoint *checkpoint)
+{
+    sv_checkpoint_close(server->loading);
+    server->loading = checkpoint;
 }
 
 /* With the last error, unless status is SV_OK. A thread that still runs is told to stop. */
@@ -134,17 +174,21 @@ static int start_thread(struct sv_errand *errand)
     for (uint32_t i = 0; i < record->entry_count; i++) {
         struct sv_cargo *cargo = &errand->cargo[i];
         cargo->entry = &record->entries[i];
+        cargo->saved = (struct sv_saved){ .name = errand->folder + cargo->entry->name_offset,
+                                          .shape = { 1, { cargo->entry->saved_elements } } };
+        if (record->kind == SV_ERRAND_CHECK)
+            continue;
         struct sv_context *context = cargo->context =
             sv_context_find(server, cargo->entry->context);
         if (cargo->entry->first_block == SV_NO_BLOCK)
             continue;
-        cargo->saved = (struct sv_saved){ .name = context->name + record->prefix_bytes,
-                                          .dtype = context->dtype,
-                                          .shape = cargo->entry->shape,
-                                          .rule = context->rule };
+        cargo->saved.dtype = context->dtype;
+        cargo->saved.rule = context->rule;
         if ((record->kind == SV_ERRAND_SAVE ? hold_for_save : make_room)(server, cargo) != SV_OK)
             return sv_fail_within("\"%s\"", context->name);
     }
+    errand->checkpoint = server->loading;
+    server->loading = NULL;
     int status = server->member.gpu != NULL
                      ? sv_transport_stream(server->member.transport, &errand->stream)
                      : SV_OK;
@@ -183,13 +227,19 @@ static int advance(struct sv_errand *errand)
     struct sv_server *server = errand->server;
     uint32_t kind = errand->record->kind;
     if (errand->started) {
-        if (!errand->finished)
+        if (!errand->finished) {
+            report_when_due(errand);
             return SV_EAGAIN;
+        }
         if (pthread_equal(errand->thread, pthread_self())) { /* it makes a pass as it unlocks */
             sv_transport_wake_at(server->member.transport, 0);
             return SV_EAGAIN;
         }
         pthread_join(errand->thread, NULL);
+        if (errand->status == SV_OK && errand->record->window + 1 < errand->record->windows) {
+            keep_manifest(server, errand->checkpoint);
+            errand->checkpoint = NULL;
+        }
         return errand->status == SV_OK ? SV_OK : sv_error_raise(errand->error);
     }
     if (errand->client == NULL && kind != SV_ERRAND_DROP)
@@ -199,8 +249,14 @@ static int advance(struct sv_errand *errand)
         return SV_EAGAIN;
     int status = kind == SV_ERRAND_ADOPT ? adopt(server, server->staged) : SV_OK;
     drop_staged(server);
-    if (kind == SV_ERRAND_SAVE || kind == SV_ERRAND_STAGE)
+    if (kind == SV_ERRAND_ADOPT)
+        return status;
+    if (kind == SV_ERRAND_DROP || errand->record->window == 0)
+        keep_manifest(server, NULL);
+    if (kind != SV_ERRAND_DROP)
         status = start_thread(errand);
+    if (errand->started)
+        report_when_due(errand);
     return errand->started ? SV_EAGAIN : status;
 }
 
@@ -227,8 +283,10 @@ void sv_errands_cancel(struct sv_server *server, const struct sv_client *client,
     DL_FOREACH(server->errands, errand)
         if (errand->client == client && (ticket == 0 || ticket == errand->record->ticket))
             answer(errand, sv_error_status());
-    if (ticket == 0 && client->peer == sv_peer(SV_ROLE_WORKER, 0))
+    if (ticket == 0 && client->peer == sv_peer(SV_ROLE_WORKER, 0)) {
         drop_staged(server);
+        keep_manifest(server, NULL);
+    }
 }
 
 void sv_errands_note_change(struct sv_server *server)
@@ -263,4 +321,5 @@ void sv_errands_free(struct sv_server *server)
         errand_free(errand);
     }
     drop_staged(server);
+    keep_manifest(server, NULL);
 }

@@ -11,8 +11,8 @@
 
 struct sv_cargo {
     const struct sv_errand_entry *entry;
-    struct sv_context *context;
-    struct sv_saved saved;
+    struct sv_context *context;            /* NULL in a check */
+    struct sv_saved saved;                 /* with its elements on one axis */
     struct sv_version *version;            /* that a save holds */
     struct sv_block *parts[SV_PART_COUNT]; /* a save borrows them; a staging owns them */
 };
@@ -21,12 +21,14 @@ struct sv_errand {
     struct sv_server *server;
     struct sv_client *client; /* NULL once it has been answered */
     struct sv_errand_record *record;
-    const char *folder;
-    void *stream; /* with a GPU */
+    const char *folder;               /* the first of the record's strings */
+    struct sv_checkpoint *checkpoint; /* that it reads; the thread opens it, unless it was kept */
+    void *stream;                     /* with a GPU */
     bool started;
     pthread_t thread;
     atomic_bool stopped;
     atomic_uint_least64_t done_bytes;
+    uint64_t reported_bytes, report_at_ns; /* of progress: the last report, and the next */
     /* The thread's, until it has finished. */
     bool finished;
     struct sv_error *error;

@@ -1,6 +1,4 @@
 /* An errand's thread: between the server's blocks and a checkpoint's files. */
-#include <string.h>
-
 #include "ps/server/errand.h"
 #include "src/layout/blocks.h"
 #include "transport/pages.h"
@@ -31,10 +29,13 @@ static int copy_with_gpu(void *context, void *to, const void *from, uint64_t byt
 static int add_slices(const struct sv_errand *errand, const struct sv_cargo *cargo,
                       const struct sv_saved *tensor, struct sv_buffer *slices)
 {
+    bool checks = errand->record->kind == SV_ERRAND_CHECK;
     struct sv_blocks blocks =
-        sv_blocks_cut(&tensor->shape, sv_dtype_size(tensor->dtype), errand->server->member.servers);
+        sv_blocks_cut(checks ? &tensor->shape : &cargo->entry->shape, sv_dtype_size(tensor->dtype),
+                      errand->server->member.servers);
     for (int part = 0; part < SV_PART_COUNT; part++) {
-        if (cargo->parts[part] == NULL || sv_part_name(&tensor->rule, tensor->dtype, part) == NULL)
+        bool is_wanted = checks ? part == SV_PART_WEIGHTS : cargo->parts[part] != NULL;
+        if (!is_wanted || sv_part_name(&tensor->rule, tensor->dtype, part) == NULL)
             continue;
         size_t element_bytes = sv_dtype_size(sv_part_dtype(tensor->dtype, part));
         for (uint64_t block = cargo->entry->first_block; block < blocks.count;
@@ -43,8 +44,11 @@ static int add_slices(const struct sv_errand *errand, const struct sv_cargo *car
                 .tensor = tensor,
                 .part = part,
                 .range = sv_blocks_range(&blocks, block),
-                .data = cargo->parts[part]->data + sv_blocks_place(&blocks, block) * element_bytes,
             };
+            slice.range.first += cargo->entry->first;
+            if (!checks)
+                slice.data =
+                    cargo->parts[part]->data + sv_blocks_place(&blocks, block) * element_bytes;
             if (slice.range.count > 0 && sv_buffer_append(slices, &slice, sizeof(slice)) != SV_OK)
                 return sv_error_status();
         }
@@ -58,12 +62,14 @@ static int save(struct sv_errand *errand, struct sv_buffer *slices, const struct
     int status = SV_OK;
     for (uint32_t i = 0; i < errand->record->entry_count && status == SV_OK; i++)
         status = add_slices(errand, &errand->cargo[i], &errand->cargo[i].saved, slices);
+    const struct sv_errand_record *record = errand->record;
     json_t *receipt;
     if (status == SV_OK)
-        status =
-            sv_shard_write(errand->folder, errand->record->generation, member->rank,
-                           member->servers, (const void *)sv_buffer_data(slices),
-                           sv_buffer_bytes(slices) / sizeof(struct sv_slice), access, &receipt);
+        status = sv_shard_write(
+            errand->folder, record->generation,
+            (int)record->window * member->servers + member->rank,
+            (int)record->windows * member->servers, (const void *)sv_buffer_data(slices),
+            sv_buffer_bytes(slices) / sizeof(struct sv_slice), access, &receipt);
     if (status != SV_OK)
         return status;
     errand->receipt = json_dumps(receipt, JSON_COMPACT);
@@ -96,8 +102,8 @@ static int stage_from(struct sv_errand *errand, struct sv_checkpoint *checkpoint
         if (cargo->entry->first_block == SV_NO_BLOCK)
             continue;
         const struct sv_saved *saved = sv_checkpoint_find(checkpoint, cargo->saved.name);
-        same = saved != NULL && saved->dtype == cargo->saved.dtype &&
-               memcmp(&saved->shape, &cargo->saved.shape, sizeof(saved->shape)) == 0;
+        same = saved != NULL && (cargo->context == NULL || saved->dtype == cargo->saved.dtype) &&
+               sv_shape_elements(&saved->shape) == cargo->entry->saved_elements;
         status = same ? add_slices(errand, cargo, saved, slices) : SV_OK;
     }
     if (!same)
@@ -113,14 +119,13 @@ static int stage_from(struct sv_errand *errand, struct sv_checkpoint *checkpoint
     return status;
 }
 
+/* A check is a staging that keeps nothing. */
 static int stage(struct sv_errand *errand, struct sv_buffer *slices, const struct sv_access *access)
 {
-    struct sv_checkpoint *checkpoint = NULL;
-    int status = sv_checkpoint_open(errand->folder, &checkpoint);
-    if (status == SV_OK)
-        status = stage_from(errand, checkpoint, slices, access);
-    sv_checkpoint_close(checkpoint);
-    return status;
+    int status = errand->checkpoint == NULL
+                     ? sv_checkpoint_open(errand->folder, &errand->checkpoint)
+                     : SV_OK;
+    return status == SV_OK ? stage_from(errand, errand->checkpoint, slices, access) : status;
 }
 
 void *sv_errand_run(void *argument)

@@ -262,7 +262,8 @@ struct sv_server {
     uint64_t state_rounds;           /* that use optimizer state */
     struct sv_errand *errands;       /* the first may be running */
     struct sv_errand *staged;
-    pthread_mutex_t end_mutex; /* guards only `ended` */
+    struct sv_checkpoint *loading; /* the manifest, between the windows of a load */
+    pthread_mutex_t end_mutex;     /* guards only `ended` */
     pthread_cond_t end_cond;
     bool ended;
 };

@@ -7,39 +7,62 @@
 
 #include "ps/worker/chore.h"
 
-static const char *saved_name(const struct sv_chore *chore, size_t index)
+/* Add this window's tensors to those of the manifest. A tensor counts with its first piece. */
+static int list_saved(struct sv_chore *chore)
 {
-    return chore->tensors[index]->series.name + strlen(chore->subject.prefix);
+    int status = SV_OK;
+    for (size_t i = 0; i < chore->count && status == SV_OK; i++) {
+        const struct sv_tensor *tensor = chore->tensors[i];
+        const struct sv_saved_place *place = &chore->places[i];
+        struct sv_saved saved = { .name = place->name,
+                                  .dtype = tensor->form.dtype,
+                                  .shape = place->shape,
+                                  .version = chore->rows[i].version,
+                                  .steps = chore->rows[i].steps,
+                                  .rule = tensor->series.rule };
+        saved.rule.hyper = chore->rows[i].hyper;
+        status = sv_draft_check_tensor(chore->windows->draft, &saved);
+        if (status == SV_OK && place->first == 0)
+            status = sv_windows_add_tensor(chore->windows, &saved);
+    }
+    return status;
 }
 
-static int commit(struct sv_chore *chore, struct sv_draft *draft, const struct sv_buffer *replies)
+static int write_shards(struct sv_chore *chore)
 {
-    struct sv_saved *saved = calloc(chore->count + 1, sizeof(*saved));
-    if (saved == NULL)
+    struct sv_windows *windows = chore->windows;
+    int servers = chore->node->member.servers;
+    struct sv_buffer *replies = calloc((size_t)servers, sizeof(*replies));
+    if (replies == NULL)
         return sv_fail_memory();
-    for (size_t i = 0; i < chore->count; i++) {
-        const struct sv_tensor *tensor = chore->tensors[i];
-        saved[i] = (struct sv_saved){ .name = saved_name(chore, i),
-                                      .dtype = tensor->form.dtype,
-                                      .shape = tensor->form.shape,
-                                      .version = chore->rows[i].version,
-                                      .steps = chore->rows[i].steps,
-                                      .rule = tensor->series.rule };
-        saved[i].rule.hyper = chore->rows[i].hyper;
-    }
-    json_t *receipts = json_array();
-    json_t *metadata = json_loads(chore->metadata != NULL ? chore->metadata : "{}", 0, NULL);
-    int status = metadata != NULL ? SV_OK : sv_fail_memory();
-    for (int server = 0; server < chore->node->member.servers && status == SV_OK; server++)
-        if (json_array_append_new(receipts,
-                                  json_loadb(sv_buffer_data(&replies[server]),
-                                             sv_buffer_bytes(&replies[server]), 0, NULL)) != 0)
+    int status =
+        sv_errands_run(chore, SV_ERRAND_SAVE, sv_draft_generation(windows->draft), replies);
+    for (int server = 0; server < servers; server++) {
+        struct sv_buffer *reply = &replies[server];
+        if (status == SV_OK &&
+            json_array_append_new(windows->receipts, json_loadb(sv_buffer_data(reply),
+                                                                sv_buffer_bytes(reply), 0, NULL)))
             status = sv_fail(SV_EPROTO, "the receipt of server %d cannot be read", server);
-    if (status == SV_OK)
-        status = sv_draft_commit(draft, saved, chore->count, receipts, metadata);
+        sv_buffer_free(reply);
+    }
+    free(replies);
+    return status;
+}
+
+static int commit(struct sv_chore *chore)
+{
+    const struct sv_windows *windows = chore->windows;
+    int status = sv_chore_begin(chore, "writing the manifest");
+    if (status != SV_OK)
+        return status;
+    json_t *metadata = json_loads(chore->metadata != NULL ? chore->metadata : "{}", 0, NULL);
+    if (metadata == NULL)
+        return sv_fail_memory();
+    sv_draft_watch(windows->draft, sv_errands_report, chore);
+    status = sv_draft_commit(windows->draft, (const void *)sv_buffer_data(&windows->saved),
+                             sv_buffer_bytes(&windows->saved) / sizeof(struct sv_saved),
+                             windows->receipts, metadata);
     json_decref(metadata);
-    json_decref(receipts);
-    free(saved);
     return status;
 }
 
@@ -70,6 +93,8 @@ static int check_worth_saving(const struct sv_chore *chore)
             return sv_fail(SV_EVERSION,
                            "\"%s\" has an optimizer's state, but no weights; assign them",
                            tensor->series.name);
+        if (row->version == 0 && chore->has_pieces)
+            return sv_fail(SV_EVERSION, "the piece \"%s\" has no value", tensor->series.name);
         has_value |= row->version > 0;
     }
     return has_value ? SV_OK : sv_fail(SV_EVERSION, "no tensor has a value yet");
@@ -77,22 +102,24 @@ static int check_worth_saving(const struct sv_chore *chore)
 
 static int lead_save(struct sv_chore *chore)
 {
-    int servers = chore->node->member.servers;
-    struct sv_buffer *replies = calloc((size_t)servers, sizeof(*replies));
-    if (replies == NULL)
-        return sv_fail_memory();
-    struct sv_draft *draft = NULL;
-    int status = sv_draft_open(chore->path, &draft);
+    struct sv_windows *windows = chore->windows;
+    int status = SV_OK;
+    if (windows->index == 0) {
+        windows->receipts = json_array();
+        status = windows->receipts != NULL ? sv_draft_open(chore->path, &windows->draft)
+                                           : sv_fail_memory();
+    }
     if (status == SV_OK)
-        status = sv_errands_run(chore, SV_ERRAND_SAVE, sv_draft_generation(draft), replies);
+        status = list_saved(chore);
     if (status == SV_OK)
-        status = sv_chore_begin(chore, "writing the manifest");
-    if (status == SV_OK)
-        status = commit(chore, draft, replies);
-    sv_draft_close(draft);
-    for (int server = 0; server < servers; server++)
-        sv_buffer_free(&replies[server]);
-    free(replies);
+        status = write_shards(chore);
+    if (status == SV_OK && sv_windows_at_last(windows))
+        status = commit(chore);
+    /* The folder is unlocked and tidy before any other worker hears of the end. */
+    if (status != SV_OK || sv_windows_at_last(windows)) {
+        sv_draft_close(windows->draft);
+        windows->draft = NULL;
+    }
     return status;
 }
 
@@ -106,21 +133,41 @@ int sv_chore_save(struct sv_chore *chore)
     return status == SV_OK ? sv_chore_share(chore, SV_BARRIER, NULL, 0) : status;
 }
 
-static int check_alike(const struct sv_tensor *tensor, const struct sv_saved *saved)
+static int check_alike(const struct sv_tensor *tensor, const struct sv_shape *shape,
+                       const struct sv_saved *saved)
 {
     const struct sv_form *form = &tensor->form;
     const struct sv_rule *rule = &tensor->series.rule;
     char shapes[2][SV_SHAPE_TEXT_BYTES], rules[2][SV_RULE_TEXT_BYTES];
-    if (saved->dtype != form->dtype ||
-        memcmp(&saved->shape, &form->shape, sizeof(form->shape)) != 0)
+    if (saved->dtype != form->dtype || memcmp(&saved->shape, shape, sizeof(*shape)) != 0)
         return sv_fail(SV_EMISMATCH, "has \"%s\" as %s %s, but the job has opened it as %s %s",
                        saved->name, sv_dtype_name(saved->dtype),
                        sv_shape_format(&saved->shape, shapes[0]), sv_dtype_name(form->dtype),
-                       sv_shape_format(&form->shape, shapes[1]));
+                       sv_shape_format(shape, shapes[1]));
     if (saved->rule.kind != 0 && rule->kind != 0 && !sv_rules_alike(&saved->rule, rule))
         return sv_fail(
             SV_EMISMATCH, "has \"%s\" with the state of %s, but the job has opened it for %s",
             saved->name, sv_rule_format(&saved->rule, rules[0]), sv_rule_format(rule, rules[1]));
+    return SV_OK;
+}
+
+static int check_loadable(const struct sv_chore *chore, size_t index, const struct sv_saved *saved)
+{
+    const struct sv_saved_place *place = &chore->places[index];
+    if (saved == NULL)
+        return sv_fail(SV_EMISMATCH,
+                       "lacks the tensor \"%s\"; open it after the load, or choose tensors with a "
+                       "prefix",
+                       place->name);
+    int status =
+        chore->only_checks ? SV_OK : check_alike(chore->tensors[index], &place->shape, saved);
+    if (status != SV_OK || saved->version > 0)
+        return status;
+    if (chore->has_pieces)
+        return sv_fail(SV_EMISMATCH, "has no value for \"%s\"", saved->name);
+    if (chore->rows[index].version > 0)
+        return sv_fail(SV_EMISMATCH, "has no value for \"%s\", which has one in the job",
+                       saved->name);
     return SV_OK;
 }
 
@@ -129,18 +176,13 @@ static int match(struct sv_chore *chore, const struct sv_checkpoint *checkpoint)
 {
     for (size_t i = 0; i < chore->count; i++) {
         const struct sv_tensor *tensor = chore->tensors[i];
-        const struct sv_saved *saved = sv_checkpoint_find(checkpoint, saved_name(chore, i));
-        int status = saved != NULL ? check_alike(tensor, saved)
-                                   : sv_fail(SV_EMISMATCH,
-                                             "lacks the tensor \"%s\"; open it after the "
-                                             "load, or choose tensors with a prefix",
-                                             saved_name(chore, i));
-        struct sv_row *row = &chore->rows[i];
-        if (status == SV_OK && saved->version == 0 && row->version > 0)
-            status = sv_fail(SV_EMISMATCH, "has no value for \"%s\", which has one in the job",
-                             saved->name);
+        const struct sv_saved *saved = sv_checkpoint_find(checkpoint, chore->places[i].name);
+        int status = check_loadable(chore, i, saved);
         if (status != SV_OK)
             return sv_fail(status, "%s/" SV_MANIFEST_NAME " %s", chore->path, sv_last_error());
+        if (chore->only_checks)
+            continue;
+        struct sv_row *row = &chore->rows[i];
         uint64_t in_this_epoch =
             sv_epoch_of(row->rounds) * SV_EPOCH_ROUNDS + saved->version % SV_EPOCH_ROUNDS;
         row->version = saved->version > 0 ? sv_max(in_this_epoch, row->rounds + 1) : 0;
@@ -158,7 +200,9 @@ static int unite_sets(struct sv_chore *chore)
     sv_transport_lock(node->member.transport);
     for (struct sv_set *set = node->sets; set != NULL; set = set->hh.next)
         set->version_to_load = 0;
+    uint64_t call = ++node->calls;
     for (size_t i = 0; i < chore->count; i++) {
+        chore->tensors[i]->pushed_in_call = call;
         struct sv_set *set = sv_series_named_set(&chore->tensors[i]->series);
         if (set != NULL)
             set->version_to_load = sv_max(set->version_to_load, chore->rows[i].version);
@@ -169,35 +213,47 @@ static int unite_sets(struct sv_chore *chore)
             chore->rows[i].version = set->version_to_load;
     }
     int status = SV_OK;
-    const char *prefix = chore->subject.prefix;
     for (struct sv_tensor *tensor = node->tensors; tensor != NULL && status == SV_OK;
          tensor = tensor->hh.next) {
         const struct sv_set *set = sv_series_named_set(&tensor->series);
-        if (set != NULL && set->version_to_load > 0 &&
-            strncmp(tensor->series.name, prefix, strlen(prefix)) != 0)
+        if (set != NULL && set->version_to_load > 0 && tensor->pushed_in_call != call)
             status = sv_fail(SV_EINVAL,
-                             "the prefix leaves \"%s\" out of the set \"%s\"; a version is "
+                             "the %s leaves \"%s\" out of the set \"%s\"; a version is "
                              "loaded whole",
-                             tensor->series.name, set->series.name);
+                             chore->has_pieces ? "window" : "prefix", tensor->series.name,
+                             set->series.name);
     }
     sv_transport_unlock(node->member.transport);
     return status;
 }
 
-static int lead_staging(struct sv_chore *chore, bool *staged_p)
+/* The first window opens it for all. */
+static int read_manifest(struct sv_chore *chore)
 {
-    struct sv_checkpoint *checkpoint = NULL;
-    int status = sv_checkpoint_open(chore->path, &checkpoint);
+    struct sv_windows *windows = chore->windows;
+    int status =
+        windows->index == 0 ? sv_checkpoint_open(chore->path, &windows->checkpoint) : SV_OK;
     if (status != SV_OK)
         return status;
-    uint64_t generation = sv_checkpoint_generation(checkpoint);
-    chore->metadata = json_dumps(sv_checkpoint_metadata(checkpoint), JSON_COMPACT);
-    status = chore->metadata != NULL ? match(chore, checkpoint) : sv_fail_memory();
-    sv_checkpoint_close(checkpoint);
+    if (chore->generation != 0 &&
+        chore->generation != sv_checkpoint_generation(windows->checkpoint))
+        return sv_fail(SV_EMISMATCH, "another job has just saved there; load it again");
+    chore->metadata = sv_windows_at_last(windows)
+                          ? json_dumps(sv_checkpoint_metadata(windows->checkpoint), JSON_COMPACT)
+                          : strdup("{}");
+    return chore->metadata != NULL ? match(chore, windows->checkpoint) : sv_fail_memory();
+}
+
+static int lead_staging(struct sv_chore *chore, bool *staged_p)
+{
+    int status = read_manifest(chore);
     if (status == SV_OK)
         status = unite_sets(chore);
-    *staged_p = status == SV_OK;
-    return status == SV_OK ? sv_errands_run(chore, SV_ERRAND_STAGE, generation, NULL) : status;
+    if (status != SV_OK)
+        return status;
+    *staged_p = true;
+    return sv_errands_run(chore, SV_ERRAND_STAGE,
+                          sv_checkpoint_generation(chore->windows->checkpoint), NULL);
 }
 
 /* The row after the last has the size of the metadata. */
@@ -210,6 +266,15 @@ static int share_findings(struct sv_chore *chore)
     if (status == SV_OK && chore->metadata == NULL && (chore->metadata = malloc(*bytes)) == NULL)
         return sv_fail_memory();
     return status == SV_OK ? sv_chore_share(chore, SV_BROADCAST, chore->metadata, *bytes) : status;
+}
+
+static int check_files(struct sv_chore *chore)
+{
+    int status = SV_OK;
+    if (chore->node->member.rank == 0 && (status = read_manifest(chore)) == SV_OK)
+        status = sv_errands_run(chore, SV_ERRAND_CHECK,
+                                sv_checkpoint_generation(chore->windows->checkpoint), NULL);
+    return status == SV_OK ? share_findings(chore) : status;
 }
 
 /* The versions' numbers are used from here on, whether or not every server adopts them. */
@@ -249,6 +314,8 @@ int sv_chore_load(struct sv_chore *chore)
 {
     bool leads = chore->node->member.rank == 0, staged = false;
     int status = sv_chore_begin(chore, "the servers read and worker 0 waits for them");
+    if (status == SV_OK && chore->only_checks)
+        return check_files(chore);
     if (status == SV_OK && leads)
         status = lead_staging(chore, &staged);
     if (status == SV_OK)

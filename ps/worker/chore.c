@@ -30,6 +30,8 @@ void sv_chore_describe(const struct sv_chore *chore)
 
 static void release(struct sv_chore *chore)
 {
+    sv_chore_free_tensors(chore);
+    sv_windows_close(chore->windows);
     free(chore->refusal);
     free(chore->path);
     free(chore->metadata);
@@ -42,6 +44,13 @@ void sv_chore_free(struct sv_chore *chore)
         return;
     pthread_join(chore->thread, NULL);
     release(chore);
+}
+
+int sv_chore_take_progress(struct sv_node *node)
+{
+    if (node->chore != NULL)
+        node->chore_progress_ns = sv_now_ns();
+    return SV_OK;
 }
 
 static int check_wanted(const struct sv_chore *chore)
@@ -67,6 +76,8 @@ int sv_chore_await(struct sv_chore *chore, struct sv_task *inner)
         sv_task_cancel_locked(inner);
     sv_transport_wait(transport, sv_task_has_ended, inner, SV_NEVER);
     chore->inner = NULL;
+    if (!inner->failed)
+        sv_chore_take_progress(chore->node);
     sv_transport_unlock(transport);
     return sv_task_finish(inner);
 }
@@ -104,6 +115,9 @@ static int await_earlier_calls(struct sv_chore *chore)
         return status;
     sv_transport_lock(node->member.transport);
     node->chore_group->series.rounds = node->epoch * SV_EPOCH_ROUNDS + node->chores * MAX_ROUNDS;
+    /* Progress comes over these links. One that fails is reported by the errand that needs it. */
+    for (int server = 0; server < node->member.servers; server++)
+        (void)sv_contact_reach(node, server);
     chore->doing = "waiting for an earlier call";
     sv_transport_wait(node->member.transport, may_begin, chore, SV_NEVER);
     sv_transport_unlock(node->member.transport);
@@ -120,7 +134,23 @@ static void append_subject(int rank, const struct sv_subject *subject)
                     subject->folder);
     if (subject->prefix[0] != '\0')
         sv_error_append(" with the prefix \"%.256s\"", subject->prefix);
+    if (subject->windows > 1)
+        sv_error_append(" in window %u of %u", subject->window + 1, subject->windows);
     sv_error_blame(sv_peer(SV_ROLE_WORKER, rank));
+}
+
+static int enter_window(struct sv_chore *chore)
+{
+    struct sv_windows *windows = chore->windows;
+    if (windows->index == windows->count)
+        return sv_fail(SV_EINVAL, "the windows have ended; open new ones");
+    if (windows->index > 0 && windows->loads != sv_chore_loads(chore))
+        return sv_fail(SV_EINVAL, "the windows are those of a %s",
+                       windows->loads ? "load" : "save");
+    windows->loads = sv_chore_loads(chore);
+    chore->subject.window = windows->index;
+    chore->subject.windows = windows->count;
+    return SV_OK;
 }
 
 static int agree_on_subject(struct sv_chore *chore)
@@ -128,8 +158,10 @@ static int agree_on_subject(struct sv_chore *chore)
     const struct sv_subject *own = &chore->subject;
     struct sv_subject first = *own;
     int status = sv_chore_share(chore, SV_BROADCAST, &first, sizeof(first));
-    if (status != SV_OK || (first.loads == own->loads && strcmp(first.folder, own->folder) == 0 &&
-                            strcmp(first.prefix, own->prefix) == 0))
+    if (status != SV_OK ||
+        (first.loads == own->loads && first.window == own->window &&
+         first.windows == own->windows && strcmp(first.folder, own->folder) == 0 &&
+         strcmp(first.prefix, own->prefix) == 0))
         return status;
     sv_error_set(SV_EMISMATCH, "the workers disagree: ");
     append_subject(0, &first);
@@ -138,33 +170,14 @@ static int agree_on_subject(struct sv_chore *chore)
     return SV_EMISMATCH;
 }
 
-/* The list only grows, so the shortest that any worker has got is the start of all of them. */
-static int list_tensors(struct sv_chore *chore)
-{
-    size_t count = 0;
-    int status = sv_tensors_list(chore->node, &chore->tensors, &count);
-    uint64_t shortfall = INT64_MAX - count;
-    if (status == SV_OK)
-        status = sv_chore_share(chore, SV_ALL_REDUCE, &shortfall, sizeof(shortfall));
-    const char *prefix = chore->subject.prefix;
-    for (size_t i = 0; i < INT64_MAX - shortfall && status == SV_OK; i++) {
-        struct sv_tensor *tensor = chore->tensors[i];
-        if (tensor->series.keep > 0 && strncmp(tensor->series.name, prefix, strlen(prefix)) == 0)
-            chore->tensors[chore->count++] = tensor;
-    }
-    if (status != SV_OK || chore->count > 0)
-        return status;
-    if (prefix[0] != '\0')
-        return sv_fail(SV_EINVAL, "no stored tensor's name begins with \"%s\"", prefix);
-    return sv_fail(SV_EINVAL, "no stored tensor is open; open them first");
-}
-
 static int gather_rows(struct sv_chore *chore)
 {
     const struct sv_member *member = &chore->node->member;
     chore->rows = calloc(chore->count + 1, sizeof(*chore->rows));
     if (chore->rows == NULL)
         return sv_fail_memory();
+    if (chore->only_checks)
+        return SV_OK;
     sv_transport_lock(member->transport);
     for (size_t i = 0; i < chore->count; i++) {
         const struct sv_tensor *tensor = chore->tensors[i];
@@ -209,17 +222,22 @@ static void *run(void *argument)
     struct sv_chore *chore = argument;
     int status = await_earlier_calls(chore);
     if (status == SV_OK)
-        status = agree_on_subject(chore);
+        status = enter_window(chore);
     if (status == SV_OK)
-        status = list_tensors(chore);
+        status = agree_on_subject(chore);
+    if (status == SV_OK && !chore->has_pieces)
+        status = sv_chore_list_tensors(chore);
     if (status == SV_OK)
         status = gather_rows(chore);
     if (status == SV_OK)
         status = chore->subject.loads ? sv_chore_load(chore) : sv_chore_save(chore);
     if (status != SV_OK && !chore->all_know && chore->node->chore_group != NULL)
         sv_group_abandon(chore->node->chore_group);
-    free(chore->tensors);
-    free(chore->rows);
+    sv_chore_free_tensors(chore);
+    if (chore->windows != NULL)
+        sv_windows_advance(chore->windows, status);
+    sv_windows_close(chore->windows);
+    chore->windows = NULL;
     end(chore, status);
     return NULL;
 }
@@ -266,14 +284,21 @@ static int define(struct sv_chore *chore, const char *folder,
     struct sv_subject *subject = &chore->subject;
     struct sv_checkpoint_opts opts = SV_CHECKPOINT_OPTS_INIT;
     snprintf(subject->folder, sizeof(subject->folder), "%s", folder != NULL ? folder : "");
+    int status = sv_opts_read(&opts, given, "SV_CHECKPOINT_OPTS_INIT");
+    if (status == SV_OK && opts.windows != NULL)
+        chore->windows = sv_windows_hold(opts.windows);
+    else if (status == SV_OK)
+        status = sv_windows_open(1, &chore->windows);
     if (folder == NULL || folder[0] == '\0' || strcmp(folder, subject->folder) != 0)
         return sv_fail(SV_EINVAL, "the folder needs a path of 1 to %d bytes", PATH_MAX - 1);
-    int status = sv_opts_read(&opts, given, "SV_CHECKPOINT_OPTS_INIT");
     if (status == SV_OK && opts.prefix != NULL &&
         (status = sv_name_check(opts.prefix, "prefix")) == SV_OK)
         snprintf(subject->prefix, sizeof(subject->prefix), "%s", opts.prefix);
     if (status == SV_OK && opts.metadata != NULL)
         status = read_metadata(chore, opts.metadata);
+    if (status == SV_OK)
+        status = sv_chore_read_pieces(chore, &opts);
+    chore->generation = opts.generation;
     return status == SV_OK ? make_path(chore, folder) : status;
 }
 

@@ -11,10 +11,11 @@
 #include <pthread.h>
 
 #include "ps/worker/group.h"
+#include "ps/worker/windows.h"
 
 /* What all workers must agree on. */
 struct sv_subject {
-    uint32_t loads;
+    uint32_t loads, window, windows;
     char folder[PATH_MAX], prefix[SV_MAX_NAME_BYTES + 1];
 };
 
@@ -27,6 +28,13 @@ struct sv_row {
     uint64_t has_witness; /* a writer that would know if it had had a value */
 };
 
+/* Where a stored tensor lies in the checkpoint. */
+struct sv_saved_place {
+    char *name;            /* of the saved tensor */
+    struct sv_shape shape; /* of the saved tensor */
+    uint64_t first;        /* element */
+};
+
 struct sv_chore {
     struct sv_node *node;
     struct sv_task *task;
@@ -34,9 +42,14 @@ struct sv_chore {
     char *path;               /* the folder's, from the root */
     char *metadata;           /* the caller's, or the checkpoint's */
     struct sv_error *refusal; /* of this worker's arguments, which the others must hear of */
+    uint64_t generation;      /* that a load expects, or 0 */
+    bool has_pieces;          /* the caller has listed the tensors */
+    bool only_checks;         /* a load whose tensors are all NULL */
     pthread_t thread;
-    /* The thread's own. */
+    /* The thread's own. The arrays have count entries. */
+    struct sv_windows *windows;
     struct sv_tensor **tensors;
+    struct sv_saved_place *places;
     struct sv_row *rows;
     size_t count;
     bool all_know; /* of its failure */
@@ -62,6 +75,9 @@ void sv_chore_cancel(struct sv_chore *chore);
 void sv_chore_describe(const struct sv_chore *chore);
 void sv_chore_free(struct sv_chore *chore);
 
+/* A server's word that a save or load has advanced; with the lock. */
+int sv_chore_take_progress(struct sv_node *node);
+
 /* The rest is for its thread. */
 
 /* chore.c. Both fail if it has been cancelled. Awaiting frees the task. */
@@ -70,6 +86,11 @@ int sv_chore_await(struct sv_chore *chore, struct sv_task *inner);
 /* Give all workers the first one's data, or the highest of each of their 64-bit integers. */
 int sv_chore_share(struct sv_chore *chore, enum sv_collective_kind kind, void *data, size_t bytes);
 
+/* pieces.c. The first is for the caller's thread, before the chore starts. */
+int sv_chore_read_pieces(struct sv_chore *chore, const struct sv_checkpoint_opts *opts);
+int sv_chore_list_tensors(struct sv_chore *chore); /* those of the prefix */
+void sv_chore_free_tensors(struct sv_chore *chore);
+
 /* checkpoint.c */
 int sv_chore_save(struct sv_chore *chore);
 int sv_chore_load(struct sv_chore *chore);
@@ -77,5 +98,7 @@ int sv_chore_load(struct sv_chore *chore);
 /* errands.c. Tensors whose rows have a version take part. replies is by server, or NULL. */
 int sv_errands_run(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
                    struct sv_buffer *replies);
+/* Have a server tell all workers that this one has advanced. It fits sv_draft_watch. */
+void sv_errands_report(void *chore);
 
 #endif

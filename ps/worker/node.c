@@ -1,6 +1,7 @@
 /* The node's API, and what arrives from its peers. */
 #include <stdlib.h>
 
+#include "ps/worker/chore.h"
 #include "ps/worker/echo.h"
 #include "ps/worker/embedded.h"
 #include "ps/worker/local.h"
@@ -17,6 +18,8 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
         return sv_request_take_answer(node, data, bytes);
     if (type == SV_RECORD_RESUMED)
         return sv_contact_take_resumed(node, link, bytes);
+    if (type == SV_RECORD_PROGRESS)
+        return sv_chore_take_progress(node);
     if (type == SV_RECORD_EXPLANATION)
         return sv_inquiry_take(node, link, data, bytes);
     if (node->host != NULL && sv_host_index(node->host, sv_link_peer(link)) >= 0)

@@ -92,11 +92,15 @@ static void add_round(uint64_t number, uint64_t step)
 
 static void add_errand(enum sv_errand_kind kind, uint64_t version)
 {
-    struct sv_errand_record record = { ++tickets, GENERATION, kind, .entry_count = 1 };
+    struct sv_errand_record record = { ++tickets, GENERATION, kind, .entry_count = 1,
+                                       .windows = 1 };
     struct {
         struct sv_errand_entry entry;
-        char folder[8];
-    } tail = { { TENSOR, version, shape, .has_state = true }, "folder" };
+        char folder[8], name[sizeof(NAME)];
+    } tail = { { TENSOR, version, shape, .has_state = true,
+                 .saved_elements = sv_shape_elements(&shape), .name_offset = 8 },
+               "folder",
+               NAME };
     add(0, SV_RECORD_ERRAND, &record, sizeof(record), &tail, sizeof(tail));
 }
 

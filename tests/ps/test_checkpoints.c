@@ -1,10 +1,12 @@
 /* Saving and loading a job. The arguments name the van, and "gpu" for servers that have one. */
+#include <fcntl.h>
 #include <glob.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "tests/checkpoint/rig.h"
@@ -404,6 +406,174 @@ START_TEST(a_save_or_load_explains_its_wait_and_can_be_cancelled_at_any_moment)
 }
 END_TEST
 
+static void save_before_the_load(struct worker *worker)
+{
+    struct sv_tensor *weight = job_tensor(worker, "weight", SV_FLOAT32, 1, 1);
+    struct sv_tensor *epoch = job_tensor(worker, "epoch", SV_FLOAT32, 1, 1);
+    float value = 7;
+    assert_ok(learner_move(worker, epoch, SV_ASSIGN, NULL, &value, sizeof(value)));
+    job_meet(worker, 2);
+    if (access("last", F_OK) != 0) {
+        assert_ok(learner_move(worker, weight, SV_ASSIGN, NULL, &value, sizeof(value)));
+        assert_ok(save(worker, "last"));
+        return;
+    }
+    assert_fails(save(worker, "last"), SV_EVERSION, "\"weight\" has no value, but has one in");
+    assert_ok(save(worker, "elsewhere"));
+    assert_ok(load(worker, "last"));
+    value = 0;
+    assert_ok(learner_move(worker, weight, SV_PULL, NULL, &value, sizeof(value)));
+    ck_assert_float_eq(value, 7);
+}
+
+START_TEST(a_tensor_without_a_value_does_not_replace_a_saved_one)
+{
+    enter_scratch();
+    run(2, 1, save_before_the_load);
+    run(2, 1, save_before_the_load);
+}
+END_TEST
+
+enum {
+    PATIENCE_MS = 2000,
+    DISK_STEPS = 14, /* of 8 MiB, after each of which a writer calls sync_file_range */
+};
+
+static unsigned *disk_step_ms; /* shared by the job's processes */
+
+/* In place of the C library's, to stand for a slow disk. */
+int sync_file_range(int fd, off_t offset, off_t count, unsigned flags)
+{
+    for (unsigned ms = 0; disk_step_ms != NULL && ms < __atomic_load_n(disk_step_ms, 0); ms += 10)
+        usleep(10000);
+    return (int)syscall(SYS_sync_file_range, fd, offset, count, flags);
+}
+
+static void save_to_a_slow_disk(struct worker *worker)
+{
+    uint64_t bytes = 8 * SV_MIB * DISK_STEPS;
+    struct sv_tensor *large = job_tensor(worker, "large", SV_UINT8, bytes, 1);
+    struct sv_tensor *small = job_tensor(worker, "small", SV_FLOAT32, 1, 1);
+    char *values = calloc(1, bytes);
+    struct sv_task *task, *later;
+    assert_ok(sv_assign(large, values, bytes, &task));
+    assert_ok(sv_task_wait(task, SV_WAIT_FOREVER));
+    free(values);
+    job_meet(worker, 2);
+    task = start(worker, false, "last", NULL, NULL);
+    assert_ok(sv_push(small, &(float){ 1 }, sizeof(float), &later));
+    assert_fails(sv_task_wait(task, 100), SV_ETIMEDOUT, "timed out"); /* a limit of its own holds */
+    assert_ok(sv_task_finish(worker->rank == 0 ? task : later));
+    assert_ok(sv_task_finish(worker->rank == 0 ? later : task));
+
+    __atomic_store_n(disk_step_ms, 60000, 0);
+    job_meet(worker, 2);
+    task = start(worker, false, "last", NULL, NULL);
+    assert_fails(sv_task_wait(task, SV_WAIT_DEFAULT), SV_ETIMEDOUT, "timed out");
+    job_meet(worker, 2);
+    __atomic_store_n(disk_step_ms, 0, 0);
+    sv_task_free(task);
+}
+
+START_TEST(the_default_deadline_ends_a_save_only_when_it_has_stalled)
+{
+    enter_scratch();
+    disk_step_ms = mmap(NULL, sizeof(*disk_step_ms), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    *disk_step_ms = 2 * PATIENCE_MS / DISK_STEPS;
+    job_run((struct job_plan){ .workers = 2, .servers = 1, .timeout_ms = PATIENCE_MS },
+            save_to_a_slow_disk);
+}
+END_TEST
+
+enum {
+    ROWS = 3,
+    COLUMNS = 50000,
+};
+
+/* Row `row` of a matrix whose elements count up. Without a tensor, the matrix is checked. */
+static int run_window(struct worker *worker, bool loads, struct sv_checkpoint_opts opts,
+                      struct sv_tensor *tensor, uint64_t row)
+{
+    static float values[COLUMNS];
+    opts.pieces = &(struct sv_checkpoint_piece){ tensor, "matrix", 2, (uint64_t[]){ ROWS, COLUMNS },
+                                                 row * COLUMNS };
+    opts.piece_count = 1;
+    for (uint64_t i = 0; i < COLUMNS; i++)
+        values[i] = loads ? -1 : (float)(row * COLUMNS + i);
+    if (!loads)
+        assert_ok(learner_move(worker, tensor, SV_ASSIGN, NULL, values, sizeof(values)));
+    struct sv_task *task;
+    int status = (loads ? sv_node_load : sv_node_save)(worker->node, "last", &opts, &task);
+    if (status != SV_OK || (status = sv_task_finish(task)) != SV_OK || tensor == NULL)
+        return status;
+    assert_ok(learner_move(worker, tensor, SV_PULL, NULL, values, sizeof(values)));
+    uint64_t right = 0;
+    while (right < COLUMNS && values[right] == (float)(row * COLUMNS + right))
+        right++;
+    ck_assert_uint_eq(right, COLUMNS);
+    return SV_OK;
+}
+
+static struct sv_checkpoint_opts in_windows(int count)
+{
+    struct sv_checkpoint_opts opts = SV_CHECKPOINT_OPTS_INIT;
+    assert_ok(sv_windows_open(count, &opts.windows));
+    return opts;
+}
+
+static void save_rows(struct worker *worker)
+{
+    struct sv_tensor *row = job_tensor(worker, "row", SV_FLOAT32, COLUMNS, 1);
+    struct sv_checkpoint_opts opts = in_windows(ROWS);
+    for (uint64_t at = ROWS; at-- > 0;)
+        assert_ok(run_window(worker, false, opts, row, at));
+    assert_fails(run_window(worker, false, opts, row, 0), SV_EINVAL, "the windows have ended");
+    sv_windows_close(opts.windows);
+
+    /* Neither one that is given up nor one with a hole touches that checkpoint. */
+    opts = in_windows(ROWS);
+    assert_ok(run_window(worker, false, opts, row, 0));
+    sv_windows_close(opts.windows);
+    opts = in_windows(2);
+    assert_ok(run_window(worker, false, opts, row, 0));
+    assert_fails(run_window(worker, false, opts, row, 2), SV_EINVAL, "no file holds elements");
+    sv_windows_close(opts.windows);
+    opts = in_windows(1);
+    assert_fails(run_window(worker, false, opts, row, ROWS), SV_EINVAL, "does not fit");
+    sv_windows_close(opts.windows);
+    glob_t found;
+    ck_assert_int_eq(glob("last/*", 0, NULL, &found), 0);
+    ck_assert_uint_eq(found.gl_pathc, 1 + 2 * ROWS);
+    globfree(&found);
+}
+
+static void load_rows(struct worker *worker)
+{
+    struct sv_tensor *row = job_tensor(worker, "row", SV_FLOAT32, COLUMNS, 1);
+    struct sv_checkpoint_opts opts = in_windows(1 + ROWS);
+    assert_ok(run_window(worker, true, opts, NULL, 0));
+    for (uint64_t at = 0; at < ROWS; at++)
+        assert_ok(run_window(worker, true, opts, row, at));
+    sv_windows_close(opts.windows);
+    opts = in_windows(1);
+    opts.generation = UINT64_MAX;
+    assert_fails(run_window(worker, true, opts, row, 0), SV_EMISMATCH, "has just saved there");
+    sv_windows_close(opts.windows);
+    spoil(worker, "last/shard-4-*", alter);
+    opts = in_windows(1);
+    assert_fails(run_window(worker, true, opts, NULL, 0), SV_EINVAL, "has been altered");
+    sv_windows_close(opts.windows);
+}
+
+START_TEST(a_tensor_is_saved_checked_and_loaded_in_windows)
+{
+    enter_scratch();
+    run(2, 2, save_rows);
+    run(2, 3, load_rows);
+}
+END_TEST
+
 static struct crashes {
     int turn;
     uint64_t least_steps, most_steps; /* that the checkpoint may have */
@@ -508,12 +678,15 @@ int main(int argc, char **argv)
         rig_skip_unless(NULL);
     int status =
         SUITE_RUN("checkpoints", a_save_between_posted_steps_resumes_on_other_workers_and_servers,
-                  weights_load_into_a_fresh_optimizer_and_out_of_a_used_one);
+                  weights_load_into_a_fresh_optimizer_and_out_of_a_used_one,
+                  a_tensor_is_saved_checked_and_loaded_in_windows);
     if (on_gpu || strcmp(job_van, "shm") != 0)
         return status;
     return status | SUITE_RUN("checkpoints' failures",
                               a_load_into_a_running_job_is_a_new_version_for_its_readers,
                               format_1_loads_whole, an_assign_of_state_that_fails_changes_nothing,
+                              a_tensor_without_a_value_does_not_replace_a_saved_one,
+                              the_default_deadline_ends_a_save_only_when_it_has_stalled,
                               a_load_that_fails_tells_every_worker_why_and_changes_nothing,
                               a_full_disk_leaves_the_last_checkpoint_and_the_state,
                               a_save_or_load_explains_its_wait_and_can_be_cancelled_at_any_moment,
