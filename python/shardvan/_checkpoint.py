@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,10 @@ from ._task import Task
 
 if TYPE_CHECKING:
     from ._node import Node
+    from ._store import Tensor
 
 Folder = _arguments.PathName
+Piece = tuple["Tensor | None", str, tuple[int, ...], int]
 
 
 class Load(Task):
@@ -55,6 +57,36 @@ def load(node: Node, folder: Folder, prefix: str) -> Load:
         _arguments.path(folder, "the folder"), _arguments.text(prefix, "the prefix"), None
     )
     return Load(node._running, native, None, 0)
+
+
+class Windows:
+    """A save or load in `count` calls, as `sv_windows` in the C headers. Close it afterwards.
+
+    A piece is a stored tensor, and the name, shape and first element of the saved one.
+    """
+
+    def __init__(self, node: Node, folder: Folder, count: int, generation: int = 0) -> None:
+        self._node, self._path = node, _arguments.path(folder, "the folder")
+        self._native, self._generation = _native.Windows(count), generation
+
+    def _start(self, pieces: Sequence[Piece], metadata: str | None) -> Task:
+        listed: list[Any] = [
+            (None if t is None else t._handle, name, shape, at) for t, name, shape, at in pieces
+        ]
+        native = self._node._native.checkpoint_window(
+            self._path, self._native, listed, metadata, self._generation
+        )
+        return Task(self._node._running, native, None, 0)
+
+    def save(self, pieces: Sequence[Piece], metadata: Mapping[str, Any] | None) -> Task:
+        return self._start(pieces, metadata_text(metadata))
+
+    def load(self, pieces: Sequence[Piece]) -> Task:
+        """Where the pieces have None for their tensors, the files are only checked."""
+        return self._start(pieces, None)
+
+    def close(self) -> None:
+        self._native.close()
 
 
 def describe_checkpoint(folder: Folder) -> dict[str, Any]:

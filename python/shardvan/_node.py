@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,7 @@ from ._items import Item
 from ._member import WORKER, Options, Peer, variable
 from ._optimizer import Optimizer
 from ._service import Scheduler
-from ._store import Tensor, TensorSet
+from ._store import SetNotes, Tensor, TensorSet
 from ._task import Running, Task
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Node(Peer):
         self._has_joined = self._is_ending = False
         self._patience = math.inf  # seconds for which an exit waits for the other workers
         self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._set_notes: dict[str, SetNotes] = defaultdict(SetNotes)
         self._running = Running(self._native)
 
     def __init__(self, **options: Unpack[Options]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from . import _arguments, _arrays, _items, _native, _optimizer
@@ -157,6 +157,14 @@ class Tensor:
         )
 
 
+@dataclass
+class SetNotes:
+    """What a node remembers of a set, until that is deleted."""
+
+    held: int = 0  # the version that was acquired
+    weight_sync: Any = None  # shardvan.torch's
+
+
 class TensorSet:
     """Tensors that are published together, as one version. `Node.tensor_set` opens one.
 
@@ -184,6 +192,7 @@ class TensorSet:
     def delete(self) -> None:
         """Delete the set and all its tensors, as `Tensor.delete` does."""
         self.node._native.delete_set(self._handle)
+        self.node._set_notes.pop(self.name, None)
 
     def acquire(
         self, newer_than: int = 0, *, group: Group | None = None, timeout: float | None = None
@@ -193,15 +202,15 @@ class TensorSet:
         With a group, every member calls this, and all get the same version or all fail. It is held
         until `release` or the next acquire, or until writers have waited for it for one lease.
         """
-        return self.node._native.acquire(
-            self._handle,
-            None if group is None else group._handle,
-            _arguments.size(newer_than, "newer_than"),
-            _arguments.milliseconds(timeout),
-        )
+        limits = _arguments.size(newer_than, "newer_than"), _arguments.milliseconds(timeout)
+        notes, members = self.node._set_notes[self.name], None if group is None else group._handle
+        notes.held = 0
+        notes.held = self.node._native.acquire(self._handle, members, *limits)
+        return notes.held
 
     def release(self) -> None:
         """Let the writers drop the version that was acquired."""
+        self.node._set_notes[self.name].held = 0
         self.node._native.release(self._handle)
 
     @contextmanager

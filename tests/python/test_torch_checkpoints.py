@@ -2,9 +2,12 @@
 
 import copy
 import math
+import re
+import resource
 import shutil
 import subprocess
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import shardvan as sv
@@ -13,7 +16,7 @@ import torch._dynamo  # an optimizer imports it, which would take each rank seco
 import torch.distributed as dist
 from ranks import DEVICES, needs_gpu, run_job, run_ranks
 from safetensors.torch import load_file, save_file
-from shardvan.torch import load, node, save
+from shardvan.torch import _windows, load, node, save
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -217,13 +220,10 @@ def every_optimizer(folder):
         assert_same(snapshot(twin, other), snapshot(model, optimizer))
 
 
-def repeated_saves_share_one_copy(folder):
+def tensors_are_saved_under_their_keys(folder):
     model = nn.Linear(3, 5)
     save(folder, model)
-    opened = len(node().tensors())
-    save(folder, model)
     load(folder, model)
-    assert len(node().tensors()) == opened
     assert {t["name"] for t in sv.describe_checkpoint(folder)["tensors"]} == {"weight", "bias"}
 
 
@@ -243,7 +243,6 @@ def stages_and_computed_entries(folder):
 
     rank = dist.get_rank()
     mine, both = stages([{"seen": 3}, torch.arange(4)][rank], [rank]), stages(None, [0, 1])
-    both["1"].get_extra_state = lambda: torch.zeros(4, dtype=torch.int64)
     save(folder, mine, torch.optim.SGD(mine.parameters(), lr=0.25))
     load(folder, both, optimizer := torch.optim.SGD(both.parameters()))
     assert torch.equal(both[str(rank)].weight, mine[str(rank)].weight)
@@ -338,16 +337,85 @@ def bad_saves(folder):
     assert load(folder, model) == {"last": True}
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_of_any_sharding_pass_through_windows_smaller_than_a_row(tmp_path, device):
+    def first():
+        _windows.WINDOW_BYTES = 40
+        model = sharded(Net(1), device, (2, 2))
+        model.register_buffer("cube", torch.arange(600.0).view(2, 3, 100).transpose(0, 1))
+        train(model, optimizer := torch.optim.SGD(model.parameters(), 0.01), 1)
+        save(tmp_path, model, optimizer)
+        return snapshot(model, optimizer)
+
+    def second():
+        _windows.WINDOW_BYTES = 300
+        model = sharded(Net(2), device, (2,))
+        model.register_buffer("cube", torch.zeros(100, 2, 3).permute(2, 1, 0))
+        load(tmp_path, model, optimizer := torch.optim.SGD(model.parameters()))
+        assert_same(snapshot(model, optimizer), saved)
+
+    saved = in_backend(first, 4, device)[0]
+    in_backend(second, 2, device)
+    command("merge", tmp_path, tmp_path / "merged")
+    torch.testing.assert_close(load_file(tmp_path / "merged"), saved[0][0], rtol=0, atol=0)
+
+
+def peak_mib():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+
+def test_the_servers_memory_does_not_grow_with_the_model(tmp_path):
+    def work(node):
+        """The server is in this process."""
+        _windows.WINDOW_BYTES = 4 << 20
+        model = nn.ParameterList([torch.arange(float(1 << 24)).view(64, -1) for _ in range(3)])
+        save(tmp_path, nn.Linear(1024, 1024), node=node)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = peak_mib()
+        save(tmp_path, model, node=node)
+        model[2].data.zero_()
+        load(tmp_path, model, node=node)
+        assert peak_mib() - before < 48  # each tensor has 64
+        assert torch.equal(model[2], model[0])
+
+    run_job(work, 1, 1, CUDA_VISIBLE_DEVICES="")
+
+
+def a_save_that_fails_halfway(folder):
+    save(folder, model := Net(1), metadata={"last": True})
+    files, limit = sorted(folder.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_windows, "WINDOW_BYTES", 20_000)
+        model.head.register_buffer("large", torch.zeros(100_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (15_000, limit[1]))
+        with pytest.raises(sv.Error, match="File too large"):
+            save(folder, model)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    dist.barrier()
+    assert sorted(folder.iterdir()) == files
+    assert load(folder, Net(2)) == {"last": True}
+
+
+def bad_checkpoints_in_many_windows(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_windows, "WINDOW_BYTES", 2000)
+        bad_checkpoints(folder)
+
+
 def test_many_saves_and_loads_in_one_job(tmp_path):
     def work():
         for check in (
             every_optimizer,
-            repeated_saves_share_one_copy,
+            tensors_are_saved_under_their_keys,
             stages_and_computed_entries,
             other_dtypes_and_an_imported_file,
             bad_checkpoints,
+            bad_checkpoints_in_many_windows,
             bad_saves,
+            a_save_that_fails_halfway,
         ):
             check(tmp_path / check.__name__)
+            assert node().tensors() == []
 
     in_backend(work, 2)

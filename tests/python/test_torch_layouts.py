@@ -1,6 +1,7 @@
 """DTensors that PyTorch has made hold the elements that publish and fetch take them to hold."""
 
 import copy
+import itertools
 import math
 import random
 
@@ -10,7 +11,7 @@ import shardvan.torch
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
-from shardvan.torch import Slice, fetch, publish
+from shardvan.torch import Slice, fetch, layouts, publish
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -89,6 +90,10 @@ def random_dtensors(node):
         shards[key] = distribute_tensor(
             wholes[key].clone(), mesh, placements, src_data_rank=0 if is_permuted else None
         )
+    # PyTorch cuts this one in the mesh's order, and yet joins it in rising order.
+    falling = DeviceMesh("cpu", list(reversed(range(RANKS))))
+    shards["falling"] = distribute_tensor(numbered((16,)), falling, [Shard(0)], src_data_rank=None)
+    wholes["falling"] = shards["falling"].full_tensor()
     check_both_ways(node, "random", wholes, shards)
 
 
@@ -173,6 +178,20 @@ def test_local_shards_equal_those_of_pytorch():
         dist.destroy_process_group()
 
     run_ranks(work, RANKS)
+
+
+def test_where_the_two_strided_cuts_differ_so_does_some_ranks_size():
+    differing = 0
+    for length, parts, pieces in itertools.product(range(1, 40), range(2, 6), range(2, 6)):
+        cuts = [layouts._Cut(parts, pieces), layouts._Cut(pieces, 1)]
+        places = list(itertools.product(range(parts), range(pieces)))
+        one, other = (
+            [[*itertools.chain(*way(length, cuts, at))] for at in places]
+            for way in (layouts._nested, layouts._left_to_right)
+        )
+        differing += one != other
+        assert one == other or [*map(len, one)] != [*map(len, other)]
+    assert differing > 0
 
 
 def test_a_cut_that_another_rank_would_misread_is_refused():

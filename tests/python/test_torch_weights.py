@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import shardvan as sv
 import torch
+import torch._dynamo  # an optimizer imports it, which would take each rank seconds
 import torch.distributed as dist
 from ranks import DEVICES, run_ranks
 from shardvan.torch import Slice, fetch, publish
@@ -53,7 +54,8 @@ def every_kind_of_tensor(node):
     assert fetch(targets, node=node) == 1
     assert_same(targets, state)
     once = sum(value.nbytes for key, value in state.items() if key != "tied")
-    assert once <= node.stats().pulled_bytes - before < once + 1000
+    compared = 2 * state["tied"].nbytes
+    assert 0 <= node.stats().pulled_bytes - before - once - compared < 1000
 
     assert publish(state, "rounded", node=node, dtype=torch.bfloat16) == 1
     fetch(targets, "rounded", node=node)
@@ -140,6 +142,87 @@ def one_writer_and_stages(node):
     assert both == {"stage0": 2, "stage1": 12}
 
 
+def replicas_that_differ(node):
+    model = nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512))
+    model.register_buffer("seen", torch.zeros(1 << 18))
+    for value in model.state_dict().values():
+        value.fill_(1 + node.rank)
+    with pytest.raises(sv.Mismatch, match="0.weight: workers 0 and 1 have different") as caught:
+        publish(model.state_dict(), "replicas", node=node)
+    assert "seen" not in str(caught.value) and "running" not in str(caught.value)
+
+    # Only the first publish compares. Buffers, and all of a later one, are the first writer's.
+    for value in 3, 4 + node.rank:
+        for param in model.parameters():
+            param.data.fill_(value)
+        state = model.state_dict() | {"1.running_mean": model[1].running_mean.clone()}
+        publish(state, "replicas", node=node)
+        fetch(found := blank(state), "replicas", node=node)
+        assert (found["0.weight"] == min(value, 4)).all()
+        assert (found["seen"] == 1).all() and (found["1.running_mean"] == 1).all()
+
+
+def tied_targets(node):
+    state = {"embed": torch.ones(40, 6), "head": torch.ones(40, 6), "bias": torch.ones(2)}
+    publish(state, "ties", node=node)
+    targets = blank(state)
+    if node.rank == 1:
+        targets["head"] = targets["embed"]
+    fetch(targets, "ties", node=node)
+    assert_same(targets, state)
+    publish({key: 2 * value for key, value in state.items()}, "ties", node=node)
+    fetch(targets, "ties", node=node)
+    state["head"][-1, -1] = 5
+    publish(state, "ties", node=node)
+    with pytest.raises(sv.Invalid, match="head: its target is tied to that of embed"):
+        fetch(targets, "ties", node=node)
+    assert all((value == 2).all() for value in targets.values())
+    row = torch.zeros(6)
+    with pytest.raises(sv.Invalid, match="head: its target is tied"):
+        fetch({"head": [Slice(row, 0), Slice(row, -1)]}, "ties", node=node)
+    fetch({"head": Slice(row, 0), "embed": Slice(row, -1)}, "ties", node=node)
+    assert row.all()
+
+
+def held_versions(node):
+    def step(value):
+        return publish({"a": torch.tensor(value), "b": torch.tensor(value)}, "held", node=node)
+
+    step(1)
+    out, weights = torch.tensor(0), node.find_set("held")
+    with weights.holding(group=node.group()) as held:
+        assert fetch({"a": out}, "held", node=node) == held == out == 1
+        step(2)
+        assert fetch({"b": out}, "held", node=node) == out == 1
+        with pytest.raises(sv.Invalid, match="version 1 is held, which is not newer than 1"):
+            fetch({"b": out}, "held", node=node, newer_than=1)
+        if node.rank == 1:
+            weights.release()
+        with pytest.raises(sv.Mismatch, match="one worker holds version 1, and another none"):
+            fetch({"b": out}, "held", node=node)
+    assert fetch({"b": out}, "held", node=node) == out == 2
+
+    weights.delete()
+    assert publish({"c": torch.tensor(3)}, "held", node=node) == 1
+    assert fetch({"c": out}, "held", node=node) == 1 and out == 3
+
+
+def a_step_waits_for_a_publish(node):
+    weight, other = nn.Parameter(torch.ones(1 << 16)), nn.Parameter(torch.ones(1))
+    weight.grad, other.grad = torch.ones_like(weight), torch.ones(1)
+    publish({"w": weight.detach()}, "stepped", node=node)
+    if node.rank == 1:  # until it publishes too, the servers cannot read rank 0's weight
+        node.get("has published")
+        time.sleep(0.3)
+    task = publish({"w": weight.detach()}, "stepped", node=node, async_op=True)
+    torch.optim.SGD([other]).step()  # which has no reason to wait
+    node.put("has published", b"")
+    torch.optim.SGD([weight], lr=1).step()
+    task.wait()
+    fetch({"w": weight}, "stepped", node=node)
+    assert (weight == 1).all()
+
+
 def mistakes(node):
     state = {"layer.weight": torch.ones(4, 6), "layer.bias": torch.ones(4), "n": torch.tensor(1)}
     for value, text in [
@@ -201,7 +284,17 @@ def mistakes(node):
 def test_publish_and_fetch(van):
     def work():
         with sv.init(van=van) as node:
-            for check in (every_kind_of_tensor, views, versions, one_writer_and_stages, mistakes):
+            for check in (
+                every_kind_of_tensor,
+                views,
+                versions,
+                one_writer_and_stages,
+                replicas_that_differ,
+                tied_targets,
+                held_versions,
+                a_step_waits_for_a_publish,
+                mistakes,
+            ):
                 check(node)
 
     run_ranks(work, 2)

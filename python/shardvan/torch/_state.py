@@ -1,200 +1,95 @@
-"""A model's and an optimizer's state, under names that no wrapper, rank or sharding changes.
+"""What a checkpoint of a model and an optimizer has, while it is gathered and while it is loaded.
 
-Each class gives its `entries` for a save. For a load, `prepare` finds the tensors to fill and
-changes nothing; `commit` follows when they have been filled.
+`_model.py` and `_optimizer.py` each have a class that can `add_to` a save. For a load, its
+`prepare` finds the tensors to fill and changes nothing; `commit` follows when they are filled.
 """
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.optim import Optimizer
 
 from .._errors import Invalid
-from ._values import from_json, to_json
+from ._parts import Form
+from ._values import Packer
 
-# These say how this job computes a step, which may not suit the next job's devices.
-_NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+FORMAT = 2
 
 
 @dataclass
 class Contents:
-    """What a checkpoint has, or a rank has for one. All of it is JSON."""
+    """What a checkpoint has besides its tensors, or a rank has for one. All of it is JSON.
 
-    tensors: dict[str, tuple[list[int], str]] = field(default_factory=dict)  # shape and dtype
+    The first release wrote only `values`, `optimizer` and `param_groups`.
+    """
+
+    format: int = 1
     values: dict[str, Any] = field(default_factory=dict)  # the entries that are not tensors
+    modules: dict[str, Any] = field(default_factory=dict)  # a state_dict's unusual `_metadata`
+    # Of tensors that a load makes anew: "cuda", or the name of a parameter that is sharded alike.
+    places: dict[str, str] = field(default_factory=dict)
     optimizer: str | None = None
     param_groups: list[dict[str, Any]] = field(default_factory=list)
+    rewrites_state: bool = False  # the optimizer's state_dict has other values than its `state`
 
 
-def _unwrapped(model: nn.Module, key: str) -> str:
-    kept, module = [], model
-    for part in key.split("."):
-        is_parallel = isinstance(module, DistributedDataParallel | DataParallel)
-        if part != "_orig_mod" and not (is_parallel and part == "module"):
-            kept.append(part)
-        module = getattr(module, part, module)
-    return ".".join(kept)
+class Saving:
+    """What this rank has for a save."""
+
+    def __init__(self) -> None:
+        self.contents = Contents(FORMAT)
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.buffers: set[str] = set()  # whose replicas may differ
+
+    def add(self, name: str, value: Any) -> None:
+        if name in self.tensors or name in self.contents.values:
+            raise Invalid(f"{name}: two entries of the model and the optimizer have that name")
+        if isinstance(value, torch.Tensor):
+            self.tensors[name] = value
+        else:
+            self.contents.values[name] = Packer(name, self.tensors).pack(value)
 
 
-class ModelState:
-    def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise Invalid(f"the model is a {type(model).__name__}, not a torch.nn.Module")
-        self._model, self._state = model, model.state_dict(keep_vars=True)
-        self._keys = {_unwrapped(model, key): key for key in self._state}
-        self.entries = {name: self._state[key] for name, key in self._keys.items()}
-        self._names: dict[int, list[str]] = defaultdict(list)
-        for name, value in self.entries.items():
-            self._names[id(value)].append(name)
+class Loading:
+    """What a checkpoint has, and what this rank wants of it."""
 
-    def names_of(self, tensor: torch.Tensor) -> list[str]:
-        """A tied weight has several."""
-        return self._names[id(tensor)]
+    def __init__(
+        self,
+        contents: Contents,
+        forms: dict[str, Form],
+        parameter_named: Callable[[str], Any],
+        gpu: torch.device,
+    ) -> None:
+        self.contents, self.forms = contents, forms
+        self._parameter_named, self._gpu = parameter_named, gpu
+        self.targets: dict[str, torch.Tensor] = {}
+        self.problems: list[str] = []
 
-    def prepare(self, saved: Contents, problems: list[str]) -> dict[str, torch.Tensor]:
-        targets = {}
-        for name, value in self.entries.items():
-            if name in saved.values:
-                self._state[self._keys[name]] = from_json(saved.values[name])
-            elif not isinstance(value, torch.Tensor):
-                problems.append(f"{name}: it was not saved")
-            else:
-                names = self.names_of(value)
-                targets[next((n for n in names if n in saved.tensors), names[0])] = value
-        return targets
+    def has(self, name: str) -> bool:
+        return name in self.forms or name in self.contents.values
 
-    def commit(self) -> None:
-        """Weights are in place already, but a module may compute entries of its state_dict."""
-        self._model.load_state_dict(self._state)
+    def packed(self, name: str) -> Any:
+        """An entry that it has, for `unpack`."""
+        return self.contents.values.get(name, {"saved": name})
 
+    def form(self, name: str) -> Form:
+        if name not in self.forms:
+            raise Invalid(f"{name}: it was not saved")
+        return self.forms[name]
 
-def _like(now: Any, saved: Any) -> Any:
-    """A hyperparameter stays a number, or stays the same tensor, which a CUDA graph may read."""
-    if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor | int | float):
-        return now.fill_(float(saved))
-    if isinstance(now, int | float) and isinstance(saved, torch.Tensor):
-        return saved.item()
-    if isinstance(now, tuple) and isinstance(saved, tuple) and len(now) == len(saved):
-        return tuple(map(_like, now, saved))
-    return saved
-
-
-def _room(
-    param: torch.Tensor, key: str, shape: list[int], dtype: torch.dtype, group: dict[str, Any]
-) -> torch.Tensor:
-    """A tensor for a part of a parameter's state, where torch.optim would have put it."""
-    if key == "step" and not shape:
-        on_device = group.get("fused") or group.get("capturable")
-        return torch.zeros((), dtype=dtype, device=param.device if on_device else "cpu")
-    if shape == list(param.shape):
-        return torch.zeros_like(param, dtype=dtype)
-    if shape:
-        return param.new_zeros(shape, dtype=dtype)
-    return torch.zeros((), dtype=dtype, device=param.device)
-
-
-class OptimizerState:
-    def __init__(self, optimizer: Optimizer, model: ModelState) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise Invalid(f"the optimizer is {optimizer!r}, not a torch.optim.Optimizer")
-        # ZeroRedundancyOptimizer has the hyperparameters, and one inside it has this rank's state.
-        inner = getattr(optimizer, "optim", None)
-        self._local = inner if isinstance(inner, Optimizer) else optimizer
-        self._groups, self._model = optimizer.param_groups, model
-        self.kind = type(self._local).__name__
-        self._options: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._states: dict[torch.Tensor, dict[str, Any]] = {}
-        for group in self._groups:
-            for param in group["params"]:
-                if not model.names_of(param):
-                    raise Invalid(
-                        f"the optimizer has a parameter of shape {tuple(param.shape)} that is not "
-                        "in the model's state_dict; make the optimizer after sharding the model"
-                    )
-
-    def entries(self) -> dict[str, Any]:
-        found = {}
-        for param in (param for group in self._groups for param in group["params"]):
-            for key, value in self._local.state.get(param, {}).items():
-                name = f"optimizer/{self._model.names_of(param)[0]}/{key}"
-                if not isinstance(key, str) or "/" in key:
-                    raise Invalid(f"{name}: the key {key!r} must be a str without a slash")
-                is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-                if is_plain and value.ndim > 0 and isinstance(param, DTensor):
-                    raise Invalid(f"{name}: it is no DTensor, so its part of the whole is unknown")
-                found[name] = value
-        return found
-
-    def param_groups(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "params": [self._model.names_of(param)[0] for param in group["params"]],
-                "options": {
-                    key: to_json(value, f"the optimizer's {key!r}")
-                    for key, value in group.items()
-                    if key not in _NOT_SAVED
-                },
-            }
-            for group in self._groups
-        ]
-
-    def _match_groups(self, saved: Contents, problems: list[str]) -> dict[torch.Tensor, str]:
-        """Find each group's hyperparameters, and return the parameters' saved names."""
-        options = {name: each["options"] for each in saved.param_groups for name in each["params"]}
-        found = {}
-        for group in self._groups:
-            first = None
-            for param in group["params"]:
-                names = self._model.names_of(param)
-                name = found[param] = next((n for n in names if n in options), names[0])
-                if name not in options:
-                    problems.append(f"{name}: the saved optimizer did not have it")
-                elif first is None:
-                    first = name
-                    chosen = {key: from_json(value) for key, value in options[name].items()}
-                    self._options.append((group, chosen))
-                elif options[name] != options[first]:
-                    problems.append(
-                        f"{name}: it shares a param_group with {first}, but was saved with other "
-                        "hyperparameters"
-                    )
-        return found
-
-    def prepare(self, saved: Contents, problems: list[str]) -> dict[str, torch.Tensor]:
-        if saved.optimizer != self.kind:
-            has = "no optimizer" if saved.optimizer is None else f"the state of {saved.optimizer}"
-            problems.append(f"it has {has}, so load the model without the {self.kind}")
-            return {}
-        names, keys, targets = self._match_groups(saved, problems), defaultdict(list), {}
-        for entry in (*saved.tensors, *saved.values):
-            owner, _, key = entry.rpartition("/")
-            keys[owner].append(key)
-        for group, param in ((g, p) for g in self._local.param_groups for p in g["params"]):
-            owner = f"optimizer/{names[param]}"
-            weights_dtype = saved.tensors.get(names[param], ([], ""))[1]
-            for key in keys[owner]:
-                entry, state = f"{owner}/{key}", self._states.setdefault(param, {})
-                if entry in saved.values:
-                    state[key] = from_json(saved.values[entry])
-                    continue
-                shape, dtype_name = saved.tensors[entry]
-                follows = dtype_name == weights_dtype and key != "step" and shape == [*param.shape]
-                dtype = param.dtype if follows else getattr(torch, dtype_name)
-                now = self._local.state.get(param, {}).get(key)
-                fits = isinstance(now, torch.Tensor) and ([*now.shape], now.dtype) == (shape, dtype)
-                targets[entry] = state[key] = (
-                    now if fits else _room(param, key, shape, dtype, group)
-                )
-        return targets
-
-    def commit(self) -> None:
-        """Not by load_state_dict, which would round float32 state to a 16-bit parameter's dtype."""
-        self._local.state.clear()
-        self._local.state.update(self._states)
-        for group, options in self._options:
-            group.update({key: _like(group.get(key), value) for key, value in options.items()})
+    def room(self, name: str, now: Any) -> torch.Tensor:
+        """A new tensor of the saved shape and dtype, placed as `now` is, or else as it was."""
+        if name in self.targets:
+            return self.targets[name]
+        (shape, dtype), place = self.form(name), self.contents.places.get(name)
+        if not isinstance(now, torch.Tensor) and place not in (None, "cuda"):
+            now = self._parameter_named(str(place))
+        if isinstance(now, DTensor):
+            room = torch.zeros_like(now, dtype=dtype)  # if its shape is another, that is refused
+        elif isinstance(now, torch.Tensor):
+            room = torch.empty(shape, dtype=dtype, device=now.device)
+        else:
+            room = torch.empty(shape, dtype=dtype, device="cpu" if place is None else self._gpu)
+        return self.targets.setdefault(name, room)

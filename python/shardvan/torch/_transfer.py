@@ -2,22 +2,25 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from .. import _arguments, _native
 from .._errors import Error, Invalid
 from .._items import Pull
-from .._layout import Layout
+from .._layout import Box, Layout
 from .._node import Node
 from .._store import Tensor
 from .._task import Task
 from . import layouts
+from ._parts import Form, Part, bits, cut
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _LISTED_PROBLEMS = 10
+_COMPARED_BYTES = 32 << 20  # of each of two tensors at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,23 +38,35 @@ Target = torch.Tensor | Slice
 Stored = dict[str, tuple[Tensor, torch.dtype]]
 
 
+def converts(saved: torch.dtype, wanted: torch.dtype) -> bool:
+    return saved == wanted or (saved in FLOATS and wanted in FLOATS)
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """A number that is the same for all views of one storage, even an empty one."""
+    local = local_of(tensor)
+    return int(local.untyped_storage()._cdata) if local.layout is torch.strided else id(local)
+
+
 def finish(task: Task) -> None:
     """Wait. However that ends, the caller may change the tensors afterwards."""
     try:
         task.wait()
     except BaseException:
-        with suppress(Error):
-            task.cancel()
-            task.wait()
+        task._stop()
         raise
 
 
-def refuse(problems: Sequence[str], doing: str) -> None:
+def refuse(problems: Sequence[str], doing: str, kind: type[Error] = Invalid) -> None:
     if problems:
         lines = list(problems[:_LISTED_PROBLEMS])
         if len(problems) > len(lines):
             lines.append(f"and {len(problems) - len(lines)} more")
-        raise Invalid("\n  ".join([f"cannot {doing}:", *lines]))
+        raise kind("\n  ".join([f"cannot {doing}:", *lines]))
 
 
 def _items(given: Any, doing: str) -> Iterable[tuple[str, Any]]:
@@ -64,8 +79,7 @@ def _items(given: Any, doing: str) -> Iterable[tuple[str, Any]]:
 
 @dataclass(slots=True)
 class Source:
-    array: torch.Tensor
-    layout: Layout
+    part: Part
     shape: tuple[int, ...]
     stored_as: torch.dtype
 
@@ -76,71 +90,128 @@ def read_sources(
     reader, sources, problems = layouts.Reader(), {}, []
     for key, value in _items(state_dict, doing):
         try:
-            array, layout = reader.source(value)
+            part = reader.source(value)
         except Invalid as error:
             problems.append(f"{key}: {error}")
             continue
-        stored_as = dtype if dtype is not None and array.dtype in FLOATS else array.dtype
-        sources[key] = Source(array, layout, value.shape, stored_as)
+        stored_as = dtype if dtype is not None and value.dtype in FLOATS else value.dtype
+        sources[key] = Source(part, value.shape, stored_as)
     refuse(problems, doing)
     return sources
+
+
+def check_sources(sources: Mapping[str, Source], node: Node, doing: str) -> None:
+    """Refuse those that the node cannot read, before anything is sent."""
+    problems = []
+    for key, source in sources.items():
+        try:
+            _native.borrow(source.part.array, _arguments.text(key, "a key"), False, node._gpu)
+        except Invalid as error:
+            problems.append(str(error))
+    refuse(problems, doing)
+
+
+class Tie(NamedTuple):
+    """Two stored tensors that go to one target, and the parts of them that do."""
+
+    first: str
+    second: str
+    parts: tuple[Part, Part]
+
+    def within(self, start: Sequence[int], shape: Sequence[int]) -> "Tie":
+        one, other = (part.within(start, shape) for part in self.parts)
+        return Tie(self.first, self.second, (one, other))
+
+    def holds(self, first: Tensor, second: Tensor, version: int | None = None) -> bool:
+        """Whether both would give the target the same bits. The target does not change."""
+        array = self.parts[0].array
+        for boxes in zip(*(part.boxes for part in self.parts), strict=True):
+            chunks = (cut(box.shape, _COMPARED_BYTES // array.itemsize) for box in boxes)
+            for chunk in zip(*chunks, strict=True):
+                pulls, outs = [], []
+                for tensor, box, (at, shape) in zip((first, second), boxes, chunk, strict=True):
+                    start = [a + b for a, b in zip(box.start, at, strict=True)]
+                    outs.append(out := array.new_empty(shape).view(-1))
+                    layout = Layout.boxes([Box(start, shape)])
+                    pulls.append(Pull(tensor, out, layout, version=version, convert=True))
+                finish(first.node.post(pulls))
+                if not torch.equal(bits(outs[0]), bits(outs[1])):
+                    return False
+        return True
+
+    def problem(self, verb: str) -> str:
+        return (
+            f"{self.second}: its target is tied to that of {self.first}, but they were {verb} with "
+            "different values; untie the targets"
+        )
 
 
 class Filling:
     """The checked targets of one call. `verb` says how their values came to be stored."""
 
-    def __init__(self, version: int | None, verb: str) -> None:
-        self._version, self._verb, self._reader = version, verb, layouts.Reader()
-        self._pulls: dict[tuple[object, ...], Pull] = {}  # by place, which tied weights share
+    def __init__(self, node: Node, verb: str) -> None:
+        self._node, self._verb, self._reader = node, verb, layouts.Reader()
+        self.parts: dict[str, list[Part]] = {}  # a place that several keys share is in it once
+        self.ties: list[Tie] = []
+        self._places: dict[tuple[object, ...], tuple[str, Part]] = {}
         self._constants: list[tuple[torch.Tensor, int]] = []
         self._outs: list[torch.Tensor] = []
 
-    def add(self, tensor: Tensor, dtype: torch.dtype, target: Target) -> None:
+    def add(self, key: str, form: Form, target: Target) -> None:
         if isinstance(target, Slice):
-            out, window = target.out, layouts.window(tensor.shape, target.index)
+            out, window = target.out, layouts.window(form.shape, target.index)
             shape = tuple(len(part) for part in window if isinstance(part, range))
         else:
-            out, window, shape = target, None, tensor.shape
+            out, window, shape = target, None, form.shape
         if not isinstance(out, torch.Tensor):
             raise Invalid(f"the target is a {type(out).__name__}, not a tensor or a Slice of one")
         if out.shape != shape:
             whole = f"it was {self._verb} with"
-            what = whole if window is None else f"its slice of {tensor.shape} has"
+            what = whole if window is None else f"its slice of {form.shape} has"
             raise Invalid(f"{what} shape {shape}, but the target has {tuple(out.shape)}")
-        if out.dtype != dtype and not (dtype in FLOATS and out.dtype in FLOATS):
-            raise Invalid(f"it was {self._verb} as {dtype}, which does not convert to {out.dtype}")
-        array, layout = self._reader.target(out, window)
+        if not converts(form.dtype, out.dtype):
+            was = f"it was {self._verb} as {form.dtype}"
+            raise Invalid(f"{was}, which does not convert to {out.dtype}")
+        part = self._reader.target(out, window)
         self._outs.append(out)
-        if isinstance(layout, int):
-            self._constants.append((array, layout))
-        else:
-            pull = Pull(tensor, array, layout, version=self._version, convert=True)
-            self._pulls[array.data_ptr(), array.dtype, layout] = pull
+        if not isinstance(part, Part):
+            self._constants.append(part)
+            return
+        if not part.boxes:
+            return
+        _native.borrow(part.array, "the target", True, self._node._gpu)
+        place = part.array.data_ptr(), out.dtype, shape, out.stride(), part.array.shape
+        first, known = self._places.setdefault(place, (key, part))
+        if known is part:
+            self.parts.setdefault(key, []).append(part)
+        elif (first, known.boxes) != (key, part.boxes):
+            self.ties.append(Tie(first, key, (known, part)))
 
-    def fill(self, node: Node) -> None:
+    def begin(self) -> None:
+        """Call this when nothing is left to refuse, and before the parts are filled."""
         torch.autograd.graph.increment_version(self._outs)
-        finish(node.post(self._pulls.values()))
         for local, number in self._constants:
             local.fill_(number)
+        self._outs, self._constants = [], []
 
 
 def check_targets(
     targets: Mapping[str, Target | Sequence[Target]],
-    stored: Stored,
-    version: int | None,
+    forms: Mapping[str, Form],
+    node: Node,
     verb: str,
     doing: str,
 ) -> Filling:
-    filling = Filling(version, verb)
+    filling = Filling(node, verb)
     problems: list[str] = []
     for key, wanted in _items(targets, doing):
         try:
-            if key not in stored:
+            if key not in forms:
                 is_listed = len(problems) < _LISTED_PROBLEMS
-                like = difflib.get_close_matches(str(key), stored, 1) if is_listed else []
+                like = difflib.get_close_matches(str(key), forms, 1) if is_listed else []
                 raise Invalid(f"it was not {verb}" + "".join(f", but {k} was" for k in like))
             for target in wanted if isinstance(wanted, list | tuple) else (wanted,):
-                filling.add(*stored[key], target)
+                filling.add(key, forms[key], target)
         except Invalid as error:
             problems.append(f"{key}: {error}")
     refuse(problems, doing)

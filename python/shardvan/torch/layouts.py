@@ -19,10 +19,10 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from .._errors import Invalid
 from .._layout import Box, Layout
+from ._parts import Part, Sizes, no_part
 
 __all__: list[str] = []
 
-Sizes = tuple[int, ...]
 Place = tuple[tuple[Placement, ...], Sizes, Sizes]  # placements, mesh shape, and our position
 Window = tuple[int | range, ...]  # for each axis of a stored tensor; an int drops the axis
 
@@ -113,7 +113,7 @@ def _held(shape: Sizes, local: Sizes, place: Place) -> list[list[range]]:
 @functools.lru_cache(maxsize=4096)
 def _layout(
     shape: Sizes, local: Sizes, strides: Sizes, place: Place, window: Window | None
-) -> Layout:
+) -> tuple[list[Box], Layout]:
     if window is None:
         window = tuple(map(range, shape))
     held = zip(_held(shape, local, place), strides, strict=True)
@@ -130,13 +130,7 @@ def _layout(
         Box([run[0] for run in box], [run[1] for run in box], sum(run[2] for run in box), steps)
         for box in itertools.product(*axes)
     ]
-    return Layout.boxes(boxes, axes=len(window))
-
-
-@functools.cache
-def no_part(axes: int, dtype: torch.dtype) -> tuple[torch.Tensor, Layout]:
-    """The array and layout of a rank that holds nothing."""
-    return torch.empty(0, dtype=dtype, device="cpu"), Layout.boxes([], axes=axes)
+    return boxes, Layout.boxes(boxes, axes=len(window))
 
 
 def window(shape: Sizes, index: Any) -> Window:
@@ -201,19 +195,17 @@ class Reader:
         return local, (tensor.placements, *known)
 
     @staticmethod
-    def _part(
-        shape: Sizes, local: torch.Tensor, place: Place, within: Window | None
-    ) -> tuple[torch.Tensor, Layout]:
+    def _part(shape: Sizes, local: torch.Tensor, place: Place, within: Window | None) -> Part:
         if local.numel() == 0:
             return no_part(len(shape if within is None else within), local.dtype)
         sizes, strides = local.shape, local.stride()
-        layout = _layout(shape, sizes, strides, place, within)
+        boxes, layout = _layout(shape, sizes, strides, place, within)
         if not local.is_contiguous():
             last = sum(map(math.prod, zip(strides, sizes, strict=True))) - sum(strides)
             local = local.as_strided((last + 1,), (1,))
-        return local, layout
+        return Part(local, boxes, layout)
 
-    def source(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
+    def source(self, tensor: torch.Tensor) -> Part:
         """This rank's part of the value. Partial terms are first combined, over their mesh."""
         local, place = self._local(tensor)
         if isinstance(tensor, DTensor) and any(isinstance(p, Partial) for p in place[0]):
@@ -227,7 +219,7 @@ class Reader:
 
     def target(
         self, tensor: torch.Tensor, within: Window | None
-    ) -> tuple[torch.Tensor, Layout | int]:
+    ) -> Part | tuple[torch.Tensor, int]:
         """Where this rank's part goes; or its local tensor and the number to fill that with."""
         local, place = self._local(tensor)
         for placement, index in zip(place[0], place[2], strict=True):

@@ -5,21 +5,36 @@ Between calls this keeps handles and layouts, but no tensor of the caller's, who
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, overload
 
+import numpy as np
 import torch
 
-from .. import _arguments, _native
-from .._errors import Invalid, Timeout
+from .. import _arguments
+from .._errors import Invalid, Mismatch, Timeout
 from .._group import Group
-from .._items import Push
+from .._items import Pull, Push
 from .._node import Node
 from .._store import TensorSet
 from .._task import Task
-from . import layouts
-from ._agreement import chosen, group_of, together
-from ._transfer import FLOATS, Source, Stored, Target, check_targets, finish, read_sources, refuse
+from . import _pending, _replicas
+from ._agreement import chosen, distinct, group_of, together
+from ._buffers import buffers_among
+from ._parts import Form, no_part
+from ._transfer import (
+    FLOATS,
+    Source,
+    Stored,
+    Target,
+    check_sources,
+    check_targets,
+    finish,
+    read_sources,
+    refuse,
+)
+from ._values import dtype_name, dtype_named
 
 __all__ = ["fetch", "publish"]
 
@@ -28,14 +43,19 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class _Known:
-    """What a node has opened for weight sync."""
+    """What a node has opened of one set. It goes when the set is deleted."""
 
-    published: dict[str, tuple[Stored, list[Push]]] = field(default_factory=dict)
-    found: dict[str, tuple[TensorSet, Stored]] = field(default_factory=dict)
+    published: tuple[Stored, list[Push]] | None = None  # this writer's keys, and pushes for others'
+    found: TensorSet | None = None
+    stored: Stored = field(default_factory=dict)
+    forms: dict[str, Form] = field(default_factory=dict)
 
 
-def _known(node: Node) -> _Known:
-    known: _Known = vars(node).setdefault("_weight_sync", _Known())
+def _known(node: Node, name: str) -> _Known:
+    notes = node._set_notes[name]
+    if notes.weight_sync is None:
+        notes.weight_sync = _Known()
+    known: _Known = notes.weight_sync
     return known
 
 
@@ -44,21 +64,42 @@ def _listed(weights: TensorSet) -> Stored:
     return {t.name.removeprefix(prefix): (t, getattr(torch, t.dtype)) for t in weights.tensors()}
 
 
-def _define(weights: TensorSet, sources: Mapping[str, Source], group: Group, doing: str) -> None:
+def _compare_replicas(
+    state_dict: Mapping[str, torch.Tensor], sources: Mapping[str, Source], group: Group, doing: str
+) -> None:
+    mine = {key: [list(each.shape), dtype_name(each.stored_as)] for key, each in sources.items()}
+    forms, unequal = dict[str, Form](), set[str]()
+    for theirs in distinct(group, mine).values():
+        for key, (shape, dtype) in theirs.items():
+            form = Form(tuple(shape), dtype_named(dtype))
+            if forms.setdefault(key, form) != form:
+                unequal.add(key)  # opening the tensor refuses it
+    forms = {key: form for key, form in forms.items() if key not in unequal}
+    parts = {key: source.part for key, source in sources.items()}
+    if differing := _replicas.compare(group, forms, parts, doing).differing:
+        buffers = buffers_among({key: state_dict[key] for key in differing if key in sources})
+        for keys in distinct(group, buffers).values():
+            for key in keys:
+                differing.pop(key, None)
+        refuse(_replicas.describe(differing), doing, Mismatch)
+
+
+def _define(
+    weights: TensorSet, sources: Mapping[str, Source], group: Group, doing: str
+) -> tuple[Stored, list[Push]]:
     """Open this writer's tensors, and learn of those that only others have."""
-    node = weights.node
     with together(group, doing):
         for key, source in sources.items():
             weights.tensor(f"{weights.name}/{key}", source.shape, source.stored_as)
     stored = _listed(weights)
     if not stored:
         raise Invalid(f"cannot {doing}: the state_dict is empty")
-    absent = [
-        Push(tensor, *layouts.no_part(len(tensor.shape), dtype))
-        for key, (tensor, dtype) in stored.items()
-        if key not in sources
-    ]
-    _known(node).published[weights.name] = {key: stored[key] for key in sources}, absent
+    absent = []
+    for key, (tensor, dtype) in stored.items():
+        if key not in sources:
+            part = no_part(len(tensor.shape), dtype)
+            absent.append(Push(tensor, part.array, part.layout))
+    return {key: stored[key] for key in sources}, absent
 
 
 def _pushes(sources: Mapping[str, Source], stored: Stored, doing: str) -> list[Push]:
@@ -74,8 +115,9 @@ def _pushes(sources: Mapping[str, Source], stored: Stored, doing: str) -> list[P
             now = f"{source.stored_as} {tuple(source.shape)}"
             problems.append(f"{key}: it was {dtype} {tensor.shape}, and is now {now}; {fixed}")
             continue
-        wire = dtype if source.array.itemsize > dtype.itemsize else None
-        pushes.append(Push(tensor, source.array, source.layout, convert=True, wire_dtype=wire))
+        array, _, layout = source.part
+        wire = dtype if array.itemsize > dtype.itemsize else None
+        pushes.append(Push(tensor, array, layout, convert=True, wire_dtype=wire))
     refuse(problems, doing)
     return pushes
 
@@ -122,18 +164,20 @@ def publish(
     """Store a state_dict as the next version of `name`, and return that version's number.
 
     All `writers` call this; by default, every worker of `node`, which by default is the backend's.
-    Each gives its part of a DTensor. A plain tensor is the same on all that have its key. The first
-    call fixes the keys, shapes and dtypes, and `keep` and `lease` as for `Node.tensor_set`.
+    Each gives its part of a DTensor. Where several have the same elements, they are the first
+    one's, and the first call refuses those that differ, unless they are a module's buffers. It also
+    fixes the keys, shapes and dtypes, and `keep` and `lease` as for `Node.tensor_set`.
 
     `dtype` is what float32, float16 and bfloat16 tensors are stored as. With `async_op` the result
-    is a `Task`, which has the `version` once it has ended. Until then, change no tensor.
+    is a `Task`, which has the `version` once it has ended. Until then it borrows the tensors, and
+    the step of an optimizer that has any of them waits for it.
     """
     node, doing = chosen(node), f"publish {name!r}"
     if dtype is not None and dtype not in FLOATS:
         raise Invalid(f"dtype is {dtype!r}; use one of {', '.join(map(str, FLOATS))}")
-    published = _known(node).published
+    known = _known(node, name)
     with torch.no_grad():
-        if name in published:
+        if known.published is not None:
             sources = read_sources(state_dict, dtype, doing)
         else:
             ranks = _arguments.ranks(writers)
@@ -142,29 +186,49 @@ def publish(
             group = group_of(node, ranks)
             with together(group, doing):
                 sources = read_sources(state_dict, dtype, doing)
-                for key, source in sources.items():
-                    _native.borrow(source.array, _arguments.text(key, "a key"), False, node._gpu)
+                check_sources(sources, node, doing)
+            _compare_replicas(state_dict, sources, group, doing)
+            with together(group, doing):
                 weights = node.tensor_set(name, keep=keep, writers=ranks, lease=lease)
-            _define(weights, sources, group, doing)
-    stored, absent = published[name]
+            known.published = _define(weights, sources, group, doing)
+    stored, absent = known.published
     task = node.post(_pushes(sources, stored, doing) + absent)
     if async_op:
+        _pending.guard(node, task, (source.part.array for source in sources.values()))
         return task
     finish(task)
     return task.version
 
 
-def _find(node: Node, name: str, timeout: float | None) -> tuple[TensorSet, Stored]:
-    found = _known(node).found
-    if name not in found:
+def _find(node: Node, name: str, timeout: float | None) -> TensorSet:
+    known = _known(node, name)
+    if known.found is None:
         if timeout is not None:  # find_set knows only the node's own
             deadline = time.monotonic() + timeout
             while not any(tensor.name.startswith(f"{name}/") for tensor in node.tensors()):
                 if (left := deadline - time.monotonic()) <= 0:
                     raise Timeout(f"nothing has been published as {name!r} after {timeout:g} s")
                 time.sleep(min(left, _POLL_SECONDS))
-        found[name] = node.find_set(name), {}
-    return found[name]
+        known.found = node.find_set(name)
+    return known.found
+
+
+def _held(group: Group, name: str, newer_than: int, doing: str) -> int:
+    """The version that all of the group hold already, or 0."""
+    held = group.node._set_notes[name].held
+    bounds = np.array([held, -held], np.int64)
+    group.all_reduce(bounds, "max").wait()
+    if bounds[0] != -bounds[1]:
+        raise Mismatch(
+            f"cannot {doing}: one worker holds version {bounds[0]}, and another "
+            f"{-bounds[1] or 'none'}; hold it with the group that fetches"
+        )
+    if 0 < held <= newer_than:
+        raise Invalid(
+            f"cannot {doing}: version {held} is held, which is not newer than {newer_than}; "
+            "release it first"
+        )
+    return held
 
 
 def fetch(
@@ -180,7 +244,7 @@ def fetch(
 
     `targets` has any of the published keys, each with a tensor, a DTensor, a `Slice` or a list of
     them. float32, float16 and bfloat16 convert to each other. It waits `timeout` seconds, or the
-    node's, for a version above `newer_than`.
+    node's, for a version above `newer_than`. Inside `TensorSet.holding` it reads the held version.
 
     All of `group` call this; by default, every worker of `node`, which by default is the backend's.
     They get the same version or all raise. After `Invalid`, no target has changed on any of them.
@@ -190,15 +254,34 @@ def fetch(
     elif node is not None and group.node is not node:
         raise Invalid("the group belongs to another node")
     _arguments.milliseconds(timeout)
-    doing, began = f"fetch {name!r}", time.monotonic()
+    node, doing, began = group.node, f"fetch {name!r}", time.monotonic()
     with together(group, doing):
-        weights, stored = _find(group.node, name, timeout)
+        weights = _find(node, name, timeout)
+        newer_than = _arguments.size(newer_than, "newer_than")
+    known, held = _known(node, name), _held(group, name, newer_than, doing)
     left = None if timeout is None else max(0, timeout - (time.monotonic() - began))
-    with weights.holding(newer_than, group=group, timeout=left) as version, torch.no_grad():
+    hold: AbstractContextManager[int] = (
+        nullcontext(held) if held else weights.holding(newer_than, group=group, timeout=left)
+    )
+    with hold as version, torch.no_grad():
+        stored = known.stored
         with together(group, doing):
             if not stored:
                 stored.update(_listed(weights))
-            filling = check_targets(targets, stored, version, "published", doing)
+                known.forms = {key: Form(t.shape, dtype) for key, (t, dtype) in stored.items()}
+            filling = check_targets(targets, known.forms, node, "published", doing)
+            problems = [
+                tie.problem("published")
+                for tie in filling.ties
+                if not tie.holds(stored[tie.first][0], stored[tie.second][0], version)
+            ]
+            refuse(problems, doing)
         with together(group, doing):
-            filling.fill(group.node)
+            pulls = [
+                Pull(stored[key][0], part.array, part.layout, version=version, convert=True)
+                for key, parts in filling.parts.items()
+                for part in parts
+            ]
+            filling.begin()
+            finish(node.post(pulls))
     return version

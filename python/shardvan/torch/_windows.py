@@ -1,0 +1,165 @@
+"""Passing a checkpoint through the servers one window at a time, and leaving nothing on them.
+
+A window is a set of stored tensors, each of which stands for a piece of a saved tensor. It is
+opened, filled, read and deleted before the next one.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from .._checkpoint import Piece, Windows
+from .._errors import Error
+from .._group import Group
+from .._items import Assign, Pull
+from .._store import Tensor
+from ._agreement import distinct, together
+from ._parts import Form, Part, Sizes, cut, no_part
+from ._transfer import Filling, finish, refuse
+
+WINDOW_BYTES = 64 << 20  # for each server
+_SET = "shardvan.torch/window"
+
+
+class _Piece(NamedTuple):
+    name: str
+    whole: Form
+    start: Sizes
+    shape: Sizes
+
+    @property
+    def first(self) -> int:
+        return sum(at * math.prod(self.whole.shape[i + 1 :]) for i, at in enumerate(self.start))
+
+    def of(self, part: Part) -> Part:
+        return part if self.shape == self.whole.shape else part.within(self.start, self.shape)
+
+
+def _pieces(name: str, form: Form, elements: int) -> list[_Piece]:
+    return [_Piece(name, form, *box) for box in cut(form.shape, elements)]
+
+
+def _plan(forms: Mapping[str, Form], limit: int) -> list[list[_Piece]]:
+    windows, room = list[list[_Piece]](), -1
+    for name, form in forms.items():
+        for piece in _pieces(name, form, limit // form.dtype.itemsize):
+            size = Form(piece.shape, form.dtype).nbytes
+            if size > room:
+                windows.append([])
+                room = limit
+            windows[-1].append(piece)
+            room -= size
+    return windows
+
+
+def _limit(group: Group) -> int:
+    return WINDOW_BYTES * max(group.node.servers, 1)
+
+
+@contextmanager
+def _stored(group: Group, pieces: Sequence[_Piece], doing: str) -> Iterator[list[Tensor]]:
+    window = group.node.tensor_set(_SET, keep=1)
+    try:
+        with together(group, doing):
+            tensors = [
+                window.tensor(f"{_SET}/{p.first}/{p.name}", p.shape, p.whole.dtype) for p in pieces
+            ]
+        yield tensors
+    except BaseException:
+        with suppress(Error):  # the first error says more
+            window.delete()
+        raise
+    window.delete()
+
+
+def _placed(tensors: Iterable[Tensor], pieces: Iterable[_Piece]) -> list[Piece]:
+    return [(t, p.name, p.whole.shape, p.first) for t, p in zip(tensors, pieces, strict=True)]
+
+
+def write(
+    group: Group,
+    path: str,
+    forms: Mapping[str, Form],
+    parts: Mapping[str, Part],
+    everywhere: set[str],
+    metadata: Mapping[str, Any],
+) -> None:
+    """Save the tensors `forms`. The workers take turns to send those that are `everywhere`."""
+    node, plan, turn = group.node, _plan(forms, _limit(group)), 0
+    with closing(Windows(node, path, len(plan))) as windows:
+        for pieces in plan:
+            with _stored(group, pieces, "save") as tensors:
+                with together(group, "save"):
+                    assigns = []
+                    for tensor, piece in zip(tensors, pieces, strict=True):
+                        turn = (turn + 1) % group.size
+                        if piece.name not in parts or (
+                            piece.name in everywhere and turn != group.index
+                        ):
+                            part = no_part(len(piece.shape), piece.whole.dtype)
+                        else:
+                            part = piece.of(parts[piece.name])
+                        assigns.append(Assign(tensor, part.array, part.layout))
+                with together(group, "save"):
+                    finish(node.post(assigns))
+                last = pieces is plan[-1]
+                finish(windows.save(_placed(tensors, pieces), metadata if last else None))
+
+
+def _plan_ties(
+    pairs: Iterable[tuple[str, str]], forms: Mapping[str, Form], limit: int
+) -> list[list[_Piece]]:
+    """Windows of the same piece of two tensors."""
+    windows: list[list[_Piece]] = []
+    for pair in pairs:
+        elements = limit // sum(forms[name].dtype.itemsize for name in pair)
+        pieces = (_pieces(name, forms[name], elements) for name in pair)
+        windows += map(list, zip(*pieces, strict=True))
+    return windows
+
+
+def read(
+    group: Group, path: str, generation: int, forms: Mapping[str, Form], filling: Filling
+) -> None:
+    """Fill each worker's targets from the checkpoint, which has the tensors `forms`.
+
+    Before any target changes, the servers check all that is wanted, and tied targets are compared.
+    """
+    node, doing = group.node, f"load {path}"
+    mine = [list(filling.parts), [[tie.first, tie.second] for tie in filling.ties]]
+    wishes = distinct(group, mine).values()
+    wanted = {name for names, _ in wishes for name in names}
+    plan = _plan({name: form for name, form in forms.items() if name in wanted}, _limit(group))
+    pairs = sorted({(first, second) for _, pairs in wishes for first, second in pairs})
+    ties = _plan_ties(pairs, forms, _limit(group))
+    checks = len(plan) > 1  # a single window is checked as it is read
+    if not plan:
+        filling.begin()
+        return
+    with closing(Windows(node, path, checks + len(ties) + len(plan), generation)) as windows:
+        if checks:
+            finish(windows.load([(None, name, (), 0) for name in sorted(wanted)]))
+        for first, second in ties:
+            with _stored(group, [first, second], doing) as tensors:
+                finish(windows.load(_placed(tensors, [first, second])))
+                with together(group, doing):
+                    problems = [
+                        tie.problem("saved")
+                        for tie in filling.ties
+                        if (tie.first, tie.second) == (first.name, second.name)
+                        and not tie.within(first.start, first.shape).holds(tensors[0], tensors[1])
+                    ]
+                    refuse(problems, doing)
+        for pieces in plan:
+            with _stored(group, pieces, doing) as tensors:
+                finish(windows.load(_placed(tensors, pieces)))
+                with together(group, doing):
+                    pulls = [
+                        Pull(tensor, part.array, part.layout, convert=True)
+                        for tensor, piece in zip(tensors, pieces, strict=True)
+                        for part in map(piece.of, filling.parts.get(piece.name, ()))
+                        if part.boxes
+                    ]
+                    filling.begin()
+                    finish(node.post(pulls))
