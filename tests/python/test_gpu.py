@@ -65,8 +65,14 @@ def test_a_call_that_waits_for_the_gpu_may_follow_wait_stream(call, servers):
 
 
 @pytest.mark.parametrize("meanwhile", [None, *BLOCKING_CALLS])
-def test_a_death_ends_nccl_calls_on_two_groups(meanwhile):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_a_lost_rank_ends_nccl_calls_on_two_groups(how, meanwhile):
+    """NCCL sees a killed rank's sockets close. Of a stopped one it learns nothing, as on NVLink."""
+    heartbeat = 1
+
     def work(node):
+        node.put(f"pid {node.rank}", str(os.getpid()).encode())
+        victim = int(node.get("pid 1"))
         groups = [node.group(), node.group()]
         tensors = [torch.ones(64 * MIB, device="cuda") for _ in groups]
         for group, x in zip(groups, tensors, strict=True):
@@ -78,19 +84,22 @@ def test_a_death_ends_nccl_calls_on_two_groups(meanwhile):
         while node.stats().nccl_calls < calls + 8:
             time.sleep(0.001)
         if node.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(victim, how)
         start = time.monotonic()
         if meanwhile is not None:
             BLOCKING_CALLS[meanwhile]()
         for task in tasks:
             with pytest.raises(sv.PeerLost, match=" 1"):
                 task.wait()
-        return time.monotonic() - start
+        seconds = time.monotonic() - start
+        if how == signal.SIGSTOP:
+            os.kill(victim, signal.SIGKILL)
+        return seconds
 
-    seconds, status = run_on_gpu(work, local_reduce="on")
+    seconds, status = run_on_gpu(work, local_reduce="on", heartbeat=heartbeat)
     print(f"PeerLost came after {seconds:.2f} s")
     assert status == -9
-    assert seconds < 2
+    assert seconds < 2 + (heartbeat if how == signal.SIGSTOP else 0)
 
 
 def free_bytes():
@@ -104,16 +113,22 @@ def await_free_bytes(least):
         time.sleep(0.001)
 
 
+TEMPORARIES = {
+    "torch": lambda node: torch.empty(1024 * MIB, device="cuda"),
+    "shardvan": lambda node: node.empty(1024 * MIB, torch.float32, "cuda"),
+}
+
+
 @pytest.mark.parametrize("servers", ["embedded", "gpu"])
-@pytest.mark.parametrize("uses", [1, 3])
-def test_empty_cache_returns_what_servers_have_mapped(uses, servers):
+@pytest.mark.parametrize(("owner", "uses"), [("torch", 1), ("torch", 3), ("shardvan", 1)])
+def test_freed_memory_comes_back_from_the_servers(owner, uses, servers):
     def work(node):
         group = node.group()
         group.all_reduce(torch.ones(MIB, device="cuda")).wait()
         node.barrier()
         before = free_bytes()
         node.barrier()
-        x = torch.ones(1024 * MIB, device="cuda")
+        x = TEMPORARIES[owner](node).fill_(1)
         for _ in range(uses):
             group.all_reduce(x).wait()
         assert x[-1].item() == 2**uses
@@ -123,20 +138,3 @@ def test_empty_cache_returns_what_servers_have_mapped(uses, servers):
         node.barrier()
 
     run_on_gpu(work, servers=servers)
-
-
-def test_freeing_the_librarys_memory_returns_it():
-    def work(node):
-        group = node.group()
-        group.all_reduce(torch.ones(MIB, device="cuda")).wait()
-        node.barrier()
-        before = free_bytes()
-        node.barrier()
-        x = node.empty(256 * MIB, torch.float32, "cuda").fill_(1)
-        group.all_reduce(x).wait()
-        assert x[-1].item() == 2
-        del x
-        await_free_bytes(before - 256 * MIB)
-        node.barrier()
-
-    run_on_gpu(work)
