@@ -5,6 +5,7 @@
 #include <search.h>
 #include <stdlib.h>
 
+#include "transport/detach.h"
 #include "transport/pages.h"
 
 /* Ranges that overlap are equal, so an address finds the allocation that holds it. */
@@ -172,4 +173,23 @@ void sv_span_close(struct sv_member *member, struct sv_span *span)
     if (span->allocation == NULL || span->region != span->allocation->block->region)
         sv_region_close(member->transport, span->region);
     *span = (struct sv_span){ 0 };
+}
+
+bool sv_span_take_back(const struct sv_span *span)
+{
+    if (span->region == NULL || span->bytes == 0)
+        return true;
+    if (span->allocation != NULL)
+        span->allocation->block->on_loan = true;
+    /* No other process maps host memory that is not a slab. */
+    return !span->region->on_gpu &&
+           (span->region->memfd < 0 || sv_region_detach(span->region, span->offset, span->bytes));
+}
+
+int sv_span_check_attached(const struct sv_span *span)
+{
+    if (!sv_region_is_detached(span->region, span->offset, span->bytes))
+        return SV_OK;
+    return sv_fail(SV_EPEERLOST, "its output shares a page with a buffer that was taken back from "
+                                 "a peer that has stopped");
 }

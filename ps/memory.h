@@ -55,4 +55,11 @@ int sv_span_find(struct sv_member *member, struct sv_span *span);
 int sv_span_open(struct sv_member *member, struct sv_span *span, bool on_gpu, bool read_only);
 void sv_span_close(struct sv_member *member, struct sv_span *span);
 
+/* Keep a stopped peer that has the span mapped away from the caller's memory: detach its pages, and
+ * never reuse its block. Returns false if the peer still reaches it, as it does GPU memory. */
+bool sv_span_take_back(const struct sv_span *span);
+
+/* For a span that a peer has just written under a direct key: fails if that write may be lost. */
+int sv_span_check_attached(const struct sv_span *span);
+
 #endif

@@ -176,7 +176,7 @@ int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind kind, uint6
     struct sv_heap *heap = &transport->heaps[kind];
     uint64_t span = sv_round_up(sv_max(bytes, 1), BLOCK_ALIGN);
     struct sv_extent *hole = heap->holes;
-    while (hole != NULL && hole->span < span)
+    while (hole != NULL && (hole->span < span || hole->slab->region->detached_pages != NULL))
         hole = hole->next_hole;
     int status = hole != NULL ? slab_claim(transport, hole->slab, hole->block.offset + span)
                               : slab_open(transport, kind, span);

@@ -39,6 +39,7 @@ void sv_region_close(struct sv_transport *transport, struct sv_region *region)
     if (known->pinned)
         transport->config.gpu->ops->unpin(transport->config.gpu, region->base);
     sv_remap_unwatch(region->watch);
+    free(region->detached_pages);
     HASH_DEL(transport->regions, known);
     free(known);
 }
@@ -90,19 +91,25 @@ int sv_region_flush(struct sv_transport *transport, struct sv_region *region)
     return transport->config.gpu->ops->flush_nic_writes(transport->config.gpu);
 }
 
+/* A peer's mapping or a NIC's registration would reach a detached slab's old pages. */
+static bool offer(struct sv_link *link, struct sv_region *region, struct sv_key *key)
+{
+    return sv_link_up(link) && region->detached_pages == NULL &&
+           link->ops->offer(link->wire, region, key);
+}
+
 void sv_link_offer(struct sv_link *link, struct sv_region *region, struct sv_key *key)
 {
     *key = (struct sv_key){ .id = region->id,
                             .bytes = region->bytes,
                             .on_gpu = region->on_gpu,
                             .read_only = region->read_only };
-    key->direct =
-        sv_link_up(link) && region->bytes > 0 && link->ops->offer(link->wire, region, key);
+    key->direct = region->bytes > 0 && offer(link, region, key);
 }
 
 bool sv_link_reaches(struct sv_link *link, struct sv_region *region)
 {
-    return sv_link_up(link) && link->ops->offer(link->wire, region, NULL);
+    return offer(link, region, NULL);
 }
 
 char *sv_link_map(struct sv_link *link, const struct sv_key *key)

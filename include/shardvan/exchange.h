@@ -138,7 +138,7 @@ void sv_channel_cancel(struct sv_channel *channel);
  * graphs must not be launched again. A server whose GPU memory is mapped by workers waits for them
  * to close too. Closing a node or a server closes its channels. NULL is ignored. Threads: no other
  * call on the channel may be running. Returns: an error if the channel fails before the streams
- * have finished, as it does when they make no progress for the node's timeout; or if the buffers
+ * have finished, as it does when they make no progress for the node's timeout; or if GPU buffers
  * are still on loan to a peer that has stopped. It is freed anyway. */
 int sv_channel_close(struct sv_channel *channel);
 

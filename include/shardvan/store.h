@@ -87,7 +87,7 @@ struct sv_item {
     size_t size; /* sizeof this struct as the caller compiled it */
     struct sv_tensor *tensor;
     enum sv_action action;
-    enum sv_op op;         /* if there is no in_layout; SV_ASSIGN then copies */
+    enum sv_op op;         /* an in_layout has its own, and SV_ASSIGN without one copies */
     enum sv_memory memory; /* of both buffers */
     const void *in;
     uint64_t in_bytes;

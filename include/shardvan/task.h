@@ -4,11 +4,12 @@
  * them writes, and so do the items of one call. One whose input is the output of a task that fails
  * meanwhile fails too. The others run side by side.
  *
- * A task ends exactly once, and from then on nothing touches its buffers. The one exception is
- * memory mapped by a server that has stopped without dying: the error then says that the buffer
- * is on loan, and sv_free never reuses its pages. (Under local reduce, a stopped worker that wakes
- * may likewise read an sv_alloc input, to no effect.) After a failure the output is unspecified,
- * and so is the input of an in-place call. */
+ * A task ends exactly once, and from then on nothing touches its buffers. After a failure the
+ * output is unspecified, and so is the input of an in-place call.
+ *
+ * Host pages that are mapped by a server that has stopped without dying are detached from it first.
+ * CUDA cannot take back GPU memory that another process has mapped: the error then says that the
+ * buffers are on loan, and sv_free never reuses them. */
 #ifndef SHARDVAN_TASK_H
 #define SHARDVAN_TASK_H
 

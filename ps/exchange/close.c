@@ -37,15 +37,17 @@ static bool is_cut_off(void *argument)
     return true;
 }
 
-static void put_on_loan(struct sv_partner *partner)
+/* Returns whether the caller's places are out of the partner's reach. */
+static bool take_back(struct sv_partner *partner)
 {
+    bool is_back = true;
     partner->own->on_loan = partner->wire->on_loan = true;
     for (int slot = 0; slot < partner->channel->depth; slot++) {
         const struct sv_track *track = &partner->tracks[slot];
         for (uint32_t i = 0; i < track->berth_count; i++)
-            if (track->berths[i].span.allocation != NULL)
-                track->berths[i].span.allocation->block->on_loan = true;
+            is_back &= sv_span_take_back(&track->berths[i].span);
     }
+    return is_back;
 }
 
 /* Cutting a link stops a partner's writes, but not its use of what it has mapped. */
@@ -66,11 +68,10 @@ static int recall_memory(struct sv_channel *channel)
 
     int status = SV_OK;
     for (int i = 0; i < channel->partner_count; i++) {
-        if (!holds_memory(&channel->partners[i]))
+        if (!holds_memory(&channel->partners[i]) || take_back(&channel->partners[i]))
             continue;
         if (status == SV_OK)
-            status = sv_fail(SV_EPEERLOST, "its buffers are still on loan to");
-        put_on_loan(&channel->partners[i]);
+            status = sv_fail(SV_EPEERLOST, "its GPU buffers are still on loan to");
         sv_error_blame(channel->partners[i].peer);
     }
     if (status != SV_OK) {

@@ -75,6 +75,9 @@ static bool take_parcel(struct sv_track *track, const struct sv_parcel_record *r
         (berth != NULL && bytes > berth->target.bytes))
         return false;
 
+    if (berth != NULL && record->route == SV_ROUTE_PLACE &&
+        sv_span_check_attached(&berth->span) != SV_OK)
+        sv_channel_fail(partner->channel);
     uint64_t offset = (uint64_t)track->slot * channel->in_stride + record->offset;
     char *home = berth != NULL ? berth->span.data : partner->own->data + offset;
     if (berth == NULL || record->route != SV_ROUTE_PLACE) {

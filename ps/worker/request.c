@@ -145,6 +145,8 @@ static void finish_draft(struct sv_request *request, struct draft *draft, struct
     if (draft->inline_bytes == 0)
         sv_link_offer(link_of(request), draft->side->region, &key);
     request->lends |= key.direct != 0;
+    request->lends_output |=
+        key.direct != 0 && draft->side->terms == 0 && region == request->flight->out.region;
     request->flight->is_served |= draft->inline_bytes == 0 && !gets_mapped;
     for (size_t i = 0; i < draft->piece_count; i++) {
         pieces[i].key = key;
@@ -267,7 +269,9 @@ int sv_request_take_answer(struct sv_node *node, const void *data, size_t bytes)
         node->stats.pushed_bytes += answer->taken_bytes;
         node->stats.pulled_bytes += answer->given_bytes;
     }
-    request_close(request, answer->failed != 0);
+    request_close(request,
+                  answer->failed != 0 || (request->lends_output &&
+                                          sv_span_check_attached(&request->flight->out) != SV_OK));
     return SV_OK;
 }
 
@@ -288,15 +292,13 @@ void sv_requests_cancel(struct sv_flight *flight)
 static void put_on_loan(struct sv_request *request)
 {
     struct sv_flight *flight = request->flight;
-    struct sv_span *spans[] = { &flight->in, &flight->out };
-    for (size_t i = 0; i < SV_COUNT_OF(spans); i++)
-        if (spans[i]->allocation != NULL)
-            spans[i]->allocation->block->on_loan = true;
+    bool has_input_back = sv_span_take_back(&flight->in);
+    bool has_output_back = sv_span_take_back(&flight->out);
     if (flight->narrowed != NULL)
         flight->narrowed->on_loan = true;
     if (request->share != NULL && request->share->scratch != NULL)
         request->share->scratch->on_loan = true;
-    if (flight->task->borrower == SV_UNSET)
+    if (!(has_input_back && has_output_back) && flight->task->borrower == SV_UNSET)
         flight->task->borrower = request->server;
 }
 

@@ -176,9 +176,10 @@ static int result_of(const struct sv_task *task)
         return SV_OK;
     int status = sv_error_raise(task->error);
     if (task->borrower != SV_UNSET)
-        sv_error_append("; the buffers are on loan to server %d, which may still write to them if "
-                        "it wakes up",
-                        task->borrower);
+        sv_error_append(
+            "; the GPU buffers are on loan to server %d, which may still write to them if "
+            "it wakes up",
+            task->borrower);
     return status;
 }
 

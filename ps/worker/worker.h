@@ -133,8 +133,9 @@ struct sv_request {
     struct sv_flight *flight;
     int server;
     bool recalls;
-    bool lends;       /* the server may have mapped the flight's buffers */
-    char *inline_out; /* where the answer's payload goes */
+    bool lends;        /* the server may have mapped the flight's buffers */
+    bool lends_output; /* it writes to the flight's output directly */
+    char *inline_out;  /* where the answer's payload goes */
     size_t inline_bytes;
     struct sv_buffer *reply; /* or where one of any size does */
     struct sv_share *share;  /* under local reduce */

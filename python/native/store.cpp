@@ -215,7 +215,7 @@ Started post_collective(Member &self, Group &group, int kind, int op, int peer, 
 
 /* Post, wait and free in one call. So the task has ended when this returns or raises. */
 void all_reduce_now(Member &self, Group &group, int op, const Buffer &buffer, Handle stream,
-                    uint64_t timeout_ms, const nb::args &)
+                    uint64_t timeout_ms)
 {
     struct sv_collective collective =
         collective_of(SV_ALL_REDUCE, op, buffer.size, &buffer, &buffer, stream);

@@ -124,7 +124,7 @@ class Member:
         tag: int,
     ) -> Task: ...
     def all_reduce_now(
-        self, group: Group, op: int, buffer: Buffer, stream: int, timeout_ms: int, /, *_: Any
+        self, group: Group, op: int, buffer: Buffer, stream: int, timeout_ms: int, /
     ) -> None: ...
 
 class Lingering:

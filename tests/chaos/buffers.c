@@ -58,12 +58,10 @@ static void discard(struct sv_node *node, struct guarded *buffer)
     buffer->data = NULL;
 }
 
-void guarded_release(struct sv_node *node, struct guarded *buffer, bool failed, bool on_loan)
+void guarded_release(struct sv_node *node, struct guarded *buffer, bool failed)
 {
     fill(buffer, IDLE, 0);
-    if (on_loan && buffer->is_shared) {
-        discard(node, buffer);
-    } else if (failed) {
+    if (failed) {
         struct guarded *place = &retired[retired_count++ % WATCHED];
         check_idle(place);
         discard(node, place);

@@ -29,8 +29,8 @@ struct guarded {
 void guarded_fill(struct sv_node *node, struct guarded *buffer, float value);
 void guarded_expect(const struct guarded *buffer, float value, float slope, const char *what);
 
-/* Its task has ended. After a failure it is watched for good, unless it was reported as on loan. */
-void guarded_release(struct sv_node *node, struct guarded *buffer, bool failed, bool on_loan);
+/* Its task has ended. After a failure it is watched for good. */
+void guarded_release(struct sv_node *node, struct guarded *buffer, bool failed);
 void guarded_check_retired(void);
 
 #endif

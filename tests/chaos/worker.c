@@ -160,7 +160,7 @@ static int post(struct worker *worker, enum part part)
     int status = part == ALL_REDUCE ? sv_group_post(worker->all, &sum, &worker->tasks[part])
                                     : sv_post(worker->node, &item, 1, NULL, &worker->tasks[part]);
     if (status != SV_OK)
-        guarded_release(worker->node, buffer, false, false);
+        guarded_release(worker->node, buffer, false);
     return status;
 }
 
@@ -190,14 +190,13 @@ static int finish(struct worker *worker, enum part part)
     int status = sv_task_wait(worker->tasks[part], SV_WAIT_DEFAULT);
     if (status == SV_ETIMEDOUT)
         wrong("a task hangs", sv_last_error());
-    bool on_loan = status != SV_OK && strstr(sv_last_error(), "on loan") != NULL;
     if (status == SV_OK)
         check(worker, part);
     else if (status != SV_ECANCELED)
         report(status);
     sv_task_free(worker->tasks[part]);
     worker->tasks[part] = NULL;
-    guarded_release(worker->node, buffer_of(worker, part), status != SV_OK, on_loan);
+    guarded_release(worker->node, buffer_of(worker, part), status != SV_OK);
     return status;
 }
 

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "tests/exchange/ends.h"
@@ -295,11 +296,20 @@ static void stop_the_server(struct worker *worker)
     stop_process(worker->pids->servers[0]);
     assert_wait_fails(channel, 0, SV_EPEERLOST, SV_ROLE_SERVER, 0);
     assert_error_says("silent");
-    /* Only a server that maps the place could still write it. */
-    if (strcmp(job_van, "shm") == 0)
-        assert_fails(sv_channel_close(channel), SV_EPEERLOST, "on loan");
-    else
-        assert_ok(sv_channel_close(channel));
+    /* A forked child maps the place as the server does over shm, and is sure to write it late. */
+    uint64_t *word = place.data;
+    pid_t writer = fork();
+    if (writer == 0) {
+        raise(SIGSTOP);
+        *word = 2;
+        _exit(0);
+    }
+    await_stop(writer);
+    assert_ok(sv_channel_close(channel));
+    *word = 1;
+    kill(writer, strcmp(job_van, "shm") == 0 ? SIGCONT : SIGKILL);
+    waitpid(writer, NULL, 0);
+    ck_assert_uint_eq(*word, 1);
     kill(worker->pids->servers[0], SIGKILL);
 }
 

@@ -21,6 +21,8 @@ endforeach
 test('input', executable('test_input', 'test_input.c', dependencies: job_rig), suite: 'job')
 test('queue', executable('test_queue', 'test_queue.c', dependencies: job_rig), args: 'shm',
   suite: 'job', timeout: 300)
+test('loans', executable('test_loans', 'test_loans.c', dependencies: job_rig), args: 'shm',
+  suite: 'job', timeout: 300)
 test('strangers', executable('test_strangers', 'test_strangers.c', 'listeners.c',
   dependencies: job_rig), suite: 'job', timeout: 300)
 test('leaving', executable('test_leaving', 'test_leaving.c', dependencies: job_rig), suite: 'job',

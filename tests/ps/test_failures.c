@@ -184,7 +184,6 @@ static void stop_the_server(struct worker *worker)
     assert_fails(sv_task_finish(job_post(worker, &trial.item)), SV_EPEERLOST,
                  "server 0 was silent");
     bool mapped = strcmp(job_van, "shm") == 0;
-    ck_assert_int_eq(strstr(sv_last_error(), "on loan") != NULL, mapped);
     char *lent = trial.buffers[0];
     trial_close(worker, &trial);
     trial = open_trial(worker, 0, TRIAL_SHARED);
