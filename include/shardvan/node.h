@@ -49,12 +49,15 @@ struct sv_node_opts {
     /* What a worker runs in its own process: "none" (default); "server", the one of its rank, if
      * the job has that many; "scheduler", in worker 0; or "all". */
     const char *embed;
+    /* How long opening waits for the job to form; default timeout_ms. The scheduler waits as long
+     * as any member asks, and then fails the job if one that has joined goes. */
+    uint64_t join_timeout_ms;
 };
 #define SV_NODE_OPTS_INIT                                                                          \
     {                                                                                              \
         sizeof(struct sv_node_opts), NULL, NULL, SV_UNSET, SV_UNSET, SV_UNSET, SV_UNSET, NULL,     \
             NULL, NULL, NULL, NULL, 0, 0, SV_UNSET, NULL, NULL, SV_UNSET, NULL, NULL, NULL, NULL,  \
-            NULL, 0, NULL, 0, NULL, NULL, NULL                                                     \
+            NULL, 0, NULL, 0, NULL, NULL, NULL, 0                                                  \
     }
 
 /* Join a job as a worker. opts may be NULL. This raises the process's soft limit on descriptors.

@@ -60,7 +60,10 @@ static int join(struct sv_control *control, const struct sv_settings *settings, 
             "servers", settings->servers, "attach", sv_wire_from_text(settings->attach), "host",
             sv_wire_from_text(host), "pid", (int)getpid(), "heartbeat_ms",
             (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "card", json_deep_copy(card));
-    int rc = sv_line_call(control->line, request, &reply);
+    uint64_t timeout_ms = sv_min(settings->join_timeout_ms, SV_LONGEST_MS);
+    json_object_set_new(request, "join_timeout_ms", json_integer((json_int_t)timeout_ms));
+    int rc = sv_line_call_within(control->line, request,
+                                 timeout_ms > 0 ? timeout_ms : settings->timeout_ms, &reply);
     if (rc != SV_OK)
         return rc;
     rc = read_roster(control, settings->role, reply);

@@ -91,6 +91,9 @@ struct sv_job {
     json_int_t epoch, last_life; /* the last that has begun, and that began with a return */
     json_int_t last_server_life;
     sv_peer_id last_back[2]; /* whose those lives are */
+    uint64_t asked_wait_ms;  /* the longest join timeout that one of its own has set, or 0 */
+    uint64_t waited_ms;      /* since the first join, when form_by_ns comes */
+    bool lost_early;         /* one of its own has gone before it formed, and it must end */
     uint64_t form_by_ns;     /* SV_NEVER until the first of its own joins */
     bool hang_ups;           /* some member has hung_up */
     bool refused;            /* a connection had the wrong secret */
@@ -159,7 +162,8 @@ void sv_members_remove(struct sv_job *job, struct sv_attendee *member, bool in_o
 void sv_members_sweep(struct sv_job *job);         /* remove the silent, and those that hung up */
 void sv_members_sweep_waiting(struct sv_job *job); /* only those that hung up before forming */
 void sv_members_turn_away(struct sv_job *job, struct sv_party *party); /* with the last error */
-void sv_members_give_up(struct sv_job *job); /* end a job that has not formed */
+/* At form_by_ns: end a job that has not formed, unless a member has asked for a longer wait. */
+void sv_members_give_up(struct sv_job *job);
 void sv_members_free(struct sv_job *job);
 void sv_attendee_free(struct sv_attendee *member);
 

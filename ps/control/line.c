@@ -291,9 +291,9 @@ static int exchange(struct sv_line *line, struct call *call, json_t *message, ui
     return line->failure.status;
 }
 
-static int fail_unanswered(const struct sv_line *line)
+static int fail_unanswered(const struct sv_line *line, uint64_t timeout_ms)
 {
-    double seconds = (double)line->settings->timeout_ms / 1000;
+    double seconds = (double)timeout_ms / 1000;
     if (line->connected)
         sv_error_set(SV_ETIMEDOUT, "the scheduler at %s did not answer within %g s",
                      line->address.text, seconds);
@@ -308,17 +308,22 @@ static int fail_unanswered(const struct sv_line *line)
 
 int sv_line_call(struct sv_line *line, json_t *request, json_t **reply_p)
 {
+    return sv_line_call_within(line, request, line->settings->timeout_ms, reply_p);
+}
+
+int sv_line_call_within(struct sv_line *line, json_t *request, uint64_t timeout_ms,
+                        json_t **reply_p)
+{
     pthread_mutex_lock(&line->lock);
     struct call call = { .id = ++line->last_id };
     DL_APPEND(line->calls, &call);
-    int rc = exchange(line, &call, request, line->settings->timeout_ms);
+    int rc = exchange(line, &call, request, timeout_ms);
     if (rc == SV_EAGAIN && line->connected)
         rc = exchange(line, &call,
-                      json_pack("{ss sI}", "type", "expire", "after_ms",
-                                (json_int_t)line->settings->timeout_ms),
+                      json_pack("{ss sI}", "type", "expire", "after_ms", (json_int_t)timeout_ms),
                       ANSWER_MS);
     if (rc == SV_EAGAIN)
-        rc = fail_unanswered(line);
+        rc = fail_unanswered(line, timeout_ms);
     if (failed(line))
         json_array_clear(line->outbox);
     DL_DELETE(line->calls, &call);

@@ -14,6 +14,8 @@ int sv_line_open(const struct sv_settings *settings, const struct sv_control_eve
  * Ownership: takes request, which is NULL if it could not be made; reply_p may be NULL.
  * Threads:   any. */
 int sv_line_call(struct sv_line *line, json_t *request, json_t **reply_p);
+int sv_line_call_within(struct sv_line *line, json_t *request, uint64_t timeout_ms,
+                        json_t **reply_p);
 
 /* Send a message that has no reply, if memory allows. Takes it. Threads: any. */
 void sv_line_tell(struct sv_line *line, json_t *message);

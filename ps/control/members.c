@@ -39,6 +39,38 @@ void sv_attendee_free(struct sv_attendee *member)
     free(member);
 }
 
+static void await_forming(struct sv_job *job, const json_t *join)
+{
+    json_int_t asked_ms = sv_wire_int(join, "join_timeout_ms");
+    if (asked_ms > 0)
+        job->asked_wait_ms = sv_max(job->asked_wait_ms, sv_min((uint64_t)asked_ms, SV_LONGEST_MS));
+    if (job->form_by_ns != SV_NEVER)
+        return;
+    const struct sv_settings *own = &job->settings;
+    job->waited_ms = own->join_timeout_ms > 0 ? own->join_timeout_ms : own->timeout_ms;
+    job->form_by_ns = sv_deadline_ns(job->waited_ms);
+}
+
+/* With a wait that may have no end, the others would wait for ever for one that has gone. */
+static void note_early_loss(struct sv_job *job, const struct sv_attendee *member)
+{
+    if (member->party != &job->own || job->asked_wait_ms == 0 || job->lost_early || job->over)
+        return;
+    struct sv_error before = *sv_error_last();
+    const char *kind = sv_role_name(member->role);
+    if (member->rank != SV_UNSET) {
+        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT, kind, member->rank);
+        sv_error_blame(sv_attendee_peer(member));
+    } else {
+        sv_error_set(SV_EPEERLOST, "a %s", kind);
+    }
+    sv_error_append(" (%s) had joined, but then gave up or died", member->where);
+    job->outcome = *sv_error_last();
+    job->lost_early = true;
+    job->form_by_ns = 0;
+    *sv_error_last() = before;
+}
+
 int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
                    struct sv_attendee *member)
 {
@@ -62,7 +94,7 @@ int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
     party->joined[member->role]++;
     job->beat_ns = sv_min(job->beat_ns, sv_beat_ns(member->heartbeat_ms));
     if (party == &job->own && !party->formed)
-        job->form_by_ns = sv_min(job->form_by_ns, sv_deadline_ns(job->settings.timeout_ms));
+        await_forming(job, request->body);
     return SV_OK;
 }
 
@@ -106,6 +138,7 @@ void sv_members_remove(struct sv_job *job, struct sv_attendee *member, bool in_o
     if (party->formed) {
         announce(job, member, in_order, how);
     } else {
+        note_early_loss(job, member);
         if (member->rank != SV_UNSET)
             party->seats[member->role][member->rank] = (struct sv_seat){ .vacated = true };
         sv_attendee_free(member);
@@ -156,11 +189,20 @@ void sv_members_turn_away(struct sv_job *job, struct sv_party *party)
 
 void sv_members_give_up(struct sv_job *job)
 {
-    sv_missing_from_join(job, &job->own, job->settings.timeout_ms);
+    if (job->lost_early)
+        *sv_error_last() = job->outcome;
+    else
+        sv_missing_from_join(job, &job->own, job->waited_ms);
+    if (!job->lost_early && job->asked_wait_ms > job->waited_ms) {
+        sv_log(&job->settings.log, SV_LOG_WARN, "still waiting: %s", sv_last_error());
+        job->form_by_ns = sv_deadline_ns(job->asked_wait_ms - job->waited_ms);
+        job->waited_ms = job->asked_wait_ms;
+        return;
+    }
+    job->over = true;
     sv_members_turn_away(job, &job->own);
     sv_error_prefix("the job did not form");
     job->outcome = *sv_error_last();
-    job->over = true;
     job->form_by_ns = SV_NEVER;
 }
 

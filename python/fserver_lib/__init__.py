@@ -39,7 +39,7 @@ _process = _job.Process()
 
 
 def init() -> None:
-    """Join the job. A worker or a server returns when all have joined."""
+    """Join the job. A worker or a server returns when all have joined, however late."""
     _process.join(_settings.read())
 
 

@@ -1,6 +1,10 @@
 """This process's part in a job, from init to stop."""
 
-from contextlib import ExitStack
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import shardvan as sv
 import torch
@@ -11,6 +15,8 @@ from ._server import Server
 from ._settings import Settings
 from ._worker import Worker
 
+_REMINDER_S = 120
+
 
 def _member_options(settings: Settings) -> sv.Options:
     options: sv.Options = {
@@ -20,10 +26,24 @@ def _member_options(settings: Settings) -> sv.Options:
     }
     if settings.role == "scheduler":
         return options
+    if variable("SHARDVAN_JOIN_TIMEOUT") is None:
+        options["join_timeout"] = math.inf  # a peer may load its model before it calls init
     # Without such a GPU, STEPMESH_GPU only numbers the instances.
     if variable("SHARDVAN_GPU") is None and settings.gpu < torch.cuda.device_count():
         options["gpu"] = settings.gpu
     return {**options, "rank": settings.rank, "threads": 1, "local_reduce": "off"}
+
+
+@contextmanager
+def _reminder(address: str | None) -> Iterator[None]:
+    """A wrong address looks like a scheduler that is late, so a long wait is reported once."""
+    text = f"fserver_lib: still waiting for the job at {address}; `shardvan status` says for whom"
+    timer = threading.Timer(_REMINDER_S, print, [text], {"file": sys.stderr})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Process:
@@ -42,7 +62,8 @@ class Process:
             self._end = self._closing.enter_context(sv.Scheduler(**options))
             return
         with ExitStack() as closing:
-            member = sv.Node(**options) if settings.role == "worker" else sv.Server(**options)
+            with _reminder(options["scheduler"]):
+                member = sv.Node(**options) if settings.role == "worker" else sv.Server(**options)
             closing.enter_context(member)
             barriers = Barriers(settings, closing)
             if member.gpu is not None:

@@ -24,6 +24,18 @@ def _server_count(given: int | None, workers: int) -> int:
     return count
 
 
+def _join_timeout(options: Options) -> float | None:
+    """In seconds. Meeting through a store is part of forming the job."""
+    for what, time in (
+        ("join_timeout", options.get("join_timeout")),
+        ("SHARDVAN_JOIN_TIMEOUT", variable("SHARDVAN_JOIN_TIMEOUT")),
+        ("timeout", options.get("timeout")),
+    ):
+        if time is not None:
+            return _arguments.milliseconds(time, what) / 1000
+    return None
+
+
 def _listening_address(given: str | None) -> str | None:
     """Checked here, since the library knows it as the option scheduler."""
     name, address = ("listen", given) if given else ("SHARDVAN_LISTEN", variable("SHARDVAN_LISTEN"))
@@ -81,7 +93,7 @@ def init(*, store: Any = None, listen: str | None = None, **options: Unpack[Opti
     rank, size = _meeting.own_place(options.get("rank"), options.get("workers"))
     listen = _listening_address(listen)
     restarts = variable("TORCHELASTIC_RESTART_COUNT")
-    meeting = _meeting.find(store, rank, size, options.get("timeout"), restarts)
+    meeting = _meeting.find(store, rank, size, _join_timeout(options), restarts)
     has_secret = bool(options.get("secret") or variable("SHARDVAN_SECRET"))
     servers = _server_count(options.get("servers"), size)
     return _host(meeting, listen, servers, None if has_secret else _new_secret(meeting), options)
@@ -93,7 +105,7 @@ def init_apart(store: Any, options: Options) -> Node:
     Its workers may belong to different jobs, so it takes neither address nor secret from theirs.
     """
     rank, size = _meeting.own_place(options["rank"], options["workers"])
-    meeting = _meeting.find(store, rank, size, options.get("timeout"), None)
+    meeting = _meeting.find(store, rank, size, _join_timeout(options), None)
     return _host(meeting, None, size, _new_secret(meeting), options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import math
 import os
 import sys
@@ -13,7 +14,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from . import _arguments, _arrays, _linger, _native
-from ._arguments import Shape
+from ._arguments import Shape, Time
 from ._arrays import Array, DType
 from ._errors import Invalid, is_failure
 
@@ -32,7 +33,7 @@ class Options(TypedDict, total=False):
     rank: int | None
     workers: int | None
     servers: int | None
-    gpu: int | None
+    gpu: Any  # an index, "cuda:0", "cpu" or a torch.device
     van: Literal["auto", "rdma", "shm", "tcp"] | None
     ports: int | str | None
     interface: str | None
@@ -40,11 +41,12 @@ class Options(TypedDict, total=False):
     nic: str | None
     rails: int | None
     host_id: str | None
-    local_reduce: Literal["auto", "on", "off"] | None
-    log: Literal["error", "warn", "info", "debug"] | None
-    timeout: float | None
-    heartbeat: float | None
-    rejoin: float | None
+    local_reduce: Literal["auto", "on", "off"] | bool | None
+    log: str | int | None  # a name, or a level of the module logging
+    timeout: Time | None
+    join_timeout: Time | None
+    heartbeat: Time | None
+    rejoin: Time | None
     threads: int | None
     attach: str | None
     cores: str | None
@@ -55,8 +57,8 @@ class Options(TypedDict, total=False):
     rdma_ack_timeout: int | str | None
 
 
-_NUMBERS = {"rank", "workers", "servers", "gpu", "rails", "threads"}
-_TIMES = {"timeout", "heartbeat", "rejoin"}
+_NUMBERS = {"rank", "workers", "servers", "rails", "threads"}
+_TIMES = {"timeout", "join_timeout", "heartbeat", "rejoin"}
 
 
 def _native_options(options: Mapping[str, Any]) -> dict[str, int | str]:
@@ -69,7 +71,13 @@ def _native_options(options: Mapping[str, Any]) -> dict[str, int | str]:
         if value is None:
             continue
         if name in _TIMES:
-            read[f"{name}_ms"] = _arguments.milliseconds(value)
+            read[f"{name}_ms"] = _arguments.milliseconds(value, name)
+        elif name == "gpu":
+            read[name] = _arrays.gpu_option(value)
+        elif name == "log" and isinstance(value, int) and value > 0:
+            read[name] = logging.getLevelName(value)
+        elif name in ("rails", "threads") and str(value).strip().lower() == "auto":
+            continue
         elif name in _NUMBERS:
             read[name] = _arguments.integer(value, name)
         else:

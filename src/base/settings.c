@@ -370,6 +370,9 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
     if (rc == SV_OK)
         rc = read_time(full.timeout_ms, variable("SHARDVAN_TIMEOUT"), &found.timeout_ms);
     if (rc == SV_OK)
+        rc = read_time(full.join_timeout_ms, variable("SHARDVAN_JOIN_TIMEOUT"),
+                       &found.join_timeout_ms);
+    if (rc == SV_OK)
         rc = read_time(full.heartbeat_ms, variable("SHARDVAN_HEARTBEAT"), &found.heartbeat_ms);
     if (rc == SV_OK)
         rc = read_rejoin(full.rejoin_ms, variable("SHARDVAN_REJOIN"), &found.rejoin_ms);

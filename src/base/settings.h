@@ -59,6 +59,7 @@ struct sv_settings {
     struct sv_port_setting ports[SV_PORT_SETTING_COUNT];
     uint16_t first_port, last_port; /* for the vans to listen at; both 0 for any */
     uint64_t timeout_ms, heartbeat_ms, rejoin_ms;
+    uint64_t join_timeout_ms; /* 0 for timeout_ms */
     struct sv_log log;
 };
 

@@ -1,7 +1,9 @@
 /* Buffers that the caller registers. The arguments name the van, and may add "gpu". */
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "tests/device/rig.h"
@@ -194,6 +196,31 @@ static void change_registered_pages(struct worker *worker)
 START_TEST(a_buffer_that_has_lost_any_page_is_refused)
 {
     job_run((struct job_plan){ .workers = 1, .servers = 1 }, change_registered_pages);
+}
+END_TEST
+
+/* If the child kept the watch alive, the parent's munmap would wait for a reader that has gone. */
+static void unmap_beside_a_child(struct worker *worker)
+{
+    const size_t page = (size_t)getpagesize();
+    char *data = map_at(NULL, BYTES);
+    assert_ok(sv_register(worker->node, SV_MEMORY_HOST, data, BYTES));
+    sum_in(worker, data, 1);
+    pid_t child = fork();
+    if (child == 0) {
+        munmap(data, BYTES);
+        _exit(pause());
+    }
+    sum_in(worker, data, 2);
+    change_pages(MAP_OVER, data, page);
+    assert_ok(sv_unregister(worker->node, data));
+    ck_assert_int_eq(munmap(data, BYTES), 0);
+    ck_assert(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
+}
+
+START_TEST(a_forked_child_does_not_disturb_a_registration)
+{
+    run_job(unmap_beside_a_child);
 }
 END_TEST
 
@@ -405,6 +432,7 @@ int main(int argc, char **argv)
         return SUITE_RUN("register", ON_ANY_MEMORY);
     }
     return SUITE_RUN("register", ON_ANY_MEMORY, a_buffer_that_has_lost_any_page_is_refused,
+                     a_forked_child_does_not_disturb_a_registration,
                      a_buffer_that_cannot_be_watched_stays_right,
                      channels_refuse_tensors_and_places_that_have_lost_a_page);
 }

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from unittest import mock
 
 import fserver_lib as f
@@ -433,6 +434,55 @@ def test_a_worker_that_exits_without_stop_is_named():
     roles = {"worker": f.init, "server": serve, "scheduler": schedule}
     results = run_processes([(run, job | {"DMLC_ROLE": role}) for role, run in roles.items()])
     assert results == [None, [0], None]
+
+
+def test_init_waits_for_a_peer_that_is_later_than_the_timeout():
+    def join(delay):
+        time.sleep(delay)
+        f.init()
+        f.stop()
+
+    job = variables(CUDA_VISIBLE_DEVICES="")
+    hasty = {"SHARDVAN_TIMEOUT": "2"}
+    run_processes(
+        [
+            (lambda: join(0), job | hasty | {"DMLC_ROLE": "scheduler"}),
+            (lambda: join(0), job | hasty | {"DMLC_ROLE": "worker"}),
+            (lambda: join(4), job | {"DMLC_ROLE": "server"}),
+        ]
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_init_ends_when_a_waiting_peer_is_killed_or_interrupted(number):
+    def signal_once_joined():
+        status = ["shardvan", "status", "--json", "--scheduler", address]
+        while subprocess.run(status, capture_output=True).stdout.count(b'"joining"') < 2:
+            time.sleep(0.05)
+        os.kill(os.getpid(), number)
+
+    def victim():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=signal_once_joined).start()
+        with pytest.raises(KeyboardInterrupt):
+            f.init()
+
+    def survivor():
+        with pytest.raises(sv.PeerLost, match="worker 1 .* gave up or died") as caught:
+            f.init()
+            f.stop()
+        return caught.value.workers
+
+    job = variables(2, CUDA_VISIBLE_DEVICES="")
+    address = f"127.0.0.1:{job['DMLC_PS_ROOT_PORT']}"
+    results = run_processes(
+        [
+            (survivor, job | {"DMLC_ROLE": "scheduler"}),
+            (survivor, job | {"DMLC_ROLE": "worker"}),
+            (victim, job | {"DMLC_ROLE": "worker", "DMLC_NODE_RANK": "1"}),
+        ]
+    )
+    assert results[:2] == [[1], [1]]
 
 
 def test_variables(monkeypatch, tmp_path):

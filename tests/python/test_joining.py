@@ -1,5 +1,6 @@
 """`init` and `connect`: how processes find each other."""
 
+import logging
 import os
 import secrets
 import socket
@@ -121,6 +122,21 @@ def test_a_start_that_fails_names_the_cause_on_every_rank():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         run_ranks(work, 2)
+
+
+def test_options_take_the_spellings_of_variables():
+    def work():
+        options = {"gpu": "cpu", "log": logging.WARNING, "local_reduce": False, "threads": "auto"}
+        with sv.init(timeout="5m", join_timeout=timedelta(minutes=1), **options) as node:
+            assert node.gpu is None and node.tensor("x", 2, "BF16").dtype == "bfloat16"
+            assert node.empty(2, "fp16", device="CPU").dtype == np.float16
+            with pytest.raises(sv.Invalid, match="float32 or float64"):
+                node.tensor("y", 2, "float")
+        with pytest.raises(sv.Error, match="GPU|CUDA") as caught:
+            sv.init(gpu="cuda:999")
+        assert "must name one GPU" not in str(caught.value)
+
+    run_processes([(work, {"SHARDVAN_GPU": "cuda:999"})])
 
 
 def test_a_wrong_setting_is_named_before_any_wait():
