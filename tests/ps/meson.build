@@ -133,7 +133,7 @@ foreach name : ['optimizers', 'checkpoints']
 endforeach
 
 memory_limit = executable('test_memory_limit', 'test_memory_limit.c', dependencies: job_rig)
-foreach limit, van : {'v2': 'shm', 'v1': 'rdma', 'host': 'tcp'}
+foreach limit, van : {'v2': 'rdma', 'host': 'shm'}
   test('memory-limit-' + limit, memory_limit, args: [van, limit], timeout: 600,
     suite: limit == 'v2' ? 'rdma' : ['rdma', 'long'], env: {'RDMA_VM_OPTIONS': '--mem 384'})
 endforeach

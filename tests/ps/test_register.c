@@ -323,16 +323,23 @@ static void call_with_registered(struct worker *worker)
     assert_ok(sv_unregister(worker->node, data));
 }
 
-static void echo_from_registered(struct server *server)
+/* Open a channel with one place, and wait for its first request. */
+static struct sv_channel *receive_into(struct server *server, void *data)
 {
-    char *data = new_buffer(&(struct worker){ .gpu = server->gpu }, BYTES);
-    assert_ok(sv_server_register(server->server, kind(), data, BYTES));
     struct sv_channel *channel;
     struct sv_channel_opts opts = channel_opts();
     opts.places = &(struct sv_place){ 1, 0, data, BYTES };
     opts.place_count = 1;
     assert_ok(sv_server_channel_open(server->server, "echo", &opts, &channel));
     assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
+    return channel;
+}
+
+static void echo_from_registered(struct server *server)
+{
+    char *data = new_buffer(&(struct worker){ .gpu = server->gpu }, BYTES);
+    assert_ok(sv_server_register(server->server, kind(), data, BYTES));
+    struct sv_channel *channel = receive_into(server, data);
     struct sv_parcel parcel = {
         .key = 1, .peer = SV_EVERY, .dtype = SV_UINT8, .axes = 1, .shape = { BYTES }, .data = data
     };
@@ -387,12 +394,7 @@ static void receive_into_changed_pages(struct server *server)
     char *data = map_at(NULL, BYTES);
     if (registers_place)
         assert_ok(sv_server_register(server->server, SV_MEMORY_HOST, data, BYTES));
-    struct sv_channel *channel;
-    struct sv_channel_opts opts = channel_opts();
-    opts.places = &(struct sv_place){ 1, 0, data, BYTES };
-    opts.place_count = 1;
-    assert_ok(sv_server_channel_open(server->server, "echo", &opts, &channel));
-    assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
+    struct sv_channel *channel = receive_into(server, data);
     change_pages(MAP_OVER, data + BYTES / 2, (size_t)getpagesize());
     assert_ok(sv_channel_answer(channel, 0, SV_EVERY, NULL, 0, NULL));
     if (strcmp(job_van, "rdma") == 0) {
