@@ -19,20 +19,34 @@ NEWEST: Final = (1 << 64) - 1
 """In place of a version: the newest that has committed."""
 
 
+_SUM = _arguments.op_code("sum")
+
+
+def _op_code(op: Op, layout: Layout | None) -> int:
+    """The library cannot tell a "sum" that was asked for from its default."""
+    code = _arguments.op_code(op)
+    if layout is not None and code != layout._native.op:
+        raise Invalid(
+            f"op is {op!r}, but {layout} has {_native.ops[layout._native.op]!r}; "
+            "give the op in the layout"
+        )
+    return code
+
+
 def _fields(
     tensor: Tensor,
     given: _native.Buffer | None,
     layout: Layout | None,
     taken: _native.Buffer | None,
     out_layout: Layout | None,
-    op: Op = "sum",
+    op: Op | None = None,
     version: int = 0,
     wire_dtype: DType = None,
     assigns: bool = False,
 ) -> _native.Item:
     return (
         tensor._handle,
-        _arguments.op_code(op),
+        _SUM if op is None else _op_code(op, layout),
         given,
         layout._native if layout is not None else None,
         taken,
@@ -47,7 +61,12 @@ def _fields(
 
 
 def push(
-    tensor: Tensor, array: Array, layout: Layout | None, op: Op, convert: bool, wire_dtype: DType
+    tensor: Tensor,
+    array: Array,
+    layout: Layout | None,
+    op: Op | None,
+    convert: bool,
+    wire_dtype: DType,
 ) -> _native.Item:
     given = tensor._borrow(array, layout, False, convert)
     return _fields(tensor, given, layout, None, None, op, 0, wire_dtype)
@@ -72,7 +91,7 @@ def push_pull(
     layout: Layout | None,
     out: Array,
     out_layout: Layout | None,
-    op: Op,
+    op: Op | None,
     convert: bool,
     wire_dtype: DType,
 ) -> _native.Item:
@@ -97,8 +116,9 @@ class Item:
 class Push(Item):
     """Contribute an array to the tensor's next round, which all its writers do.
 
-    Without a layout each writer gives a whole term of `op`. With `convert` the array may have
-    another of float32, float16 and bfloat16 than the tensor. `wire_dtype` rounds it before sending.
+    Without a layout each writer gives a whole term of `op`, by default "sum"; a layout has its
+    own op. With `convert` the array may have another of float32, float16 and bfloat16 than the
+    tensor. `wire_dtype` rounds it before sending.
     """
 
     __slots__ = ()
@@ -109,7 +129,7 @@ class Push(Item):
         array: Array,
         layout: Layout | None = None,
         *,
-        op: Op = "sum",
+        op: Op | None = None,
         convert: bool = False,
         wire_dtype: DType = None,
     ) -> None:
@@ -117,7 +137,7 @@ class Push(Item):
 
 
 class Assign(Item):
-    """A `Push` that sets the value, and takes no step. Without a layout each writer has the whole.
+    """A `Push` that sets the value, and takes no step. Without a layout it is the first writer's.
 
     With `convert`, a float32 array gives a 16-bit tensor's master weights all their digits.
     """
@@ -167,7 +187,7 @@ class PushPull(Item):
         *,
         out: Array = None,
         out_layout: Layout | None = None,
-        op: Op = "sum",
+        op: Op | None = None,
         convert: bool = False,
         wire_dtype: DType = None,
     ) -> None:

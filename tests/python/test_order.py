@@ -77,5 +77,20 @@ def test_options_beside_a_name_alone_are_checked():
     run_job(work, 1, 1)
 
 
+def test_an_op_beside_a_layout_must_be_the_layouts_own():
+    def work(node):
+        tensor, x = node.tensor("t", 2, keep=0), np.full(2, node.rank + 1, np.float32)
+        highest, whole = sv.Layout.parse("0,1:P(max)"), sv.Layout.boxes([sv.Box((0,), (2,))])
+        for layout, op in (highest, "sum"), (highest, "avg"), (whole, "sum"):
+            with pytest.raises(sv.Invalid, match=f"op is '{op}', but"):
+                tensor.push_pull(x, layout, op=op)
+        for op in None, "max":
+            out = np.zeros(2, np.float32)
+            node.post([sv.PushPull(tensor, x, highest, out=out, op=op)]).wait()
+            assert out.tolist() == [2, 2]
+
+    run_job(work, 2, 1)
+
+
 def test_errors_are_runtime_errors():
     assert issubclass(sv.Error, RuntimeError) and issubclass(sv.Invalid, ValueError)
