@@ -9,6 +9,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <shardvan/clock.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +19,6 @@
 #include <unistd.h>
 
 #include "cli/args.h"
-#include "src/base/clock.h"
 #include "src/base/thread.h"
 #include "src/base/util.h"
 

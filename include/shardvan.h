@@ -15,6 +15,7 @@
 #define SHARDVAN_H
 
 #include <shardvan/checkpoint.h>
+#include <shardvan/clock.h>
 #include <shardvan/exchange.h>
 #include <shardvan/group.h>
 #include <shardvan/layout.h>

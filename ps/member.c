@@ -2,6 +2,7 @@
 #include "ps/member.h"
 
 #include <netdb.h>
+#include <shardvan/clock.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +12,6 @@
 #include "ps/crew.h"
 #include "ps/memory.h"
 #include "src/base/cgroup.h"
-#include "src/base/clock.h"
 #include "src/base/descriptors.h"
 #include "src/base/thread.h"
 #include "src/kernels/reduce.h"

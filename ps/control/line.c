@@ -6,6 +6,7 @@
 #include "ps/control/line.h"
 
 #include <errno.h>
+#include <shardvan/clock.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -16,7 +17,6 @@
 #include "ps/control/reporter.h"
 #include "ps/control/socket.h"
 #include "ps/control/wire.h"
-#include "src/base/clock.h"
 #include "src/base/interrupt.h"
 #include "src/base/thread.h"
 #include "src/base/util.h"

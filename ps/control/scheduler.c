@@ -6,12 +6,12 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <shardvan/clock.h>
 #include <stdio.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "ps/control/job.h"
-#include "src/base/clock.h"
 #include "src/base/descriptors.h"
 #include "src/base/interrupt.h"
 #include "src/base/thread.h"

@@ -28,7 +28,14 @@ struct Lingering {
 
     bool ends_within(Milliseconds time) const
     {
-        return ended.wait_for(time) == std::future_status::ready;
+        /* By the library's clock, since the standard one counts a suspension. */
+        uint64_t began_ns = sv_clock_ns();
+        for (Milliseconds left = time; ended.wait_for(left) != std::future_status::ready;) {
+            left = time - Milliseconds((sv_clock_ns() - began_ns) / 1000000);
+            if (left <= Milliseconds::zero())
+                return false;
+        }
+        return true;
     }
 
     void stop()

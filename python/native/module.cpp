@@ -151,6 +151,9 @@ NB_MODULE(_native, module)
         }
     });
     module.attr("version") = sv_version();
+    module.def("now", [] { return double(sv_clock_ns()) / 1e9; });
+    module.def("hold_clock", [] { check(sv_clock_hold()); });
+    module.def("release_clock", sv_clock_release);
 
     nb::class_<Member> member(module, "Member");
     member.def(nb::init<>())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _arguments, _arrays, _native
+from . import _arguments, _arrays, _clock, _native
 from ._arrays import Array, Stream
 from ._errors import Closed, Invalid, is_failure
 
@@ -218,8 +218,8 @@ class Channel:
         if self not in self._member._channels:
             return
         self._prepare_close(failing)
-        deadline = time.monotonic() + 1
-        while self._native.calls > 0 and time.monotonic() < deadline:
+        deadline = _clock.now() + 1
+        while self._native.calls > 0 and _clock.now() < deadline:
             time.sleep(0.001)
         # If a signal's handler has interrupted this thread's own call, the node closes it later.
         # After an error it stays listed too, with the arrays that a stopped peer may still touch.

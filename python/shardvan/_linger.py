@@ -10,11 +10,10 @@ import math
 import os
 import sys
 import threading
-import time
 from dataclasses import dataclass
 from typing import NoReturn
 
-from . import _arguments, _native
+from . import _arguments, _clock, _native
 from ._errors import is_failure
 
 _GRACE = 2  # seconds for which closing waits, so that ranks that close together free all at once
@@ -29,9 +28,9 @@ class _Hosted:
 
     def ends_within(self, seconds: float) -> bool:
         """In slices, between which Python runs its signal handlers."""
-        deadline = time.monotonic() + seconds
-        while not self.native.wait(int(min(100, max(0, deadline - time.monotonic()) * 1000))):
-            if time.monotonic() >= deadline:
+        deadline = _clock.now() + seconds
+        while not self.native.wait(int(min(100, _clock.left(deadline) * 1000))):
+            if _clock.now() >= deadline:
                 return False
         _hosted.discard(self)
         return True

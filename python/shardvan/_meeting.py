@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from . import _arguments, _native
+from . import _arguments, _clock, _native
 from ._errors import Error, Invalid, PeerLost, Timeout
 from ._member import variable
 
@@ -72,11 +72,12 @@ def _seconds(timeout: float | None) -> float:
 
 def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
     """PyTorch's own waits would not answer Ctrl-C."""
-    deadline, pause = time.monotonic() + seconds, 0.001
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(pause := min(2 * pause, 0.1))
+    with _clock.held():
+        deadline, pause = _clock.now() + seconds, 0.001
+        while not condition():
+            if _clock.now() >= deadline:
+                return False
+            time.sleep(pause := min(2 * pause, 0.1))
     return True
 
 

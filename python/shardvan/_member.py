@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
-from . import _arguments, _arrays, _linger, _native
+from . import _arguments, _arrays, _clock, _linger, _native
 from ._arguments import Shape, Time
 from ._arrays import Array, DType
 from ._errors import Invalid, is_failure
@@ -124,8 +124,8 @@ class Member:
         if self._native.is_called_here():
             return
         # Other threads' waits notice within 100 ms, and the last of them leaves the job.
-        deadline = time.monotonic() + 2
-        while self._native.calls > 0 and time.monotonic() < deadline:
+        deadline = _clock.now() + 2
+        while self._native.calls > 0 and _clock.now() < deadline:
             time.sleep(0.005)
 
     def _close_once(self, failing: bool) -> None:

@@ -3,7 +3,7 @@
  * At each tick it lets the clock run LEAD_NS further. If the process is stopped, so is this thread,
  * and the clock halts at that limit. The next tick subtracts the time beyond the limit before it
  * raises the limit, so a thread that wakes first never sees the clock jump. */
-#include "src/base/clock.h"
+#include <shardvan/clock.h>
 
 #include "src/base/error.h"
 #include "src/base/thread.h"
@@ -59,6 +59,11 @@ __attribute__((constructor)) static void set_up(void)
 {
     reset();
     pthread_atfork(NULL, NULL, reset);
+}
+
+uint64_t sv_clock_ns(void)
+{
+    return sv_now_ns();
 }
 
 int sv_clock_hold(void)

@@ -1,9 +1,9 @@
 /* The clock of deadlines leaves out time in which the process is stopped, and no other time. */
+#include <shardvan/clock.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "src/base/clock.h"
 #include "src/base/thread.h"
 #include "tests/support/stop.h"
 #include "tests/support/suite.h"

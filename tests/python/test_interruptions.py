@@ -215,3 +215,36 @@ with sv.init() as node:
             time.sleep(pause)
         tell(workers[0])
         assert [last_words(worker) for worker in workers] == ["2.0"] * 2
+
+
+def test_a_suspension_counts_neither_while_ranks_meet_nor_against_pytorchs_timeout(tmp_path):
+    program = f"""
+from datetime import timedelta
+import torch, torch.distributed as dist, shardvan.torch
+rank, x = int(os.environ.pop("SHARDVAN_RANK")), torch.ones(2)
+del os.environ["SHARDVAN_SCHEDULER"]
+
+def go_on():
+    say("here")
+    input()
+
+go_on()
+store = dist.FileStore("{tmp_path}/store", 2)
+dist.init_process_group("shardvan", store=store, rank=rank, world_size=2, timeout=timedelta(0, 3))
+go_on()
+dist.all_reduce(x)
+dist.barrier()
+say(x.tolist())
+"""
+    with Job() as job:
+        early, late = (job.python(program, rank=rank) for rank in range(2))
+        for _ in "meeting", "all_reduce":
+            assert early.stdout.readline() == late.stdout.readline() == "here\n"
+            tell(early)
+            time.sleep(0.5)
+            early.send_signal(signal.SIGSTOP)
+            time.sleep(3)
+            early.send_signal(signal.SIGCONT)
+            time.sleep(0.3)
+            tell(late)
+        assert last_words(early) == last_words(late) == "[2.0, 2.0]"

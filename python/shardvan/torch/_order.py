@@ -14,11 +14,11 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
+from .. import _clock
 from .._errors import Cancelled, Closed, Error, Timeout
 from .._task import Task
 from ._staging import Staging
@@ -77,7 +77,7 @@ class Call:
             for earlier in self._after:
                 while not self.has_ended and not earlier.has_ended:
                     with suppress(Timeout):
-                        earlier.await_end(time.monotonic() + 1)
+                        earlier.await_end(_clock.now() + 1)
                 self._raise_failure_of(earlier)
             self._staging.adopt_device()
             with self._staging.on_stream():
@@ -142,14 +142,14 @@ class Call:
 
     def await_end(self, deadline: float) -> None:
         """Wait for success or failure. The deadline raises `Timeout`, and the call goes on."""
-        if self._posted is not None and not self._posted.wait(_left(deadline)):
+        if self._posted is not None and not _clock.await_event(self._posted, deadline):
             for earlier in self._after:
                 earlier.await_end(deadline)  # whose Timeout says who is late
             raise Timeout("the time ran out while the call waited for an earlier one's tensors")
         follows = self._follows
         try:
             for task in self._tasks:
-                task.wait(_left(deadline))
+                task.wait(_clock.left(deadline))
             for earlier in follows:
                 earlier.await_end(deadline)
                 self._raise_failure_of(earlier)
@@ -159,10 +159,6 @@ class Call:
                 raise
         except Error as error:
             self.fail(error)
-
-
-def _left(deadline: float) -> float:
-    return min(max(0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
 
 
 def _like(error: Error, text: str) -> Error:
@@ -283,9 +279,9 @@ def _end_all() -> None:
     """A thread that is still inside PyTorch when the interpreter ends aborts the process."""
     for call in reversed(list(_listed)):
         call.fail(Closed("the program has ended"))
-    deadline = time.monotonic() + 1
+    deadline = _clock.now() + 1
     for thread in list(_threads):
-        thread.join(_left(deadline))
+        thread.join(_clock.left(deadline))
 
 
 def _forget_all() -> None:

@@ -7,7 +7,6 @@ So when a wait returns, the outputs are complete for every stream.
 
 from __future__ import annotations
 
-import time
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Reducer
 
+from .. import _clock
 from .._errors import Error, Timeout
 from . import _order
 from ._order import Call
@@ -35,16 +35,16 @@ class Work(dist.Work):
         dist.Work.__init__(self)
         self._call, self._outputs = call, outputs
         self._seconds, self._is_own = seconds, is_own  # the call's own timeout, or the group's
-        self._began = time.monotonic()
+        self._began = _clock.now()
 
     def _finish(self, patience: float | None = None) -> list[Tensor]:
         """Wait and raise the call's failure. Only running out of patience leaves the call going."""
         if (call := self._call) is None:
             return self._outputs
         if patience is not None:
-            call.await_end(time.monotonic() + patience)
+            call.await_end(_clock.now() + patience)
         else:
-            self._end_by(call, time.monotonic() + self._seconds)
+            self._end_by(call, _clock.now() + self._seconds)
         if call.error is not None:
             call.unlist()
             raise call.error
@@ -83,7 +83,7 @@ class Work(dist.Work):
         call = self._call
         if call is None or call.poll():
             return True
-        if call.lane is _order.COLLECTIVES and time.monotonic() > self._began + self._seconds:
+        if call.lane is _order.COLLECTIVES and _clock.now() > self._began + self._seconds:
             self._end_by(call, 0)
         return call.has_ended
 

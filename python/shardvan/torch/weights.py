@@ -12,7 +12,7 @@ from typing import Literal, overload
 import numpy as np
 import torch
 
-from .. import _arguments
+from .. import _arguments, _clock
 from .._errors import Invalid, Mismatch, Timeout
 from .._group import Group
 from .._items import Pull, Push
@@ -204,9 +204,9 @@ def _find(node: Node, name: str, timeout: float | None) -> TensorSet:
     known = _known(node, name)
     if known.found is None:
         if timeout is not None:  # find_set knows only the node's own
-            deadline = time.monotonic() + timeout
+            deadline = _clock.now() + timeout
             while not any(tensor.name.startswith(f"{name}/") for tensor in node.tensors()):
-                if (left := deadline - time.monotonic()) <= 0:
+                if (left := deadline - _clock.now()) <= 0:
                     raise Timeout(f"nothing has been published as {name!r} after {timeout:g} s")
                 time.sleep(min(left, _POLL_SECONDS))
         known.found = node.find_set(name)
@@ -254,12 +254,12 @@ def fetch(
     elif node is not None and group.node is not node:
         raise Invalid("the group belongs to another node")
     _arguments.milliseconds(timeout)
-    node, doing, began = group.node, f"fetch {name!r}", time.monotonic()
+    node, doing, began = group.node, f"fetch {name!r}", _clock.now()
     with together(group, doing):
         weights = _find(node, name, timeout)
         newer_than = _arguments.size(newer_than, "newer_than")
     known, held = _known(node, name), _held(group, name, newer_than, doing)
-    left = None if timeout is None else max(0, timeout - (time.monotonic() - began))
+    left = None if timeout is None else max(0, timeout - (_clock.now() - began))
     hold: AbstractContextManager[int] = (
         nullcontext(held) if held else weights.holding(newer_than, group=group, timeout=left)
     )
