@@ -109,6 +109,19 @@ static int slab_claim(struct sv_transport *transport, struct sv_slab *slab, uint
 
 static void slab_close(struct sv_transport *transport, struct sv_slab *slab);
 
+/* Near a limit, the empty host slabs that a small heap keeps go first. */
+static int make_room(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t span,
+                     uint64_t *ample_p)
+{
+    if (sv_budget_check(budget_for(transport, kind), span, ample_p) == SV_OK)
+        return SV_OK;
+    struct sv_slab *slab, *next;
+    DL_FOREACH_SAFE(transport->heaps[SV_HEAP_HOST].slabs, slab, next)
+        if (slab->extents->is_hole && slab->extents->next == NULL)
+            slab_close(transport, slab);
+    return sv_budget_check(budget_for(transport, kind), span, ample_p);
+}
+
 /* Add a slab with room for span, as the heap's first hole. */
 static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t span)
 {
@@ -117,9 +130,8 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     bool is_large_scratch = kind == SV_HEAP_SCRATCH && span >= MIN_SLAB_BYTES;
     if (is_large_scratch)
         growth = sv_max(growth, LARGE_SCRATCH_SLAB_BYTES);
-    struct sv_budget budget = budget_for(transport, kind);
     uint64_t ample = growth;
-    if (kind != SV_HEAP_GPU && sv_budget_check(budget, span, &ample) != SV_OK)
+    if (kind != SV_HEAP_GPU && make_room(transport, kind, span, &ample) != SV_OK)
         return SV_ENOMEM;
     growth = sv_min(growth, sv_max(ample, MIN_SLAB_BYTES));
     uint64_t bytes = sv_round_up(sv_max(span, growth), SV_HUGE_PAGE_BYTES);
@@ -140,7 +152,8 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     DL_APPEND(heap->slabs, slab);
     heap->bytes += bytes;
     /* All of it, since a NIC or a GPU pins whole slabs. */
-    status = kind != SV_HEAP_GPU ? sv_budget_claim(budget, slab->region, 0, bytes) : SV_OK;
+    if (kind != SV_HEAP_GPU)
+        status = sv_budget_claim(budget_for(transport, kind), slab->region, 0, bytes);
     if (status != SV_OK) {
         slab_close(transport, slab);
         return status;
@@ -257,8 +270,8 @@ static void return_pages(const struct sv_extent *extent)
         end + (extent->next != NULL && extent->next->is_hole ? extent->next->span : 0);
     start = sv_max(start - start % SV_HUGE_PAGE_BYTES, sv_round_up(free_start, SV_HUGE_PAGE_BYTES));
     end = sv_min(sv_round_up(end, SV_HUGE_PAGE_BYTES), free_end - free_end % SV_HUGE_PAGE_BYTES);
-    if (start < end)
-        (void)madvise(extent->slab->region->base + start, end - start, MADV_REMOVE);
+    if (start < end && madvise(extent->slab->region->base + start, end - start, MADV_REMOVE) == 0)
+        extent->slab->claimed = sv_min(extent->slab->claimed, start);
 }
 
 void sv_block_discard(struct sv_transport *transport, struct sv_block *block)

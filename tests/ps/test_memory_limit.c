@@ -96,6 +96,16 @@ static void fill_the_servers(struct worker *worker)
         ck_assert(data[0] == i + 1 && memcmp(data, data + 1, BYTES - 1) == 0);
     }
     free(data);
+
+    /* What has been deleted makes room, even for a tensor that fits none of its slabs. */
+    for (int i = 0; i < count; i++)
+        assert_ok(sv_tensor_delete(tensors[i]));
+    const uint64_t large_bytes = LIMIT_BYTES / 2;
+    data = calloc(1, large_bytes);
+    struct sv_tensor *large =
+        job_tensor(worker, "large", SV_INT32, large_bytes / sizeof(int32_t), 1);
+    assert_ok(move(worker, large, SV_PUSH, data));
+    free(data);
     guest_shell("rm -r " FOLDER);
 }
 
