@@ -1,9 +1,11 @@
 /* Workers and servers that are restarted under their ranks. The argument names the van. */
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "ps/server/server.h"
 #include "ps/worker/worker.h"
 #include "tests/checkpoint/rig.h"
 #include "tests/ps/learner.h"
@@ -476,19 +478,73 @@ START_TEST(a_recovery_that_times_out_names_who_is_missing)
 }
 END_TEST
 
+static char fixed_port[16];
+
+static void fix_the_servers_port(struct sv_node_opts *opts, enum sv_role role, int rank)
+{
+    (void)rank;
+    opts->ports = role == SV_ROLE_SERVER ? fixed_port : NULL;
+}
+
+static void fork_and_die(struct server *server)
+{
+    if (server->server->member.life > 0)
+        return;
+    job_meet(server, 2);
+    if (fork() != 0)
+        raise(SIGKILL);
+    while (kill(server->pids->scheduler, 0) == 0)
+        usleep(10000);
+    _exit(0);
+}
+
+static void outlive_the_server(struct worker *worker)
+{
+    struct sv_tensor *sum = job_tensor(worker, "sum", SV_FLOAT32, COUNT, 0);
+    assert_ok(move(worker, sum, SV_PUSH_PULL, 1));
+    job_meet(worker, 2);
+    int status = SV_OK;
+    while (status == SV_OK)
+        status = move(worker, sum, SV_PUSH_PULL, 2);
+    assert_fails(status, SV_EPEERLOST, "server 0");
+    while ((status = sv_node_recover(worker->node)) == SV_EPEERLOST ||
+           (status == SV_OK &&
+            sv_member_card(&worker->node->member, sv_peer(SV_ROLE_SERVER, 0))->life == 0))
+        continue;
+    assert_ok(status);
+    assert_ok(move(worker, sum, SV_PUSH_PULL, 3));
+    assert_values(3);
+}
+
+START_TEST(a_server_that_has_forked_is_missed_without_heartbeats_and_restarts_on_its_port)
+{
+    int port = 20000 + getpid() % 10000; /* below those that the kernel hands out */
+    snprintf(fixed_port, sizeof(fixed_port), "%d-%d", port, port);
+    job_run((struct job_plan){ .workers = 1,
+                               .servers = 1,
+                               .revives = true,
+                               .heartbeat_ms = 900000,
+                               .serve = fork_and_die,
+                               .configure = fix_the_servers_port },
+            outlive_the_server);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
         return SUITE_SKIPPED;
-    return SUITE_RUN("rejoin", a_restarted_worker_finds_the_tensors_and_trains_on_with_the_others,
-                     an_ordinary_barrier_takes_a_restarted_worker_in_too,
-                     no_worker_enters_an_epoch_unawares_or_with_a_push_in_flight,
-                     a_tensor_that_nobody_remembers_is_not_saved_as_empty,
-                     a_restarted_server_gives_no_zeros_and_is_restored_by_a_load,
-                     servers_can_outlast_all_workers_and_a_half_committed_step_is_completed,
-                     an_earlier_life_that_wakes_up_is_refused_and_disturbs_nobody,
-                     a_worker_that_recovers_takes_the_others_along,
-                     a_request_from_before_a_recovery_joins_no_later_batch,
-                     news_that_finds_the_engine_busy_does_not_stop_the_heartbeats,
-                     a_recovery_that_times_out_names_who_is_missing);
+    return SUITE_RUN(
+        "rejoin", a_restarted_worker_finds_the_tensors_and_trains_on_with_the_others,
+        an_ordinary_barrier_takes_a_restarted_worker_in_too,
+        no_worker_enters_an_epoch_unawares_or_with_a_push_in_flight,
+        a_tensor_that_nobody_remembers_is_not_saved_as_empty,
+        a_restarted_server_gives_no_zeros_and_is_restored_by_a_load,
+        servers_can_outlast_all_workers_and_a_half_committed_step_is_completed,
+        an_earlier_life_that_wakes_up_is_refused_and_disturbs_nobody,
+        a_worker_that_recovers_takes_the_others_along,
+        a_request_from_before_a_recovery_joins_no_later_batch,
+        news_that_finds_the_engine_busy_does_not_stop_the_heartbeats,
+        a_recovery_that_times_out_names_who_is_missing,
+        a_server_that_has_forked_is_missed_without_heartbeats_and_restarts_on_its_port);
 }
