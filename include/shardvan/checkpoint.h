@@ -10,7 +10,7 @@
 SV_BEGIN_DECLS
 
 #define SV_MAX_METADATA_BYTES (16 << 20)
-#define SV_MAX_WINDOWS 65536
+#define SV_MAX_WINDOWS 32767
 
 /* A save or load that takes several calls, so that the servers hold only a window of it at a time.
  * Each call names stored tensors that stand for pieces of the checkpoint's tensors. A save replaces

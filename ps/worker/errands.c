@@ -162,7 +162,7 @@ void sv_errands_report(void *argument)
     struct sv_node *node = ((struct sv_chore *)argument)->node;
     sv_transport_lock(node->member.transport);
     uint64_t idle_ms = (sv_now_ns() - node->chore_progress_ns) / SV_NS_PER_MS;
-    if (idle_ms >= report_interval_ms(&node->member) && sv_contact_reach(node, 0) == SV_OK) {
+    if (idle_ms >= report_interval_ms(&node->member) && node->contacts[0].link != NULL) {
         struct sv_errand_record record = { .kind = SV_ERRAND_REPORT };
         sv_link_send(node->contacts[0].link, SV_RECORD_ERRAND, &record, sizeof(record));
         sv_chore_take_progress(node);

@@ -17,7 +17,7 @@
 #define SMALL_BYTES (64 * SV_KIB)
 #define PENDING_BYTES (256 * SV_KIB)
 #define WRITEBACK_BYTES (8 * SV_MIB)
-#define BACKLOG_BYTES (256 * SV_MIB) /* that may await the disk, and so the last fsync */
+#define BACKLOG_BYTES (64 * SV_MIB) /* that may await the disk, and so the last fsync */
 #define ACL_NAME "system.posix_acl_access"
 #define ACL_BYTES 4096
 

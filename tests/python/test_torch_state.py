@@ -135,13 +135,21 @@ def modules_with_loaders_of_their_own(folder):
         assert torch.equal(growing.inner.weight, old[0].inner.weight)
         assert (growing.loaded_version, growing.cache) == (2, 0)
 
-    # Only the module can refuse this shape, and by then the rest has been filled.
-    wrong = nn.Sequential(Growing(2), nn.BatchNorm1d(3))
-    wrong[0].inner = nn.Linear(2 + dist.get_rank(), 3)
-    before = copy.deepcopy(wrong.state_dict())
+    # Only rank 1's module can refuse its shape, and by then all the rest has been filled.
+    def stepped(seen, width, gradient):
+        model = nn.Sequential(Growing(seen), nn.BatchNorm1d(3))
+        model[0].inner = nn.Linear(width, 3)
+        for param in model.parameters():
+            param.grad = torch.full_like(param, gradient)
+        (optimizer := torch.optim.Adam(model.parameters())).step()
+        return model, optimizer
+
+    save(folder, *stepped(5, 2, 1))
+    wrong = stepped(2, 3, 2) if dist.get_rank() else stepped(5, 2, 2)
+    before = copy.deepcopy([each.state_dict() for each in wrong])
     with pytest.raises(sv.Invalid, match="size mismatch for 0.inner.weight"):
-        load(folder, wrong)
-    assert_identical(wrong.state_dict(), before)
+        load(folder, *wrong)
+    assert_identical([each.state_dict() for each in wrong], before)
 
     class Counted(nn.Linear):
         count = 0

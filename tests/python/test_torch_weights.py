@@ -10,7 +10,7 @@ import shardvan as sv
 import torch
 import torch._dynamo  # an optimizer imports it, which would take each rank seconds
 import torch.distributed as dist
-from ranks import DEVICES, run_ranks
+from ranks import DEVICES, free_port, run_processes, run_ranks
 from shardvan.torch import Slice, fetch, publish
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -298,6 +298,31 @@ def test_publish_and_fetch(van):
                 check(node)
 
     run_ranks(work, 2)
+
+
+def test_an_attached_reader_follows_a_name_that_is_deleted_and_published_again():
+    address, secret = f"127.0.0.1:{free_port()}", {"SHARDVAN_SECRET": "s" * 32}
+
+    def trainer():
+        with sv.init(listen=address) as node:
+            publish({"w": torch.ones(2)}, node=node)
+            node.get("fetched")
+            node.find_set("model").delete()
+            publish({"w": torch.full((3,), 2.0)}, node=node)
+            node.put("published", b"")
+            node.get("done")
+
+    def reader():
+        with sv.connect(address) as node:
+            fetch({"w": torch.zeros(2)}, node=node)
+            node.put("fetched", b"")
+            node.get("published")
+            with pytest.raises(sv.Invalid, match="deleted"):
+                fetch({"w": torch.zeros(2)}, node=node)
+            assert fetch({"w": (out := torch.zeros(3))}, node=node) == 1 and (out == 2).all()
+            node.put("done", b"")
+
+    run_processes([(trainer, secret), (reader, secret)])
 
 
 @pytest.mark.parametrize("device", DEVICES)

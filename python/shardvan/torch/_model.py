@@ -132,10 +132,9 @@ class ModelState:
             paths[name := _unwrapped(self._model, path)] = path
             if _has_own_loader(module):
                 loaders.add(name)
-        is_unsure = False
         for name, value in self._entries.items():
             has_loader = not loaders.isdisjoint(_owners(name))
-            is_unsure |= self._prepare_entry(loading, name, value, has_loader)
+            loading.may_fail |= self._prepare_entry(loading, name, value, has_loader)
         lacking = {owner for name in self._absent for owner in _owners(name)} & loaders
         for name in (*loading.forms, *loading.contents.values) if loaders else ():
             owner = next(owner for owner in _owners(name) if owner in paths)
@@ -145,10 +144,8 @@ class ModelState:
                 path = [part for part in paths[owner].split(".") if part not in ("", _CHECKPOINTED)]
                 self._keys[name] = ".".join([*path, name[len(owner) :].removeprefix(".")])
                 self._anew.append(name)
-                is_unsure = True
+                loading.may_fail = True
         self._unpack(loading)
-        if is_unsure and not loading.problems:
-            self._keep_copy(loading)
 
     def _prepare_entry(self, loading: Loading, name: str, value: Any, has_loader: bool) -> bool:
         """Returns whether only the module's own loader can tell if the saved entry will do."""
@@ -192,8 +189,8 @@ class ModelState:
             vars(state)["_metadata"] = metadata
         return state
 
-    def _keep_copy(self, loading: Loading) -> None:
-        """The tensors that are filled in place are copied to host memory."""
+    def keep_copy(self, loading: Loading) -> None:
+        """For `undo`. The tensors that are filled in place are copied to host memory."""
         self._before = copy.copy(self._state)
         for name, value in self._entries.items():
             if loading.targets.get(name) is value and value is not None:
@@ -217,7 +214,7 @@ class ModelState:
                 raise Invalid(f"the model's load_state_dict has failed: {error}") from error
 
     def undo(self) -> None:
-        """After a `commit` that has failed on any rank, where `prepare` could not be sure of it."""
+        """After a `commit` that has failed on any rank. It needs `keep_copy`."""
         for tensor, before in self._copies:
             tensor.copy_(before)
         if self._before is not None:

@@ -19,10 +19,11 @@ from ._values import Packer, unpack
 # These say how this job computes a step, which may not suit the next job's devices.
 _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
-# Entries for what a state_dict has besides groups and each parameter's state.
-_REST = "optimizer/state_dict"  # its other keys; or all of it, if its form is not the usual one
-_SHARED = "optimizer/state"  # the keys of its "state" that are no parameter
-_ORDER = "optimizer/parameters"  # their names by group, where those two may go by position
+# Entries for what a state_dict has besides groups and each parameter's state. No parameter's name
+# begins with a dot.
+_REST = "optimizer/.state_dict"  # its other keys; or all of it, if its form is not the usual one
+_SHARED = "optimizer/.state"  # the keys of its "state" that are no parameter
+_ORDER = "optimizer/.parameters"  # their names by group, where those two may go by position
 
 
 def _like(now: Any, saved: Any) -> Any:
@@ -204,7 +205,7 @@ class OptimizerState:
         if (shape, dtype) == weights and not is_step and not loading.contents.rewrites_state:
             dtype = param.dtype
         fits = isinstance(now, torch.Tensor) and (now.shape, now.dtype) == (shape, dtype)
-        if fits and self._claim(now):
+        if fits and not loading.may_fail and self._claim(now):
             room = now
         elif is_step and not shape:
             room = torch.zeros((), dtype=dtype, device=param.device if on_device else "cpu")

@@ -66,6 +66,7 @@ class Loading:
         self._parameter_named, self._gpu = parameter_named, gpu
         self.targets: dict[str, torch.Tensor] = {}
         self.problems: list[str] = []
+        self.may_fail = False  # a module's own loader may yet refuse what has been filled
 
     def has(self, name: str) -> bool:
         return name in self.forms or name in self.contents.values

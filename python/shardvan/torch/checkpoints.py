@@ -183,10 +183,14 @@ def load(
     with torch.no_grad():
         with together(group, doing):
             weights.prepare(loading)
+        loading.may_fail = any(distinct(group, loading.may_fail).values())
+        with together(group, doing):
             if state is not None:
                 state.prepare(loading)
             refuse(loading.problems, doing)
             filling = check_targets(loading.targets, forms, node, "saved", doing)
+            if loading.may_fail:
+                weights.keep_copy(loading)
         _windows.read(group, path, generation, forms, filling)
         try:
             with together(group, doing):

@@ -4,8 +4,8 @@ Between calls this keeps handles and layouts, but no tensor of the caller's, who
 """
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, overload
 
@@ -231,6 +231,16 @@ def _held(group: Group, name: str, newer_than: int, doing: str) -> int:
     return held
 
 
+@contextmanager
+def _forgetting_if_invalid(known: _Known) -> Iterator[None]:
+    """Another job may have deleted the set, so the next fetch looks for it again."""
+    try:
+        yield
+    except Invalid:
+        known.found, known.stored = None, {}
+        raise
+
+
 def fetch(
     targets: Mapping[str, Target | Sequence[Target]],
     name: str = "model",
@@ -263,7 +273,7 @@ def fetch(
     hold: AbstractContextManager[int] = (
         nullcontext(held) if held else weights.holding(newer_than, group=group, timeout=left)
     )
-    with hold as version, torch.no_grad():
+    with _forgetting_if_invalid(known), hold as version, torch.no_grad():
         stored = known.stored
         with together(group, doing):
             if not stored:
