@@ -419,7 +419,7 @@ class Reshards(Case):
         layouts = ["--from", "3,0/1,2:S(-2, balanced),R", "--to", "2,0,1:S5"]
         for args in ["--out-dtype", "float32"], ["--keep", 1, "--out-dtype", "float16"]:
             report = self.sync(5, 2, "--model", self.model, *layouts, *args)
-            self.assertEqual([n > 0 for n in report["pushed_bytes"]], [True] * 4 + [False])
+            self.assertEqual([n > 0 for n in report["pushed_bytes"]], [False, True] * 2 + [False])
             self.assertEqual([n > 0 for n in report["pulled_bytes"]], [True] * 3 + [False] * 2)
 
 
