@@ -109,16 +109,21 @@ static int slab_claim(struct sv_transport *transport, struct sv_slab *slab, uint
 
 static void slab_close(struct sv_transport *transport, struct sv_slab *slab);
 
+static void close_empty_host_slabs(struct sv_transport *transport)
+{
+    struct sv_slab *slab, *next;
+    DL_FOREACH_SAFE(transport->heaps[SV_HEAP_HOST].slabs, slab, next)
+        if (slab->extents->is_hole && slab->extents->next == NULL)
+            slab_close(transport, slab);
+}
+
 /* Near a limit, the empty host slabs that a small heap keeps go first. */
 static int make_room(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t span,
                      uint64_t *ample_p)
 {
     if (sv_budget_check(budget_for(transport, kind), span, ample_p) == SV_OK)
         return SV_OK;
-    struct sv_slab *slab, *next;
-    DL_FOREACH_SAFE(transport->heaps[SV_HEAP_HOST].slabs, slab, next)
-        if (slab->extents->is_hole && slab->extents->next == NULL)
-            slab_close(transport, slab);
+    close_empty_host_slabs(transport);
     return sv_budget_check(budget_for(transport, kind), span, ample_p);
 }
 
@@ -286,6 +291,8 @@ void sv_block_discard(struct sv_transport *transport, struct sv_block *block)
     sv_block_free(transport, block);
     if (on_gpu)
         sv_transport_trim(transport);
+    else if (transport->heaps[SV_HEAP_HOST].bytes > MIN_SLAB_BYTES)
+        close_empty_host_slabs(transport); /* another process under the same limit may need them */
 }
 
 void sv_heap_trim(struct sv_transport *transport)
