@@ -1,10 +1,13 @@
 """shardvan.torch's save and load."""
 
 import copy
+import itertools
 import math
+import os
 import re
 import resource
 import shutil
+import signal
 import subprocess
 from datetime import timedelta
 from pathlib import Path
@@ -379,6 +382,33 @@ def test_the_servers_memory_does_not_grow_with_the_model(tmp_path):
         assert torch.equal(model[2], model[0])
 
     run_job(work, 1, 1, CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_rank_that_dies_between_windows_leaves_the_last_checkpoint(tmp_path):
+    def filled(value):
+        return nn.ParameterList([torch.full((1 << 16,), value)])
+
+    def work(node):
+        _windows.WINDOW_BYTES = 1 << 16
+        save(tmp_path, filled(1.0), node=node)
+        files, finish, steps = sorted(tmp_path.iterdir()), _windows.finish, itertools.count()
+
+        def finish_and_die(task):
+            finish(task)
+            if next(steps) == 2 and node.rank == 1:  # the second window is on the server
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        _windows.finish = finish_and_die
+        with pytest.raises(sv.PeerLost):
+            save(tmp_path, filled(2.0), node=node)
+        assert node.tensors() == [] and sorted(tmp_path.iterdir()) == files
+
+    def resume(node):
+        load(tmp_path, model := filled(0.0), node=node)
+        assert (model[0] == 1).all()
+
+    assert run_job(work, 2, 1, CUDA_VISIBLE_DEVICES="") == [None, -9]
+    run_job(resume, 1, 1, CUDA_VISIBLE_DEVICES="")
 
 
 def a_save_that_fails_halfway(folder):
