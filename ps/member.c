@@ -126,8 +126,10 @@ static void on_deleted(void *context, uint32_t id)
 static void on_other(void *context, json_t *message)
 {
     struct sv_member *member = context;
-    if (sv_wire_is(message, "vacant"))
-        member->job_stores_nothing = !json_is_true(json_object_get(message, "stores"));
+    if (!sv_wire_is(message, "vacant"))
+        return;
+    member->job_stores_nothing = !json_is_true(json_object_get(message, "stores"));
+    member->worker_has_failed = json_is_true(json_object_get(message, "failed"));
 }
 
 static int count_on_host(const struct sv_member *member, enum sv_role role, int count)

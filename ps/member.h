@@ -66,12 +66,13 @@ struct sv_member {
     struct sv_buffer news;
     json_t *later_cards; /* which the cards' strings may belong to */
     atomic_bool has_news;
-    atomic_bool job_stores_nothing; /* as the scheduler said when the last worker went */
-    uint64_t heard_epoch;           /* under the transport's lock */
-    struct sv_id_set deleted;       /* the claims that it has heard are dropped, likewise */
-    void *allocations;              /* a search tree, likewise */
-    pthread_mutex_t report_lock;    /* held for a whole report; taken before the transport's */
-    sv_role_report *report;         /* under that; NULL unless the member runs */
+    /* What the scheduler said when the last worker went. */
+    atomic_bool job_stores_nothing, worker_has_failed;
+    uint64_t heard_epoch;        /* under the transport's lock */
+    struct sv_id_set deleted;    /* the claims that it has heard are dropped, likewise */
+    void *allocations;           /* a search tree, likewise */
+    pthread_mutex_t report_lock; /* held for a whole report; taken before the transport's */
+    sv_role_report *report;      /* under that; NULL unless the member runs */
 };
 
 /* Opening takes three steps, with the owner's own between them. member starts zeroed, and

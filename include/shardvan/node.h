@@ -108,6 +108,10 @@ int sv_node_restarted(const struct sv_node *node);
  *          this worker can never recover, and should exit. */
 int sv_node_recover(struct sv_node *node);
 
+/* Call this before closing if the program has failed. Servers then wait for its restart, as they
+ * do after a death. */
+void sv_node_mark_failed(struct sv_node *node);
+
 #define SV_MAX_VALUE_BYTES 65536
 
 /* Set a key of the job's key-value table, which is for small things such as addresses.

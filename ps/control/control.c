@@ -98,6 +98,11 @@ const struct sv_job_roster *sv_control_roster(const struct sv_control *control)
     return &control->roster;
 }
 
+void sv_control_mark_failed(struct sv_control *control)
+{
+    sv_line_tell(control->line, json_pack("{ss}", "type", "failed"));
+}
+
 void sv_control_close(struct sv_control *control)
 {
     if (control == NULL)

@@ -56,6 +56,9 @@ int sv_control_open(const struct sv_settings *settings, json_t *card,
 
 const struct sv_job_roster *sv_control_roster(const struct sv_control *control);
 
+/* As sv_node_mark_failed. It does not wait. */
+void sv_control_mark_failed(struct sv_control *control);
+
 /* Say goodbye, without waiting long, and free. No event runs after this returns. */
 void sv_control_close(struct sv_control *control);
 

@@ -34,7 +34,8 @@ struct sv_attendee {
     int pid;
     char how[48]; /* it went; "" while it is present */
     bool in_order;
-    bool hung_up; /* its connection has closed; its last messages may still be unread */
+    bool has_failed; /* its program says so, and a restart is as likely as after a death */
+    bool hung_up;    /* its connection has closed; its last messages may still be unread */
     json_t *card;
     uint64_t heartbeat_ms, heard_ns;
     json_int_t join_id, barrier_id; /* requests that wait, or 0 */

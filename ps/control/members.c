@@ -103,6 +103,17 @@ static bool went_badly(const struct sv_seat *seat)
     return sv_seat_is_gone(seat) && !seat->member->in_order;
 }
 
+/* What servers need to decide whether to wait for a restart. */
+static void tell_vacant(struct sv_job *job)
+{
+    bool has_failed = false;
+    for (int rank = 0; rank < job->own.size[SV_ROLE_WORKER]; rank++)
+        has_failed |= job->own.seats[SV_ROLE_WORKER][rank].member->has_failed;
+    sv_job_tell_party(job, &job->own,
+                      json_pack("{ss sb sb}", "type", "vacant", "stores", sv_placement_stores(job),
+                                "failed", has_failed));
+}
+
 static void announce(struct sv_job *job, struct sv_attendee *member, bool in_order, const char *how)
 {
     member->in_order = in_order;
@@ -112,9 +123,7 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
     sv_deletions_review(job);
     if (sv_attendee_peer(member) == sv_peer(SV_ROLE_WORKER, member->rank) &&
         job->own.joined[SV_ROLE_WORKER] == 0)
-        sv_job_tell_party(
-            job, &job->own,
-            json_pack("{ss sb}", "type", "vacant", "stores", sv_placement_stores(job)));
+        tell_vacant(job);
     sv_job_tell_gone(job, member);
     if (member->role == SV_ROLE_WORKER)
         sv_barrier_break(job, member);

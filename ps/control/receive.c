@@ -40,6 +40,13 @@ static int on_ping(struct sv_job *job, const struct sv_job_request *request)
     return SV_OK;
 }
 
+static int on_failed(struct sv_job *job, const struct sv_job_request *request)
+{
+    (void)job;
+    request->member->has_failed = true;
+    return SV_OK;
+}
+
 static int on_leave(struct sv_job *job, const struct sv_job_request *request)
 {
     if (request->member != NULL)
@@ -77,6 +84,7 @@ static int dispatch(struct sv_job *job, const struct sv_job_request *request)
         { "expire", on_expire, false },
         { "status", sv_relay_status, false },
         { "report", sv_relay_report, false },
+        { "failed", on_failed, true },
         { "barrier", sv_barrier_enter, true },
         { "put", sv_table_put, true },
         { "get", sv_table_get, true },

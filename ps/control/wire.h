@@ -15,7 +15,7 @@
  * job_workers, barriers, epoch, and the cards of workers and servers gone     peer, in_order, how
  *     recover  peer, cause, epoch              it waits at a barrier that begins at least that one
  *     epoch    epoch, and peer and card if it begins with that one's return
- *     vacant   stores                          before the "gone" of the job's last worker
+ *     vacant   stores, failed                  before the "gone" of the job's last worker
  *     deleted  claim                           by all its workers
  *     end      in_order, how                   the scheduler serves this member no longer
  * Anyone with the secret may ask for "status" (version -> scheduler). A "party" and a "member" for

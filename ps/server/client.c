@@ -262,7 +262,7 @@ static uint64_t restart_patience_ms(const struct sv_member *member)
 static uint64_t review_end(struct sv_server *server, uint64_t now_ns)
 {
     const struct sv_member *member = &server->member;
-    bool has_died = false;
+    bool has_died = member->worker_has_failed;
     if (!server->is_ousted &&
         (server->clients_gone < member->workers || !have_all_gone(server, &has_died))) {
         server->end_at_ns = SV_NEVER;

@@ -189,6 +189,12 @@ int sv_node_open_partly(const struct sv_node_opts *opts, struct sv_node **node_p
     return open_node(opts, true, node_p);
 }
 
+void sv_node_mark_failed(struct sv_node *node)
+{
+    if (node->member.control != NULL)
+        sv_control_mark_failed(node->member.control);
+}
+
 void sv_node_leave(struct sv_node *node)
 {
     struct sv_error before;

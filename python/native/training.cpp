@@ -1,4 +1,4 @@
-/* Optimizers and checkpoints. */
+/* Optimizers, checkpoints and restarts. */
 #include <xxhash.h>
 #ifdef SV_XXH_DISPATCH
 #include <xxh_x86dispatch.h>
@@ -154,6 +154,11 @@ nb::bytes describe_checkpoint(const nb::bytes &folder)
 void bind_training(nb::module_ &module, nb::class_<Member> &member)
 {
     member.def("optimizer", get_optimizer)
+        .def("mark_failed",
+             [](Member &self) {
+                 if (self.node != nullptr)
+                     self.clean_up([&] { sv_node_mark_failed(self.node); });
+             })
         .def("tune", tune)
         .def("steps", get_steps)
         .def("set_steps", set_steps)

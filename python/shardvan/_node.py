@@ -84,6 +84,8 @@ class Node(Peer):
             _linger.await_briefly(lingering)
 
     def _leave(self, failing: bool) -> None:
+        if failing and self._has_joined:
+            self._native.mark_failed()
         super()._close(failing)
         if self._native.calls == 0:
             self._running.tasks.clear()

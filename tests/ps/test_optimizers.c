@@ -218,6 +218,48 @@ START_TEST(a_round_whose_writer_dies_happens_on_every_server_or_on_none)
 }
 END_TEST
 
+static bool awaits_server_1_alone(void *argument)
+{
+    const struct sv_flight *flight = argument;
+    return flight->stage == SV_STAGE_RUNNING && flight->requests != NULL &&
+           flight->requests->next == NULL && flight->requests->server == 1;
+}
+
+/* Server 0 has taken the step by then. Server 1 may yet take it before it reads the cancel. */
+static void cancel_in_mid_step(struct worker *worker)
+{
+    struct sv_transport *transport = worker->node->member.transport;
+    struct sv_optimizer sgd = SV_SGD_INIT;
+    sgd.lr = sgd.momentum = 1;
+    struct sv_tensor *tensor = open_with(worker, "w", SV_FLOAT32, &sgd), *momentum;
+    assert_ok(sv_tensor_state(tensor, "momentum_buffer", &momentum));
+    assert_ok(move(worker, tensor, SV_ASSIGN, 0));
+    float steps = 0;
+    for (int status = SV_OK; status == SV_OK && steps < 100;) {
+        assert_ok(move(worker, tensor, SV_PUSH, 1));
+        stop_process(worker->pids->servers[1]);
+        struct sv_item item = job_item(tensor, values);
+        struct sv_task *task = job_post(worker, &item);
+        sv_transport_lock(transport);
+        sv_transport_wait(transport, awaits_server_1_alone, task->flights, SV_NEVER);
+        sv_transport_unlock(transport);
+        sv_task_cancel(task);
+        kill(worker->pids->servers[1], SIGCONT);
+        status = sv_task_finish(task);
+        steps += status == SV_OK ? 2 : 1;
+    }
+    ck_assert(steps < 100);
+    assert_ok(move(worker, tensor, SV_PUSH, 1));
+    assert_holds(worker, momentum, ++steps);
+    assert_holds(worker, tensor, -steps * (steps + 1) / 2);
+}
+
+START_TEST(a_step_that_is_cancelled_on_one_server_changes_nothing_on_the_other)
+{
+    run(1, 2, cancel_in_mid_step);
+}
+END_TEST
+
 static void disagree(struct worker *worker)
 {
     struct sv_optimizer sgd = SV_SGD_INIT;
@@ -368,7 +410,8 @@ int main(int argc, char **argv)
         rig_skip_unless(NULL);
     int status = SUITE_RUN("optimizers", steps_have_the_same_bits_for_any_layout_memory_and_servers,
                            state_is_assigned_and_pulled_in_the_order_of_posting,
-                           a_round_whose_writer_dies_happens_on_every_server_or_on_none);
+                           a_round_whose_writer_dies_happens_on_every_server_or_on_none,
+                           a_step_that_is_cancelled_on_one_server_changes_nothing_on_the_other);
     if (on_gpu || strcmp(job_van, "rdma") == 0)
         return status;
     return status |

@@ -54,9 +54,10 @@ def start_job():
         yield lambda serve=BUILT_IN, **variables: Job(stack, serve, variables)
 
 
-def test_all_servers_wait_for_the_last_workers_restart(start_job):
+@pytest.mark.parametrize("end", [DIE, "with node: raise ValueError", "raise ValueError"])
+def test_all_servers_wait_for_the_last_workers_restart(start_job, end):
     job = start_job()
-    assert job.work(STORE + DIE).wait(PATIENCE) == -9
+    assert job.work(STORE + end).wait(PATIENCE) != 0
     for server in job.servers:  # one of them has nothing of the tensor
         assert "waiting 1000 s for a restart" in server.stderr.readline()
     again = job.work('x *= 0\nnode.recover()\nnode.tensor("w").pull(x).wait()\nprint(x.sum())')
