@@ -1,6 +1,7 @@
 /* A save replaces the last checkpoint, or else leaves it whole and leaves nothing behind. */
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -77,6 +78,29 @@ START_TEST(the_next_save_removes_what_a_crash_left)
     begin_save(0);
     assert_sample("saved", DRAFT_FILES);
     abandon_save();
+}
+END_TEST
+
+START_TEST(a_child_of_a_saver_that_crashed_does_not_keep_the_folder_locked)
+{
+    int ends[2];
+    char byte;
+    start();
+    ck_assert_int_eq(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+    pid_t saver = fork();
+    if (saver == 0) {
+        close(ends[0]);
+        begin_save(2);
+        if (fork() != 0)
+            raise(SIGKILL);
+        _exit(write(ends[1], "", 1) < 0 || read(ends[1], &byte, 1) < 0); /* until the test ends */
+    }
+    ck_assert_int_eq(waitpid(saver, NULL, 0), saver);
+    ck_assert_int_eq(read(ends[0], &byte, 1), 1);
+    begin_save(0);
+    abandon_save();
+    close(ends[0]);
+    close(ends[1]);
 }
 END_TEST
 
@@ -219,11 +243,13 @@ END_TEST
 
 int main(void)
 {
-    return SUITE_RUN(
-        "checkpoint saving", a_save_removes_the_last_one_and_no_other_file,
-        the_next_save_removes_what_a_crash_left, a_second_save_at_the_same_time_is_refused,
-        only_a_manifest_of_this_format_is_replaced, shards_that_do_not_add_up_are_not_committed,
-        a_full_disk_or_a_cancelled_write_leaves_the_last_checkpoint,
-        a_folder_that_cannot_be_written_says_why,
-        new_files_have_the_permissions_of_the_old_from_the_start);
+    return SUITE_RUN("checkpoint saving", a_save_removes_the_last_one_and_no_other_file,
+                     the_next_save_removes_what_a_crash_left,
+                     a_child_of_a_saver_that_crashed_does_not_keep_the_folder_locked,
+                     a_second_save_at_the_same_time_is_refused,
+                     only_a_manifest_of_this_format_is_replaced,
+                     shards_that_do_not_add_up_are_not_committed,
+                     a_full_disk_or_a_cancelled_write_leaves_the_last_checkpoint,
+                     a_folder_that_cannot_be_written_says_why,
+                     new_files_have_the_permissions_of_the_old_from_the_start);
 }
