@@ -6,13 +6,18 @@
  *     put      key, value
  *     get      key -> value
  *     unset    key
- *     claim    kind, name, definition, spec, set, ranks, bytes, spread, stored -> claim,
- * first_server find     kind and name, or claim -> claim, first_server, set, name, spec list set,
- * after -> tensors (each as from find), after, more delete   claim -> last whether no other worker
- * has yet to delete it leave Join, barrier, get and find may have to wait. "expire" (id, after_ms)
- * asks for their reply now: an error that says who is missing. "ping" is answered by "pong".
- * Unasked, there come: welcome  heartbeat_ms                    the join is accepted roster party,
- * job_workers, barriers, epoch, and the cards of workers and servers gone     peer, in_order, how
+ *     claim    kind, name, definition, spec, set, ranks, bytes, spread, stored
+ *              -> claim, first_server
+ *     find     kind and name, or claim -> claim, first_server, set, name, spec
+ *     list     set, after -> tensors (each as from find), after, more
+ *     delete   claim -> last                   whether no other worker has yet to delete it
+ *     failed                                   its program has; there is no reply
+ *     leave
+ * Join, barrier, get and find may have to wait. "expire" (id, after_ms) asks for their reply now:
+ * an error that says who is missing. "ping" is answered by "pong". Unasked, there come:
+ *     welcome  heartbeat_ms                    the join is accepted
+ *     roster   party, job_workers, barriers, epoch, and the cards of workers and servers
+ *     gone     peer, in_order, how
  *     recover  peer, cause, epoch              it waits at a barrier that begins at least that one
  *     epoch    epoch, and peer and card if it begins with that one's return
  *     vacant   stores, failed                  before the "gone" of the job's last worker
