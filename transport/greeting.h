@@ -8,7 +8,7 @@
 
 #include "transport/van.h"
 
-#define SV_PROTOCOL_VERSION 3 /* of everything that a link carries */
+#define SV_PROTOCOL_VERSION 4 /* of everything that a link carries */
 #define SV_SALT_CHARS 32
 
 struct sv_doorman {

@@ -35,7 +35,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define SV_WIRE_VERSION 3
+#define SV_WIRE_VERSION 4
 #define SV_WIRE_MAX_BYTES (1 << 20) /* of a request */
 
 /* Bytes or text as a JSON value. NULL if memory is short. */
