@@ -461,7 +461,8 @@ static void save_to_a_slow_disk(struct worker *worker)
     free(values);
     job_meet(worker, 2);
     task = start(worker, false, "last", NULL, NULL);
-    assert_ok(sv_push(small, &(float){ 1 }, sizeof(float), &later));
+    static const float one = 1;
+    assert_ok(sv_push(small, &one, sizeof(one), &later));
     assert_fails(sv_task_wait(task, 100), SV_ETIMEDOUT, "timed out"); /* a limit of its own holds */
     assert_ok(sv_task_finish(worker->rank == 0 ? task : later));
     assert_ok(sv_task_finish(worker->rank == 0 ? later : task));

@@ -367,6 +367,15 @@ def ties(folder):
     load(folder, model)
     assert all((param == 1).all() for param in model.parameters())
 
+    whole, out = torch.arange(6.0).view(2, 3), torch.zeros(2, 3)
+    transposed = nn.ParameterList([out, out.t()])
+    save(folder, nn.ParameterList([whole, whole.t().clone()]))
+    load(folder, transposed)
+    assert torch.equal(out, whole)
+    save(folder, nn.ParameterList([whole, -whole.t()]))
+    with pytest.raises(sv.Mismatch, match="its target shares memory with another key's"):
+        load(folder, transposed)
+
 
 def test_state_of_every_kind(tmp_path):
     def work():

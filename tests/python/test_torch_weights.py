@@ -183,6 +183,15 @@ def tied_targets(node):
     fetch({"head": Slice(row, 0), "embed": Slice(row, -1)}, "ties", node=node)
     assert row.all()
 
+    whole = torch.arange(12.0).view(3, 4)
+    publish({"w": whole, "t": whole.t(), "row": whole[1], "other": whole[2]}, "alias", node=node)
+    out = torch.zeros(3, 4)
+    fetch({"w": out, "t": out.t(), "row": out[1]}, "alias", node=node)
+    assert_same(out, whole)
+    for wrong in {"t": out.view(4, 3)}, {"other": out[1]}:
+        with pytest.raises(sv.Mismatch, match="its target shares memory with another key's"):
+            fetch({"w": out} | wrong, "alias", node=node)
+
 
 def held_versions(node):
     def step(value):

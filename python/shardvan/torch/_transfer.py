@@ -1,7 +1,8 @@
 """Moving a dict of PyTorch's tensors to and from stored ones, with every problem in one error."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _arguments, _native
-from .._errors import Error, Invalid
-from .._items import Pull
+from .._errors import Error, Invalid, Mismatch
 from .._layout import Box, Layout
 from .._node import Node
 from .._store import Tensor
@@ -111,6 +111,33 @@ def check_sources(sources: Mapping[str, Source], node: Node, doing: str) -> None
     refuse(problems, doing)
 
 
+def _read(
+    tensor: Tensor, part: Part, version: int | None
+) -> Iterator[tuple[list[int], torch.Tensor]]:
+    """The bits that the part would be filled with, in chunks, and where each chunk starts."""
+    for box in part.boxes:
+        for at, shape in cut(box.shape, _COMPARED_BYTES // part.array.itemsize):
+            start = [a + b for a, b in zip(box.start, at, strict=True)]
+            out, layout = part.array.new_empty(shape), Layout.boxes([Box(start, shape)])
+            finish(tensor.pull(out, layout, version=version, convert=True))
+            yield start, bits(out)
+
+
+def check_kept(filled: Iterable[tuple[str, Tensor, Part]], version: int | None, doing: str) -> None:
+    """Refuse if any of these parts has been overwritten with another key's values."""
+    problems = []
+    for key, tensor, part in filled:
+        for start, expected in _read(tensor, part, version):
+            chunk = part.within(start, expected.shape)
+            if not torch.equal(bits(chunk.view(chunk.boxes[0])), expected):
+                problems.append(
+                    f"{key}: its target shares memory with another key's, which has other values; "
+                    "untie the targets"
+                )
+                break
+    refuse(problems, doing, Mismatch)
+
+
 class Tie(NamedTuple):
     """Two stored tensors that go to one target, and the parts of them that do."""
 
@@ -124,20 +151,9 @@ class Tie(NamedTuple):
 
     def holds(self, first: Tensor, second: Tensor, version: int | None = None) -> bool:
         """Whether both would give the target the same bits. The target does not change."""
-        array = self.parts[0].array
-        for boxes in zip(*(part.boxes for part in self.parts), strict=True):
-            chunks = (cut(box.shape, _COMPARED_BYTES // array.itemsize) for box in boxes)
-            for chunk in zip(*chunks, strict=True):
-                pulls, outs = [], []
-                for tensor, box, (at, shape) in zip((first, second), boxes, chunk, strict=True):
-                    start = [a + b for a, b in zip(box.start, at, strict=True)]
-                    outs.append(out := array.new_empty(shape).view(-1))
-                    layout = Layout.boxes([Box(start, shape)])
-                    pulls.append(Pull(tensor, out, layout, version=version, convert=True))
-                finish(first.node.post(pulls))
-                if not torch.equal(bits(outs[0]), bits(outs[1])):
-                    return False
-        return True
+        one, other = _read(first, self.parts[0], version), _read(second, self.parts[1], version)
+        pairs = zip(one, other, strict=True)
+        return all(torch.equal(a.view(-1), b.view(-1)) for (_, a), (_, b) in pairs)
 
     def problem(self, verb: str) -> str:
         return (
@@ -186,6 +202,24 @@ class Filling:
             self.parts.setdefault(key, []).append(part)
         elif (first, known.boxes) != (key, part.boxes):
             self.ties.append(Tie(first, key, (known, part)))
+
+    def overlapping(self) -> set[str]:
+        """The keys whose targets share memory in other ways than a `Tie`, as a transpose does.
+
+        They need `check_kept`. Views that only interleave, as in a fused weight, do not count.
+        """
+        found, last, solid = set[str](), (0, ""), (0, "")  # an address, and its key
+        spans = []
+        for key, part in self._places.values():
+            has_gaps = sum(math.prod(box.shape) for box in part.boxes) < part.array.numel()
+            spans.append((part.array.data_ptr(), has_gaps, part.array.nbytes, key))
+        for start, has_gaps, size, key in sorted(spans):
+            if start < solid[0] or start == last[0]:
+                found.update((key, solid[1] if start < solid[0] else last[1]))
+            last = start, key
+            if not has_gaps:
+                solid = max(solid, (start + size, key))
+        return found
 
     def begin(self) -> None:
         """Call this when nothing is left to refuse, and before the parts are filled."""

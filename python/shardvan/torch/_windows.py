@@ -16,7 +16,7 @@ from .._items import Assign, Pull
 from .._store import Tensor
 from ._agreement import distinct, together
 from ._parts import Form, Part, Sizes, cut, no_part
-from ._transfer import Filling, finish, refuse
+from ._transfer import Filling, check_kept, finish, refuse
 
 WINDOW_BYTES = 64 << 20  # for each server
 _SET = "shardvan.torch/window"
@@ -127,17 +127,20 @@ def read(
     Before any target changes, the servers check all that is wanted, and tied targets are compared.
     """
     node, doing = group.node, f"load {path}"
-    mine = [list(filling.parts), [[tie.first, tie.second] for tie in filling.ties]]
-    wishes = distinct(group, mine).values()
-    wanted = {name for names, _ in wishes for name in names}
-    plan = _plan({name: form for name, form in forms.items() if name in wanted}, _limit(group))
-    pairs = sorted({(first, second) for _, pairs in wishes for first, second in pairs})
-    ties = _plan_ties(pairs, forms, _limit(group))
+    overlapping = filling.overlapping()
+    mine = [list(filling.parts), sorted(overlapping), [tie[:2] for tie in filling.ties]]
+    wishes, limit = distinct(group, mine).values(), _limit(group)
+    wanted, shared = ({name for each in wishes for name in each[at]} for at in (0, 1))
+    plan = _plan({name: form for name, form in forms.items() if name in wanted}, limit)
+    again = _plan({name: form for name, form in forms.items() if name in shared}, limit)
+    pairs = sorted({(first, second) for each in wishes for first, second in each[2]})
+    ties = _plan_ties(pairs, forms, limit)
     checks = len(plan) > 1  # a single window is checked as it is read
     if not plan:
         filling.begin()
         return
-    with closing(Windows(node, path, checks + len(ties) + len(plan), generation)) as windows:
+    count = checks + len(ties) + len(plan) + len(again)
+    with closing(Windows(node, path, count, generation)) as windows:
         if checks:
             finish(windows.load([(None, name, (), 0) for name in sorted(wanted)]))
         for first, second in ties:
@@ -151,15 +154,19 @@ def read(
                         and not tie.within(first.start, first.shape).holds(tensors[0], tensors[1])
                     ]
                     refuse(problems, doing)
-        for pieces in plan:
+        for index, pieces in enumerate(plan + again):
             with _stored(group, pieces, doing) as tensors:
                 finish(windows.load(_placed(tensors, pieces)))
                 with together(group, doing):
-                    pulls = [
-                        Pull(tensor, part.array, part.layout, convert=True)
+                    parts = [
+                        (piece.name, tensor, part)
                         for tensor, piece in zip(tensors, pieces, strict=True)
                         for part in map(piece.of, filling.parts.get(piece.name, ()))
                         if part.boxes
                     ]
-                    filling.begin()
-                    finish(node.post(pulls))
+                    if index < len(plan):
+                        pulls = [Pull(t, p.array, p.layout, convert=True) for _, t, p in parts]
+                        filling.begin()
+                        finish(node.post(pulls))
+                    else:
+                        check_kept((each for each in parts if each[0] in overlapping), None, doing)

@@ -28,6 +28,7 @@ from ._transfer import (
     Source,
     Stored,
     Target,
+    check_kept,
     check_sources,
     check_targets,
     finish,
@@ -294,4 +295,7 @@ def fetch(
             ]
             filling.begin()
             finish(node.post(pulls))
+            shared = sorted(filling.overlapping())
+            filled = ((key, stored[key][0], part) for key in shared for part in filling.parts[key])
+            check_kept(filled, version, doing)
     return version
