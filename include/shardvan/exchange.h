@@ -78,7 +78,7 @@ struct sv_channel_opts {
  *             handle lives until sv_channel_close, or until its node or server leaves or closes.
  * Completion: returns when this end's peers have opened theirs; a timeout lists who has not.
  * Returns:    SV_EMISMATCH, with both definitions, if they disagree; SV_EPEERLOST if an end is
- * gone. */
+ *             gone. */
 int sv_channel_open(struct sv_node *node, const char *name, const struct sv_channel_opts *opts,
                     struct sv_channel **channel_p);
 int sv_server_channel_open(struct sv_server *server, const char *name,
@@ -136,10 +136,11 @@ void sv_channel_cancel(struct sv_channel *channel);
  * wait until no peer touches this end's buffers, and free the channel. To drop the streams' work,
  * cancel the channel first. After GPU streams have used it, this waits for the whole GPU, and its
  * graphs must not be launched again. A server whose GPU memory is mapped by workers waits for them
- * to close too. Closing a node or a server closes its channels. NULL is ignored. Threads: no other
- * call on the channel may be running. Returns: an error if the channel fails before the streams
- * have finished, as it does when they make no progress for the node's timeout; or if GPU buffers
- * are still on loan to a peer that has stopped. It is freed anyway. */
+ * to close too. Closing a node or a server closes its channels. NULL is ignored.
+ * Threads: no other call on the channel may be running.
+ * Returns: an error if the channel fails before the streams have finished, as it does when they
+ *          make no progress for the node's timeout; or if GPU buffers are still on loan to a peer
+ *          that has stopped. It is freed anyway. */
 int sv_channel_close(struct sv_channel *channel);
 
 /* Have closing leave the channel's own memory allocated until its node or server closes, for a
