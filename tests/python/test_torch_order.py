@@ -261,6 +261,23 @@ def test_calls_that_nobody_waits_for_release_their_tensors():
     run(check)
 
 
+def test_an_output_that_cannot_be_written_fails_its_own_call_alone():
+    def check(rank, device):
+        expanded, x = torch.ones(1).expand(4), torch.ones(2)
+        with pytest.raises(sv.Error, match="single memory location"):
+            dist.all_reduce(expanded)
+        work = dist.all_reduce(torch.ones(1).expand(4), async_op=True)
+        while not work.is_completed():
+            time.sleep(0.01)
+        dist.all_reduce(x)
+        assert x.tolist() == [2, 2]
+        with pytest.raises(sv.Error, match="single memory location"):
+            work.wait()
+        dist.barrier()
+
+    run(check)
+
+
 def test_every_timeout_is_obeyed():
     def check(rank, device):
         x, options = torch.ones(2), dist.AllreduceOptions()

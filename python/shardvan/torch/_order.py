@@ -109,8 +109,13 @@ class Call:
 
     def _succeed(self) -> None:
         with self._lock:
-            if not self.has_ended:
+            if self.has_ended:
+                return
+            try:
                 self._staging.copy_back()
+            except Exception as error:  # the caller may be another call, which only polls this
+                self.fail(error)
+            else:
                 self._end()
                 self.unlist()
 
