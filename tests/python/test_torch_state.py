@@ -377,6 +377,52 @@ def ties(folder):
         load(folder, transposed)
 
 
+class Blending(nn.Linear):
+    """Its loader reads what it has now: it keeps its bias, and goes halfway to the saved weight."""
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        state[prefix + "bias"] = self.bias
+        state[prefix + "weight"] = (state[prefix + "weight"] + self.weight) / 2
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def same_as_load_state_dict(folder):
+    def tied():
+        model = nn.Sequential(Blending(2, 2), nn.Linear(2, 2))
+        model[1].bias = model[0].bias
+        return model
+
+    def conjugate():
+        model = nn.Linear(2, 2)
+        model.register_buffer("phase", torch.randn(3, dtype=torch.complex64).conj())
+        return model
+
+    def keep_momentum(optimizer, state):
+        state["state"][0] = optimizer.state[optimizer.param_groups[0]["params"][0]]
+
+    def job(make, seed):
+        torch.manual_seed(seed)
+        model = make()
+        groups = [{"params": model.parameters()}, {"params": [], "lr": seed}]
+        optimizer = torch.optim.SGD(groups, lr=0.1, momentum=0.9)
+        if make is conjugate:
+            optimizer.register_load_state_dict_pre_hook(keep_momentum)
+        model(torch.randn(2)).sum().backward()
+        optimizer.step()
+        return model, optimizer
+
+    def traced():
+        return torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))
+
+    for make in lambda: Blending(2, 2), tied, conjugate, traced:
+        saved, expected, got = job(make, 1), job(make, 2), job(make, 2)
+        save(folder, *saved)
+        load(folder, *got)
+        for source, judge, loaded in zip(saved, expected, got, strict=True):
+            judge.load_state_dict(source.state_dict())
+            assert_identical(loaded.state_dict(), judge.state_dict())
+
+
 def test_state_of_every_kind(tmp_path):
     def work():
         dist.init_process_group("shardvan")
@@ -388,6 +434,7 @@ def test_state_of_every_kind(tmp_path):
             optimizers_go_on_as_if_they_had_not_stopped,
             replicas_that_differ,
             ties,
+            same_as_load_state_dict,
         ):
             check(tmp_path / check.__name__)
         dist.destroy_process_group()

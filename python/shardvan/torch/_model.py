@@ -26,7 +26,8 @@ def _unwrapped(model: nn.Module, key: str) -> str:
         is_parallel = isinstance(module, DistributedDataParallel | DataParallel)
         if part not in ("_orig_mod", _CHECKPOINTED) and not (is_parallel and part == "module"):
             kept.append(part)
-        inner = getattr(module, "_modules", {}).get(part)
+        children = getattr(module, "_modules", {})
+        inner = children[part] if part in children else None  # noqa: SIM401, TorchScript has no get
         module = module if inner is None else inner
     return ".".join(kept)
 
@@ -81,6 +82,7 @@ class ModelState:
         self._absent: list[str] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._before: dict[str, Any] | None = None
+        self._watched: set[int] = set()  # the memory of entries that a module's own loader may read
 
     def names_of(self, param: torch.Tensor) -> list[str]:
         """Its keys in the state_dict, of which a tied weight has several; else its other names."""
@@ -135,6 +137,8 @@ class ModelState:
         for name, value in self._entries.items():
             has_loader = not loaders.isdisjoint(_owners(name))
             loading.may_fail |= self._prepare_entry(loading, name, value, has_loader)
+            if has_loader and loading.targets.get(name) is value and value is not None:
+                self._watched.add(memory_of(value))
         lacking = {owner for name in self._absent for owner in _owners(name)} & loaders
         for name in (*loading.forms, *loading.contents.values) if loaders else ():
             owner = next(owner for owner in _owners(name) if owner in paths)
@@ -163,7 +167,7 @@ class ModelState:
                 return False
             self._absent.append(name)
             return True
-        if not is_weight or is_lazy(value):
+        if not is_weight or is_lazy(value) or value.is_conj() or value.is_neg():
             self._anew.append(name)
             return False
         form = loading.forms.get(name)
@@ -190,13 +194,30 @@ class ModelState:
         return state
 
     def keep_copy(self, loading: Loading) -> None:
-        """For `undo`. The tensors that are filled in place are copied to host memory."""
-        self._before = copy.copy(self._state)
+        """Copy to host memory what `undo` or a module's own loader needs of the present values."""
+        self._before = copy.copy(self._state) if loading.may_fail else None
         for name, value in self._entries.items():
             if loading.targets.get(name) is value and value is not None:
-                self._copies.append((local_of(value), local_of(value).to("cpu", copy=True)))
-            elif isinstance(value, torch.Tensor) and not is_lazy(value):
+                if loading.may_fail or memory_of(value) in self._watched:
+                    self._copies.append((local_of(value), local_of(value).to("cpu", copy=True)))
+            elif (
+                self._before is not None and isinstance(value, torch.Tensor) and not is_lazy(value)
+            ):
                 self._before[self._keys[name]] = value.clone()
+
+    def _take_out(self, state: OrderedDict[str, Any]) -> None:
+        """Move filled values from the model into `state`, where a module has its own loader.
+
+        That may read the module's present values, or keep them.
+        """
+        for key, value in state.items() if self._watched else ():
+            is_own = isinstance(value, torch.Tensor) and value is self._state.get(key)
+            if is_own and memory_of(value) in self._watched:
+                is_sharded = isinstance(value, DTensor)
+                state[key] = value.clone() if is_sharded else value.to("cpu", copy=True)
+        for tensor, before in self._copies:
+            if memory_of(tensor) in self._watched:
+                tensor.copy_(before)
 
     def commit(self, loading: Loading) -> None:
         offered = {self._keys[name] for name in self._anew if name not in self._entries}
@@ -209,7 +230,8 @@ class ModelState:
                 add_hook: Any = self._model.register_load_state_dict_post_hook
                 stack.enter_context(add_hook(allow_offered))
             try:
-                self._model.load_state_dict(self._unpack(loading))
+                self._take_out(state := self._unpack(loading))
+                self._model.load_state_dict(state)
             except RuntimeError as error:
                 raise Invalid(f"the model's load_state_dict has failed: {error}") from error
 

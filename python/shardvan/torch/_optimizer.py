@@ -24,6 +24,7 @@ _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differ
 _REST = "optimizer/.state_dict"  # its other keys; or all of it, if its form is not the usual one
 _SHARED = "optimizer/.state"  # the keys of its "state" that are no parameter
 _ORDER = "optimizer/.parameters"  # their names by group, where those two may go by position
+_EMPTY = ".group{}"  # stands for the parameters of a group that has none, by its index
 
 
 def _like(now: Any, saved: Any) -> Any:
@@ -95,11 +96,10 @@ class OptimizerState:
         numbers = _numbers(whole, self._local.param_groups)
         is_packed = numbers is not None and self._local is self._outer
         groups = self._outer.param_groups
-        for group, packed in zip(
-            groups, whole["param_groups"] if is_packed else groups, strict=True
-        ):
-            names, options = self._names(group), {}
-            for key in (key for key in packed if key not in _NOT_SAVED) if names else ():
+        pairs = zip(groups, whole["param_groups"] if is_packed else groups, strict=True)
+        for index, (group, packed) in enumerate(pairs):
+            names, options = self._names(group) or [_EMPTY.format(index)], {}
+            for key in (key for key in packed if key not in _NOT_SAVED):
                 name, what = f"optimizer/{names[0]}/param_group/{key}", f"the optimizer's {key!r}"
                 if not isinstance(key, str):
                     raise Invalid(f"{what}: the keys of a param_group must be strings")
@@ -142,8 +142,8 @@ class OptimizerState:
         """Find each group's hyperparameters, and the parameters' saved names."""
         saved = loading.contents.param_groups
         options = {name: each["options"] for each in saved for name in each["params"]}
-        for group in self._outer.param_groups:
-            first = None
+        for index, group in enumerate(self._outer.param_groups):
+            first = None if group["params"] else _EMPTY.format(index)
             for param in group["params"]:
                 names = self._model.names_of(param)
                 name = self._saved_names[param] = next((n for n in names if n in options), names[0])
@@ -156,7 +156,7 @@ class OptimizerState:
                         f"{name}: it shares a param_group with {first}, but was saved with other "
                         "hyperparameters"
                     )
-            self._options.append({} if first is None else options[first])
+            self._options.append(options.get(first, {}))
 
     def prepare(self, loading: Loading) -> None:
         saved = loading.contents
@@ -205,7 +205,7 @@ class OptimizerState:
         if (shape, dtype) == weights and not is_step and not loading.contents.rewrites_state:
             dtype = param.dtype
         fits = isinstance(now, torch.Tensor) and (now.shape, now.dtype) == (shape, dtype)
-        if fits and not loading.may_fail and self._claim(now):
+        if fits and not loading.may_fail and self._now is None and self._claim(now):
             room = now
         elif is_step and not shape:
             room = torch.zeros((), dtype=dtype, device=param.device if on_device else "cpu")

@@ -189,8 +189,7 @@ def load(
                 state.prepare(loading)
             refuse(loading.problems, doing)
             filling = check_targets(loading.targets, forms, node, "saved", doing)
-            if loading.may_fail:
-                weights.keep_copy(loading)
+            weights.keep_copy(loading)
         _windows.read(group, path, generation, forms, filling)
         try:
             with together(group, doing):
