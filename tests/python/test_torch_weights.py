@@ -289,6 +289,16 @@ def mistakes(node):
     assert frozen.all()
 
 
+def later_options(node):
+    state = {"x": torch.ones(2)}
+    assert publish(state, "fixed", node=node, keep=3) == 1
+    for other in {"keep": 2}, {"lease": 5}, {"writers": [node.rank]}:
+        with pytest.raises(sv.Invalid, match=f"{next(iter(other))} is .*first publish"):
+            publish(state, "fixed", node=node, **other)
+    assert publish(state, "fixed", node=node) == 2
+    assert publish(state, "fixed", node=node, keep=3, writers=[1, 0]) == 3
+
+
 @pytest.mark.parametrize("van", ["shm", "tcp"])
 def test_publish_and_fetch(van):
     def work():
@@ -303,6 +313,7 @@ def test_publish_and_fetch(van):
                 held_versions,
                 a_step_waits_for_a_publish,
                 mistakes,
+                later_options,
             ):
                 check(node)
 

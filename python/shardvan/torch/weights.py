@@ -47,6 +47,7 @@ class _Known:
     """What a node has opened of one set. It goes when the set is deleted."""
 
     published: tuple[Stored, list[Push]] | None = None  # this writer's keys, and pushes for others'
+    options: dict[str, object] = field(default_factory=dict)  # of its first publish
     found: TensorSet | None = None
     stored: Stored = field(default_factory=dict)
     forms: dict[str, Form] = field(default_factory=dict)
@@ -131,7 +132,7 @@ def publish(
     node: Node | None = ...,
     dtype: torch.dtype | None = ...,
     writers: Iterable[int] | None = ...,
-    keep: int = ...,
+    keep: int | None = ...,
     lease: float | None = ...,
     async_op: Literal[False] = ...,
 ) -> int: ...
@@ -145,7 +146,7 @@ def publish(
     node: Node | None = ...,
     dtype: torch.dtype | None = ...,
     writers: Iterable[int] | None = ...,
-    keep: int = ...,
+    keep: int | None = ...,
     lease: float | None = ...,
     async_op: Literal[True],
 ) -> Task: ...
@@ -158,7 +159,7 @@ def publish(
     node: Node | None = None,
     dtype: torch.dtype | None = None,
     writers: Iterable[int] | None = None,
-    keep: int = 2,
+    keep: int | None = None,
     lease: float | None = None,
     async_op: bool = False,
 ) -> int | Task:
@@ -167,7 +168,8 @@ def publish(
     All `writers` call this; by default, every worker of `node`, which by default is the backend's.
     Each gives its part of a DTensor. Where several have the same elements, they are the first
     one's, and the first call refuses those that differ, unless they are a module's buffers. It also
-    fixes the keys, shapes and dtypes, and `keep` and `lease` as for `Node.tensor_set`.
+    fixes the keys, shapes and dtypes, the `writers`, and `keep` and `lease` as for
+    `Node.tensor_set`. Later calls leave those three out, or give the same.
 
     `dtype` is what float32, float16 and bfloat16 tensors are stored as. With `async_op` the result
     is a `Task`, which has the `version` once it has ended. Until then it borrows the tensors, and
@@ -176,12 +178,19 @@ def publish(
     node, doing = chosen(node), f"publish {name!r}"
     if dtype is not None and dtype not in FLOATS:
         raise Invalid(f"dtype is {dtype!r}; use one of {', '.join(map(str, FLOATS))}")
-    known = _known(node, name)
+    known, ranks = _known(node, name), _arguments.ranks(writers)
+    given = {"writers": ranks and sorted(ranks), "keep": keep, "lease": lease}
     with torch.no_grad():
         if known.published is not None:
+            for option, value in given.items():
+                if value not in (None, first := known.options[option]):
+                    raise Invalid(
+                        f"cannot {doing}: {option} is {value}, but the first publish has fixed it "
+                        f"as {first}; publish under another name"
+                    )
             sources = read_sources(state_dict, dtype, doing)
         else:
-            ranks = _arguments.ranks(writers)
+            keep = 2 if keep is None else keep
             if ranks is not None and node.rank not in ranks:
                 raise Invalid(f"cannot {doing}: worker {node.rank} is not among writers {ranks}")
             group = group_of(node, ranks)
@@ -192,6 +201,7 @@ def publish(
             with together(group, doing):
                 weights = node.tensor_set(name, keep=keep, writers=ranks, lease=lease)
             known.published = _define(weights, sources, group, doing)
+            known.options = {"writers": list(group.ranks), "keep": keep, "lease": lease}
     stored, absent = known.published
     task = node.post(_pushes(sources, stored, doing) + absent)
     if async_op:
