@@ -89,6 +89,14 @@ def milliseconds(seconds: Time | None, what: str = "the time") -> int:
     return (round(seconds * 1000) or 1) if seconds * 1000 < _LONGEST_MS else _LONGEST_MS
 
 
+def deadline_ms(time: Time, what: str) -> int:
+    """For a setting, where 0 could mean either "at once" or "never"."""
+    read = _native.parse_ms(what, text(time, what)) if isinstance(time, str) else time
+    if read in (0, timedelta(0)):
+        raise Invalid(f"{what} is {time!r}; it must be more than 0 seconds, or inf")
+    return milliseconds(time, what)
+
+
 def text(value: str, what: str) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise Invalid(f"{what} is {value!r}; it must be a str without NUL")

@@ -32,7 +32,7 @@ def _join_timeout(options: Options) -> float | None:
         ("timeout", options.get("timeout")),
     ):
         if time is not None:
-            return _arguments.milliseconds(time, what) / 1000
+            return _arguments.deadline_ms(time, what) / 1000
     return None
 
 

@@ -58,7 +58,7 @@ class Options(TypedDict, total=False):
 
 
 _NUMBERS = {"rank", "workers", "servers", "rails", "threads"}
-_TIMES = {"timeout", "join_timeout", "heartbeat", "rejoin"}
+_DEADLINES = {"timeout", "join_timeout", "heartbeat"}
 
 
 def _native_options(options: Mapping[str, Any]) -> dict[str, int | str]:
@@ -70,7 +70,9 @@ def _native_options(options: Mapping[str, Any]) -> dict[str, int | str]:
             )
         if value is None:
             continue
-        if name in _TIMES:
+        if name in _DEADLINES:
+            read[f"{name}_ms"] = _arguments.deadline_ms(value, name)
+        elif name == "rejoin":
             read[f"{name}_ms"] = _arguments.milliseconds(value, name)
         elif name == "gpu":
             read[name] = _arrays.gpu_option(value)

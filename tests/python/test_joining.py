@@ -155,6 +155,9 @@ def test_a_wrong_setting_is_named_before_any_wait():
         for timeout in timedelta(seconds=-30), [30]:
             with pytest.raises(sv.Invalid, match="not a time in seconds"):
                 sv.init(timeout=timeout)
+        for name, zero in ("timeout", 0), ("heartbeat", "0s"), ("join_timeout", timedelta(0)):
+            with pytest.raises(sv.Invalid, match=f"{name} is .*more than 0"):
+                sv.init(rank=0, workers=1, **{name: zero})
 
     run_processes([(work, torchrun_variables(2)[0])])
 
