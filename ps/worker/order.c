@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "ps/worker/group.h"
 #include "src/base/intervals.h"
 
 enum {
@@ -16,6 +17,7 @@ struct access {
     struct sv_interval interval; /* empty if there is no such access */
     struct sv_ordering *owner;
     bool writes, is_listed;
+    bool replaces; /* it stands in for earlier accesses, which have left the lists */
 };
 
 /* One flight's wait for another. It is in a list of each. */
@@ -73,6 +75,17 @@ static int depend(struct sv_ordering *later, struct sv_ordering *earlier, bool f
     return SV_OK;
 }
 
+/* Let an access stand in for one that its flight waits for, if all that would wait for that one
+ * will wait for it. */
+static bool replace(struct access *access, struct access *earlier)
+{
+    if ((earlier->writes && !access->writes) || !covers(&access->interval, &earlier->interval))
+        return false;
+    unlist(access->owner->flight->task->node, earlier);
+    access->replaces = true;
+    return true;
+}
+
 /* Wait for those in the list that overlap the access. */
 static int follow_list(struct access *access, struct sv_interval *list)
 {
@@ -90,8 +103,8 @@ static int follow_list(struct access *access, struct sv_interval *list)
             status = depend(flight->lead->ordering, earlier, false);
         if (status != SV_OK)
             return status;
-        if (access->writes && covers(&access->interval, found))
-            unlist(flight->task->node, other);
+        if (!replace(access, other))
+            replace(&ordering->accesses[INPUT], other);
     }
     return SV_OK;
 }
@@ -106,15 +119,21 @@ static struct sv_ordering *ordering_new(struct sv_flight *flight)
     struct sv_ordering *ordering = malloc(sizeof(*ordering));
     if (ordering == NULL)
         return NULL;
-    uintptr_t group = (uintptr_t)flight->task->group;
+    /* No buffer lies at the top of the address space. */
+    const struct sv_group *owner = flight->task->group;
+    uintptr_t group = UINTPTR_MAX - 1 - (owner != NULL ? owner->series.id : 0);
     struct sv_interval of_group = { .start = group,
                                     .end = group + (flight->group_order != SV_ORDER_FREE) };
     *ordering = (struct sv_ordering){
         .flight = flight,
-        .accesses = { [INPUT] = { used_part(flight->gives, &flight->in), ordering, false, false },
-                      [OUTPUT] = { used_part(flight->takes, &flight->out), ordering, true, false },
-                      [GROUP] = { of_group, ordering, flight->group_order == SV_ORDER_BARRIER,
-                                  false } },
+        .accesses = { [INPUT] = { .interval = used_part(flight->gives, &flight->in),
+                                  .owner = ordering },
+                      [OUTPUT] = { .interval = used_part(flight->takes, &flight->out),
+                                   .owner = ordering,
+                                   .writes = true },
+                      [GROUP] = { .interval = of_group,
+                                  .owner = ordering,
+                                  .writes = flight->group_order == SV_ORDER_BARRIER } },
     };
     return ordering;
 }
@@ -196,8 +215,13 @@ void sv_ordering_end(struct sv_flight *flight)
         fail_readers(ordering);
     flight->ordering = NULL;
     ordering->flight = NULL;
-    if (ordering->awaited == NULL)
+    if (ordering->awaited == NULL) {
         retire(flight->task->node, ordering);
+        return;
+    }
+    for (int i = 0; i < ACCESS_COUNT; i++)
+        if (!ordering->accesses[i].replaces)
+            unlist(flight->task->node, &ordering->accesses[i]);
 }
 
 const struct sv_flight *sv_ordering_blocker(const struct sv_flight *flight)

@@ -1,10 +1,11 @@
 /* The order among a worker's flights: one waits for the earlier ones that write memory which it
  * uses, or that read memory which it writes. A group's barrier fits the same rule, since it counts
- * as a write to the group's struct, and each of the group's collectives as a read of it.
+ * as a write to an address of the group's, and each of the group's collectives as a read of it.
  *
  * The node lists the reads and the writes of its flights. A write replaces the earlier ones that it
- * covers, since whatever waits for it waits for those too. So a long queue on one buffer costs a
- * constant for each flight, and the ordering of a cancelled flight stays until its own wait ends.
+ * covers, since whatever waits for it waits for those too, and a read likewise replaces the reads
+ * that its flight waits for. So a long queue on one buffer costs a constant for each flight. What a
+ * cancelled flight has listed in the place of others stays until its own wait ends.
  */
 #ifndef SV_PS_WORKER_ORDER_H
 #define SV_PS_WORKER_ORDER_H

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "ps/worker/worker.h"
+#include "src/base/intervals.h"
 #include "tests/device/rig.h"
 #include "tests/ps/job.h"
 
@@ -309,6 +311,74 @@ START_TEST(a_cancelled_call_lets_no_later_one_pass_an_earlier)
 }
 END_TEST
 
+/* The cancelled sum waits for a message that comes only after the later calls have ended. */
+static void go_on_after_cancelling(struct worker *worker)
+{
+    struct sv_group *messages = group_of_all(worker), *group = group_of_all(worker);
+    int32_t message = 50, sum = 1;
+    struct sv_task *transfer = NULL;
+    if (worker->rank == 0)
+        transfer = post_message(messages, SV_RECEIVE, 1, 0, &message);
+    struct sv_task *cancelled = post(group, collective_of(SV_ALL_REDUCE, &message, &sum, 1));
+    if (worker->rank == 0)
+        sv_task_cancel(cancelled);
+    ck_assert_int_eq(sv_task_finish(cancelled), SV_ECANCELED);
+    sum = 1;
+    assert_ok(sv_task_finish(post_sum(group, &sum)));
+    ck_assert_int_eq(sum, 2);
+    assert_ok(sv_task_finish(post(group, collective_of(SV_BARRIER, NULL, NULL, 0))));
+    if (worker->rank == 1)
+        transfer = post_message(messages, SV_SEND, 0, 0, &message);
+    assert_ok(sv_task_finish(transfer));
+}
+
+START_TEST(a_cancelled_call_holds_up_neither_its_output_nor_a_barrier)
+{
+    job_run(plan_of(2, 1), go_on_after_cancelling);
+}
+END_TEST
+
+static size_t count_intervals(struct sv_interval *set)
+{
+    size_t count = 0;
+    for (set = sv_intervals_find(set, 0, UINTPTR_MAX); set != NULL; set = set->next_found)
+        count++;
+    return count;
+}
+
+/* Each call reads both values and writes one of them. */
+static void queue_in_place_scatters(struct worker *worker)
+{
+    enum {
+        QUEUED = 200
+    };
+    struct sv_task *tasks[QUEUED];
+    struct sv_node *node = worker->node;
+    struct sv_group *group = group_of_all(worker);
+    int32_t values[] = { 1, 1 };
+    if (worker->rank == 1)
+        job_meet(worker, 2);
+    for (int i = 0; i < QUEUED; i++)
+        tasks[i] = post(group, collective_of(SV_REDUCE_SCATTER, values, &values[worker->rank], 1));
+    if (worker->rank == 0) {
+        sv_transport_lock(node->member.transport);
+        /* The next call would wait for each of these. Every collective also reads its group. */
+        ck_assert_uint_eq(count_intervals(node->reads), 1 + QUEUED);
+        ck_assert_uint_eq(count_intervals(node->writes), 1);
+        sv_transport_unlock(node->member.transport);
+        job_meet(worker, 2);
+    }
+    for (int i = 0; i < QUEUED; i++)
+        assert_ok(sv_task_finish(tasks[i]));
+    ck_assert_int_eq(values[worker->rank], 1 + QUEUED);
+}
+
+START_TEST(a_queue_of_calls_that_write_part_of_their_input_waits_link_by_link)
+{
+    job_run(plan_of(2, 1), queue_in_place_scatters);
+}
+END_TEST
+
 static void swap_tags(struct worker *worker)
 {
     const uint64_t sent[] = { 1, UINT64_MAX, 1, 0 }, received[] = { 0, 1, UINT64_MAX, 1 };
@@ -387,6 +457,8 @@ int main(int argc, char **argv)
                      a_barrier_follows_earlier_collectives,
                      a_long_queue_names_its_head_and_fails_with_it,
                      a_cancelled_call_lets_no_later_one_pass_an_earlier,
+                     a_cancelled_call_holds_up_neither_its_output_nor_a_barrier,
+                     a_queue_of_calls_that_write_part_of_their_input_waits_link_by_link,
                      messages_meet_by_tag_and_in_order_within_one,
                      an_aborted_group_ends_its_calls_and_a_new_one_takes_its_place);
 }
