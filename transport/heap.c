@@ -30,6 +30,7 @@ struct sv_slab {
 struct sv_extent {
     struct sv_block block;
     uint64_t span; /* block.bytes with its padding */
+    uint64_t lead; /* the part of the padding that comes before block.offset */
     struct sv_slab *slab;
     bool is_hole;
     struct sv_extent *prev, *next, *prev_hole, *next_hole;
@@ -226,6 +227,22 @@ int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind kind, uint6
     return SV_OK;
 }
 
+int sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes, struct sv_block **block_p)
+{
+    uint64_t page_bytes = (uint64_t)getpagesize();
+    int status =
+        sv_block_alloc(transport, SV_HEAP_HOST,
+                       sv_round_up(sv_min(bytes, INT64_MAX), page_bytes) + page_bytes, block_p);
+    if (status != SV_OK)
+        return status;
+    struct sv_extent *extent = SV_CONTAINER_OF(*block_p, struct sv_extent, block);
+    extent->lead = sv_round_up(extent->block.offset, page_bytes) - extent->block.offset;
+    extent->block.data += extent->lead;
+    extent->block.offset += extent->lead;
+    extent->block.bytes = bytes;
+    return SV_OK;
+}
+
 static void absorb(struct sv_heap *heap, struct sv_extent *extent, struct sv_extent *neighbour)
 {
     if (neighbour == NULL || !neighbour->is_hole)
@@ -244,6 +261,7 @@ void sv_block_free(struct sv_transport *transport, struct sv_block *block)
     struct sv_extent *extent = SV_CONTAINER_OF(block, struct sv_extent, block);
     struct sv_slab *slab = extent->slab;
     struct sv_heap *heap = &transport->heaps[slab->heap];
+    extent->block.offset -= extent->lead;
     absorb(heap, extent, extent->next);
     absorb(heap, extent, extent != slab->extents ? extent->prev : NULL);
     extent->is_hole = true;
@@ -269,7 +287,7 @@ static bool may_be_pinned(const struct sv_region *region)
 static void return_pages(const struct sv_extent *extent)
 {
     const struct sv_extent *before = extent != extent->slab->extents ? extent->prev : NULL;
-    uint64_t start = extent->block.offset, end = start + extent->span;
+    uint64_t start = extent->block.offset - extent->lead, end = start + extent->span;
     uint64_t free_start = before != NULL && before->is_hole ? before->block.offset : start;
     uint64_t free_end =
         end + (extent->next != NULL && extent->next->is_hole ? extent->next->span : 0);

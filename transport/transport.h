@@ -227,6 +227,8 @@ struct sv_block {
 
 int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
                    struct sv_block **block_p);
+/* A host block that shares no page with another, so that detaching that one leaves it alone. */
+int sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes, struct sv_block **block_p);
 void sv_block_free(struct sv_transport *transport, struct sv_block *block); /* ignores NULL */
 /* The same for a block that will not be needed again soon: its host pages go back to the system. */
 void sv_block_discard(struct sv_transport *transport, struct sv_block *block);

@@ -37,8 +37,8 @@ static int make_areas(struct sv_partner *partner)
     uint64_t bytes = (uint64_t)channel->depth * (channel->in_stride + channel->out_stride);
     int status = sv_link_reserve(partner->link, (size_t)channel->depth * MAX_LETTER_BYTES);
     if (status == SV_OK)
-        status = sv_block_alloc(transport, channel->gpu != NULL ? SV_HEAP_GPU : SV_HEAP_HOST, bytes,
-                                &partner->own);
+        status = channel->gpu != NULL ? sv_block_alloc(transport, SV_HEAP_GPU, bytes, &partner->own)
+                                      : sv_block_alloc_pages(transport, bytes, &partner->own);
     if (status != SV_OK)
         return status;
     partner->wire = partner->own;

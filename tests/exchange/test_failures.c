@@ -331,6 +331,51 @@ START_TEST(a_stopped_server_is_named_and_a_loan_to_it_is_reported)
 }
 END_TEST
 
+#define TEN_TIMES(text) text text text text text text text text text text
+#define LONG_WORD TEN_TIMES("too long to travel inside a record; ")
+
+/* The channel is with server 1. Its receive area follows a buffer that server 0 has mapped. */
+static void detach_beside_a_channel(struct worker *worker)
+{
+    struct sv_item item = job_item(job_tensor(worker, "first", SV_INT32, 200, 0), NULL);
+    assert_ok(sv_alloc(worker->node, SV_MEMORY_HOST, item.out_bytes, &item.out));
+    item.in = memset(item.out, 0, item.out_bytes);
+    struct sv_channel_opts opts = small_opts(1);
+    opts.servers = &(int){ 1 };
+    opts.server_count = 1;
+    struct sv_channel *channel = worker_channel(worker, "x", opts);
+    assert_ok(sv_task_finish(job_post(worker, &item)));
+    stop_process(worker->pids->servers[0]);
+    assert_fails(sv_task_finish(job_post(worker, &item)), SV_EPEERLOST, "server 0");
+    assert_ok(call_with(channel, 0, "ping"));
+    assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
+    assert_got(channel, 0, 1, LONG_WORD);
+    assert_ok(sv_channel_close(channel));
+    kill(worker->pids->servers[0], SIGKILL);
+}
+
+static void answer_at_length(struct server *server)
+{
+    if (server->rank == 0)
+        return;
+    struct sv_channel_opts opts = small_opts(1);
+    opts.servers = &server->rank;
+    opts.server_count = 1;
+    struct sv_channel *channel = server_channel(server, "x", opts);
+    assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
+    assert_ok(answer_with(channel, 0, 0, LONG_WORD));
+    close_after_workers(channel);
+}
+
+START_TEST(a_buffer_that_is_taken_back_from_a_stopped_server_leaves_other_channels_whole)
+{
+    struct job_plan plan = {
+        .workers = 1, .servers = 2, .serve = answer_at_length, .heartbeat_ms = 2 * short_ms()
+    };
+    job_run(plan, detach_beside_a_channel);
+}
+END_TEST
+
 static void be_stopped(struct worker *worker)
 {
     ping(worker_channel(worker, "x", small_opts(1)), 0);
@@ -589,6 +634,7 @@ int main(int argc, char **argv)
         a_killed_server_is_named_by_all, a_worker_that_only_asks_for_the_status_hears_of_a_failure,
         a_killed_worker_is_named_by_all_who_need_its_batch,
         a_stopped_server_is_named_and_a_loan_to_it_is_reported, a_stopped_worker_is_named,
+        a_buffer_that_is_taken_back_from_a_stopped_server_leaves_other_channels_whole,
         the_last_answer_of_a_server_that_closes_arrives_and_the_next_call_fails,
         nothing_touches_the_buffers_of_an_end_that_closes_with_calls_in_flight,
         a_cancel_from_another_thread_releases_every_wait,

@@ -9,7 +9,8 @@ targets = {
     'zmq_send', 'zmq_recv', 'zmq_msg_recv', 'zmq_msg_get']],
   'server': [['script.c', 'server_seeds.c', 'stand_in_van.c'],
     scripted + ['sv_shm_van_ops', 'sv_transport_open', 'sv_block_alloc', 'sv_block_free',
-      'sv_block_discard', 'sv_pages_prepare', 'sv_shard_write', 'sv_checkpoint_open']],
+      'sv_block_alloc_pages', 'sv_block_discard', 'sv_pages_prepare', 'sv_shard_write',
+      'sv_checkpoint_open']],
   'tcp': [[], []],
 }
 sample = '-DFUZZ_CHECKPOINT="@0@"'.format(meson.project_source_root() / 'tests/checkpoint/format-1')

@@ -171,6 +171,14 @@ int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap
     return SV_OK;
 }
 
+int __wrap_sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes,
+                                struct sv_block **block_p);
+int __wrap_sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes,
+                                struct sv_block **block_p)
+{
+    return __wrap_sv_block_alloc(transport, SV_HEAP_HOST, bytes, block_p);
+}
+
 void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block);
 void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block)
 {
