@@ -32,7 +32,7 @@ int sv_set_open(struct sv_node *node, const char *name, const struct sv_set_opts
 /* Delete a set and all its tensors, as sv_tensor_delete does. It frees their handles too. */
 int sv_set_delete(struct sv_set *set);
 
-/* As sv_tensor_ref and sv_tensor_unref. */
+/* As sv_tensor_ref and sv_tensor_unref. It also keeps the handles that sv_set_delete would free. */
 void sv_set_ref(struct sv_set *set);
 void sv_set_unref(struct sv_set *set);
 

@@ -57,21 +57,24 @@ static bool is_unused(const struct sv_series *series)
 
 static void free_set_if_unused(struct sv_set *set)
 {
-    if (!is_unused(&set->series))
+    if (!is_unused(&set->series) || set->handle_count > 0)
         return;
     DL_DELETE(set->series.node->set_handles, set);
     sv_set_free(set);
 }
 
+/* Another thread may just have been given a handle by opening or listing, and not yet have taken a
+ * reference. Whoever deletes the whole set has none to that tensor, so the set's must do. */
 static void free_tensor_if_unused(struct sv_tensor *tensor)
 {
-    if (!is_unused(&tensor->series))
-        return;
     struct sv_set *set = sv_series_named_set(&tensor->series);
+    if (!is_unused(&tensor->series) ||
+        (set != NULL && set->series.is_deleted && set->series.refs > 0))
+        return;
     DL_DELETE(tensor->series.node->tensor_handles, tensor);
     sv_tensor_free(tensor);
     if (set != NULL) {
-        set->series.refs--;
+        set->handle_count--;
         free_set_if_unused(set);
     }
 }
@@ -111,11 +114,18 @@ void sv_tensor_unref(struct sv_tensor *tensor)
 
 void sv_set_unref(struct sv_set *set)
 {
-    struct sv_transport *transport = set->series.node->member.transport;
-    sv_transport_lock(transport);
-    set->series.refs--;
-    free_set_if_unused(set);
-    sv_transport_unlock_briefly(transport);
+    struct sv_node *node = set->series.node;
+    sv_transport_lock(node->member.transport);
+    if (--set->series.refs == 0 && set->series.is_deleted) {
+        set->handle_count++; /* so that it outlasts the loop */
+        struct sv_tensor *tensor, *next;
+        DL_FOREACH_SAFE(node->tensor_handles, tensor, next)
+            if (tensor->series.set == &set->series)
+                free_tensor_if_unused(tensor);
+        set->handle_count--;
+        free_set_if_unused(set);
+    }
+    sv_transport_unlock_briefly(node->member.transport);
 }
 
 /* The flight that leads it commits for it, and so uses its tensor too. */
@@ -281,12 +291,12 @@ int sv_set_delete(struct sv_set *set)
     if (status == SV_OK) {
         sv_set_release(set);
         sv_transport_lock(node->member.transport);
+        sv_set_unname(set);
+        series->is_deleted = true;
         struct sv_tensor *tensor, *next;
         DL_FOREACH_SAFE(node->tensor_handles, tensor, next)
             if (tensor->series.set == series)
                 finish_tensor(tensor);
-        sv_set_unname(set);
-        series->is_deleted = true;
         sv_transport_unlock(node->member.transport);
     }
     sv_set_unref(set);

@@ -152,12 +152,13 @@ bool sv_node_needs_gpu(struct sv_node *node)
     return sv_teams_forming(node);
 }
 
-/* Another member, such as an embedded server, may be given GPU work at any time. */
+/* Another member, such as an embedded server, may be given GPU work at any time. A failure that is
+ * known already goes to this caller. */
 static bool has_ended_or_may_park(void *argument)
 {
     const struct sv_task *task = argument;
-    return task->unended == 0 || (sv_process_has_one_gpu_member() && task->node->chore == NULL &&
-                                  !sv_node_needs_gpu(task->node));
+    return task->unended == 0 || (!task->failed && sv_process_has_one_gpu_member() &&
+                                  task->node->chore == NULL && !sv_node_needs_gpu(task->node));
 }
 
 static int check_stream(struct sv_gpu *gpu, void *stream)

@@ -135,16 +135,12 @@ void sv_tasks_unlock(struct sv_node *node)
         sv_transport_unlock(node->member.transport);
 }
 
-static void keep_stream_failure(const struct sv_task *task)
+void sv_task_keep_stream_failure(const struct sv_flight *flight)
 {
-    sv_error_raise(task->error);
-    for (size_t i = 0; i < task->count; i++) {
-        if (!task->flights[i].failed)
-            continue;
-        struct sv_series *series = reporter_of(&task->flights[i]);
-        sv_error_keep(&series->stream_failure);
-        series->stream_failure_epoch = task->node->epoch;
-    }
+    struct sv_series *series = reporter_of(flight);
+    sv_error_raise(flight->task->error);
+    sv_error_keep(&series->stream_failure);
+    series->stream_failure_epoch = flight->task->node->epoch;
 }
 
 void sv_task_end_flight(struct sv_task *task)
@@ -157,8 +153,6 @@ void sv_task_end_flight(struct sv_task *task)
     task->node->tasks_flying--;
     task->node->tasks_done += !task->failed;
     task->node->tasks_failed += task->failed;
-    if (task->failed && task->signal != NULL)
-        keep_stream_failure(task);
     if (task->group != NULL)
         task->group->tasks_flying--;
     task->group = NULL;

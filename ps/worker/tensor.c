@@ -81,7 +81,7 @@ static bool add(struct sv_node *node, struct sv_tensor *tensor)
     DL_APPEND(node->tensor_handles, tensor);
     series->is_named = true;
     if (series->set != series) {
-        series->set->refs++;
+        sv_series_named_set(series)->handle_count++;
         sv_series_named_set(series)->tensor_count++;
     }
     return true;

@@ -44,7 +44,7 @@ struct sv_series {
     char *name;
     uint64_t id, lane, shard_bytes, lease_ms;
     uint64_t group_id; /* of a pair; else 0 */
-    /* A tensor's or set's handle: see delete.c. A set's tensors count among its references. */
+    /* A tensor's or set's handle: see delete.c. */
     size_t refs;
     bool is_named, is_refused, is_deleted;
     uint32_t keep;
@@ -112,6 +112,7 @@ struct sv_set {
     struct sv_series series;
     char *definition;
     size_t tensor_count; /* that this node has opened */
+    size_t handle_count; /* of its tensors, deleted ones included */
     uint64_t met_in_call, version_to_load;
     struct sv_set *prev, *next; /* among the node's handles */
     UT_hash_handle hh;
@@ -422,6 +423,8 @@ struct sv_task *sv_task_new(struct sv_node *node, size_t count);
 int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task **task_p);
 /* Unlock after starting or awaiting a task, as cheaply as the node's other work allows. */
 void sv_tasks_unlock(struct sv_node *node);
+/* For the next post, as a failed flight lands. By its task's end, its tensor may be deleted. */
+void sv_task_keep_stream_failure(const struct sv_flight *flight);
 void sv_task_end_flight(struct sv_task *task);
 bool sv_task_has_ended(void *task); /* for sv_transport_wait */
 void sv_task_cancel_locked(struct sv_task *task);

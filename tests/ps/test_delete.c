@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "ps/server/server.h"
+#include "ps/worker/worker.h"
 #include "tests/ps/job.h"
 
 enum {
@@ -161,6 +162,31 @@ START_TEST(a_worker_that_has_gone_is_not_waited_for)
 }
 END_TEST
 
+static void delete_a_referenced_set(struct worker *worker)
+{
+    struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
+    struct sv_tensor *early, *late;
+    assert_ok(sv_set_open(worker->node, "model", &(struct sv_set_opts)SV_SET_OPTS_INIT, &opts.set));
+    assert_ok(sv_tensor_open(worker->node, "early", &opts, &early));
+    assert_ok(sv_tensor_open(worker->node, "late", &opts, &late));
+    sv_set_ref(opts.set);
+    assert_ok(sv_set_delete(opts.set));
+    ck_assert_ptr_eq(worker->node->tensor_handles, early);
+    sv_tensor_ref(late);
+    sv_set_unref(opts.set);
+    ck_assert_ptr_eq(worker->node->tensor_handles, late);
+    struct sv_task *task;
+    assert_fails(sv_pull(late, values, sizeof(float), &task), SV_EINVAL, "deleted");
+    sv_tensor_unref(late);
+    ck_assert(worker->node->tensor_handles == NULL && worker->node->set_handles == NULL);
+}
+
+START_TEST(a_reference_to_a_deleted_set_keeps_the_handles_of_its_tensors)
+{
+    job_run((struct job_plan){ .workers = 1, .servers = 1 }, delete_a_referenced_set);
+}
+END_TEST
+
 START_TEST(a_set_of_ids_has_what_was_added_in_the_fewest_runs)
 {
     enum {
@@ -191,5 +217,6 @@ int main(int argc, char **argv)
     return SUITE_RUN("delete", nothing_stays_of_sets_tensors_groups_and_their_failed_rounds,
                      recovering_completes_a_delete_and_a_restarted_worker_finds_its_group,
                      a_worker_that_has_gone_is_not_waited_for,
+                     a_reference_to_a_deleted_set_keeps_the_handles_of_its_tensors,
                      a_set_of_ids_has_what_was_added_in_the_fewest_runs);
 }

@@ -170,6 +170,41 @@ START_TEST(a_stream_that_waits_in_vain_is_released_and_the_next_post_says_so)
 }
 END_TEST
 
+/* The workers disagree on the first tensor's op, and the task goes on waiting for the second. */
+static void delete_under_a_stream(struct worker *worker)
+{
+    alarm(HANG_S);
+    struct sv_item items[2];
+    struct sv_task *task = NULL;
+    for (int i = 0; i < 2; i++) {
+        items[i] = job_item(job_tensor(worker, i == 0 ? "deleted" : "kept", SV_FLOAT32, COUNT, 0),
+                            spare_memory(worker));
+        items[i].memory = SV_MEMORY_GPU;
+        assert_ok(sv_task_finish(job_post(worker, &items[i])));
+    }
+    if (worker->rank == 0) {
+        assert_ok(sv_post(worker->node, items, 2, worker->stream, &task));
+        assert_ok(sv_task_wait_stream(task, worker->stream));
+    }
+    job_meet(worker, 2);
+    if (worker->rank == 1) {
+        items[0].op = SV_OP_MAX;
+        ck_assert_int_ne(sv_task_finish(job_post(worker, &items[0])), SV_OK);
+    }
+    assert_ok(sv_tensor_delete(items[0].tensor));
+    job_meet(worker, 2);
+    if (worker->rank == 1)
+        assert_ok(sv_task_finish(job_post(worker, &items[1])));
+    else
+        assert_fails(sv_task_finish(task), SV_EMISMATCH, "\"deleted\"");
+}
+
+START_TEST(a_tensor_may_be_deleted_while_a_stream_waits_for_the_rest_of_its_call)
+{
+    job_run(parking_plan(), delete_under_a_stream);
+}
+END_TEST
+
 static void capture_a_wait(struct worker *worker)
 {
     struct sum sum = sum_open(worker, COUNT);
@@ -257,6 +292,7 @@ int main(int argc, char **argv)
     return SUITE_RUN("waits on a GPU", a_free_may_follow_a_streams_wait_for_a_late_peer,
                      a_servers_death_releases_a_stream_that_a_free_waits_for,
                      a_stream_that_waits_in_vain_is_released_and_the_next_post_says_so,
+                     a_tensor_may_be_deleted_while_a_stream_waits_for_the_rest_of_its_call,
                      a_wait_for_a_task_is_not_captured, a_death_ends_nccl_calls_on_two_groups,
                      a_node_closes_though_a_member_died_before_joining_a_groups_nccl);
 }
