@@ -103,7 +103,8 @@ int sv_meter_report(struct sv_meter *meter)
 {
     uint64_t bytes = meter->unreported;
     meter->unreported = 0;
-    if (bytes == 0 || meter->access.progress == NULL)
+    /* Even with no bytes, or an empty shard of a cancelled save would stay in the folder. */
+    if (meter->access.progress == NULL)
         return SV_OK;
     return meter->access.progress(meter->access.context, bytes);
 }

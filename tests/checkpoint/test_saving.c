@@ -186,6 +186,9 @@ START_TEST(a_full_disk_or_a_cancelled_write_leaves_the_last_checkpoint)
     assert_fails(sv_shard_write("saved", generation, 0, 1, slices, 3,
                                 &(struct sv_access){ .progress = refuse }, &receipt),
                  SV_ECANCELED, "enough");
+    assert_fails(sv_shard_write("saved", generation, 0, 1, slices, 0,
+                                &(struct sv_access){ .progress = refuse }, &receipt),
+                 SV_ECANCELED, "enough");
     assert_sample("saved", DRAFT_FILES);
     abandon_save();
 
