@@ -411,10 +411,7 @@ def same_as_load_state_dict(folder):
         optimizer.step()
         return model, optimizer
 
-    def traced():
-        return torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))
-
-    for make in lambda: Blending(2, 2), tied, conjugate, traced:
+    for make in lambda: Blending(2, 2), tied, conjugate:
         saved, expected, got = job(make, 1), job(make, 2), job(make, 2)
         save(folder, *saved)
         load(folder, *got)
@@ -440,6 +437,18 @@ def test_state_of_every_kind(tmp_path):
         dist.destroy_process_group()
 
     run_ranks(work, 2, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_a_torchscript_module(tmp_path):
+    def work():
+        old, new = (torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2)) for _ in "ab")
+        with sv.init() as node:
+            save(tmp_path, old, node=node)
+            load(tmp_path, new, node=node)
+        assert_identical(new.state_dict(), old.state_dict())
+
+    run_ranks(work, 1, CUDA_VISIBLE_DEVICES="")
 
 
 def first_release_job(scale):
