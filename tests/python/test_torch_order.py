@@ -278,6 +278,41 @@ def test_an_output_that_cannot_be_written_fails_its_own_call_alone():
     run(check)
 
 
+def test_a_wait_at_the_end_of_a_long_chain_names_the_late_rank():
+    def check(rank, device):
+        x = torch.full((2, 2), rank).t()
+
+        def post():
+            return [dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True) for _ in range(1100)][-1]
+
+        def give_up():
+            with pytest.raises(sv.Timeout) as caught:
+                (last := post()).wait(SHORT)
+            assert list(caught.value.workers) == [1]
+            return last
+
+        in_turn(give_up, post).wait()
+        assert x.eq(1).all()
+
+    run(check)
+
+
+def test_a_blocking_call_whose_group_is_destroyed_raises_closed():
+    def check(rank, device):
+        group, options = dist.new_group(), dist.AllreduceOptions()
+        options.asyncOp = False
+
+        def block():
+            (timer := threading.Timer(0.2, dist.destroy_process_group, [group])).start()
+            with pytest.raises(sv.Closed):
+                group.allreduce([torch.ones(2)], options)
+            timer.join()
+
+        in_turn(block)
+
+    run(check)
+
+
 def test_every_timeout_is_obeyed():
     def check(rank, device):
         x, options = torch.ones(2), dist.AllreduceOptions()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .. import _arguments, _arrays, _native
 from .._arguments import Op
-from .._errors import Invalid
+from .._errors import Cancelled, Closed, Invalid
 from .._group import _ALL_REDUCE
 from . import _order, _overloads, _pytorch, _shapes, _staging, _world
 from ._order import COLLECTIVES, Post
@@ -198,7 +198,12 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             post = partial(group._post, _ALL_REDUCE, buffer.size, buffer, buffer, None, op)
             return self._start(Staging(tensor), [post], [tensor], opts)
         code, stream = _arguments.op_code(op), _arrays.stream_handle(None, buffer.gpu)
-        node._native.all_reduce_now(group._handle, code, buffer, stream, self._timeout_ms)
+        try:
+            node._native.all_reduce_now(group._handle, code, buffer, stream, self._timeout_ms)
+        except Cancelled:
+            if self._order.why_closed is not None:
+                raise Closed(self._order.why_closed) from None
+            raise
         return _FINISHED
 
     def allreduce(self, *given: Any, **named: Any) -> Work:

@@ -145,11 +145,18 @@ class Call:
             self.fail(error)
         return self.has_ended
 
+    def _first_awaited(self) -> Call:
+        """The start of the chain of calls that this one waits for, which may be very long."""
+        call = self
+        while earlier := next((each for each in call._after if not each.has_ended), None):
+            call = earlier
+        return call
+
     def await_end(self, deadline: float) -> None:
         """Wait for success or failure. The deadline raises `Timeout`, and the call goes on."""
         if self._posted is not None and not _clock.await_event(self._posted, deadline):
-            for earlier in self._after:
-                earlier.await_end(deadline)  # whose Timeout says who is late
+            if (first := self._first_awaited()) is not self:
+                first.await_end(deadline)  # whose Timeout says who is late
             raise Timeout("the time ran out while the call waited for an earlier one's tensors")
         follows = self._follows
         try:
@@ -208,6 +215,7 @@ class Order:
     def __init__(self) -> None:
         self.refusals: dict[Hashable, Error] = {}
         """By lane, why it takes no more calls."""
+        self.why_closed: str | None = None
         self._deferred: dict[Hashable, deque[Call]] = {}
         self._lock = threading.RLock()
 
@@ -271,7 +279,7 @@ class Order:
 
     def close(self, why: str) -> None:
         """End every call. Those whose tasks have succeeded keep their results."""
-        calls = self._calls()
+        calls, self.why_closed = self._calls(), why
         for call in calls:
             call.poll()
         for call in reversed(calls):  # or ending one could start the next
