@@ -62,8 +62,10 @@ static void *read_events(void *unused)
             mark_remapped(&event);
         pthread_mutex_unlock(&monitor.list_lock);
     }
+    pthread_mutex_lock(&monitor.list_lock);
     int events = monitor.events;
     monitor.events = -1;
+    pthread_mutex_unlock(&monitor.list_lock);
     close(events);
     return NULL;
 }
