@@ -9,6 +9,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -409,6 +410,22 @@ def test_a_rank_that_dies_between_windows_leaves_the_last_checkpoint(tmp_path):
 
     assert run_job(work, 2, 1, CUDA_VISIBLE_DEVICES="") == [None, -9]
     run_job(resume, 1, 1, CUDA_VISIBLE_DEVICES="")
+
+
+def test_the_calls_after_one_that_timed_out_meet_each_other(tmp_path):
+    def work():
+        with sv.init(timeout=2, join_timeout=60) as own:
+            model = nn.ParameterDict({f"stage{own.rank}": torch.zeros(2)})
+            late = tmp_path / "late"
+            while own.rank == 1 and not late.exists():
+                time.sleep(0.01)
+            with pytest.raises([sv.Timeout, sv.Cancelled][own.rank]):
+                save(tmp_path / "saved", model, node=own)
+            late.touch()
+            save(tmp_path / "saved", model, metadata={"step": 2}, node=own)
+            assert load(tmp_path / "saved", model, node=own) == {"step": 2}
+
+    run_ranks(work, 2, CUDA_VISIBLE_DEVICES="")
 
 
 def a_save_that_fails_halfway(folder):

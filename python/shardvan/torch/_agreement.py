@@ -1,4 +1,8 @@
-"""How the workers of one call learn what the others have, and fail together."""
+"""How the workers of one call learn what the others have, and fail together.
+
+A wait that times out cancels its round. A late worker then fails at that same round, so the next
+call's rounds meet each other.
+"""
 
 import hashlib
 import json
@@ -12,6 +16,7 @@ from .._errors import Error
 from .._group import Group
 from .._node import Node
 from . import _world
+from ._transfer import finish
 
 _KINDS = {kind.__name__: kind for kind in Error.__subclasses__()}
 
@@ -38,9 +43,9 @@ def broadcast(group: Group, value: Any, root: int = 0) -> Any:
     """The root's JSON value."""
     text = bytearray(json.dumps(value).encode() if group.index == root else b"")
     size = np.array([len(text)], np.int64)
-    group.broadcast(size, root).wait()
+    finish(group.broadcast(size, root))
     text = text or bytearray(int(size[0]))
-    group.broadcast(text, root).wait()
+    finish(group.broadcast(text, root))
     return json.loads(text)
 
 
@@ -50,14 +55,14 @@ def distinct(group: Group, value: Any) -> dict[int, Any]:
     Most members have the same, which then travels once.
     """
     digests = np.empty((group.size, 16), np.uint8)
-    group.all_gather(np.frombuffer(digest(value), np.uint8), digests).wait()
+    finish(group.all_gather(np.frombuffer(digest(value), np.uint8), digests))
     firsts = np.unique(digests, axis=0, return_index=True)[1]
     return {root: broadcast(group, value, root) for root in sorted(firsts.tolist())}
 
 
 def _first_failure(group: Group, doing: str, error: Exception | None) -> Error | None:
     first = np.array([group.size if error is None else group.index], np.int64)
-    group.all_reduce(first, "min").wait()
+    finish(group.all_reduce(first, "min"))
     if (index := int(first[0])) == group.size:
         return None
     kind, text = broadcast(group, [type(error).__name__, str(error)], index)

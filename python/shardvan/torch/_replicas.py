@@ -12,6 +12,7 @@ from .. import _arrays, _native
 from .._group import Group
 from ._agreement import distinct, together
 from ._parts import Form, Part, bits, cut
+from ._transfer import finish
 
 _CHUNK_BYTES = 8 << 20  # that are copied at a time, from a GPU or a strided view
 
@@ -68,7 +69,7 @@ def compare(
         return Replicas({}, set())
     boxes = (parts[key].boxes if key in parts else () for key in forms)
     held = np.array([sum(math.prod(box.shape) for box in each) for each in boxes], np.int64)
-    group.all_reduce(held).wait()
+    finish(group.all_reduce(held))
     shared, everywhere = {}, set()
     for (key, form), count in zip(forms.items(), held.tolist(), strict=True):
         if count > math.prod(form.shape) and key in parts and parts[key].boxes:

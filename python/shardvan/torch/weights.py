@@ -228,7 +228,7 @@ def _held(group: Group, name: str, newer_than: int, doing: str) -> int:
     """The version that all of the group hold already, or 0."""
     held = group.node._set_notes[name].held
     bounds = np.array([held, -held], np.int64)
-    group.all_reduce(bounds, "max").wait()
+    finish(group.all_reduce(bounds, "max"))
     if bounds[0] != -bounds[1]:
         raise Mismatch(
             f"cannot {doing}: one worker holds version {bounds[0]}, and another "
