@@ -123,11 +123,13 @@ uint64_t fake_gpu_held_bytes(pid_t pid)
 static int fake_locate(struct sv_gpu *gpu, const void *data, struct sv_gpu_allocation *allocation)
 {
     (void)gpu;
+    pthread_mutex_lock(&mutex); /* another thread may be freeing it */
     struct allocation *found = find(data);
     *allocation = (struct sv_gpu_allocation){ .gpu = -1 };
     if (found != NULL)
         *allocation =
             (struct sv_gpu_allocation){ found->gpu, found->seen, found->bytes, found->id };
+    pthread_mutex_unlock(&mutex);
     return SV_OK;
 }
 
