@@ -156,11 +156,13 @@ static int grow(struct listing *listing)
     return SV_OK;
 }
 
-static bool is_deleted(struct sv_node *node, uint32_t id)
+/* set may be NULL. Its delete begins here before the scheduler hears of it. */
+static bool is_deleted(struct sv_node *node, uint32_t id, const struct sv_set *set)
 {
     sv_transport_lock(node->member.transport);
     sv_node_hear_news(node);
-    bool deleted = sv_id_set_has(&node->member.deleted, id);
+    bool deleted =
+        sv_id_set_has(&node->member.deleted, id) || (set != NULL && set->series.is_refused);
     sv_transport_unlock(node->member.transport);
     return deleted;
 }
@@ -188,7 +190,7 @@ static int open_listed(void *context, const char *name, const struct sv_grant *g
     struct sv_tensor *tensor;
     if (status == SV_OK)
         status = open_defined(listing->node, name, &opts, grant, &tensor);
-    if (status != SV_OK && !listing->is_by_name && is_deleted(listing->node, grant->id))
+    if (status != SV_OK && !listing->is_by_name && is_deleted(listing->node, grant->id, opts.set))
         return SV_OK; /* since the scheduler made the list */
     if (status == SV_OK && listing->grows && listing->count == listing->capacity)
         status = grow(listing);

@@ -206,6 +206,30 @@ def test_other_threads_get_an_error_or_the_value_while_one_deletes():
     run_alone(work)
 
 
+def test_other_threads_may_list_tensors_while_one_deletes_their_set():
+    def work(node):
+        done = threading.Event()
+
+        def list_names():
+            while not done.is_set():
+                assert all(tensor.name.startswith("w") for tensor in node.tensors())
+
+        with ThreadPoolExecutor() as pool:
+            listers = [pool.submit(list_names) for _ in range(2)]
+            try:
+                for _ in range(200):
+                    model = node.tensor_set("model")
+                    for i in range(8):
+                        model.tensor(f"w{i}", (4,))
+                    model.delete()
+            finally:
+                done.set()
+            for lister in listers:
+                lister.result()
+
+    run_alone(work)
+
+
 def test_a_deleted_key_has_no_value():
     def work(node):
         node.put("key", b"old")
