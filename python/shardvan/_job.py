@@ -86,7 +86,9 @@ def init(*, store: Any = None, listen: str | None = None, **options: Unpack[Opti
     `listen`, or SHARDVAN_LISTEN, is the "host:port" of a hosted scheduler, for jobs that `connect`.
     What a worker hosts stays until the others have left, unless its program fails.
     """
-    if options.get("scheduler") or variable("SHARDVAN_SCHEDULER"):
+    if scheduler := options.get("scheduler") or variable("SHARDVAN_SCHEDULER"):
+        if listen:
+            raise Invalid(f"listen is {listen!r}, but the job has a scheduler, at {scheduler}")
         return Node(**options)
     if options.get("attach") or variable("SHARDVAN_ATTACH"):
         raise Invalid("attaching to a job needs its address; set SHARDVAN_SCHEDULER")

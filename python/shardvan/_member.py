@@ -83,7 +83,8 @@ def _native_options(options: Mapping[str, Any]) -> dict[str, int | str]:
         elif name in _NUMBERS:
             read[name] = _arguments.integer(value, name)
         else:
-            read[name] = _arguments.text(str(value), name)
+            text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
+            read[name] = _arguments.text(text, name)
     return read
 
 

@@ -149,7 +149,7 @@ const char *sv_status_name(int status)
         NAME(SV_OK),        NAME(SV_EINVAL),    NAME(SV_ENOMEM),    NAME(SV_ETIMEDOUT),
         NAME(SV_EPEERLOST), NAME(SV_ECANCELED), NAME(SV_EMISMATCH), NAME(SV_EAUTH),
         NAME(SV_ENODEV),    NAME(SV_EDEVICE),   NAME(SV_ESYSTEM),   NAME(SV_EAGAIN),
-        NAME(SV_EVERSION),  NAME(SV_EPROTO),    NAME(SV_ECLOSED), NAME(SV_ENOJOB),
+        NAME(SV_EVERSION),  NAME(SV_EPROTO),    NAME(SV_ECLOSED),   NAME(SV_ENOJOB),
     };
 #undef NAME
     int count = (int)(sizeof(names) / sizeof(names[0]));

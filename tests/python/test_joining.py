@@ -139,6 +139,16 @@ def test_options_take_the_spellings_of_variables():
     run_processes([(work, {"SHARDVAN_GPU": "cuda:999"})])
 
 
+def test_a_secret_in_bytes_is_the_same_as_in_text():
+    def work():
+        with sv.init(secret=b"a few words") as job:
+            job.put("key", b"value")
+            with sv.connect(job.scheduler, secret="a few words") as reader:
+                assert reader.get("key") == b"value"
+
+    run_processes([(work, {})])
+
+
 def test_a_wrong_setting_is_named_before_any_wait():
     def work():
         for name, values in {
@@ -152,6 +162,8 @@ def test_a_wrong_setting_is_named_before_any_wait():
             del os.environ[name]
         with pytest.raises(sv.Invalid, match="listen is 9400"):
             sv.init(listen=9400)
+        with pytest.raises(sv.Invalid, match="listen is .*but the job has a scheduler"):
+            sv.init(listen="127.0.0.1:9400", scheduler="127.0.0.1:9401")
         for timeout in timedelta(seconds=-30), [30]:
             with pytest.raises(sv.Invalid, match="not a time in seconds"):
                 sv.init(timeout=timeout)

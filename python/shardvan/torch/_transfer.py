@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _arguments, _native
-from .._errors import Error, Invalid, Mismatch
+from .._errors import Error, Invalid, Mismatch, Timeout
 from .._layout import Box, Layout
 from .._node import Node
 from .._store import Tensor
@@ -56,8 +57,11 @@ def finish(task: Task) -> None:
     """Wait. However that ends, the caller may change the tensors afterwards."""
     try:
         task.wait()
-    except BaseException:
+    except BaseException as error:
         task._stop()
+        with suppress(Error):
+            if isinstance(error, Timeout) and task.done():
+                return  # it has succeeded after all, and so the other workers go on
         raise
 
 
