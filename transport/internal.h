@@ -103,7 +103,7 @@ struct sv_transport {
     struct sv_parking *parkings;
     bool serves_on_gpu; /* it is a server's, and has launched GPU work */
     bool trim_due;
-    uint64_t tidied_ns;
+    uint64_t tidied_ns, tidy_pause_ns;
 };
 
 /* engine.c */

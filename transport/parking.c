@@ -6,6 +6,8 @@
  * often while it works, and this often while it idles. */
 #define BUSY_TIDY_NS SV_NS_PER_MS
 #define IDLE_TIDY_NS (20 * SV_NS_PER_MS)
+#define TIDY_PAUSE_FACTOR                                                                          \
+    50 /* it costs a driver call for each allocation, so many need longer pauses */
 
 /* Of this process's transports: those that have a GPU, and the servers' that have launched work. */
 static atomic_int gpu_transports, launching_servers;
@@ -83,7 +85,7 @@ void sv_transport_tidy(struct sv_transport *transport)
     if (!transport->trim_due && (shm == NULL || !shm->needs_tidying))
         return;
     uint64_t now_ns = sv_now_ns();
-    if (now_ns - transport->tidied_ns >= BUSY_TIDY_NS) {
+    if (now_ns - transport->tidied_ns >= transport->tidy_pause_ns) {
         transport->tidied_ns = now_ns;
         bool is_safe = sv_transport_parked(transport) == SV_PARKED_NO;
         if (is_safe && transport->trim_due)
@@ -91,6 +93,8 @@ void sv_transport_tidy(struct sv_transport *transport)
         transport->trim_due &= !is_safe;
         if (is_safe && shm != NULL)
             shm->ops->tidy(shm);
+        uint64_t pause_ns = (sv_now_ns() - now_ns) * TIDY_PAUSE_FACTOR;
+        transport->tidy_pause_ns = sv_min(sv_max(pause_ns, BUSY_TIDY_NS), IDLE_TIDY_NS);
     }
     sv_transport_wake_at(transport, transport->tidied_ns + IDLE_TIDY_NS);
 }
