@@ -84,6 +84,10 @@ struct sv_checkpoint;
 int sv_checkpoint_open(const char *folder, struct sv_checkpoint **checkpoint_p);
 void sv_checkpoint_close(struct sv_checkpoint *checkpoint); /* ignores NULL */
 
+/* Until it is closed, saves that replace it leave its shards for a later save to remove. This does
+ * nothing if they are gone already, or if the file system has no locks. */
+void sv_checkpoint_protect(struct sv_checkpoint *checkpoint);
+
 /* Tells this checkpoint from any other that the folder has held. */
 uint64_t sv_checkpoint_generation(const struct sv_checkpoint *checkpoint);
 

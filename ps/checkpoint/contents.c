@@ -26,6 +26,7 @@ int sv_contents_new(const char *folder, struct sv_checkpoint **checkpoint_p)
         .folder = strdup(folder),
         .tensor_names = json_object(),
         .shard_names = json_object(),
+        .lock_fd = -1,
     };
     if (checkpoint->folder == NULL || checkpoint->tensor_names == NULL ||
         checkpoint->shard_names == NULL) {
@@ -40,6 +41,7 @@ void sv_checkpoint_close(struct sv_checkpoint *checkpoint)
 {
     if (checkpoint == NULL)
         return;
+    sv_checkpoint_unprotect(checkpoint);
     free(checkpoint->header_checked);
     sv_buffer_free(&checkpoint->sum_store);
     sv_buffer_free(&checkpoint->piece_store);

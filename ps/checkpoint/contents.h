@@ -41,6 +41,7 @@ struct sv_checkpoint {
     const uint64_t *sums;
     size_t tensor_count, shard_count, piece_count;
     bool *header_checked; /* for each shard */
+    int lock_fd;          /* the first shard, after sv_checkpoint_protect; else -1 */
 };
 
 /* --- contents.c --- */
@@ -62,6 +63,12 @@ int sv_contents_seal(struct sv_checkpoint *checkpoint);
 /* The piece that holds an element which exists. */
 const struct sv_saved_piece *sv_contents_piece(const struct sv_checkpoint *checkpoint,
                                                size_t tensor, int part, uint64_t element);
+
+/* --- protect.c --- */
+
+/* Whether a reader has protected the checkpoint whose first shard has this name. */
+bool sv_shard_is_protected(int folder_fd, const char *name);
+void sv_checkpoint_unprotect(struct sv_checkpoint *checkpoint);
 
 /* --- shard_write.c --- */
 

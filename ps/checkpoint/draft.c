@@ -55,6 +55,17 @@ static void note_progress(const struct sv_draft *draft)
         draft->progress(draft->context);
 }
 
+/* Whether this file of a save is a shard of a checkpoint that is being loaded. */
+static bool is_being_read(const struct sv_draft *draft, const char *name)
+{
+    char first[NAME_MAX + 1];
+    const char *rest = strstr(name, "-of-");
+    if (rest == NULL)
+        return false;
+    snprintf(first, sizeof first, "shard-0%s", rest);
+    return sv_shard_is_protected(dirfd(draft->entries), first);
+}
+
 /* Remove the files of saves: the draft's own if `own`, else all but those of `kept`, which may be
  * NULL. A file that stays is only litter, and the next save tries again. */
 static void sweep(struct sv_draft *draft, bool own, const struct sv_checkpoint *kept)
@@ -64,7 +75,8 @@ static void sweep(struct sv_draft *draft, bool own, const struct sv_checkpoint *
         uint64_t generation;
         if (made_by_a_save(entry->d_name, &generation) &&
             (generation == draft->generation) == own &&
-            (kept == NULL || json_object_get(kept->shard_names, entry->d_name) == NULL))
+            (kept == NULL || json_object_get(kept->shard_names, entry->d_name) == NULL) &&
+            !is_being_read(draft, entry->d_name))
             (void)unlinkat(dirfd(draft->entries), entry->d_name, 0);
         note_progress(draft);
     }

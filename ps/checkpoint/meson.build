@@ -1,5 +1,5 @@
 sources += files('contents.c', 'draft.c', 'fields.c', 'io.c', 'manifest_read.c',
-  'manifest_write.c', 'shard_read.c', 'shard_write.c', 'sum.c')
+  'manifest_write.c', 'protect.c', 'shard_read.c', 'shard_write.c', 'sum.c')
 
 # Only some builds of xxHash can choose the machine's vectors when they run.
 xxhash = dependency('libxxhash')

@@ -227,14 +227,17 @@ static int unite_sets(struct sv_chore *chore)
     return status;
 }
 
-/* The first window opens it for all. */
+/* The first window opens it for all. The servers read the manifest after it has been protected, so
+ * a save that has missed the lock fails the first window. */
 static int read_manifest(struct sv_chore *chore)
 {
     struct sv_windows *windows = chore->windows;
-    int status =
-        windows->index == 0 ? sv_checkpoint_open(chore->path, &windows->checkpoint) : SV_OK;
-    if (status != SV_OK)
-        return status;
+    if (windows->index == 0) {
+        int status = sv_checkpoint_open(chore->path, &windows->checkpoint);
+        if (status != SV_OK)
+            return status;
+        sv_checkpoint_protect(windows->checkpoint);
+    }
     if (chore->generation != 0 &&
         chore->generation != sv_checkpoint_generation(windows->checkpoint))
         return sv_fail(SV_EMISMATCH, "another job has just saved there; load it again");

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "tests/checkpoint/rig.h"
@@ -441,12 +442,41 @@ enum {
 
 static unsigned *disk_step_ms; /* shared by the job's processes */
 
-/* In place of the C library's, to stand for a slow disk. */
-int sync_file_range(int fd, off_t offset, off_t count, unsigned flags)
+static void await_disk(void)
 {
     for (unsigned ms = 0; disk_step_ms != NULL && ms < __atomic_load_n(disk_step_ms, 0); ms += 10)
         usleep(10000);
+}
+
+/* These two are in place of the C library's, to stand for a slow disk. */
+int sync_file_range(int fd, off_t offset, off_t count, unsigned flags)
+{
+    await_disk();
     return (int)syscall(SYS_sync_file_range, fd, offset, count, flags);
+}
+
+ssize_t preadv(int fd, const struct iovec *buffers, int count, off_t offset)
+{
+    ssize_t bytes = preadv2(fd, buffers, count, offset, 0);
+    if (bytes > 0 && offset / (8 << 20) != (offset + bytes) / (8 << 20))
+        await_disk();
+    return bytes;
+}
+
+static void load_from_a_slow_disk(struct worker *worker)
+{
+    job_tensor(worker, "large", SV_UINT8, 8 * SV_MIB * DISK_STEPS, 1);
+    uint64_t began_ns = sv_now_ns();
+    assert_ok(load(worker, "last"));
+    ck_assert_uint_gt(sv_now_ns() - began_ns, PATIENCE_MS * SV_NS_PER_MS);
+
+    job_meet(worker, 2);
+    __atomic_store_n(disk_step_ms, 60000, 0);
+    struct sv_task *task = start(worker, true, "last", NULL, NULL);
+    assert_fails(sv_task_wait(task, SV_WAIT_DEFAULT), SV_ETIMEDOUT, "timed out");
+    job_meet(worker, 2);
+    __atomic_store_n(disk_step_ms, 0, 0);
+    sv_task_free(task);
 }
 
 static void save_to_a_slow_disk(struct worker *worker)
@@ -476,14 +506,16 @@ static void save_to_a_slow_disk(struct worker *worker)
     sv_task_free(task);
 }
 
-START_TEST(the_default_deadline_ends_a_save_only_when_it_has_stalled)
+START_TEST(the_default_deadline_ends_a_save_or_load_only_when_it_has_stalled)
 {
     enter_scratch();
     disk_step_ms = mmap(NULL, sizeof(*disk_step_ms), PROT_READ | PROT_WRITE,
                         MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    struct job_plan plan = { .workers = 2, .servers = 1, .timeout_ms = PATIENCE_MS };
     *disk_step_ms = 2 * PATIENCE_MS / DISK_STEPS;
-    job_run((struct job_plan){ .workers = 2, .servers = 1, .timeout_ms = PATIENCE_MS },
-            save_to_a_slow_disk);
+    job_run(plan, save_to_a_slow_disk);
+    *disk_step_ms = 2 * PATIENCE_MS / DISK_STEPS;
+    job_run(plan, load_from_a_slow_disk);
 }
 END_TEST
 
@@ -572,6 +604,40 @@ START_TEST(a_tensor_is_saved_checked_and_loaded_in_windows)
     enter_scratch();
     run(2, 2, save_rows);
     run(2, 3, load_rows);
+}
+END_TEST
+
+/* As another job would. Returns how many files the folder then has. */
+static size_t replace_with_nothing(void)
+{
+    struct sv_draft *draft;
+    assert_ok(sv_draft_open("last", &draft));
+    assert_ok(sv_draft_commit(draft, NULL, 0, NULL, NULL));
+    sv_draft_close(draft);
+    glob_t found;
+    ck_assert_int_eq(glob("last/*", 0, NULL, &found), 0);
+    size_t count = found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
+static void load_rows_between_saves(struct worker *worker)
+{
+    struct sv_tensor *row = job_tensor(worker, "row", SV_FLOAT32, COLUMNS, 1);
+    struct sv_checkpoint_opts opts = in_windows(ROWS);
+    for (uint64_t at = 0; at < ROWS; at++) {
+        assert_ok(run_window(worker, true, opts, row, at));
+        if (worker->rank == 0)
+            ck_assert_uint_eq(replace_with_nothing(), at + 1 < ROWS ? 1 + 2 * ROWS : 1);
+    }
+    sv_windows_close(opts.windows);
+}
+
+START_TEST(a_save_leaves_the_files_that_a_load_still_reads)
+{
+    enter_scratch();
+    run(2, 2, save_rows);
+    run(2, 3, load_rows_between_saves);
 }
 END_TEST
 
@@ -686,8 +752,9 @@ int main(int argc, char **argv)
     return status | SUITE_RUN("checkpoints' failures",
                               a_load_into_a_running_job_is_a_new_version_for_its_readers,
                               format_1_loads_whole, an_assign_of_state_that_fails_changes_nothing,
+                              a_save_leaves_the_files_that_a_load_still_reads,
                               a_tensor_without_a_value_does_not_replace_a_saved_one,
-                              the_default_deadline_ends_a_save_only_when_it_has_stalled,
+                              the_default_deadline_ends_a_save_or_load_only_when_it_has_stalled,
                               a_load_that_fails_tells_every_worker_why_and_changes_nothing,
                               a_full_disk_leaves_the_last_checkpoint_and_the_state,
                               a_save_or_load_explains_its_wait_and_can_be_cancelled_at_any_moment,
