@@ -60,6 +60,76 @@ START_TEST(the_round_after_a_break_at_any_moment_is_exact)
 }
 END_TEST
 
+enum {
+    WEIGHTS = 200000
+};
+
+static void assert_holds(struct sv_tensor *tensor, float *values, float expected)
+{
+    struct sv_task *task;
+    assert_ok(sv_pull(tensor, values, WEIGHTS * sizeof(float), &task));
+    assert_ok(sv_task_finish(task));
+    size_t right = 0;
+    while (right < WEIGHTS && values[right] == expected)
+        right++;
+    ck_assert_msg(right == WEIGHTS, "element %zu of %s is %g, not %g", right,
+                  sv_tensor_name(tensor), values[right], expected);
+}
+
+static struct sv_task *push_all(struct sv_tensor *tensor, float *values, float value)
+{
+    for (size_t i = 0; i < WEIGHTS; i++)
+        values[i] = value;
+    struct sv_task *task;
+    assert_ok(sv_push(tensor, values, WEIGHTS * sizeof(float), &task));
+    return task;
+}
+
+/* Each gradient is 1, so the momentum counts the steps, and the weights are less their sum. */
+static void break_in_mid_step(struct worker *worker)
+{
+    static float values[WEIGHTS];
+    struct sv_optimizer sgd = SV_SGD_INIT;
+    sgd.lr = sgd.momentum = 1;
+    struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
+    opts.axes = 1;
+    opts.shape = &(uint64_t){ WEIGHTS };
+    opts.optimizer = &sgd;
+    struct sv_tensor *tensor, *momentum;
+    struct sv_task *task;
+    assert_ok(sv_tensor_open(worker->node, "w", &opts, &tensor));
+    assert_ok(sv_tensor_state(tensor, "momentum_buffer", &momentum));
+    assert_ok(sv_assign(tensor, values, sizeof(values), &task));
+    assert_ok(sv_task_finish(task));
+    uint64_t state = 7, steps = 0, rounds = strcmp(job_van, "rdma") == 0 ? 4 : 40;
+    for (uint64_t round = 0; round < rounds; round++) {
+        job_meet(worker, 2);
+        task = push_all(tensor, values, 0.5F);
+        uint64_t bits = random_next(&state), least = steps + 1;
+        if (bits >> worker->rank & 1) {
+            usleep((useconds_t)((bits >> 8) % 3000));
+            break_link(worker, (int)(bits >> (4 + worker->rank) & 1));
+        }
+        int status = sv_task_finish(task);
+        ck_assert_msg(status == SV_OK || status == SV_EPEERLOST, "%s", sv_last_error());
+        least += status == SV_OK;
+        job_meet(worker, 2);
+        assert_ok(sv_node_recover(worker->node));
+        assert_ok(sv_task_finish(push_all(tensor, values, 0.5F)));
+        uint64_t most = steps + 2;
+        assert_ok(sv_tensor_steps(tensor, &steps));
+        ck_assert(least <= steps && steps <= most);
+        assert_holds(momentum, values, (float)steps);
+        assert_holds(tensor, values, -(float)(steps * (steps + 1)) / 2);
+    }
+}
+
+START_TEST(a_step_whose_link_breaks_happens_on_every_server_or_on_none)
+{
+    job_run((struct job_plan){ .workers = 2, .servers = 2 }, break_in_mid_step);
+}
+END_TEST
+
 /* Only this end gives the link up, as when a cable is cut and the server has nothing to send. */
 static void lose_link_unnoticed(struct worker *worker)
 {
@@ -299,6 +369,7 @@ int main(int argc, char **argv)
     if (!job_choose_van(argc, argv))
         return SUITE_SKIPPED;
     return SUITE_RUN("relink", the_round_after_a_break_at_any_moment_is_exact,
+                     a_step_whose_link_breaks_happens_on_every_server_or_on_none,
                      pushes_from_before_the_break_fail_for_all_and_the_last_version_stays,
                      a_channel_fails_with_its_link_and_can_be_opened_again,
                      those_who_hear_of_a_recovery_first_are_told_its_cause,
