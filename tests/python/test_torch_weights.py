@@ -161,6 +161,17 @@ def replicas_that_differ(node):
         assert (found["0.weight"] == min(value, 4)).all()
         assert (found["seen"] == 1).all() and (found["1.running_mean"] == 1).all()
 
+    # A buffer is known in a copy too, and in a module that the collector has been told to skip.
+    gc.freeze()
+    publish(
+        {key: value.bfloat16() for key, value in state.items() if "seen" in key}, "copy", node=node
+    )
+    assert gc.get_freeze_count() > 0
+    gc.unfreeze()
+    model.register_buffer("bias", torch.zeros(512))
+    with pytest.raises(sv.Mismatch, match="0.bias: workers 0 and 1 have different"):
+        publish({"0.bias": model[0].bias.clone()}, "no buffer", node=node)
+
 
 def tied_targets(node):
     state = {"embed": torch.ones(40, 6), "head": torch.ones(40, 6), "bias": torch.ones(2)}
