@@ -50,13 +50,15 @@ static int note_deleted(struct sv_job *job, struct sv_placed *placed, int rank)
     if (begin_count(placed) != SV_OK)
         return SV_ENOMEM;
     placed->uses[rank] = SV_USE_DELETED;
+    if (is_unused(placed)) {
+        sv_placed_drop(job, placed);
+        return SV_OK;
+    }
     sv_placed_watch(job, placed);
     struct sv_placed *tensor, *next;
     DL_FOREACH_SAFE2(placed->tensors, tensor, next, next[SV_IN_SET])
         if (note_deleted(job, tensor, rank) != SV_OK)
             return SV_ENOMEM;
-    if (is_unused(placed))
-        sv_placed_drop(job, placed);
     return SV_OK;
 }
 

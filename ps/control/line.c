@@ -113,6 +113,12 @@ static void deliver(struct sv_line *line, json_t *reply)
     pthread_cond_broadcast(&line->changed);
 }
 
+static void tell_deleted(const struct sv_line *line, const json_t *ids)
+{
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        line->events.deleted(line->context, (uint32_t)json_integer_value(json_array_get(ids, i)));
+}
+
 static void handle(struct sv_line *line, json_t *message)
 {
     bool in_order = json_is_true(json_object_get(message, "in_order"));
@@ -132,7 +138,7 @@ static void handle(struct sv_line *line, json_t *message)
                              (sv_peer_id)sv_wire_int(message, "peer"),
                              (sv_peer_id)sv_wire_int(message, "cause"));
     else if (sv_wire_is(message, "deleted") && line->events.deleted != NULL && wants_events(line))
-        line->events.deleted(line->context, (uint32_t)sv_wire_int(message, "claim"));
+        tell_deleted(line, json_object_get(message, "claims"));
     else if (sv_wire_is(message, "end"))
         lose_scheduler(line, in_order, how);
     else if (sv_wire_is(message, "question"))

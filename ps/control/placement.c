@@ -121,12 +121,12 @@ static void free_name_if_unused(struct sv_job *job, struct sv_claim_name *named)
     free(named);
 }
 
-void sv_placed_drop(struct sv_job *job, struct sv_placed *placed)
+static void forget(struct sv_job *job, struct sv_placed *placed)
 {
     struct sv_claim_name *named = placed->named;
     struct sv_placed *tensor, *next, *later;
     DL_FOREACH_SAFE2(placed->tensors, tensor, next, next[SV_IN_SET])
-        sv_placed_drop(job, tensor);
+        forget(job, tensor);
     unlist(&named->claims, placed, SV_IN_NAME);
     unlist(&job->tensors, placed, SV_IN_JOB);
     unlist(&job->watched, placed, SV_IN_WATCHED);
@@ -134,7 +134,6 @@ void sv_placed_drop(struct sv_job *job, struct sv_placed *placed)
         unlist(&placed->set->tensors, placed, SV_IN_SET);
     sv_index_remove(&job->claims, placed, sizeof(placed->id));
     charge_servers(job, placed, -placed->bytes_per_server);
-    sv_job_tell_all(job, json_pack("{ss sI}", "type", "deleted", "claim", (json_int_t)placed->id));
     placed_free(placed);
     /* The tensors of a later set of this name were hidden behind it. */
     DL_FOREACH2(named->claims, later, next[SV_IN_NAME])
@@ -142,6 +141,18 @@ void sv_placed_drop(struct sv_job *job, struct sv_placed *placed)
             wake_finders(job, tensor->named);
     wake_finders(job, named);
     free_name_if_unused(job, named);
+}
+
+/* Members hear of a set and its tensors in one message. */
+void sv_placed_drop(struct sv_job *job, struct sv_placed *placed)
+{
+    json_t *ids = json_array();
+    struct sv_placed *tensor;
+    DL_FOREACH2(placed->tensors, tensor, next[SV_IN_SET])
+        json_array_append_new(ids, json_integer((json_int_t)tensor->id));
+    json_array_append_new(ids, json_integer((json_int_t)placed->id));
+    sv_job_tell_all(job, json_pack("{ss so}", "type", "deleted", "claims", ids));
+    forget(job, placed);
 }
 
 static int check_new(const struct sv_job *job, const json_t *claim)

@@ -31,9 +31,8 @@ class Part(NamedTuple):
     boxes: Sequence[Box]
     layout: Layout
 
-    def within(self, start: Sequence[int], shape: Sequence[int]) -> "Part":
-        """What it has of that region, as a part of a tensor that is just the region."""
-        found = []
+    def clip(self, start: Sequence[int], shape: Sequence[int]) -> Iterator[Box]:
+        """What its boxes have of that region. Their starts count from the region's."""
         for box in self.boxes:
             strides = box.strides or ()
             low = [max(pair) for pair in zip(box.start, start, strict=True)]
@@ -41,8 +40,11 @@ class Part(NamedTuple):
             sizes = [min(a + m, b + n) - first for a, m, b, n, first in ends]
             if all(size > 0 for size in sizes):
                 offset = box.offset + _dot(_minus(low, box.start), strides)
-                found.append(Box(_minus(low, start), sizes, offset, strides))
-        if not found:
+                yield Box(_minus(low, start), sizes, offset, strides)
+
+    def within(self, start: Sequence[int], shape: Sequence[int]) -> "Part":
+        """What it has of that region, as a part of a tensor that is just the region."""
+        if not (found := list(self.clip(start, shape))):
             return no_part(len(shape), self.array.dtype)
         # A van may register the whole array, so it spans no more than the boxes do.
         first = min(box.offset for box in found)

@@ -28,8 +28,8 @@ def _checksum(part: Part, start: Sequence[int], shape: Sequence[int], form: Form
     """Of a region that lies within one of the part's boxes, in the dtype that is stored."""
     checksum = 0
     for at, sizes in cut(shape, _CHUNK_BYTES // form.dtype.itemsize):
-        chunk = part.within([a + b for a, b in zip(start, at, strict=True)], sizes)
-        array = bits(chunk.view(chunk.boxes[0]).to(form.dtype)).contiguous().cpu()
+        box = next(part.clip([a + b for a, b in zip(start, at, strict=True)], sizes))
+        array = bits(part.view(box).to(form.dtype)).contiguous().cpu()
         checksum = _native.checksum(_native.borrow(array, "a part", False, _arrays.HOST), checksum)
     return checksum
 

@@ -30,7 +30,12 @@ class _Piece(NamedTuple):
 
     @property
     def first(self) -> int:
-        return sum(at * math.prod(self.whole.shape[i + 1 :]) for i, at in enumerate(self.start))
+        shape = self.whole.shape
+        return sum(at * math.prod(shape[i + 1 :]) for i, at in enumerate(self.start) if at)
+
+    @property
+    def stored_name(self) -> str:
+        return f"{_SET}/{self.first}/{self.name}"
 
     def of(self, part: Part) -> Part:
         return part if self.shape == self.whole.shape else part.within(self.start, self.shape)
@@ -59,13 +64,15 @@ def _limit(group: Group) -> int:
 
 @contextmanager
 def _stored(group: Group, pieces: Sequence[_Piece], doing: str) -> Iterator[list[Tensor]]:
+    """Opening a tensor is a request to the scheduler, so each worker opens only its share."""
     window = group.node.tensor_set(_SET, keep=1)
     try:
         with together(group, doing):
-            tensors = [
-                window.tensor(f"{_SET}/{p.first}/{p.name}", p.shape, p.whole.dtype) for p in pieces
-            ]
-        yield tensors
+            for piece in pieces[group.index :: group.size]:
+                window.tensor(piece.stored_name, piece.shape, piece.whole.dtype)
+        with together(group, doing):
+            tensors = {tensor.name: tensor for tensor in window.tensors()}
+        yield [tensors[piece.stored_name] for piece in pieces]
     except BaseException:
         with suppress(Error):  # the first error says more
             window.delete()
