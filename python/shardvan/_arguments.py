@@ -19,7 +19,7 @@ ANY_GPU: Final = -1  # the device "cuda"
 NO_GPU: Final = -2  # the device "cpu"
 
 _OPS = {name: code for code, name in enumerate(_native.ops)}
-_LONGEST_MS = 1 << 40  # 35 years; a wait with no deadline at all could not be interrupted
+LONGEST_MS = 1 << 40  # 35 years; a wait with no deadline at all could not be interrupted
 
 
 def op_code(op: str) -> int:
@@ -86,7 +86,7 @@ def milliseconds(seconds: Time | None, what: str = "the time") -> int:
         is_time = False
     if not is_time:
         raise Invalid(f"{seconds!r} is not a time in seconds")
-    return (round(seconds * 1000) or 1) if seconds * 1000 < _LONGEST_MS else _LONGEST_MS
+    return (round(seconds * 1000) or 1) if seconds * 1000 < LONGEST_MS else LONGEST_MS
 
 
 def deadline_ms(time: Time, what: str) -> int:

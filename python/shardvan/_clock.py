@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from . import _native
+from ._arguments import LONGEST_MS
 
 now = _native.now
 
@@ -21,6 +22,12 @@ def held() -> Iterator[None]:
 
 def left(deadline: float) -> float:
     return min(max(0, deadline - now()), threading.TIMEOUT_MAX)
+
+
+def left_ms(deadline: float) -> int:
+    """For a native wait, to which 0 would mean the node's default."""
+    left = (deadline - now()) * 1000
+    return 1 if left < 1 else round(left) if left < LONGEST_MS else LONGEST_MS
 
 
 def await_event(event: threading.Event, deadline: float) -> bool:

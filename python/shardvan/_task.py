@@ -34,8 +34,11 @@ class Task:
 
         Neither `Timeout`, which says who is missing, nor Ctrl-C ends the task.
         """
+        self._wait_ms(0 if timeout is None else _arguments.milliseconds(timeout))
+
+    def _wait_ms(self, timeout_ms: int) -> None:
         try:
-            self._native.wait(0 if timeout is None else _arguments.milliseconds(timeout))
+            self._native.wait(timeout_ms)
         except Timeout:
             raise
         except Error:

@@ -225,6 +225,7 @@ static void order_on_the_stream(struct worker *worker)
     assert_fails(sv_task_wait_stream(task, worker->stream), SV_ECANCELED, "never pushed");
     sv_task_free(task);
     assert_ok(gpu->ops->stream_sync(gpu, worker->stream));
+    job_meet(worker, 2); /* or a worker that leaves could fail the other's pull first */
 }
 
 START_TEST(a_task_runs_after_the_stream_and_the_stream_after_the_task)

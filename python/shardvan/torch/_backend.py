@@ -189,14 +189,16 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         if op is None or buffer is None or buffer.dtype not in _REDUCED_CODES:
             return None
         if (
-            opts.asyncOp
-            or _order.hidden
+            _order.hidden
             or self._order.refusals
             or opts.timeout != _NO_TIMEOUT
             or (_HAS_CONFIG and opts.config is not None)
         ):
             post = partial(group._post, _ALL_REDUCE, buffer.size, buffer, buffer, None, op)
             return self._start(Staging(tensor), [post], [tensor], opts)
+        if opts.asyncOp:
+            task = group._post(_ALL_REDUCE, buffer.size, buffer, buffer, None, op)
+            return Work(self._order.adopt(task, Staging(tensor)), [tensor], self._timeout)
         code, stream = _arguments.op_code(op), _arrays.stream_handle(None, buffer.gpu)
         try:
             node._native.all_reduce_now(group._handle, code, buffer, stream, self._timeout_ms)

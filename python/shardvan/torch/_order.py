@@ -15,7 +15,7 @@ import atexit
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 from .. import _clock
@@ -26,6 +26,7 @@ from ._staging import Staging
 Post = Callable[[], Task]
 COLLECTIVES = None  # the lane of a group's collectives; messages have one for a peer and a tag
 
+_NO_TENSORS = Staging()
 _listed: dict[Call, Staging] = {}  # this process's calls in flight, in the order of posting
 hidden: dict[Call, Staging] = {}  # those that are deferred, or have outputs to copy back
 _threads: set[threading.Thread] = set()
@@ -51,15 +52,16 @@ def start_thread(name: str, run: Callable[[], None]) -> None:
 class Call:
     """The tasks of one call of torch.distributed, and the copies around them."""
 
+    has_ended = False
+    error: Error | None = None
+    _after: Sequence[Call] = ()  # must succeed before this is posted
+    _follows: Sequence[Call] = ()  # must succeed before this does
+    _posted: threading.Event | None = None  # if it was deferred
+
     def __init__(self, order: Order, lane: Hashable, staging: Staging, posts: list[Post]) -> None:
         self.order, self.lane = order, lane
-        self.has_ended = False
-        self.error: Error | None = None
         self._staging, self._posts = staging, posts
         self._tasks: list[Task] = []
-        self._after: list[Call] = []  # must succeed before this is posted
-        self._follows: list[Call] = []  # must succeed before this does
-        self._posted: threading.Event | None = None  # if it was deferred
         self._lock = threading.RLock()
 
     def _post(self) -> None:
@@ -84,7 +86,7 @@ class Call:
                 self._post()
         except Exception as error:
             self.fail(error)
-        self._after = []
+        self._after = ()
         if not self._staging.copies:
             hidden.pop(self, None)
         if self._posted is not None:
@@ -102,8 +104,8 @@ class Call:
 
     def _end(self) -> None:
         self.has_ended = True
-        self._staging, self._posts, self._tasks = Staging(), [], []
-        self._after, self._follows = [], []
+        self._staging, self._posts, self._tasks = _NO_TENSORS, [], []
+        self._after = self._follows = ()
         if self._posted is not None:
             self._posted.set()
 
@@ -161,7 +163,7 @@ class Call:
         follows = self._follows
         try:
             for task in self._tasks:
-                task.wait(_clock.left(deadline))
+                task._wait_ms(_clock.left_ms(deadline))
             for earlier in follows:
                 earlier.await_end(deadline)
                 self._raise_failure_of(earlier)
@@ -249,6 +251,15 @@ class Order:
         _listed[call] = staging
         if staging.copies:
             hidden[call] = staging
+        return call
+
+    def adopt(self, task: Task, staging: Staging) -> Call:
+        """As `start`, for a direct collective that was posted while no call was `hidden`."""
+        if _listed:
+            _sweep()
+        call = Call(self, COLLECTIVES, staging, [])
+        call._tasks.append(task)
+        _listed[call] = staging
         return call
 
     def _defer(self, call: Call, staging: Staging) -> None:
