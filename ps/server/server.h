@@ -87,20 +87,24 @@ struct sv_state {
 };
 
 struct sv_context {
-    uint64_t id, shard_bytes, lease_ms;
+    /* What every post needs comes first, to share a cache line. */
+    uint64_t id;
+    uint64_t rounds; /* that point to it */
+    int party, writer_count;
+    int32_t *writers; /* NULL for all of the job's workers */
+    struct sv_lane *lane;
+    struct sv_context *set; /* which has the versions; by default, the context itself */
     uint32_t keep;
     enum sv_dtype dtype;
+
+    uint64_t shard_bytes, lease_ms;
     struct sv_rule rule;
     struct sv_state states[SV_PART_COUNT]; /* from SV_PART_MASTER */
     struct sv_context *owner;              /* if it stands for a part of that tensor's state */
     int part;
     uint64_t last_assign; /* of that part, that has committed */
     char *name;
-    int party, writer_count;
-    int32_t *writers; /* NULL for all of the job's workers */
-    struct sv_lane *lane;
     struct sv_block *spare; /* the shard that was dropped last, for the next */
-    struct sv_context *set; /* which has the rest; by default, the context itself */
     uint64_t *forgone;      /* by writer: the last round that it has given up; NULL for none */
     struct sv_version *committed; /* oldest first */
     uint32_t committed_count;
@@ -115,7 +119,7 @@ struct sv_context {
     struct sv_context *prev_kin, *next_kin; /* in its family, or among the server's deleted */
     struct sv_context *tensors;             /* of a set, until they are deleted */
     struct sv_context *prev_in_set, *next_in_set;
-    uint64_t rounds, dependents; /* what points to it: rounds; and shards and other contexts */
+    uint64_t dependents; /* shards and other contexts that point to it */
 };
 
 static inline bool sv_context_has_part(const struct sv_context *tensor, int part)

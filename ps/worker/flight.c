@@ -396,7 +396,7 @@ static int step(struct sv_flight *flight)
         flight->stage = SV_STAGE_FILLING; /* last, since the output may be the input */
         return sv_flight_fill(flight);
     }
-    if (flight->ordering != NULL)
+    if (!flight->is_done_with_buffers)
         finish_with_buffers(flight);
     if (flight->followers_flying > 0)
         return SV_EAGAIN;

@@ -138,7 +138,7 @@ static struct sv_ordering *ordering_new(struct sv_flight *flight)
     return ordering;
 }
 
-void sv_ordering_begin(struct sv_flight *flight)
+static void order_flight(struct sv_flight *flight)
 {
     struct sv_node *node = flight->task->node;
     struct sv_ordering *ordering = flight->ordering = ordering_new(flight);
@@ -159,6 +159,62 @@ void sv_ordering_begin(struct sv_flight *flight)
         if (access->is_listed)
             sv_intervals_add(list_of(node, access), &access->interval);
     }
+}
+
+struct range {
+    uintptr_t start, end;
+    bool writes;
+};
+
+static int compare_starts(const void *left, const void *right)
+{
+    const struct range *a = left, *b = right;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+/* Whether no flight of the task would wait for another. It may say false where that is unsure. */
+static bool are_independent(const struct sv_task *task)
+{
+    struct range *ranges = task->count > 1 ? malloc(2 * task->count * sizeof(*ranges)) : NULL;
+    if (ranges == NULL)
+        return task->count <= 1;
+    size_t count = 0;
+    for (const struct sv_flight *flight = task->flights; flight < task->flights + task->count;
+         flight++) {
+        struct sv_interval in = used_part(flight->gives, &flight->in);
+        struct sv_interval out = used_part(flight->takes, &flight->out);
+        if (in.start < in.end && !covers(&out, &in))
+            ranges[count++] = (struct range){ in.start, in.end, false };
+        if (out.start < out.end)
+            ranges[count++] = (struct range){ out.start, out.end, true };
+    }
+    qsort(ranges, count, sizeof(*ranges), compare_starts);
+    uintptr_t used_until = 0, written_until = 0;
+    size_t i = 0;
+    for (; i < count && ranges[i].start >= (ranges[i].writes ? used_until : written_until); i++) {
+        used_until = sv_max(used_until, ranges[i].end);
+        written_until = ranges[i].writes ? ranges[i].end : written_until;
+    }
+    free(ranges);
+    return i == count;
+}
+
+static void order_task(struct sv_task *task)
+{
+    for (size_t i = 0; i < task->count; i++)
+        if (!task->flights[i].is_done_with_buffers)
+            order_flight(&task->flights[i]);
+}
+
+void sv_ordering_begin(struct sv_task *task)
+{
+    struct sv_node *node = task->node;
+    if (node->unlisted != NULL)
+        order_task(node->unlisted);
+    bool is_alone = node->reads == NULL && node->writes == NULL && task->unended > 0;
+    node->unlisted = is_alone && are_independent(task) ? task : NULL;
+    if (node->unlisted == NULL)
+        order_task(task);
 }
 
 bool sv_ordering_waits(const struct sv_ordering *ordering)
@@ -211,6 +267,9 @@ static void retire(struct sv_node *node, struct sv_ordering *first)
 void sv_ordering_end(struct sv_flight *flight)
 {
     struct sv_ordering *ordering = flight->ordering;
+    flight->is_done_with_buffers = true;
+    if (ordering == NULL)
+        return;
     if (flight->failed && ordering->dependents != NULL)
         fail_readers(ordering);
     flight->ordering = NULL;

@@ -6,15 +6,18 @@
  * covers, since whatever waits for it waits for those too, and a read likewise replaces the reads
  * that its flight waits for. So a long queue on one buffer costs a constant for each flight. What a
  * cancelled flight has listed in the place of others stays until its own wait ends.
- */
+
+ *
+ * Most tasks run alone, and their flights do not wait for each other. Such a task is listed only if
+ * another starts before it has ended. */
 #ifndef SV_PS_WORKER_ORDER_H
 #define SV_PS_WORKER_ORDER_H
 
 #include "ps/worker/worker.h"
 
-/* Put a flight that has just started behind those that it must wait for. Without memory it fails.
- */
-void sv_ordering_begin(struct sv_flight *flight);
+/* Put the flights of a task that has just started behind those that they must wait for. One for
+ * which there is no memory fails. */
+void sv_ordering_begin(struct sv_task *task);
 
 /* NULL waits for nothing. The flight is woken when this becomes false. */
 bool sv_ordering_waits(const struct sv_ordering *ordering);

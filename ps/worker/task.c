@@ -89,8 +89,7 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
     node->tasks_flying += task->unended > 0;
     if (task->group != NULL)
         task->group->tasks_flying++;
-    for (size_t i = 0; i < task->count; i++)
-        sv_ordering_begin(&task->flights[i]);
+    sv_ordering_begin(task);
     status = report_stream_failure(task);
     if (status == SV_OK)
         *task_p = task;
@@ -150,6 +149,8 @@ void sv_task_end_flight(struct sv_task *task)
     if (task->awaits_stream)
         sv_fence_cancel(task->node->member.transport, &task->fence);
     task->awaits_stream = false;
+    if (task->node->unlisted == task)
+        task->node->unlisted = NULL;
     task->node->tasks_flying--;
     task->node->tasks_done += !task->failed;
     task->node->tasks_failed += task->failed;

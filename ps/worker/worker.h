@@ -179,7 +179,7 @@ struct sv_flight {
     enum sv_stage stage;
     bool failed, has_turn, has_posted;
     bool is_served; /* a server reaches its buffers only through this node's engine */
-    bool assigns, holds_state;
+    bool assigns, holds_state, is_done_with_buffers;
     enum sv_group_order group_order;
     bool is_early;         /* a save or load has to wait for it */
     bool is_late;          /* it was posted during the one that is under way */
@@ -238,6 +238,7 @@ struct sv_node {
     struct sv_group *groups;
     struct sv_group_count *group_counts; /* how many groups of each list of ranks it has opened */
     struct sv_interval *reads, *writes;  /* the memory that flights use: see order.h */
+    struct sv_task *unlisted;            /* a task in flight that those two lack, or NULL */
     uint64_t calls;
     struct sv_buffer pieces; /* of the post that is being written */
     struct sv_hub hub;
