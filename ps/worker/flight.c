@@ -178,7 +178,6 @@ void sv_flight_fail(struct sv_flight *flight)
 
 void sv_flight_cancel(struct sv_flight *flight)
 {
-    sv_node_why_cancelling(flight->task->node);
     /* Once the servers have it all their answers decide, so that all writers get one outcome. */
     if (flight->stage >= SV_STAGE_RUNNING && flight->blocks_posted == flight->form.blocks.count)
         sv_requests_cancel(flight);

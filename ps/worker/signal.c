@@ -95,10 +95,7 @@ static void cancel_overdue(struct sv_flight *flight)
                                 "the others post it, or raise SHARDVAN_TIMEOUT",
                  SV_PEER_ARGS(self), (double)member->settings.timeout_ms / 1000);
     sv_error_blame(self);
-    if (flight->stage >= SV_STAGE_RUNNING && flight->blocks_posted == flight->form.blocks.count)
-        sv_requests_cancel(flight);
-    else
-        sv_flight_fail(flight);
+    sv_flight_cancel(flight);
 }
 
 bool sv_signals_poll(struct sv_node *node)

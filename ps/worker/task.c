@@ -227,8 +227,10 @@ void sv_task_cancel_locked(struct sv_task *task)
 {
     if (task->chore != NULL)
         sv_chore_cancel(task->chore);
-    for (size_t i = 0; i < task->count && task->unended > 0; i++)
+    for (size_t i = 0; i < task->count && task->unended > 0; i++) {
+        sv_node_why_cancelling(task->node);
         sv_flight_cancel(&task->flights[i]);
+    }
 }
 
 void sv_task_cancel(struct sv_task *task)

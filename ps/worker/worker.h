@@ -399,8 +399,8 @@ void sv_flight_start(struct sv_flight *flight);
 void sv_flight_release(struct sv_flight *flight); /* what was opened for it */
 void sv_flight_admit(struct sv_flight *flight);   /* if it is late */
 void sv_flight_wake(struct sv_flight *flight);
-void sv_flight_fail(struct sv_flight *flight); /* with the last error, which it keeps */
-void sv_flight_cancel(struct sv_flight *flight);
+void sv_flight_fail(struct sv_flight *flight);   /* with the last error, which it keeps */
+void sv_flight_cancel(struct sv_flight *flight); /* with the last error as the reason */
 void sv_pins_release(struct sv_series *set, uint64_t first_ticket);
 const char *sv_flight_operation(const struct sv_flight *flight); /* such as "push" */
 void sv_flight_describe(const struct sv_flight *flight);         /* prefix the last error */
