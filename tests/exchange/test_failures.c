@@ -322,7 +322,7 @@ static void hold_a_request(struct server *server)
     pause();
 }
 
-START_TEST(a_stopped_server_is_named_and_a_loan_to_it_is_reported)
+START_TEST(a_stopped_server_is_named_and_its_place_is_taken_back)
 {
     job_run(
         (struct job_plan){
@@ -633,7 +633,7 @@ int main(int argc, char **argv)
         a_timeout_names_who_is_missing_and_the_wait_can_be_repeated,
         a_killed_server_is_named_by_all, a_worker_that_only_asks_for_the_status_hears_of_a_failure,
         a_killed_worker_is_named_by_all_who_need_its_batch,
-        a_stopped_server_is_named_and_a_loan_to_it_is_reported, a_stopped_worker_is_named,
+        a_stopped_server_is_named_and_its_place_is_taken_back, a_stopped_worker_is_named,
         a_buffer_that_is_taken_back_from_a_stopped_server_leaves_other_channels_whole,
         the_last_answer_of_a_server_that_closes_arrives_and_the_next_call_fails,
         nothing_touches_the_buffers_of_an_end_that_closes_with_calls_in_flight,
