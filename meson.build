@@ -15,6 +15,9 @@ add_project_arguments(
   cc.get_supported_arguments('-Wno-format-truncation'), # messages are cut on purpose
   language: 'c',
 )
+if get_option('assertions')
+  add_project_arguments('-DSV_ASSERTIONS', language: 'c')
+endif
 
 public_includes = include_directories('include')
 includes = [public_includes, include_directories('.')]

@@ -12,11 +12,12 @@ int sv_cli_option(int argc, char **argv, const char *letters, const struct optio
     const char *word = argv[optind > 0 ? optind : 1];
     int option = getopt_long(argc, argv, quiet, options, NULL);
     if (option == ':')
-        sv_error_set(SV_EINVAL, "%s needs a value", word);
+        sv_error_init(sv_error_last(), SV_EINVAL, "%s needs a value", word);
     else if (option == '?' && optopt != 0 && strncmp(word, "--", 2) == 0)
-        sv_error_set(SV_EINVAL, "%.*s takes no value", (int)strcspn(word, "="), word);
+        sv_error_init(sv_error_last(), SV_EINVAL, "%.*s takes no value", (int)strcspn(word, "="),
+                      word);
     else if (option == '?')
-        sv_error_set(SV_EINVAL, "unknown option %s", word);
+        sv_error_init(sv_error_last(), SV_EINVAL, "unknown option %s", word);
     return option == ':' ? '?' : option;
 }
 

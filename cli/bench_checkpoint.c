@@ -177,7 +177,7 @@ static int check(struct trial *trial, bool any_order, int *checked_p)
             sv_error_copy(&finding, sv_error_last());
     }
     if (*checked_p != SV_OK)
-        sv_error_raise(&finding);
+        sv_fail_with(&finding);
     return SV_OK;
 }
 

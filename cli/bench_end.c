@@ -43,9 +43,10 @@ static void note_wrong(struct sv_bench_end *end, uint64_t round, int peer)
 {
     if (end->wrong)
         return;
-    sv_error_prefix(
-        "%s %d, in the %s of %s %d in round %" PRIu64, end->serves ? "server" : "worker", end->rank,
-        end->serves ? "request" : "answer", end->serves ? "worker" : "server", peer, round);
+    sv_error_prefix(sv_error_last(), "%s %d, in the %s of %s %d in round %" PRIu64,
+                    end->serves ? "server" : "worker", end->rank,
+                    end->serves ? "request" : "answer", end->serves ? "worker" : "server", peer,
+                    round);
     sv_error_copy(&end->finding, sv_error_last());
     end->wrong = true;
 }
@@ -71,7 +72,7 @@ static int compare(struct sv_bench_end *end, int slot, uint64_t round, int peer)
         size_t same =
             sv_bench_payload_mismatch(seed_in(end, round, peer), at, end->memory.window, part);
         if (same < part) {
-            sv_error_set(SV_EMISMATCH, "byte %" PRIu64 " is wrong", at + same);
+            sv_error_init(sv_error_last(), SV_EMISMATCH, "byte %" PRIu64 " is wrong", at + same);
             note_wrong(end, round, peer);
         }
     }
@@ -100,7 +101,8 @@ static int read_payloads(struct sv_bench_end *end, int slot, uint64_t round, boo
         } else if (end->memory.gpu == NULL &&
                    !sv_bench_is_stamped(seed_in(end, round, peer), payload(&end->in, slot, peer),
                                         end->in.bytes)) {
-            sv_error_set(SV_EMISMATCH, "the stamp in the first or last word is wrong");
+            sv_error_init(sv_error_last(), SV_EMISMATCH,
+                          "the stamp in the first or last word is wrong");
             note_wrong(end, round, peer);
         }
     }
@@ -275,7 +277,8 @@ int sv_bench_end_channel(const struct sv_bench_end *end, const char *name,
     int rc = end->serves ? sv_server_channel_open(end->memory.server, name, opts, channel_p)
                          : sv_channel_open(end->memory.node, name, opts, channel_p);
     if (rc == SV_ETIMEDOUT || rc == SV_EMISMATCH)
-        sv_error_append("; every worker and server must run bench exchange with the same options");
+        sv_error_append(sv_error_last(),
+                        "; every worker and server must run bench exchange with the same options");
     return rc;
 }
 
@@ -302,13 +305,13 @@ static int capture(struct sv_bench_end *end, int slot)
     int rc = gpu->ops->capture_begin(gpu, end->streams[slot]);
     if (rc != SV_OK)
         return rc;
-    struct sv_error *failure = NULL;
+    const struct sv_error *failure = NULL;
     if (put_on_stream(end, slot) != SV_OK)
-        sv_error_keep(&failure);
+        sv_error_keep(&failure, sv_error_last());
     rc = gpu->ops->capture_end(gpu, end->streams[slot], &end->graphs[slot]);
     if (failure != NULL)
-        rc = sv_error_raise(failure);
-    free(failure);
+        rc = sv_fail_with(failure);
+    sv_error_free(failure);
     return rc;
 }
 

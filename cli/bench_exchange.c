@@ -101,7 +101,7 @@ static int exchange_close(struct exchange *exchange, int rc)
     int closed = sv_channel_close(exchange->orders);
     if (sv_bench_end_close(&exchange->end) != SV_OK)
         closed = sv_error_status();
-    return rc != SV_OK ? sv_error_raise(&before) : closed;
+    return rc != SV_OK ? sv_fail_with(&before) : closed;
 }
 
 static int send_order(struct exchange *exchange, struct order order)
@@ -246,7 +246,7 @@ static int follow(struct exchange *exchange)
 static int verdict(const struct exchange *exchange)
 {
     if (exchange->end.wrong)
-        return sv_error_raise(&exchange->end.finding);
+        return sv_fail_with(&exchange->end.finding);
     if (exchange->wrong_server != SV_UNSET)
         return sv_fail(SV_EMISMATCH, "server %d got a wrong request", exchange->wrong_server);
     return SV_OK;

@@ -43,8 +43,9 @@ static int choose_parts(struct merger *merger, const struct sv_cli_checkpoint_ar
         if (is_skipped(tensor->name, args->skipped))
             continue;
         if (tensor->version == 0) {
-            sv_error_set(SV_EVERSION, "tensor \"%.*s\" has no value, and is left out",
-                         SV_SAFETENSORS_NAME(tensor->name));
+            sv_error_init(sv_error_last(), SV_EVERSION,
+                          "tensor \"%.*s\" has no value, and is left out",
+                          SV_SAFETENSORS_NAME(tensor->name));
             sv_cli_checkpoint_say("merge", sv_last_error());
         }
         for (int part = 0; part < (args->optimizer ? SV_PART_COUNT : 1); part++) {
@@ -103,7 +104,7 @@ static int plan_file(struct merger *merger, const struct sv_slice *parts, size_t
     for (size_t i = 0; rc == SV_OK && i < count; i++)
         rc = describe_part(&parts[i], &entries[i]);
     if (rc == SV_OK && (rc = sv_safetensors_plan(entries, count, metadata, &merger->plan)) != SV_OK)
-        sv_error_append("; --skip leaves tensors out");
+        sv_error_append(sv_error_last(), "; --skip leaves tensors out");
     for (size_t i = 0; entries != NULL && i < count; i++)
         free((void *)entries[i].name);
     free(entries);

@@ -31,8 +31,8 @@ struct visit {
     struct sv_child checker; /* forked before the node has threads, and told to go on by a pipe */
     int go[2];
     struct sv_node *node;
-    struct sv_error *why_apart; /* once a barrier has failed */
-    json_t *hosts, *links;      /* this worker's */
+    const struct sv_error *why_apart; /* once a barrier has failed */
+    json_t *hosts, *links;            /* this worker's */
 };
 
 static int check_host(void *argument, int fd)
@@ -84,7 +84,7 @@ static void meet(struct visit *visit)
     for (int tries = 0; rc == SV_ETIMEDOUT && tries < TURN_TIMEOUTS; tries++)
         rc = sv_node_barrier(visit->node);
     if (rc != SV_OK)
-        sv_error_keep(&visit->why_apart);
+        sv_error_keep(&visit->why_apart, sv_error_last());
 }
 
 static int schedule(const struct visit *visit, int *turns, int *count_p)
@@ -135,7 +135,7 @@ static json_t *measure(struct visit *visit, struct sv_probe *probe, int server,
     struct sv_probe_result result = { 0 };
     char path[SV_MAX_RAILS * SV_NIC_NAME_BYTES + 32];
     sv_echo_path(visit->node, server, path, sizeof path);
-    int rc = error != NULL ? sv_error_raise(error) : sv_probe_measure(probe, server, &result);
+    int rc = error != NULL ? sv_fail_with(error) : sv_probe_measure(probe, server, &result);
     /* clang-format off */
     json_t *link = json_pack("{si si so ss}",
         "worker", member->rank,
@@ -156,7 +156,7 @@ static json_t *measure(struct visit *visit, struct sv_probe *probe, int server,
     return NULL;
 }
 
-static int take_turns(struct visit *visit, int *turns, struct sv_error **errors)
+static int take_turns(struct visit *visit, int *turns, const struct sv_error **errors)
 {
     int servers = sv_node_servers(visit->node), count = 0;
     struct sv_probe probe;
@@ -164,7 +164,7 @@ static int take_turns(struct visit *visit, int *turns, struct sv_error **errors)
                       visit->doctor->patience_ms, &probe) != SV_OK ||
         sv_probe_connect(&probe, errors) != SV_OK) {
         for (int server = 0; server < servers; server++)
-            sv_error_keep(&errors[server]);
+            sv_error_keep(&errors[server], sv_error_last());
     }
     int rc = schedule(visit, turns, &count);
     for (int server = 0; rc == SV_OK && server < servers; server++)
@@ -188,10 +188,10 @@ static int add_links(struct visit *visit)
     if (servers == 0)
         return SV_OK;
     int *turns = calloc(servers, sizeof *turns);
-    struct sv_error **errors = calloc(servers, sizeof *errors);
+    const struct sv_error **errors = calloc(servers, sizeof *errors);
     int rc = turns != NULL && errors != NULL ? take_turns(visit, turns, errors) : sv_fail_memory();
     for (size_t server = 0; errors != NULL && server < servers; server++)
-        free(errors[server]);
+        sv_error_free(errors[server]);
     free(errors);
     free(turns);
     return rc;
@@ -302,7 +302,7 @@ int sv_doctor_join(struct sv_doctor *doctor, json_t *report)
         take_part(&visit);
     sv_node_close(visit.node);
     sv_child_stop(&visit.checker);
-    free(visit.why_apart);
+    sv_error_free(visit.why_apart);
     close(visit.go[0]);
     close(visit.go[1]);
     return rc;

@@ -35,7 +35,7 @@ void sv_probe_close(struct sv_probe *probe)
     sv_bench_memory_close(&probe->memory);
 }
 
-int sv_probe_connect(struct sv_probe *probe, struct sv_error **errors)
+int sv_probe_connect(struct sv_probe *probe, const struct sv_error **errors)
 {
     int servers = sv_node_servers(probe->memory.node);
     struct sv_task **tasks = calloc((size_t)servers, sizeof *tasks);
@@ -45,7 +45,7 @@ int sv_probe_connect(struct sv_probe *probe, struct sv_error **errors)
         if (sv_echo_post(probe->alone, server, probe->memory.kind, probe->in,
                          (char *)probe->out + (size_t)server * SMALL_BYTES, SMALL_BYTES,
                          &tasks[server]) != SV_OK)
-            sv_error_keep(&errors[server]);
+            sv_error_keep(&errors[server], sv_error_last());
     }
     uint64_t deadline_ns = sv_deadline_ns(probe->patience_ms);
     for (int server = 0; server < servers; server++) {
@@ -53,7 +53,7 @@ int sv_probe_connect(struct sv_probe *probe, struct sv_error **errors)
         if (tasks[server] == NULL ||
             sv_task_wait(tasks[server], left_ns / SV_NS_PER_MS + 1) == SV_OK)
             continue;
-        sv_error_keep(&errors[server]);
+        sv_error_keep(&errors[server], sv_error_last());
         sv_task_cancel(tasks[server]);
     }
     for (int server = 0; server < servers; server++)

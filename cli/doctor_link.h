@@ -28,7 +28,7 @@ void sv_probe_close(struct sv_probe *probe);
 
 /* Make the links to all servers at once, so that the dead ones cost one deadline together.
  * errors, by server, starts as NULLs, and gets what sv_error_keep makes. */
-int sv_probe_connect(struct sv_probe *probe, struct sv_error **errors);
+int sv_probe_connect(struct sv_probe *probe, const struct sv_error **errors);
 
 /* Returns: SV_EMISMATCH if other bytes came back. */
 int sv_probe_measure(struct sv_probe *probe, int server, struct sv_probe_result *result);

@@ -54,35 +54,35 @@ static void append_kind(const json_t *items, size_t start, size_t end)
                  end_of(json_array_get(items, i), "first") + 1;
     bool ranked = end_of(head, "first") >= 0;
     if (!ranked)
-        sv_error_append("%lld unranked ", count);
-    sv_error_append("%s%s%s", sv_wire_int(head, "party") > 0 ? "attached " : "",
+        sv_error_append(sv_error_last(), "%lld unranked ", count);
+    sv_error_append(sv_error_last(), "%s%s%s", sv_wire_int(head, "party") > 0 ? "attached " : "",
                     sv_wire_string(head, "role"), count > 1 ? "s" : "");
     for (size_t i = start, runs = 0; ranked && i < end; i++) {
         if (runs++ == MAX_RUNS) {
-            sv_error_append(", ... (%lld in all)", count);
+            sv_error_append(sv_error_last(), ", ... (%lld in all)", count);
             break;
         }
         json_int_t first = end_of(json_array_get(items, i), "first"),
                    last = end_of(json_array_get(items, i), "last");
         while (i + 1 < end && end_of(json_array_get(items, i + 1), "first") == last + 1)
             last = end_of(json_array_get(items, ++i), "last");
-        sv_error_append("%s %lld", runs > 1 ? "," : "", first);
+        sv_error_append(sv_error_last(), "%s %lld", runs > 1 ? "," : "", first);
         if (last > first)
-            sv_error_append("-%lld", last);
+            sv_error_append(sv_error_last(), "-%lld", last);
     }
     if (!sv_status_is(head, "group", ""))
-        sv_error_append(" of \"%s\"", sv_wire_string(head, "group"));
+        sv_error_append(sv_error_last(), " of \"%s\"", sv_wire_string(head, "group"));
 }
 
 /* Members, or runs of peers, as in "workers 0-3, 7 and server 1". Returns text. */
 static const char *name_members(const json_t *members, char text[NAMES_BYTES])
 {
-    sv_error_set(SV_OK, "%s", "");
+    sv_error_init(sv_error_last(), SV_OK, "%s", "");
     for (size_t start = 0, end = 0; start < json_array_size(members); start = end) {
         while (end < json_array_size(members) &&
                same_kind(json_array_get(members, start), json_array_get(members, end)))
             end++;
-        sv_error_append("%s", start > 0 ? " and " : "");
+        sv_error_append(sv_error_last(), "%s", start > 0 ? " and " : "");
         append_kind(members, start, end);
     }
     if (snprintf(text, NAMES_BYTES, "%s", sv_last_error()) >= NAMES_BYTES)

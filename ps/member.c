@@ -266,16 +266,17 @@ int sv_member_van(const struct sv_member *member, sv_peer_id peer, enum sv_van_k
             return SV_OK;
         }
     }
-    sv_error_set(SV_ENODEV,
-                 "no van leads to " SV_PEER_FORMAT ": this node, on host \"%s\", was "
-                 "given van %s, and that one, on host \"%s\", has",
-                 SV_PEER_ARGS(peer), member->settings.host_id, sv_van_name(member->settings.van),
-                 card->host_id);
+    sv_error_init(sv_error_last(), SV_ENODEV,
+                  "no van leads to " SV_PEER_FORMAT ": this node, on host \"%s\", was "
+                  "given van %s, and that one, on host \"%s\", has",
+                  SV_PEER_ARGS(peer), member->settings.host_id, sv_van_name(member->settings.van),
+                  card->host_id);
     for (int kind = 0; kind < SV_VAN_COUNT; kind++)
         if (card->addresses[kind] != NULL)
-            sv_error_append(" %s", sv_van_name((enum sv_van_kind)kind));
-    sv_error_append("; give both the same SHARDVAN_VAN (shm only works within a host)");
-    sv_error_blame(peer);
+            sv_error_append(sv_error_last(), " %s", sv_van_name((enum sv_van_kind)kind));
+    sv_error_append(sv_error_last(),
+                    "; give both the same SHARDVAN_VAN (shm only works within a host)");
+    sv_error_blame(sv_error_last(), peer);
     return SV_ENODEV;
 }
 
@@ -342,9 +343,10 @@ bool sv_member_news(struct sv_member *member, struct sv_news *news)
         (role == SV_ROLE_WORKER && sv_peer_party(news->peer) == member->party))
         member->cards[role][sv_peer_rank(news->peer)].is_gone = true;
     if (role == SV_ROLE_SCHEDULER)
-        sv_error_set(SV_EPEERLOST, "the scheduler %s", news->how);
+        sv_error_init(sv_error_last(), SV_EPEERLOST, "the scheduler %s", news->how);
     else
-        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(news->peer), news->how);
-    sv_error_blame(news->peer);
+        sv_error_init(sv_error_last(), SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(news->peer),
+                      news->how);
+    sv_error_blame(sv_error_last(), news->peer);
     return true;
 }

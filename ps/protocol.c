@@ -47,11 +47,11 @@ int sv_fault_raise(const void *record, size_t record_bytes, size_t head_bytes)
     size_t rest = record_bytes - head_bytes - sizeof(*fault);
     if (fault->status >= SV_OK || fault->blamed_count > rest / sizeof(sv_peer_id))
         return sv_fail(SV_EPROTO, "it failed, and the reason is garbled");
-    sv_error_set(sv_status_of_failure(fault->status), "%.*s",
-                 (int)(rest - fault->blamed_count * sizeof(sv_peer_id)),
-                 (const char *)(fault->blamed + fault->blamed_count));
+    sv_error_init(sv_error_last(), sv_status_of_failure(fault->status), "%.*s",
+                  (int)(rest - fault->blamed_count * sizeof(sv_peer_id)),
+                  (const char *)(fault->blamed + fault->blamed_count));
     for (uint32_t i = 0; i < fault->blamed_count; i++)
-        sv_error_blame(fault->blamed[i]);
+        sv_error_blame(sv_error_last(), fault->blamed[i]);
     return sv_error_status();
 }
 

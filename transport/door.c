@@ -97,8 +97,8 @@ static void starve(struct sv_door *door, int errnum)
         drop(door, door->callers, "its descriptor is needed");
         return;
     }
-    sv_error_set_errno(errnum, "cannot accept a %s link (see ulimit -n)",
-                       sv_van_name(door->config.van->ops->kind));
+    (void)sv_fail_errno(errnum, "cannot accept a %s link (see ulimit -n)",
+                        sv_van_name(door->config.van->ops->kind));
     sv_log(door->config.log, door->warned ? SV_LOG_DEBUG : SV_LOG_WARN, "%s", sv_last_error());
     door->starved = door->warned = true;
 }

@@ -30,7 +30,7 @@ struct sv_link {
     sv_peer_id peer;
     uint8_t greeting[SV_VAN_GREETING_BYTES];
     struct sv_buffer outbox, inbox;
-    struct sv_error *error; /* set from the moment that it is closing, or expiring */
+    const struct sv_error *error; /* set from the moment that it is closing, or expiring */
     bool up, closing, mendable, on_loan, unsent;
     uint64_t expires_ns;   /* or 0 */
     struct sv_move *asked; /* the peer is making these */

@@ -51,9 +51,9 @@ int sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_ki
     struct sv_van_link *wire;
     if (van->ops->connect(van, address + SV_SALT_CHARS + 1, link->greeting, &wire) != SV_OK) {
         free(link);
-        sv_error_set(SV_EPEERLOST, "cannot reach " SV_PEER_FORMAT " over %s: %s",
-                     SV_PEER_ARGS(peer), sv_van_name(kind), sv_last_error());
-        sv_error_blame(peer);
+        sv_error_init(sv_error_last(), SV_EPEERLOST, "cannot reach " SV_PEER_FORMAT " over %s: %s",
+                      SV_PEER_ARGS(peer), sv_van_name(kind), sv_last_error());
+        sv_error_blame(sv_error_last(), peer);
         return SV_EPEERLOST;
     }
     link_attach(link, wire);
@@ -65,7 +65,7 @@ static void begin_closing(struct sv_link *link)
 {
     link->closing = true;
     link->transport->expiring -= link->expires_ns != 0;
-    sv_error_keep(&link->error);
+    sv_error_keep(&link->error, sv_error_last());
     LL_PREPEND2(link->transport->closing, link, next_closing);
 }
 
@@ -82,7 +82,7 @@ void sv_link_expire(struct sv_link *link)
     if (!sv_link_up(link) || !sv_link_maps(link)) {
         sv_link_close(link);
     } else if (link->expires_ns == 0) {
-        sv_error_keep(&link->error);
+        sv_error_keep(&link->error, sv_error_last());
         link->expires_ns = sv_deadline_ns(EXPIRY_MS);
         link->transport->expiring++;
     }
@@ -107,9 +107,9 @@ static void blame_peer(struct sv_link *link)
     int status = sv_error_status();
     if (status != SV_EAUTH && status != SV_EPROTO && status != SV_ENOMEM)
         status = SV_EPEERLOST;
-    sv_error_set(status, "lost " SV_PEER_FORMAT " (%s): %s", SV_PEER_ARGS(link->peer),
-                 sv_van_name(link->ops->kind), sv_last_error());
-    sv_error_blame(link->peer);
+    sv_error_init(sv_error_last(), status, "lost " SV_PEER_FORMAT " (%s): %s",
+                  SV_PEER_ARGS(link->peer), sv_van_name(link->ops->kind), sv_last_error());
+    sv_error_blame(sv_error_last(), link->peer);
 }
 
 void sv_link_break(struct sv_link *link)
@@ -140,7 +140,7 @@ bool sv_links_reap(struct sv_transport *transport)
     while (transport->closing != NULL) {
         struct sv_link *link = transport->closing;
         transport->closing = link->next_closing;
-        sv_error_raise(link->error);
+        sv_fail_with(link->error);
         if (transport->config.events->failing != NULL)
             transport->config.events->failing(transport->config.context, link);
         /* Work on the GPU or the crew may be using the link's mappings. */
@@ -155,7 +155,7 @@ bool sv_links_reap(struct sv_transport *transport)
             continue;
         sv_buffer_free(&link->outbox);
         sv_buffer_free(&link->inbox);
-        sv_error_raise(link->error);
+        sv_fail_with(link->error);
         transport->config.events->down(transport->config.context, link);
     }
     return worked;
@@ -187,7 +187,7 @@ void sv_link_describe(const struct sv_link *link, char *text, size_t room)
 
 int sv_link_status(const struct sv_link *link)
 {
-    return link->closing ? sv_error_raise(link->error) : SV_OK;
+    return link->closing ? sv_fail_with(link->error) : SV_OK;
 }
 
 bool sv_link_on_loan(const struct sv_link *link)
@@ -220,8 +220,9 @@ void *sv_link_record(struct sv_link *link, uint32_t type, size_t bytes)
     size_t padded = sv_round_up(bytes, RECORD_ALIGN);
     struct record_header *header = NULL;
     if (bytes > SV_MAX_RECORD_BYTES)
-        sv_error_set(SV_EPROTO, "a record of %zu bytes is above the limit of %" PRIu64, bytes,
-                     SV_MAX_RECORD_BYTES);
+        sv_error_init(sv_error_last(), SV_EPROTO,
+                      "a record of %zu bytes is above the limit of %" PRIu64, bytes,
+                      SV_MAX_RECORD_BYTES);
     else
         header = sv_buffer_grow(&link->outbox, sizeof(*header) + padded);
     if (header == NULL) {

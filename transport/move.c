@@ -42,7 +42,7 @@ void sv_move_note(struct sv_move *move, int status)
     if (status == SV_OK)
         return;
     move->failed = true;
-    sv_error_keep(&move->error);
+    sv_error_keep(&move->error, sv_error_last());
 }
 
 void sv_move_end(struct sv_move *move, int status)
@@ -54,8 +54,8 @@ void sv_move_end(struct sv_move *move, int status)
 static void report(struct sv_move *move)
 {
     struct sv_link *link = move->link;
-    int status = move->failed ? sv_error_raise(move->error) : SV_OK;
-    free(move->error);
+    int status = move->failed ? sv_fail_with(move->error) : SV_OK;
+    sv_error_free(move->error);
     move->transfer.done = move->caller_done;
     move->caller_done(&move->transfer, status);
     /* A peer with a core of its own can work on this while the next copy is made here. */
@@ -298,9 +298,9 @@ static int take_answer(struct sv_link *link, const struct served_record *record,
     DL_DELETE(link->asked, move);
     int status = record->status == SV_OK ? SV_OK : sv_status_of_failure(record->status);
     if (status != SV_OK) {
-        sv_error_set(status, SV_PEER_FORMAT " could not copy its buffer: %.*s",
-                     SV_PEER_ARGS(link->peer), (int)text_bytes, record->text);
-        sv_error_blame(link->peer);
+        sv_error_init(sv_error_last(), status, SV_PEER_FORMAT " could not copy its buffer: %.*s",
+                      SV_PEER_ARGS(link->peer), (int)text_bytes, record->text);
+        sv_error_blame(sv_error_last(), link->peer);
     } else if (!move->write) {
         status = sv_region_flush(link->transport, move->transfer.local);
     }

@@ -126,7 +126,7 @@ void sv_transport_stop(struct sv_transport *transport)
     do {
         struct sv_link *link;
         LL_FOREACH(transport->links, link) {
-            sv_error_set(SV_ECANCELED, "this node is closing");
+            sv_error_init(sv_error_last(), SV_ECANCELED, "this node is closing");
             sv_link_close(link);
         }
     } while (sv_links_reap(transport) || sv_moves_report(transport));
@@ -148,7 +148,7 @@ void sv_transport_close(struct sv_transport *transport)
             transport->vans[kind]->ops->close(transport->vans[kind]);
     struct sv_link *link, *next;
     LL_FOREACH_SAFE(transport->links, link, next) {
-        free(link->error);
+        sv_error_free(link->error);
         free(link);
     }
     sv_reducers_close(transport->reducers);

@@ -307,7 +307,7 @@ struct sv_move {
     uint64_t cookie, cut_bytes;
     uint32_t pieces;
     bool for_peer, is_piece, failed;
-    struct sv_error *error;
+    const struct sv_error *error;
 };
 
 /* `done` runs exactly once, also for a move that is refused or whose link is down. A write of one

@@ -142,7 +142,8 @@ static int clear_litter(struct sv_draft *draft)
     }
     if (ours) /* but damaged, so its shards stay until there is a new checkpoint */
         return SV_OK;
-    sv_error_append("; it will not be replaced, so remove it or name another folder");
+    sv_error_append(sv_error_last(),
+                    "; it will not be replaced, so remove it or name another folder");
     return sv_error_status();
 }
 
@@ -235,7 +236,8 @@ static int find_shard(const struct sv_draft *draft, const struct sv_shard *shard
     /* Opened, since stat may answer from what a network file system remembers. */
     if (sv_path_join(draft->folder, name, path) != SV_OK ||
         sv_file_open(path, &fd, &bytes) != SV_OK) {
-        sv_error_append("; the folder must be on a file system that all servers share");
+        sv_error_append(sv_error_last(),
+                        "; the folder must be on a file system that all servers share");
         return sv_fail_within("%s", name);
     }
     close(fd);

@@ -16,8 +16,8 @@ struct reader {
     struct sv_checkpoint *checkpoint;
     json_t *head; /* the members so far, with the list of tensors left empty */
     uint64_t sum;
-    bool refused;             /* a tensor is wrong, which matters only if the format is ours */
-    struct sv_error *refusal; /* why */
+    bool refused; /* a tensor is wrong, which matters only if the format is ours */
+    const struct sv_error *refusal; /* why */
 };
 
 /* Pass white space, and then this character if it is next. */
@@ -118,7 +118,7 @@ static int read_tensors(struct reader *reader, uint64_t *sum_p)
         *sum_p = sv_sum_next(*sum_p, sv_sum_json(entry));
         if (!reader->refused && add_tensor(reader->checkpoint, entry) != SV_OK) {
             reader->refused = true;
-            sv_error_keep(&reader->refusal);
+            sv_error_keep(&reader->refusal, sv_error_last());
         }
         json_decref(entry);
     } while (take(reader, ','));
@@ -214,7 +214,7 @@ static int read_manifest(struct reader *reader)
         read_head(reader->checkpoint, reader->head) != SV_OK)
         return sv_error_status();
     if (reader->refused)
-        return sv_error_raise(reader->refusal);
+        return sv_fail_with(reader->refusal);
     if (sv_contents_seal(reader->checkpoint) != SV_OK ||
         sv_field_sum(reader->head, "xxh3", &sum) != SV_OK)
         return sv_error_status();
@@ -256,7 +256,7 @@ int sv_manifest_read(const char *folder, bool *ours_p, struct sv_checkpoint **ch
     *ours_p = has_our_name(reader.head) &&
               json_integer_value(json_object_get(reader.head, "version")) == SV_MANIFEST_VERSION;
     json_decref(reader.head);
-    free(reader.refusal);
+    sv_error_free(reader.refusal);
     if (rc != SV_OK) {
         sv_checkpoint_close(reader.checkpoint);
         return sv_fail_within("cannot read %s", path);

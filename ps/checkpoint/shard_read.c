@@ -220,7 +220,7 @@ static int read_shard(struct sv_checkpoint *checkpoint, size_t index, const stru
     }
     if (rc != SV_OK && reader->blamed != NULL) {
         const struct sv_saved *tensor = &checkpoint->tensors[reader->blamed->tensor];
-        sv_error_prefix("tensor \"%.*s\": %s", SV_SAFETENSORS_NAME(tensor->name),
+        sv_error_prefix(sv_error_last(), "tensor \"%.*s\": %s", SV_SAFETENSORS_NAME(tensor->name),
                         sv_saved_part(tensor, reader->blamed->part));
     }
     free(reader);

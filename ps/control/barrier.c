@@ -30,7 +30,7 @@ static bool is_late_worker(const struct sv_seat *seat)
 /* Workers tend to leave because one has died, so the dead alone are blamed if there are any. */
 static int fail_broken(const struct sv_party *party)
 {
-    sv_error_set(SV_EPEERLOST, "it needs every worker, but ");
+    sv_error_init(sv_error_last(), SV_EPEERLOST, "it needs every worker, but ");
     if (sv_missing_append_gone(party, is_lost_worker) == 0)
         sv_missing_append_gone(party, is_gone_worker);
     return SV_EPEERLOST;
@@ -151,7 +151,7 @@ bool sv_barrier_expire(const struct sv_job *job, const struct sv_job_request *re
     if (request->member->barrier_id != request->id)
         return false;
     request->member->barrier_id = 0;
-    sv_error_set(SV_ETIMEDOUT, "after %g s, ", (double)after_ms / 1000);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s, ", (double)after_ms / 1000);
     sv_barrier_append_missing(job, request->member->party);
     return true;
 }
@@ -160,9 +160,10 @@ void sv_barrier_append_missing(const struct sv_job *job, const struct sv_party *
 {
     if (find_patient(party) != NULL && (sv_missing_append(party, sv_seat_is_gone) > 0 ||
                                         sv_missing_append(&job->own, is_gone_server) > 0))
-        sv_error_append(" had not been restarted");
+        sv_error_append(sv_error_last(), " had not been restarted");
     else if (sv_missing_append(party, is_late_worker) > 0)
-        sv_error_append(" had not reached it; every worker must call it equally often");
+        sv_error_append(sv_error_last(),
+                        " had not reached it; every worker must call it equally often");
 }
 
 void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone)

@@ -132,20 +132,20 @@ int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_p
 
 int sv_fail_restarted(sv_peer_id peer)
 {
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT,
-                 SV_PEER_ARGS(peer));
-    sv_error_blame(peer);
+    sv_error_init(sv_error_last(), SV_EPEERLOST,
+                  SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT, SV_PEER_ARGS(peer));
+    sv_error_blame(sv_error_last(), peer);
     return SV_EPEERLOST;
 }
 
 int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause)
 {
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure",
-                 SV_PEER_ARGS(worker));
+    sv_error_init(sv_error_last(), SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure",
+                  SV_PEER_ARGS(worker));
     if (cause != worker)
-        sv_error_append(" of " SV_PEER_FORMAT, SV_PEER_ARGS(cause));
-    sv_error_append("; " SV_RECOVER_TEXT);
-    sv_error_blame(cause);
+        sv_error_append(sv_error_last(), " of " SV_PEER_FORMAT, SV_PEER_ARGS(cause));
+    sv_error_append(sv_error_last(), "; " SV_RECOVER_TEXT);
+    sv_error_blame(sv_error_last(), cause);
     return SV_EPEERLOST;
 }
 

@@ -143,12 +143,13 @@ int sv_interface_choose(const struct sv_settings *settings, struct sv_address *a
         return sv_fail_errno(errno, "cannot list the host's addresses");
     int rc = choose(settings->interface, interfaces, address);
     if (rc != SV_OK) {
-        sv_error_prefix("%s is \"%s\"", settings->interface_source, settings->interface);
+        sv_error_prefix(sv_error_last(), "%s is \"%s\"", settings->interface_source,
+                        settings->interface);
         const char *before = "; this host has";
         struct sv_address other = { 0 };
         for (const struct ifaddrs *each = interfaces; each != NULL; each = each->ifa_next) {
             if (read_address(each, &other)) {
-                sv_error_append("%s %s %s", before, each->ifa_name, other.numeric);
+                sv_error_append(sv_error_last(), "%s %s %s", before, each->ifa_name, other.numeric);
                 before = ",";
             }
         }

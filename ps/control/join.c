@@ -55,14 +55,16 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
     if (holder != NULL && holder->how[0] != '\0')
         return SV_OK;
     if (holder != NULL) {
-        sv_error_set(SV_EMISMATCH, "rank %d is taken twice: by this %s (%s), and first by %s",
-                     member->rank, kind, member->where, holder->where);
-        sv_error_append("; give each %s its own SHARDVAN_RANK", kind);
+        sv_error_init(sv_error_last(), SV_EMISMATCH,
+                      "rank %d is taken twice: by this %s (%s), and first by %s", member->rank,
+                      kind, member->where, holder->where);
+        sv_error_append(sv_error_last(), "; give each %s its own SHARDVAN_RANK", kind);
         if (party->formed)
-            sv_error_append(", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
+            sv_error_append(sv_error_last(),
+                            ", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
         if (party != &job->own)
-            sv_error_append(", and each group its own SHARDVAN_ATTACH");
-        sv_error_blame(sv_attendee_peer(member));
+            sv_error_append(sv_error_last(), ", and each group its own SHARDVAN_ATTACH");
+        sv_error_blame(sv_error_last(), sv_attendee_peer(member));
         return SV_EMISMATCH;
     }
     if (party->formed || party->joined[member->role] == size)

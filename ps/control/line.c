@@ -92,8 +92,8 @@ static void tell_gone(struct sv_line *line, sv_peer_id peer, bool in_order, cons
 static void lose_scheduler(struct sv_line *line, bool in_order, const char *how)
 {
     sv_peer_id scheduler = sv_peer(SV_ROLE_SCHEDULER, 0);
-    sv_error_set(SV_EPEERLOST, "the scheduler at %s %s", line->address.text, how);
-    sv_error_blame(scheduler);
+    sv_error_init(sv_error_last(), SV_EPEERLOST, "the scheduler at %s %s", line->address.text, how);
+    sv_error_blame(sv_error_last(), scheduler);
     fail(line);
     tell_gone(line, scheduler, in_order, how);
 }
@@ -175,14 +175,14 @@ static void handshake_failed(struct sv_line *line)
     line->refusals = sv_address_has_zeromq(&line->address) ? line->refusals + 1 : 0;
     if (line->refusals < REFUSALS)
         return;
-    sv_error_set(SV_EAUTH,
-                 "the scheduler at %s refused the connection because %s; give every process of "
-                 "the job the same SHARDVAN_SECRET, and check that the address is this job's",
-                 line->address.text,
-                 line->settings->has_secret
-                     ? "the job secret is wrong"
-                     : "the job secret is not set, and the default one is not the scheduler's, as "
-                       "with another user or container");
+    sv_error_init(sv_error_last(), SV_EAUTH,
+                  "the scheduler at %s refused the connection because %s; give every process of "
+                  "the job the same SHARDVAN_SECRET, and check that the address is this job's",
+                  line->address.text,
+                  line->settings->has_secret
+                      ? "the job secret is wrong"
+                      : "the job secret is not set, and the default one is not the scheduler's, as "
+                        "with another user or container");
     fail(line);
 }
 
@@ -301,14 +301,15 @@ static int fail_unanswered(const struct sv_line *line, uint64_t timeout_ms)
 {
     double seconds = (double)timeout_ms / 1000;
     if (line->connected)
-        sv_error_set(SV_ETIMEDOUT, "the scheduler at %s did not answer within %g s",
-                     line->address.text, seconds);
+        sv_error_init(sv_error_last(), SV_ETIMEDOUT,
+                      "the scheduler at %s did not answer within %g s", line->address.text,
+                      seconds);
     else
-        sv_error_set(SV_ETIMEDOUT,
-                     "no scheduler answered at %s within %g s; start one there, or check "
-                     "SHARDVAN_SCHEDULER and the firewall",
-                     line->address.text, seconds);
-    sv_error_blame(sv_peer(SV_ROLE_SCHEDULER, 0));
+        sv_error_init(sv_error_last(), SV_ETIMEDOUT,
+                      "no scheduler answered at %s within %g s; start one there, or check "
+                      "SHARDVAN_SCHEDULER and the firewall",
+                      line->address.text, seconds);
+    sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_SCHEDULER, 0));
     return SV_ETIMEDOUT;
 }
 

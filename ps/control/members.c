@@ -59,12 +59,12 @@ static void note_early_loss(struct sv_job *job, const struct sv_attendee *member
     struct sv_error before = *sv_error_last();
     const char *kind = sv_role_name(member->role);
     if (member->rank != SV_UNSET) {
-        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT, kind, member->rank);
-        sv_error_blame(sv_attendee_peer(member));
+        sv_error_init(sv_error_last(), SV_EPEERLOST, SV_PEER_FORMAT, kind, member->rank);
+        sv_error_blame(sv_error_last(), sv_attendee_peer(member));
     } else {
-        sv_error_set(SV_EPEERLOST, "a %s", kind);
+        sv_error_init(sv_error_last(), SV_EPEERLOST, "a %s", kind);
     }
-    sv_error_append(" (%s) had joined, but then gave up or died", member->where);
+    sv_error_append(sv_error_last(), " (%s) had joined, but then gave up or died", member->where);
     job->outcome = *sv_error_last();
     job->lost_early = true;
     job->form_by_ns = 0;
@@ -130,7 +130,7 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
     if (member->party != &job->own || job->own.members != NULL)
         return;
     job->over = true;
-    sv_error_set(SV_EPEERLOST, "the job ended badly: ");
+    sv_error_init(sv_error_last(), SV_EPEERLOST, "the job ended badly: ");
     if (sv_missing_append_gone(&job->own, went_badly) > 0)
         job->outcome = *sv_error_last();
 }
@@ -210,7 +210,7 @@ void sv_members_give_up(struct sv_job *job)
     }
     job->over = true;
     sv_members_turn_away(job, &job->own);
-    sv_error_prefix("the job did not form");
+    sv_error_prefix(sv_error_last(), "the job did not form");
     job->outcome = *sv_error_last();
     job->form_by_ns = SV_NEVER;
 }

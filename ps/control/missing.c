@@ -16,23 +16,24 @@ static int append_role(const struct sv_party *party, enum sv_role role, sv_seat_
         skip -= seats[start].member == NULL;
     for (int rank = start; rank < party->size[role]; rank++)
         if (test(&seats[rank]) && count++ < SV_ERROR_MAX_BLAMED)
-            sv_error_blame(sv_party_peer(party, role, rank));
+            sv_error_blame(sv_error_last(), sv_party_peer(party, role, rank));
     if (count > 0)
-        sv_error_append("%s%s%s", before, sv_party_kind(party, role), count > 1 ? "s" : "");
+        sv_error_append(sv_error_last(), "%s%s%s", before, sv_party_kind(party, role),
+                        count > 1 ? "s" : "");
 
     for (int rank = start; rank < party->size[role]; rank++) {
         if (!test(&seats[rank]))
             continue;
         if (runs == MAX_RUNS) {
-            sv_error_append(", ... (%d in all)", count);
+            sv_error_append(sv_error_last(), ", ... (%d in all)", count);
             break;
         }
         int first = rank;
         while (rank + 1 < party->size[role] && test(&seats[rank + 1]))
             rank++;
-        sv_error_append("%s %d", runs++ > 0 ? "," : "", first);
+        sv_error_append(sv_error_last(), "%s %d", runs++ > 0 ? "," : "", first);
         if (rank > first)
-            sv_error_append("%s%d", rank > first + 1 ? "-" : ", ", rank);
+            sv_error_append(sv_error_last(), "%s%d", rank > first + 1 ? "-" : ", ", rank);
     }
     return count;
 }
@@ -57,15 +58,15 @@ int sv_missing_append_gone(const struct sv_party *party, sv_seat_test *test)
             if (!test(seat))
                 continue;
             if (count < MAX_GONE)
-                sv_error_append("%s" SV_PEER_FORMAT " (%s) %s", count > 0 ? "; " : "",
-                                sv_party_kind(party, role), rank, seat->member->where,
-                                seat->member->how);
+                sv_error_append(sv_error_last(), "%s" SV_PEER_FORMAT " (%s) %s",
+                                count > 0 ? "; " : "", sv_party_kind(party, role), rank,
+                                seat->member->where, seat->member->how);
             if (count++ < SV_ERROR_MAX_BLAMED)
-                sv_error_blame(sv_party_peer(party, role, rank));
+                sv_error_blame(sv_error_last(), sv_party_peer(party, role, rank));
         }
     }
     if (count > MAX_GONE)
-        sv_error_append("; and %d more", count - MAX_GONE);
+        sv_error_append(sv_error_last(), "; and %d more", count - MAX_GONE);
     return count;
 }
 
@@ -81,22 +82,23 @@ static bool vacated(const struct sv_seat *seat)
 
 void sv_missing_from_join(const struct sv_job *job, const struct sv_party *party, uint64_t after_ms)
 {
-    sv_error_set(SV_ETIMEDOUT, "after %g s, ", (double)after_ms / 1000);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s, ", (double)after_ms / 1000);
     if (sv_party_is_full(party)) {
-        sv_error_append("the job itself had not formed: ");
+        sv_error_append(sv_error_last(), "the job itself had not formed: ");
         party = &job->own;
     }
     /* One that gave up was most likely waiting for the same absentees, so they come first. */
     if (sv_missing_append(party, never_taken) > 0) {
-        sv_error_append(" had not joined");
+        sv_error_append(sv_error_last(), " had not joined");
     } else {
         sv_missing_append(party, vacated);
-        sv_error_append(" had joined, but then gave up or died");
+        sv_error_append(sv_error_last(), " had joined, but then gave up or died");
     }
-    sv_error_append("; start every process of the %s, or raise SHARDVAN_TIMEOUT",
+    sv_error_append(sv_error_last(), "; start every process of the %s, or raise SHARDVAN_TIMEOUT",
                     party == &job->own ? "job" : "group with the same SHARDVAN_ATTACH");
     if (job->refused)
-        sv_error_append("; the scheduler has refused a connection with the wrong secret");
+        sv_error_append(sv_error_last(),
+                        "; the scheduler has refused a connection with the wrong secret");
 }
 
 int sv_missing_job(const struct sv_job *job)

@@ -153,10 +153,10 @@ static void attach_if_full(struct sv_job *job, struct sv_party *party)
     if (!sv_party_is_full(party))
         return;
     if (job->last_party + 1 == SV_PARTY_FORMING) {
-        sv_error_set(SV_EINVAL,
-                     "%d groups have attached to this job, which is the most that one job takes; "
-                     "keep groups attached for longer, or restart the job",
-                     job->last_party);
+        sv_error_init(sv_error_last(), SV_EINVAL,
+                      "%d groups have attached to this job, which is the most that one job takes; "
+                      "keep groups attached for longer, or restart the job",
+                      job->last_party);
         sv_members_turn_away(job, party);
         return;
     }

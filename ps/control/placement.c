@@ -258,12 +258,12 @@ static int check_same(const struct sv_placed *placed, const struct sv_job_reques
     char *theirs = sv_wire_to_bytes(placed->definition, NULL);
     char *mine = sv_wire_to_bytes(definition, NULL);
     if (theirs != NULL && mine != NULL) {
-        sv_error_set(SV_EMISMATCH,
-                     SV_PEER_FORMAT " opens it as %.800s, but " SV_PEER_FORMAT
-                                    " opened it as %.800s; open it alike everywhere",
-                     SV_PEER_ARGS(second), mine, SV_PEER_ARGS(first), theirs);
-        sv_error_blame(first);
-        sv_error_blame(second);
+        sv_error_init(sv_error_last(), SV_EMISMATCH,
+                      SV_PEER_FORMAT " opens it as %.800s, but " SV_PEER_FORMAT
+                                     " opened it as %.800s; open it alike everywhere",
+                      SV_PEER_ARGS(second), mine, SV_PEER_ARGS(first), theirs);
+        sv_error_blame(sv_error_last(), first);
+        sv_error_blame(sv_error_last(), second);
     }
     free(theirs);
     free(mine);

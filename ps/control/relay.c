@@ -24,7 +24,7 @@ static json_t *group_name(const struct sv_party *party)
 
 static json_t *describe_party(const struct sv_party *party)
 {
-    sv_error_set(SV_ETIMEDOUT, "%s", "");
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s", "");
     int missing = sv_missing_append(party, is_empty);
     return json_pack("{si so si si sb sI so so}", "party", party->number, "group",
                      group_name(party), "workers", party->size[SV_ROLE_WORKER], "servers",
@@ -52,7 +52,7 @@ static json_t *describe_member(const struct sv_job *job, const struct sv_attende
                                sv_report_seconds(now_ns - member->heard_ns));
     struct sv_waits waits = { 0 };
     if (member->barrier_id != 0 && sv_waits_admit(&waits, member->barrier_ns, now_ns)) {
-        sv_error_raise(barrier);
+        sv_fail_with(barrier);
         struct sv_wait wait = { "barrier", NULL, (uint64_t)member->barrier, member->barrier_ns };
         sv_waits_list(&waits, &wait, now_ns);
     }
@@ -75,7 +75,7 @@ static void send_party(struct sv_job *job, const struct sv_route *asker,
 {
     sv_job_send(job, asker, json_pack("{ss so}", "type", "party", "party", describe_party(party)));
     struct sv_error barrier;
-    sv_error_set(SV_ETIMEDOUT, "barrier %lld: ", party->barriers_passed + 1);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "barrier %lld: ", party->barriers_passed + 1);
     if (party->formed)
         sv_barrier_append_missing(job, party);
     sv_error_copy(&barrier, sv_error_last());

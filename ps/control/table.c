@@ -152,7 +152,7 @@ static void append_gone(const struct sv_party *party)
 {
     if (sv_party_is_full(party))
         return;
-    sv_error_append("; ");
+    sv_error_append(sv_error_last(), "; ");
     sv_missing_append_gone(party, sv_seat_is_gone);
 }
 
@@ -162,7 +162,8 @@ bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, u
     DL_SEARCH_SCALAR2(request->member->getters, getter, id, request->id, member_next);
     if (getter == NULL)
         return false;
-    sv_error_set(SV_ETIMEDOUT, "after %g s, %s", (double)after_ms / 1000, getter->lack);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s, %s", (double)after_ms / 1000,
+                  getter->lack);
     getter_free(job, getter);
     append_gone(&job->own);
     if (request->member->party != &job->own)
@@ -181,7 +182,8 @@ void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, u
         char *name = sv_wire_to_bytes(encoded, NULL);
         struct sv_wait wait = { colon != NULL ? "open" : "get", name, 0, getter->since_ns };
         if (name != NULL) {
-            sv_error_set(SV_ETIMEDOUT, "%s of \"%s\": %s", wait.kind, name, getter->lack);
+            sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s of \"%s\": %s", wait.kind, name,
+                          getter->lack);
             sv_waits_list(waits, &wait, now_ns);
         }
         free(name);

@@ -36,7 +36,8 @@ char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p)
     if (!json_is_string(value) ||
         sodium_base642bin((uint8_t *)data, length, json_string_value(value), length, NULL, &bytes,
                           NULL, BASE64) != 0) {
-        sv_error_set(SV_EPROTO, "a control message lacks a value, or has one that is not base64");
+        sv_error_init(sv_error_last(), SV_EPROTO,
+                      "a control message lacks a value, or has one that is not base64");
         free(data);
         return NULL;
     }
@@ -68,11 +69,11 @@ int sv_wire_to_error(const json_t *value)
     char *text = sv_wire_to_bytes(json_object_get(value, "text"), NULL);
     if (text == NULL)
         return sv_error_status();
-    sv_error_set(sv_status_of_failure(sv_wire_int(value, "status")), "%s", text);
+    sv_error_init(sv_error_last(), sv_status_of_failure(sv_wire_int(value, "status")), "%s", text);
     free(text);
     const json_t *blamed = json_object_get(value, "blamed");
     for (size_t i = 0; i < json_array_size(blamed); i++)
-        sv_error_blame((sv_peer_id)json_integer_value(json_array_get(blamed, i)));
+        sv_error_blame(sv_error_last(), (sv_peer_id)json_integer_value(json_array_get(blamed, i)));
     return sv_error_status();
 }
 

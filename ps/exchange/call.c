@@ -69,7 +69,7 @@ static int dispatch(struct sv_channel *channel, struct sv_order *order, void *st
         memcpy(copies[i].to, copies[i].from, copies[i].bytes);
     sv_order_send(channel, order, order->called_ns);
     sv_order_spare(channel, order);
-    return channel->failed ? sv_error_raise(channel->error) : SV_OK;
+    return channel->failed ? sv_fail_with(channel->error) : SV_OK;
 }
 
 /* Back-pressure: the slot's last call must have been answered, and every server must be there. */
@@ -82,7 +82,7 @@ static int await_turn(struct sv_channel *channel, int slot, void *stream, bool c
                      : sv_slot_wait(channel, slot, SV_WAIT_DEFAULT);
     for (int i = 0; status == SV_OK && channel->any_ended && i < channel->partner_count; i++) {
         if (channel->partners[i].ended) {
-            sv_error_raise(channel->partners[i].why_ended);
+            sv_fail_with(channel->partners[i].why_ended);
             status = sv_channel_fail(channel);
         }
     }

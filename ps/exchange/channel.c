@@ -11,7 +11,7 @@ int sv_channel_check_slot(const struct sv_channel *channel, int slot)
 int sv_channel_enter(struct sv_channel *channel, int slot)
 {
     sv_transport_lock(channel->transport);
-    return channel->failed ? sv_error_raise(channel->error) : sv_channel_check_slot(channel, slot);
+    return channel->failed ? sv_fail_with(channel->error) : sv_channel_check_slot(channel, slot);
 }
 
 int sv_channel_leave(struct sv_channel *channel, int slot, int status)
@@ -94,5 +94,5 @@ int sv_channel_status(struct sv_channel *channel)
     if (channel->has_streamed && !channel->failed)
         sv_streams_poll(channel); /* what the caller's stream has done counts */
     return sv_channel_leave(channel, SV_NO_SLOT,
-                            channel->failed ? sv_error_raise(channel->error) : SV_OK);
+                            channel->failed ? sv_fail_with(channel->error) : SV_OK);
 }

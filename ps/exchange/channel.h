@@ -129,7 +129,7 @@ struct sv_partner {
     bool ended, closed, released; /* by its END or death; in good order; as in END */
     bool reported;                /* sv_channel_wait_any has told of its end */
     bool told, told_released;     /* of this end's END */
-    struct sv_error *why_ended;
+    const struct sv_error *why_ended;
 };
 
 /* Pinned. A stream waits for SV_GATE_OPEN or SV_GATE_FAILED. One store of the low half both closes
@@ -193,7 +193,7 @@ struct sv_channel {
     uint64_t spin_ns, active_ns, review_at_ns;
     bool failed, closing, any_ended;
     uint64_t draining_since_ns; /* when closing began to wait for its streams; else 0 */
-    struct sv_error *error;
+    const struct sv_error *error;
 
     struct sv_timing *trace; /* a ring */
     uint64_t trace_capacity, traced;

@@ -59,9 +59,10 @@ static int recall_memory(struct sv_channel *channel)
         struct sv_partner *partner = &channel->partners[i];
         if (partner->maps || !is_busy(partner))
             continue;
-        sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " did not answer the closing of a channel",
-                     SV_PEER_ARGS(partner->peer));
-        sv_error_blame(partner->peer);
+        sv_error_init(sv_error_last(), SV_EPEERLOST,
+                      SV_PEER_FORMAT " did not answer the closing of a channel",
+                      SV_PEER_ARGS(partner->peer));
+        sv_error_blame(sv_error_last(), partner->peer);
         sv_link_close(partner->link);
     }
     sv_transport_wait(channel->transport, is_cut_off, channel, SV_NEVER);
@@ -72,11 +73,12 @@ static int recall_memory(struct sv_channel *channel)
             continue;
         if (status == SV_OK)
             status = sv_fail(SV_EPEERLOST, "its GPU buffers are still on loan to");
-        sv_error_blame(channel->partners[i].peer);
+        sv_error_blame(sv_error_last(), channel->partners[i].peer);
     }
     if (status != SV_OK) {
-        sv_error_append_blamed();
-        sv_error_append(", which may write to them until that end has closed or died");
+        sv_error_append_blamed(sv_error_last());
+        sv_error_append(sv_error_last(),
+                        ", which may write to them until that end has closed or died");
     }
     return status;
 }
@@ -87,7 +89,7 @@ static void partner_free(struct sv_partner *partner)
     for (int slot = 0; slot < channel->depth; slot++)
         sv_track_drop_berths(&partner->tracks[slot]);
     sv_partner_drop_areas(partner);
-    free(partner->why_ended);
+    sv_error_free(partner->why_ended);
     free(partner->tracks);
 }
 
@@ -113,7 +115,7 @@ static void free_locked(struct sv_channel *channel)
     free(channel->slots);
     free(channel->partners);
     free(channel->fellows);
-    free(channel->error);
+    sv_error_free(channel->error);
     free(channel->definition);
     free(channel->name);
     free(channel);
@@ -164,7 +166,8 @@ int sv_channel_drain(struct sv_channel *channel)
     if (channel->draining_since_ns == 0)
         return sv_channel_leave(channel, SV_NO_SLOT, SV_OK);
     if (!sv_transport_wait(transport, has_drained, channel, SV_UNTIL_INTERRUPTED)) {
-        sv_error_set(SV_ECANCELED, "closing was interrupted while its streams had work left");
+        sv_error_init(sv_error_last(), SV_ECANCELED,
+                      "closing was interrupted while its streams had work left");
         sv_channel_fail(channel);
     }
     /* Only the GPU knows which replays it has left. */
@@ -174,7 +177,7 @@ int sv_channel_drain(struct sv_channel *channel)
         sv_transport_lock(transport);
     }
     channel->draining_since_ns = 0;
-    int status = channel->failed ? sv_error_raise(channel->error) : SV_OK;
+    int status = channel->failed ? sv_fail_with(channel->error) : SV_OK;
     /* Workers that have closed want no more answers. */
     bool has_dropped = status == SV_ETIMEDOUT ||
                        (has_work_left(channel) && !(channel->is_server && status == SV_ECLOSED));
@@ -208,6 +211,6 @@ int sv_channel_close(struct sv_channel *channel)
         sv_error_copy(&before, sv_error_last());
     free_locked(channel);
     sv_transport_unlock(transport);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
     return status != SV_OK ? status : drained;
 }

@@ -10,7 +10,7 @@ void sv_partner_tell(struct sv_partner *partner)
         return;
     partner->told = true;
     partner->told_released = released;
-    sv_error_raise(channel->failed ? channel->error : partner->why_ended);
+    sv_fail_with(channel->failed ? channel->error : partner->why_ended);
     struct sv_end_record record = { .channel = partner->id, .released = released };
     sv_fault_send(partner->link, SV_RECORD_END, &record, sizeof(record));
 }
@@ -19,7 +19,7 @@ int sv_channel_fail(struct sv_channel *channel)
 {
     if (!channel->failed) {
         channel->failed = true;
-        sv_error_keep(&channel->error);
+        sv_error_keep(&channel->error, sv_error_last());
         if (channel->hub->note_failure != NULL)
             channel->hub->note_failure(channel->hub);
         if (channel->signals != NULL)
@@ -27,7 +27,7 @@ int sv_channel_fail(struct sv_channel *channel)
         for (int i = 0; i < channel->partner_count; i++)
             sv_partner_tell(&channel->partners[i]);
     }
-    return sv_error_raise(channel->error);
+    return sv_fail_with(channel->error);
 }
 
 struct sv_partner *sv_slot_loss(const struct sv_channel *channel, int slot)
@@ -87,7 +87,7 @@ void sv_channel_review(struct sv_channel *channel)
     for (int i = 0; channel->any_ended && !channel->failed && i < channel->partner_count; i++) {
         const struct sv_partner *partner = &channel->partners[i];
         if (partner->ended && is_needed(channel, partner)) {
-            sv_error_raise(partner->why_ended);
+            sv_fail_with(partner->why_ended);
             sv_channel_fail(channel);
         }
     }
@@ -99,7 +99,7 @@ void sv_partner_end(struct sv_partner *partner)
         return;
     partner->ended = partner->channel->any_ended = true;
     partner->closed = sv_error_status() == SV_ECLOSED;
-    sv_error_keep(&partner->why_ended);
+    sv_error_keep(&partner->why_ended, sv_error_last());
     sv_channel_review(partner->channel);
     sv_partner_tell(partner);
 }
@@ -116,9 +116,9 @@ int sv_partner_take_end(struct sv_partner *partner, const void *data, size_t byt
     if (status != SV_ECLOSED && status != SV_ECANCELED && status != SV_EMISMATCH)
         error->status = SV_EPEERLOST;
     if (error->blamed_count != 1 || error->blamed[0] != partner->peer)
-        sv_error_prefix(SV_PEER_FORMAT " gave up", SV_PEER_ARGS(partner->peer));
+        sv_error_prefix(sv_error_last(), SV_PEER_FORMAT " gave up", SV_PEER_ARGS(partner->peer));
     if (error->blamed_count == 0)
-        sv_error_blame(partner->peer);
+        sv_error_blame(sv_error_last(), partner->peer);
     sv_partner_end(partner);
     return SV_OK;
 }
@@ -131,11 +131,11 @@ static void give_up(struct sv_channel *channel, int status, const char *how)
     sv_transport_lock(channel->transport);
     if (channel->has_streamed && !channel->failed)
         sv_streams_poll(channel); /* an answer that its stream has reached still goes */
-    sv_error_set(status, SV_PEER_FORMAT " %s", SV_PEER_ARGS(self), how);
-    sv_error_blame(self);
+    sv_error_init(sv_error_last(), status, SV_PEER_FORMAT " %s", SV_PEER_ARGS(self), how);
+    sv_error_blame(sv_error_last(), self);
     sv_channel_fail(channel);
     sv_transport_unlock(channel->transport);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 void sv_channel_cancel(struct sv_channel *channel)

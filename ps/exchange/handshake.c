@@ -140,10 +140,11 @@ static int fail_mismatch(const struct sv_channel *channel, const struct sv_ask *
                          const char *definition)
 {
     sv_peer_id self = sv_member_self(channel->hub->member), peer = sv_link_peer(ask->link);
-    sv_error_set(SV_EMISMATCH, SV_PEER_FORMAT " gives it %s, but " SV_PEER_FORMAT " gives it %s",
-                 SV_PEER_ARGS(peer), definition, SV_PEER_ARGS(self), channel->definition);
-    sv_error_blame(peer);
-    sv_error_blame(self);
+    sv_error_init(sv_error_last(), SV_EMISMATCH,
+                  SV_PEER_FORMAT " gives it %s, but " SV_PEER_FORMAT " gives it %s",
+                  SV_PEER_ARGS(peer), definition, SV_PEER_ARGS(self), channel->definition);
+    sv_error_blame(sv_error_last(), peer);
+    sv_error_blame(sv_error_last(), self);
     struct sv_end_record end = { .channel = ask->id, .released = true };
     sv_fault_send(ask->link, SV_RECORD_END, &end, sizeof(end));
     return SV_EMISMATCH;

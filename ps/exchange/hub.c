@@ -49,7 +49,7 @@ void sv_hub_lose(struct sv_hub *hub, sv_peer_id peer)
         partner->released |= partner->link == NULL || !sv_link_on_loan(partner->link);
         partner->told = partner->told_released = true;
         sv_partner_end(partner);
-        sv_error_raise(&why);
+        sv_fail_with(&why);
     }
 }
 
@@ -59,7 +59,7 @@ void sv_hub_fail(struct sv_hub *hub)
     sv_error_copy(&why, sv_error_last());
     for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next) {
         sv_channel_fail(channel);
-        sv_error_raise(&why);
+        sv_fail_with(&why);
     }
 }
 

@@ -38,15 +38,15 @@ void sv_channel_append_unopened(const struct sv_channel *channel)
 {
     for (int i = 0; i < channel->partner_count; i++)
         if (!channel->partners[i].ready)
-            sv_error_blame(channel->partners[i].peer);
-    sv_error_append_blamed();
-    sv_error_append(" had not opened a channel of this name, or had failed to%s",
+            sv_error_blame(sv_error_last(), channel->partners[i].peer);
+    sv_error_append_blamed(sv_error_last());
+    sv_error_append(sv_error_last(), " had not opened a channel of this name, or had failed to%s",
                     channel->is_server ? "" : "; a built-in server never does (see --server-cmd)");
 }
 
 static int fail_unopened(const struct sv_channel *channel, uint64_t timeout_ms)
 {
-    sv_error_set(SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
     sv_channel_append_unopened(channel);
     return SV_ETIMEDOUT;
 }
@@ -76,9 +76,9 @@ static int await_opening(struct sv_channel *channel)
     if (sv_transport_wait(channel->transport, has_opened, channel, sv_deadline_ns(GONE_GRACE_MS)))
         return SV_OK;
     sv_peer_id gone = sv_peer(settings->role, rank);
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT ", which is in it, has died or left the job",
-                 SV_PEER_ARGS(gone));
-    sv_error_blame(gone);
+    sv_error_init(sv_error_last(), SV_EPEERLOST,
+                  SV_PEER_FORMAT ", which is in it, has died or left the job", SV_PEER_ARGS(gone));
+    sv_error_blame(sv_error_last(), gone);
     return SV_EPEERLOST;
 }
 
@@ -131,8 +131,8 @@ int sv_hub_open_channel(struct sv_hub *hub, const char *name, const struct sv_ch
         return SV_OK;
     }
     struct sv_error why;
-    sv_error_prefix("cannot open the channel \"%s\"", name);
+    sv_error_prefix(sv_error_last(), "cannot open the channel \"%s\"", name);
     sv_error_copy(&why, sv_error_last());
     sv_channel_close(channel);
-    return sv_error_raise(&why);
+    return sv_fail_with(&why);
 }

@@ -16,10 +16,10 @@ static bool admit(const struct sv_channel *channel, int slot, struct sv_waits *w
 {
     if (!sv_waits_admit(waits, channel->active_ns, now_ns))
         return false;
-    sv_error_set(SV_ETIMEDOUT, "channel \"%s\"", channel->name);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "channel \"%s\"", channel->name);
     if (slot != SV_NO_SLOT)
-        sv_error_append(", slot %d", slot);
-    sv_error_append(":");
+        sv_error_append(sv_error_last(), ", slot %d", slot);
+    sv_error_append(sv_error_last(), ":");
     return true;
 }
 

@@ -142,7 +142,7 @@ int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool cap
     channel->has_graph |= captured;
     begin_wait(channel, index);
     if (channel->failed)
-        return sv_error_raise(channel->error);
+        return sv_fail_with(channel->error);
     bool may_copy = slot->may_copy;
     bool pauses = channel->just_captured == slot && channel->all_map;
     sv_transport_unlock(channel->transport);
@@ -236,9 +236,9 @@ static int take_turn(struct sv_channel *channel, struct sv_order *order)
     if (status == SV_OK)
         return SV_OK;
     sv_peer_id self = sv_member_self(channel->hub->member);
-    sv_error_set(SV_EMISMATCH, "at " SV_PEER_FORMAT ", in slot %d, %s", SV_PEER_ARGS(self),
-                 order->slot, sv_last_error());
-    sv_error_blame(self);
+    sv_error_init(sv_error_last(), SV_EMISMATCH, "at " SV_PEER_FORMAT ", in slot %d, %s",
+                  SV_PEER_ARGS(self), order->slot, sv_last_error());
+    sv_error_blame(sv_error_last(), self);
     return sv_channel_fail(channel);
 }
 
@@ -286,10 +286,10 @@ static void review_draining(struct sv_channel *channel, uint64_t now_ns, uint64_
         channel->review_at_ns = sv_deadline_ns(timeout_ms - waited_ms);
         return;
     }
-    sv_error_set(SV_ETIMEDOUT,
-                 "it is closing, and its streams have not moved for %g s; to drop what they have "
-                 "left, cancel the channel first",
-                 (double)timeout_ms / 1000);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT,
+                  "it is closing, and its streams have not moved for %g s; to drop what they have "
+                  "left, cancel the channel first",
+                  (double)timeout_ms / 1000);
     sv_channel_fail(channel);
 }
 
@@ -308,7 +308,7 @@ static void review_deadlines(struct sv_channel *channel, uint64_t now_ns)
         uint64_t waited_ms = (now_ns - track->since_ns) / SV_NS_PER_MS;
         if (waited_ms >= timeout_ms) {
             sv_slot_explain(channel, slot, timeout_ms);
-            sv_error_append(" in slot %d", slot);
+            sv_error_append(sv_error_last(), " in slot %d", slot);
             sv_channel_fail(channel);
         } else {
             channel->review_at_ns =

@@ -51,7 +51,7 @@ static bool await(struct sv_channel *channel, bool (*ready)(void *), void *argum
 
 void sv_slot_explain(const struct sv_channel *channel, int slot, uint64_t waited_ms)
 {
-    sv_error_set(SV_ETIMEDOUT, "after %g s,", (double)waited_ms / 1000);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s,", (double)waited_ms / 1000);
     sv_slot_append_missing(channel, slot);
 }
 
@@ -62,24 +62,24 @@ void sv_slot_append_missing(const struct sv_channel *channel, int slot)
         if (channel->partners[i].tracks[slot].turn == SV_TURN_THEIRS &&
             !channel->partners[i].closed) {
             missing = missing != NULL ? missing : &channel->partners[i];
-            sv_error_blame(channel->partners[i].peer);
+            sv_error_blame(sv_error_last(), channel->partners[i].peer);
         }
     }
     if (missing == NULL) {
-        sv_error_append(" this end's own stream had not reached its last %s",
+        sv_error_append(sv_error_last(), " this end's own stream had not reached its last %s",
                         channel->is_server ? "answer" : "call");
         return;
     }
-    sv_error_append_blamed();
+    sv_error_append_blamed(sv_error_last());
     uint64_t call = missing->tracks[slot].timing.call;
     if (!channel->is_server) {
-        sv_error_append(" had not answered call %" PRIu64, call);
+        sv_error_append(sv_error_last(), " had not answered call %" PRIu64, call);
         return;
     }
-    sv_error_append(" had not made call %" PRIu64, call + 1);
+    sv_error_append(sv_error_last(), " had not made call %" PRIu64, call + 1);
     for (int other = 0; other < channel->depth; other++) {
         if (missing->tracks[other].turn == SV_TURN_ARRIVED) {
-            sv_error_append("; " SV_PEER_FORMAT " waits in slot %d instead",
+            sv_error_append(sv_error_last(), "; " SV_PEER_FORMAT " waits in slot %d instead",
                             SV_PEER_ARGS(missing->peer), other);
             return;
         }
@@ -163,7 +163,7 @@ int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
     if (!channel->failed && is_whole(channel, slot))
         return collect(channel, slot, 0, channel->partner_count - 1);
     if (!channel->failed)
-        sv_error_raise(sv_slot_loss(channel, slot)->why_ended);
+        sv_fail_with(sv_slot_loss(channel, slot)->why_ended);
     return sv_channel_fail(channel);
 }
 
@@ -198,11 +198,11 @@ static bool any_has_news(void *argument)
 
 void sv_channel_append_silent(const struct sv_channel *channel)
 {
-    sv_error_append(" no request had come from");
+    sv_error_append(sv_error_last(), " no request had come from");
     for (int i = 0; i < channel->partner_count; i++)
         if (!channel->partners[i].ended)
-            sv_error_blame(channel->partners[i].peer);
-    sv_error_append_blamed();
+            sv_error_blame(sv_error_last(), channel->partners[i].peer);
+    sv_error_append_blamed(sv_error_last());
 }
 
 static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p, int *worker_p)
@@ -210,18 +210,18 @@ static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p
     if (!channel->is_server || channel->waits_by_stream)
         return sv_fail(SV_EINVAL, "sv_channel_wait_any is for a server that waits on the host");
     if (!await(channel, any_has_news, channel, &timeout_ms)) {
-        sv_error_set(SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
+        sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
         sv_channel_append_silent(channel);
         return SV_ETIMEDOUT;
     }
     if (channel->failed)
-        return sv_error_raise(channel->error);
+        return sv_fail_with(channel->error);
     struct sv_partner *gone = departed(channel);
     if (gone != NULL && (gone->closed || gone->reported))
         return sv_fail(SV_ECLOSED, "no worker is left");
     if (gone != NULL) {
         gone->reported = true;
-        sv_error_raise(gone->why_ended);
+        sv_fail_with(gone->why_ended);
         return sv_error_last()->status = SV_EPEERLOST;
     }
     const struct sv_track *track = channel->arrivals;
@@ -257,7 +257,7 @@ int sv_channel_received(struct sv_channel *channel, int slot, int peer,
         *parcels_p = track->parcels;
         *count_p = track->parcel_count;
     } else if (channel->failed) {
-        status = sv_error_raise(channel->error);
+        status = sv_fail_with(channel->error);
     } else {
         status = sv_fail(SV_EINVAL, "nothing from " SV_PEER_FORMAT " has been waited for",
                          SV_PEER_ARGS(track->partner->peer));

@@ -50,11 +50,11 @@ void sv_client_answer(struct sv_client *client, uint64_t ticket, int status, uin
         sv_fault_send(client->link, SV_RECORD_ANSWER, &failure, sizeof(failure));
 }
 
-static void keep_anew(struct sv_error **kept_p)
+static void keep_anew(const struct sv_error **kept_p)
 {
-    free(*kept_p);
+    sv_error_free(*kept_p);
     *kept_p = NULL;
-    sv_error_keep(kept_p);
+    sv_error_keep(kept_p, sv_error_last());
 }
 
 /* The last error says how it went. */
@@ -108,8 +108,9 @@ static int resume(struct sv_server *server, struct sv_client *client, struct sv_
     if (note->ticket <= client->era || client->link == link)
         return sv_record_refuse(SV_RECORD_RESUME, bytes);
     sv_fault_raise(note, bytes, sizeof(*note));
-    sv_error_set(SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(client->peer), sv_last_error());
-    sv_error_blame(client->peer);
+    sv_error_init(sv_error_last(), SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(client->peer),
+                  sv_last_error());
+    sv_error_blame(sv_error_last(), client->peer);
     drop_link(server, client, false);
     client->link = link;
     client->era = note->ticket;
@@ -188,12 +189,12 @@ static void take_departure(struct sv_server *server, const struct sv_news *depar
 {
     if (departure->peer == sv_member_self(&server->member) && !server->ended) {
         server->is_ousted = true;
-        sv_error_prefix("the job has gone on without this server");
-        sv_error_keep(&server->failure);
+        sv_error_prefix(sv_error_last(), "the job has gone on without this server");
+        sv_error_keep(&server->failure, sv_error_last());
     }
     if (sv_peer_role(departure->peer) == SV_ROLE_SCHEDULER) {
         if (!departure->in_order && !server->ended)
-            sv_error_keep(&server->failure);
+            sv_error_keep(&server->failure, sv_error_last());
         server->orphaned = true;
         server->orphaned_until_ns = sv_deadline_ns(server->member.settings.timeout_ms);
         server->review_rounds = true;
@@ -217,8 +218,9 @@ static void give_up_on_unlinked(struct sv_server *server)
 {
     server->orphaned_until_ns = SV_NEVER;
     for (int rank = 0; rank < server->member.workers; rank++) {
-        sv_error_set(SV_EPEERLOST, "the scheduler is gone, and worker %d never came", rank);
-        sv_error_blame(sv_peer(SV_ROLE_WORKER, rank));
+        sv_error_init(sv_error_last(), SV_EPEERLOST,
+                      "the scheduler is gone, and worker %d never came", rank);
+        sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_WORKER, rank));
         struct sv_client *client = client_of(server, sv_peer(SV_ROLE_WORKER, rank));
         if (client != NULL && client->link == NULL)
             leave(server, client);
@@ -293,7 +295,7 @@ static void review_deadlines(struct sv_server *server)
             next_ns = sv_min(next_ns, client->resume_by_ns);
             continue;
         }
-        sv_error_raise(client->why_unlinked);
+        sv_fail_with(client->why_unlinked);
         leave(server, client);
     }
     if (now_ns >= server->orphaned_until_ns)
@@ -324,9 +326,9 @@ void sv_clients_free(struct sv_server *server)
     for (; client != NULL; client = next) {
         next = client->hh.next;
         sv_index_free(&client->posts_by_ticket);
-        free(client->why_unlinked);
-        free(client->why_gone);
-        free(client->why_later);
+        sv_error_free(client->why_unlinked);
+        sv_error_free(client->why_gone);
+        sv_error_free(client->why_later);
         free(client);
     }
 }

@@ -194,7 +194,7 @@ bool sv_chunks_start(struct sv_server *server)
             bytes += operand_bytes(chunk);
             sv_chunk_run(chunk);
         } else {
-            sv_error_prefix("server %d", server->member.rank);
+            sv_error_prefix(sv_error_last(), "server %d", server->member.rank);
             sv_round_fail(lane->ready);
         }
         worked = true;

@@ -99,7 +99,7 @@ static void errand_free(struct sv_errand *errand)
     }
     if (errand != NULL) {
         sv_checkpoint_close(errand->checkpoint);
-        free(errand->error);
+        sv_error_free(errand->error);
         free(errand->receipt);
     }
     free(errand);
@@ -240,7 +240,7 @@ static int advance(struct sv_errand *errand)
             keep_manifest(server, errand->checkpoint);
             errand->checkpoint = NULL;
         }
-        return errand->status == SV_OK ? SV_OK : sv_error_raise(errand->error);
+        return errand->status == SV_OK ? SV_OK : sv_fail_with(errand->error);
     }
     if (errand->client == NULL && kind != SV_ERRAND_DROP)
         return SV_OK;
@@ -267,7 +267,7 @@ bool sv_errands_poll(struct sv_server *server)
     if (status == SV_EAGAIN)
         return false;
     if (status != SV_OK)
-        sv_error_blame(sv_member_self(&server->member));
+        sv_error_blame(sv_error_last(), sv_member_self(&server->member));
     DL_DELETE(server->errands, errand);
     if (status == SV_OK && errand->client != NULL && errand->record->kind == SV_ERRAND_STAGE)
         server->staged = errand;
@@ -303,11 +303,11 @@ void sv_errand_explain(const struct sv_server *server, const struct sv_client *c
     DL_FOREACH(server->errands, errand) {
         if (errand->client != client || errand->record->ticket != ticket)
             continue;
-        sv_error_append("; server %d is still at work on it, and has %s %" PRIu64 " MiB",
-                        server->member.rank,
-                        errand->record->kind == SV_ERRAND_SAVE ? "written" : "read",
-                        (uint64_t)atomic_load(&errand->done_bytes) / SV_MIB);
-        sv_error_blame(sv_member_self(&server->member));
+        sv_error_append(
+            sv_error_last(), "; server %d is still at work on it, and has %s %" PRIu64 " MiB",
+            server->member.rank, errand->record->kind == SV_ERRAND_SAVE ? "written" : "read",
+            (uint64_t)atomic_load(&errand->done_bytes) / SV_MIB);
+        sv_error_blame(sv_error_last(), sv_member_self(&server->member));
     }
 }
 

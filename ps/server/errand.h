@@ -31,7 +31,7 @@ struct sv_errand {
     uint64_t reported_bytes, report_at_ns; /* of progress: the last report, and the next */
     /* The thread's, until it has finished. */
     bool finished;
-    struct sv_error *error;
+    const struct sv_error *error;
     int status;
     char *receipt;
     struct sv_errand *prev, *next;

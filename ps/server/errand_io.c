@@ -141,8 +141,8 @@ void *sv_errand_run(void *argument)
         (errand->record->kind == SV_ERRAND_SAVE ? save : stage)(errand, &slices, &access);
     sv_buffer_free(&slices);
     if (errand->status != SV_OK) {
-        sv_error_prefix("server %d", member->rank);
-        sv_error_keep(&errand->error);
+        sv_error_prefix(sv_error_last(), "server %d", member->rank);
+        sv_error_keep(&errand->error, sv_error_last());
     }
     sv_transport_lock(member->transport);
     errand->finished = true;

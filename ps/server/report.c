@@ -54,8 +54,8 @@ json_t *sv_server_report(struct sv_member *member, struct sv_waits *waits)
         if (!continues(round, last) && sv_waits_admit(waits, round->since_ns, now_ns)) {
             struct sv_wait wait = { "round", round->context->name, round->id.number,
                                     round->since_ns };
-            sv_error_set(SV_ETIMEDOUT, "%s %" PRIu64 " of \"%s\": waiting",
-                         round->is_pull ? "pull of version" : "round", wait.round, wait.name);
+            sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s %" PRIu64 " of \"%s\": waiting",
+                          round->is_pull ? "pull of version" : "round", wait.round, wait.name);
             sv_round_explain(round);
             sv_waits_list(waits, &wait, now_ns);
         }

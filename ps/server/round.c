@@ -165,7 +165,7 @@ static void count_the_gone(struct sv_round *round)
     const struct sv_server *server = round->server;
     if (round->is_pull) {
         if (round->posts[0]->client->gone) {
-            sv_error_raise(round->posts[0]->client->why_gone);
+            sv_fail_with(round->posts[0]->client->why_gone);
             sv_round_note_failure(round);
         }
         return;
@@ -179,7 +179,7 @@ static void count_the_gone(struct sv_round *round)
         const struct sv_error *why = client != NULL ? why_missing(round, client, slot) : NULL;
         if (why == NULL)
             continue;
-        sv_error_raise(why);
+        sv_fail_with(why);
         sv_round_note_failure(round);
         if (!round->seen[slot])
             mark_seen(round, slot);
@@ -210,20 +210,21 @@ static void append_terms(const struct sv_post *post)
 {
     char shape[SV_SHAPE_TEXT_BYTES];
     const struct sv_post_record *record = post->record;
-    sv_error_append(SV_PEER_FORMAT " posted the %s of %s %s as %s",
+    sv_error_append(sv_error_last(), SV_PEER_FORMAT " posted the %s of %s %s as %s",
                     SV_PEER_ARGS(post->client->peer), sv_op_name(record->op),
                     sv_dtype_name(record->dtype), sv_shape_format(&record->shape, shape),
                     record->text);
     if (record->set_size > 0)
-        sv_error_append(", in a set of %" PRIu64 " tensors", record->set_size);
+        sv_error_append(sv_error_last(), ", in a set of %" PRIu64 " tensors", record->set_size);
     struct sv_rule rule = post->round->context->rule;
     char text[SV_RULE_TEXT_BYTES];
     rule.hyper = record->hyper;
     if (record->step > 0)
-        sv_error_append(", for step %" PRIu64 " of %s", record->step, sv_rule_format(&rule, text));
+        sv_error_append(sv_error_last(), ", for step %" PRIu64 " of %s", record->step,
+                        sv_rule_format(&rule, text));
     else if (rule.kind != 0)
-        sv_error_append(", to assign it");
-    sv_error_blame(post->client->peer);
+        sv_error_append(sv_error_last(), ", to assign it");
+    sv_error_blame(sv_error_last(), post->client->peer);
 }
 
 static int check_agreement(const struct sv_post *first, const struct sv_post *post)
@@ -236,16 +237,17 @@ static int check_agreement(const struct sv_post *first, const struct sv_post *po
         memcmp(&a->range, &b->range, sizeof(a->range)) == 0) {
         if (a->set_steps == b->set_steps)
             return SV_OK;
-        sv_error_set(SV_EMISMATCH, "the writers disagree on the step or the optimizer's numbers of "
-                                   "another tensor of its set; tune it alike on");
-        sv_error_blame(first->client->peer);
-        sv_error_blame(post->client->peer);
-        sv_error_append_blamed();
+        sv_error_init(sv_error_last(), SV_EMISMATCH,
+                      "the writers disagree on the step or the optimizer's numbers of "
+                      "another tensor of its set; tune it alike on");
+        sv_error_blame(sv_error_last(), first->client->peer);
+        sv_error_blame(sv_error_last(), post->client->peer);
+        sv_error_append_blamed(sv_error_last());
         return SV_EMISMATCH;
     }
-    sv_error_set(SV_EMISMATCH, "the writers disagree: ");
+    sv_error_init(sv_error_last(), SV_EMISMATCH, "the writers disagree: ");
     append_terms(first);
-    sv_error_append(", but ");
+    sv_error_append(sv_error_last(), ", but ");
     append_terms(post);
     return SV_EMISMATCH;
 }

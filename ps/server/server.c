@@ -122,7 +122,7 @@ static int reach_worker(struct sv_hub *hub, int rank, struct sv_link **link_p)
     (void)link_p;
     struct sv_server *server = SV_CONTAINER_OF(hub, struct sv_server, hub);
     const struct sv_client *client = sv_client_find(server, sv_peer(SV_ROLE_WORKER, rank));
-    return client != NULL && client->gone ? sv_error_raise(client->why_gone) : SV_OK;
+    return client != NULL && client->gone ? sv_fail_with(client->why_gone) : SV_OK;
 }
 
 static int server_start(struct sv_server *server, const struct sv_node_opts *opts)
@@ -215,7 +215,7 @@ int sv_server_wait(struct sv_server *server)
 {
     int status = sv_flag_await(&server->ended, &server->end_cond, &server->end_mutex,
                                "the workers to leave");
-    return status == SV_OK && server->failure != NULL ? sv_error_raise(server->failure) : status;
+    return status == SV_OK && server->failure != NULL ? sv_fail_with(server->failure) : status;
 }
 
 void sv_server_leave(struct sv_server *server)
@@ -224,7 +224,7 @@ void sv_server_leave(struct sv_server *server)
     sv_error_copy(&before, sv_error_last());
     sv_hub_close(&server->hub);
     sv_member_stop(&server->member);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 void sv_server_close(struct sv_server *server)
@@ -239,10 +239,10 @@ void sv_server_close(struct sv_server *server)
     sv_contexts_free(server);
     sv_clients_free(server);
     free(server->updates);
-    free(server->failure);
+    sv_error_free(server->failure);
     sv_member_close(&server->member);
     pthread_cond_destroy(&server->end_cond);
     pthread_mutex_destroy(&server->end_mutex);
     free(server);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }

@@ -42,7 +42,7 @@ struct sv_client {
     struct sv_link *link;       /* NULL before its first record, and until it resumes */
     uint64_t era, resume_by_ns; /* of the last RESUME; the deadline of the next, or 0 */
     uint64_t life, first_epoch; /* in which it may still post */
-    struct sv_error *why_unlinked, *why_gone, *why_later;
+    const struct sv_error *why_unlinked, *why_gone, *why_later;
     bool departed, gone; /* by the scheduler's word; and for this server */
     bool left_in_order;
     struct sv_post *posts; /* not yet answered */
@@ -245,10 +245,11 @@ struct sv_server {
     struct sv_hub hub;
     struct sv_client *clients; /* by peer */
     int clients_gone;
-    uint64_t first_epoch;       /* the latest of the clients' */
-    uint64_t end_at_ns;         /* once all are gone, unless one comes back */
-    bool is_ousted;             /* the scheduler has declared this server lost */
-    struct sv_error *failure;   /* that, or the loss of the scheduler; fixed once it has ended */
+    uint64_t first_epoch; /* the latest of the clients' */
+    uint64_t end_at_ns;   /* once all are gone, unless one comes back */
+    bool is_ousted;       /* the scheduler has declared this server lost */
+    const struct sv_error
+        *failure;               /* that, or the loss of the scheduler; fixed once it has ended */
     bool orphaned;              /* the scheduler is gone */
     uint64_t orphaned_until_ns; /* and from then on, workers that have never come count as gone */
     uint64_t review_at_ns;      /* the first of that and the clients' deadlines */

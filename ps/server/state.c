@@ -250,8 +250,8 @@ int sv_state_check_step(const struct sv_server *server, struct sv_step_plan *pla
     int result = atomic_load(&plan->result);
     if (result == 0)
         return SV_OK;
-    sv_error_set(SV_EINVAL, "the update \"%s\" returned %d on server %d", plan->update->name,
-                 result, server->member.rank);
-    sv_error_blame(sv_member_self(&server->member));
+    sv_error_init(sv_error_last(), SV_EINVAL, "the update \"%s\" returned %d on server %d",
+                  plan->update->name, result, server->member.rank);
+    sv_error_blame(sv_error_last(), sv_member_self(&server->member));
     return SV_EINVAL;
 }

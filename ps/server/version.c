@@ -104,8 +104,9 @@ static void expire_readers(struct sv_server *server, struct sv_context *context,
     struct sv_round *round, *next;
     DL_FOREACH_SAFE2(server->rounds, round, next, next_of_all) {
         if (round->version == version) {
-            sv_error_set(SV_EVERSION, "the pull outlasted its lease, and a writer needed the room; "
-                                      "raise keep, or pull a newer version");
+            sv_error_init(sv_error_last(), SV_EVERSION,
+                          "the pull outlasted its lease, and a writer needed the room; "
+                          "raise keep, or pull a newer version");
             sv_round_fail(round);
         }
     }
@@ -149,7 +150,7 @@ static int check_writers(const struct sv_server *server, const struct sv_context
     for (int slot = 0; slot < context->writer_count && server->clients_gone > 0; slot++) {
         const struct sv_client *writer = sv_client_find(server, sv_context_writer(context, slot));
         if (writer != NULL && writer->gone) {
-            sv_error_raise(writer->why_gone);
+            sv_fail_with(writer->why_gone);
             return sv_fail_within("it will never be written");
         }
     }

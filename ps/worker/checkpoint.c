@@ -327,7 +327,7 @@ int sv_chore_load(struct sv_chore *chore)
         struct sv_error cause;
         sv_error_copy(&cause, sv_error_last());
         sv_errands_run(chore, SV_ERRAND_DROP, 0, NULL);
-        sv_error_raise(&cause);
+        sv_fail_with(&cause);
     }
     if (status != SV_OK)
         return status;

@@ -23,8 +23,9 @@ void sv_chore_cancel(struct sv_chore *chore)
 
 void sv_chore_describe(const struct sv_chore *chore)
 {
-    sv_error_prefix("%s \"%.512s\"%s%s", chore->subject.loads ? "load from" : "save to",
-                    chore->subject.folder, chore->doing != NULL ? ", while " : "",
+    sv_error_prefix(sv_error_last(), "%s \"%.512s\"%s%s",
+                    chore->subject.loads ? "load from" : "save to", chore->subject.folder,
+                    chore->doing != NULL ? ", while " : "",
                     chore->doing != NULL ? chore->doing : "");
 }
 
@@ -32,7 +33,7 @@ static void release(struct sv_chore *chore)
 {
     sv_chore_free_tensors(chore);
     sv_windows_close(chore->windows);
-    free(chore->refusal);
+    sv_error_free(chore->refusal);
     free(chore->path);
     free(chore->metadata);
     free(chore);
@@ -122,7 +123,7 @@ static int await_earlier_calls(struct sv_chore *chore)
     sv_transport_wait(node->member.transport, may_begin, chore, SV_NEVER);
     sv_transport_unlock(node->member.transport);
     if (chore->refusal != NULL) {
-        sv_error_raise(chore->refusal);
+        sv_fail_with(chore->refusal);
         return sv_fail_within("worker %d", node->member.rank);
     }
     return sv_chore_begin(chore, "waiting for all workers to call it");
@@ -130,13 +131,14 @@ static int await_earlier_calls(struct sv_chore *chore)
 
 static void append_subject(int rank, const struct sv_subject *subject)
 {
-    sv_error_append("worker %d %s \"%.512s\"", rank, subject->loads ? "loads from" : "saves to",
-                    subject->folder);
+    sv_error_append(sv_error_last(), "worker %d %s \"%.512s\"", rank,
+                    subject->loads ? "loads from" : "saves to", subject->folder);
     if (subject->prefix[0] != '\0')
-        sv_error_append(" with the prefix \"%.256s\"", subject->prefix);
+        sv_error_append(sv_error_last(), " with the prefix \"%.256s\"", subject->prefix);
     if (subject->windows > 1)
-        sv_error_append(" in window %u of %u", subject->window + 1, subject->windows);
-    sv_error_blame(sv_peer(SV_ROLE_WORKER, rank));
+        sv_error_append(sv_error_last(), " in window %u of %u", subject->window + 1,
+                        subject->windows);
+    sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_WORKER, rank));
 }
 
 static int enter_window(struct sv_chore *chore)
@@ -163,9 +165,9 @@ static int agree_on_subject(struct sv_chore *chore)
          first.windows == own->windows && strcmp(first.folder, own->folder) == 0 &&
          strcmp(first.prefix, own->prefix) == 0))
         return status;
-    sv_error_set(SV_EMISMATCH, "the workers disagree: ");
+    sv_error_init(sv_error_last(), SV_EMISMATCH, "the workers disagree: ");
     append_subject(0, &first);
-    sv_error_append(", but ");
+    sv_error_append(sv_error_last(), ", but ");
     append_subject(chore->node->member.rank, own);
     return SV_EMISMATCH;
 }
@@ -206,7 +208,7 @@ static void end(struct sv_chore *chore, int status)
         sv_node_note_loss(node);
         sv_chore_describe(chore);
         chore->task->failed = true;
-        sv_error_keep(&chore->task->error);
+        sv_error_keep(&chore->task->error, sv_error_last());
     }
     node->chore = NULL;
     struct sv_task *task;
@@ -334,7 +336,7 @@ static int start(struct sv_node *node, bool loads, const char *folder,
     chore->task = sv_task_new(node, 0);
     int status = chore->task != NULL ? define(chore, folder, opts) : sv_fail_memory();
     if (status == SV_EINVAL)
-        sv_error_keep(&chore->refusal);
+        sv_error_keep(&chore->refusal, sv_error_last());
     sv_transport_lock(node->member.transport);
     if (status == SV_OK || chore->refusal != NULL)
         status = launch(chore);

@@ -39,12 +39,12 @@ struct sv_chore {
     struct sv_node *node;
     struct sv_task *task;
     struct sv_subject subject;
-    char *path;               /* the folder's, from the root */
-    char *metadata;           /* the caller's, or the checkpoint's */
-    struct sv_error *refusal; /* of this worker's arguments, which the others must hear of */
-    uint64_t generation;      /* that a load expects, or 0 */
-    bool has_pieces;          /* the caller has listed the tensors */
-    bool only_checks;         /* a load whose tensors are all NULL */
+    char *path;                     /* the folder's, from the root */
+    char *metadata;                 /* the caller's, or the checkpoint's */
+    const struct sv_error *refusal; /* of this worker's arguments, which the others must hear of */
+    uint64_t generation;            /* that a load expects, or 0 */
+    bool has_pieces;                /* the caller has listed the tensors */
+    bool only_checks;               /* a load whose tensors are all NULL */
     pthread_t thread;
     /* The thread's own. The arrays have count entries. */
     struct sv_windows *windows;

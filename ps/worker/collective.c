@@ -278,7 +278,7 @@ void sv_group_abandon(struct sv_group *group)
         return;
     sv_transport_lock(node->member.transport);
     int status = sv_task_start(task, define(task, group, &barrier), NULL, &task);
-    sv_error_raise(&cause);
+    sv_fail_with(&cause);
     if (status == SV_OK)
         sv_flight_fail(task->flights);
     sv_transport_unlock(node->member.transport);

@@ -88,7 +88,7 @@ void sv_contact_recover(struct sv_node *node, int server)
     if (contact->gone && !contact->departed && connect_to(node, server) == SV_OK) {
         contact->gone = false;
         contact->era = ++node->era;
-        sv_error_raise(contact->why_lost);
+        sv_fail_with(contact->why_lost);
         resume(node, server);
     } else if (sv_contact_reach(node, server) != SV_EPEERLOST && !contact->gone) {
         tell_epoch(node, server);
@@ -115,17 +115,17 @@ static void revive(struct sv_node *node, int server)
                     connect_first(node, server) != SV_OK;
     if (!contact->gone)
         sv_fail_restarted(peer);
-    free(contact->why_lost);
+    sv_error_free(contact->why_lost);
     contact->why_lost = NULL;
-    sv_error_keep(&contact->why_lost);
+    sv_error_keep(&contact->why_lost, sv_error_last());
 }
 
 void sv_contact_take_back(struct sv_node *node, int server)
 {
     struct sv_contact *contact = &node->contacts[server];
     contact->departed = false;
-    sv_error_set(SV_EPEERLOST, "server %d has been restarted", server);
-    sv_error_blame(sv_peer(SV_ROLE_SERVER, server));
+    sv_error_init(sv_error_last(), SV_EPEERLOST, "server %d has been restarted", server);
+    sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_SERVER, server));
     if (contact->gone || contact->link == NULL)
         revive(node, server);
     else
@@ -138,15 +138,15 @@ void sv_contact_lose(struct sv_node *node, int server)
     contact->gone |= contact->departed || is_replaced(node, server) || contact->resuming ||
                      contact->link == NULL || !sv_link_mendable(contact->link);
     if (!contact->resuming) { /* else the first loss says more */
-        free(contact->why_lost);
+        sv_error_free(contact->why_lost);
         contact->why_lost = NULL;
-        sv_error_keep(&contact->why_lost);
+        sv_error_keep(&contact->why_lost, sv_error_last());
     }
     contact->era = ++node->era;
     sv_node_note_loss(node);
     sv_requests_lose(node, server);
     contact->gone = contact->gone || connect_to(node, server) != SV_OK;
-    sv_error_raise(contact->why_lost);
+    sv_fail_with(contact->why_lost);
     if (!contact->gone)
         resume(node, server);
     else if (is_replaced(node, server))
@@ -163,7 +163,7 @@ int sv_contact_take_resumed(struct sv_node *node, struct sv_link *link, size_t b
     contact->resuming = false;
     char path[SV_SETTING_BYTES];
     sv_link_describe(link, path, sizeof(path));
-    sv_error_raise(contact->why_lost);
+    sv_fail_with(contact->why_lost);
     sv_log(&node->member.settings.log, SV_LOG_WARN, "%s; linked to it again over %s",
            sv_last_error(), path);
     return SV_OK;
@@ -175,7 +175,7 @@ int sv_contact_reach(struct sv_node *node, int server)
     if (!contact->gone && contact->link == NULL && connect_first(node, server) != SV_OK)
         sv_contact_lose(node, server);
     if (contact->gone)
-        return sv_error_raise(contact->why_lost);
+        return sv_fail_with(contact->why_lost);
     int status = sv_link_status(contact->link);
     return status == SV_OK && !sv_link_up(contact->link) ? SV_EAGAIN : status;
 }

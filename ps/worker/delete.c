@@ -190,9 +190,10 @@ static void fail_flights(const struct sv_series *series, flight_test *test)
             if (!uses(flight, series) || !test(flight))
                 continue;
             sv_peer_id self = sv_member_self(&series->node->member);
-            sv_error_set(SV_ECANCELED, SV_PEER_FORMAT " deleted \"%s\" before it had ended",
-                         SV_PEER_ARGS(self), series->name);
-            sv_error_blame(self);
+            sv_error_init(sv_error_last(), SV_ECANCELED,
+                          SV_PEER_FORMAT " deleted \"%s\" before it had ended", SV_PEER_ARGS(self),
+                          series->name);
+            sv_error_blame(sv_error_last(), self);
             sv_flight_fail(flight->stage != SV_STAGE_ENDED ? flight : flight->lead);
         }
     }

@@ -101,7 +101,7 @@ static int open_together(struct sv_embedded *embedded, const struct sv_node_opts
     /* A wrong setting fails both, and then the worker's words are the ones to show. */
     bool interrupted = status == SV_ETIMEDOUT && opening.server_failed_first;
     if (interrupted || (status == SV_OK && embedded->server == NULL)) {
-        sv_error_raise(&opening.server_error);
+        sv_fail_with(&opening.server_error);
         return sv_fail_within("the server that worker %d embeds", opts->rank);
     }
     return status;
@@ -184,7 +184,7 @@ static void end_by(struct sv_embedded *embedded, uint64_t deadline_ns)
     alarm_clear(&alarm);
     sv_scheduler_close(embedded->scheduler);
     embedded->scheduler = NULL;
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 void sv_embedded_end(struct sv_embedded *embedded, bool wait)

@@ -105,25 +105,28 @@ void sv_flight_describe(const struct sv_flight *flight)
     if (flight->series->unnamed)
         return;
     if (flight->label != NULL && flight->action == 0)
-        sv_error_prefix("%s \"%s\"", flight->label, name);
+        sv_error_prefix(sv_error_last(), "%s \"%s\"", flight->label, name);
     else if (flight->label != NULL)
-        sv_error_prefix("%s in %s (round %" PRIu64 ")", flight->label, name, flight->number);
-    else if (flight->action & SV_PUSH)
-        sv_error_prefix("%s of \"%s\" (round %" PRIu64 ")", sv_flight_operation(flight), name,
+        sv_error_prefix(sv_error_last(), "%s in %s (round %" PRIu64 ")", flight->label, name,
                         flight->number);
+    else if (flight->action & SV_PUSH)
+        sv_error_prefix(sv_error_last(), "%s of \"%s\" (round %" PRIu64 ")",
+                        sv_flight_operation(flight), name, flight->number);
     else if (flight->action == 0)
-        sv_error_prefix("waiting for a version of \"%s\" above %" PRIu64, name, flight->above);
+        sv_error_prefix(sv_error_last(), "waiting for a version of \"%s\" above %" PRIu64, name,
+                        flight->above);
     else if (flight->stage > SV_STAGE_PINNING && flight->series->owner == NULL)
-        sv_error_prefix("pull of \"%s\" (version %" PRIu64 ")", name, flight->number);
+        sv_error_prefix(sv_error_last(), "pull of \"%s\" (version %" PRIu64 ")", name,
+                        flight->number);
     else
-        sv_error_prefix("pull of \"%s\"", name);
+        sv_error_prefix(sv_error_last(), "pull of \"%s\"", name);
 }
 
 static void abandon_unposted_blocks(struct sv_flight *flight, const struct sv_error *cause)
 {
     const struct sv_form *form = &flight->form;
     sv_series_reach(flight->series, form->first_server, form->blocks.spread);
-    sv_error_raise(cause);
+    sv_fail_with(cause);
     for (; flight->blocks_posted < form->blocks.count; flight->blocks_posted++) {
         int server = sv_flight_server(flight, flight->blocks_posted);
         struct sv_link *link = flight->task->node->contacts[server].link;
@@ -147,8 +150,8 @@ static void fail_one(struct sv_flight *flight, const struct sv_error *cause)
         abandon_unposted_blocks(flight, cause);
     sv_flight_describe(flight);
     flight->task->failed = true;
-    sv_error_keep(&flight->task->error);
-    sv_error_raise(cause);
+    sv_error_keep(&flight->task->error, sv_error_last());
+    sv_fail_with(cause);
     sv_flight_wake(flight);
 }
 
@@ -168,12 +171,12 @@ void sv_flight_fail(struct sv_flight *flight)
         return;
     /* A peer may hear first of one of the others, and must not take the fault for that one's. */
     struct sv_error passed_on;
-    sv_error_prefix("it fails with \"%.256s\"", flight->series->name);
+    sv_error_prefix(sv_error_last(), "it fails with \"%.256s\"", flight->series->name);
     sv_error_copy(&passed_on, sv_error_last());
     fail_one(lead, &passed_on);
     LL_FOREACH2(lead->followers, follower, next_follower)
         fail_one(follower, &passed_on);
-    sv_error_raise(&cause);
+    sv_fail_with(&cause);
 }
 
 void sv_flight_cancel(struct sv_flight *flight)

@@ -80,7 +80,7 @@ void sv_group_abort(struct sv_group *group)
             sv_task_cancel_locked(task);
     sv_transport_wait(node->member.transport, is_idle, group, SV_NEVER);
     sv_transport_unlock(node->member.transport);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 void sv_group_close(struct sv_group *group)

@@ -120,7 +120,7 @@ int sv_host_start(struct sv_node *node)
     int status = team != NULL ? sv_team_form(team) : sv_error_status();
     sv_teams_await(node);
     if (status == SV_OK && team != NULL && !team->formed)
-        status = sv_error_raise(team->why_broken);
+        status = sv_fail_with(team->why_broken);
     sv_transport_unlock(node->member.transport);
     return status;
 }
@@ -132,7 +132,7 @@ void sv_host_close(struct sv_node *node)
         return;
     sv_teams_close(host);
     sv_leader_close(host);
-    free(host->why_lost);
+    sv_error_free(host->why_lost);
     free(host);
     node->host = NULL;
 }
@@ -162,7 +162,7 @@ void sv_host_lose(struct sv_host *host, uint64_t members)
     if ((members & ~host->lost) == 0)
         return;
     host->lost |= members;
-    sv_error_keep(&host->why_lost);
+    sv_error_keep(&host->why_lost, sv_error_last());
     /* A follower may have no link to the others, and the scheduler may be gone too. And if this
      * worker now leaves, nobody is to take that for the cause. */
     struct sv_step_record step = { .team.members = members };

@@ -149,7 +149,7 @@ static void begin(struct sv_inquiry *inquiry, const struct sv_task *task, bool i
     const struct sv_flight *flight = culprit_of(task);
     *inquiry = (struct sv_inquiry){ .node = task->node, .more_tensors = task->unended - 1 };
     if (flight != NULL) {
-        sv_error_append("%s", local_cause(flight));
+        sv_error_append(sv_error_last(), "%s", local_cause(flight));
         sv_flight_describe(flight);
     }
     if (task->chore != NULL || flight == NULL || flight->series->unnamed)
@@ -165,17 +165,18 @@ static void conclude(struct sv_inquiry *inquiry)
 {
     DL_DELETE(inquiry->node->inquiries, inquiry);
     sv_buffer_free(&inquiry->unanswered);
-    sv_error_set(SV_ETIMEDOUT, "%s%s", inquiry->subject, inquiry->finding.text);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s%s", inquiry->subject, inquiry->finding.text);
     for (uint32_t i = 0; i < inquiry->finding.blamed_count; i++)
-        sv_error_blame(inquiry->finding.blamed[i]);
+        sv_error_blame(sv_error_last(), inquiry->finding.blamed[i]);
     if (inquiry->holder != NULL && !inquiry->holder_answered) {
-        sv_error_append("; " SV_PEER_FORMAT " does not answer",
+        sv_error_append(sv_error_last(), "; " SV_PEER_FORMAT " does not answer",
                         SV_PEER_ARGS(sv_link_peer(inquiry->holder)));
-        sv_error_blame(sv_link_peer(inquiry->holder));
+        sv_error_blame(sv_error_last(), sv_link_peer(inquiry->holder));
     }
-    sv_error_append("%s", inquiry->others);
+    sv_error_append(sv_error_last(), "%s", inquiry->others);
     if (inquiry->more_tensors > 0)
-        sv_error_append("; %zu more of the task's tensors are waiting", inquiry->more_tensors);
+        sv_error_append(sv_error_last(), "; %zu more of the task's tensors are waiting",
+                        inquiry->more_tensors);
 }
 
 struct questions {
@@ -196,7 +197,7 @@ static bool settled(void *argument)
 void sv_task_explain(struct sv_task *task, uint64_t waited_ms, uint64_t patience_ms)
 {
     struct sv_inquiry inquiry;
-    sv_error_set(SV_ETIMEDOUT, "timed out after %g s", (double)waited_ms / 1000);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "timed out after %g s", (double)waited_ms / 1000);
     begin(&inquiry, task, false);
     sv_transport_wait(task->node->member.transport, settled,
                       &(struct questions){ &inquiry, 1, task }, sv_deadline_ns(patience_ms));
@@ -231,7 +232,7 @@ void sv_tasks_report(const struct sv_task *const *tasks, size_t count, struct sv
     char names[SV_REPORT_MAX_WAITS][SV_MAX_NAME_BYTES + 1];
     for (size_t i = 0; i < count; i++) {
         subjects[i] = wait_of(tasks[i], names[i]);
-        sv_error_set(SV_ETIMEDOUT, "waiting");
+        sv_error_init(sv_error_last(), SV_ETIMEDOUT, "waiting");
         begin(&inquiries[i], tasks[i], true);
     }
     sv_transport_wait(tasks[0]->node->member.transport, settled,

@@ -73,11 +73,13 @@ static const char *memory_of(const struct sv_step_record *step)
 static void append_terms(const struct sv_host *host, int index, const struct sv_step_record *step)
 {
     sv_peer_id peer = sv_host_peer(host, index);
-    sv_error_append(SV_PEER_FORMAT " reduces %s memory with %s in %s", SV_PEER_ARGS(peer),
-                    memory_of(step), sv_op_name(step->op), sv_dtype_name(step->scatter_dtype));
+    sv_error_append(sv_error_last(), SV_PEER_FORMAT " reduces %s memory with %s in %s",
+                    SV_PEER_ARGS(peer), memory_of(step), sv_op_name(step->op),
+                    sv_dtype_name(step->scatter_dtype));
     if (step->gathers)
-        sv_error_append(" and takes those elements back as %s", sv_dtype_name(step->gather_dtype));
-    sv_error_blame(peer);
+        sv_error_append(sv_error_last(), " and takes those elements back as %s",
+                        sv_dtype_name(step->gather_dtype));
+    sv_error_blame(sv_error_last(), peer);
 }
 
 static bool same_terms(const struct sv_step_record *a, const struct sv_step_record *b)
@@ -90,12 +92,13 @@ static void count_vote(struct sv_host *host, struct sv_ballot *ballot, int index
 {
     uint64_t members = step->team.members;
     if (!same_terms(step, &ballot->terms)) {
-        sv_error_set(SV_EMISMATCH, "workers that reduce inside their host disagree: ");
+        sv_error_init(sv_error_last(), SV_EMISMATCH,
+                      "workers that reduce inside their host disagree: ");
         append_terms(host, ballot->first_voter, &ballot->terms);
-        sv_error_append(", but ");
+        sv_error_append(sv_error_last(), ", but ");
         append_terms(host, index, step);
         if (step->agreement != ballot->terms.agreement)
-            sv_error_append(", with another layout or size");
+            sv_error_append(sv_error_last(), ", with another layout or size");
         ballot->unquit |= members;
         ballot_abort(host, ballot);
         return;
@@ -117,19 +120,20 @@ static void explain(struct sv_host *host, struct sv_link *link, int asker,
                     const struct sv_note *question)
 {
     const struct sv_ballot *asked = ballot_find(host, &question->round);
-    sv_error_set(SV_ETIMEDOUT, "%s", "");
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s", "");
     for (int i = 0; asked != NULL && i < host->size; i++)
         for (int phase = 0; phase < SV_PHASE_COUNT; phase++)
             if (sv_members_have(asked->terms.team.members, i) &&
                 asked->votes[i][phase] == asked->announced[phase] &&
                 asked->votes[asker][phase] > asked->announced[phase])
-                sv_error_blame(sv_host_peer(host, i));
+                sv_error_blame(sv_error_last(), sv_host_peer(host, i));
     if (asked == NULL || sv_error_last()->blamed_count == 0) {
-        sv_error_append("; a call inside the host has not finished");
+        sv_error_append(sv_error_last(), "; a call inside the host has not finished");
     } else {
-        sv_error_append("; to reduce inside the host, it must be posted from %s memory by",
+        sv_error_append(sv_error_last(),
+                        "; to reduce inside the host, it must be posted from %s memory by",
                         memory_of(&asked->terms));
-        sv_error_append_blamed();
+        sv_error_append_blamed(sv_error_last());
     }
     for (const struct sv_ballot *other = host->ballots; other != NULL; other = other->hh.next) {
         if (other->aborted || !sv_members_have(other->terms.team.members, asker) ||
@@ -138,7 +142,8 @@ static void explain(struct sv_host *host, struct sv_link *link, int asker,
         const struct sv_tensor *tensor = host->node->tensors;
         while (tensor != NULL && tensor->series.id != other->terms.round.context)
             tensor = tensor->hh.next;
-        sv_error_append("; worker %d has posted round %" PRIu64 " of \"%s\" instead",
+        sv_error_append(sv_error_last(),
+                        "; worker %d has posted round %" PRIu64 " of \"%s\" instead",
                         host->ranks[other->first_voter], other->terms.round.number,
                         tensor != NULL ? tensor->series.name : "something else");
         break;
@@ -167,7 +172,7 @@ int sv_leader_take(struct sv_host *host, struct sv_link *link, uint32_t type, co
         sv_team_break(team);
     }
     if (team->broken) {
-        sv_error_raise(team->why_broken);
+        sv_fail_with(team->why_broken);
         sv_leader_announce(host, step->team.members, SV_RECORD_BREAK, step);
         return SV_OK;
     }

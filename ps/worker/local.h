@@ -36,7 +36,7 @@ struct sv_host {
     uint64_t able[2]; /* by on_gpu: those that do so for that kind of memory */
     uint64_t lost;
     bool retired; /* a member has been restarted, and so the others push apart too */
-    struct sv_error *why_lost;
+    const struct sv_error *why_lost;
     struct sv_team *teams;
     struct sv_local_round *rounds; /* those that are running, by id */
     struct sv_ballot *ballots;     /* of the rounds that this worker leads */
@@ -68,7 +68,7 @@ struct sv_team {
     struct sv_link *leader;
     bool halted; /* it makes no more calls; it is broken, or soon will be */
     bool broken;
-    struct sv_error *why_broken;
+    const struct sv_error *why_broken;
     struct sv_team *next;
 };
 

@@ -129,7 +129,7 @@ static void begin_blocks(struct sv_local_round *round)
     }
     int status = round->listed ? SV_OK : sv_fail_memory();
     if (team->broken && round->calls_left > 0)
-        status = sv_error_raise(team->why_broken);
+        status = sv_fail_with(team->why_broken);
     uint64_t window = sv_min(sv_max(2 * (uint64_t)blocks->spread, MIN_WINDOW), MAX_WINDOW);
     while (status == SV_OK && !team->forming && round->blocks_begun < blocks->count &&
            round->window_used < window)
@@ -220,7 +220,7 @@ void sv_local_round_end_call(struct sv_share *share, bool made)
     share->stage = SV_SHARE_VOTED_SCATTER;
     round->calls_left++;
     if (round->team->broken) {
-        sv_error_raise(round->team->why_broken);
+        sv_fail_with(round->team->why_broken);
         sv_local_round_abort(round);
     }
 }

@@ -210,7 +210,7 @@ void sv_node_leave(struct sv_node *node)
     }
     sv_member_stop(&node->member);
     sv_host_close(node);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 void sv_node_end_embedded(struct sv_node *node, int wait)
@@ -232,13 +232,13 @@ void sv_node_close(struct sv_node *node)
     sv_groups_free(node);
     sv_buffer_free(&node->pieces);
     sv_index_free(&node->requests_by_ticket);
-    free(node->last_loss);
+    sv_error_free(node->last_loss);
     for (int server = 0; node->contacts != NULL && server < node->member.servers; server++)
-        free(node->contacts[server].why_lost);
+        sv_error_free(node->contacts[server].why_lost);
     free(node->contacts);
     sv_member_close(&node->member);
     free(node);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 int sv_node_rank(const struct sv_node *node)

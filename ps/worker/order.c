@@ -225,8 +225,8 @@ bool sv_ordering_waits(const struct sv_ordering *ordering)
 /* They would send the peers whatever the buffer holds. All of them get the first cause. */
 static void fail_readers(struct sv_ordering *failed)
 {
-    sv_error_raise(failed->flight->task->error);
-    sv_error_prefix("its input is the output of an earlier call, which failed");
+    sv_fail_with(failed->flight->task->error);
+    sv_error_prefix(sv_error_last(), "its input is the output of an earlier call, which failed");
     failed->next = NULL;
     for (struct sv_ordering *stack = failed; stack != NULL;) {
         const struct dependency *dependency = stack->dependents;

@@ -9,15 +9,15 @@ void sv_node_note_loss(struct sv_node *node)
 {
     if (sv_error_status() != SV_EPEERLOST || node->epoch < node->left_before)
         return;
-    free(node->last_loss);
+    sv_error_free(node->last_loss);
     node->last_loss = NULL;
-    sv_error_keep(&node->last_loss);
+    sv_error_keep(&node->last_loss, sv_error_last());
 }
 
 /* Those who hear this may not have noticed the loss themselves, so it names that. */
 static int why_recovering(const struct sv_node *node, sv_peer_id worker, sv_peer_id cause)
 {
-    return node->last_loss != NULL ? sv_error_raise(node->last_loss)
+    return node->last_loss != NULL ? sv_fail_with(node->last_loss)
                                    : sv_fail_recovering(worker, cause);
 }
 
@@ -26,8 +26,9 @@ int sv_node_why_cancelling(const struct sv_node *node)
     sv_peer_id self = sv_member_self(&node->member);
     if (node->epoch < node->left_before)
         return why_recovering(node, self, self);
-    sv_error_set(SV_ECANCELED, SV_PEER_FORMAT " cancelled it", SV_PEER_ARGS(self));
-    sv_error_blame(self);
+    sv_error_init(sv_error_last(), SV_ECANCELED, SV_PEER_FORMAT " cancelled it",
+                  SV_PEER_ARGS(self));
+    sv_error_blame(sv_error_last(), self);
     return SV_ECANCELED;
 }
 
@@ -216,7 +217,7 @@ static int enter(struct sv_node *node, uint64_t epoch)
         node->is_apart = false;
         node->has_failed = false;
         node->chores = 0;
-        free(node->last_loss);
+        sv_error_free(node->last_loss);
         node->last_loss = NULL;
     }
     if (is_new && node->host != NULL)
@@ -287,15 +288,15 @@ static bool none_resumes(void *argument)
  */
 static int fail_unreachable(const struct sv_node *node)
 {
-    sv_error_set(SV_ETIMEDOUT, "after %g s, this worker had no new link to",
-                 (double)node->member.settings.timeout_ms / 1000);
+    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s, this worker had no new link to",
+                  (double)node->member.settings.timeout_ms / 1000);
     for (int server = 0; server < node->member.servers; server++) {
         const struct sv_contact *contact = &node->contacts[server];
         if (!contact->departed && (contact->gone || contact->resuming))
-            sv_error_blame(sv_peer(SV_ROLE_SERVER, server));
+            sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_SERVER, server));
     }
-    sv_error_append_blamed();
-    sv_error_append("; check the network between them, and the scheduler");
+    sv_error_append_blamed(sv_error_last());
+    sv_error_append(sv_error_last(), "; check the network between them, and the scheduler");
     return SV_ETIMEDOUT;
 }
 
@@ -354,7 +355,8 @@ static int await_others(struct sv_node *node, sv_peer_id cause, uint64_t *epoch_
     int status = sv_control_barrier(node->member.control, SV_ARRIVAL_PATIENT, cause, epoch_p);
     if (status != SV_EPEERLOST)
         return status;
-    sv_error_append("; this process cannot join again, so end it and start a new one");
+    sv_error_append(sv_error_last(),
+                    "; this process cannot join again, so end it and start a new one");
     return sv_error_last()->status = SV_ENOJOB;
 }
 

@@ -190,7 +190,7 @@ int sv_request_post(struct sv_flight *flight, const struct sv_side *in, const st
     uint64_t block = flight->blocks_posted;
     int server = sv_flight_server(flight, block);
     if (sv_flight_cut_off(flight, server))
-        return sv_error_raise(flight->task->node->contacts[server].why_lost);
+        return sv_fail_with(flight->task->node->contacts[server].why_lost);
     struct sv_range range = sv_blocks_range(&flight->form.blocks, block);
     struct draft input = { .side = in }, output = { .side = out };
     sv_buffer_consume(drafted, sv_buffer_bytes(drafted));
@@ -324,9 +324,10 @@ bool sv_requests_poll(struct sv_node *node)
         sv_transport_wake_at(node->member.transport, oldest->answer_by_ns);
         return false;
     }
-    sv_error_set(SV_EPEERLOST, "server %d left a cancel unanswered for %g s, and was cut off",
-                 oldest->server, (double)node->member.settings.heartbeat_ms / 1000);
-    sv_error_blame(sv_peer(SV_ROLE_SERVER, oldest->server));
+    sv_error_init(sv_error_last(), SV_EPEERLOST,
+                  "server %d left a cancel unanswered for %g s, and was cut off", oldest->server,
+                  (double)node->member.settings.heartbeat_ms / 1000);
+    sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_SERVER, oldest->server));
     sv_link_close(link_of(oldest));
     return true;
 }

@@ -23,7 +23,7 @@ void sv_series_close(struct sv_series *series)
 {
     if (series->prev != NULL)
         DL_DELETE(series->node->pushed, series);
-    free(series->stream_failure);
+    sv_error_free(series->stream_failure);
     free(series->declared);
     free(series->writers);
     free(series->name);

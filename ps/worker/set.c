@@ -73,7 +73,7 @@ static int open_defined(struct sv_node *node, const char *name, const struct sv_
     if (status == SV_OK)
         status = define(set, opts);
     if (status != SV_OK) {
-        sv_error_prefix("cannot open the set \"%s\"", name);
+        sv_error_prefix(sv_error_last(), "cannot open the set \"%s\"", name);
     } else if (grant != NULL) {
         set->series.id = grant->id;
         set->series.first_server = grant->first_server;
@@ -191,15 +191,16 @@ static int agree(struct sv_set *set, struct sv_group *group, int own_status, uin
     status = sv_task_wait(task, sv_max(patience_ms, patience_ms + member->settings.timeout_ms));
     sv_task_free(task);
     if (own_status != SV_OK)
-        return sv_error_raise(&own);
+        return sv_fail_with(&own);
     if (status != SV_OK)
         return sv_fail_within("cannot agree on a version of \"%s\"", set->series.name);
     if (values[1] >= SV_MAX_RANKS) {
         sv_peer_id other = sv_party_worker(member->party, (int)(values[1] % SV_MAX_RANKS));
         status = (int)-(values[1] / SV_MAX_RANKS);
-        sv_error_set(status, SV_PEER_FORMAT " got no newer version of \"%s\" (%s)",
-                     SV_PEER_ARGS(other), set->series.name, sv_status_name(status));
-        sv_error_blame(other);
+        sv_error_init(sv_error_last(), status,
+                      SV_PEER_FORMAT " got no newer version of \"%s\" (%s)", SV_PEER_ARGS(other),
+                      set->series.name, sv_status_name(status));
+        sv_error_blame(sv_error_last(), other);
     }
     *version_p = (uint64_t)values[0];
     return status;

@@ -90,11 +90,11 @@ static void cancel_overdue(struct sv_flight *flight)
 {
     const struct sv_member *member = &flight->task->node->member;
     sv_peer_id self = sv_member_self(member);
-    sv_error_set(SV_ECANCELED,
-                 SV_PEER_FORMAT " cancelled it after its stream had waited for %g s; check that "
-                                "the others post it, or raise SHARDVAN_TIMEOUT",
-                 SV_PEER_ARGS(self), (double)member->settings.timeout_ms / 1000);
-    sv_error_blame(self);
+    sv_error_init(sv_error_last(), SV_ECANCELED,
+                  SV_PEER_FORMAT " cancelled it after its stream had waited for %g s; check that "
+                                 "the others post it, or raise SHARDVAN_TIMEOUT",
+                  SV_PEER_ARGS(self), (double)member->settings.timeout_ms / 1000);
+    sv_error_blame(sv_error_last(), self);
     sv_flight_cancel(flight);
 }
 

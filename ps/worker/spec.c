@@ -54,6 +54,6 @@ const struct sv_spec *sv_spec_read(const void *data, size_t bytes)
             sizeof(*spec) + (size_t)spec->writer_count * sizeof(int32_t) + spec->set_name_bytes &&
         (spec->set_name_bytes == 0 || ((const char *)data)[bytes - 1] == '\0'))
         return spec;
-    sv_error_set(SV_EPROTO, "the scheduler has a malformed definition of it");
+    sv_error_init(sv_error_last(), SV_EPROTO, "the scheduler has a malformed definition of it");
     return NULL;
 }

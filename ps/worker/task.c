@@ -51,13 +51,13 @@ static int report_stream_failure(struct sv_task *task)
         if (series->stream_failure == NULL)
             continue;
         if (series->stream_failure_epoch == task->node->epoch && task->flights[i].action != 0)
-            status = sv_error_raise(series->stream_failure);
-        free(series->stream_failure);
+            status = sv_fail_with(series->stream_failure);
+        sv_error_free(series->stream_failure);
         series->stream_failure = NULL;
     }
     if (status == SV_OK)
         return SV_OK;
-    sv_error_prefix("an earlier call failed while a stream waited for it");
+    sv_error_prefix(sv_error_last(), "an earlier call failed while a stream waited for it");
     for (size_t i = 0; i < task->count; i++)
         sv_flight_fail(&task->flights[i]);
     free_locked(task);
@@ -137,8 +137,8 @@ void sv_tasks_unlock(struct sv_node *node)
 void sv_task_keep_stream_failure(const struct sv_flight *flight)
 {
     struct sv_series *series = reporter_of(flight);
-    sv_error_raise(flight->task->error);
-    sv_error_keep(&series->stream_failure);
+    sv_fail_with(flight->task->error);
+    sv_error_keep(&series->stream_failure, sv_error_last());
     series->stream_failure_epoch = flight->task->node->epoch;
 }
 
@@ -169,9 +169,10 @@ static int result_of(const struct sv_task *task)
 {
     if (!task->failed)
         return SV_OK;
-    int status = sv_error_raise(task->error);
+    int status = sv_fail_with(task->error);
     if (task->borrower != SV_UNSET)
         sv_error_append(
+            sv_error_last(),
             "; the GPU buffers are on loan to server %d, which may still write to them if "
             "it wakes up",
             task->borrower);
@@ -241,7 +242,7 @@ void sv_task_cancel(struct sv_task *task)
     sv_transport_lock(transport);
     sv_task_cancel_locked(task);
     sv_transport_unlock(transport);
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 /* Leaves the last error as it is, so that a caller can clean up first and report afterwards. */
@@ -253,11 +254,11 @@ static void free_locked(struct sv_task *task)
         sv_error_copy(&before, sv_error_last());
         sv_task_cancel_locked(task);
         sv_transport_wait(node->member.transport, sv_task_has_ended, task, SV_NEVER);
-        sv_error_raise(&before);
+        sv_fail_with(&before);
     }
     DL_DELETE(node->tasks, task);
     sv_chore_free(task->chore);
-    free(task->error);
+    sv_error_free(task->error);
     free(task);
 }
 

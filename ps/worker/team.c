@@ -13,7 +13,7 @@ struct sv_team *sv_team_get(struct sv_host *host, const struct sv_team_id *id)
     const struct sv_team_ops *ops = id->on_gpu ? &sv_nccl_team_ops : &sv_shm_team_ops;
     team = calloc(1, ops->bytes);
     if (team == NULL) {
-        sv_error_set(SV_ENOMEM, "out of memory for a team");
+        sv_error_init(sv_error_last(), SV_ENOMEM, "out of memory for a team");
         return NULL;
     }
     uint64_t before = (UINT64_C(1) << host->index) - 1;
@@ -24,7 +24,7 @@ struct sv_team *sv_team_get(struct sv_host *host, const struct sv_team_id *id)
                               .index = __builtin_popcountll(id->members & before) };
     LL_PREPEND(host->teams, team);
     if (id->members & host->lost) {
-        sv_error_raise(host->why_lost);
+        sv_fail_with(host->why_lost);
         sv_team_break(team);
     }
     return team;
@@ -35,7 +35,7 @@ void sv_team_break(struct sv_team *team)
     if (team->broken)
         return;
     team->broken = team->halted = true;
-    sv_error_keep(&team->why_broken);
+    sv_error_keep(&team->why_broken, sv_error_last());
     if (team->ops->give_up != NULL)
         team->ops->give_up(team, SV_TEAM_GRACE_MS);
     for (struct sv_local_round *round = team->host->rounds; round != NULL; round = round->hh.next)
@@ -86,7 +86,7 @@ static void team_free(struct sv_team *team)
 {
     LL_DELETE(team->host->teams, team);
     team->ops->close(team);
-    free(team->why_broken);
+    sv_error_free(team->why_broken);
     free(team);
 }
 
@@ -111,12 +111,13 @@ void sv_teams_retire(struct sv_node *node, uint64_t group_id)
         if (team->id.owner != group_id)
             continue;
         sv_peer_id self = sv_member_self(&node->member);
-        sv_error_set(SV_ECLOSED, SV_PEER_FORMAT " has closed the group", SV_PEER_ARGS(self));
-        sv_error_blame(self);
+        sv_error_init(sv_error_last(), SV_ECLOSED, SV_PEER_FORMAT " has closed the group",
+                      SV_PEER_ARGS(self));
+        sv_error_blame(sv_error_last(), self);
         sv_team_break(team);
         team->is_retired = true;
     }
-    sv_error_raise(&before);
+    sv_fail_with(&before);
 }
 
 void sv_teams_stop_forming(struct sv_node *node)

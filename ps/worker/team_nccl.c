@@ -24,7 +24,7 @@ struct nccl_team {
     struct sv_block *wide; /* a whole block, widened or padded; the stream's calls take turns */
     uint64_t calls_in_flight;
     struct sv_share *failed_call; /* NCCL may still start it, so it ends only after the abort */
-    struct sv_error *nccl_error;
+    const struct sv_error *nccl_error;
     uint64_t break_at_ns, check_at_ns; /* the first is 0 until NCCL has failed */
 
     pthread_t thread;
@@ -132,7 +132,8 @@ static void form(struct nccl_team *team)
     team->base.forming = false;
     team->nccl = nccl;
     if (status != SV_OK || equip(team) != SV_OK) {
-        sv_error_prefix("%d GPU workers of host \"%s\" cannot start NCCL together "
+        sv_error_prefix(sv_error_last(),
+                        "%d GPU workers of host \"%s\" cannot start NCCL together "
                         "(SHARDVAN_LOCAL_REDUCE=off does without it)",
                         team->base.size, member->settings.host_id);
         sv_team_break_for_all(&team->base);
@@ -179,9 +180,9 @@ static void falter(struct nccl_team *team)
     if (team->base.halted)
         return;
     sv_peer_id self = sv_member_self(member_of(team));
-    sv_error_prefix(SV_PEER_FORMAT, SV_PEER_ARGS(self));
-    sv_error_blame(self);
-    sv_error_keep(&team->nccl_error);
+    sv_error_prefix(sv_error_last(), SV_PEER_FORMAT, SV_PEER_ARGS(self));
+    sv_error_blame(sv_error_last(), self);
+    sv_error_keep(&team->nccl_error, sv_error_last());
     team->base.halted = true;
     team->break_at_ns = sv_deadline_ns(SV_TEAM_GRACE_MS);
 }
@@ -269,7 +270,7 @@ static void nccl_close(struct sv_team *base)
         member->gpu->ops->stream_close(member->gpu, team->stream);
     sv_block_free(member->transport, team->wide);
     sv_transport_trim(member->transport);
-    free(team->nccl_error);
+    sv_error_free(team->nccl_error);
 }
 
 /* What is left to do once the thread has aborted the communicator. */
@@ -301,7 +302,7 @@ static bool nccl_poll(struct sv_team *base)
         sv_transport_wake_at(member_of(team)->transport, team->break_at_ns);
         if (sv_now_ns() < team->break_at_ns)
             return false;
-        sv_error_raise(team->nccl_error);
+        sv_fail_with(team->nccl_error);
         sv_team_break_for_all(base);
         return true;
     }

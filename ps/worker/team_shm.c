@@ -84,7 +84,8 @@ static void tell_mates(const struct shm_team *team, uint32_t type)
 
 static void give_up(struct shm_team *team)
 {
-    sv_error_prefix("%d workers of host \"%s\" cannot reduce through shared memory",
+    sv_error_prefix(sv_error_last(),
+                    "%d workers of host \"%s\" cannot reduce through shared memory",
                     team->base.size, team->base.host->node->member.settings.host_id);
     sv_team_break_for_all(&team->base);
 }

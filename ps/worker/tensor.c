@@ -115,7 +115,7 @@ static int open_defined(struct sv_node *node, const char *name, const struct sv_
     if (status == SV_OK)
         status = define(tensor, opts);
     if (status != SV_OK) {
-        sv_error_prefix("cannot open the tensor \"%s\"", name);
+        sv_error_prefix(sv_error_last(), "cannot open the tensor \"%s\"", name);
     } else if (grant != NULL) {
         tensor->series.id = grant->id;
         tensor->series.first_server = grant->first_server;

@@ -34,8 +34,8 @@ struct sv_contact {
     bool connecting, resuming, departed, gone;
     uint64_t life; /* of the server that the link leads to */
     uint64_t era;  /* the node's, when the last link broke. Older flights post no more */
-    struct sv_error *why_lost; /* that link, or the server */
-    struct sv_flight *held;    /* until the link has taken more of its backlog */
+    const struct sv_error *why_lost; /* that link, or the server */
+    struct sv_flight *held;          /* until the link has taken more of its backlog */
 };
 
 /* A context (see protocol.h), as the worker sees it. */
@@ -55,10 +55,11 @@ struct sv_series {
     size_t state_flying; /* flights of that part; for a set, of all its tensors' parts */
     bool unnamed;        /* errors do not speak of its rounds */
     int party, first_server, writer_count;
-    int32_t *writers;                /* rising; NULL for all of the job's workers */
-    struct sv_error *stream_failure; /* it has released a stream, and the next post returns it */
-    uint64_t stream_failure_epoch;   /* unless the workers have recovered since */
-    uint64_t *declared; /* by server: 1 more than the contact's era when that was done */
+    int32_t *writers; /* rising; NULL for all of the job's workers */
+    const struct sv_error
+        *stream_failure;           /* it has released a stream, and the next post returns it */
+    uint64_t stream_failure_epoch; /* unless the workers have recovered since */
+    uint64_t *declared;            /* by server: 1 more than the contact's era when that was done */
 
     struct sv_series *set;            /* which has the rest; by default, the series itself */
     uint32_t spread;                  /* the servers, from the first, that hear of its versions */
@@ -206,7 +207,7 @@ struct sv_task {
     uint64_t bytes; /* of its flights' buffers, counting the larger of each */
     uint64_t since_ns;
     bool failed;
-    struct sv_error *error;
+    const struct sv_error *error;
     int borrower; /* a stopped server that still has its buffers mapped, or SV_UNSET */
     bool awaits_stream;
     struct sv_fence fence;
@@ -221,12 +222,12 @@ struct sv_node {
     struct sv_member member;
     struct sv_contact *contacts; /* by server */
     int connecting;
-    uint64_t era;               /* how many links have broken */
-    uint64_t epoch;             /* that it pushes in */
-    uint64_t left_before;       /* it has given up the epochs before this */
-    uint64_t reach_by_ns;       /* when recoveries that leave a server out of reach fail; or 0 */
-    struct sv_error *last_loss; /* of a peer, in this epoch: why it recovers, if it does */
-    uint64_t awaited_in;        /* the epoch that a recovering worker waits for this one to enter */
+    uint64_t era;         /* how many links have broken */
+    uint64_t epoch;       /* that it pushes in */
+    uint64_t left_before; /* it has given up the epochs before this */
+    uint64_t reach_by_ns; /* when recoveries that leave a server out of reach fail; or 0 */
+    const struct sv_error *last_loss; /* of a peer, in this epoch: why it recovers, if it does */
+    uint64_t awaited_in; /* the epoch that a recovering worker waits for this one to enter */
     sv_peer_id awaited_by, awaited_cause;
     atomic_bool has_failed;    /* it has been told of a lost peer in this epoch */
     bool is_apart;             /* it has been restarted, and has passed no barrier since */

@@ -73,9 +73,9 @@ int sv_dtype_parse(const char *name, enum sv_dtype *dtype_p)
             return SV_OK;
         }
     }
-    sv_error_set(SV_EINVAL, "\"%s\" is not a dtype; use one of", name);
+    sv_error_init(sv_error_last(), SV_EINVAL, "\"%s\" is not a dtype; use one of", name);
     for (int dtype = 0; dtype < SV_DTYPE_COUNT; dtype++)
-        sv_error_append("%s %s", dtype > 0 ? "," : "", dtypes[dtype].name);
+        sv_error_append(sv_error_last(), "%s %s", dtype > 0 ? "," : "", dtypes[dtype].name);
     return SV_EINVAL;
 }
 

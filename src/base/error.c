@@ -1,4 +1,4 @@
-/* The thread's last error. */
+/* Error values, and the thread's last error. */
 #include "src/base/error.h"
 
 #include <errno.h>
@@ -9,119 +9,135 @@
 
 static _Thread_local struct sv_error last;
 
+static const struct sv_error no_memory = { .status = SV_ENOMEM,
+                                           .text =
+                                               "out of memory, even for the text of this error" };
+
 struct sv_error *sv_error_last(void)
 {
     return &last;
 }
 
 /* Formats aside first, because the arguments and tail may be the old text. */
-static void rewrite(const char *format, va_list args, const char *tail)
+static void rewrite(struct sv_error *error, const char *format, va_list args, const char *tail)
 {
     char text[SV_ERROR_TEXT_BYTES];
     int used = vsnprintf(text, sizeof(text), format, args);
     if (tail != NULL && used >= 0 && (size_t)used < sizeof(text))
         snprintf(text + used, sizeof(text) - (size_t)used, ": %s", tail);
-    strcpy(last.text, text); /* NOLINT(clang-analyzer-security.insecureAPI.strcpy): same size */
+    strcpy(error->text, text); /* NOLINT(clang-analyzer-security.insecureAPI.strcpy): same size */
 }
 
-void sv_error_set(int status, const char *format, ...)
+struct sv_error *sv_error_init(struct sv_error *error, int status, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    rewrite(format, args, NULL);
+    rewrite(error, format, args, NULL);
     va_end(args);
-    last.status = status;
-    last.blamed_count = 0;
+    error->status = status;
+    error->blamed_count = 0;
+    return error;
 }
 
-void sv_error_set_errno(int errnum, const char *format, ...)
+void sv_error_init_errno(struct sv_error *error, int errnum, const char *format, ...)
 {
     char reason[128];
     va_list args;
     va_start(args, format);
-    rewrite(format, args, strerror_r(errnum, reason, sizeof(reason)));
+    rewrite(error, format, args, strerror_r(errnum, reason, sizeof(reason)));
     va_end(args);
-    if (errnum == EMFILE && strstr(last.text, "ulimit -n") == NULL)
-        sv_error_append("; raise ulimit -n");
-    last.status = errnum == ENOMEM ? SV_ENOMEM : SV_ESYSTEM;
-    last.blamed_count = 0;
+    if (errnum == EMFILE && strstr(error->text, "ulimit -n") == NULL)
+        sv_error_append(error, "; raise ulimit -n");
+    error->status = errnum == ENOMEM ? SV_ENOMEM : SV_ESYSTEM;
+    error->blamed_count = 0;
 }
 
-void sv_error_prefix(const char *format, ...)
+struct sv_error *sv_error_prefix(struct sv_error *error, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
-    rewrite(format, args, last.text);
+    rewrite(error, format, args, error->text);
     va_end(args);
+    return error;
 }
 
-void sv_error_append(const char *format, ...)
+struct sv_error *sv_error_append(struct sv_error *error, const char *format, ...)
 {
-    size_t used = strlen(last.text);
+    size_t used = strlen(error->text);
     va_list args;
     va_start(args, format);
-    vsnprintf(last.text + used, sizeof(last.text) - used, format, args);
+    vsnprintf(error->text + used, sizeof(error->text) - used, format, args);
     va_end(args);
+    return error;
 }
 
-void sv_error_blame(sv_peer_id peer)
+struct sv_error *sv_error_blame(struct sv_error *error, sv_peer_id peer)
 {
-    for (uint32_t i = 0; i < last.blamed_count; i++)
-        if (last.blamed[i] == peer)
-            return;
-    if (last.blamed_count < SV_ERROR_MAX_BLAMED)
-        last.blamed[last.blamed_count++] = peer;
+    for (uint32_t i = 0; i < error->blamed_count; i++)
+        if (error->blamed[i] == peer)
+            return error;
+    if (error->blamed_count < SV_ERROR_MAX_BLAMED)
+        error->blamed[error->blamed_count++] = peer;
+    return error;
 }
 
-void sv_error_append_blamed(void)
+struct sv_error *sv_error_append_blamed(struct sv_error *error)
 {
     enum {
         MAX_RUNS = 24
     };
-    const sv_peer_id *blamed = last.blamed;
-    uint32_t count = last.blamed_count;
-    qsort(last.blamed, count, sizeof(sv_peer_id), sv_compare_ranks);
+    const sv_peer_id *blamed = error->blamed;
+    uint32_t count = error->blamed_count;
+    qsort(error->blamed, count, sizeof(sv_peer_id), sv_compare_ranks);
     for (uint32_t i = 0, runs = 0; i < count; i++) {
         const char *kind = sv_peer_kind(blamed[i]);
-        if (runs++ == MAX_RUNS) {
-            sv_error_append(" and more");
-            return;
-        }
+        if (runs++ == MAX_RUNS)
+            return sv_error_append(error, " and more");
         if (i > 0 && strcmp(sv_peer_kind(blamed[i - 1]), kind) == 0)
-            sv_error_append(",");
+            sv_error_append(error, ",");
         else
-            sv_error_append("%s %s%s", i > 0 ? " and" : "", kind,
+            sv_error_append(error, "%s %s%s", i > 0 ? " and" : "", kind,
                             i + 1 < count && strcmp(sv_peer_kind(blamed[i + 1]), kind) == 0 ? "s"
                                                                                             : "");
         uint32_t first = i;
         while (i + 1 < count && blamed[i + 1] == blamed[i] + 1)
             i++;
-        sv_error_append(" %d", sv_peer_rank(blamed[first]));
+        sv_error_append(error, " %d", sv_peer_rank(blamed[first]));
         if (i > first)
-            sv_error_append("%s%d", i > first + 1 ? "-" : ", ", sv_peer_rank(blamed[i]));
+            sv_error_append(error, "%s%d", i > first + 1 ? "-" : ", ", sv_peer_rank(blamed[i]));
     }
+    return error;
 }
 
-void sv_error_copy(struct sv_error *to, const struct sv_error *from)
+struct sv_error *sv_error_copy(struct sv_error *error, const struct sv_error *from)
 {
-    to->status = from->status;
-    to->blamed_count = from->blamed_count;
-    memcpy(to->text, from->text, strlen(from->text) + 1);
-    memcpy(to->blamed, from->blamed, from->blamed_count * sizeof(from->blamed[0]));
+    error->status = from->status;
+    error->blamed_count = from->blamed_count;
+    memmove(error->text, from->text, strlen(from->text) + 1);
+    memmove(error->blamed, from->blamed, from->blamed_count * sizeof(from->blamed[0]));
+    return error;
 }
 
-void sv_error_keep(struct sv_error **kept_p)
+void sv_error_keep(const struct sv_error **kept_p, const struct sv_error *error)
 {
-    if (*kept_p == NULL && (*kept_p = malloc(sizeof(last))) != NULL)
-        sv_error_copy(*kept_p, &last);
+    if (*kept_p != NULL || error == NULL)
+        return;
+    struct sv_error *copy = malloc(sizeof(*copy));
+    *kept_p = copy != NULL ? sv_error_copy(copy, error) : &no_memory;
 }
 
-int sv_error_raise(const struct sv_error *kept)
+void sv_error_replace(const struct sv_error **kept_p, const struct sv_error *error)
 {
-    if (kept == NULL)
-        return sv_fail(SV_ENOMEM, "out of memory, even for the text of this error");
-    sv_error_copy(&last, kept);
-    return kept->status;
+    const struct sv_error *old = *kept_p;
+    *kept_p = NULL;
+    sv_error_keep(kept_p, error);
+    sv_error_free(old);
+}
+
+void sv_error_free(const struct sv_error *kept)
+{
+    if (kept != &no_memory)
+        free((void *)kept);
 }
 
 const char *sv_last_error(void)

@@ -1,5 +1,12 @@
-/* Making errors. Each thread has a last error, like errno; an operation that fails on one thread
- * and is reported on another carries a copy. */
+/* Errors.
+ *
+ * An error is a value: a status, a text and the peers at fault. Whatever outlives a return gets one
+ * as a `const struct sv_error *` argument, which is NULL for success and borrowed for the call: a
+ * callback's result, or the reason to fail, close or cancel something.
+ *
+ * A function that fails returns a status, with `return sv_fail(...)`. The value then waits in a
+ * slot of the thread, where sv_last_error reads it. The caller either returns that status too, or
+ * takes the value with sv_error_caught() before it calls anything else that can fail. */
 #ifndef SV_BASE_ERROR_H
 #define SV_BASE_ERROR_H
 
@@ -18,54 +25,60 @@ struct sv_error {
     sv_peer_id blamed[SV_ERROR_MAX_BLAMED];
 };
 
-/* Set the last error, blaming nobody. Arguments may point into the last error's own text. */
-void sv_error_set(int status, const char *format, ...) SV_PRINTF(2);
-
-/* The same, with ": " and the text of errnum appended. The status is SV_ENOMEM or SV_ESYSTEM. */
-void sv_error_set_errno(int errnum, const char *format, ...) SV_PRINTF(2);
-
-/* Put context and ": " before the last error's text, keeping its status and blame. */
-void sv_error_prefix(const char *format, ...) SV_PRINTF(1);
-
-/* Add to the end of the last error's text. */
-void sv_error_append(const char *format, ...) SV_PRINTF(1);
-
-/* Add a peer to those that the last error blames. */
-void sv_error_blame(sv_peer_id peer);
-
+/* These change an error in place, and return it. Their arguments may point into its own text. */
+struct sv_error *sv_error_init(struct sv_error *error, int status, const char *format, ...)
+    SV_PRINTF(3);
+struct sv_error *sv_error_copy(struct sv_error *error, const struct sv_error *from);
+struct sv_error *sv_error_append(struct sv_error *error, const char *format, ...) SV_PRINTF(2);
+/* Put context and ": " before the text. */
+struct sv_error *sv_error_prefix(struct sv_error *error, const char *format, ...) SV_PRINTF(2);
+struct sv_error *sv_error_blame(struct sv_error *error, sv_peer_id peer);
 /* Name the blamed peers at the end of the text, as in " workers 1, 4-7 and server 0". */
-void sv_error_append_blamed(void);
+struct sv_error *sv_error_append_blamed(struct sv_error *error);
 
-/* This thread's last error. Assign to it or from it to move an error between threads. */
+/* New errors, on the stack. They last until the end of the enclosing block, which for the body of
+ * an `if` or a loop is that body, even without braces. */
+#define sv_error_new(...) sv_error_init(&(struct sv_error){ 0 }, __VA_ARGS__)
+#define sv_error_blaming(peer, ...) sv_error_blame(sv_error_new(__VA_ARGS__), peer)
+#define sv_error_clone(from) sv_error_copy(&(struct sv_error){ 0 }, from)
+/* The error that a call has just returned; the second gives NULL if that call's status is SV_OK. */
+#define sv_error_caught() sv_error_clone(sv_error_last())
+#define sv_error_of(status) ((status) == SV_OK ? NULL : sv_error_caught())
+
+/* Store a copy on the heap. Keeping leaves an earlier one in place, and replacing frees it. Without
+ * memory the copy is a constant SV_ENOMEM, so it is NULL only if the error is. */
+void sv_error_keep(const struct sv_error **kept_p, const struct sv_error *error);
+void sv_error_replace(const struct sv_error **kept_p, const struct sv_error *error);
+void sv_error_free(const struct sv_error *kept); /* ignores NULL */
+
+/* The thread's slot. Only this header and error.c use it. */
 struct sv_error *sv_error_last(void);
+void sv_error_init_errno(struct sv_error *error, int errnum, const char *format, ...) SV_PRINTF(3);
 
-/* Assignment that copies only what is in use. */
-void sv_error_copy(struct sv_error *to, const struct sv_error *from);
-
-/* Keep the last error in *kept_p, to be freed with free(), unless one is kept there already. With
- * no memory for it, nothing is kept, and sv_error_raise says so. */
-void sv_error_keep(struct sv_error **kept_p);
-
-/* Make a kept error the last error, and return its status. */
-int sv_error_raise(const struct sv_error *kept);
-
-/* The last error's status, for a caller that knows that there is one. */
+/* The status of the error that a call has just returned. */
 static inline int sv_error_status(void)
 {
     int status = sv_error_last()->status;
     return status != SV_OK ? status : SV_ESYSTEM;
 }
 
+/* Return an error to the caller. NULL gives SV_OK. */
+static inline int sv_fail_with(const struct sv_error *error)
+{
+    return error != NULL ? sv_error_copy(sv_error_last(), error)->status : SV_OK;
+}
+
+/* The same for a new error; one with the text of errnum; and the error that a call has just
+ * returned, behind a prefix. They are macros so that analysers see that none gives SV_OK. */
+#define sv_fail(status, ...) (sv_error_init(sv_error_last(), status, __VA_ARGS__), (status))
+#define sv_fail_errno(...) (sv_error_init_errno(sv_error_last(), __VA_ARGS__), sv_error_status())
+#define sv_fail_within(...) (sv_error_prefix(sv_error_last(), __VA_ARGS__), sv_error_status())
+#define sv_fail_memory() sv_fail(SV_ENOMEM, "out of memory in %s", __func__)
+
 /* The status with which a peer says that something failed, which must read as a failure here. */
 static inline int sv_status_of_failure(int64_t given)
 {
     return given < SV_OK && given > INT16_MIN && given != SV_EAGAIN ? (int)given : SV_EPROTO;
 }
-
-/* As above, for `return sv_fail(...)`. Macros, so that analysers see that none gives SV_OK. */
-#define sv_fail(status, ...) (sv_error_set(status, __VA_ARGS__), (status))
-#define sv_fail_errno(errnum, ...) (sv_error_set_errno(errnum, __VA_ARGS__), sv_error_status())
-#define sv_fail_within(...) (sv_error_prefix(__VA_ARGS__), sv_error_status())
-#define sv_fail_memory() sv_fail(SV_ENOMEM, "out of memory in %s", __func__)
 
 #endif

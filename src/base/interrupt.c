@@ -41,7 +41,7 @@ bool sv_interrupted(void)
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
     bool interrupted = hook.check(hook.context) != 0;
-    sv_error_raise(&before);
+    sv_fail_with(&before);
     hook.due_ns = 0;
     return interrupted;
 }

@@ -258,7 +258,7 @@ int sv_parse_gpu_or_cpu(const char *what, const char *text, int *gpu_p)
     }
     int rc = sv_parse_gpu(what, text, gpu_p);
     if (rc != SV_OK)
-        sv_error_append(", or be cpu");
+        sv_error_append(sv_error_last(), ", or be cpu");
     return rc;
 }
 
@@ -290,9 +290,13 @@ int sv_parse_choice(const char *what, const char *text, const char *const *names
             return SV_OK;
         }
     }
-    sv_error_set(SV_EINVAL, "%s is \"%.100s\"; it must be", what, text);
+    sv_error_init(sv_error_last(), SV_EINVAL, "%s is \"%.100s\"; it must be", what, text);
     for (int i = 0; names[i] != NULL; i++)
-        sv_error_append("%s %s", i == 0 ? "" : names[i + 1] != NULL ? "," : " or", names[i]);
+        sv_error_append(sv_error_last(), "%s %s",
+                        i == 0                 ? ""
+                        : names[i + 1] != NULL ? ","
+                                               : " or",
+                        names[i]);
     return SV_EINVAL;
 }
 

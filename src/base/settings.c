@@ -306,7 +306,7 @@ static int read_cores(struct source source, struct sv_settings *settings)
         return SV_OK;
     int rc = sv_parse_cores(source.name, source.text, &settings->cores);
     if (rc != SV_OK)
-        sv_error_append(", or be near");
+        sv_error_append(sv_error_last(), ", or be near");
     return rc;
 }
 

@@ -251,7 +251,7 @@ int sv_layout_parse(const char *text, struct sv_layout **layout_p)
         status = sv_layout_mesh((const void *)sv_buffer_data(&parser.ranks), parser.axes,
                                 parser.axis_count, layout_p);
     if (status != SV_OK)
-        sv_error_prefix("layout \"%.*s%s\"", QUOTED_BYTES, text,
+        sv_error_prefix(sv_error_last(), "layout \"%.*s%s\"", QUOTED_BYTES, text,
                         strlen(text) > QUOTED_BYTES ? "..." : "");
     sv_buffer_free(&parser.ranks);
     sv_buffer_free(&parser.slashes);

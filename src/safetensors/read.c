@@ -114,9 +114,10 @@ static int fail_json(const char *text, const json_error_t *error)
     char excerpt[EXCERPT_BYTES];
     for (; next < end; next++)
         excerpt[used++] = (char)((unsigned char)text[next] < ' ' ? ' ' : text[next]);
-    sv_error_set(SV_EINVAL, "the JSON header is invalid at byte %zu: %s", end, error->text);
+    sv_error_init(sv_error_last(), SV_EINVAL, "the JSON header is invalid at byte %zu: %s", end,
+                  error->text);
     if (used > 0)
-        sv_error_append("; it reads, up to there: %.*s", (int)used, excerpt);
+        sv_error_append(sv_error_last(), "; it reads, up to there: %.*s", (int)used, excerpt);
     return SV_EINVAL;
 }
 

@@ -30,12 +30,13 @@ const char *sv_topo_port_remedy(const struct sv_topo_nic *nic)
 int sv_topo_fail_listing_nics(const struct sv_topo *topo)
 {
     if (topo->nic_count == 0)
-        sv_error_append("; class/infiniband in sysfs lists no device, so load the NIC's driver or "
+        sv_error_append(sv_error_last(),
+                        "; class/infiniband in sysfs lists no device, so load the NIC's driver or "
                         "use another van");
     for (size_t i = 0; i < topo->nic_count; i++) {
         char label[SV_TOPO_LABEL_BYTES];
         const struct sv_topo_nic *nic = &topo->nics[i];
-        sv_error_append("%s %s (%s)", i == 0 ? "; this host has" : ",",
+        sv_error_append(sv_error_last(), "%s %s (%s)", i == 0 ? "; this host has" : ",",
                         sv_topo_label(topo, nic, label), nic->port != 0 ? nic->state : "no port");
     }
     return sv_error_status();

@@ -169,11 +169,11 @@ int sv_topo_apply_list(struct sv_topo *topo, const char *wanted)
             return SV_OK;
     }
     if (wanted[0] == '^')
-        sv_error_set(SV_ENODEV,
-                     "SHARDVAN_NIC is \"%.*s\", which leaves no active port: exclude "
-                     "less, or unset it",
-                     (int)length, wanted);
+        sv_error_init(sv_error_last(), SV_ENODEV,
+                      "SHARDVAN_NIC is \"%.*s\", which leaves no active port: exclude "
+                      "less, or unset it",
+                      (int)length, wanted);
     else
-        sv_error_set(SV_ENODEV, "%s", topo->notes);
+        sv_error_init(sv_error_last(), SV_ENODEV, "%s", topo->notes);
     return sv_topo_fail_listing_nics(topo);
 }

@@ -21,10 +21,11 @@ static const struct sv_topo_gpu *find_gpu(const struct sv_topo *topo, const char
 static int fail_for_want_of_nics(const struct sv_topo *topo)
 {
     if (topo->nic_count == 0)
-        sv_error_set(SV_ENODEV, "there is no RDMA device");
+        sv_error_init(sv_error_last(), SV_ENODEV, "there is no RDMA device");
     else
-        sv_error_set(SV_ENODEV, "no RDMA device has an active port: %s, or use another van",
-                     sv_topo_port_remedy(&topo->nics[0]));
+        sv_error_init(sv_error_last(), SV_ENODEV,
+                      "no RDMA device has an active port: %s, or use another van",
+                      sv_topo_port_remedy(&topo->nics[0]));
     return sv_topo_fail_listing_nics(topo);
 }
 

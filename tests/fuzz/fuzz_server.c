@@ -87,7 +87,7 @@ static bool take_steps(struct sv_server *server, const uint8_t *at, const uint8_
             links[peer] =
                 stand_in_van_accept(server->member.transport, sv_party_worker(peer / 2, peer % 2));
         if (step.type == STEP_CUT) {
-            sv_error_set(SV_EPEERLOST, "the cable fell out");
+            sv_error_init(sv_error_last(), SV_EPEERLOST, "the cable fell out");
             sv_link_break(links[peer]);
         } else {
             taken &= deliver(server, links[peer], step.type, at, bytes) == SV_OK;

@@ -22,7 +22,7 @@ static struct trial open_trial(struct worker *worker, int keep)
 static void break_link(struct worker *worker, int server)
 {
     sv_transport_lock(worker->node->member.transport);
-    sv_error_set(SV_EDEVICE, "the cable fell out");
+    sv_error_init(sv_error_last(), SV_EDEVICE, "the cable fell out");
     sv_link_break(worker->node->contacts[server].link);
     sv_transport_unlock(worker->node->member.transport);
 }
@@ -138,7 +138,7 @@ static void lose_link_unnoticed(struct worker *worker)
     struct sv_link *old = node->contacts[0].link;
     old->mendable = true;
     old->peer = sv_peer(SV_ROLE_SERVER, 9);
-    sv_error_set(SV_EPEERLOST, "lost server 0: the cable fell out");
+    sv_error_init(sv_error_last(), SV_EPEERLOST, "lost server 0: the cable fell out");
     sv_contact_lose(node, 0);
     sv_transport_unlock(node->member.transport);
 }

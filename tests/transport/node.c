@@ -220,7 +220,7 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
             abort();
         break;
     case ASK_CUT:
-        sv_error_set(SV_ECANCELED, "cut on request");
+        sv_error_init(sv_error_last(), SV_ECANCELED, "cut on request");
         sv_link_close(link);
         break;
     case ANSWER:

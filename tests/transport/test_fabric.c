@@ -286,7 +286,7 @@ START_TEST(receives_that_links_take_with_them_are_replaced)
         receives_to_lose++;
         sv_link_send(rig->link, ASK_COUNT, NULL, 0);
         rig_await(rig, &receives_lost, receives_to_lose);
-        sv_error_set(SV_ECANCELED, "cut by the test");
+        sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
         sv_link_close(rig->link);
         rig_await(rig, &rig->near.downs, receives_lost);
         rig_far_obituary(rig);
@@ -362,7 +362,7 @@ START_TEST(gid_is_found_again_at_another_index)
 {
     struct rig *rig = rig_start();
     int before = query(NEAR).ah_attr.grh.sgid_index;
-    sv_error_set(SV_ECANCELED, "cut by the test");
+    sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
     sv_link_close(rig->link);
     rig_await(rig, &rig->near.downs, 1);
     rig_far_obituary(rig);

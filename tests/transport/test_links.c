@@ -83,7 +83,7 @@ START_TEST(many_links_are_busy_at_once)
     sv_transport_unlock(rig->near.transport);
     sv_transport_lock(rig->near.transport);
     for (int i = 1; i < link_count; i += 2) {
-        sv_error_set(SV_ECANCELED, "cut by the test");
+        sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
         sv_link_close(links[i]);
     }
     rig_await(rig, &rig->near.downs, link_count / 2);
@@ -164,7 +164,7 @@ START_TEST(closing_ends_pending_moves_once_and_tells_the_peer)
     start_pending(rig, &far, moves, &ends);
     sv_transport_unlock(rig->near.transport);
     sv_transport_lock(rig->near.transport);
-    sv_error_set(SV_ECANCELED, "cut by the test");
+    sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
     sv_link_close(rig->link);
     rig_await(rig, &rig->near.downs, 1);
     ck_assert_uint_eq(ends, PENDING);
@@ -196,7 +196,7 @@ START_TEST(closing_in_mid_transfer_lets_go_of_the_memory)
         rig_move(rig, &moves[i], &far, (struct sv_stripes){ each, 1, i * each, 0, i * each, 0 },
                  i % 2, &ends);
     rig_await(rig, &moves[0].ends, 1);
-    sv_error_set(SV_ECANCELED, "cut by the test");
+    sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
     sv_link_close(rig->link);
     rig_await(rig, &rig->near.downs, 1);
     assert_ok(node_hash_buffer(&rig->near, &at_close));

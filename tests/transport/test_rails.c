@@ -130,7 +130,7 @@ static void link_up(struct rig *rig, int strands)
         ck_assert_int_le(strands_of(rig), strands);
         if (strands_of(rig) == strands)
             return;
-        sv_error_set(SV_ECANCELED, "it has too few strands");
+        sv_error_init(sv_error_last(), SV_ECANCELED, "it has too few strands");
         sv_link_close(rig->link);
         rig_far_obituary(rig);
     }

@@ -136,7 +136,7 @@ START_TEST(gpu_memory_tells_its_path_or_why_it_has_none)
     assert_fails(sv_rdma_register(&van, &region, &found, &by_dmabuf), SV_EDEVICE, "nvidia-peermem");
     assert_error_says("dma-buf: no dma-buf");
 
-    sv_error_set(SV_ECANCELED, "an earlier error");
+    sv_error_init(sv_error_last(), SV_ECANCELED, "an earlier error");
     check(region, "EP", false, "EP");
     ck_assert_str_eq(sv_last_error(), "an earlier error");
 }

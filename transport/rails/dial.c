@@ -149,7 +149,7 @@ int sv_rails_connect(struct sv_van *van, const char *address, const uint8_t *gre
         struct sv_error error;
         sv_error_copy(&error, sv_error_last());
         sv_rails_disconnect(&link->base);
-        return sv_error_raise(&error);
+        return sv_fail_with(&error);
     }
     *link_p = &link->base;
     return SV_OK;

@@ -127,7 +127,7 @@ bool sv_rails_on_answered(void *context, struct sv_van_link *wire, const uint8_t
         return link->state != SV_RAILS_DOWN;
     }
     if (!has_secret(reply, strand->proof)) {
-        sv_error_set(SV_EAUTH, "the other end does not know this link");
+        sv_error_init(sv_error_last(), SV_EAUTH, "the other end does not know this link");
         sv_rails_strand_miss(strand);
         return false;
     }

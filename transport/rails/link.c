@@ -85,16 +85,16 @@ void sv_rails_report(struct sv_rails_link *link)
     link->state = SV_RAILS_DOWN;
     struct sv_rails_van *van = sv_rails_van_of(link->base.van);
     const struct sv_rails_strand *strand = &link->strands[link->failed_strand];
-    sv_error_set(link->status, "%s", link->reason);
+    sv_error_init(sv_error_last(), link->status, "%s", link->reason);
     /* Without the peer's word, it may as well be the peer that has gone. */
     if (link->confirmed) {
-        sv_error_prefix("the rail from %s to the peer's %s failed", sv_rails_rail_of(strand)->name,
-                        strand->peer_nic);
+        sv_error_prefix(sv_error_last(), "the rail from %s to the peer's %s failed",
+                        sv_rails_rail_of(strand)->name, strand->peer_nic);
         sv_log(van->config.log, SV_LOG_WARN, "%s", sv_last_error());
         if (link->connector)
             sv_rails_suspect(van, &strand->pair);
     } else if (strand->peer_nic[0] != '\0') {
-        sv_error_append(" (the peer's NIC is %s)", strand->peer_nic);
+        sv_error_append(sv_error_last(), " (the peer's NIC is %s)", strand->peer_nic);
     }
     van->config.events->down(van->config.context, &link->base);
 }

@@ -131,7 +131,8 @@ static int take_note(struct sv_rails_strand *strand, const struct note *note)
     }
     if (note->kind == SV_RAILS_HERE)
         return SV_OK;
-    sv_error_set(SV_EPEERLOST, "the peer found it dead; check both NICs' ports and cables");
+    sv_error_init(sv_error_last(), SV_EPEERLOST,
+                  "the peer found it dead; check both NICs' ports and cables");
     sv_rails_fail(&link->strands[note->failed_strand]);
     link->strands[note->failed_strand].state =
         SV_RAILS_LOST; /* no word of closing will come there */

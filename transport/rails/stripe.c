@@ -108,7 +108,7 @@ static void end_job(struct sv_rails_job *job, int status)
 void sv_rails_end_jobs(struct sv_rails_link *link)
 {
     while (link->jobs != NULL || link->striped_writes != NULL) {
-        sv_error_set(SV_EPEERLOST, "the rdma link was closed");
+        sv_error_init(sv_error_last(), SV_EPEERLOST, "the rdma link was closed");
         end_job(link->jobs != NULL ? link->jobs : link->striped_writes, SV_EPEERLOST);
     }
 }

@@ -79,16 +79,16 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
 static int add_rails(struct sv_rails_van *van)
 {
     const struct sv_nic_choice *nics = van->config.nics;
-    struct sv_error *errors[SV_MAX_RAILS] = { NULL };
+    const struct sv_error *errors[SV_MAX_RAILS] = { NULL };
     for (int i = 0; i < nics->rail_count; i++)
         if (add_rail(van, &nics->rails[i]) != SV_OK)
-            sv_error_keep(&errors[i]);
-    int rc = van->rail_count > 0 ? SV_OK : sv_error_raise(errors[0]);
+            sv_error_keep(&errors[i], sv_error_last());
+    int rc = van->rail_count > 0 ? SV_OK : sv_fail_with(errors[0]);
     for (int i = 0; i < nics->rail_count; i++) {
         if (rc == SV_OK && errors[i] != NULL)
             sv_log(van->config.log, SV_LOG_WARN, "going on without the rail %s: %s",
                    nics->rails[i].name, errors[i]->text);
-        free(errors[i]);
+        sv_error_free(errors[i]);
     }
     return rc;
 }

@@ -19,20 +19,21 @@ static void fail(struct sv_rdma_link *link, enum ibv_wc_status status)
     const char *text = ibv_wc_status_str(status);
     switch (status) {
     case IBV_WC_WR_FLUSH_ERR:
-        sv_error_set(SV_EPEERLOST, "the connection was closed");
+        sv_error_init(sv_error_last(), SV_EPEERLOST, "the connection was closed");
         break;
     case IBV_WC_RETRY_EXC_ERR:
-        sv_error_set(SV_EPEERLOST,
-                     "the peer's NIC does not answer (%s); check its host, the cables and the "
-                     "switches' MTU, or on a congested fabric raise SHARDVAN_RDMA_ACK_TIMEOUT",
-                     text);
+        sv_error_init(sv_error_last(), SV_EPEERLOST,
+                      "the peer's NIC does not answer (%s); check its host, the cables and the "
+                      "switches' MTU, or on a congested fabric raise SHARDVAN_RDMA_ACK_TIMEOUT",
+                      text);
         break;
     case IBV_WC_REM_ACCESS_ERR:
         /* Keys and bounds were checked, and a dying process loses its regions before its link. */
-        sv_error_set(SV_EPEERLOST, "the peer's region is gone (%s); it is probably exiting", text);
+        sv_error_init(sv_error_last(), SV_EPEERLOST,
+                      "the peer's region is gone (%s); it is probably exiting", text);
         break;
     default:
-        sv_error_set(SV_EDEVICE, "a work request failed: %s", text);
+        sv_error_init(sv_error_last(), SV_EDEVICE, "a work request failed: %s", text);
     }
     sv_rdma_fail(link);
 }
@@ -41,7 +42,8 @@ static void receive(struct sv_rdma_van *van, struct sv_rdma_link *link,
                     const struct sv_rdma_wire *wire, uint32_t bytes)
 {
     if (bytes < SV_RDMA_HEADER_BYTES || link->state == SV_RDMA_CONNECTING) {
-        sv_error_set(SV_EPROTO, "the peer sent a message of %u bytes out of place", bytes);
+        sv_error_init(sv_error_last(), SV_EPROTO,
+                      "the peer sent a message of %u bytes out of place", bytes);
         sv_rdma_fail(link);
         return;
     }

@@ -99,7 +99,7 @@ static void end_ops(struct sv_rdma_link *link, const char *reason)
                                     &link->lanes[SV_RDMA_READS].ops, &link->queued };
     for (size_t i = 0; i < SV_COUNT_OF(lists); i++) {
         while (*lists[i] != NULL) {
-            sv_error_set(SV_EPEERLOST, "%s", reason);
+            sv_error_init(sv_error_last(), SV_EPEERLOST, "%s", reason);
             sv_rdma_op_end(lists[i], *lists[i], SV_EPEERLOST);
         }
     }
@@ -155,7 +155,7 @@ void sv_rdma_report_failures(struct sv_rdma_van *van)
         sv_rdma_pair_stop(link);
         sv_rdma_complete(van);
         hang_up(link);
-        sv_error_set(link->status, "%s", link->reason);
+        sv_error_init(sv_error_last(), link->status, "%s", link->reason);
         van->config.events->down(van->config.context, &link->base);
         end_ops(link, link->reason);
     }

@@ -30,10 +30,11 @@ int sv_rdma_verbs_error(const struct sv_rdma_van *van, const char *call, int err
     uint64_t lockable = sv_rdma_lockable_bytes();
     /* With a limit of 0 the kernel says EPERM. */
     bool short_of_memory = errnum == ENOMEM || (errnum == EPERM && lockable == 0);
-    sv_error_set(short_of_memory ? SV_ENOMEM : SV_EDEVICE, "%s failed on %s: %s", call,
-                 van->config.nic, strerror_r(errnum, reason, sizeof(reason)));
+    sv_error_init(sv_error_last(), short_of_memory ? SV_ENOMEM : SV_EDEVICE, "%s failed on %s: %s",
+                  call, van->config.nic, strerror_r(errnum, reason, sizeof(reason)));
     if (short_of_memory && lockable != UINT64_MAX)
-        sv_error_append("; locked memory is limited to %" PRIu64 " KiB, so raise that: `ulimit -l "
+        sv_error_append(sv_error_last(),
+                        "; locked memory is limited to %" PRIu64 " KiB, so raise that: `ulimit -l "
                         "unlimited`, memlock in /etc/security/limits.conf, or `--ulimit "
                         "memlock=-1` for a container",
                         lockable / SV_KIB);
@@ -71,19 +72,22 @@ static int open_device(struct sv_rdma_van *van)
     struct ibv_device **devices = ibv_get_device_list(&count);
     struct ibv_device *device = find_device(devices, count, van->config.nic);
     if (count == 0) {
-        sv_error_set(SV_ENODEV, "this host has no RDMA device; check that ibv_devices lists one (a "
-                                "container needs /dev/infiniband), or set SHARDVAN_VAN=tcp");
+        sv_error_init(sv_error_last(), SV_ENODEV,
+                      "this host has no RDMA device; check that ibv_devices lists one (a "
+                      "container needs /dev/infiniband), or set SHARDVAN_VAN=tcp");
     } else if (device == NULL) {
-        sv_error_set(SV_ENODEV, "there is no RDMA device \"%s\"; set SHARDVAN_NIC to one of:",
-                     van->config.nic != NULL ? van->config.nic : "");
+        sv_error_init(sv_error_last(), SV_ENODEV,
+                      "there is no RDMA device \"%s\"; set SHARDVAN_NIC to one of:",
+                      van->config.nic != NULL ? van->config.nic : "");
         for (int i = 0; i < count; i++)
-            sv_error_append(" %s", ibv_get_device_name(devices[i]));
+            sv_error_append(sv_error_last(), " %s", ibv_get_device_name(devices[i]));
     } else {
         warn_of_unknown_devices(van, devices, count);
         van->verbs = ibv_open_device(device);
         if (van->verbs == NULL) {
             sv_rdma_verbs_error(van, "ibv_open_device", errno);
-            sv_error_append("; check that this user may read and write /dev/infiniband/%s",
+            sv_error_append(sv_error_last(),
+                            "; check that this user may read and write /dev/infiniband/%s",
                             device->dev_name);
         }
     }

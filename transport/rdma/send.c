@@ -169,7 +169,7 @@ static void post_batch(struct sv_rdma_van *van, struct sv_rdma_link *link)
     if (errnum != 0) {
         /* That is what a pair does that the peer has just closed, on iWARP. */
         sv_rdma_verbs_error(van, "ibv_post_send", abs(errnum));
-        sv_error_set(SV_EPEERLOST, "%s", sv_last_error());
+        sv_error_init(sv_error_last(), SV_EPEERLOST, "%s", sv_last_error());
         sv_rdma_fail(link);
     }
 }

@@ -50,8 +50,8 @@ void sv_rdma_tick(struct sv_rdma_van *van)
         return;
     uint64_t now = sv_now_ns();
     while (van->greeting != NULL && van->greeting->deadline_ns <= now) {
-        sv_error_set(
-            SV_ETIMEDOUT,
+        sv_error_init(
+            sv_error_last(), SV_ETIMEDOUT,
             "no greeting came in %d s; check with rping that the two NICs reach each other",
             SV_VAN_GREETING_MS / 1000);
         sv_rdma_fail(van->greeting);
@@ -110,7 +110,7 @@ static void take_alarm(struct sv_rdma_van *van, const struct ibv_async_event *ev
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
         /* With shared receives, a pair that breaks while it only answers completes nothing. */
-        sv_error_set(SV_EPEERLOST, "the NIC broke off the connection (%s)", text);
+        sv_error_init(sv_error_last(), SV_EPEERLOST, "the NIC broke off the connection (%s)", text);
         sv_rdma_fail(event->element.qp->qp_context);
         break;
     default:

@@ -97,7 +97,8 @@ int sv_shm_connect(const char *address, int *socket_p)
 {
     int status = open_socket(address, false, socket_p);
     if (status != SV_OK)
-        sv_error_append("; it has exited, or is on another host or in another network namespace");
+        sv_error_append(sv_error_last(),
+                        "; it has exited, or is on another host or in another network namespace");
     return status;
 }
 
@@ -106,11 +107,13 @@ void *sv_shm_map_file(int memfd, uint64_t bytes)
     struct stat file;
     void *base = NULL;
     if (memfd < 0)
-        sv_error_set(SV_ESYSTEM, "this process has run out of descriptors; raise ulimit -n");
+        sv_error_init(sv_error_last(), SV_ESYSTEM,
+                      "this process has run out of descriptors; raise ulimit -n");
     else if (fstat(memfd, &file) == 0 && (uint64_t)file.st_size < bytes)
-        sv_error_set(SV_EPROTO, "the memory that it shares is shorter than it says");
+        sv_error_init(sv_error_last(), SV_EPROTO,
+                      "the memory that it shares is shorter than it says");
     else if ((base = sv_pages_map(memfd, bytes)) == NULL)
-        sv_error_set_errno(errno, "cannot map shared memory");
+        (void)sv_fail_errno(errno, "cannot map shared memory");
     return base;
 }
 

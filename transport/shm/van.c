@@ -77,7 +77,7 @@ static void link_fail(struct sv_shm_link *link)
         struct sv_error why;
         sv_error_copy(&why, sv_error_last());
         take_messages(link, SV_SHM_RING_BYTES / SV_SHM_LINE_BYTES);
-        sv_error_raise(&why);
+        sv_fail_with(&why);
     }
     link_mute(link);
     config->events->down(config->context, &link->base);

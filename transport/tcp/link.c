@@ -81,7 +81,7 @@ static void end_transfers(struct sv_tcp_link *link, const char *reason)
     struct sv_tcp_frame **lists[] = { &link->reading, &link->written, &link->outbox };
     for (size_t i = 0; i < SV_COUNT_OF(lists); i++) {
         while (*lists[i] != NULL) {
-            sv_error_set(SV_EPEERLOST, "%s", reason);
+            sv_error_init(sv_error_last(), SV_EPEERLOST, "%s", reason);
             sv_tcp_frame_end(link, lists[i], SV_EPEERLOST);
         }
     }
@@ -101,7 +101,7 @@ void sv_tcp_disconnect(struct sv_van_link *base)
 void sv_tcp_fail(struct sv_tcp_link *link)
 {
     const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
-    sv_error_prefix("tcp link to %s", link->peer);
+    sv_error_prefix(sv_error_last(), "tcp link to %s", link->peer);
     char reason[SV_ERROR_TEXT_BYTES];
     memcpy(reason, sv_error_last()->text, sizeof(reason));
     hang_up(link);
@@ -119,7 +119,7 @@ static int lost(const char *doing, int errnum)
 static int cannot_connect(int errnum)
 {
     int rc = lost("connect", errnum);
-    sv_error_append(UNREACHABLE);
+    sv_error_append(sv_error_last(), UNREACHABLE);
     return rc;
 }
 
@@ -162,7 +162,7 @@ void sv_tcp_tick(struct sv_tcp_van *van)
         if (rc == SV_OK && link->state != SV_TCP_UP && link->deadline_ns <= now)
             rc = sv_fail(SV_ETIMEDOUT, "no greeting came in %d s", SV_VAN_GREETING_MS / 1000);
         if (rc != SV_OK && link->state != SV_TCP_UP)
-            sv_error_append(UNREACHABLE);
+            sv_error_append(sv_error_last(), UNREACHABLE);
         if (rc != SV_OK)
             sv_tcp_fail(link);
     }
