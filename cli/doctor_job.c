@@ -16,8 +16,8 @@
 #include "cli/doctor_link.h"
 #include "cli/doctor_matrix.h"
 #include "cli/text.h"
-#include "ps/worker/echo.h"
-#include "ps/worker/worker.h"
+#include "ps/collective/echo.h"
+#include "ps/node/worker.h"
 
 #define LINK_BYTES (8 * SV_MIB)
 
@@ -124,7 +124,7 @@ static json_t *kind_of(const struct sv_member *member, int server, const char *p
     return json_sprintf("%.*s%s %s, from %s to %s memory", (int)strcspn(path, " "), path, rails,
                         sv_member_shares_host(member, peer) ? "within a host" : "between hosts",
                         member->gpu != NULL ? "GPU" : "host",
-                        sv_member_card(member, peer)->gpu != NULL ? "GPU" : "host");
+                        sv_member_peer_info(member, peer)->gpu != NULL ? "GPU" : "host");
 }
 
 /* error is why the link could not be made, or NULL. */

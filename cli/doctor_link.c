@@ -6,7 +6,7 @@
 
 #include "cli/bench_payload.h"
 #include "cli/bench_timing.h"
-#include "ps/worker/echo.h"
+#include "ps/collective/echo.h"
 
 enum {
     SMALL_BYTES = 8,

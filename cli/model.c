@@ -162,7 +162,7 @@ static long count_in_name(const char *name, size_t *stem_p)
 }
 
 /* Without an index, the files are one model if there is one, or if their names number them. */
-static int check_series(const char *folder, const struct listing *files)
+static int check_sequence(const char *folder, const struct listing *files)
 {
     const char *first = files->entries[0]->d_name;
     size_t stem, other_stem;
@@ -179,9 +179,9 @@ static int check_series(const char *folder, const struct listing *files)
     return count > 0 && count < files->count ? fail_several(folder, files) : SV_OK;
 }
 
-static int add_series(struct reader *reader, const char *folder, const struct listing *files)
+static int add_sequence(struct reader *reader, const char *folder, const struct listing *files)
 {
-    int rc = check_series(folder, files);
+    int rc = check_sequence(folder, files);
     for (int i = 0; rc == SV_OK && i < files->count; i++) {
         char path[PATH_MAX];
         json_t *name = json_string_nocheck(files->entries[i]->d_name);
@@ -213,7 +213,7 @@ static int add_only_model(struct reader *reader, const char *folder, const struc
                        "%s is a checkpoint; `shardvan checkpoint merge` makes a model file of it",
                        folder);
     if (files->count > 0)
-        return add_series(reader, folder, files);
+        return add_sequence(reader, folder, files);
     if (holds(folder, "pytorch_model.bin", path) ||
         holds(folder, "pytorch_model.bin.index.json", path))
         return sv_fail(SV_EINVAL,

@@ -5,18 +5,18 @@
 static void find_missing(const json_t *status, json_t *findings)
 {
     size_t i;
-    const json_t *party, *scheduler = json_object_get(status, "scheduler");
+    const json_t *world, *scheduler = json_object_get(status, "scheduler");
     if (json_is_true(json_object_get(scheduler, "over")))
         json_array_append_new(findings, json_string("the job is over"));
-    json_array_foreach(json_object_get(status, "parties"), i, party) {
-        const char *missing = sv_wire_string(party, "missing_text");
+    json_array_foreach(json_object_get(status, "parties"), i, world) {
+        const char *missing = sv_wire_string(world, "missing_text");
         if (missing[0] == '\0')
             continue;
         json_array_append_new(
             findings,
-            sv_wire_int(party, "party") > 0
+            sv_wire_int(world, "party") > 0
                 ? json_sprintf("the group \"%s\" has not formed: it lacks %s",
-                               sv_wire_string(party, "group"), missing)
+                               sv_wire_string(world, "group"), missing)
                 : json_sprintf("the job has not formed: it lacks %s%s", missing,
                                json_is_true(json_object_get(scheduler, "refused_a_secret"))
                                    ? "; the scheduler has refused a wrong secret"

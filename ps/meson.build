@@ -1,8 +1,11 @@
-sources += files(
-  'crew.c', 'id_set.c', 'member.c', 'memory.c', 'protocol.c', 'registration.c', 'report.c',
-)
-subdir('checkpoint')
 subdir('control')
-subdir('exchange')
-subdir('server')
-subdir('worker')
+subdir('memory')
+subdir('peer')
+subdir('op')
+subdir('local')
+subdir('store/client')
+subdir('store/server')
+subdir('collective')
+subdir('channel')
+subdir('checkpoint')
+subdir('node')

@@ -172,8 +172,9 @@ static void note_work(struct sv_transport *transport, uint64_t now_ns)
     struct sv_engine *engine = &transport->engine;
     uint64_t pause_ns = now_ns - engine->worked_at_ns;
     if (pause_ns > SPIN_NS)
-        engine->spin_ns =
-            transport->crew.has_own_core && pause_ns < LONG_SPIN_NS ? LONG_SPIN_NS : SPIN_NS;
+        engine->spin_ns = transport->thread_budget.has_own_core && pause_ns < LONG_SPIN_NS
+                              ? LONG_SPIN_NS
+                              : SPIN_NS;
     engine->worked_at_ns = now_ns;
 }
 

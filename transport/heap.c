@@ -28,7 +28,7 @@ struct sv_slab {
 };
 
 struct sv_extent {
-    struct sv_block block;
+    struct sv_allocation block;
     uint64_t span; /* block.bytes with its padding */
     uint64_t lead; /* the part of the padding that comes before block.offset */
     struct sv_slab *slab;
@@ -187,8 +187,8 @@ static void slab_close(struct sv_transport *transport, struct sv_slab *slab)
     free(slab);
 }
 
-int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t bytes,
-                   struct sv_block **block_p)
+int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t bytes,
+                      struct sv_allocation **block_p)
 {
     if (bytes > INT64_MAX / 2)
         return sv_fail(SV_ENOMEM, "%" PRIu64 " bytes are more than any machine has", bytes);
@@ -211,10 +211,10 @@ int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind kind, uint6
     struct sv_slab *slab = hole->slab;
     extent->slab = slab;
     extent->span = span;
-    extent->block = (struct sv_block){ .data = slab->region->base + hole->block.offset,
-                                       .bytes = bytes,
-                                       .region = slab->region,
-                                       .offset = hole->block.offset };
+    extent->block = (struct sv_allocation){ .data = slab->region->base + hole->block.offset,
+                                            .bytes = bytes,
+                                            .region = slab->region,
+                                            .offset = hole->block.offset };
     DL_PREPEND_ELEM(slab->extents, hole, extent);
     hole->block.offset += span;
     hole->span -= span;
@@ -227,12 +227,13 @@ int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind kind, uint6
     return SV_OK;
 }
 
-int sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes, struct sv_block **block_p)
+int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
+                            struct sv_allocation **block_p)
 {
     uint64_t page_bytes = (uint64_t)getpagesize();
     int status =
-        sv_block_alloc(transport, SV_HEAP_HOST,
-                       sv_round_up(sv_min(bytes, INT64_MAX), page_bytes) + page_bytes, block_p);
+        sv_allocation_new(transport, SV_HEAP_HOST,
+                          sv_round_up(sv_min(bytes, INT64_MAX), page_bytes) + page_bytes, block_p);
     if (status != SV_OK)
         return status;
     struct sv_extent *extent = SV_CONTAINER_OF(*block_p, struct sv_extent, block);
@@ -254,7 +255,7 @@ static void absorb(struct sv_heap *heap, struct sv_extent *extent, struct sv_ext
     free(neighbour);
 }
 
-void sv_block_free(struct sv_transport *transport, struct sv_block *block)
+void sv_allocation_free(struct sv_transport *transport, struct sv_allocation *block)
 {
     if (block == NULL || block->on_loan)
         return;
@@ -297,7 +298,7 @@ static void return_pages(const struct sv_extent *extent)
         extent->slab->claimed = sv_min(extent->slab->claimed, start);
 }
 
-void sv_block_discard(struct sv_transport *transport, struct sv_block *block)
+void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block)
 {
     if (block == NULL || block->on_loan)
         return;
@@ -306,7 +307,7 @@ void sv_block_discard(struct sv_transport *transport, struct sv_block *block)
     if (!on_gpu && transport->heaps[extent->slab->heap].bytes > MIN_SLAB_BYTES &&
         !may_be_pinned(block->region))
         return_pages(extent);
-    sv_block_free(transport, block);
+    sv_allocation_free(transport, block);
     if (on_gpu)
         sv_transport_trim(transport);
     else if (transport->heaps[SV_HEAP_HOST].bytes > MIN_SLAB_BYTES)

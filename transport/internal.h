@@ -87,8 +87,8 @@ struct sv_transport {
     struct sv_van *vans[SV_VAN_COUNT];
     char addresses[SV_VAN_COUNT][SV_ADDRESS_BYTES];
     struct sv_engine engine;
-    struct sv_crew crew;
-    struct sv_reducers *reducers; /* NULL without a crew */
+    struct sv_thread_budget thread_budget;
+    struct sv_reducers *reducers; /* NULL without a thread budget */
     struct sv_reducing *reducings;
     struct sv_link *links, *unsent, *closing;
     int expiring; /* links */

@@ -143,7 +143,7 @@ bool sv_links_reap(struct sv_transport *transport)
         sv_fail_with(link->error);
         if (transport->config.events->failing != NULL)
             transport->config.events->failing(transport->config.context, link);
-        /* Work on the GPU or the crew may be using the link's mappings. */
+        /* Work on the GPU or the thread budget may be using the link's mappings. */
         if (transport->fences != NULL)
             sv_streams_drain(transport);
         while (sv_reducings_poll(transport))

@@ -59,7 +59,7 @@ static void report(struct sv_move *move)
     move->transfer.done = move->caller_done;
     move->caller_done(&move->transfer, status);
     /* A peer with a core of its own can work on this while the next copy is made here. */
-    if (link->transport->crew.has_own_core && sv_link_maps(link))
+    if (link->transport->thread_budget.has_own_core && sv_link_maps(link))
         sv_links_flush(link->transport);
 }
 

@@ -1,26 +1,26 @@
-/* Reductions in host memory on the node's crew: now, or beside the engine's passes. */
+/* Reductions in host memory on the node's thread budget: now, or beside the engine's passes. */
 #include "transport/internal.h"
 
-int sv_transport_hire(struct sv_transport *transport, const struct sv_crew *crew)
+int sv_transport_hire(struct sv_transport *transport, const struct sv_thread_budget *thread_budget)
 {
-    transport->crew = *crew;
-    return sv_reducers_open(crew->threads, &transport->reducers);
+    transport->thread_budget = *thread_budget;
+    return sv_reducers_open(thread_budget->threads, &transport->reducers);
 }
 
 void sv_transport_reduce(struct sv_transport *transport, const struct sv_reduction *reduction,
                          bool overlaps)
 {
-    const struct sv_crew *crew = &transport->crew;
+    const struct sv_thread_budget *thread_budget = &transport->thread_budget;
     if (transport->reducers != NULL)
         sv_reducers_run(transport->reducers, reduction,
-                        overlaps ? crew->shared_threads : crew->threads);
+                        overlaps ? thread_budget->shared_threads : thread_budget->threads);
     else
         sv_reduce_cpu(sv_isa_for(reduction), reduction);
 }
 
 int sv_reducing_start(struct sv_transport *transport, struct sv_reducing *reducing)
 {
-    sv_reducers_post(transport->reducers, &reducing->job, transport->crew.threads);
+    sv_reducers_post(transport->reducers, &reducing->job, transport->thread_budget.threads);
     if (sv_reduce_job_done(&reducing->job))
         return SV_OK;
     DL_APPEND(transport->reducings, reducing);

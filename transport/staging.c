@@ -15,7 +15,7 @@ struct piece {
     struct sv_move move; /* between the block and the peer */
     struct sv_copy copy; /* between the block and the local region */
     struct sv_fence fence;
-    struct sv_block *block;
+    struct sv_allocation *block;
 };
 
 static uint64_t total_bytes(const struct sv_move *move)
@@ -34,7 +34,7 @@ static void piece_free(struct piece *piece, int status)
     sv_move_note(whole, status);
     if (piece->block != NULL)
         piece->block->on_loan = status != SV_OK && sv_link_on_loan(whole->link);
-    sv_block_free(whole->link->transport, piece->block);
+    sv_allocation_free(whole->link->transport, piece->block);
     free(piece);
     queue_of(whole)->pieces--;
     if (--whole->pieces == 0)
@@ -86,7 +86,7 @@ static int piece_start(struct piece *piece)
     struct sv_region *local = whole->transfer.local;
     struct sv_stripes part = cut(whole);
     int status =
-        sv_block_alloc(transport, SV_HEAP_SCRATCH, part.rows * part.run_bytes, &piece->block);
+        sv_allocation_new(transport, SV_HEAP_SCRATCH, part.rows * part.run_bytes, &piece->block);
     if (status == SV_OK && local->on_gpu)
         status = sv_region_pin(transport, piece->block->region);
     if (status != SV_OK)

@@ -45,14 +45,14 @@ int sv_transport_open(const struct sv_transport_config *config, struct sv_transp
 int sv_transport_start(struct sv_transport *transport, sv_peer_id self);
 
 /* What this node may take of its host's cores. Both counts include the thread that drives. */
-struct sv_crew {
+struct sv_thread_budget {
     int threads;        /* for work during which the peers on this host only wait */
     int shared_threads; /* for work that overlaps theirs, such as copies */
     bool has_own_core;  /* so it takes none from them by looking for work */
 };
 
 /* Optional, before the start. Without it the node has one thread, and no core of its own. */
-int sv_transport_hire(struct sv_transport *transport, const struct sv_crew *crew);
+int sv_transport_hire(struct sv_transport *transport, const struct sv_thread_budget *thread_budget);
 
 /* Close every link, with its `down` event, and end the background thread. */
 void sv_transport_stop(struct sv_transport *transport);
@@ -96,12 +96,12 @@ void sv_transport_stay_awake(struct sv_transport *transport, uint64_t until_ns);
 
 /* --- Reductions in host memory --- */
 
-/* Reduce now, on the crew's threads or its shared ones. */
+/* Reduce now, on the thread budget's threads or its shared ones. */
 void sv_transport_reduce(struct sv_transport *transport, const struct sv_reduction *reduction,
                          bool overlaps);
 
-/* One that runs on all of a hired crew while the engine goes on, in no order with any other. It
- * ends before any link goes down, so it may use mapped memory. */
+/* One that runs on all of a hired thread budget while the engine goes on, in no order with any
+ * other. It ends before any link goes down, so it may use mapped memory. */
 struct sv_reducing {
     struct sv_reduce_job job;
     void (*done)(struct sv_reducing *reducing);
@@ -111,7 +111,7 @@ struct sv_reducing {
 /* Returns SV_OK if it is done, or SV_EAGAIN if `done` will say so. */
 int sv_reducing_start(struct sv_transport *transport, struct sv_reducing *reducing);
 
-/* Whether those that have been started keep the crew busy until the next pass. */
+/* Whether those that have been started keep the thread budget busy until the next pass. */
 bool sv_reducings_suffice(const struct sv_transport *transport);
 
 /* --- Links. A link's handle stays valid, even when it is down, until the transport closes. --- */
@@ -217,7 +217,7 @@ enum sv_heap_kind {
     SV_HEAP_COUNT,
 };
 
-struct sv_block {
+struct sv_allocation {
     char *data; /* aligned to 256 */
     uint64_t bytes;
     struct sv_region *region; /* the slab that it lies in */
@@ -225,13 +225,15 @@ struct sv_block {
     bool on_loan; /* set this, and its pages are never reused */
 };
 
-int sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                   struct sv_block **block_p);
+int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
+                      struct sv_allocation **block_p);
 /* A host block that shares no page with another, so that detaching that one leaves it alone. */
-int sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes, struct sv_block **block_p);
-void sv_block_free(struct sv_transport *transport, struct sv_block *block); /* ignores NULL */
+int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
+                            struct sv_allocation **block_p);
+void sv_allocation_free(struct sv_transport *transport,
+                        struct sv_allocation *block); /* ignores NULL */
 /* The same for a block that will not be needed again soon: its host pages go back to the system. */
-void sv_block_discard(struct sv_transport *transport, struct sv_block *block);
+void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block);
 
 /* Return the GPU heap's empty slabs to the driver, as soon as no stream is parked. That waits for
  * the whole GPU, so it is for when the program asks to free memory, and not for scratch. */

@@ -1,4 +1,4 @@
-/* The barrier of a party's workers.
+/* The barrier of a world's workers.
  *
  * Barriers are numbered from 1. A worker whose wait expired has still arrived, so the others may
  * pass; when it asks for the same number again, it passes too. A patient worker waits there for
@@ -24,26 +24,26 @@ static bool is_lost_worker(const struct sv_seat *seat)
 static bool is_late_worker(const struct sv_seat *seat)
 {
     return seat->member->role == SV_ROLE_WORKER && !sv_seat_is_gone(seat) &&
-           seat->member->barrier <= seat->member->party->barriers_passed;
+           seat->member->barrier <= seat->member->world->barriers_passed;
 }
 
 /* Workers tend to leave because one has died, so the dead alone are blamed if there are any. */
-static int fail_broken(const struct sv_party *party)
+static int fail_broken(const struct sv_world *world)
 {
     sv_error_init(sv_error_last(), SV_EPEERLOST, "it needs every worker, but ");
-    if (sv_missing_append_gone(party, is_lost_worker) == 0)
-        sv_missing_append_gone(party, is_gone_worker);
+    if (sv_missing_append_gone(world, is_lost_worker) == 0)
+        sv_missing_append_gone(world, is_gone_worker);
     return SV_EPEERLOST;
 }
 
 static bool has_arrived(const struct sv_attendee *member)
 {
-    return member->barrier > member->party->barriers_passed;
+    return member->barrier > member->world->barriers_passed;
 }
 
-static const struct sv_attendee *find_patient(const struct sv_party *party)
+static const struct sv_attendee *find_patient(const struct sv_world *world)
 {
-    const struct sv_attendee *member = party->members;
+    const struct sv_attendee *member = world->members;
     while (member != NULL && !(has_arrived(member) && member->arrival == SV_ARRIVAL_PATIENT))
         member = member->next;
     return member;
@@ -51,15 +51,15 @@ static const struct sv_attendee *find_patient(const struct sv_party *party)
 
 static void withdraw(struct sv_attendee *member)
 {
-    member->party->at_barrier -= has_arrived(member);
-    member->barrier = member->party->barriers_passed;
+    member->world->at_barrier -= has_arrived(member);
+    member->barrier = member->world->barriers_passed;
     member->barrier_id = 0;
 }
 
 /* With the last error. */
-static void turn_back(struct sv_job *job, struct sv_party *party, enum sv_arrival below)
+static void turn_back(struct sv_job *job, struct sv_world *world, enum sv_arrival below)
 {
-    for (struct sv_attendee *member = party->members; member; member = member->next) {
+    for (struct sv_attendee *member = world->members; member; member = member->next) {
         if (member->arrival >= below)
             continue;
         if (member->barrier_id != 0)
@@ -70,37 +70,37 @@ static void turn_back(struct sv_job *job, struct sv_party *party, enum sv_arriva
 
 static void let_pass(struct sv_job *job, const struct sv_attendee *member, json_int_t id)
 {
-    sv_job_reply(job, &member->route, id, json_pack("{sI}", "epoch", member->party->epoch));
+    sv_job_reply(job, &member->route, id, json_pack("{sI}", "epoch", member->world->epoch));
 }
 
-void sv_barrier_review(struct sv_job *job, struct sv_party *party)
+void sv_barrier_review(struct sv_job *job, struct sv_world *world)
 {
     /* A group that has attached needs only the servers. */
-    bool is_own = party == &job->own;
-    json_int_t life = is_own ? job->last_life : job->last_server_life;
-    const struct sv_attendee *patient = party->has_patient ? find_patient(party) : NULL;
-    if (party->epoch < life) {
+    bool is_own = world == &job->own;
+    json_int_t incarnation = is_own ? job->last_incarnation : job->last_server_incarnation;
+    const struct sv_attendee *patient = world->has_patient ? find_patient(world) : NULL;
+    if (world->epoch < incarnation) {
         sv_fail_restarted(job->last_back[!is_own]);
-        turn_back(job, party, SV_ARRIVAL_READY);
+        turn_back(job, world, SV_ARRIVAL_READY);
     } else if (patient != NULL) {
         sv_fail_recovering(sv_attendee_peer(patient), patient->cause);
-        turn_back(job, party, SV_ARRIVAL_READY);
+        turn_back(job, world, SV_ARRIVAL_READY);
     }
-    if (party->at_barrier < party->size[SV_ROLE_WORKER] ||
+    if (world->at_barrier < world->size[SV_ROLE_WORKER] ||
         (patient != NULL && job->own.joined[SV_ROLE_SERVER] < job->own.size[SV_ROLE_SERVER]))
         return;
-    if (is_own && (patient != NULL || party->epoch < life))
+    if (is_own && (patient != NULL || world->epoch < incarnation))
         sv_deletions_finish(job);
     if (patient != NULL) {
-        party->epoch = ++job->epoch;
+        world->epoch = ++job->epoch;
         sv_job_tell_all(job, json_pack("{ss sI}", "type", "epoch", "epoch", job->epoch));
-    } else if (party->epoch < life) {
-        party->epoch = life;
+    } else if (world->epoch < incarnation) {
+        world->epoch = incarnation;
     }
-    party->barriers_passed++;
-    party->at_barrier = 0;
-    party->has_patient = false;
-    for (struct sv_attendee *member = party->members; member; member = member->next) {
+    world->barriers_passed++;
+    world->at_barrier = 0;
+    world->has_patient = false;
+    for (struct sv_attendee *member = world->members; member; member = member->next) {
         if (member->barrier_id != 0)
             let_pass(job, member, member->barrier_id);
         member->barrier_id = 0;
@@ -110,38 +110,38 @@ void sv_barrier_review(struct sv_job *job, struct sv_party *party)
 int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request)
 {
     struct sv_attendee *member = request->member;
-    struct sv_party *party = member->party;
+    struct sv_world *world = member->world;
     json_int_t number = sv_wire_int(request->body, "number");
     if (member->role != SV_ROLE_WORKER)
         return sv_fail(SV_EINVAL, "only workers take part in barriers");
-    if (number <= party->barriers_passed) {
+    if (number <= world->barriers_passed) {
         let_pass(job, member, request->id);
         return SV_OK;
     }
-    if (number > party->barriers_passed + 1)
+    if (number > world->barriers_passed + 1)
         return sv_fail(SV_EPROTO, "the workers have passed only %lld barriers",
-                       party->barriers_passed);
+                       world->barriers_passed);
     json_int_t arrival = sv_wire_int(request->body, "arrival");
     if (arrival < SV_ARRIVAL_PLAIN || arrival > SV_ARRIVAL_PATIENT)
         return sv_fail(SV_EPROTO, "%lld is no way to arrive at a barrier", arrival);
     bool patient = arrival == SV_ARRIVAL_PATIENT;
-    if (!patient && party->joined[SV_ROLE_WORKER] < party->size[SV_ROLE_WORKER])
-        return fail_broken(party);
+    if (!patient && world->joined[SV_ROLE_WORKER] < world->size[SV_ROLE_WORKER])
+        return fail_broken(world);
 
     member->cause = (sv_peer_id)sv_wire_int(request->body, "cause");
-    if (patient && find_patient(party) == NULL)
-        sv_job_tell_party(job, party,
+    if (patient && find_patient(world) == NULL)
+        sv_job_tell_world(job, world,
                           json_pack("{ss sI sI sI}", "type", "recover", "epoch", job->epoch + 1,
                                     "peer", (json_int_t)sv_attendee_peer(member), "cause",
                                     (json_int_t)member->cause));
     if (member->barrier < number)
         member->barrier_ns = job->clock.now_ns;
-    party->at_barrier += member->barrier < number;
+    world->at_barrier += member->barrier < number;
     member->barrier = number;
     member->barrier_id = request->id;
     member->arrival = (enum sv_arrival)arrival;
-    party->has_patient |= patient;
-    sv_barrier_review(job, party);
+    world->has_patient |= patient;
+    sv_barrier_review(job, world);
     return SV_OK;
 }
 
@@ -152,26 +152,26 @@ bool sv_barrier_expire(const struct sv_job *job, const struct sv_job_request *re
         return false;
     request->member->barrier_id = 0;
     sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s, ", (double)after_ms / 1000);
-    sv_barrier_append_missing(job, request->member->party);
+    sv_barrier_append_missing(job, request->member->world);
     return true;
 }
 
-void sv_barrier_append_missing(const struct sv_job *job, const struct sv_party *party)
+void sv_barrier_append_missing(const struct sv_job *job, const struct sv_world *world)
 {
-    if (find_patient(party) != NULL && (sv_missing_append(party, sv_seat_is_gone) > 0 ||
+    if (find_patient(world) != NULL && (sv_missing_append(world, sv_seat_is_gone) > 0 ||
                                         sv_missing_append(&job->own, is_gone_server) > 0))
         sv_error_append(sv_error_last(), " had not been restarted");
-    else if (sv_missing_append(party, is_late_worker) > 0)
+    else if (sv_missing_append(world, is_late_worker) > 0)
         sv_error_append(sv_error_last(),
                         " had not reached it; every worker must call it equally often");
 }
 
 void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone)
 {
-    struct sv_party *party = gone->party;
+    struct sv_world *world = gone->world;
     withdraw(gone);
-    if (party->at_barrier == 0)
+    if (world->at_barrier == 0)
         return;
-    fail_broken(party);
-    turn_back(job, party, SV_ARRIVAL_PATIENT);
+    fail_broken(world);
+    turn_back(job, world, SV_ARRIVAL_PATIENT);
 }

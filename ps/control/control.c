@@ -37,13 +37,13 @@ static int read_roster(struct sv_control *control, enum sv_role role, const json
     roster->workers = (int)json_array_size(roster->cards[SV_ROLE_WORKER]);
     roster->servers = (int)json_array_size(roster->cards[SV_ROLE_SERVER]);
     roster->rank = read_index(reply, "rank", (json_int_t)json_array_size(roster->cards[role]));
-    roster->party = read_index(given, "party", role == SV_ROLE_WORKER ? SV_MAX_PARTIES : 1);
+    roster->world = read_index(given, "party", role == SV_ROLE_WORKER ? SV_MAX_WORLDS : 1);
     roster->job_workers = read_index(given, "job_workers", SV_MAX_RANKS + 1);
     roster->epoch = (uint64_t)sv_wire_int(given, "epoch");
     control->barriers_passed = sv_wire_int(given, "barriers");
     if (roster->workers < 1 || roster->workers > SV_MAX_RANKS || roster->servers > SV_MAX_RANKS ||
-        roster->rank < 0 || roster->party < 0 || roster->job_workers < 1 ||
-        (roster->party == 0 && roster->job_workers != roster->workers) ||
+        roster->rank < 0 || roster->world < 0 || roster->job_workers < 1 ||
+        (roster->world == 0 && roster->job_workers != roster->workers) ||
         control->barriers_passed > INT64_MAX / 2)
         return sv_fail(SV_EPROTO, "the scheduler sent no roster, or a malformed one");
     return SV_OK;

@@ -16,14 +16,15 @@ struct sv_control;
 /* These run on the control thread, must not call sv_control_*, and may come before
  * sv_control_open has returned. */
 struct sv_control_events {
-    /* A member, or the scheduler, is no longer in the job. Once for each life. how reads after its
-     * name: "left the job", "was silent for 20 s". in_order is true if it said goodbye. Only
-     * servers and its own party hear of an attached worker, and only a server hears of itself. */
+    /* A member, or the scheduler, is no longer in the job. Once for each incarnation. how reads
+     * after its name: "left the job", "was silent for 20 s". in_order is true if it said goodbye.
+     * Only servers and its own world hear of an attached worker, and only a server hears of itself.
+     */
     void (*gone)(void *context, sv_peer_id peer, bool in_order, const char *how);
-    /* An epoch has begun, which all hear. With a card, which is borrowed, it is the life of a
-     * process that has joined in place of that peer. */
+    /* An epoch has begun, which all hear. With a card, which is borrowed, it is the incarnation of
+     * a process that has joined in place of that peer. */
     void (*epoch)(void *context, uint64_t epoch, sv_peer_id peer, json_t *card);
-    /* A worker of its party has begun to recover, which leads to this epoch or a later one. */
+    /* A worker of its world has begun to recover, which leads to this epoch or a later one. */
     void (*recover)(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause);
     /* All the workers of a tensor, set or group have deleted it. A set's tensors come first. */
     void (*deleted)(void *context, uint32_t id);
@@ -33,13 +34,14 @@ struct sv_control_events {
     void (*report)(void *context, json_t *report);
 };
 
-/* The job as this node found it. The card of a member that has replaced another has its "life". */
+/* The job as this node found it. The card of a member that has replaced another has its
+ * "incarnation". */
 struct sv_job_roster {
     int rank;             /* this node's */
-    int party;            /* 0, unless it has attached */
-    int workers, servers; /* the workers are those of its party, here and in the cards */
-    int job_workers;      /* those of party 0 */
-    uint64_t epoch;       /* the last life that has begun */
+    int world;            /* 0, unless it has attached */
+    int workers, servers; /* the workers are those of its world, here and in the cards */
+    int job_workers;      /* those of world 0 */
+    uint64_t epoch;       /* the last incarnation that has begun */
     json_t *cards[2];     /* by role: an array, by rank, of what each member gave when it joined */
 };
 
@@ -71,7 +73,7 @@ enum sv_arrival {
 /* The remedy, for what fails because it is of an earlier epoch. */
 #define SV_RECOVER_TEXT "call sv_node_recover on every worker"
 
-/* As sv_node_barrier. It gives the party's epoch. A worker that recovers names the member whose
+/* As sv_node_barrier. It gives the world's epoch. A worker that recovers names the member whose
  * failure is the cause, or itself. */
 int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_peer_id cause,
                        uint64_t *epoch_p);
@@ -103,7 +105,7 @@ struct sv_claim {
     const void *spec;       /* the same, for workers that open it by name alone */
     size_t spec_bytes;
     uint32_t set;         /* the id of a tensor's set, or 0 */
-    const int32_t *ranks; /* a group's members; NULL for all the workers of the party */
+    const int32_t *ranks; /* a group's members; NULL for all the workers of the world */
     int rank_count;
     bool is_stored; /* the servers keep versions of it */
     uint64_t bytes;

@@ -5,7 +5,7 @@
 
 static int worker_count(const struct sv_placed *placed)
 {
-    return placed->party->size[SV_ROLE_WORKER];
+    return placed->world->size[SV_ROLE_WORKER];
 }
 
 static int begin_count(struct sv_placed *placed)
@@ -40,7 +40,7 @@ static bool is_unused(const struct sv_placed *placed)
 {
     for (int rank = 0; rank < worker_count(placed); rank++)
         if (placed->uses[rank] == SV_USE_OPEN &&
-            !sv_seat_is_gone(&placed->party->seats[SV_ROLE_WORKER][rank]))
+            !sv_seat_is_gone(&placed->world->seats[SV_ROLE_WORKER][rank]))
             return false;
     return true;
 }
@@ -67,7 +67,7 @@ int sv_deletion_take(struct sv_job *job, const struct sv_job_request *request)
     const struct sv_attendee *member = request->member;
     json_int_t id = sv_wire_int(request->body, "claim");
     struct sv_placed *placed = sv_placed_find(job, id);
-    if (placed != NULL && (member->role != SV_ROLE_WORKER || member->party != placed->party))
+    if (placed != NULL && (member->role != SV_ROLE_WORKER || member->world != placed->world))
         return sv_fail(SV_EINVAL, "only the workers that share it can delete it");
     if (placed != NULL && note_deleted(job, placed, member->rank) != SV_OK)
         return SV_ENOMEM;
@@ -126,6 +126,6 @@ void sv_deletions_excuse(struct sv_job *job, int rank)
 {
     struct sv_placed *placed;
     DL_FOREACH2(job->watched, placed, next[SV_IN_WATCHED])
-        if (placed->party == &job->own && placed->uses != NULL && placed->uses[rank] != SV_USE_NONE)
+        if (placed->world == &job->own && placed->uses != NULL && placed->uses[rank] != SV_USE_NONE)
             placed->uses[rank] = placed->kind == SV_CLAIM_GROUP ? SV_USE_OPEN : SV_USE_DELETED;
 }

@@ -25,10 +25,10 @@ struct sv_route {
 
 struct sv_attendee {
     struct sv_route route;
-    struct sv_party *party;
-    struct sv_attendee *prev, *next; /* among its party's members */
+    struct sv_world *world;
+    struct sv_attendee *prev, *next; /* among its world's members */
     enum sv_role role;
-    int rank;       /* SV_UNSET until its party forms, if it asked for none */
+    int rank;       /* SV_UNSET until its world forms, if it asked for none */
     char where[96]; /* "pid 12 on node3" */
     char host[HOST_NAME_MAX + 1];
     int pid;
@@ -49,14 +49,14 @@ struct sv_attendee {
 };
 
 struct sv_seat {
-    struct sv_attendee *member; /* once the party has formed, it stays until it is replaced */
-    bool vacated;               /* one was here, and went before the party formed */
+    struct sv_attendee *member; /* once the world has formed, it stays until it is replaced */
+    bool vacated;               /* one was here, and went before the world formed */
 };
 
 /* Members that form together, and have ranks and a barrier of their own: the job's own, or a group
  * of workers that attaches. Such a group is freed with its last member. */
-struct sv_party {
-    int number;                  /* SV_PARTY_FORMING until a group has formed */
+struct sv_world {
+    int number;                  /* SV_WORLD_FORMING until a group has formed */
     char name[SV_SETTING_BYTES]; /* "" for the job's own */
     int size[2];                 /* by role, like seats */
     struct sv_seat *seats[2];
@@ -69,7 +69,7 @@ struct sv_party {
     bool has_patient;  /* or has had, at this barrier */
     UT_hash_handle hh; /* in the job's forming */
 };
-#define SV_PARTY_FORMING (SV_MAX_PARTIES - 1)
+#define SV_WORLD_FORMING (SV_MAX_WORLDS - 1)
 
 struct sv_lobby {
     struct sv_guest *guests; /* by descriptor, oldest first */
@@ -85,12 +85,12 @@ struct sv_job {
     struct sv_awake_clock clock;
     uint64_t beat_ns;
 
-    struct sv_party own;
-    struct sv_party *forming; /* groups that have yet to form, by name */
-    int groups, last_party;   /* how many there are, formed or not; the last number given */
-    struct sv_attendee *by_route, *by_fd; /* those present, of every party */
-    json_int_t epoch, last_life; /* the last that has begun, and that began with a return */
-    json_int_t last_server_life;
+    struct sv_world own;
+    struct sv_world *forming; /* groups that have yet to form, by name */
+    int groups, last_world;   /* how many there are, formed or not; the last number given */
+    struct sv_attendee *by_route, *by_fd; /* those present, of every world */
+    json_int_t epoch, last_incarnation; /* the last that has begun, and that began with a return */
+    json_int_t last_server_incarnation;
     sv_peer_id last_back[2]; /* whose those lives are */
     uint64_t asked_wait_ms;  /* the longest join timeout that one of its own has set, or 0 */
     uint64_t waited_ms;      /* since the first join, when form_by_ns comes */
@@ -122,8 +122,8 @@ struct sv_job_request {
 
 /* send.c. Each takes its message or results; results may be NULL. */
 void sv_job_send(struct sv_job *job, const struct sv_route *route, json_t *message);
-void sv_job_tell_party(struct sv_job *job, const struct sv_party *party, json_t *message);
-void sv_job_tell_all(struct sv_job *job, json_t *message); /* whose parties have formed */
+void sv_job_tell_world(struct sv_job *job, const struct sv_world *world, json_t *message);
+void sv_job_tell_all(struct sv_job *job, json_t *message); /* whose worlds have formed */
 void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone); /* those it concerns */
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results);
 void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id);
@@ -139,14 +139,14 @@ void sv_lobby_leave(struct sv_lobby *lobby, int fd);
 void sv_lobby_thin(struct sv_job *job); /* drop those for which there is no place */
 void sv_lobby_close(struct sv_lobby *lobby);
 
-/* party.c */
-int sv_party_init(struct sv_party *party, int workers, int servers);
-void sv_party_clear(struct sv_party *party); /* frees those in its seats too */
-int sv_party_add(struct sv_job *job, const char *name, int workers, struct sv_party **party_p);
-void sv_party_drop_if_empty(struct sv_job *job, struct sv_party *party);
-void sv_party_form_if_ready(struct sv_job *job, struct sv_party *party);
-void sv_party_take_back(struct sv_job *job, struct sv_attendee *member); /* in a formed job */
-json_t *sv_party_gone_message(const struct sv_attendee *gone);
+/* world.c */
+int sv_world_init(struct sv_world *world, int workers, int servers);
+void sv_world_clear(struct sv_world *world); /* frees those in its seats too */
+int sv_world_add(struct sv_job *job, const char *name, int workers, struct sv_world **world_p);
+void sv_world_drop_if_empty(struct sv_job *job, struct sv_world *world);
+void sv_world_form_if_ready(struct sv_job *job, struct sv_world *world);
+void sv_world_take_back(struct sv_job *job, struct sv_attendee *member); /* in a formed job */
+json_t *sv_world_gone_message(const struct sv_attendee *gone);
 
 /* join.c */
 int sv_join(struct sv_job *job, const struct sv_job_request *request);
@@ -162,7 +162,7 @@ void sv_members_remove(struct sv_job *job, struct sv_attendee *member, bool in_o
                        const char *how);
 void sv_members_sweep(struct sv_job *job);         /* remove the silent, and those that hung up */
 void sv_members_sweep_waiting(struct sv_job *job); /* only those that hung up before forming */
-void sv_members_turn_away(struct sv_job *job, struct sv_party *party); /* with the last error */
+void sv_members_turn_away(struct sv_job *job, struct sv_world *world); /* with the last error */
 /* At form_by_ns: end a job that has not formed, unless a member has asked for a longer wait. */
 void sv_members_give_up(struct sv_job *job);
 void sv_members_free(struct sv_job *job);
@@ -170,9 +170,9 @@ void sv_attendee_free(struct sv_attendee *member);
 
 /* missing.c. Each sets or adds to the last error, and blames those that it names. */
 typedef bool sv_seat_test(const struct sv_seat *seat);
-int sv_missing_append(const struct sv_party *party, sv_seat_test *test); /* returns how many */
-int sv_missing_append_gone(const struct sv_party *party, sv_seat_test *test);
-void sv_missing_from_join(const struct sv_job *job, const struct sv_party *party,
+int sv_missing_append(const struct sv_world *world, sv_seat_test *test); /* returns how many */
+int sv_missing_append_gone(const struct sv_world *world, sv_seat_test *test);
+void sv_missing_from_join(const struct sv_job *job, const struct sv_world *world,
                           uint64_t after_ms);
 int sv_missing_job(const struct sv_job *job); /* it is over; returns the status */
 
@@ -181,10 +181,10 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request);
 bool sv_barrier_expire(const struct sv_job *job, const struct sv_job_request *request,
                        uint64_t after_ms);
 void sv_barrier_append_missing(const struct sv_job *job,
-                               const struct sv_party *party); /* to the last error */
+                               const struct sv_world *world); /* to the last error */
 void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone);
 void sv_barrier_review(struct sv_job *job,
-                       struct sv_party *party); /* after an arrival or a return */
+                       struct sv_world *world); /* after an arrival or a return */
 
 /* table.c. A request waits under a key until a wake has results for its member. If it
  * expires first, lack says what did not happen, and must outlive it. */
@@ -222,26 +222,26 @@ static inline bool sv_seat_is_gone(const struct sv_seat *seat)
     return seat->member != NULL && seat->member->how[0] != '\0';
 }
 
-static inline bool sv_party_is_full(const struct sv_party *party)
+static inline bool sv_world_is_full(const struct sv_world *world)
 {
-    return party->joined[SV_ROLE_WORKER] == party->size[SV_ROLE_WORKER] &&
-           party->joined[SV_ROLE_SERVER] == party->size[SV_ROLE_SERVER];
+    return world->joined[SV_ROLE_WORKER] == world->size[SV_ROLE_WORKER] &&
+           world->joined[SV_ROLE_SERVER] == world->size[SV_ROLE_SERVER];
 }
 
-static inline sv_peer_id sv_party_peer(const struct sv_party *party, enum sv_role role, int rank)
+static inline sv_peer_id sv_world_peer(const struct sv_world *world, enum sv_role role, int rank)
 {
-    return role == SV_ROLE_WORKER ? sv_party_worker(party->number, rank) : sv_peer(role, rank);
+    return role == SV_ROLE_WORKER ? sv_world_worker(world->number, rank) : sv_peer(role, rank);
 }
 
 static inline sv_peer_id sv_attendee_peer(const struct sv_attendee *member)
 {
-    return sv_party_peer(member->party, member->role, member->rank);
+    return sv_world_peer(member->world, member->role, member->rank);
 }
 
 /* "worker", "attached worker" or "server". */
-static inline const char *sv_party_kind(const struct sv_party *party, enum sv_role role)
+static inline const char *sv_world_kind(const struct sv_world *world, enum sv_role role)
 {
-    return sv_peer_kind(sv_party_peer(party, role, 0));
+    return sv_peer_kind(sv_world_peer(world, role, 0));
 }
 
 #endif

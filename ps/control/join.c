@@ -1,21 +1,21 @@
-/* A request to join: which party it is for, and whether that has room for it. */
+/* A request to join: which world it is for, and whether that has room for it. */
 #include <stdio.h>
 
 #include "ps/control/job.h"
 #include "src/base/util.h"
 
-/* Who has said how large a party is. */
+/* Who has said how large a world is. */
 struct counter {
     const char *kind, *where;
 };
 
-static struct counter counter_of(const struct sv_job *job, const struct sv_party *party,
+static struct counter counter_of(const struct sv_job *job, const struct sv_world *world,
                                  const struct sv_attendee *member)
 {
-    if (party == &job->own)
+    if (world == &job->own)
         return (struct counter){ "the scheduler", job->where };
     return (struct counter){ "the first of its group",
-                             party->members != NULL ? party->members->where : member->where };
+                             world->members != NULL ? world->members->where : member->where };
 }
 
 static int check_counts(const struct sv_job *job, const struct sv_attendee *member,
@@ -23,15 +23,15 @@ static int check_counts(const struct sv_job *job, const struct sv_attendee *memb
 {
     static const char *const fields[] = { "workers", "servers" };
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
-        const struct sv_party *party = role == SV_ROLE_WORKER ? member->party : &job->own;
-        struct counter counter = counter_of(job, party, member);
+        const struct sv_world *world = role == SV_ROLE_WORKER ? member->world : &job->own;
+        struct counter counter = counter_of(job, world, member);
         json_int_t count = sv_wire_int(join, fields[role]);
-        if (count != SV_UNSET && count != party->size[role])
+        if (count != SV_UNSET && count != world->size[role])
             return sv_fail(SV_EMISMATCH,
                            "this %s (%s) counts %lld %s, but %s (%s) counts %d; give "
                            "both the same SHARDVAN_%s",
-                           sv_party_kind(member->party, member->role), member->where, count,
-                           fields[role], counter.kind, counter.where, party->size[role],
+                           sv_world_kind(member->world, member->role), member->where, count,
+                           fields[role], counter.kind, counter.where, world->size[role],
                            role == SV_ROLE_WORKER ? "WORKERS" : "SERVERS");
     }
     return SV_OK;
@@ -39,18 +39,18 @@ static int check_counts(const struct sv_job *job, const struct sv_attendee *memb
 
 static int check_seat(const struct sv_job *job, const struct sv_attendee *member)
 {
-    const struct sv_party *party = member->party;
-    struct counter counter = counter_of(job, party, member);
-    const char *kind = sv_party_kind(party, member->role);
-    int size = party->size[member->role];
+    const struct sv_world *world = member->world;
+    struct counter counter = counter_of(job, world, member);
+    const char *kind = sv_world_kind(world, member->role);
+    int size = world->size[member->role];
     if (member->rank < SV_UNSET || member->rank >= size)
         return sv_fail(SV_EINVAL,
                        "this %s (%s) asks for rank %d, but %s (%s) counts %d %ss, and "
                        "ranks start at 0",
                        kind, member->where, member->rank, counter.kind, counter.where, size, kind);
     const struct sv_attendee *holder =
-        member->rank != SV_UNSET ? party->seats[member->role][member->rank].member : NULL;
-    if (party->formed && job->over)
+        member->rank != SV_UNSET ? world->seats[member->role][member->rank].member : NULL;
+    if (world->formed && job->over)
         return sv_missing_job(job);
     if (holder != NULL && holder->how[0] != '\0')
         return SV_OK;
@@ -59,15 +59,15 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
                       "rank %d is taken twice: by this %s (%s), and first by %s", member->rank,
                       kind, member->where, holder->where);
         sv_error_append(sv_error_last(), "; give each %s its own SHARDVAN_RANK", kind);
-        if (party->formed)
+        if (world->formed)
             sv_error_append(sv_error_last(),
                             ", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
-        if (party != &job->own)
+        if (world != &job->own)
             sv_error_append(sv_error_last(), ", and each group its own SHARDVAN_ATTACH");
         sv_error_blame(sv_error_last(), sv_attendee_peer(member));
         return SV_EMISMATCH;
     }
-    if (party->formed || party->joined[member->role] == size)
+    if (world->formed || world->joined[member->role] == size)
         return sv_fail(SV_EMISMATCH,
                        "this %s (%s) is one too many: %s (%s) counts %d %ss, and all have joined",
                        kind, member->where, counter.kind, counter.where, size, kind);
@@ -78,10 +78,10 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
  * any did. */
 static void find_vacancy(struct sv_job *job, struct sv_attendee *member)
 {
-    const struct sv_party *party = member->party;
+    const struct sv_world *world = member->world;
     const struct sv_attendee *best = NULL;
-    for (int rank = 0; party->formed && rank < party->size[member->role]; rank++) {
-        struct sv_seat *seat = &party->seats[member->role][rank];
+    for (int rank = 0; world->formed && rank < world->size[member->role]; rank++) {
+        struct sv_seat *seat = &world->seats[member->role][rank];
         if (member->rank != SV_UNSET && member->rank != rank)
             continue;
         if (seat->member->hung_up && !sv_seat_is_gone(seat))
@@ -127,10 +127,10 @@ static int read_member(const struct sv_job *job, const json_t *join, struct sv_a
 }
 
 /* The first worker to give a name makes its group. */
-static int find_party(struct sv_job *job, const json_t *join, struct sv_attendee *member)
+static int find_world(struct sv_job *job, const json_t *join, struct sv_attendee *member)
 {
     if (sv_wire_string(join, "attach")[0] == '\0') {
-        member->party = &job->own;
+        member->world = &job->own;
         return SV_OK;
     }
     json_int_t workers = sv_wire_int(join, "workers");
@@ -139,8 +139,8 @@ static int find_party(struct sv_job *job, const json_t *join, struct sv_attendee
     char *name = sv_wire_to_bytes(json_object_get(join, "attach"), NULL);
     if (name == NULL)
         return sv_error_status();
-    HASH_FIND_STR(job->forming, name, member->party);
-    int rc = member->party != NULL ? SV_OK : sv_party_add(job, name, (int)workers, &member->party);
+    HASH_FIND_STR(job->forming, name, member->world);
+    int rc = member->world != NULL ? SV_OK : sv_world_add(job, name, (int)workers, &member->world);
     free(name);
     return rc;
 }
@@ -154,7 +154,7 @@ int sv_join(struct sv_job *job, const struct sv_job_request *request)
         return sv_fail_memory();
     int rc = read_member(job, request->body, member);
     if (rc == SV_OK)
-        rc = find_party(job, request->body, member);
+        rc = find_world(job, request->body, member);
     if (rc == SV_OK)
         rc = check_counts(job, member, request->body);
     if (rc == SV_OK) {
@@ -165,19 +165,19 @@ int sv_join(struct sv_job *job, const struct sv_job_request *request)
         rc = sv_members_add(job, request, member);
     if (rc != SV_OK) {
         sv_log(&job->settings.log, SV_LOG_WARN, "refused a member: %s", sv_last_error());
-        if (member->party != NULL)
-            sv_party_drop_if_empty(job, member->party);
+        if (member->world != NULL)
+            sv_world_drop_if_empty(job, member->world);
         sv_attendee_free(member);
         return rc;
     }
     sv_log(&job->settings.log, SV_LOG_DEBUG, "one more %s (%s) has joined",
-           sv_party_kind(member->party, member->role), member->where);
+           sv_world_kind(member->world, member->role), member->where);
     sv_job_send(
         job, &member->route,
         json_pack("{ss sI}", "type", "welcome", "heartbeat_ms", (json_int_t)member->heartbeat_ms));
-    if (member->party->formed)
-        sv_party_take_back(job, member);
+    if (member->world->formed)
+        sv_world_take_back(job, member);
     else
-        sv_party_form_if_ready(job, member->party);
+        sv_world_form_if_ready(job, member->world);
     return SV_OK;
 }

@@ -1,6 +1,6 @@
 /* Who is present: arriving, leaving and dying.
  *
- * Until its party forms, a member that goes frees its rank and is forgotten. After that it keeps
+ * Until its world forms, a member that goes frees its rank and is forgotten. After that it keeps
  * its seat, until another process joins under its rank. */
 #include <stdio.h>
 #include <utlist.h>
@@ -54,7 +54,7 @@ static void await_forming(struct sv_job *job, const json_t *join)
 /* With a wait that may have no end, the others would wait for ever for one that has gone. */
 static void note_early_loss(struct sv_job *job, const struct sv_attendee *member)
 {
-    if (member->party != &job->own || job->asked_wait_ms == 0 || job->lost_early || job->over)
+    if (member->world != &job->own || job->asked_wait_ms == 0 || job->lost_early || job->over)
         return;
     struct sv_error before = *sv_error_last();
     const char *kind = sv_role_name(member->role);
@@ -85,15 +85,15 @@ int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
     if (member->by_fd.tbl == NULL)
         member->fd = -1; /* heartbeats still watch it */
 
-    struct sv_party *party = member->party;
-    DL_APPEND(party->members, member);
+    struct sv_world *world = member->world;
+    DL_APPEND(world->members, member);
     if (member->rank != SV_UNSET) {
-        sv_attendee_free(party->seats[member->role][member->rank].member);
-        party->seats[member->role][member->rank].member = member;
+        sv_attendee_free(world->seats[member->role][member->rank].member);
+        world->seats[member->role][member->rank].member = member;
     }
-    party->joined[member->role]++;
+    world->joined[member->role]++;
     job->beat_ns = sv_min(job->beat_ns, sv_beat_ns(member->heartbeat_ms));
-    if (party == &job->own && !party->formed)
+    if (world == &job->own && !world->formed)
         await_forming(job, request->body);
     return SV_OK;
 }
@@ -109,7 +109,7 @@ static void tell_vacant(struct sv_job *job)
     bool has_failed = false;
     for (int rank = 0; rank < job->own.size[SV_ROLE_WORKER]; rank++)
         has_failed |= job->own.seats[SV_ROLE_WORKER][rank].member->has_failed;
-    sv_job_tell_party(job, &job->own,
+    sv_job_tell_world(job, &job->own,
                       json_pack("{ss sb sb}", "type", "vacant", "stores", sv_placement_stores(job),
                                 "failed", has_failed));
 }
@@ -127,7 +127,7 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
     sv_job_tell_gone(job, member);
     if (member->role == SV_ROLE_WORKER)
         sv_barrier_break(job, member);
-    if (member->party != &job->own || job->own.members != NULL)
+    if (member->world != &job->own || job->own.members != NULL)
         return;
     job->over = true;
     sv_error_init(sv_error_last(), SV_EPEERLOST, "the job ended badly: ");
@@ -138,28 +138,28 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
 void sv_members_remove(struct sv_job *job, struct sv_attendee *member, bool in_order,
                        const char *how)
 {
-    struct sv_party *party = member->party;
+    struct sv_world *world = member->world;
     sv_table_forget(job, member);
     forget_fd(job, member);
     HASH_DELETE(by_route, job->by_route, member);
-    DL_DELETE(party->members, member);
-    party->joined[member->role]--;
-    if (party->formed) {
+    DL_DELETE(world->members, member);
+    world->joined[member->role]--;
+    if (world->formed) {
         announce(job, member, in_order, how);
     } else {
         note_early_loss(job, member);
         if (member->rank != SV_UNSET)
-            party->seats[member->role][member->rank] = (struct sv_seat){ .vacated = true };
+            world->seats[member->role][member->rank] = (struct sv_seat){ .vacated = true };
         sv_attendee_free(member);
     }
-    sv_party_drop_if_empty(job, party);
+    sv_world_drop_if_empty(job, world);
 }
 
 void sv_members_sweep_waiting(struct sv_job *job)
 {
     for (struct sv_attendee *member = job->by_route, *next; member != NULL; member = next) {
         next = member->by_route.next;
-        if (member->hung_up && !member->party->formed)
+        if (member->hung_up && !member->world->formed)
             sv_members_remove(job, member, false, "");
     }
 }
@@ -174,22 +174,22 @@ void sv_members_sweep(struct sv_job *job)
         } else if ((job->clock.now_ns - member->heard_ns) / SV_NS_PER_MS >= member->heartbeat_ms) {
             char how[sizeof(member->how)];
             snprintf(how, sizeof(how), "was silent for %g s", (double)member->heartbeat_ms / 1000);
-            if (member->role == SV_ROLE_SERVER && member->party->formed)
+            if (member->role == SV_ROLE_SERVER && member->world->formed)
                 sv_job_send(job, &member->route,
                             json_pack("{ss sI ss}", "type", "gone", "peer",
                                       (json_int_t)sv_attendee_peer(member), "how", how));
             sv_job_send(job, &member->route,
                         json_pack("{ss so}", "type", "end", "how",
                                   json_sprintf("dropped this %s, which %s",
-                                               sv_party_kind(member->party, member->role), how)));
+                                               sv_world_kind(member->world, member->role), how)));
             sv_members_remove(job, member, false, how);
         }
     }
 }
 
-void sv_members_turn_away(struct sv_job *job, struct sv_party *party)
+void sv_members_turn_away(struct sv_job *job, struct sv_world *world)
 {
-    for (struct sv_attendee *member = party->members, *next; member != NULL; member = next) {
+    for (struct sv_attendee *member = world->members, *next; member != NULL; member = next) {
         next = member->next;
         sv_job_reply_error(job, &member->route, member->join_id);
         sv_members_remove(job, member, true, "");
@@ -221,12 +221,12 @@ void sv_members_free(struct sv_job *job)
     HASH_CLEAR(by_fd, job->by_fd);
     HASH_CLEAR(by_route, job->by_route);
     for (; member != NULL; member = next) {
-        struct sv_party *party = member->party;
+        struct sv_world *world = member->world;
         next = member->by_route.next;
-        DL_DELETE(party->members, member);
+        DL_DELETE(world->members, member);
         if (member->rank == SV_UNSET)
             sv_attendee_free(member);
-        sv_party_drop_if_empty(job, party);
+        sv_world_drop_if_empty(job, world);
     }
-    sv_party_clear(&job->own);
+    sv_world_clear(&job->own);
 }

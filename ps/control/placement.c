@@ -60,7 +60,7 @@ static struct sv_placed *resolve(const struct sv_claim_name *named,
 {
     struct sv_placed *placed;
     DL_FOREACH2(named != NULL ? named->claims : NULL, placed, next[SV_IN_NAME]) {
-        bool has_deleted = placed->uses != NULL && member->party == placed->party &&
+        bool has_deleted = placed->uses != NULL && member->world == placed->world &&
                            member->role == SV_ROLE_WORKER &&
                            placed->uses[member->rank] != SV_USE_OPEN;
         if (!placed->is_provisional && !has_deleted)
@@ -198,7 +198,7 @@ static int place(struct sv_job *job, const struct sv_job_request *request,
         .is_provisional = true,
         .is_stored = json_is_true(json_object_get(body, "stored")),
         .set = kind == SV_CLAIM_TENSOR ? set : NULL,
-        .party = kind == SV_CLAIM_GROUP ? request->member->party : &job->own,
+        .world = kind == SV_CLAIM_GROUP ? request->member->world : &job->own,
     };
     rc = sv_placed_excuse(placed, body);
     if (rc == SV_OK)
@@ -317,7 +317,7 @@ static int grant(struct sv_job *job, const struct sv_job_request *request,
             break;
     if (placed == NULL && (rc = place(job, request, named, set, &placed)) != SV_OK)
         return rc;
-    if (request->member->party == placed->party)
+    if (request->member->world == placed->world)
         publish(job, placed, sv_attendee_peer(request->member));
     *placed_p = placed;
     return SV_OK;

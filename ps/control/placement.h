@@ -45,7 +45,7 @@ struct sv_placed {
     uint64_t spread, bytes_per_server; /* what it adds to the servers' load */
     struct sv_placed *set;             /* a tensor's, or NULL */
     struct sv_placed *tensors;         /* a set's */
-    const struct sv_party *party;      /* whose workers delete it */
+    const struct sv_world *world;      /* whose workers delete it */
     uint8_t *uses; /* an sv_claim_use for each of them; NULL while all use a tensor or set */
     struct sv_placed *prev[SV_CLAIM_LISTS], *next[SV_CLAIM_LISTS];
 };

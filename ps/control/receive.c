@@ -61,8 +61,8 @@ static int on_expire(struct sv_job *job, const struct sv_job_request *request)
     uint64_t after_ms = (uint64_t)sv_wire_int(request->body, "after_ms");
     if (request->member == NULL)
         return SV_OK;
-    if (!request->member->party->formed) {
-        sv_missing_from_join(job, request->member->party, after_ms);
+    if (!request->member->world->formed) {
+        sv_missing_from_join(job, request->member->world, after_ms);
         sv_members_remove(job, request->member, true, "");
         return SV_ETIMEDOUT;
     }
@@ -76,7 +76,7 @@ static int dispatch(struct sv_job *job, const struct sv_job_request *request)
     static const struct {
         const char *type;
         int (*handle)(struct sv_job *job, const struct sv_job_request *request);
-        bool needs_job; /* only from a member of a party that has formed */
+        bool needs_job; /* only from a member of a world that has formed */
     } handlers[] = {
         { "ping", on_ping, false },
         { "join", on_join, false },
@@ -97,7 +97,7 @@ static int dispatch(struct sv_job *job, const struct sv_job_request *request)
     for (size_t i = 0; i < SV_COUNT_OF(handlers); i++) {
         if (!sv_wire_is(request->body, handlers[i].type))
             continue;
-        if (handlers[i].needs_job && (request->member == NULL || !request->member->party->formed))
+        if (handlers[i].needs_job && (request->member == NULL || !request->member->world->formed))
             return sv_fail(SV_EPEERLOST, "the scheduler does not count this process in the job");
         return handlers[i].handle(job, request);
     }

@@ -30,7 +30,7 @@ json_t *sv_report_seconds(uint64_t ns)
 
 json_t *sv_report_run(sv_peer_id first, sv_peer_id last)
 {
-    return json_pack("{si ss si si}", "party", sv_peer_party(first), "role",
+    return json_pack("{si ss si si}", "party", sv_peer_world(first), "role",
                      sv_role_name(sv_peer_role(first)), "first", sv_peer_rank(first), "last",
                      sv_peer_rank(last));
 }

@@ -38,7 +38,7 @@ json_t *sv_report_text(const char *text);
 
 json_t *sv_report_seconds(uint64_t ns);
 
-/* Peers of one party and role, from first to last; and all that the last error blames. */
+/* Peers of one world and role, from first to last; and all that the last error blames. */
 json_t *sv_report_run(sv_peer_id first, sv_peer_id last);
 json_t *sv_report_blamed(void);
 

@@ -132,7 +132,7 @@ static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
     job->server_bytes = calloc((size_t)settings->servers + 1, sizeof(*job->server_bytes));
     if (job->server_bytes == NULL)
         return sv_fail_memory();
-    return sv_party_init(&job->own, settings->workers, settings->servers);
+    return sv_world_init(&job->own, settings->workers, settings->servers);
 }
 
 static void scheduler_free(struct sv_scheduler *scheduler)

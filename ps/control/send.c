@@ -1,4 +1,4 @@
-/* The scheduler's messages: to one member, to a party, or to all whom they concern. */
+/* The scheduler's messages: to one member, to a world, or to all whom they concern. */
 #include <string.h>
 
 #include "ps/control/job.h"
@@ -34,18 +34,18 @@ void sv_job_send(struct sv_job *job, const struct sv_route *route, json_t *messa
     free(text);
 }
 
-void sv_job_tell_party(struct sv_job *job, const struct sv_party *party, json_t *message)
+void sv_job_tell_world(struct sv_job *job, const struct sv_world *world, json_t *message)
 {
     size_t length;
     char *text = dump(job, message, &length);
-    for (struct sv_attendee *member = party->members; text && member; member = member->next)
+    for (struct sv_attendee *member = world->members; text && member; member = member->next)
         send_text(job, &member->route, text, length);
     free(text);
 }
 
 static bool hears_of(const struct sv_attendee *member, const struct sv_attendee *gone)
 {
-    return gone->party->number == 0 || gone->party == member->party ||
+    return gone->world->number == 0 || gone->world == member->world ||
            member->role == SV_ROLE_SERVER;
 }
 
@@ -54,7 +54,7 @@ static void tell(struct sv_job *job, json_t *message, const struct sv_attendee *
     size_t length;
     char *text = dump(job, message, &length);
     for (struct sv_attendee *member = job->by_route; text && member; member = member->by_route.next)
-        if (member->party->formed && member->join_id == 0 &&
+        if (member->world->formed && member->join_id == 0 &&
             (about == NULL || hears_of(member, about)))
             send_text(job, &member->route, text, length);
     free(text);
@@ -67,7 +67,7 @@ void sv_job_tell_all(struct sv_job *job, json_t *message)
 
 void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone)
 {
-    tell(job, sv_party_gone_message(gone), gone);
+    tell(job, sv_world_gone_message(gone), gone);
 }
 
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results)

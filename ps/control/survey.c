@@ -9,7 +9,7 @@
 struct survey {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    json_t *parties, *members;
+    json_t *worlds, *members;
     json_t *awaited; /* members, by the name of their connection */
 };
 
@@ -45,7 +45,7 @@ static void on_message(void *context, json_t *message)
     struct survey *survey = context;
     pthread_mutex_lock(&survey->lock);
     if (sv_wire_is(message, "party"))
-        json_array_append(survey->parties, json_object_get(message, "party"));
+        json_array_append(survey->worlds, json_object_get(message, "party"));
     else if (sv_wire_is(message, "member"))
         take_member(survey, message);
     else if (sv_wire_is(message, "report"))
@@ -76,7 +76,7 @@ static int ask(struct survey *survey, const struct sv_settings *settings, json_t
 
 int sv_survey(const struct sv_settings *settings, json_t **status_p)
 {
-    struct survey survey = { .parties = json_array(),
+    struct survey survey = { .worlds = json_array(),
                              .members = json_array(),
                              .awaited = json_object() };
     pthread_mutex_init(&survey.lock, NULL);
@@ -84,7 +84,7 @@ int sv_survey(const struct sv_settings *settings, json_t **status_p)
     json_t *reply = NULL;
     int rc = survey.awaited != NULL ? ask(&survey, settings, &reply) : sv_fail_memory();
     json_t *status = json_pack("{sO so so}", "scheduler", json_object_get(reply, "scheduler"),
-                               "parties", survey.parties, "members", survey.members);
+                               "parties", survey.worlds, "members", survey.members);
     json_decref(reply);
     json_decref(survey.awaited);
     pthread_cond_destroy(&survey.changed);

@@ -6,7 +6,7 @@
 
 #include "src/base/settings.h"
 
-/* Gives "scheduler", "parties" and "members" as in docs/status.md; release it. The scheduler has
+/* Gives "scheduler", "worlds" and "members" as in docs/status.md; release it. The scheduler has
  * the settings' timeout to answer, and then the members have as long. */
 int sv_survey(const struct sv_settings *settings, json_t **status_p);
 

@@ -148,12 +148,12 @@ int sv_table_delete(struct sv_job *job, const struct sv_job_request *request)
     return SV_OK;
 }
 
-static void append_gone(const struct sv_party *party)
+static void append_gone(const struct sv_world *world)
 {
-    if (sv_party_is_full(party))
+    if (sv_world_is_full(world))
         return;
     sv_error_append(sv_error_last(), "; ");
-    sv_missing_append_gone(party, sv_seat_is_gone);
+    sv_missing_append_gone(world, sv_seat_is_gone);
 }
 
 bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, uint64_t after_ms)
@@ -166,8 +166,8 @@ bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, u
                   getter->lack);
     getter_free(job, getter);
     append_gone(&job->own);
-    if (request->member->party != &job->own)
-        append_gone(request->member->party);
+    if (request->member->world != &job->own)
+        append_gone(request->member->world);
     return true;
 }
 

@@ -16,14 +16,14 @@
  * Join, barrier, get and find may have to wait. "expire" (id, after_ms) asks for their reply now:
  * an error that says who is missing. "ping" is answered by "pong". Unasked, there come:
  *     welcome  heartbeat_ms                    the join is accepted
- *     roster   party, job_workers, barriers, epoch, and the cards of workers and servers
+ *     roster   world, job_workers, barriers, epoch, and the cards of workers and servers
  *     gone     peer, in_order, how
  *     recover  peer, cause, epoch              it waits at a barrier that begins at least that one
  *     epoch    epoch, and peer and card if it begins with that one's return
  *     vacant   stores, failed                  before the "gone" of the job's last worker
  *     deleted  claim                           by all its workers
  *     end      in_order, how                   the scheduler serves this member no longer
- * Anyone with the secret may ask for "status" (version -> scheduler). A "party" and a "member" for
+ * Anyone with the secret may ask for "status" (version -> scheduler). A "world" and a "member" for
  * each come before the reply. The members get a "question" (for), and each sends a "report" (for)
  * at once and another with its report, which the asker gets with "from" as in "member".
  * Users' text and values travel as base64, since they need not be UTF-8. The "version" of join and

@@ -5,27 +5,27 @@
 #include <shardvan/types.h>
 #include <stdbool.h>
 
-/* From the top: party, role and rank. Party 0 is the job's own members. Each group of workers that
+/* From the top: world, role and rank. World 0 is the job's own members. Each group of workers that
  * attaches gets the next number, so an id is never used twice. */
 typedef uint32_t sv_peer_id;
 
 #define SV_PEER_RANK_BITS 16
 #define SV_PEER_ROLE_BITS 2
 #define SV_MAX_RANKS (1 << SV_PEER_RANK_BITS) /* of each role */
-#define SV_MAX_PARTIES (1 << (31 - SV_PEER_ROLE_BITS - SV_PEER_RANK_BITS))
+#define SV_MAX_WORLDS (1 << (31 - SV_PEER_ROLE_BITS - SV_PEER_RANK_BITS))
 
 static inline sv_peer_id sv_peer(enum sv_role role, int rank)
 {
     return (uint32_t)role << SV_PEER_RANK_BITS | (uint32_t)rank;
 }
 
-static inline sv_peer_id sv_party_worker(int party, int rank)
+static inline sv_peer_id sv_world_worker(int world, int rank)
 {
-    return (uint32_t)party << (SV_PEER_ROLE_BITS + SV_PEER_RANK_BITS) |
+    return (uint32_t)world << (SV_PEER_ROLE_BITS + SV_PEER_RANK_BITS) |
            sv_peer(SV_ROLE_WORKER, rank);
 }
 
-static inline int sv_peer_party(sv_peer_id peer)
+static inline int sv_peer_world(sv_peer_id peer)
 {
     return (int)(peer >> (SV_PEER_ROLE_BITS + SV_PEER_RANK_BITS));
 }
@@ -40,7 +40,7 @@ static inline int sv_peer_rank(sv_peer_id peer)
     return (int)(peer & (SV_MAX_RANKS - 1));
 }
 
-/* Whether it has the next rank, in the same party and role. */
+/* Whether it has the next rank, in the same world and role. */
 static inline bool sv_peer_follows(sv_peer_id before, sv_peer_id peer)
 {
     return peer == before + 1 && sv_peer_rank(peer) > 0;
@@ -53,7 +53,7 @@ static inline const char *sv_role_name(enum sv_role role)
 
 static inline const char *sv_peer_kind(sv_peer_id peer)
 {
-    return sv_peer_party(peer) > 0 ? "attached worker" : sv_role_name(sv_peer_role(peer));
+    return sv_peer_world(peer) > 0 ? "attached worker" : sv_role_name(sv_peer_role(peer));
 }
 
 /* For qsort and bsearch, over ranks or peers. */

@@ -398,7 +398,7 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
         rc = read_secret(&full, &found);
 
     const char *kind =
-        found.attach[0] != '\0' ? sv_peer_kind(sv_party_worker(1, 0)) : sv_role_name(role);
+        found.attach[0] != '\0' ? sv_peer_kind(sv_world_worker(1, 0)) : sv_role_name(role);
     snprintf(found.log.tag, sizeof(found.log.tag), "%s", kind);
     if (found.rank != SV_UNSET)
         snprintf(found.log.tag, sizeof(found.log.tag), SV_PEER_FORMAT, kind, found.rank);

@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "ps/worker/echo.h"
-#include "ps/worker/group.h"
+#include "ps/collective/echo.h"
+#include "ps/collective/group.h"
 #include "tests/support/fake_gpu.h"
 
 enum {

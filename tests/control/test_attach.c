@@ -33,22 +33,22 @@ static void begin_attach(struct member **members)
         members[rank] = member_start(&group, SV_ROLE_WORKER, rank);
 }
 
-static void finish_attach(struct member **members, int party)
+static void finish_attach(struct member **members, int world)
 {
     for (int rank = 0; rank < group.workers; rank++) {
         assert_ok(member_finish(members[rank]));
         const struct sv_job_roster *roster = sv_control_roster(members[rank]->control);
-        ck_assert_int_eq(roster->party, party);
+        ck_assert_int_eq(roster->world, world);
         ck_assert_int_eq(roster->rank, rank);
         ck_assert_int_eq(roster->workers, group.workers);
         ck_assert(roster->job_workers == 2 && roster->servers == 1);
     }
 }
 
-static void attach(struct member **members, int party)
+static void attach(struct member **members, int world)
 {
     begin_attach(members);
-    finish_attach(members, party);
+    finish_attach(members, world);
 }
 
 /* After a round trip, it has heard all that the scheduler said before. */
@@ -85,7 +85,7 @@ START_TEST(a_group_may_come_first_and_does_not_start_the_clock)
     ck_assert(json_equal(json_array_get(cards[SV_ROLE_WORKER], 0), readers[0]->card));
     ck_assert(json_equal(json_array_get(cards[SV_ROLE_SERVER], 0), own[2]->card));
     const struct sv_job_roster *roster = sv_control_roster(own[2]->control);
-    ck_assert(roster->party == 0 && roster->workers == 2 && roster->job_workers == 2);
+    ck_assert(roster->world == 0 && roster->workers == 2 && roster->job_workers == 2);
     member_close(readers[0]);
     stop();
 }
@@ -143,10 +143,10 @@ static void lose_a_worker(int signal_number)
     assert_fails(member_finish(survivor), SV_EPEERLOST, "attached worker 1 (pid ");
     assert_error_says(signal_number == SIGSTOP ? "was silent" : "died");
     rig_kill(victim);
-    ck_assert(!member_await_gone(survivor, sv_party_worker(1, 1))->in_order);
-    ck_assert(!member_await_gone(own[2], sv_party_worker(1, 1))->in_order);
+    ck_assert(!member_await_gone(survivor, sv_world_worker(1, 1))->in_order);
+    ck_assert(!member_await_gone(own[2], sv_world_worker(1, 1))->in_order);
     member_close(survivor);
-    ck_assert(member_await_gone(own[2], sv_party_worker(1, 0))->in_order);
+    ck_assert(member_await_gone(own[2], sv_world_worker(1, 0))->in_order);
     ck_assert_int_eq(heard(own[1]) + heard(readers[0]), 0);
     assert_ok(member_barrier(own[1]));
     assert_ok(member_finish(own[0]));

@@ -430,7 +430,7 @@ START_TEST(the_last_answer_of_a_server_that_closes_arrives_and_the_next_call_fai
 }
 END_TEST
 
-/* In each life of the channel, one end closes at a random moment while the other goes on. */
+/* In each incarnation of the channel, one end closes at a random moment while the other goes on. */
 enum {
     BUSY_BYTES = 200000
 };
@@ -447,12 +447,12 @@ struct busy {
     struct sv_channel_opts opts;
 };
 
-static struct busy busy_life(int life, enum sv_role role, char *shared, char *plain)
+static struct busy busy_incarnation(int incarnation, enum sv_role role, char *shared, char *plain)
 {
-    uint64_t state = (uint64_t)life;
-    char *memory = life / 2 % 2 == 0 ? shared : plain;
+    uint64_t state = (uint64_t)incarnation;
+    char *memory = incarnation / 2 % 2 == 0 ? shared : plain;
     memset(memory, 1, 4 * BUSY_BYTES);
-    struct busy busy = { memory, memory + 2 * BUSY_BYTES, life % 2 == (int)role,
+    struct busy busy = { memory, memory + 2 * BUSY_BYTES, incarnation % 2 == (int)role,
                          (int)(1 + random_next(&state) % 5), small_opts(2) };
     busy.opts.request_bytes = busy.opts.answer_bytes = BUSY_BYTES;
     return busy;
@@ -481,8 +481,8 @@ static void close_while_calling(struct worker *worker)
 {
     void *shared, *plain = malloc(4 * BUSY_BYTES);
     assert_ok(sv_alloc(worker->node, SV_MEMORY_HOST, 4 * BUSY_BYTES, &shared));
-    for (int life = 0; life < busy_lives(); life++) {
-        struct busy busy = busy_life(life, SV_ROLE_WORKER, shared, plain);
+    for (int incarnation = 0; incarnation < busy_lives(); incarnation++) {
+        struct busy busy = busy_incarnation(incarnation, SV_ROLE_WORKER, shared, plain);
         struct sv_channel *channel = worker_channel(worker, "busy", busy.opts);
         int status = SV_OK;
         for (int i = 0; status == SV_OK && (!busy.closes || i < busy.operations); i++) {
@@ -506,8 +506,8 @@ static void close_while_serving(struct server *server)
 {
     void *shared, *plain = malloc(4 * BUSY_BYTES);
     assert_ok(sv_server_alloc(server->server, SV_MEMORY_HOST, 4 * BUSY_BYTES, &shared));
-    for (int life = 0; life < busy_lives(); life++) {
-        struct busy busy = busy_life(life, SV_ROLE_SERVER, shared, plain);
+    for (int incarnation = 0; incarnation < busy_lives(); incarnation++) {
+        struct busy busy = busy_incarnation(incarnation, SV_ROLE_SERVER, shared, plain);
         busy.opts.places = (const struct sv_place[]){ { 1, 0, busy.in, BUSY_BYTES },
                                                       { 1, 0, busy.in + BUSY_BYTES, BUSY_BYTES } };
         busy.opts.place_count = 1;
@@ -555,15 +555,15 @@ static void wait_until_cancelled(struct sv_channel *channel)
 /* No slot gets a whole batch. First worker 0 cancels, and then the server. */
 static void cancel_a_call(struct worker *worker)
 {
-    for (int life = 0; life < 2; life++) {
+    for (int incarnation = 0; incarnation < 2; incarnation++) {
         struct sv_channel *channel = worker_channel(worker, "x", small_opts(2));
         assert_ok(call_with(channel, worker->rank, "ping"));
         job_meet(worker, 3);
-        if (life == 0 && worker->rank == 0)
+        if (incarnation == 0 && worker->rank == 0)
             wait_until_cancelled(channel);
         else
             assert_wait_fails(channel, worker->rank, SV_ECANCELED,
-                              life == 0 ? SV_ROLE_WORKER : SV_ROLE_SERVER, 0);
+                              incarnation == 0 ? SV_ROLE_WORKER : SV_ROLE_SERVER, 0);
         job_meet(worker, 3);
         assert_ok(sv_channel_close(channel));
     }
@@ -571,10 +571,10 @@ static void cancel_a_call(struct worker *worker)
 
 static void cancel_a_batch(struct server *server)
 {
-    for (int life = 0; life < 2; life++) {
+    for (int incarnation = 0; incarnation < 2; incarnation++) {
         struct sv_channel *channel = server_channel(server, "x", small_opts(2));
         job_meet(server, 3);
-        if (life == 0)
+        if (incarnation == 0)
             assert_wait_fails(channel, 1, SV_ECANCELED, SV_ROLE_WORKER, 0);
         else
             wait_until_cancelled(channel);

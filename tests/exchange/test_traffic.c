@@ -176,16 +176,17 @@ START_TEST(two_channels_the_store_and_a_group_work_side_by_side)
 }
 END_TEST
 
-static struct end_plan plan_of_life(uint64_t life)
+static struct end_plan plan_of_incarnation(uint64_t incarnation)
 {
-    return (struct end_plan){ .name = "again",
-                              .traffic = { life, 1000 + life, 3000 - life, false } };
+    return (struct end_plan){
+        .name = "again", .traffic = { incarnation, 1000 + incarnation, 3000 - incarnation, false }
+    };
 }
 
 static void reopen(struct worker *worker)
 {
-    for (uint64_t life = 0; life < few(20); life++) {
-        struct end end = end_of_worker(worker, plan_of_life(life));
+    for (uint64_t incarnation = 0; incarnation < few(20); incarnation++) {
+        struct end end = end_of_worker(worker, plan_of_incarnation(incarnation));
         end_run_calls(&end, 1);
         end_close(&end);
     }
@@ -193,8 +194,8 @@ static void reopen(struct worker *worker)
 
 static void serve_reopened(struct server *server)
 {
-    for (uint64_t life = 0; life < few(20); life++) {
-        struct end end = end_of_server(server, plan_of_life(life));
+    for (uint64_t incarnation = 0; incarnation < few(20); incarnation++) {
+        struct end end = end_of_server(server, plan_of_incarnation(incarnation));
         end_run_batches(&end, 1);
         await_closing(&end);
     }

@@ -1,6 +1,6 @@
 /* What a worker and a server make of the scheduler's messages. The input is a script. */
 #include "ps/control/wire.h"
-#include "ps/worker/spec.h"
+#include "ps/store/client/spec.h"
 #include "tests/fuzz/script.h"
 
 /* The cards' addresses are the fuzzer's, so nothing may connect to them. */

@@ -2,7 +2,7 @@
 #include <sched.h>
 #include <sys/stat.h>
 
-#include "ps/server/errand.h"
+#include "ps/store/server/errand.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/stand_in_van.h"
 #include "tests/fuzz/steps.h"
@@ -85,7 +85,7 @@ static bool take_steps(struct sv_server *server, const uint8_t *at, const uint8_
         int peer = step.peer % STEP_PEERS;
         if (links[peer] == NULL || !sv_link_up(links[peer]))
             links[peer] =
-                stand_in_van_accept(server->member.transport, sv_party_worker(peer / 2, peer % 2));
+                stand_in_van_accept(server->member.transport, sv_world_worker(peer / 2, peer % 2));
         if (step.type == STEP_CUT) {
             sv_error_init(sv_error_last(), SV_EPEERLOST, "the cable fell out");
             sv_link_break(links[peer]);

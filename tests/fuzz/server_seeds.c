@@ -1,7 +1,7 @@
 /* The seeds of fuzz_server: what workers would send about one tensor of the sample checkpoint. */
 #include <shardvan/store.h>
 
-#include "ps/protocol.h"
+#include "ps/peer/protocol.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/steps.h"
 
@@ -16,7 +16,7 @@ static const struct sv_rule sgd = { .kind = SV_SGD,
                                     .states = 1,
                                     .hyper = { 0.1, .momentum = 0.9 } };
 static struct sv_buffer input;
-static uint64_t tickets;
+static uint64_t request_ids;
 
 static void add(int peer, int type, const void *head, size_t head_bytes, const void *tail,
                 size_t tail_bytes)
@@ -28,9 +28,9 @@ static void add(int peer, int type, const void *head, size_t head_bytes, const v
     fuzz_append(&input, &(uint64_t){ 0 }, sv_round_up(step.bytes, sizeof(step)) - step.bytes);
 }
 
-static void add_note(int peer, int type, uint64_t ticket, uint64_t number, uint64_t block)
+static void add_note(int peer, int type, uint64_t request_id, uint64_t number, uint64_t block)
 {
-    struct sv_note note = { ticket, { TENSOR, number, block } };
+    struct sv_note note = { request_id, { TENSOR, number, block } };
     struct sv_fault fault = { .status = SV_ECANCELED };
     add(peer, type, &note, sizeof(note), &fault, sizeof(fault));
 }
@@ -58,7 +58,7 @@ static void add_post(int peer, enum sv_action action, uint64_t number, uint64_t 
         struct sv_piece pieces[2];
         float payload[ELEMENTS];
     } tail = { 0 };
-    struct sv_post_record record = { .ticket = ++tickets,
+    struct sv_post_record record = { .request_id = ++request_ids,
                                      .round = { TENSOR, number, 0 },
                                      .shape = shape,
                                      .range = { 0, ELEMENTS },
@@ -87,12 +87,12 @@ static void add_round(uint64_t number, uint64_t step)
     for (int peer = 0; peer < 2; peer++)
         add_post(peer, SV_PUSH_PULL, number, step);
     for (int peer = 0; peer < 2; peer++)
-        add_note(peer, SV_RECORD_COMMIT, ++tickets, number, 1);
+        add_note(peer, SV_RECORD_COMMIT, ++request_ids, number, 1);
 }
 
 static void add_errand(enum sv_errand_kind kind, uint64_t version)
 {
-    struct sv_errand_record record = { ++tickets, GENERATION, kind, .entry_count = 1,
+    struct sv_errand_record record = { ++request_ids, GENERATION, kind, .entry_count = 1,
                                        .windows = 1 };
     struct {
         struct sv_errand_entry entry;
@@ -108,7 +108,7 @@ void fuzz_write_seeds(void)
 {
     begin(true, 0, false);
     add_post(0, SV_PUSH_PULL, 1, 0);
-    add_note(0, SV_RECORD_EXPLAIN, tickets, 1, 0);
+    add_note(0, SV_RECORD_EXPLAIN, request_ids, 1, 0);
     add_post(1, SV_PUSH_PULL, 1, 0);
     add_note(1, SV_RECORD_ABANDON, 0, 2, 0);
     fuzz_seed("transient", FUZZ_TAKEN, &input);
@@ -119,7 +119,7 @@ void fuzz_write_seeds(void)
     add_post(2, SV_PULL, 1, 0);
     add_note(2, SV_RECORD_UNPIN, 99, 0, 0);
     add_post(2, SV_PULL, 2, 0);
-    add_note(2, SV_RECORD_CANCEL, tickets, 0, 0);
+    add_note(2, SV_RECORD_CANCEL, request_ids, 0, 0);
     fuzz_seed("stored", FUZZ_TAKEN, &input);
 
     begin(false, 1, false);
@@ -128,7 +128,7 @@ void fuzz_write_seeds(void)
     add_note(1, SV_RECORD_RESUME, 1, 0, 0);
     add_note(1, SV_RECORD_FORGO, 0, 1, 0);
     add_note(0, SV_RECORD_RECOVER, 0, 1, 0);
-    add_note(0, SV_RECORD_RECALL, ++tickets, 0, 0);
+    add_note(0, SV_RECORD_RECALL, ++request_ids, 0, 0);
     fuzz_seed("resumed", FUZZ_TAKEN, &input);
 
     begin(true, 2, true);

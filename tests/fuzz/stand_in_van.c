@@ -22,7 +22,7 @@ struct pending {
 };
 
 struct held {
-    struct sv_block block;
+    struct sv_allocation block;
     struct held *prev, *next;
 };
 
@@ -153,9 +153,9 @@ struct sv_link *stand_in_van_accept(struct sv_transport *transport, sv_peer_id p
 }
 
 int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                          struct sv_block **block_p);
+                          struct sv_allocation **block_p);
 int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                          struct sv_block **block_p)
+                          struct sv_allocation **block_p)
 {
     (void)heap;
     if (bytes > MOST_BLOCK_BYTES)
@@ -164,23 +164,23 @@ int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap
     struct held *held = malloc(sizeof(*held));
     fuzz_assert(held != NULL && posix_memalign(&data, 256, bytes) == 0);
     DL_APPEND(blocks, held);
-    struct sv_block *block = &held->block;
-    *block = (struct sv_block){ .data = data, .bytes = bytes };
+    struct sv_allocation *block = &held->block;
+    *block = (struct sv_allocation){ .data = data, .bytes = bytes };
     fuzz_assert(sv_region_open(transport, data, bytes, false, false, &block->region) == SV_OK);
     *block_p = block;
     return SV_OK;
 }
 
 int __wrap_sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes,
-                                struct sv_block **block_p);
+                                struct sv_allocation **block_p);
 int __wrap_sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes,
-                                struct sv_block **block_p)
+                                struct sv_allocation **block_p)
 {
     return __wrap_sv_block_alloc(transport, SV_HEAP_HOST, bytes, block_p);
 }
 
-void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block);
-void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block)
+void __wrap_sv_block_free(struct sv_transport *transport, struct sv_allocation *block);
+void __wrap_sv_block_free(struct sv_transport *transport, struct sv_allocation *block)
 {
     if (block == NULL)
         return;
@@ -188,8 +188,8 @@ void __wrap_sv_block_free(struct sv_transport *transport, struct sv_block *block
     block_free(SV_CONTAINER_OF(block, struct held, block));
 }
 
-void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_block *block);
-void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_block *block)
+void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_allocation *block);
+void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_allocation *block)
 {
     __wrap_sv_block_free(transport, block);
 }

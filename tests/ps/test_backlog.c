@@ -2,7 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
 #include "tests/ps/job.h"
 #include "tests/support/stop.h"
 

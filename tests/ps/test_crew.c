@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "ps/crew.h"
+#include "ps/peer/threads.h"
 #include "src/base/thread.h"
 #include "tests/support/suite.h"
 
@@ -20,8 +20,10 @@ START_TEST(values_worked_out_by_hand)
         { { 16, 504, 8 }, 1, 2, 1, false }, { { 224, 8, 1 }, 4, 16, 16, true },
     };
     for (size_t i = 0; i < SV_COUNT_OF(cases); i++) {
-        struct sv_crew worker = sv_crew_choose(&cases[i].host, SV_ROLE_WORKER, SV_UNSET);
-        struct sv_crew server = sv_crew_choose(&cases[i].host, SV_ROLE_SERVER, SV_UNSET);
+        struct sv_thread_budget worker =
+            sv_thread_budget_choose(&cases[i].host, SV_ROLE_WORKER, SV_UNSET);
+        struct sv_thread_budget server =
+            sv_thread_budget_choose(&cases[i].host, SV_ROLE_SERVER, SV_UNSET);
         ck_assert_int_eq(worker.threads, cases[i].worker);
         ck_assert_int_eq(server.threads, cases[i].server);
         ck_assert_int_eq(server.shared_threads, cases[i].server_shared);
@@ -36,8 +38,10 @@ START_TEST(members_that_work_at_once_have_no_more_threads_than_cores)
     for (struct sv_census host = { .cores = 1 }; host.cores <= 48; host.cores++) {
         for (host.workers = 1; host.workers < host.cores; host.workers++) {
             for (host.servers = 1; host.servers + host.workers <= host.cores; host.servers++) {
-                struct sv_crew worker = sv_crew_choose(&host, SV_ROLE_WORKER, SV_UNSET);
-                struct sv_crew server = sv_crew_choose(&host, SV_ROLE_SERVER, SV_UNSET);
+                struct sv_thread_budget worker =
+                    sv_thread_budget_choose(&host, SV_ROLE_WORKER, SV_UNSET);
+                struct sv_thread_budget server =
+                    sv_thread_budget_choose(&host, SV_ROLE_SERVER, SV_UNSET);
                 ck_assert_int_le(host.servers * server.threads, host.cores);
                 ck_assert_int_le(host.servers * server.shared_threads +
                                      host.workers * worker.shared_threads,
@@ -51,10 +55,10 @@ END_TEST
 START_TEST(a_host_may_lack_either_role_and_a_setting_wins)
 {
     struct sv_census workers = { .cores = 16, .workers = 8 }, server = { .cores = 6, .servers = 1 };
-    ck_assert_int_eq(sv_crew_choose(&workers, SV_ROLE_WORKER, SV_UNSET).threads, 2);
-    ck_assert_int_eq(sv_crew_choose(&server, SV_ROLE_SERVER, SV_UNSET).shared_threads, 6);
-    ck_assert_int_eq(sv_crew_choose(&workers, SV_ROLE_WORKER, 9).shared_threads, 9);
-    ck_assert_int_eq(sv_crew_choose(&server, SV_ROLE_SERVER, 1).threads, 1);
+    ck_assert_int_eq(sv_thread_budget_choose(&workers, SV_ROLE_WORKER, SV_UNSET).threads, 2);
+    ck_assert_int_eq(sv_thread_budget_choose(&server, SV_ROLE_SERVER, SV_UNSET).shared_threads, 6);
+    ck_assert_int_eq(sv_thread_budget_choose(&workers, SV_ROLE_WORKER, 9).shared_threads, 9);
+    ck_assert_int_eq(sv_thread_budget_choose(&server, SV_ROLE_SERVER, 1).threads, 1);
 }
 END_TEST
 

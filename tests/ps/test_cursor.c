@@ -1,7 +1,7 @@
 /* A server's walk through a cell, in steps of changing size. */
 #include <stdlib.h>
 
-#include "ps/server/server.h"
+#include "ps/store/server/server.h"
 #include "tests/support/suite.h"
 
 enum {

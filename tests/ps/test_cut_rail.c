@@ -2,7 +2,7 @@
  * in a guest of scripts/rdma-vm. The argument "silent" leaves both ports of the cut rail up. */
 #include <unistd.h>
 
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
 #include "tests/ps/trial.h"
 #include "tests/support/guest.h"
 
@@ -67,7 +67,7 @@ static void lose_a_rail(struct worker *worker)
     /* A worker may have had the news from the server, before its own link has failed. */
     for (bool noticed = false; !noticed; usleep(10000)) {
         sv_transport_lock(worker->node->member.transport);
-        noticed = worker->node->era > 0;
+        noticed = worker->node->generation > 0;
         sv_transport_unlock(worker->node->member.transport);
     }
     job_meet(worker, 2);

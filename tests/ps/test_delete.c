@@ -3,8 +3,8 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "ps/server/server.h"
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
+#include "ps/store/server/server.h"
 #include "tests/ps/job.h"
 
 enum {
@@ -116,7 +116,8 @@ static void delete_around_a_restart(struct worker *worker)
             raise(SIGKILL);
         assert_fails(sv_node_barrier(worker->node), SV_EPEERLOST, "worker 1");
     }
-    /* Worker 2 has never deleted it, and worker 1 has closed the group in an earlier life. */
+    /* Worker 2 has never deleted it, and worker 1 has closed the group in an earlier incarnation.
+     */
     assert_ok(sv_node_recover(worker->node));
     struct sv_tensor *tensor = job_tensor(worker, "w", SV_FLOAT32, 1, 1);
     values[0] = 1;

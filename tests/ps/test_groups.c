@@ -121,30 +121,30 @@ static void send_and_receive(struct worker *worker)
 {
     enum {
         MESSAGES = 5,
-        SERIES = 4,
+        SEQUENCE = 4,
     };
     const uint64_t counts[MESSAGES] = { 5, 5, emulated ? 40000 : 700000, 0, 5 };
     struct team team = team_open(worker, "201");
     int me = sv_group_index(team.group);
-    struct exercise exercises[SERIES][MESSAGES];
-    for (int series = 0; series < SERIES; series++) {
+    struct exercise exercises[SEQUENCE][MESSAGES];
+    for (int sequence = 0; sequence < SEQUENCE; sequence++) {
         for (uint64_t i = 0; i < MESSAGES; i++) {
-            bool sends = series / 2 == me % 2;
-            int peer = (me + 1 + series % 2) % team.size;
-            exercises[series][i] =
+            bool sends = sequence / 2 == me % 2;
+            int peer = (me + 1 + sequence % 2) % team.size;
+            exercises[sequence][i] =
                 (struct exercise){ .seed = i + 10 * (uint64_t)(sends ? peer : me),
                                    .kind = sends ? SV_SEND : SV_RECEIVE,
                                    .peer = peer,
                                    .count = counts[i],
                                    .shared = sends };
-            exercise_start(worker, &team, &exercises[series][i]);
+            exercise_start(worker, &team, &exercises[sequence][i]);
         }
-        if (series == 1) /* a collective does not queue behind them */
+        if (sequence == 1) /* a collective does not queue behind them */
             exercise_run(worker, &team, exercise_draw(&team, SV_ALL_GATHER, 3, 99));
     }
-    for (int series = 0; series < SERIES; series++)
+    for (int sequence = 0; sequence < SEQUENCE; sequence++)
         for (int i = 0; i < MESSAGES; i++)
-            exercise_finish(worker, &exercises[series][i]);
+            exercise_finish(worker, &exercises[sequence][i]);
 }
 
 START_TEST(sends_meet_receives_in_order_and_both_ways_at_once)

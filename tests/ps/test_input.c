@@ -2,7 +2,7 @@
 #include <stddef.h>
 #include <stdio.h>
 
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
 #include "tests/ps/job.h"
 #include "transport/internal.h"
 

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <signal.h>
 
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
 #include "tests/device/rig.h"
 #include "tests/ps/learner.h"
 #include "tests/support/stop.h"
@@ -158,14 +158,14 @@ static void die_at_commit(struct worker *worker, struct sv_tensor *tensor, enum 
     kill(worker->pids->servers[1], SIGCONT);
     sv_transport_wait(transport, sv_task_has_ended, flight->task, SV_NEVER);
     ck_assert(!flight->failed);
-    struct sv_round_id round = { tensor->series.id, flight->number, 1 };
+    struct sv_round_id round = { tensor->sequence.id, flight->number, 1 };
     for (int server = 0; server < commits; server++)
         assert_ok(sv_request_note(flight, server, SV_RECORD_COMMIT, round));
     sv_transport_wait(transport, is_answered, flight, SV_NEVER);
     raise(SIGKILL);
 }
 
-static void die_in_every_life(struct worker *worker)
+static void die_in_every_incarnation(struct worker *worker)
 {
     struct sv_optimizer sgd = SV_SGD_INIT;
     sgd.lr = 1;
@@ -173,7 +173,7 @@ static void die_in_every_life(struct worker *worker)
     struct sv_tensor *tensor = open_with(worker, "w", SV_BFLOAT16, &sgd), *momentum, *master;
     assert_ok(sv_tensor_state(tensor, "momentum_buffer", &momentum));
     assert_ok(sv_tensor_state(tensor, "master", &master));
-    /* What each life finds, and the round that it dies in. */
+    /* What each incarnation finds, and the round that it dies in. */
     const struct {
         uint64_t steps;
         float weights, momentum;
@@ -184,19 +184,19 @@ static void die_in_every_life(struct worker *worker)
         { 1, 96, 4, tensor, SV_PUSH, 0 },     { 1, 96, 4, tensor, SV_ASSIGN, 0 },
         { 1, 96, 4, momentum, SV_ASSIGN, 0 }, { 1, 96, 4, tensor, SV_PUSH, 1 },
         { 2, 86, 10, momentum, SV_ASSIGN, 1 }, { 2, 86, 8, NULL, SV_PUSH, 0 },
-    }, *life = &lives[worker->restart];
+    }, *incarnation = &lives[worker->restart];
     if (worker->restart == 0) {
         assert_ok(move(worker, tensor, SV_ASSIGN, 100));
         assert_ok(move(worker, tensor, SV_PUSH, 4));
     }
     uint64_t steps;
     assert_ok(sv_tensor_steps(tensor, &steps));
-    ck_assert_uint_eq(steps, life->steps);
-    assert_holds(worker, momentum, life->momentum);
-    assert_holds(worker, master, life->weights);
-    assert_holds(worker, tensor, life->weights);
-    if (life->target != NULL)
-        die_at_commit(worker, life->target, life->action, 8, life->commits);
+    ck_assert_uint_eq(steps, incarnation->steps);
+    assert_holds(worker, momentum, incarnation->momentum);
+    assert_holds(worker, master, incarnation->weights);
+    assert_holds(worker, tensor, incarnation->weights);
+    if (incarnation->target != NULL)
+        die_at_commit(worker, incarnation->target, incarnation->action, 8, incarnation->commits);
     assert_ok(move(worker, tensor, SV_PUSH_PULL, 2));
     assert_all(values, COUNT, 80);
 }
@@ -214,7 +214,7 @@ START_TEST(a_round_whose_writer_dies_happens_on_every_server_or_on_none)
                                .server_gpus = on_gpu,
                                .revives = true,
                                .configure = wait_by_default },
-            die_in_every_life);
+            die_in_every_incarnation);
 }
 END_TEST
 

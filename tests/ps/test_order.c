@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
 #include "src/base/intervals.h"
 #include "tests/device/rig.h"
 #include "tests/ps/job.h"

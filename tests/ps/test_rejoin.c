@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ps/server/server.h"
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
+#include "ps/store/server/server.h"
 #include "tests/checkpoint/rig.h"
 #include "tests/ps/learner.h"
 #include "tests/support/stop.h"
@@ -279,7 +279,7 @@ static void commit_on_server_0_alone(struct worker *worker, struct sv_tensor *te
     flight->has_turn = false;
     kill(worker->pids->servers[1], SIGCONT);
     sv_transport_wait(node->member.transport, sv_task_has_ended, flight->task, SV_NEVER);
-    struct sv_round_id round = { tensor->series.id, flight->number, 1 };
+    struct sv_round_id round = { tensor->sequence.id, flight->number, 1 };
     assert_ok(sv_request_note(flight, 0, SV_RECORD_COMMIT, round));
     sv_transport_wait(node->member.transport, is_answered, flight, SV_NEVER);
     raise(SIGKILL);
@@ -366,7 +366,7 @@ static void wake_up_replaced(struct worker *worker)
     sv_node_close(successor.node);
 }
 
-START_TEST(an_earlier_life_that_wakes_up_is_refused_and_disturbs_nobody)
+START_TEST(an_earlier_incarnation_that_wakes_up_is_refused_and_disturbs_nobody)
 {
     job_run((struct job_plan){ .workers = 2, .servers = 2, .heartbeat_ms = short_heartbeat_ms() },
             wake_up_replaced);
@@ -488,7 +488,7 @@ static void fix_the_servers_port(struct sv_node_opts *opts, enum sv_role role, i
 
 static void fork_and_die(struct server *server)
 {
-    if (server->server->member.life > 0)
+    if (server->server->member.incarnation > 0)
         return;
     job_meet(server, 2);
     if (fork() != 0)
@@ -507,9 +507,10 @@ static void outlive_the_server(struct worker *worker)
     while (status == SV_OK)
         status = move(worker, sum, SV_PUSH_PULL, 2);
     assert_fails(status, SV_EPEERLOST, "server 0");
-    while ((status = sv_node_recover(worker->node)) == SV_EPEERLOST ||
-           (status == SV_OK &&
-            sv_member_card(&worker->node->member, sv_peer(SV_ROLE_SERVER, 0))->life == 0))
+    while (
+        (status = sv_node_recover(worker->node)) == SV_EPEERLOST ||
+        (status == SV_OK &&
+         sv_member_peer_info(&worker->node->member, sv_peer(SV_ROLE_SERVER, 0))->incarnation == 0))
         continue;
     assert_ok(status);
     assert_ok(move(worker, sum, SV_PUSH_PULL, 3));
@@ -541,7 +542,7 @@ int main(int argc, char **argv)
         a_tensor_that_nobody_remembers_is_not_saved_as_empty,
         a_restarted_server_gives_no_zeros_and_is_restored_by_a_load,
         servers_can_outlast_all_workers_and_a_half_committed_step_is_completed,
-        an_earlier_life_that_wakes_up_is_refused_and_disturbs_nobody,
+        an_earlier_incarnation_that_wakes_up_is_refused_and_disturbs_nobody,
         a_worker_that_recovers_takes_the_others_along,
         a_request_from_before_a_recovery_joins_no_later_batch,
         news_that_finds_the_engine_busy_does_not_stop_the_heartbeats,

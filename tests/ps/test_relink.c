@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ps/server/server.h"
-#include "ps/worker/worker.h"
+#include "ps/node/worker.h"
+#include "ps/store/server/server.h"
 #include "tests/ps/trial.h"
 #include "transport/internal.h"
 

@@ -258,7 +258,7 @@ static void *die_later(void *delay_us)
     return NULL;
 }
 
-static useconds_t life_us;
+static useconds_t incarnation_us;
 
 /* With many tensors in flight, some commit has reached one server and not the other. */
 static void die_while_committing(struct worker *worker)
@@ -286,7 +286,7 @@ static void die_while_committing(struct worker *worker)
         assert_ok(sv_task_finish(task));
         pthread_t thread;
         if (round == 0)
-            ck_assert_int_eq(pthread_create(&thread, NULL, die_later, &life_us), 0);
+            ck_assert_int_eq(pthread_create(&thread, NULL, die_later, &incarnation_us), 0);
     }
     ck_assert_int_eq(sv_node_barrier(worker->node), SV_EPEERLOST);
     assert_ok(sv_post(worker->node, items, TENSORS, NULL, &task));
@@ -297,7 +297,7 @@ START_TEST(a_writer_that_dies_at_any_moment_leaves_a_readable_version)
 {
     int runs = strcmp(job_van, "rdma") == 0 ? 1 : 6; /* an emulated NIC is slow */
     for (int run = 0; run < runs; run++) {
-        life_us = 20000 + 7001 * (useconds_t)run;
+        incarnation_us = 20000 + 7001 * (useconds_t)run;
         job_run((struct job_plan){ .workers = 2, .servers = 2 }, die_while_committing);
     }
 }

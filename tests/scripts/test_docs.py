@@ -143,7 +143,7 @@ class Lists(unittest.TestCase):
         rows = self.names(r"^\| (`[A-Z]+`.*?) \|", "docs/wire.md")
         self.assertEqual(
             set(re.findall(r"\w+", " ".join(rows))),
-            self.names(r"^ +SV_RECORD_(\w+)", "ps/protocol.h", "transport/internal.h"),
+            self.names(r"^ +SV_RECORD_(\w+)", "ps/peer/protocol.h", "transport/internal.h"),
         )
 
 

@@ -79,7 +79,7 @@ static void close_buffer(struct node *node)
 {
     struct buffer *buffer = &node->buffer;
     if (buffer->block != NULL)
-        sv_block_free(node->transport, buffer->block);
+        sv_allocation_free(node->transport, buffer->block);
     else
         sv_region_close(node->transport, buffer->region);
     if (buffer->allocation != NULL && on_gpu(buffer))
@@ -92,8 +92,8 @@ static void close_buffer(struct node *node)
 static int allocate(struct node *node, struct buffer *buffer)
 {
     if (buffer->memory == SLAB || buffer->memory == GPU_SLAB) {
-        int status = sv_block_alloc(node->transport, on_gpu(buffer) ? SV_HEAP_GPU : SV_HEAP_HOST,
-                                    buffer->bytes, &buffer->block);
+        int status = sv_allocation_new(node->transport, on_gpu(buffer) ? SV_HEAP_GPU : SV_HEAP_HOST,
+                                       buffer->bytes, &buffer->block);
         if (status != SV_OK)
             return status;
         buffer->data = buffer->block->data;

@@ -35,7 +35,7 @@ struct buffer {
     enum memory memory;
     uint64_t bytes, offset; /* within the region */
     struct sv_region *region;
-    struct sv_block *block;
+    struct sv_allocation *block;
     char *allocation, *data;
 };
 

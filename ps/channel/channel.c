@@ -1,0 +1,98 @@
+/* What every operation on a channel begins and ends with, and finding its partners. */
+#include "ps/channel/channel.h"
+
+int sv_channel_check_slot(const struct sv_channel *channel, int slot)
+{
+    if (slot < 0 || slot >= channel->depth)
+        return sv_fail(SV_EINVAL, "there is no such slot; the depth is %d", channel->depth);
+    return SV_OK;
+}
+
+int sv_channel_enter(struct sv_channel *channel, int slot)
+{
+    sv_transport_lock(channel->transport);
+    return channel->failed ? sv_fail_with(channel->error) : sv_channel_check_slot(channel, slot);
+}
+
+int sv_channel_leave(struct sv_channel *channel, int slot, int status)
+{
+    /* Over mapped memory, what a partner sends arrives whether or not this engine runs. */
+    if (status == SV_OK && channel->all_map && channel->watched == 0 && !channel->waits_by_stream)
+        sv_transport_unlock_briefly(channel->transport);
+    else
+        sv_transport_unlock(channel->transport);
+    return sv_channel_describe(channel, slot, status);
+}
+
+int sv_channel_describe(const struct sv_channel *channel, int slot, int status)
+{
+    if (status == SV_OK)
+        return SV_OK;
+    return slot == SV_NO_SLOT ? sv_fail_within("channel \"%s\"", channel->name)
+                              : sv_fail_within("channel \"%s\", slot %d", channel->name, slot);
+}
+
+struct sv_partner *sv_partner_of(const struct sv_channel *channel, sv_peer_id peer)
+{
+    int low = 0, high = channel->partner_count;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        *(channel->partners[middle].peer <= peer ? &low : &high) = middle;
+    }
+    return channel->partners[low].peer == peer ? &channel->partners[low] : NULL;
+}
+
+int sv_channel_select(const struct sv_channel *channel, int rank, int *first_p, int *last_p)
+{
+    if (rank == SV_EVERY) {
+        *first_p = 0;
+        *last_p = channel->partner_count - 1;
+        return SV_OK;
+    }
+    enum sv_role role = sv_peer_role(channel->partners[0].peer);
+    struct sv_partner *partner =
+        rank >= 0 && rank < SV_MAX_RANKS ? sv_partner_of(channel, sv_peer(role, rank)) : NULL;
+    if (partner == NULL)
+        return sv_fail(SV_EINVAL, "%s %d is not in the channel, which has %s", sv_role_name(role),
+                       rank, channel->definition);
+    *first_p = *last_p = (int)(partner - channel->partners);
+    return SV_OK;
+}
+
+int sv_channel_hold(struct sv_channel *channel, uint64_t *users)
+{
+    if (users == NULL)
+        return SV_OK;
+    uint64_t **holds = (void *)sv_buffer_data(&channel->holds);
+    for (size_t i = 0; i < sv_buffer_bytes(&channel->holds) / sizeof(users); i++)
+        if (holds[i] == users)
+            return SV_OK;
+    int status = sv_buffer_append(&channel->holds, &users, sizeof(users));
+    *users += status == SV_OK;
+    return status;
+}
+
+void sv_channel_drop_holds(struct sv_channel *channel)
+{
+    uint64_t **holds = (void *)sv_buffer_data(&channel->holds);
+    for (size_t i = 0; i < sv_buffer_bytes(&channel->holds) / sizeof(*holds); i++)
+        --*holds[i];
+    sv_buffer_free(&channel->holds);
+}
+
+bool sv_partner_reaches(const struct sv_partner *partner, const struct sv_span *span)
+{
+    return span->region != NULL && span->region->on_gpu == partner->wire->region->on_gpu &&
+           sv_link_reaches(partner->link, span->region);
+}
+
+int sv_channel_status(struct sv_channel *channel)
+{
+    if (channel->gpu != NULL && sv_streams_quiet(channel))
+        return SV_OK;
+    sv_transport_lock(channel->transport);
+    if (channel->has_streamed && !channel->failed)
+        sv_streams_poll(channel); /* what the caller's stream has done counts */
+    return sv_channel_leave(channel, SV_NO_SLOT,
+                            channel->failed ? sv_fail_with(channel->error) : SV_OK);
+}

@@ -1,0 +1,216 @@
+/* Closing one end of a channel, and getting its memory back from the partners. */
+#include <stdlib.h>
+
+#include "ps/channel/channel.h"
+#include "src/base/interrupt.h"
+
+static bool holds_memory(const struct sv_partner *partner)
+{
+    return partner->offered && !partner->released;
+}
+
+static bool is_busy(const struct sv_partner *partner)
+{
+    bool busy = holds_memory(partner) && sv_link_up(partner->link);
+    for (int slot = 0; slot < partner->channel->depth; slot++)
+        busy |= partner->tracks[slot].writing > 0;
+    return busy;
+}
+
+static bool is_quiet(void *argument)
+{
+    const struct sv_channel *channel = argument;
+    for (int i = 0; i < channel->partner_count; i++)
+        if (is_busy(&channel->partners[i]))
+            return false;
+    return true;
+}
+
+static bool is_cut_off(void *argument)
+{
+    const struct sv_channel *channel = argument;
+    for (int i = 0; i < channel->partner_count; i++) {
+        const struct sv_partner *partner = &channel->partners[i];
+        if (!partner->maps && (holds_memory(partner) || is_busy(partner)))
+            return false;
+    }
+    return true;
+}
+
+/* Returns whether the caller's places are out of the partner's reach. */
+static bool take_back(struct sv_partner *partner)
+{
+    bool is_back = true;
+    partner->own->on_loan = partner->wire->on_loan = true;
+    for (int slot = 0; slot < partner->channel->depth; slot++) {
+        const struct sv_track *track = &partner->tracks[slot];
+        for (uint32_t i = 0; i < track->berth_count; i++)
+            is_back &= sv_span_take_back(&track->berths[i].span);
+    }
+    return is_back;
+}
+
+/* Cutting a link stops a partner's writes, but not its use of what it has mapped. */
+static int recall_memory(struct sv_channel *channel)
+{
+    uint64_t timeout_ms = channel->hub->member->settings.timeout_ms;
+    sv_transport_wait(channel->transport, is_quiet, channel, sv_deadline_ns(timeout_ms));
+    for (int i = 0; i < channel->partner_count; i++) {
+        struct sv_partner *partner = &channel->partners[i];
+        if (partner->maps || !is_busy(partner))
+            continue;
+        sv_error_init(sv_error_last(), SV_EPEERLOST,
+                      SV_PEER_FORMAT " did not answer the closing of a channel",
+                      SV_PEER_ARGS(partner->peer));
+        sv_error_blame(sv_error_last(), partner->peer);
+        sv_link_close(partner->link);
+    }
+    sv_transport_wait(channel->transport, is_cut_off, channel, SV_NEVER);
+
+    int status = SV_OK;
+    for (int i = 0; i < channel->partner_count; i++) {
+        if (!holds_memory(&channel->partners[i]) || take_back(&channel->partners[i]))
+            continue;
+        if (status == SV_OK)
+            status = sv_fail(SV_EPEERLOST, "its GPU buffers are still on loan to");
+        sv_error_blame(sv_error_last(), channel->partners[i].peer);
+    }
+    if (status != SV_OK) {
+        sv_error_append_blamed(sv_error_last());
+        sv_error_append(sv_error_last(),
+                        ", which may write to them until that end has closed or died");
+    }
+    return status;
+}
+
+static void partner_free(struct sv_partner *partner)
+{
+    struct sv_channel *channel = partner->channel;
+    for (int slot = 0; slot < channel->depth; slot++)
+        sv_track_drop_berths(&partner->tracks[slot]);
+    sv_partner_drop_areas(partner);
+    sv_error_free(partner->why_ended);
+    free(partner->tracks);
+}
+
+static void free_locked(struct sv_channel *channel)
+{
+    struct sv_hub *hub = channel->hub;
+    if (channel->prev != NULL)
+        DL_DELETE(hub->channels, channel);
+    for (int i = 0; i < channel->partner_count; i++)
+        partner_free(&channel->partners[i]);
+    for (size_t i = 0; i < channel->place_count * (size_t)channel->depth; i++)
+        sv_span_close(hub->member, &channel->place_spans[i]);
+    sv_allocation_free(channel->transport, channel->signals);
+    sv_allocation_free(channel->transport, channel->gpu_lists);
+    sv_parking_remove(channel->transport, &channel->parking);
+    sv_channel_drop_holds(channel);
+    if (channel->gpu != NULL)
+        sv_transport_trim(channel->transport);
+    sv_orders_free(channel);
+    free(channel->trace);
+    free(channel->place_spans);
+    free(channel->places);
+    free(channel->slots);
+    free(channel->partners);
+    free(channel->fellows);
+    sv_error_free(channel->error);
+    free(channel->definition);
+    free(channel->name);
+    free(channel);
+}
+
+void sv_channel_keep_memory(struct sv_channel *channel)
+{
+    sv_transport_lock(channel->transport);
+    for (int i = 0; i < channel->partner_count; i++)
+        if (channel->partners[i].own != NULL)
+            channel->partners[i].own->on_loan = true;
+    sv_transport_unlock(channel->transport);
+}
+
+void sv_channel_begin_draining(struct sv_channel *channel)
+{
+    sv_transport_lock(channel->transport);
+    if (channel->has_streamed && !channel->failed && channel->draining_since_ns == 0) {
+        channel->draining_since_ns = sv_now_ns();
+        channel->review_at_ns = 0;
+    }
+    sv_transport_unlock(channel->transport);
+}
+
+/* A call or an answer that its stream has not reached, or a worker's wait that has not passed. */
+static bool has_work_left(const struct sv_channel *channel)
+{
+    for (int i = 0; i < channel->depth; i++) {
+        const struct sv_slot *slot = &channel->slots[i];
+        if (slot->pending > 0 ||
+            (!channel->is_server && slot->by_stream && !slot->called && !slot->open &&
+             channel->partners[0].tracks[i].turn != SV_TURN_OURS))
+            return true;
+    }
+    return false;
+}
+
+static bool has_drained(void *argument)
+{
+    const struct sv_channel *channel = argument;
+    return channel->failed || !has_work_left(channel);
+}
+
+int sv_channel_drain(struct sv_channel *channel)
+{
+    struct sv_transport *transport = channel->transport;
+    sv_transport_lock(transport);
+    if (channel->draining_since_ns == 0)
+        return sv_channel_leave(channel, SV_NO_SLOT, SV_OK);
+    if (!sv_transport_wait(transport, has_drained, channel, SV_UNTIL_INTERRUPTED)) {
+        sv_error_init(sv_error_last(), SV_ECANCELED,
+                      "closing was interrupted while its streams had work left");
+        sv_channel_fail(channel);
+    }
+    /* Only the GPU knows which replays it has left. */
+    if (channel->has_graph && !channel->failed) {
+        sv_transport_unlock(transport);
+        channel->gpu->ops->sync(channel->gpu);
+        sv_transport_lock(transport);
+    }
+    channel->draining_since_ns = 0;
+    int status = channel->failed ? sv_fail_with(channel->error) : SV_OK;
+    /* Workers that have closed want no more answers. */
+    bool has_dropped = status == SV_ETIMEDOUT ||
+                       (has_work_left(channel) && !(channel->is_server && status == SV_ECLOSED));
+    return sv_channel_leave(channel, SV_NO_SLOT, has_dropped ? status : SV_OK);
+}
+
+int sv_channel_close(struct sv_channel *channel)
+{
+    if (channel == NULL)
+        return SV_OK;
+    struct sv_transport *transport = channel->transport;
+    struct sv_error before;
+    sv_error_copy(&before, sv_error_last());
+    sv_channel_begin_draining(channel);
+    int drained = sv_channel_drain(channel);
+    if (drained != SV_OK)
+        sv_error_copy(&before, sv_error_last());
+    sv_channel_hang_up(channel);
+    /* If this fails the context is broken, and none of its work will run. */
+    if (channel->has_streamed)
+        channel->gpu->ops->sync(channel->gpu);
+    if (channel->stream != NULL)
+        channel->gpu->ops->stream_close(channel->gpu, channel->stream);
+
+    sv_transport_lock(transport);
+    channel->closing = true;
+    for (int i = 0; i < channel->partner_count; i++)
+        sv_partner_tell(&channel->partners[i]);
+    int status = sv_channel_describe(channel, SV_NO_SLOT, recall_memory(channel));
+    if (status != SV_OK)
+        sv_error_copy(&before, sv_error_last());
+    free_locked(channel);
+    sv_transport_unlock(transport);
+    sv_fail_with(&before);
+    return status != SV_OK ? status : drained;
+}

@@ -1,0 +1,193 @@
+/* Checking a channel's options, and making the end that they describe. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ps/channel/channel.h"
+#include "src/base/opts.h"
+
+#define MAX_TRACE_CALLS 1000000
+#define MAX_SPIN_US (UINT64_C(1) << 50) /* for ever, and no overflow in nanoseconds */
+#define DEFAULT_SPIN_US 10000
+
+struct side {
+    enum sv_role role;
+    int count;
+    bool *has; /* by rank */
+    int job_count;
+};
+
+static int side_read(struct side *side, const int *ranks, int count)
+{
+    const char *role = sv_role_name(side->role);
+    bool all = ranks == NULL && count == 0;
+    if (side->job_count == 0)
+        return sv_fail(SV_EINVAL, "the job has no %ss", role);
+    if (!all && (ranks == NULL || count < 1))
+        return sv_fail(SV_EINVAL, "%s_count is %d; list 1 to %d ranks, or leave both unset", role,
+                       count, side->job_count);
+    side->count = all ? side->job_count : count;
+    side->has = calloc((size_t)side->job_count, sizeof(bool));
+    if (side->has == NULL)
+        return sv_fail_memory();
+    for (int i = 0; i < side->count; i++) {
+        int rank = all ? i : ranks[i];
+        if (rank < 0 || rank >= side->job_count)
+            return sv_fail(SV_EINVAL, "rank %d is not one of the %ss, 0 to %d", rank, role,
+                           side->job_count - 1);
+        if (side->has[rank])
+            return sv_fail(SV_EINVAL, "%s %d is listed twice", role, rank);
+        side->has[rank] = true;
+    }
+    return SV_OK;
+}
+
+static void side_print(const struct side *side, FILE *text)
+{
+    const char *separator = " ";
+    fprintf(text, "%s%s", sv_role_name(side->role), side->count > 1 ? "s" : "");
+    for (int rank = 0; rank < side->job_count; rank++) {
+        if (!side->has[rank])
+            continue;
+        int first = rank;
+        while (rank + 1 < side->job_count && side->has[rank + 1])
+            rank++;
+        fprintf(text, rank > first ? "%s%d-%d" : "%s%d", separator, first, rank);
+        separator = ",";
+    }
+}
+
+static int write_definition(struct sv_channel *channel, const struct sv_channel_opts *opts,
+                            const struct side *sides)
+{
+    size_t bytes;
+    FILE *text = open_memstream(&channel->definition, &bytes);
+    if (text == NULL)
+        return sv_fail_memory();
+    side_print(&sides[SV_ROLE_WORKER], text);
+    fputs(" and ", text);
+    side_print(&sides[SV_ROLE_SERVER], text);
+    fprintf(text, ", depth %d, request_bytes %" PRIu64 " and answer_bytes %" PRIu64, opts->depth,
+            opts->request_bytes, opts->answer_bytes);
+    return fclose(text) == 0 ? SV_OK : sv_fail_memory();
+}
+
+static int make_partners(struct sv_channel *channel, const struct side *side)
+{
+    channel->partners = calloc((size_t)side->count, sizeof(*channel->partners));
+    channel->slots = calloc((size_t)channel->depth, sizeof(*channel->slots));
+    if (channel->partners == NULL || channel->slots == NULL)
+        return sv_fail_memory();
+    for (int rank = 0; rank < side->job_count; rank++) {
+        if (!side->has[rank])
+            continue;
+        struct sv_track *tracks = calloc((size_t)channel->depth, sizeof(*tracks));
+        if (tracks == NULL)
+            return sv_fail_memory();
+        struct sv_partner *partner = &channel->partners[channel->partner_count++];
+        *partner = (struct sv_partner){ .channel = channel,
+                                        .peer = sv_peer(side->role, rank),
+                                        .tracks = tracks };
+        for (int slot = 0; slot < channel->depth; slot++) {
+            tracks[slot].partner = partner;
+            tracks[slot].slot = slot;
+            tracks[slot].turn = channel->is_server ? SV_TURN_THEIRS : SV_TURN_OURS;
+        }
+    }
+    return SV_OK;
+}
+
+static int define_members(struct sv_channel *channel, const struct sv_channel_opts *opts)
+{
+    const struct sv_member *member = channel->hub->member;
+    struct side sides[] = { { SV_ROLE_WORKER, .job_count = member->workers },
+                            { SV_ROLE_SERVER, .job_count = member->servers } };
+    int status = side_read(&sides[SV_ROLE_WORKER], opts->workers, opts->worker_count);
+    if (status == SV_OK)
+        status = side_read(&sides[SV_ROLE_SERVER], opts->servers, opts->server_count);
+    if (status == SV_OK)
+        status = write_definition(channel, opts, sides);
+    if (status == SV_OK && !sides[member->settings.role].has[member->rank])
+        status = sv_fail(SV_EINVAL, SV_PEER_FORMAT " is not in the channel, which has %s",
+                         SV_PEER_ARGS(sv_member_self(member)), channel->definition);
+    if (status == SV_OK)
+        status = make_partners(channel, &sides[!member->settings.role]);
+    channel->fellows = sides[member->settings.role].has;
+    free(sides[!member->settings.role].has);
+    return status;
+}
+
+static int copy_places(struct sv_channel *channel, const struct sv_channel_opts *opts)
+{
+    if (opts->place_count == 0)
+        return SV_OK;
+    if (!channel->is_server)
+        return sv_fail(SV_EINVAL, "a worker gives its places to sv_channel_call, not here");
+    if (opts->places == NULL || opts->place_count > SV_MAX_PARCELS * (size_t)channel->partner_count)
+        return sv_fail(SV_EINVAL, "place_count is %zu; give up to %d places for each worker",
+                       opts->place_count, SV_MAX_PARCELS);
+    size_t count = opts->place_count * (size_t)channel->depth;
+    channel->places = calloc(count, sizeof(*channel->places));
+    channel->place_spans = calloc(count, sizeof(*channel->place_spans));
+    if (channel->places == NULL || channel->place_spans == NULL)
+        return sv_fail_memory();
+    memcpy(channel->places, opts->places, count * sizeof(*channel->places));
+    channel->place_count = opts->place_count;
+    int status = SV_OK;
+    for (size_t i = 0; i < count && status == SV_OK; i++)
+        status = sv_place_check(channel, &channel->places[i]);
+    return status;
+}
+
+static int check_numbers(const struct sv_member *member, const struct sv_channel_opts *opts)
+{
+    if (member->world != 0)
+        return sv_fail(SV_EINVAL, "workers that have attached to a job cannot open channels");
+    if (opts->depth < 1 || opts->depth > SV_MAX_DEPTH)
+        return sv_fail(SV_EINVAL, "depth is %d; give 1 to %d", opts->depth, SV_MAX_DEPTH);
+    if (sv_max(opts->request_bytes, opts->answer_bytes) > SV_MAX_CAPACITY_BYTES)
+        return sv_fail(SV_EINVAL,
+                       "request_bytes is %" PRIu64 " and answer_bytes is %" PRIu64
+                       ", and the limit is %" PRIu64,
+                       opts->request_bytes, opts->answer_bytes, SV_MAX_CAPACITY_BYTES);
+    if (opts->trace_calls > MAX_TRACE_CALLS)
+        return sv_fail(SV_EINVAL, "trace_calls is %zu, and the limit is %d", opts->trace_calls,
+                       MAX_TRACE_CALLS);
+    if (opts->memory != SV_MEMORY_HOST && opts->memory != SV_MEMORY_GPU)
+        return sv_fail(SV_EINVAL, "%d is not a kind of memory", (int)opts->memory);
+    return member->gpu == NULL ? sv_memory_check(NULL, "", "", NULL, 0, opts->memory) : SV_OK;
+}
+
+static uint64_t stride_for(uint64_t capacity_bytes)
+{
+    return sv_round_up(capacity_bytes, SV_PARCEL_ALIGN) + SV_MAX_PARCELS * SV_PARCEL_ALIGN;
+}
+
+int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *given)
+{
+    struct sv_member *member = channel->hub->member;
+    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
+    int status = sv_opts_read(&opts, given, "SV_CHANNEL_OPTS_INIT");
+    if (status == SV_OK)
+        status = check_numbers(member, &opts);
+    if (status != SV_OK)
+        return status;
+    channel->gpu = opts.memory == SV_MEMORY_GPU ? member->gpu : NULL;
+    channel->is_server = member->settings.role == SV_ROLE_SERVER;
+    channel->depth = opts.depth;
+    channel->in_bytes = channel->is_server ? opts.request_bytes : opts.answer_bytes;
+    channel->out_bytes = channel->is_server ? opts.answer_bytes : opts.request_bytes;
+    channel->in_stride = stride_for(channel->in_bytes);
+    channel->out_stride = stride_for(channel->out_bytes);
+    channel->spin_ns =
+        sv_min(opts.spin_us != 0 ? opts.spin_us : DEFAULT_SPIN_US, MAX_SPIN_US) * SV_NS_PER_US;
+    status = define_members(channel, &opts);
+    if (status == SV_OK)
+        status = copy_places(channel, &opts);
+    if (status != SV_OK || opts.trace_calls == 0)
+        return status;
+    channel->trace_capacity = opts.trace_calls * (uint64_t)channel->partner_count;
+    channel->trace = calloc(channel->trace_capacity, sizeof(*channel->trace));
+    return channel->trace != NULL ? SV_OK : sv_fail_memory();
+}

@@ -1,0 +1,93 @@
+/* Passing a transport's events to the channels that they concern. */
+#include <string.h>
+
+#include "ps/channel/channel.h"
+
+static struct sv_partner *addressee(const struct sv_hub *hub, sv_peer_id peer, uint64_t id)
+{
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next) {
+        struct sv_partner *partner = sv_partner_of(channel, peer);
+        if (partner != NULL && partner->id == id)
+            return partner;
+    }
+    return NULL;
+}
+
+int sv_hub_take(struct sv_hub *hub, struct sv_link *link, uint32_t type, const void *data,
+                size_t bytes)
+{
+    uint64_t id = 0;
+    if (bytes >= sizeof(id))
+        memcpy(&id, data, sizeof(id));
+    if (id == 0 || type > SV_RECORD_END)
+        return sv_record_refuse(type, bytes);
+    if (type == SV_RECORD_ASK)
+        return sv_handshake_take_ask(hub, link, data, bytes);
+
+    struct sv_partner *partner = addressee(hub, sv_link_peer(link), id);
+    if (partner == NULL) { /* this end has closed, or has never opened */
+        sv_asks_drop(hub, sv_link_peer(link), id);
+        return SV_OK;
+    }
+    if (type == SV_RECORD_END)
+        return sv_partner_take_end(partner, data, bytes);
+    if (partner->channel->failed || partner->ended)
+        return SV_OK;
+    return type == SV_RECORD_LETTER ? sv_letter_take(partner, data, bytes)
+                                    : sv_handshake_take_offer(partner, data, bytes);
+}
+
+void sv_hub_lose(struct sv_hub *hub, sv_peer_id peer)
+{
+    struct sv_error why;
+    sv_error_copy(&why, sv_error_last());
+    sv_asks_drop(hub, peer, 0);
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next) {
+        struct sv_partner *partner = sv_partner_of(channel, peer);
+        if (partner == NULL)
+            continue;
+        partner->released |= partner->link == NULL || !sv_link_on_loan(partner->link);
+        partner->told = partner->told_released = true;
+        sv_partner_end(partner);
+        sv_fail_with(&why);
+    }
+}
+
+void sv_hub_fail(struct sv_hub *hub)
+{
+    struct sv_error why;
+    sv_error_copy(&why, sv_error_last());
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next) {
+        sv_channel_fail(channel);
+        sv_fail_with(&why);
+    }
+}
+
+bool sv_hub_poll(struct sv_hub *hub)
+{
+    bool worked = false;
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next) {
+        if (channel->failed)
+            continue;
+        if (channel->has_streamed)
+            worked |= sv_streams_poll(channel);
+        if (channel->waiters > 0 || channel->watched > 0 || channel->waits_by_stream)
+            sv_transport_stay_awake(channel->transport, channel->active_ns + channel->spin_ns);
+    }
+    return worked;
+}
+
+void sv_hub_close(struct sv_hub *hub)
+{
+    /* Closing one waits for the whole GPU, where a stream may be waiting for another. */
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
+        sv_channel_begin_draining(channel);
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
+        if (sv_channel_drain(channel) != SV_OK)
+            sv_log(&hub->member->settings.log, SV_LOG_WARN, "%s", sv_last_error());
+    for (struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
+        sv_channel_hang_up(channel);
+    while (hub->channels != NULL)
+        if (sv_channel_close(hub->channels) != SV_OK)
+            sv_log(&hub->member->settings.log, SV_LOG_WARN, "%s", sv_last_error());
+}

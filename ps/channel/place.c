@@ -1,0 +1,53 @@
+/* Checking the places that tensors land in, and cutting them into a berth for each partner. */
+#include <inttypes.h>
+
+#include "ps/channel/channel.h"
+
+int sv_place_check(const struct sv_channel *channel, const struct sv_place *place)
+{
+    int first, last;
+    int status = sv_channel_select(channel, place->peer, &first, &last);
+    if (status == SV_OK && place->bytes > SV_MAX_CAPACITY_BYTES)
+        status = sv_fail(SV_EINVAL, "it has %" PRIu64 " bytes, and the limit is %" PRIu64,
+                         place->bytes, SV_MAX_CAPACITY_BYTES);
+    if (status == SV_OK)
+        status = sv_channel_check_buffer(channel, place->data, sv_place_bytes(channel, place));
+    return status == SV_OK ? SV_OK : sv_fail_within("the place for key %" PRIu64, place->key);
+}
+
+int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes)
+{
+    if (bytes == 0)
+        return SV_OK;
+    if (data == NULL)
+        return sv_fail(SV_EINVAL, "its data is NULL");
+    return sv_memory_check(channel->hub->member->gpu, "channel", "its data", data, bytes,
+                           channel->gpu != NULL);
+}
+
+int sv_berth_admit(const struct sv_partner *partner, const struct sv_berth *berths, size_t count,
+                   uint64_t key)
+{
+    if (count == SV_MAX_PARCELS)
+        return sv_fail(SV_EINVAL, "there are more than %d places for " SV_PEER_FORMAT,
+                       SV_MAX_PARCELS, SV_PEER_ARGS(partner->peer));
+    for (size_t i = 0; i < count; i++)
+        if (berths[i].target.key == key)
+            return sv_fail(SV_EINVAL, "key %" PRIu64 " from " SV_PEER_FORMAT " has two places", key,
+                           SV_PEER_ARGS(partner->peer));
+    return SV_OK;
+}
+
+struct sv_berth sv_berth_make(int slot, const struct sv_place *place, struct sv_span whole,
+                              int index)
+{
+    uint64_t skipped = (uint64_t)index * place->bytes;
+    struct sv_berth berth = { .span = whole };
+    if (skipped > 0)
+        berth.span.data += skipped;
+    berth.target = (struct sv_target){ .key = place->key,
+                                       .bytes = place->bytes,
+                                       .slot = (uint64_t)slot,
+                                       .offset = whole.offset + skipped };
+    return berth;
+}

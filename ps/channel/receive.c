@@ -1,0 +1,222 @@
+/* Reading the letters that arrive: where each tensor lies, and where it belongs. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "ps/channel/channel.h"
+
+static int measure(const struct sv_parcel_record *record, uint64_t *bytes_p)
+{
+    size_t element_bytes = sv_dtype_size((enum sv_dtype)record->dtype);
+    if (element_bytes == 0 || !sv_shape_valid(&record->shape, element_bytes))
+        return SV_EINVAL;
+    *bytes_p = sv_shape_elements(&record->shape) * element_bytes;
+    return SV_OK;
+}
+
+int sv_parcel_read(const struct sv_parcel *parcel, struct sv_parcel_record *record,
+                   uint64_t *bytes_p)
+{
+    if (sv_dtype_size(parcel->dtype) == 0)
+        return sv_fail(SV_EINVAL, "%d is not a dtype", (int)parcel->dtype);
+    if (parcel->axes < 0 || parcel->axes > SV_MAX_AXES)
+        return sv_fail(SV_EINVAL, "it has %d axes, and the limit is %d", parcel->axes, SV_MAX_AXES);
+    *record = (struct sv_parcel_record){ .key = parcel->key,
+                                         .dtype = (uint16_t)parcel->dtype,
+                                         .shape.axes = (uint64_t)parcel->axes };
+    for (int axis = 0; axis < parcel->axes; axis++)
+        record->shape.size[axis] = parcel->shape[axis];
+    char text[SV_SHAPE_TEXT_BYTES];
+    if (measure(record, bytes_p) != SV_OK)
+        return sv_fail(SV_EINVAL, "the size of its shape %s overflows",
+                       sv_shape_format(&record->shape, text));
+    return SV_OK;
+}
+
+/* What is left of a letter's inline tensors. */
+struct payload {
+    const char *data;
+    uint64_t bytes;
+};
+
+/* Where the tensor lies now, or NULL if the record lies about that. */
+static const char *locate(const struct sv_partner *partner, const struct sv_parcel_record *record,
+                          uint64_t bytes, char *in_area, struct payload *payload)
+{
+    if (record->route == SV_ROUTE_LENT) {
+        if (partner->channel->is_server || record->slab >= partner->slab_count)
+            return NULL;
+        const struct sv_lent_slab *slab = &partner->slabs[record->slab];
+        return sv_range_fits(record->slab_offset, bytes, slab->bytes)
+                   ? slab->data + record->slab_offset
+                   : NULL;
+    }
+    if (record->route != SV_ROUTE_INLINE)
+        return record->route == SV_ROUTE_AREA ? in_area : NULL;
+    uint64_t padded = sv_round_up(bytes, 8);
+    if (padded > payload->bytes || partner->wire->region->on_gpu)
+        return NULL;
+    memcpy(in_area, payload->data, bytes);
+    *payload = (struct payload){ payload->data + padded, payload->bytes - padded };
+    return in_area;
+}
+
+static bool take_parcel(struct sv_track *track, const struct sv_parcel_record *record,
+                        struct payload *payload)
+{
+    const struct sv_partner *partner = track->partner;
+    const struct sv_channel *channel = partner->channel;
+    const struct sv_berth *berth = NULL;
+    for (uint32_t i = 0; i < track->berth_count && berth == NULL; i++)
+        if (track->berths[i].target.key == record->key)
+            berth = &track->berths[i];
+    uint64_t bytes;
+    if (measure(record, &bytes) != SV_OK ||
+        !sv_range_fits(record->offset, bytes, channel->in_stride) ||
+        (berth != NULL && bytes > berth->target.bytes))
+        return false;
+
+    if (berth != NULL && record->route == SV_ROUTE_PLACE &&
+        sv_span_check_attached(&berth->span) != SV_OK)
+        sv_channel_fail(partner->channel);
+    uint64_t offset = (uint64_t)track->slot * channel->in_stride + record->offset;
+    char *home = berth != NULL ? berth->span.data : partner->own->data + offset;
+    if (berth == NULL || record->route != SV_ROUTE_PLACE) {
+        const char *from = locate(partner, record, bytes, partner->wire->data + offset, payload);
+        if (from == NULL)
+            return false;
+        if (from != home && bytes > 0)
+            track->copies[track->copy_count++] = (struct sv_listed_copy){ home, from, bytes };
+    }
+    struct sv_parcel *parcel = &track->parcels[track->parcel_count++];
+    parcel->key = record->key;
+    parcel->peer = sv_peer_rank(partner->peer);
+    parcel->dtype = (enum sv_dtype)record->dtype;
+    parcel->axes = (int)record->shape.axes;
+    memcpy(parcel->shape, record->shape.size, sizeof(parcel->shape));
+    parcel->data = home;
+    return true;
+}
+
+static void stamp(struct sv_track *track, const struct sv_letter_record *record)
+{
+    struct sv_channel *channel = track->partner->channel;
+    struct sv_timing *timing = &track->timing;
+    uint64_t seen_ns = sv_monotonic_ns();
+    channel->active_ns = sv_clock_from_monotonic_ns(seen_ns);
+    /* Over mapped memory it was there once it was sent, by the same clock, however late we look. */
+    uint64_t now_ns = track->partner->maps ? sv_min(record->sent_ns, seen_ns) : seen_ns;
+    if (channel->is_server) {
+        *timing = (struct sv_timing){ .call = timing->call + 1,
+                                      .called_ns = record->stamps_ns[0],
+                                      .started_ns = record->stamps_ns[1],
+                                      .sent_ns = record->sent_ns,
+                                      .arrived_ns = now_ns };
+    } else {
+        timing->arrived_ns = record->stamps_ns[0];
+        timing->taken_ns = record->stamps_ns[1];
+        timing->answered_ns = record->stamps_ns[2];
+        timing->returned_ns = now_ns;
+    }
+}
+
+static bool read_letter(struct sv_partner *partner, const struct sv_letter_record *record,
+                        size_t bytes)
+{
+    const struct sv_channel *channel = partner->channel;
+    if (bytes < sizeof(*record) || !partner->ready || record->slot >= (uint32_t)channel->depth ||
+        sv_max(record->parcel_count, record->target_count) > SV_MAX_PARCELS)
+        return false;
+    size_t listed_bytes = sizeof(*record) + record->parcel_count * sizeof(record->parcels[0]) +
+                          record->target_count * sizeof(struct sv_target);
+    struct sv_track *track = &partner->tracks[record->slot];
+    if (listed_bytes > bytes || track->turn != SV_TURN_THEIRS || track->has_letter)
+        return false;
+    struct payload payload = { (const char *)record + listed_bytes, bytes - listed_bytes };
+    track->parcel_count = track->copy_count = 0;
+    for (uint32_t i = 0; i < record->parcel_count; i++)
+        if (!take_parcel(track, &record->parcels[i], &payload))
+            return false;
+    if (!channel->is_server)
+        return true;
+    const struct sv_target *targets = (const void *)(record->parcels + record->parcel_count);
+    for (track->target_count = 0; track->target_count < record->target_count; targets++) {
+        if (!sv_target_valid(targets))
+            return false;
+        track->targets[track->target_count++] = *targets;
+    }
+    return true;
+}
+
+/* A NIC writes to the pages that a place had when it was registered. */
+static int check_places(const struct sv_track *track)
+{
+    for (uint32_t i = 0; i < track->berth_count; i++) {
+        const struct sv_berth *berth = &track->berths[i];
+        const struct sv_region *region = berth->span.region;
+        if (berth->target.region.direct && track->partner->channel->gpu == NULL &&
+            sv_region_known_to(region, SV_VAN_RDMA) && sv_region_remapped(region))
+            return sv_fail(SV_EINVAL,
+                           "the place for key %" PRIu64 " has been freed or remapped; keep its "
+                           "memory as it is while the channel uses it",
+                           berth->target.key);
+    }
+    return SV_OK;
+}
+
+int sv_letter_take(struct sv_partner *partner, const void *data, size_t bytes)
+{
+    const struct sv_letter_record *record = data;
+    if (!read_letter(partner, record, bytes))
+        return sv_record_refuse(SV_RECORD_LETTER, bytes);
+    struct sv_track *track = &partner->tracks[record->slot];
+    stamp(track, record);
+    if (!partner->maps &&
+        (check_places(track) != SV_OK ||
+         sv_region_flush(partner->channel->transport, partner->wire->region) != SV_OK))
+        sv_channel_fail(partner->channel);
+    track->has_letter = true;
+    sv_track_settle(track);
+    return SV_OK;
+}
+
+/* One pass may find the letters of several partners, in any order. */
+static void list_arrival(struct sv_channel *channel, struct sv_track *track)
+{
+    struct sv_track *older = channel->arrivals != NULL ? channel->arrivals->prev : NULL;
+    while (channel->is_server && older != NULL &&
+           older->timing.arrived_ns > track->timing.arrived_ns)
+        older = older != channel->arrivals ? older->prev : NULL;
+    DL_APPEND_ELEM(channel->arrivals, older, track);
+}
+
+void sv_track_settle(struct sv_track *track)
+{
+    struct sv_channel *channel = track->partner->channel;
+    if (!track->has_letter || track->writing > 0 || channel->failed)
+        return;
+    track->has_letter = false;
+    track->turn = SV_TURN_ARRIVED;
+    list_arrival(channel, track);
+    if (++channel->slots[track->slot].arrived == channel->partner_count && channel->gpu != NULL)
+        sv_gate_open(channel, track->slot);
+}
+
+void sv_track_take(struct sv_track *track)
+{
+    struct sv_channel *channel = track->partner->channel;
+    DL_DELETE(channel->arrivals, track);
+    track->turn = SV_TURN_OURS;
+    channel->slots[track->slot].arrived--;
+    sv_track_drop_berths(track);
+}
+
+void sv_track_drop_berths(struct sv_track *track)
+{
+    if (track->partner->channel->is_server)
+        return;
+    for (; track->berth_count > 0; track->berth_count--) {
+        struct sv_user_buffer *allocation = track->berths[track->berth_count - 1].span.allocation;
+        if (allocation != NULL)
+            allocation->users--;
+    }
+}

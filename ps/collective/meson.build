@@ -1,0 +1,1 @@
+sources += files('collective.c', 'echo.c', 'group.c')

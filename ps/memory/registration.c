@@ -1,0 +1,152 @@
+/* The caller's own buffers as lasting regions.
+ *
+ * A NIC keeps the pages that it was given, so other memory at the same address must not pass for
+ * the buffer, nor for any part of it. CUDA numbers its allocations. Host pages are watched. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "ps/memory/memory.h"
+
+/* One of the GPU allocations that a buffer lies in. Memory that is mapped in steps has several. */
+struct gpu_piece {
+    const char *start, *end; /* within the buffer */
+    uint64_t id;
+};
+
+struct sv_registration {
+    struct sv_user_buffer allocation; /* first, so that freeing that frees this */
+    struct sv_allocation block;
+    size_t piece_count;
+    struct gpu_piece pieces[];
+};
+
+/* The piece that starts at data, up to end at most. Its id is 0 if that is no GPU memory. */
+static struct gpu_piece gpu_piece_at(struct sv_gpu *gpu, const char *data, const char *end)
+{
+    struct sv_gpu_allocation found;
+    if (gpu->ops->locate(gpu, data, &found) != SV_OK || found.gpu < 0)
+        return (struct gpu_piece){ data, end, 0 };
+    const char *found_end = found.base + found.bytes;
+    return (struct gpu_piece){ data, data < found_end && found_end < end ? found_end : end,
+                               found.id };
+}
+
+static bool gpu_pieces_changed(struct sv_gpu *gpu, const struct sv_registration *registration,
+                               const struct sv_span *span)
+{
+    for (size_t i = 0; i < registration->piece_count; i++) {
+        const struct gpu_piece *piece = &registration->pieces[i];
+        if (piece->start < span->data + span->bytes && span->data < piece->end &&
+            gpu_piece_at(gpu, piece->start, piece->end).id != piece->id)
+            return true;
+    }
+    return false;
+}
+
+int sv_registration_check(struct sv_member *member, const struct sv_user_buffer *allocation,
+                          const struct sv_span *span)
+{
+    if (!sv_region_remapped(allocation->block->region) &&
+        !gpu_pieces_changed(member->gpu, (const void *)allocation, span))
+        return SV_OK;
+    return sv_fail(SV_EINVAL,
+                   "it lies where a registered buffer was freed; call sv_unregister for %p, and "
+                   "do that before freeing, remapping or discarding any of its pages",
+                   (const void *)allocation->start);
+}
+
+/* NULL without memory. */
+static struct sv_registration *describe(struct sv_member *member, char *data, uint64_t bytes,
+                                        bool on_gpu)
+{
+    const char *end = data + bytes;
+    size_t count = 0;
+    for (const char *at = data; on_gpu && at < end; at = gpu_piece_at(member->gpu, at, end).end)
+        count++;
+    struct sv_registration *registration =
+        malloc(sizeof(*registration) + count * sizeof(struct gpu_piece));
+    if (registration == NULL)
+        return NULL;
+    struct sv_allocation *block = &registration->block;
+    *registration = (struct sv_registration){
+        .allocation = { .start = data, .end = end, .block = block, .registered = true },
+        .block = { .data = data, .bytes = bytes },
+        .piece_count = count,
+    };
+    for (size_t i = 0; i < count; i++)
+        registration->pieces[i] =
+            gpu_piece_at(member->gpu, i > 0 ? registration->pieces[i - 1].end : data, end);
+    return registration;
+}
+
+/* msync with MS_ASYNC does nothing but look for holes. */
+static bool is_mapped(char *data, uint64_t bytes)
+{
+    size_t lead = (uintptr_t)data % (size_t)getpagesize();
+    return msync(data - lead, lead + bytes, MS_ASYNC) == 0;
+}
+
+static void release(struct sv_member *member, struct sv_user_buffer *allocation)
+{
+    sv_user_buffer_remove(member, allocation);
+    sv_region_close(member->transport, allocation->block->region);
+    free(allocation);
+}
+
+static int enrol(struct sv_member *member, char *data, uint64_t bytes, bool on_gpu)
+{
+    if (!on_gpu && !is_mapped(data, bytes))
+        return sv_fail(SV_EINVAL, "not all of it is mapped; check its size");
+    struct sv_registration *registration = describe(member, data, bytes, on_gpu);
+    if (registration == NULL)
+        return sv_fail_memory();
+    int status = sv_user_buffer_add(member, &registration->allocation);
+    if (status != SV_OK) {
+        free(registration);
+        return status;
+    }
+    struct sv_allocation *block = &registration->block;
+    status = sv_region_open(member->transport, data, bytes, on_gpu, false, &block->region);
+    if (status == SV_OK)
+        sv_region_keep(member->transport, block->region);
+    else
+        release(member, &registration->allocation);
+    return status;
+}
+
+int sv_member_register(struct sv_member *member, enum sv_memory memory, void *data, uint64_t bytes)
+{
+    if (memory != SV_MEMORY_HOST && memory != SV_MEMORY_GPU)
+        return sv_fail(SV_EINVAL, "sv_register: %d is not a kind of memory", (int)memory);
+    if (data == NULL || bytes == 0 || bytes > UINTPTR_MAX - (uintptr_t)data)
+        return sv_fail(SV_EINVAL, "sv_register: %" PRIu64 " bytes at %p are no buffer", bytes,
+                       data);
+    bool on_gpu = memory == SV_MEMORY_GPU;
+    int status = sv_memory_check(member->gpu, "call", "it", data, bytes, on_gpu);
+    sv_transport_lock(member->transport);
+    if (status == SV_OK)
+        status = enrol(member, data, bytes, on_gpu);
+    sv_transport_unlock(member->transport);
+    return status == SV_OK ? SV_OK
+                           : sv_fail_within("sv_register of %" PRIu64 " bytes at %p", bytes, data);
+}
+
+int sv_member_unregister(struct sv_member *member, void *data)
+{
+    int status = SV_OK;
+    sv_transport_lock(member->transport);
+    struct sv_user_buffer *allocation = sv_user_buffer_find(member, data, 1);
+    if (allocation == NULL || allocation->start != data || !allocation->registered)
+        status = sv_fail(SV_EINVAL, "sv_unregister: this node has not registered %p", data);
+    else if (allocation->users > 0)
+        status = sv_fail(SV_EINVAL,
+                         "sv_unregister: a task still uses %p, or a channel does; wait "
+                         "for the one, or close the other",
+                         data);
+    else
+        release(member, allocation);
+    sv_transport_unlock(member->transport);
+    return status;
+}

@@ -1,0 +1,201 @@
+/* Opening and closing a worker's own server and scheduler. */
+#include "ps/node/embedded.h"
+
+#include <shardvan/service.h>
+#include <shardvan/task.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "ps/store/server/server.h"
+#include "src/base/descriptors.h"
+#include "src/base/interrupt.h"
+#include "src/base/opts.h"
+#include "src/base/thread.h"
+
+/* For the others to learn of a death, so that they blame it and not the server that goes next. */
+#define GRACE_MS 2000
+
+#define SCHEDULER_DESCRIPTORS 14 /* besides one for each member */
+
+struct sv_embedded {
+    struct sv_scheduler *scheduler;
+    struct sv_server *server;
+    atomic_int dead; /* members that have died, and are not back */
+};
+
+/* Ends the waits of a thread. */
+struct alarm {
+    _Atomic uint64_t at_ns;
+    struct sv_server *server;    /* if set, the alarm rings when that has lost the scheduler */
+    struct sv_interrupt program; /* the thread's own check, which goes on working */
+};
+
+struct opening {
+    struct sv_embedded *embedded;
+    const struct sv_node_opts *opts;
+    struct alarm alarms[2]; /* by role */
+    bool server_failed_first;
+    struct sv_error server_error;
+};
+
+static bool is_orphaned(struct sv_server *server)
+{
+    sv_transport_lock(server->member.transport);
+    bool orphaned = server->orphaned;
+    sv_transport_unlock(server->member.transport);
+    return orphaned;
+}
+
+static int has_rung(void *context)
+{
+    struct alarm *alarm = context;
+    if (alarm->program.check != NULL && alarm->program.check(alarm->program.context) != 0)
+        alarm->at_ns = 0;
+    sv_set_interrupt(has_rung, alarm); /* the program's may have set another */
+    return sv_now_ns() >= alarm->at_ns || (alarm->server != NULL && is_orphaned(alarm->server));
+}
+
+static void alarm_set(struct alarm *alarm)
+{
+    alarm->program = sv_interrupt_get();
+    sv_set_interrupt(has_rung, alarm);
+}
+
+static void alarm_clear(const struct alarm *alarm)
+{
+    sv_set_interrupt(alarm->program.check, alarm->program.context);
+}
+
+static void *open_server(void *argument)
+{
+    struct opening *opening = argument;
+    struct alarm *alarm = &opening->alarms[SV_ROLE_SERVER];
+    alarm_set(alarm);
+    int status = sv_server_open(opening->opts, &opening->embedded->server);
+    if (status == SV_OK)
+        return NULL;
+    sv_error_copy(&opening->server_error, sv_error_last());
+    /* After a timeout the worker has its own, which lists who is missing. */
+    opening->server_failed_first = status != SV_ETIMEDOUT && alarm->at_ns == SV_NEVER;
+    if (opening->server_failed_first)
+        opening->alarms[SV_ROLE_WORKER].at_ns = 0;
+    return NULL;
+}
+
+static int open_together(struct sv_embedded *embedded, const struct sv_node_opts *opts,
+                         int (*open_worker)(void *, const struct sv_node_opts *), void *context)
+{
+    struct opening opening = { .embedded = embedded,
+                               .opts = opts,
+                               .alarms = { { .at_ns = SV_NEVER }, { .at_ns = SV_NEVER } } };
+    pthread_t thread;
+    int status = sv_thread_start(&thread, "sv-open", open_server, &opening);
+    if (status != SV_OK)
+        return status;
+    alarm_set(&opening.alarms[SV_ROLE_WORKER]);
+    status = open_worker(context, opts);
+    alarm_clear(&opening.alarms[SV_ROLE_WORKER]);
+    if (status != SV_OK)
+        opening.alarms[SV_ROLE_SERVER].at_ns = 0;
+    pthread_join(thread, NULL);
+    /* A wrong setting fails both, and then the worker's words are the ones to show. */
+    bool interrupted = status == SV_ETIMEDOUT && opening.server_failed_first;
+    if (interrupted || (status == SV_OK && embedded->server == NULL)) {
+        sv_fail_with(&opening.server_error);
+        return sv_fail_within("the server that worker %d embeds", opts->rank);
+    }
+    return status;
+}
+
+/* Each role checks its own needs too, but would count on descriptors that the others take later. */
+static int require_descriptors(const struct sv_settings *settings, bool schedules, bool serves)
+{
+    int workers = settings->workers, servers = settings->servers > 0 ? settings->servers : 0;
+    int links = settings->van == SV_VAN_RDMA ? 0 : servers + (serves ? workers : 0);
+    int count = (1 + serves) * (SV_MEMBER_DESCRIPTORS + SV_SPARE_DESCRIPTORS) + links;
+    if (schedules)
+        count += SCHEDULER_DESCRIPTORS + workers + servers;
+    if (sv_descriptors_require(count) != SV_OK)
+        return sv_fail_within("worker %d, with what it embeds", settings->rank);
+    return SV_OK;
+}
+
+int sv_embedded_open(const struct sv_node_opts *opts,
+                     int (*open_worker)(void *context, const struct sv_node_opts *opts),
+                     void *context, struct sv_embedded **embedded_p)
+{
+    struct sv_settings settings;
+    struct sv_node_opts full = SV_NODE_OPTS_INIT;
+    int status = sv_settings_read(opts, SV_ROLE_WORKER, &settings);
+    if (status == SV_OK)
+        status = sv_opts_read(&full, opts, "SV_NODE_OPTS_INIT");
+    if (status != SV_OK)
+        return status;
+    if (settings.embed == SV_EMBED_NONE)
+        return open_worker(context, opts);
+    bool schedules = (settings.embed & SV_EMBED_SCHEDULER) && settings.rank == 0;
+    bool serves = (settings.embed & SV_EMBED_SERVER) && settings.rank < settings.servers;
+    status = require_descriptors(&settings, schedules, serves);
+    if (status != SV_OK)
+        return status;
+
+    struct sv_embedded *embedded = *embedded_p = calloc(1, sizeof(*embedded));
+    if (embedded == NULL)
+        return sv_fail_memory();
+    /* A launcher's variables speak to workers alone. */
+    full.rank = settings.rank;
+    full.workers = settings.workers;
+    full.servers = settings.servers;
+    /* Its own worker is the last to go, and would only keep its process from being restarted. */
+    full.rejoin_ms = settings.rejoin_ms > 0 ? settings.rejoin_ms : 1;
+    if (schedules && sv_scheduler_open(&full, &embedded->scheduler) != SV_OK)
+        return sv_fail_within("worker 0 cannot embed the scheduler");
+    if (serves)
+        return open_together(embedded, &full, open_worker, context);
+    return open_worker(context, &full);
+}
+
+void sv_embedded_hear(struct sv_embedded *embedded, const struct sv_news *news)
+{
+    if (embedded == NULL)
+        return;
+    if (news->kind == SV_NEWS_GONE && !news->in_order && sv_peer_world(news->peer) == 0)
+        embedded->dead++;
+    else if (news->kind == SV_NEWS_BACK && embedded->dead > 0)
+        embedded->dead--;
+}
+
+/* The others' faults are theirs to report, so the waits' results are dropped. */
+static void end_by(struct sv_embedded *embedded, uint64_t deadline_ns)
+{
+    struct sv_error before;
+    sv_error_copy(&before, sv_error_last());
+    /* Without the scheduler, a server would not learn that the others have left. */
+    struct alarm alarm = { .at_ns = deadline_ns, .server = embedded->server };
+    alarm_set(&alarm);
+    if (embedded->server != NULL && sv_now_ns() < alarm.at_ns)
+        sv_server_wait(embedded->server);
+    alarm_clear(&alarm);
+    sv_server_close(embedded->server);
+    embedded->server = alarm.server = NULL;
+    alarm_set(&alarm);
+    if (embedded->scheduler != NULL && sv_now_ns() < alarm.at_ns)
+        sv_scheduler_wait(embedded->scheduler);
+    alarm_clear(&alarm);
+    sv_scheduler_close(embedded->scheduler);
+    embedded->scheduler = NULL;
+    sv_fail_with(&before);
+}
+
+void sv_embedded_end(struct sv_embedded *embedded, bool wait)
+{
+    if (embedded != NULL)
+        end_by(embedded, wait ? SV_NEVER : 0);
+}
+
+void sv_embedded_close(struct sv_embedded *embedded)
+{
+    if (embedded != NULL)
+        end_by(embedded, embedded->dead > 0 ? sv_deadline_ns(GRACE_MS) : SV_NEVER);
+    free(embedded);
+}

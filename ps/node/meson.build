@@ -1,0 +1,1 @@
+sources += files('embedded.c', 'node.c', 'recovery.c', 'report.c')

@@ -1,0 +1,1 @@
+sources += files('inquiry.c', 'order.c', 'signal.c', 'task.c')

@@ -1,0 +1,1 @@
+sources += files('contact.c', 'id_set.c', 'member.c', 'protocol.c', 'report.c', 'threads.c')

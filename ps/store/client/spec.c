@@ -1,0 +1,59 @@
+/* Claiming names at the scheduler. */
+#include "ps/store/client/spec.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+int sv_spec_claim(struct sv_sequence *sequence, const struct sv_form *form, const char *definition)
+{
+    bool in_set = sequence->set != sequence;
+    size_t writer_count = sequence->writers != NULL && !in_set ? (size_t)sequence->writer_count : 0;
+    size_t name_bytes = in_set ? strlen(sequence->set->name) + 1 : 0;
+    size_t bytes = sizeof(struct sv_spec) + writer_count * sizeof(int32_t) + name_bytes;
+    struct sv_spec *spec = malloc(bytes);
+    if (spec == NULL)
+        return sv_fail_memory();
+    *spec = (struct sv_spec){ .lease_ms = sequence->lease_ms,
+                              .rule = sequence->rule,
+                              .keep = (int32_t)sequence->keep,
+                              .set_name_bytes = (uint32_t)name_bytes,
+                              .writer_count = (int32_t)writer_count };
+    if (writer_count > 0)
+        memcpy(spec->writers, sequence->writers, writer_count * sizeof(int32_t));
+    memcpy(spec->writers + writer_count, sequence->set->name, name_bytes);
+    struct sv_claim claim = { .kind = SV_CLAIM_SET,
+                              .name = sequence->name,
+                              .definition = definition,
+                              .spec = spec,
+                              .spec_bytes = bytes,
+                              .set = in_set ? (uint32_t)sequence->set->id : 0,
+                              .is_stored = sequence->keep > 0,
+                              .spread = 1 };
+    if (form != NULL) {
+        spec->shape = form->shape;
+        spec->dtype = (int32_t)form->dtype;
+        claim.kind = SV_CLAIM_TENSOR;
+        claim.bytes = form->blocks.elements * sv_dtype_size(form->dtype);
+        claim.spread = form->blocks.spread;
+    }
+    struct sv_grant grant;
+    int status = sv_control_claim(sequence->node->member.control, &claim, &grant);
+    free(spec);
+    if (status == SV_OK) {
+        sequence->id = grant.id;
+        sequence->first_server = grant.first_server;
+    }
+    return status;
+}
+
+const struct sv_spec *sv_spec_read(const void *data, size_t bytes)
+{
+    const struct sv_spec *spec = data;
+    if (bytes >= sizeof(*spec) && spec->writer_count >= 0 && sv_rule_valid(&spec->rule) &&
+        bytes ==
+            sizeof(*spec) + (size_t)spec->writer_count * sizeof(int32_t) + spec->set_name_bytes &&
+        (spec->set_name_bytes == 0 || ((const char *)data)[bytes - 1] == '\0'))
+        return spec;
+    sv_error_init(sv_error_last(), SV_EPROTO, "the scheduler has a malformed definition of it");
+    return NULL;
+}
