@@ -13,8 +13,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "cli/bench.h"
-#include "cli/bench_payload.h"
+#include "cli/bench/bench.h"
+#include "cli/bench/payload.h"
 #include "src/base/parse.h"
 
 enum {

@@ -12,7 +12,7 @@ test('status', find_program('python3'), suite: 'job', timeout: 300, args: [files
   shardvan_cli, executable('waiter', 'waiter.c', dependencies: internal)])
 
 test('bench-values', executable('test_bench_values',
-  'test_bench_values.c', '../../cli/bench_values.c', dependencies: testing), suite: 'unit')
+  'test_bench_values.c', '../../cli/bench/values.c', dependencies: testing), suite: 'unit')
 bench_test = [files('test_bench.py'), shardvan_cli]
 test('bench', find_program('python3'), args: bench_test, suite: 'job', timeout: 300)
 foreach van, suite : {'shm': 'job', 'tcp': 'job', 'rdma': 'rdma'}
@@ -51,7 +51,7 @@ test('bench-pair', executable('test_pair', 'test_pair.c', dependencies: [pair, t
   suite: 'job')
 
 test('doctor-matrix', executable('test_doctor_matrix',
-  'test_doctor_matrix.c', '../../cli/doctor_matrix.c', dependencies: testing), suite: 'unit')
+  'test_doctor_matrix.c', '../../cli/doctor/matrix.c', dependencies: testing), suite: 'unit')
 cli_with_faults = executable('shardvan_faults', 'doctor_faults.c', '../ps/stand_ins.c',
   objects: shardvan_cli.extract_all_objects(recursive: false), dependencies: testing,
   link_args: '-Wl,--wrap=sv_gpu_open,--wrap=sv_echo_post,--wrap=sv_echo_path')

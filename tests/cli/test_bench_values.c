@@ -1,5 +1,5 @@
 /* What the benchmark's check accepts, and what it catches. */
-#include "cli/bench_values.h"
+#include "cli/bench/values.h"
 #include "tests/support/suite.h"
 
 enum {

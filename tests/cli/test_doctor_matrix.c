@@ -1,5 +1,5 @@
 /* The doctor's schedule of links, and its outliers. */
-#include "cli/doctor_matrix.h"
+#include "cli/doctor/matrix.h"
 #include "tests/support/suite.h"
 
 enum {

@@ -1,0 +1,1 @@
+cli_sources += files('command.c', 'launch.c', 'output.c', 'tree.c')

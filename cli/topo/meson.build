@@ -1,0 +1,1 @@
+cli_sources += files('json.c', 'tables.c', 'topo.c')
