@@ -75,7 +75,7 @@ import('pkgconfig').generate(
 )
 
 subdir('examples')
-subdir('scripts/peers')
+subdir('bench/peers')
 subdir('tests/chaos')
 
 check = dependency('check', required: get_option('tests'))

@@ -20,7 +20,7 @@ LAYERS = [
     "cli",
 ]
 PUBLIC_API_ONLY = ["examples", "python"]
-UNRESTRICTED = ["tests", "scripts"]
+UNRESTRICTED = ["bench", "tests", "scripts"]
 FOLDERS = LAYERS + PUBLIC_API_ONLY + UNRESTRICTED
 TOP_FOLDERS = sorted({folder.split("/")[0] for folder in FOLDERS})
 C_SUFFIXES = {".c", ".h", ".cu", ".cuh", ".cpp"}

@@ -46,7 +46,7 @@ def python_files() -> list[Path]:
 
 def is_tool(path: Path) -> bool:
     """These need only the standard library, so mypy can check them without PyTorch."""
-    return path.is_relative_to("scripts/lib")
+    return path.parent in (Path("scripts/lib"), Path("bench"))
 
 
 def style(report: Report, builds: Builds) -> None:

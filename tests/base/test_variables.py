@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = ["src", "transport", "ps", "cli", "python", "examples", "scripts"]
+FOLDERS = ["src", "transport", "ps", "cli", "python", "examples", "bench", "scripts"]
 SHARDVAN = sys.argv.pop(1)
 
 

@@ -41,7 +41,7 @@ foreach name, row : {
     args: [files('test_bench_exchange.py'), row[1], row[2]], env: 'PYTHONDONTWRITEBYTECODE=1')
 endforeach
 
-# The scripts stage runs the other programs of scripts/peers.
+# The scripts stage runs the other programs of bench/peers.
 cuda_peer = executable('cuda_exchange_stand_ins', cuda_exchange_source, '../ps/stand_ins.c',
   dependencies: [pair, testing])
 foreach way : ['host', 'graph']

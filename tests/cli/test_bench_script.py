@@ -9,15 +9,15 @@ import tempfile
 import unittest
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts/lib"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 
-import bench
-import bench_models
-import bench_mpi
-import bench_plot
-import bench_sum
-import bench_verdicts as verdicts
-from bench_rows import Failure, Row
+import main as bench
+import models
+import mpi
+import plot
+import sums
+import verdicts
+from rows import Failure, Row
 
 
 def timed(*times_us, program="", van="shm", memory="shared"):
@@ -69,9 +69,9 @@ class Ratios(Case):
         self.assertEqual(judged(figure), (0.5, "met"))
 
     def test_a_sum_is_compared_with_the_peers_of_its_van_and_with_gloo(self):
-        rows = [timed(10, program="shardvan"), timed(50, program=bench_sum.MPI)]
-        rows += [timed(90, program=bench_sum.MPI, van="tcp"), timed(70, program="gloo", van="tcp")]
-        found = bench_sum.summarise(rows[0], rows, 4)
+        rows = [timed(10, program="shardvan"), timed(50, program=sums.MPI)]
+        rows += [timed(90, program=sums.MPI, van="tcp"), timed(70, program="gloo", van="tcp")]
+        found = sums.summarise(rows[0], rows, 4)
         speeds = [found[f"speed_vs_{peer}"] for peer in ("mpi", "gloo", "loop")]
         self.assertEqual(speeds, [5, 7, None])
 
@@ -119,28 +119,28 @@ class Tuning(Case):
             return times["".join(tuning)]
 
         knobs = [[("a",), ("b",)], [("c",)], [("d",), ("e",)]]
-        self.assertEqual(bench_mpi.climb(knobs, time_us), ("b", "e"))
+        self.assertEqual(mpi.climb(knobs, time_us), ("b", "e"))
 
     def test_ranks_that_share_cores_are_not_bound(self):
-        self.assertNotIn([("--bind-to", "core")], bench_mpi.knobs(4, 2))
+        self.assertNotIn([("--bind-to", "core")], mpi.knobs(4, 2))
 
 
 class Inputs(Case):
     def test_gpt2_has_the_size_of_the_published_file(self):
-        shapes = bench_models.gpt2_file()
+        shapes = models.gpt2_file()
         self.assertEqual((len(shapes), sum(map(math.prod, shapes.values()))), (160, 137022720))
 
     def test_a_chart_has_speeds_in_order_of_size_and_over_shm_alone(self):
         rows = [timed(500, program="shardvan").summary(size) for size in (4_000_000, 1_000_000)]
         rows.append(timed(1, program="shardvan", van="tcp").summary(8))
-        (line,) = bench_plot.chart_of({"rows": rows, "workers": 4, "cores": 2, "cpu": ""})["lines"]
+        (line,) = plot.chart_of({"rows": rows, "workers": 4, "cores": 2, "cpu": ""})["lines"]
         self.assertEqual(line["points"], [(1_000_000, 2), (4_000_000, 8)])
 
     def test_other_json_is_no_chart(self):
         for text in "", "[]", '{"rows": []}', '{"targets": []}':
             (self.folder / "run").write_text(text)
             with self.subTest(text=text), self.assertRaisesRegex(Failure, "is not from"):
-                bench_plot.read_chart(self.folder / "run")
+                plot.read_chart(self.folder / "run")
 
 
 class Options(Case):

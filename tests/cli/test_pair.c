@@ -1,7 +1,7 @@
 /* The checks of the programs that `bench exchange` is compared with catch one wrong bit. */
 #include <unistd.h>
 
-#include "scripts/peers/pair.h"
+#include "bench/peers/pair.h"
 #include "tests/support/suite.h"
 
 enum {

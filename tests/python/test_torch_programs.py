@@ -28,7 +28,7 @@ def test_fine_tuning_lowers_the_loss():
 
 
 def bench(*options):
-    command = [sys.executable, ROOT / "scripts/lib/bench.py", "--torch", "--no-setup", *options]
+    command = [sys.executable, ROOT / "bench/main.py", "--torch", "--no-setup", *options]
     variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=180)
 
