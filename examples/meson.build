@@ -6,7 +6,7 @@ foreach name : ['sum', 'train']
     suite: 'job', timeout: 120)
 endforeach
 test('weight-sync', find_program('python3'), suite: 'job', timeout: 180,
-  args: [files('../tests/cli/test_weight_sync.py'), shardvan_cli,
+  args: [files('../tests/examples/test_weight_sync.py'), shardvan_cli,
          executable('weight_sync', 'weight_sync.c', dependencies: shardvan)])
 afd = executable('afd', 'afd.c', dependencies: [shardvan, cc.find_library('m')])
 foreach job : [['1', '1', 'shm'], ['2', '2', 'shm'], ['3', '2', 'tcp'], ['2', '3', 'tcp']]

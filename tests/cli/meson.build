@@ -23,7 +23,7 @@ foreach van : ['shm', 'tcp']
     suite: 'gpu', timeout: 300)
 endforeach
 
-cli_on_stand_ins = executable('shardvan_stand_ins', 'spoil.c', '../ps/stand_ins.c',
+cli_on_stand_ins = executable('shardvan_stand_ins', 'spoil.c', gpu_stand_ins,
   objects: shardvan_cli.extract_all_objects(recursive: false), dependencies: testing,
   link_args: '-Wl,--wrap=sv_channel_call,--wrap=sv_channel_answer')
 foreach name, row : {
@@ -41,18 +41,9 @@ foreach name, row : {
     args: [files('test_bench_exchange.py'), row[1], row[2]], env: 'PYTHONDONTWRITEBYTECODE=1')
 endforeach
 
-# The scripts stage runs the other programs of bench/peers.
-cuda_peer = executable('cuda_exchange_stand_ins', cuda_exchange_source, '../ps/stand_ins.c',
-  dependencies: [pair, testing])
-foreach way : ['host', 'graph']
-  test('cuda-peer-' + way, cuda_peer, args: ['70001', '3000', '5', way], suite: 'job')
-endforeach
-test('bench-pair', executable('test_pair', 'test_pair.c', dependencies: [pair, testing]),
-  suite: 'job')
-
 test('doctor-matrix', executable('test_doctor_matrix',
   'test_doctor_matrix.c', '../../cli/doctor/matrix.c', dependencies: testing), suite: 'unit')
-cli_with_faults = executable('shardvan_faults', 'doctor_faults.c', '../ps/stand_ins.c',
+cli_with_faults = executable('shardvan_faults', 'doctor_faults.c', gpu_stand_ins,
   objects: shardvan_cli.extract_all_objects(recursive: false), dependencies: testing,
   link_args: '-Wl,--wrap=sv_gpu_open,--wrap=sv_echo_post,--wrap=sv_echo_path')
 foreach name, row : {
@@ -64,5 +55,3 @@ foreach name, row : {
   test('doctor-' + name, find_program('python3'), suite: row[0], timeout: 300,
     args: [files('test_doctor.py'), row[1], row[2]])
 endforeach
-test('bench-script', find_program('python3'), args: files('test_bench_script.py'), suite: 'unit',
-  env: 'PYTHONDONTWRITEBYTECODE=1')

@@ -1,0 +1,52 @@
+/* A group's operation with seeded contents, and the bytes that it must leave behind. */
+#ifndef SV_TESTS_COLLECTIVE_EXERCISE_H
+#define SV_TESTS_COLLECTIVE_EXERCISE_H
+
+#include "tests/support/job.h"
+
+struct team {
+    int size, ranks[JOB_MAX_MEMBERS];
+    struct sv_group *group; /* NULL on a worker that is no member */
+};
+
+/* ranks has a digit for each member, in order. */
+struct team team_open(struct worker *worker, const char *ranks);
+
+/* Terms are small integers, so that their order does not matter. Buffers are on the GPU if the
+ * worker has one. */
+struct exercise {
+    /* The same on every member: */
+    uint64_t seed;
+    enum sv_collective_kind kind;
+    enum sv_dtype dtype;
+    enum sv_op op;
+    int peer;
+    uint64_t count; /* for SV_ALL_TO_ALL_V, the most that a part has */
+    /* Each member's own: */
+    bool in_place, shared;
+    struct sv_collective collective;
+    uint64_t in_counts[JOB_MAX_MEMBERS], out_counts[JOB_MAX_MEMBERS];
+    char *arena, *expected; /* both buffers, between guards */
+    uint64_t arena_bytes;
+    struct sv_task *task;
+};
+
+/* Choose everything but the kind and the count from the seed. */
+struct exercise exercise_draw(const struct team *team, enum sv_collective_kind kind, uint64_t count,
+                              uint64_t seed);
+
+/* Fill in collective, with its input written and its output poisoned. */
+void exercise_open(struct worker *worker, const struct team *team, struct exercise *exercise);
+
+/* Open and post. */
+void exercise_start(struct worker *worker, const struct team *team, struct exercise *exercise);
+
+/* Assert that the task succeeds and that every byte of the arena is as expected; then close. */
+void exercise_finish(struct worker *worker, struct exercise *exercise);
+
+/* Start and finish. */
+void exercise_run(struct worker *worker, const struct team *team, struct exercise exercise);
+
+void exercise_close(struct worker *worker, struct exercise *exercise);
+
+#endif

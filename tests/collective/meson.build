@@ -1,0 +1,11 @@
+groups = executable('test_groups', 'test_groups.c', 'exercise.c', dependencies: [job_rig, gpu_rig])
+groups_on_stand_ins = executable('test_groups_stand_ins', 'test_groups.c', 'exercise.c',
+  gpu_stand_ins, dependencies: [job_rig, gpu_rig])
+foreach van, suite : long_suite_of_van
+  test('groups-' + van, groups, args: van, suite: suite, timeout: 600)
+endforeach
+foreach van : ['shm', 'tcp']
+  test('groups-gpu-' + van, groups, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
+  test('groups-stand-ins-' + van, groups_on_stand_ins, args: [van, 'gpu'],
+    suite: long_suite_of_van[van], timeout: 600)
+endforeach

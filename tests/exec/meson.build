@@ -1,0 +1,3 @@
+test('cursor', executable('test_cursor', 'test_cursor.c', dependencies: testing), suite: 'unit')
+test('queue', executable('test_queue', 'test_queue.c', dependencies: job_rig), args: 'shm',
+  suite: 'job', timeout: 300)

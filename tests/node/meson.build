@@ -1,0 +1,24 @@
+test('strangers', executable('test_strangers', 'test_strangers.c', 'listeners.c',
+  dependencies: job_rig), suite: 'job', timeout: 300)
+test('leaving', executable('test_leaving', 'test_leaving.c', dependencies: job_rig), suite: 'job',
+  timeout: 300)
+
+program = executable('test_rejoin', 'test_rejoin.c', dependencies: job_rig,
+  link_with: checkpoint_rig)
+foreach van, suite : long_suite_of_van
+  test('rejoin-' + van, program, args: van, suite: suite, timeout: 600)
+endforeach
+
+if have_cuda
+  wrapped = ['cudaGetDeviceCount', 'cudaGetDevice', 'cudaDeviceGetPCIBusId', 'sv_gpu_open',
+    'sv_reduce_gpu_load']
+  test('nearest-nic', executable('test_nearest_nic', 'test_nearest_nic.c', dependencies: job_rig,
+    link_args: '-Wl,--wrap=' + ',--wrap='.join(wrapped)), suite: 'rdma', timeout: 300)
+endif
+
+test('embedded',
+  executable('test_embedded', 'test_embedded.c', '../control/rig.c', dependencies: testing),
+  suite: 'job', timeout: 120)
+test('hosts', find_program('python3'), suite: ['job', 'repeat'], timeout: 600,
+  args: [files('test_hosts.py'), shardvan_cli, examples['sum']],
+  env: {'PYTHONPATH': meson.project_source_root() / 'scripts/lib', 'PYTHONDONTWRITEBYTECODE': '1'})

@@ -1,0 +1,12 @@
+test('crew', executable('test_threads', 'test_threads.c', dependencies: testing), suite: 'unit')
+
+relink = executable('test_relink', 'test_relink.c', dependencies: job_rig)
+test('relink-tcp', relink, args: 'tcp', suite: 'job', timeout: 600)
+test('register-relink-rdma', find_program('sh'),
+  args: ['-c', '"$0" rdma && "$1" rdma', register, relink], suite: 'rdma', timeout: 600)
+
+cut_rail = executable('test_cut_rail', 'test_cut_rail.c', dependencies: job_rig)
+foreach how, suite : {'down': 'rdma', 'silent': ['rdma', 'long']}
+  test('cut-rail-' + how, cut_rail, args: how, suite: suite, timeout: 600,
+    env: {'RDMA_VM_OPTIONS': '--nics 4'})
+endforeach

@@ -1,0 +1,17 @@
+# What the tests of several folders share.
+suite_lib = static_library('suite', 'stop.c', 'suite.c', 'fake_gpu.c', 'fake_stream.c',
+  'guest.c', dependencies: [internal, check])
+testing = declare_dependency(link_with: suite_lib, dependencies: [internal, check])
+if get_option('b_sanitize') == 'thread'
+  testing = declare_dependency(dependencies: testing,
+    link_whole: static_library('ring-order', 'ring_order.c', dependencies: internal),
+    link_args: '-Wl,--wrap=sv_shm_ring_put,--wrap=sv_shm_ring_peek')
+endif
+gpu_stand_ins = files('stand_ins.c')
+
+job_rig = declare_dependency(dependencies: testing,
+  link_with: static_library('job-rig', 'job.c', 'trial.c', 'learner.c', dependencies: testing))
+suite_of_van = {'shm': 'job', 'tcp': 'job', 'rdma': 'rdma'}
+# Suite `repeat` runs the same store code as its shm twin, so the sanitizers leave it out.
+# Suite `long` runs only when scripts/test is asked for it.
+long_suite_of_van = suite_of_van + {'tcp': ['job', 'repeat'], 'rdma': ['rdma', 'long']}
