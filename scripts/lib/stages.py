@@ -84,6 +84,7 @@ def sanitize(report: Report, builds: Builds) -> None:
 def threads(report: Report, builds: Builds) -> None:
     """Tests in which many threads meet and few bytes move, since each access is slow."""
     tests = ["control_attach", "control_failure", "exchange-failures-tcp", "exchange-stand-ins-shm"]
+    tests += ["exchange-opening-tcp", "exchange-closing-tcp"]
     tests += ["backlog-shm", "optimizers-shm", "reducers", "rejoin-shm", "status"]
     run_here(report, "threads", builds.get("threads"), ["-t", "3", *tests])
 

@@ -1,6 +1,7 @@
 /* Driving and checking the ends of test channels. */
 #include "tests/channel/ends.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 enum {
@@ -13,6 +14,11 @@ enum {
 bool in_guest(void)
 {
     return strcmp(job_van, "rdma") == 0;
+}
+
+uint64_t short_ms(void)
+{
+    return in_guest() ? 3000 : 1000;
 }
 
 struct sv_channel_opts small_opts(int depth)
@@ -89,6 +95,26 @@ void pong(struct sv_channel *channel, int worker)
     assert_ok(sv_channel_wait(channel, 0, SV_WAIT_DEFAULT));
     assert_got(channel, 0, worker, "ping");
     assert_ok(answer_with(channel, 0, SV_EVERY, "pong"));
+}
+
+void assert_wait_fails(struct sv_channel *channel, int slot, int status, enum sv_role role,
+                       int rank)
+{
+    char peer[32];
+    snprintf(peer, sizeof(peer), "%s %d", sv_role_name(role), rank);
+    assert_fails(sv_channel_wait(channel, slot, SV_WAIT_DEFAULT), status, peer);
+    assert_blames(role, rank);
+    assert_fails(sv_channel_status(channel), status, peer);
+    assert_blames(role, rank);
+}
+
+void assert_call_fails(struct sv_channel *channel, int status, enum sv_role role, int rank)
+{
+    int called = call_with(channel, 0, "ping");
+    ck_assert_msg(called == SV_OK || called == status, "%s", sv_last_error());
+    assert_wait_fails(channel, 0, status, role, rank);
+    assert_fails(call_with(channel, 0, "ping"), status, "");
+    assert_blames(role, rank);
 }
 
 void close_after_workers(struct sv_channel *channel)

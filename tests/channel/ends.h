@@ -14,6 +14,8 @@ enum {
 
 /* The rdma van runs in an emulated guest, which is slow. */
 bool in_guest(void);
+/* A short deadline, which still leaves time to join and to connect. */
+uint64_t short_ms(void);
 
 struct sv_channel_opts small_opts(int depth);
 struct sv_channel *worker_channel(struct worker *worker, const char *name,
@@ -32,6 +34,12 @@ void assert_got(struct sv_channel *channel, int slot, int peer, const char *word
 /* The two sides of one round trip in slot 0. Each checks the word of one peer. */
 void ping(struct sv_channel *channel, int server);
 void pong(struct sv_channel *channel, int worker);
+
+/* The wait fails and blames this peer, and so does all that follows. */
+void assert_wait_fails(struct sv_channel *channel, int slot, int status, enum sv_role role,
+                       int rank);
+/* The same for a call in slot 0, which may hear of the failure before its wait does. */
+void assert_call_fails(struct sv_channel *channel, int status, enum sv_role role, int rank);
 
 /* Wait until every worker has closed its end, and close the server's. */
 void close_after_workers(struct sv_channel *channel);

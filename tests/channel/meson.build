@@ -22,7 +22,7 @@ counted = ['malloc', 'calloc', 'realloc', 'aligned_alloc', 'strdup', 'mmap64', '
   'ibv_reg_mr', 'ibv_reg_mr_iova2']
 programs = {'soak': executable('test_soak', 'test_soak.c', 'tally.c', dependencies: ends_rig,
   link_args: '-Wl,--wrap=' + ',--wrap='.join(counted))}
-foreach name : ['calls', 'turns', 'traffic', 'input', 'failures', 'timing']
+foreach name : ['calls', 'turns', 'traffic', 'input', 'opening', 'failures', 'closing', 'timing']
   programs += {name: executable('test_' + name, 'test_' + name + '.c', dependencies: ends_rig)}
 endforeach
 in_turn = ['-c', 'for program; do "$program" rdma || exit; done', 'sh']

@@ -6,8 +6,9 @@ foreach name : ['slices', 'damage', 'saving']
   test('checkpoint-' + name, program, suite: 'unit', env: {'FIXTURE': checkpoint_fixture})
 endforeach
 
-saves_rig = declare_dependency(dependencies: [job_rig, gpu_rig], link_with: checkpoint_rig)
-foreach name, source : {'checkpoints': 'test_checkpoints.c'}
+saves_rig = declare_dependency(dependencies: [job_rig, gpu_rig],
+  link_with: [checkpoint_rig, static_library('saves-rig', 'saves.c', dependencies: testing)])
+foreach name, source : {'checkpoints': 'test_checkpoints.c', 'checkpoint-windows': 'test_windows.c'}
   program = executable('test_' + name, source, dependencies: saves_rig)
   on_stand_ins = executable('test_' + name + '_stand_ins', source, gpu_stand_ins,
     dependencies: saves_rig)
@@ -19,4 +20,9 @@ foreach name, source : {'checkpoints': 'test_checkpoints.c'}
   foreach van : ['shm', 'tcp']
     test(name + '-gpu-' + van, program, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
   endforeach
+endforeach
+foreach name : ['failures', 'slow-disk']
+  source = 'test_' + name.underscorify()
+  test('checkpoint-' + name, executable(source, source + '.c', dependencies: saves_rig),
+    args: 'shm', suite: 'job', timeout: 600)
 endforeach
