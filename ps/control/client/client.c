@@ -1,0 +1,346 @@
+/* What a member asks of the scheduler. */
+#include "ps/control/client/client.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "ps/control/wire/wire.h"
+#include "src/base/util.h"
+
+enum {
+    MAX_KEY_BYTES = 1024
+};
+
+struct sv_control {
+    struct sv_connection *line;
+    struct sv_job_roster roster;
+    pthread_mutex_t barrier_lock; /* threads take their barriers in turn */
+    json_int_t barriers_passed;
+};
+
+/* A number that is used as an index, or -1 if it is not below end. */
+static int read_index(const json_t *message, const char *field, json_int_t end)
+{
+    json_int_t index = sv_wire_int(message, field);
+    return index >= 0 && index < end ? (int)index : -1;
+}
+
+static int read_roster(struct sv_control *control, enum sv_role role, const json_t *reply)
+{
+    const json_t *given = sv_connection_roster(control->line);
+    struct sv_job_roster *roster = &control->roster;
+    roster->cards[SV_ROLE_WORKER] = json_object_get(given, "workers");
+    roster->cards[SV_ROLE_SERVER] = json_object_get(given, "servers");
+    roster->workers = (int)json_array_size(roster->cards[SV_ROLE_WORKER]);
+    roster->servers = (int)json_array_size(roster->cards[SV_ROLE_SERVER]);
+    roster->rank = read_index(reply, "rank", (json_int_t)json_array_size(roster->cards[role]));
+    roster->world = read_index(given, "party", role == SV_ROLE_WORKER ? SV_MAX_WORLDS : 1);
+    roster->job_workers = read_index(given, "job_workers", SV_MAX_RANKS + 1);
+    roster->epoch = (uint64_t)sv_wire_int(given, "epoch");
+    control->barriers_passed = sv_wire_int(given, "barriers");
+    if (roster->workers < 1 || roster->workers > SV_MAX_RANKS || roster->servers > SV_MAX_RANKS ||
+        roster->rank < 0 || roster->world < 0 || roster->job_workers < 1 ||
+        (roster->world == 0 && roster->job_workers != roster->workers) ||
+        control->barriers_passed > INT64_MAX / 2)
+        return sv_fail(SV_EPROTO, "the scheduler sent no roster, or a malformed one");
+    return SV_OK;
+}
+
+static int join(struct sv_control *control, const struct sv_settings *settings, json_t *card)
+{
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof(host) - 1);
+    json_t *reply,
+        *request = json_pack(
+            "{ss si si si si si so so si sI so?}", "type", "join", "version", SV_WIRE_VERSION,
+            "role", (int)settings->role, "rank", settings->rank, "workers", settings->workers,
+            "servers", settings->servers, "attach", sv_wire_from_text(settings->attach), "host",
+            sv_wire_from_text(host), "pid", (int)getpid(), "heartbeat_ms",
+            (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "card", json_deep_copy(card));
+    uint64_t timeout_ms = sv_min(settings->join_timeout_ms, SV_LONGEST_MS);
+    json_object_set_new(request, "join_timeout_ms", json_integer((json_int_t)timeout_ms));
+    int rc = sv_connection_call_within(control->line, request,
+                                       timeout_ms > 0 ? timeout_ms : settings->timeout_ms, &reply);
+    if (rc != SV_OK)
+        return rc;
+    rc = read_roster(control, settings->role, reply);
+    json_decref(reply);
+    return rc;
+}
+
+int sv_control_open(const struct sv_settings *settings, json_t *card,
+                    const struct sv_control_events *events, void *context,
+                    struct sv_control **control_p)
+{
+    struct sv_control *control = calloc(1, sizeof(*control));
+    if (control == NULL)
+        return sv_fail_memory();
+    pthread_mutex_init(&control->barrier_lock, NULL);
+    int rc = sv_connection_open(settings, events, context, &control->line);
+    if (rc == SV_OK)
+        rc = join(control, settings, card);
+    if (rc != SV_OK) {
+        sv_control_close(control);
+        if (settings->attach[0] != '\0')
+            return sv_fail_within("%s of \"%s\" cannot join the job", settings->log.tag,
+                                  settings->attach);
+        return sv_fail_within("%s cannot join the job", settings->log.tag);
+    }
+    *control_p = control;
+    return SV_OK;
+}
+
+const struct sv_job_roster *sv_control_roster(const struct sv_control *control)
+{
+    return &control->roster;
+}
+
+void sv_control_mark_failed(struct sv_control *control)
+{
+    sv_connection_tell(control->line, json_pack("{ss}", "type", "failed"));
+}
+
+void sv_control_close(struct sv_control *control)
+{
+    if (control == NULL)
+        return;
+    if (control->line != NULL)
+        sv_connection_close(control->line);
+    pthread_mutex_destroy(&control->barrier_lock);
+    free(control);
+}
+
+int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_peer_id cause,
+                       uint64_t *epoch_p)
+{
+    pthread_mutex_lock(&control->barrier_lock);
+    json_int_t number = control->barriers_passed + 1;
+    json_t *reply, *request = json_pack("{ss sI si sI}", "type", "barrier", "number", number,
+                                        "arrival", (int)arrival, "cause", (json_int_t)cause);
+    int rc = sv_connection_call(control->line, request, &reply);
+    if (rc == SV_OK) {
+        control->barriers_passed = number;
+        *epoch_p = (uint64_t)sv_wire_int(reply, "epoch");
+        json_decref(reply);
+    }
+    pthread_mutex_unlock(&control->barrier_lock);
+    return rc == SV_OK ? SV_OK : sv_fail_within("barrier %" JSON_INTEGER_FORMAT, number);
+}
+
+int sv_fail_restarted(sv_peer_id peer)
+{
+    sv_error_init(sv_error_last(), SV_EPEERLOST,
+                  SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT, SV_PEER_ARGS(peer));
+    sv_error_blame(sv_error_last(), peer);
+    return SV_EPEERLOST;
+}
+
+int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause)
+{
+    sv_error_init(sv_error_last(), SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure",
+                  SV_PEER_ARGS(worker));
+    if (cause != worker)
+        sv_error_append(sv_error_last(), " of " SV_PEER_FORMAT, SV_PEER_ARGS(cause));
+    sv_error_append(sv_error_last(), "; " SV_RECOVER_TEXT);
+    sv_error_blame(sv_error_last(), cause);
+    return SV_EPEERLOST;
+}
+
+static int check_entry(const char *key, const void *value, size_t bytes)
+{
+    if (key == NULL || key[0] == '\0' || strnlen(key, MAX_KEY_BYTES + 1) > MAX_KEY_BYTES)
+        return sv_fail(SV_EINVAL, "a key must have from 1 to %d bytes", MAX_KEY_BYTES);
+    if (value == NULL && bytes > 0)
+        return sv_fail(SV_EINVAL, "the buffer for the key \"%s\" is NULL", key);
+    return SV_OK;
+}
+
+int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes)
+{
+    int rc = check_entry(key, value, bytes);
+    if (rc != SV_OK)
+        return rc;
+    if (bytes > SV_MAX_VALUE_BYTES)
+        return sv_fail(SV_EINVAL, "put of \"%s\": the value has %zu bytes, and may have %d", key,
+                       bytes, SV_MAX_VALUE_BYTES);
+    rc = sv_connection_call(control->line,
+                            json_pack("{ss so so}", "type", "put", "key", sv_wire_from_text(key),
+                                      "value", sv_wire_from_bytes(value, bytes)),
+                            NULL);
+    return rc == SV_OK ? SV_OK : sv_fail_within("put of \"%s\"", key);
+}
+
+static int copy_value(const json_t *reply, void *value, size_t capacity, size_t *bytes_p)
+{
+    size_t bytes;
+    char *found = sv_wire_to_bytes(json_object_get(reply, "value"), &bytes);
+    if (found == NULL)
+        return sv_error_status();
+    if (bytes > 0 && bytes <= capacity)
+        memcpy(value, found, bytes);
+    free(found);
+    if (bytes > capacity)
+        return sv_fail(SV_EINVAL, "the value has %zu bytes, but the buffer holds %zu", bytes,
+                       capacity);
+    if (bytes_p != NULL)
+        *bytes_p = bytes;
+    return SV_OK;
+}
+
+int sv_control_get(struct sv_control *control, const char *key, void *value, size_t capacity,
+                   size_t *bytes_p)
+{
+    int rc = check_entry(key, value, capacity);
+    if (rc != SV_OK)
+        return rc;
+    json_t *reply;
+    rc = sv_connection_call(
+        control->line, json_pack("{ss so}", "type", "get", "key", sv_wire_from_text(key)), &reply);
+    if (rc == SV_OK) {
+        rc = copy_value(reply, value, capacity, bytes_p);
+        json_decref(reply);
+    }
+    return rc == SV_OK ? SV_OK : sv_fail_within("get of \"%s\"", key);
+}
+
+int sv_control_unset(struct sv_control *control, const char *key)
+{
+    int rc = check_entry(key, NULL, 0);
+    if (rc != SV_OK)
+        return rc;
+    rc = sv_connection_call(
+        control->line, json_pack("{ss so}", "type", "unset", "key", sv_wire_from_text(key)), NULL);
+    return rc == SV_OK ? SV_OK : sv_fail_within("cannot delete the key \"%s\"", key);
+}
+
+static int fail_to_open(enum sv_claim_kind kind, const char *name)
+{
+    static const char *const kinds[] = {
+        [SV_CLAIM_TENSOR] = "tensor", [SV_CLAIM_SET] = "set", [SV_CLAIM_GROUP] = "group"
+    };
+    return sv_fail_within("cannot open the %s \"%.256s\"", kinds[kind], name);
+}
+
+static int read_grant(const struct sv_control *control, const json_t *record,
+                      struct sv_grant *grant)
+{
+    int id = read_index(record, "claim", SV_MAX_CLAIM_ID + 1);
+    int first_server = read_index(record, "first_server", control->roster.servers);
+    if (id < 1 || first_server < 0)
+        return sv_fail(SV_EPROTO, "the scheduler gave an id or a server that cannot be");
+    *grant = (struct sv_grant){ .id = (uint32_t)id,
+                                .first_server = first_server,
+                                .set = (uint32_t)sv_wire_int(record, "set") };
+    return SV_OK;
+}
+
+/* NULL if memory is short. */
+static json_t *write_ranks(const struct sv_claim *claim)
+{
+    json_t *ranks = json_array();
+    for (int i = 0; i < claim->rank_count; i++) {
+        if (json_array_append_new(ranks, json_integer(claim->ranks[i])) != 0) {
+            json_decref(ranks);
+            return NULL;
+        }
+    }
+    return ranks;
+}
+
+int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
+                     struct sv_grant *grant)
+{
+    json_t *reply,
+        *request = json_pack("{ss si so so so sI sI sI sb}", "type", "claim", "kind",
+                             (int)claim->kind, "name", sv_wire_from_text(claim->name), "definition",
+                             sv_wire_from_text(claim->definition), "spec",
+                             sv_wire_from_bytes(claim->spec, claim->spec_bytes), "set",
+                             (json_int_t)claim->set, "bytes", (json_int_t)claim->bytes, "spread",
+                             (json_int_t)claim->spread, "stored", claim->is_stored);
+    if (claim->ranks != NULL && json_object_set_new(request, "ranks", write_ranks(claim)) != 0) {
+        json_decref(request);
+        return sv_fail_memory();
+    }
+    if (sv_connection_call(control->line, request, &reply) != SV_OK)
+        return fail_to_open(claim->kind, claim->name);
+    int rc = read_grant(control, reply, grant);
+    json_decref(reply);
+    return rc;
+}
+
+static int visit_record(const struct sv_control *control, const json_t *record,
+                        sv_claim_visitor *visit, void *context)
+{
+    size_t spec_bytes;
+    struct sv_grant grant;
+    if (read_grant(control, record, &grant) != SV_OK)
+        return sv_error_status();
+    char *name = sv_wire_to_bytes(json_object_get(record, "name"), NULL);
+    char *spec = sv_wire_to_bytes(json_object_get(record, "spec"), &spec_bytes);
+    int rc = name != NULL && spec != NULL ? visit(context, name, &grant, spec, spec_bytes)
+                                          : sv_error_status();
+    free(name);
+    free(spec);
+    return rc;
+}
+
+int sv_control_find(struct sv_control *control, enum sv_claim_kind kind, const char *name,
+                    sv_claim_visitor *visit, void *context)
+{
+    json_t *reply, *request = json_pack("{ss si so}", "type", "find", "kind", (int)kind, "name",
+                                        sv_wire_from_text(name));
+    if (sv_connection_call(control->line, request, &reply) != SV_OK)
+        return fail_to_open(kind, name);
+    int rc = visit_record(control, reply, visit, context);
+    json_decref(reply);
+    return rc;
+}
+
+int sv_control_find_id(struct sv_control *control, uint32_t id, sv_claim_visitor *visit,
+                       void *context)
+{
+    json_t *reply, *request = json_pack("{ss sI}", "type", "find", "claim", (json_int_t)id);
+    int rc = sv_connection_call(control->line, request, &reply);
+    if (rc != SV_OK)
+        return rc;
+    rc = visit_record(control, reply, visit, context);
+    json_decref(reply);
+    return rc;
+}
+
+int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p)
+{
+    json_t *reply, *request = json_pack("{ss sI}", "type", "delete", "claim", (json_int_t)id);
+    if (last_p == NULL) {
+        sv_connection_tell(control->line, request);
+        return SV_OK;
+    }
+    int rc = sv_connection_call(control->line, request, &reply);
+    if (rc != SV_OK)
+        return rc;
+    *last_p = json_is_true(json_object_get(reply, "last"));
+    json_decref(reply);
+    return SV_OK;
+}
+
+int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *visit,
+                    void *context)
+{
+    int rc = SV_OK;
+    json_int_t after = 0;
+    for (bool more = true; more && rc == SV_OK;) {
+        json_t *reply, *request = json_pack("{ss sI sI}", "type", "list", "set", (json_int_t)set,
+                                            "after", after);
+        if (sv_connection_call(control->line, request, &reply) != SV_OK)
+            return sv_fail_within("cannot list the tensors");
+        const json_t *page = json_object_get(reply, "tensors");
+        for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++)
+            rc = visit_record(control, json_array_get(page, i), visit, context);
+        after = sv_wire_int(reply, "after");
+        more = json_is_true(json_object_get(reply, "more"));
+        json_decref(reply);
+    }
+    return rc;
+}

@@ -1,0 +1,169 @@
+/* A worker's or server's line to the scheduler.
+ *
+ * A thread of its own owns the ZeroMQ socket and sends heartbeats, so a node that only computes
+ * stays alive. Calls block, may come from several threads at once, and fail with SV_EPEERLOST
+ * once the scheduler is gone. */
+#ifndef SV_PS_CONTROL_CLIENT_CLIENT_H
+#define SV_PS_CONTROL_CLIENT_CLIENT_H
+
+#include <jansson.h>
+#include <shardvan/store.h>
+
+#include "src/base/settings.h"
+
+struct sv_control;
+
+/* These run on the control thread, must not call sv_control_*, and may come before
+ * sv_control_open has returned. */
+struct sv_control_events {
+    /* A member, or the scheduler, is no longer in the job. Once for each incarnation. how reads
+     * after its name: "left the job", "was silent for 20 s". in_order is true if it said goodbye.
+     * Only servers and its own world hear of an attached worker, and only a server hears of itself.
+     */
+    void (*gone)(void *context, sv_peer_id peer, bool in_order, const char *how);
+    /* An epoch has begun, which all hear. With a card, which is borrowed, it is the incarnation of
+     * a process that has joined in place of that peer. */
+    void (*epoch)(void *context, uint64_t epoch, sv_peer_id peer, json_t *card);
+    /* A worker of its world has begun to recover, which leads to this epoch or a later one. */
+    void (*recover)(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause);
+    /* All the workers of a tensor, set or group have deleted it. A set's tensors come first. */
+    void (*deleted)(void *context, uint32_t id);
+    /* Any other message, which is borrowed. */
+    void (*other)(void *context, json_t *message);
+    /* Fill in the answer to `shardvan status`. This one has a thread to itself, and may block. */
+    void (*report)(void *context, json_t *report);
+};
+
+/* The job as this node found it. The card of a member that has replaced another has its
+ * "incarnation". */
+struct sv_job_roster {
+    int rank;             /* this node's */
+    int world;            /* 0, unless it has attached */
+    int workers, servers; /* the workers are those of its world, here and in the cards */
+    int job_workers;      /* those of world 0 */
+    uint64_t epoch;       /* the last incarnation that has begun */
+    json_t *cards[2];     /* by role: an array, by rank, of what each member gave when it joined */
+};
+
+/* The numeric address of this host for the tcp van to listen at, which may stand for all of them.
+ * It also fills in settings->scheduler_ip.
+ * Returns: SV_EAUTH if that is not loopback and there is no secret. */
+int sv_control_local_host(struct sv_settings *settings, char *host, size_t capacity);
+
+/* Join, and wait until everyone has. The scheduler may start later than this call.
+ * Ownership: settings outlives the control; card is borrowed; the roster belongs to the control. */
+int sv_control_open(const struct sv_settings *settings, json_t *card,
+                    const struct sv_control_events *events, void *context,
+                    struct sv_control **control_p);
+
+const struct sv_job_roster *sv_control_roster(const struct sv_control *control);
+
+/* As sv_node_mark_failed. It does not wait. */
+void sv_control_mark_failed(struct sv_control *control);
+
+/* Say goodbye, without waiting long, and free. No event runs after this returns. */
+void sv_control_close(struct sv_control *control);
+
+enum sv_arrival {
+    SV_ARRIVAL_PLAIN,   /* it fails if the barrier would begin an epoch */
+    SV_ARRIVAL_READY,   /* the worker has seen a failure, and has no push in flight */
+    SV_ARRIVAL_PATIENT, /* it recovers */
+};
+
+/* The remedy, for what fails because it is of an earlier epoch. */
+#define SV_RECOVER_TEXT "call sv_node_recover on every worker"
+
+/* As sv_node_barrier. It gives the world's epoch. A worker that recovers names the member whose
+ * failure is the cause, or itself. */
+int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_peer_id cause,
+                       uint64_t *epoch_p);
+
+/* Errors that call for that remedy. The first blames the peer, and the second the cause. */
+int sv_fail_restarted(sv_peer_id peer);
+int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause);
+
+/* As sv_node_put, sv_node_get and sv_node_delete. */
+int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes);
+int sv_control_get(struct sv_control *control, const char *key, void *value, size_t capacity,
+                   size_t *bytes_p);
+int sv_control_unset(struct sv_control *control, const char *key);
+
+#define SV_MAX_CLAIM_ID ((1 << 30) - 1)
+
+/* Each kind has names of its own. Ids are unique across kinds, and are never used again. */
+enum sv_claim_kind {
+    SV_CLAIM_TENSOR,
+    SV_CLAIM_SET,
+    SV_CLAIM_GROUP,
+};
+
+/* What a worker says of something that it opens. */
+struct sv_claim {
+    enum sv_claim_kind kind;
+    const char *name;
+    const char *definition; /* everything that all must agree on, in words for a message */
+    const void *spec;       /* the same, for workers that open it by name alone */
+    size_t spec_bytes;
+    uint32_t set;         /* the id of a tensor's set, or 0 */
+    const int32_t *ranks; /* a group's members; NULL for all the workers of the world */
+    int rank_count;
+    bool is_stored; /* the servers keep versions of it */
+    uint64_t bytes;
+    uint32_t spread; /* over how many servers, in turn from the first, it lies evenly */
+};
+
+struct sv_grant {
+    uint32_t id;      /* the same for the whole job; from 1 */
+    int first_server; /* the least loaded when it was first opened */
+    uint32_t set;     /* the id of its set, if it is a tensor that was found or listed */
+};
+
+/* Returns: SV_EMISMATCH, with both workers and both definitions, if the name has another. */
+int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
+                     struct sv_grant *grant);
+
+/* Runs on the caller's thread, and may call sv_control_*. spec is aligned as by malloc. */
+typedef int sv_claim_visitor(void *context, const char *name, const struct sv_grant *grant,
+                             const void *spec, size_t spec_bytes);
+
+/* Wait until some worker has claimed the name, and visit it. */
+int sv_control_find(struct sv_control *control, enum sv_claim_kind kind, const char *name,
+                    sv_claim_visitor *visit, void *context);
+
+/* Visit the claim of this id. Returns SV_EINVAL if it has been deleted. */
+int sv_control_find_id(struct sv_control *control, uint32_t id, sv_claim_visitor *visit,
+                       void *context);
+
+/* This worker is done with a claim, and with a set's tensors: their names are free for it. *last_p
+ * says whether all the others were. With NULL for that, it does not wait for the scheduler. */
+int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p);
+
+/* Visit the tensors of a set, or all for 0, in the order of opening, until a visit fails. */
+int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *visit,
+                    void *context);
+
+/* ---- A bare connection, for those who ask without joining ---- */
+
+struct sv_connection;
+
+/* Start connecting. Requests wait until that has succeeded. */
+int sv_connection_open(const struct sv_settings *settings, const struct sv_control_events *events,
+                       void *context, struct sv_connection **line_p);
+
+/* Send a request and wait for its reply, until the settings' timeout.
+ * Ownership: takes request, which is NULL if it could not be made; reply_p may be NULL.
+ * Threads:   any. */
+int sv_connection_call(struct sv_connection *line, json_t *request, json_t **reply_p);
+int sv_connection_call_within(struct sv_connection *line, json_t *request, uint64_t timeout_ms,
+                              json_t **reply_p);
+
+/* Send a message that has no reply, if memory allows. Takes it. Threads: any. */
+void sv_connection_tell(struct sv_connection *line, json_t *message);
+
+/* The "roster" message, once a join has succeeded. It belongs to the line. */
+json_t *sv_connection_roster(const struct sv_connection *line);
+
+/* Leave the job and free. Leaves the last error as it is. */
+void sv_connection_close(struct sv_connection *line);
+
+#endif

@@ -1,0 +1,183 @@
+/* A request to join: which world it is for, and whether that has room for it. */
+#include <stdio.h>
+
+#include "ps/control/scheduler/internal.h"
+#include "src/base/util.h"
+
+/* Who has said how large a world is. */
+struct counter {
+    const char *kind, *where;
+};
+
+static struct counter counter_of(const struct sv_job *job, const struct sv_world *world,
+                                 const struct sv_attendee *member)
+{
+    if (world == &job->own)
+        return (struct counter){ "the scheduler", job->where };
+    return (struct counter){ "the first of its group",
+                             world->members != NULL ? world->members->where : member->where };
+}
+
+static int check_counts(const struct sv_job *job, const struct sv_attendee *member,
+                        const json_t *join)
+{
+    static const char *const fields[] = { "workers", "servers" };
+    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
+        const struct sv_world *world = role == SV_ROLE_WORKER ? member->world : &job->own;
+        struct counter counter = counter_of(job, world, member);
+        json_int_t count = sv_wire_int(join, fields[role]);
+        if (count != SV_UNSET && count != world->size[role])
+            return sv_fail(SV_EMISMATCH,
+                           "this %s (%s) counts %lld %s, but %s (%s) counts %d; give "
+                           "both the same SHARDVAN_%s",
+                           sv_world_kind(member->world, member->role), member->where, count,
+                           fields[role], counter.kind, counter.where, world->size[role],
+                           role == SV_ROLE_WORKER ? "WORKERS" : "SERVERS");
+    }
+    return SV_OK;
+}
+
+static int check_seat(const struct sv_job *job, const struct sv_attendee *member)
+{
+    const struct sv_world *world = member->world;
+    struct counter counter = counter_of(job, world, member);
+    const char *kind = sv_world_kind(world, member->role);
+    int size = world->size[member->role];
+    if (member->rank < SV_UNSET || member->rank >= size)
+        return sv_fail(SV_EINVAL,
+                       "this %s (%s) asks for rank %d, but %s (%s) counts %d %ss, and "
+                       "ranks start at 0",
+                       kind, member->where, member->rank, counter.kind, counter.where, size, kind);
+    const struct sv_attendee *holder =
+        member->rank != SV_UNSET ? world->seats[member->role][member->rank].member : NULL;
+    if (world->formed && job->over)
+        return sv_missing_job(job);
+    if (holder != NULL && holder->how[0] != '\0')
+        return SV_OK;
+    if (holder != NULL) {
+        sv_error_init(sv_error_last(), SV_EMISMATCH,
+                      "rank %d is taken twice: by this %s (%s), and first by %s", member->rank,
+                      kind, member->where, holder->where);
+        sv_error_append(sv_error_last(), "; give each %s its own SHARDVAN_RANK", kind);
+        if (world->formed)
+            sv_error_append(sv_error_last(),
+                            ", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
+        if (world != &job->own)
+            sv_error_append(sv_error_last(), ", and each group its own SHARDVAN_ATTACH");
+        sv_error_blame(sv_error_last(), sv_attendee_peer(member));
+        return SV_EMISMATCH;
+    }
+    if (world->formed || world->joined[member->role] == size)
+        return sv_fail(SV_EMISMATCH,
+                       "this %s (%s) is one too many: %s (%s) counts %d %ss, and all have joined",
+                       kind, member->where, counter.kind, counter.where, size, kind);
+    return job->over ? sv_missing_job(job) : SV_OK;
+}
+
+/* In a job that has formed, it replaces one that is gone; without a rank, the lowest that died, if
+ * any did. */
+static void find_vacancy(struct sv_job *job, struct sv_attendee *member)
+{
+    const struct sv_world *world = member->world;
+    const struct sv_attendee *best = NULL;
+    for (int rank = 0; world->formed && rank < world->size[member->role]; rank++) {
+        struct sv_seat *seat = &world->seats[member->role][rank];
+        if (member->rank != SV_UNSET && member->rank != rank)
+            continue;
+        if (seat->member->hung_up && !sv_seat_is_gone(seat))
+            sv_members_remove(job, seat->member, false, SV_DIED);
+        if (sv_seat_is_gone(seat) && (best == NULL || (best->in_order && !seat->member->in_order)))
+            best = seat->member;
+    }
+    if (best != NULL)
+        member->rank = best->rank;
+}
+
+int sv_join_check_version(const struct sv_job *job, const json_t *request)
+{
+    if (sv_wire_int(request, "version") != SV_WIRE_VERSION)
+        return sv_fail(SV_EMISMATCH,
+                       "it speaks control protocol %lld, but the scheduler (%s, shardvan %s) "
+                       "speaks %d; run the same release everywhere",
+                       sv_wire_int(request, "version"), job->where, sv_version(), SV_WIRE_VERSION);
+    return SV_OK;
+}
+
+static int read_member(const struct sv_job *job, const json_t *join, struct sv_attendee *member)
+{
+    int rc = sv_join_check_version(job, join);
+    if (rc != SV_OK)
+        return rc;
+    json_int_t role = sv_wire_int(join, "role"), heartbeat_ms = sv_wire_int(join, "heartbeat_ms");
+    member->card = json_incref(json_object_get(join, "card"));
+    if ((role != SV_ROLE_WORKER && role != SV_ROLE_SERVER) || heartbeat_ms <= 0 ||
+        member->card == NULL)
+        return sv_fail(SV_EPROTO, "the request to join lacks a role, a heartbeat or a card");
+    char *host = sv_wire_to_bytes(json_object_get(join, "host"), NULL);
+    if (host == NULL)
+        return sv_error_status();
+    member->pid = (int)sv_wire_int(join, "pid");
+    snprintf(member->host, sizeof(member->host), "%s", host);
+    snprintf(member->where, sizeof(member->where), "pid %d on %s", member->pid, host);
+    free(host);
+    member->role = (enum sv_role)role;
+    member->rank = (int)sv_wire_int(join, "rank");
+    member->heartbeat_ms = sv_min((uint64_t)heartbeat_ms, job->settings.heartbeat_ms);
+    return SV_OK;
+}
+
+/* The first worker to give a name makes its group. */
+static int find_world(struct sv_job *job, const json_t *join, struct sv_attendee *member)
+{
+    if (sv_wire_string(join, "attach")[0] == '\0') {
+        member->world = &job->own;
+        return SV_OK;
+    }
+    json_int_t workers = sv_wire_int(join, "workers");
+    if (member->role != SV_ROLE_WORKER || workers < 1 || workers > SV_MAX_RANKS)
+        return sv_fail(SV_EPROTO, "the request to attach is not a worker's, or lacks a count");
+    char *name = sv_wire_to_bytes(json_object_get(join, "attach"), NULL);
+    if (name == NULL)
+        return sv_error_status();
+    HASH_FIND_STR(job->forming, name, member->world);
+    int rc = member->world != NULL ? SV_OK : sv_world_add(job, name, (int)workers, &member->world);
+    free(name);
+    return rc;
+}
+
+int sv_join(struct sv_job *job, const struct sv_job_request *request)
+{
+    if (request->member != NULL)
+        return sv_fail(SV_EPROTO, "this connection has already joined");
+    struct sv_attendee *member = calloc(1, sizeof(*member));
+    if (member == NULL)
+        return sv_fail_memory();
+    int rc = read_member(job, request->body, member);
+    if (rc == SV_OK)
+        rc = find_world(job, request->body, member);
+    if (rc == SV_OK)
+        rc = check_counts(job, member, request->body);
+    if (rc == SV_OK) {
+        find_vacancy(job, member);
+        rc = check_seat(job, member);
+    }
+    if (rc == SV_OK)
+        rc = sv_members_add(job, request, member);
+    if (rc != SV_OK) {
+        sv_log(&job->settings.log, SV_LOG_WARN, "refused a member: %s", sv_last_error());
+        if (member->world != NULL)
+            sv_world_drop_if_empty(job, member->world);
+        sv_attendee_free(member);
+        return rc;
+    }
+    sv_log(&job->settings.log, SV_LOG_DEBUG, "one more %s (%s) has joined",
+           sv_world_kind(member->world, member->role), member->where);
+    sv_job_send(
+        job, &member->route,
+        json_pack("{ss sI}", "type", "welcome", "heartbeat_ms", (json_int_t)member->heartbeat_ms));
+    if (member->world->formed)
+        sv_world_take_back(job, member);
+    else
+        sv_world_form_if_ready(job, member->world);
+    return SV_OK;
+}

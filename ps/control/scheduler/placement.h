@@ -1,0 +1,63 @@
+/* The scheduler's record of a tensor, set or group, for placement.c and deletion.c.
+ *
+ * Each worker deletes a claim for itself, and waits for no other. The claim goes when all have.
+ * Until then a name may have several claims, and means for each worker the oldest one that it has
+ * not deleted.
+ *
+ * An attached worker that opens a tensor or set before the job does gets a provisional claim, which
+ * nobody lists or finds. The job's own first claim of that name adopts a provisional one with the
+ * same definition, and drops the others. */
+#ifndef SV_PS_CONTROL_SCHEDULER_PLACEMENT_H
+#define SV_PS_CONTROL_SCHEDULER_PLACEMENT_H
+
+#include "ps/control/scheduler/internal.h"
+
+/* The lists that a claim can be in. */
+enum sv_claim_list {
+    SV_IN_NAME,    /* of its name, oldest first */
+    SV_IN_JOB,     /* of all tensors, by order */
+    SV_IN_SET,     /* of its set's tensors, by order */
+    SV_IN_WATCHED, /* of those that a departure can end: groups, provisional or partly deleted */
+    SV_CLAIM_LISTS,
+};
+
+enum sv_claim_use {
+    SV_USE_OPEN,
+    SV_USE_DELETED,
+    SV_USE_NONE, /* the worker is no member of that group */
+};
+
+struct sv_claim_name {
+    json_t *key; /* the kind and the name */
+    struct sv_placed *claims;
+    UT_hash_handle hh;
+};
+
+struct sv_placed {
+    uint64_t id;      /* first, as the key of the job's index */
+    json_int_t order; /* rises with each claim that the job opens */
+    json_int_t kind;
+    struct sv_claim_name *named;
+    json_t *name, *definition, *spec; /* as they came, in base64 */
+    sv_peer_id opener;
+    bool is_provisional, is_stored;
+    int first_server;
+    uint64_t spread, bytes_per_server; /* what it adds to the servers' load */
+    struct sv_placed *set;             /* a tensor's, or NULL */
+    struct sv_placed *tensors;         /* a set's */
+    const struct sv_world *world;      /* whose workers delete it */
+    uint8_t *uses; /* an sv_claim_use for each of them; NULL while all use a tensor or set */
+    struct sv_placed *prev[SV_CLAIM_LISTS], *next[SV_CLAIM_LISTS];
+};
+
+/* placement.c. Finding gives NULL if there is none. */
+struct sv_placed *sv_placed_find(const struct sv_job *job, json_int_t id);
+void sv_placed_watch(struct sv_job *job, struct sv_placed *placed);
+/* Free it, with a set's tensors, and tell every member. */
+void sv_placed_drop(struct sv_job *job, struct sv_placed *placed);
+
+/* deletion.c. Note who has no need to delete a new claim: for a group, those outside the request's
+ * ranks; for a tensor, those who have deleted its set. */
+int sv_placed_excuse(struct sv_placed *placed, const json_t *request);
+
+#endif

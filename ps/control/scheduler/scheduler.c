@@ -1,0 +1,219 @@
+/* The scheduler: its thread, and the public calls that start, watch and end it.
+ *
+ * A member that hung up is removed only once no message is left, because its goodbye may be among
+ * them. */
+#include "ps/control/scheduler/scheduler.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <shardvan/clock.h>
+#include <stdio.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "ps/control/scheduler/internal.h"
+#include "src/base/descriptors.h"
+#include "src/base/interrupt.h"
+#include "src/base/thread.h"
+#include "src/base/util.h"
+
+enum {
+    BATCH = 4096 /* messages between looks at the clock */
+};
+
+struct sv_scheduler {
+    struct sv_job job;
+    char address[SV_ADDRESS_BYTES];
+    pthread_t thread;
+    int wake_fd;
+
+    /* What other threads see. job.outcome does not change once over is set. */
+    pthread_mutex_t lock;
+    pthread_cond_t ended;
+    struct sv_job_progress progress;
+    bool over, closing;
+};
+
+/* Returns false once the scheduler is closing. */
+static bool publish(struct sv_scheduler *scheduler)
+{
+    const struct sv_job *job = &scheduler->job;
+    int workers = job->own.joined[SV_ROLE_WORKER], servers = job->own.joined[SV_ROLE_SERVER];
+    pthread_mutex_lock(&scheduler->lock);
+    scheduler->progress = (struct sv_job_progress){
+        .formed = job->own.formed,
+        .joined = { [SV_ROLE_WORKER] = workers, [SV_ROLE_SERVER] = servers },
+        .attached = (int)HASH_CNT(by_route, job->by_route) - workers - servers,
+        .groups = job->groups,
+    };
+    scheduler->over = job->over;
+    if (scheduler->over)
+        pthread_cond_broadcast(&scheduler->ended);
+    bool open = !scheduler->closing;
+    pthread_mutex_unlock(&scheduler->lock);
+    return open;
+}
+
+static void *run(void *argument)
+{
+    struct sv_scheduler *scheduler = argument;
+    struct sv_job *job = &scheduler->job;
+    uint64_t swept_ns = 0;
+    while (publish(scheduler)) {
+        uint64_t now_ns = sv_now_ns();
+        uint64_t sleep_ns = sv_min(job->beat_ns, sv_max(job->form_by_ns, now_ns) - now_ns);
+        sv_socket_wait(&job->socket, scheduler->wake_fd, job->hang_ups ? 0 : sleep_ns);
+        sv_awake_clock_advance(&job->clock, job->beat_ns);
+        sv_job_read_events(job);
+        int served = 0;
+        while (served < BATCH && sv_job_serve_one(job))
+            served++;
+        if ((job->hang_ups && served < BATCH) || job->clock.now_ns - swept_ns >= job->beat_ns) {
+            swept_ns = job->clock.now_ns;
+            sv_members_sweep(job);
+        }
+        sv_lobby_thin(job);
+        if (sv_now_ns() >= job->form_by_ns)
+            sv_members_give_up(job);
+        while (job->over && job->forming != NULL) {
+            sv_missing_job(job);
+            sv_members_turn_away(job, job->forming);
+        }
+    }
+    for (struct sv_attendee *member = job->by_route; member; member = member->by_route.next)
+        sv_job_send(job, &member->route,
+                    json_pack("{ss sb ss}", "type", "end", "in_order", true, "how", "was closed"));
+    return NULL;
+}
+
+static int start_listening(struct sv_scheduler *scheduler)
+{
+    const struct sv_settings *settings = &scheduler->job.settings;
+    const char *host = settings->scheduler_host;
+    struct sv_address address;
+    int rc = sv_address_to_listen(settings, &address);
+    if (rc != SV_OK)
+        return rc;
+    if (!address.loopback && !settings->has_secret)
+        return sv_fail(SV_EAUTH,
+                       "the scheduler needs a job secret to listen at %s, beyond loopback; set "
+                       "SHARDVAN_SECRET to the same random text for every process of the job",
+                       address.text);
+    unsigned port;
+    rc = sv_socket_listen(&scheduler->job.socket, settings, &address, &port);
+    if (rc == SV_OK)
+        sv_address_format(host, port, scheduler->address);
+    return rc;
+}
+
+static int require_descriptors(const struct sv_settings *settings)
+{
+    int members = settings->workers + settings->servers;
+    if (sv_descriptors_require(members) != SV_OK)
+        return sv_fail_within("the scheduler has %d members", members);
+    return SV_OK;
+}
+
+static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
+{
+    const struct sv_settings *settings = &job->settings;
+    int rc = sv_settings_read(opts, SV_ROLE_SCHEDULER, &job->settings);
+    if (rc != SV_OK)
+        return rc;
+    if (settings->workers == SV_UNSET || settings->servers == SV_UNSET)
+        return sv_fail(SV_EINVAL,
+                       "the scheduler must be told how many workers and servers the job "
+                       "has; set SHARDVAN_WORKERS and SHARDVAN_SERVERS, or their options");
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof(host) - 1);
+    snprintf(job->where, sizeof(job->where), "pid %d on %s", (int)getpid(), host);
+    job->beat_ns = sv_beat_ns(settings->heartbeat_ms);
+    job->form_by_ns = SV_NEVER;
+    job->server_bytes = calloc((size_t)settings->servers + 1, sizeof(*job->server_bytes));
+    if (job->server_bytes == NULL)
+        return sv_fail_memory();
+    return sv_world_init(&job->own, settings->workers, settings->servers);
+}
+
+static void scheduler_free(struct sv_scheduler *scheduler)
+{
+    sv_socket_close(&scheduler->job.socket);
+    sv_lobby_close(&scheduler->job.lobby);
+    sv_placement_free(&scheduler->job);
+    sv_table_free(&scheduler->job);
+    sv_members_free(&scheduler->job);
+    if (scheduler->wake_fd >= 0)
+        close(scheduler->wake_fd);
+    pthread_cond_destroy(&scheduler->ended);
+    pthread_mutex_destroy(&scheduler->lock);
+    free(scheduler);
+    sv_clock_release();
+}
+
+int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **scheduler_p)
+{
+    if (scheduler_p == NULL)
+        return sv_fail(SV_EINVAL, "sv_scheduler_open: scheduler_p is NULL");
+    struct sv_scheduler *scheduler = calloc(1, sizeof(*scheduler));
+    if (scheduler == NULL)
+        return sv_fail_memory();
+    if (sv_clock_hold() != SV_OK) {
+        free(scheduler);
+        return sv_error_status();
+    }
+    pthread_mutex_init(&scheduler->lock, NULL);
+    sv_cond_init(&scheduler->ended);
+    scheduler->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    int rc = scheduler->wake_fd < 0 ? sv_fail_errno(errno, "cannot make an eventfd")
+                                    : job_init(&scheduler->job, opts);
+    if (rc == SV_OK)
+        rc = sv_lobby_open(&scheduler->job.lobby, scheduler->wake_fd);
+    if (rc == SV_OK)
+        rc = start_listening(scheduler);
+    if (rc == SV_OK)
+        rc = require_descriptors(&scheduler->job.settings);
+    if (rc == SV_OK)
+        rc = sv_thread_start(&scheduler->thread, "sv-scheduler", run, scheduler);
+    if (rc != SV_OK) {
+        scheduler_free(scheduler);
+        return rc;
+    }
+    *scheduler_p = scheduler;
+    return SV_OK;
+}
+
+const char *sv_scheduler_address(const struct sv_scheduler *scheduler)
+{
+    return scheduler->address;
+}
+
+struct sv_job_progress sv_scheduler_progress(struct sv_scheduler *scheduler)
+{
+    pthread_mutex_lock(&scheduler->lock);
+    struct sv_job_progress progress = scheduler->progress;
+    pthread_mutex_unlock(&scheduler->lock);
+    return progress;
+}
+
+int sv_scheduler_wait(struct sv_scheduler *scheduler)
+{
+    int status =
+        sv_flag_await(&scheduler->over, &scheduler->ended, &scheduler->lock, "the job's end");
+    if (status != SV_OK)
+        return status;
+    if (scheduler->job.outcome.status != SV_OK)
+        *sv_error_last() = scheduler->job.outcome;
+    return scheduler->job.outcome.status;
+}
+
+void sv_scheduler_close(struct sv_scheduler *scheduler)
+{
+    if (scheduler == NULL)
+        return;
+    pthread_mutex_lock(&scheduler->lock);
+    scheduler->closing = true;
+    pthread_mutex_unlock(&scheduler->lock);
+    eventfd_write(scheduler->wake_fd, 1);
+    pthread_join(scheduler->thread, NULL);
+    scheduler_free(scheduler);
+}

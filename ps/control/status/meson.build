@@ -1,0 +1,1 @@
+sources += files('report.c', 'survey.c')

@@ -1,0 +1,98 @@
+/* Putting together what the scheduler says of a job and what the members report. */
+#include "ps/control/status/status.h"
+
+#include "ps/control/client/client.h"
+#include "ps/control/wire/wire.h"
+#include "src/base/thread.h"
+#include "src/base/util.h"
+
+struct survey {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    json_t *worlds, *members;
+    json_t *awaited; /* members, by the name of their connection */
+};
+
+static void take_member(struct survey *survey, const json_t *message)
+{
+    json_t *member = json_object_get(message, "member");
+    const char *from = sv_wire_string(message, "from");
+    json_object_update_new(member, json_pack("{ss? s[] si s{}}", "answer",
+                                             from[0] != '\0' ? "silent" : NULL, "links",
+                                             "more_links", 0, "counters"));
+    json_array_append(survey->members, member);
+    if (from[0] != '\0')
+        json_object_set(survey->awaited, from, member);
+}
+
+static void take_report(struct survey *survey, const json_t *message)
+{
+    const char *from = sv_wire_string(message, "from");
+    json_t *member = json_object_get(survey->awaited, from);
+    json_t *report = json_object_get(message, "report");
+    json_object_set_new(member, "answer", json_string(report != NULL ? "full" : "busy"));
+    if (member == NULL || report == NULL)
+        return;
+    json_array_extend(json_object_get(report, "waits"), json_object_get(member, "waits"));
+    json_int_t more = sv_wire_int(member, "more_waits") + sv_wire_int(report, "more_waits");
+    json_object_update(member, report);
+    json_object_set_new(member, "more_waits", json_integer(more));
+    json_object_del(survey->awaited, from);
+}
+
+static void on_message(void *context, json_t *message)
+{
+    struct survey *survey = context;
+    pthread_mutex_lock(&survey->lock);
+    if (sv_wire_is(message, "party"))
+        json_array_append(survey->worlds, json_object_get(message, "party"));
+    else if (sv_wire_is(message, "member"))
+        take_member(survey, message);
+    else if (sv_wire_is(message, "report"))
+        take_report(survey, message);
+    if (json_object_size(survey->awaited) == 0)
+        pthread_cond_signal(&survey->changed);
+    pthread_mutex_unlock(&survey->lock);
+}
+
+static int ask(struct survey *survey, const struct sv_settings *settings, json_t **reply_p)
+{
+    static const struct sv_control_events events = { .other = on_message };
+    struct sv_connection *line;
+    int rc = sv_connection_open(settings, &events, survey, &line);
+    if (rc != SV_OK)
+        return rc;
+    rc = sv_connection_call(
+        line, json_pack("{ss si}", "type", "status", "version", SV_WIRE_VERSION), reply_p);
+    uint64_t deadline_ns = sv_deadline_ns(settings->timeout_ms);
+    pthread_mutex_lock(&survey->lock);
+    while (rc == SV_OK && json_object_size(survey->awaited) > 0 &&
+           sv_cond_wait_until(&survey->changed, &survey->lock, deadline_ns))
+        continue;
+    pthread_mutex_unlock(&survey->lock);
+    sv_connection_close(line);
+    return rc;
+}
+
+int sv_survey(const struct sv_settings *settings, json_t **status_p)
+{
+    struct survey survey = { .worlds = json_array(),
+                             .members = json_array(),
+                             .awaited = json_object() };
+    pthread_mutex_init(&survey.lock, NULL);
+    sv_cond_init(&survey.changed);
+    json_t *reply = NULL;
+    int rc = survey.awaited != NULL ? ask(&survey, settings, &reply) : sv_fail_memory();
+    json_t *status = json_pack("{sO so so}", "scheduler", json_object_get(reply, "scheduler"),
+                               "parties", survey.worlds, "members", survey.members);
+    json_decref(reply);
+    json_decref(survey.awaited);
+    pthread_cond_destroy(&survey.changed);
+    pthread_mutex_destroy(&survey.lock);
+    if (rc != SV_OK)
+        return rc;
+    if (status == NULL)
+        return sv_fail_memory();
+    *status_p = status;
+    return SV_OK;
+}

@@ -1,0 +1,1 @@
+sources += files('address.c', 'heartbeat.c', 'socket.c', 'wire.c')

@@ -1,0 +1,101 @@
+/* Values and errors of the control protocol. */
+#include "ps/control/wire/wire.h"
+
+#include <sodium.h>
+#include <string.h>
+
+#include "src/base/error.h"
+
+#define BASE64 sodium_base64_VARIANT_ORIGINAL
+
+json_t *sv_wire_from_bytes(const void *data, size_t bytes)
+{
+    size_t capacity = sodium_base64_encoded_len(bytes, BASE64);
+    char *encoded = malloc(capacity);
+    if (encoded == NULL)
+        return NULL;
+    sodium_bin2base64(encoded, capacity, bytes > 0 ? data : "", bytes, BASE64);
+    json_t *value = json_string_nocheck(encoded);
+    free(encoded);
+    return value;
+}
+
+json_t *sv_wire_from_text(const char *text)
+{
+    return sv_wire_from_bytes(text, strlen(text));
+}
+
+char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p)
+{
+    size_t length = json_string_length(value), bytes;
+    char *data = calloc(length + 1, 1);
+    if (data == NULL) {
+        (void)sv_fail_memory();
+        return NULL;
+    }
+    if (!json_is_string(value) ||
+        sodium_base642bin((uint8_t *)data, length, json_string_value(value), length, NULL, &bytes,
+                          NULL, BASE64) != 0) {
+        sv_error_init(sv_error_last(), SV_EPROTO,
+                      "a control message lacks a value, or has one that is not base64");
+        free(data);
+        return NULL;
+    }
+    if (bytes_p != NULL)
+        *bytes_p = bytes;
+    return data;
+}
+
+size_t sv_wire_bytes(const json_t *value)
+{
+    size_t length = json_string_length(value);
+    while (length > 0 && json_string_value(value)[length - 1] == '=')
+        length--;
+    return length * 3 / 4;
+}
+
+json_t *sv_wire_from_error(void)
+{
+    const struct sv_error *error = sv_error_last();
+    json_t *blamed = json_array();
+    for (uint32_t i = 0; i < error->blamed_count; i++)
+        json_array_append_new(blamed, json_integer(error->blamed[i]));
+    return json_pack("{si so so}", "status", error->status, "text", sv_wire_from_text(error->text),
+                     "blamed", blamed);
+}
+
+int sv_wire_to_error(const json_t *value)
+{
+    char *text = sv_wire_to_bytes(json_object_get(value, "text"), NULL);
+    if (text == NULL)
+        return sv_error_status();
+    sv_error_init(sv_error_last(), sv_status_of_failure(sv_wire_int(value, "status")), "%s", text);
+    free(text);
+    const json_t *blamed = json_object_get(value, "blamed");
+    for (size_t i = 0; i < json_array_size(blamed); i++)
+        sv_error_blame(sv_error_last(), (sv_peer_id)json_integer_value(json_array_get(blamed, i)));
+    return sv_error_status();
+}
+
+json_int_t sv_wire_int(const json_t *message, const char *field)
+{
+    return json_integer_value(json_object_get(message, field));
+}
+
+const char *sv_wire_string(const json_t *message, const char *field)
+{
+    const char *text = json_string_value(json_object_get(message, field));
+    return text != NULL ? text : "";
+}
+
+bool sv_wire_is(const json_t *message, const char *type)
+{
+    return strcmp(sv_wire_string(message, "type"), type) == 0;
+}
+
+char *sv_wire_dump(json_t *message)
+{
+    char *text = message != NULL ? json_dumps(message, JSON_COMPACT) : NULL;
+    json_decref(message);
+    return text;
+}
