@@ -7,7 +7,7 @@
 #include "cli/doctor/doctor.h"
 #include "cli/doctor/matrix.h"
 #include "cli/text.h"
-#include "ps/control/wire.h"
+#include "ps/control/wire/wire.h"
 #include "src/base/util.h"
 
 enum {

@@ -4,7 +4,7 @@
 
 #include "cli/args.h"
 #include "cli/launch/launch.h"
-#include "ps/control/address.h"
+#include "ps/control/wire/wire.h"
 #include "src/base/settings.h"
 
 enum {

@@ -12,7 +12,7 @@
 #include "cli/args.h"
 #include "cli/launch/output.h"
 #include "cli/launch/tree.h"
-#include "ps/control/scheduler.h"
+#include "ps/control/scheduler/scheduler.h"
 #include "src/base/settings.h"
 #include "src/base/util.h"
 

@@ -1,6 +1,6 @@
 /* What stands out in a job's status. */
 #include "cli/status/status.h"
-#include "ps/control/wire.h"
+#include "ps/control/wire/wire.h"
 
 static void find_missing(const json_t *status, json_t *findings)
 {

@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "cli/args.h"
-#include "ps/control/survey.h"
+#include "ps/control/status/status.h"
 
 enum {
     DEFAULT_TIMEOUT_MS = 3000

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "cli/status/status.h"
-#include "ps/control/report.h"
-#include "ps/control/wire.h"
+#include "ps/control/status/status.h"
+#include "ps/control/wire/wire.h"
 
 enum {
     MAX_LINES = 16,

@@ -4,7 +4,7 @@
 
 #include "cli/status/status.h"
 #include "cli/text.h"
-#include "ps/control/wire.h"
+#include "ps/control/wire/wire.h"
 
 enum {
     MAX_WAITS_EACH = 3,

@@ -30,7 +30,7 @@ static void report_channel(const struct sv_channel *channel, struct sv_waits *wa
     if (channel->ready_count < channel->partner_count) {
         if (admit(channel, SV_NO_SLOT, waits, now_ns)) {
             sv_channel_append_unopened(channel);
-            sv_waits_list(waits, &wait, now_ns);
+            sv_waits_list(waits, &wait, sv_error_last(), now_ns);
         }
         return;
     }
@@ -39,12 +39,12 @@ static void report_channel(const struct sv_channel *channel, struct sv_waits *wa
         on_slots += channel->slots[slot].awaited;
         if (is_awaited(channel, slot) && admit(channel, slot, waits, now_ns)) {
             sv_slot_append_missing(channel, slot);
-            sv_waits_list(waits, &wait, now_ns);
+            sv_waits_list(waits, &wait, sv_error_last(), now_ns);
         }
     }
     if (channel->waiters > on_slots && admit(channel, SV_NO_SLOT, waits, now_ns)) {
         sv_channel_append_silent(channel);
-        sv_waits_list(waits, &wait, now_ns);
+        sv_waits_list(waits, &wait, sv_error_last(), now_ns);
     }
 }
 

@@ -81,10 +81,10 @@ static bool has_unread_loss(const struct nccl_team *team)
     struct sv_member *member = member_of(team);
     bool found = false;
     pthread_mutex_lock(&member->news_lock);
-    const struct sv_news *news = (const void *)sv_buffer_data(&member->news);
+    const struct sv_member_event *news = (const void *)sv_buffer_data(&member->news);
     for (size_t i = 0; i < sv_buffer_bytes(&member->news) / sizeof(*news); i++) {
         int index = sv_host_index(team->base.host, news[i].peer);
-        found |= news[i].kind == SV_NEWS_GONE &&
+        found |= news[i].kind == SV_EVENT_GONE &&
                  (sv_peer_role(news[i].peer) == SV_ROLE_SCHEDULER ||
                   (index >= 0 && sv_members_have(team->base.id.members, index)));
     }

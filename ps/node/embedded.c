@@ -155,13 +155,13 @@ int sv_embedded_open(const struct sv_node_opts *opts,
     return open_worker(context, &full);
 }
 
-void sv_embedded_hear(struct sv_embedded *embedded, const struct sv_news *news)
+void sv_embedded_hear(struct sv_embedded *embedded, const struct sv_member_event *news)
 {
     if (embedded == NULL)
         return;
-    if (news->kind == SV_NEWS_GONE && !news->in_order && sv_peer_world(news->peer) == 0)
+    if (news->kind == SV_EVENT_GONE && !news->in_order && sv_peer_world(news->peer) == 0)
         embedded->dead++;
-    else if (news->kind == SV_NEWS_BACK && embedded->dead > 0)
+    else if (news->kind == SV_EVENT_BACK && embedded->dead > 0)
         embedded->dead--;
 }
 

@@ -19,7 +19,7 @@ int sv_embedded_open(const struct sv_node_opts *opts,
 /* These ignore NULL, and leave the last error as it is. */
 
 /* Pass on the worker's news, which tell whether the job is failing. */
-void sv_embedded_hear(struct sv_embedded *embedded, const struct sv_news *news);
+void sv_embedded_hear(struct sv_embedded *embedded, const struct sv_member_event *news);
 
 /* As sv_node_end_embedded. */
 void sv_embedded_end(struct sv_embedded *embedded, bool wait);

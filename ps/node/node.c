@@ -63,16 +63,16 @@ static void take_departure(struct sv_node *node, sv_peer_id peer)
 static bool take_news(struct sv_node *node)
 {
     bool worked = false;
-    for (struct sv_news news; sv_member_news(&node->member, &news); worked = true) {
+    for (struct sv_member_event news; sv_member_news(&node->member, &news); worked = true) {
         sv_embedded_hear(node->embedded, &news);
-        if (news.kind == SV_NEWS_GONE && !news.in_order &&
+        if (news.kind == SV_EVENT_GONE && !news.in_order &&
             sv_peer_role(news.peer) != SV_ROLE_SCHEDULER)
             sv_node_note_loss(node);
-        if (news.kind == SV_NEWS_GONE)
+        if (news.kind == SV_EVENT_GONE)
             take_departure(node, news.peer);
-        else if (news.kind == SV_NEWS_RECOVER)
+        else if (news.kind == SV_EVENT_RECOVER)
             sv_node_hear_of_recovery(node, &news);
-        else if (news.kind == SV_NEWS_BACK && sv_peer_role(news.peer) == SV_ROLE_SERVER)
+        else if (news.kind == SV_EVENT_BACK && sv_peer_role(news.peer) == SV_ROLE_SERVER)
             sv_contact_take_back(node, sv_peer_rank(news.peer));
     }
     return worked;

@@ -18,7 +18,7 @@ void sv_node_note_loss(struct sv_node *node)
 static int why_recovering(const struct sv_node *node, sv_peer_id worker, sv_peer_id cause)
 {
     return node->last_loss != NULL ? sv_fail_with(node->last_loss)
-                                   : sv_fail_recovering(worker, cause);
+                                   : sv_error_recovering(sv_error_last(), worker, cause)->status;
 }
 
 int sv_node_why_cancelling(const struct sv_node *node)
@@ -39,7 +39,7 @@ int sv_node_check_not_awaited(const struct sv_node *node)
                : SV_OK;
 }
 
-void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news)
+void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_member_event *news)
 {
     node->awaited_in = news->epoch;
     node->awaited_by = news->peer;

@@ -352,7 +352,7 @@ int sv_tensors_recall(struct sv_node *node, struct sv_tensor *const *tensors, si
 
 /* Channels and teams may be waiting apart from any round, so they fail on the scheduler's word of a
  * recovery. */
-void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_news *news);
+void sv_node_hear_of_recovery(struct sv_node *node, const struct sv_member_event *news);
 void sv_node_hear_news(struct sv_node *node); /* all that the scheduler has sent so far */
 int sv_node_check_not_awaited(const struct sv_node *node);
 void sv_node_note_loss(struct sv_node *node);           /* if the last error is one */

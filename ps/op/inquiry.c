@@ -241,6 +241,6 @@ void sv_tasks_report(const struct sv_task *const *tasks, size_t count, struct sv
                       sv_deadline_ns(REPORT_PATIENCE_MS));
     for (size_t i = 0; i < count; i++) {
         conclude(&inquiries[i]);
-        sv_waits_list(waits, &subjects[i], now_ns);
+        sv_waits_list(waits, &subjects[i], sv_error_last(), now_ns);
     }
 }

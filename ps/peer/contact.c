@@ -115,7 +115,7 @@ static void revive(struct sv_node *node, int server)
     contact->gone = sv_member_van(&node->member, peer, &contact->van) != SV_OK ||
                     connect_first(node, server) != SV_OK;
     if (!contact->gone)
-        sv_fail_restarted(peer);
+        sv_error_restarted(sv_error_last(), peer);
     sv_error_free(contact->why_lost);
     contact->why_lost = NULL;
     sv_error_keep(&contact->why_lost, sv_error_last());

@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ps/control/wire.h"
 #include "ps/memory/memory.h"
 #include "ps/peer/threads.h"
 #include "src/base/cgroup.h"
@@ -74,7 +73,7 @@ static int card_read(json_t *given, sv_peer_id peer, struct sv_peer_info *card)
 
 static int cards_read(struct sv_member *member, enum sv_role role, int count)
 {
-    const json_t *cards = sv_control_roster(member->control)->cards[role];
+    const json_t *cards = sv_control_roster(member->control)->peer_infos[role];
     member->cards[role] = calloc((size_t)count + 1, sizeof(struct sv_peer_info));
     int status = member->cards[role] != NULL ? SV_OK : sv_fail_memory();
     for (int rank = 0; rank < count && status == SV_OK; rank++)
@@ -84,52 +83,28 @@ static int cards_read(struct sv_member *member, enum sv_role role, int count)
 }
 
 /* The engine reads it once the member has started. */
-static void pass_on(struct sv_member *member, struct sv_news *news)
+static void pass_on(struct sv_member *member, struct sv_member_event *news)
 {
     pthread_mutex_lock(&member->news_lock);
-    if (news->card != NULL && json_array_append_new(member->later_cards, news->card) != 0)
-        news->card = NULL;
+    if (news->peer_info != NULL && json_array_append_new(member->later_cards, news->peer_info) != 0)
+        news->peer_info = NULL;
     if (sv_buffer_append(&member->news, news, sizeof(*news)) == SV_OK)
         member->has_news = true;
     pthread_mutex_unlock(&member->news_lock);
     sv_transport_poke(member->transport);
 }
 
-static void on_gone(void *context, sv_peer_id peer, bool in_order, const char *how)
-{
-    struct sv_news news = { .kind = SV_NEWS_GONE, .peer = peer, .in_order = in_order };
-    snprintf(news.how, sizeof(news.how), "%s", how);
-    pass_on(context, &news);
-}
-
-static void on_epoch(void *context, uint64_t epoch, sv_peer_id peer, json_t *card)
-{
-    pass_on(context, &(struct sv_news){ .kind = SV_NEWS_EPOCH,
-                                        .peer = peer,
-                                        .epoch = epoch,
-                                        .card = json_deep_copy(card) });
-}
-
-static void on_recover(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause)
-{
-    pass_on(context, &(struct sv_news){
-                         .kind = SV_NEWS_RECOVER, .peer = peer, .cause = cause, .epoch = epoch });
-}
-
-static void on_deleted(void *context, uint32_t id)
-{
-    pass_on(context, &(struct sv_news){ .kind = SV_NEWS_DELETED,
-                                        .peer = sv_peer(SV_ROLE_SCHEDULER, 0),
-                                        .claim = id });
-}
-
-static void on_other(void *context, json_t *message)
+static void on_event(void *context, const struct sv_member_event *event)
 {
     struct sv_member *member = context;
-    if (!sv_wire_is(message, "vacant"))
+    if (event->kind == SV_EVENT_VACANT) {
+        member->job_stores_nothing = !event->stores;
+        member->worker_has_failed = event->has_failed;
         return;
-    member->job_stores_nothing = !json_is_true(json_object_get(message, "stores"));
-    member->worker_has_failed = json_is_true(json_object_get(message, "failed"));
+    }
+    struct sv_member_event news = *event;
+    news.peer_info = json_deep_copy(event->peer_info);
+    pass_on(member, &news);
 }
 
 static int count_on_host(const struct sv_member *member, enum sv_role role, int count)
@@ -168,11 +143,7 @@ static int require_descriptors(const struct sv_member *member)
 
 int sv_member_join(struct sv_member *member)
 {
-    static const struct sv_control_events events = { .gone = on_gone,
-                                                     .epoch = on_epoch,
-                                                     .recover = on_recover,
-                                                     .deleted = on_deleted,
-                                                     .other = on_other,
+    static const struct sv_control_events events = { .event = on_event,
                                                      .report = sv_member_report };
     member->later_cards = json_array();
     json_t *card = card_write(member);
@@ -291,15 +262,15 @@ int sv_member_connect(struct sv_member *member, sv_peer_id peer, struct sv_link 
 }
 
 /* An attached worker has no cards of the job's own workers. */
-static bool replace_card(struct sv_member *member, const struct sv_news *news)
+static bool replace_card(struct sv_member *member, const struct sv_member_event *news)
 {
     enum sv_role role = sv_peer_role(news->peer);
     int count = role == SV_ROLE_SERVER                         ? member->servers
                 : role == SV_ROLE_WORKER && member->world == 0 ? member->workers
                                                                : 0;
     struct sv_peer_info card = { 0 };
-    if (news->card == NULL || sv_peer_rank(news->peer) >= count ||
-        card_read(news->card, news->peer, &card) != SV_OK)
+    if (news->peer_info == NULL || sv_peer_rank(news->peer) >= count ||
+        card_read(news->peer_info, news->peer, &card) != SV_OK)
         return false;
     member->cards[role][sv_peer_rank(news->peer)] = card;
     return true;
@@ -318,7 +289,7 @@ static bool can_exist(const struct sv_member *member, sv_peer_id peer)
     return world == 0 ? rank < member->job_workers : world < SV_MAX_WORLDS;
 }
 
-bool sv_member_news(struct sv_member *member, struct sv_news *news)
+bool sv_member_news(struct sv_member *member, struct sv_member_event *news)
 {
     do {
         if (!member->has_news)
@@ -329,13 +300,13 @@ bool sv_member_news(struct sv_member *member, struct sv_news *news)
         member->has_news = sv_buffer_bytes(&member->news) > 0;
         pthread_mutex_unlock(&member->news_lock);
     } while (!can_exist(member, news->peer));
-    if (news->kind == SV_NEWS_DELETED) /* without memory, a late request is refused as malformed */
+    if (news->kind == SV_EVENT_DELETED) /* without memory, a late request is refused as malformed */
         (void)sv_id_set_add(&member->deleted, news->claim);
-    if (news->kind == SV_NEWS_RECOVER || news->kind == SV_NEWS_DELETED)
+    if (news->kind == SV_EVENT_RECOVER || news->kind == SV_EVENT_DELETED)
         return true;
-    if (news->kind != SV_NEWS_GONE) {
+    if (news->kind != SV_EVENT_GONE) {
         member->heard_epoch = news->epoch;
-        news->kind = replace_card(member, news) ? SV_NEWS_BACK : SV_NEWS_EPOCH;
+        news->kind = replace_card(member, news) ? SV_EVENT_BACK : SV_EVENT_EPOCH;
         return true;
     }
     enum sv_role role = sv_peer_role(news->peer);

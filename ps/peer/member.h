@@ -6,8 +6,8 @@
 
 #include <stdatomic.h>
 
-#include "ps/control/control.h"
-#include "ps/control/report.h"
+#include "ps/control/client/client.h"
+#include "ps/control/status/status.h"
 #include "ps/peer/id_set.h"
 #include "src/base/buffer.h"
 #include "transport/transport.h"
@@ -24,25 +24,6 @@ struct sv_peer_info {
     uint64_t incarnation; /* the epoch that began with its joining; 0 for the first of its rank */
     uint64_t claims;      /* the ids up to this one were given out before that */
     bool is_gone;         /* the engine has read the news of that */
-};
-
-enum sv_news_kind {
-    SV_NEWS_GONE, /* the scheduler no longer counts the peer in the job */
-    SV_NEWS_BACK, /* another process has its rank, and its card is that one's */
-    SV_NEWS_EPOCH,
-    SV_NEWS_RECOVER, /* the peer waits for the others to enter that epoch */
-    SV_NEWS_DELETED, /* the scheduler has dropped a claim */
-};
-
-struct sv_news {
-    enum sv_news_kind kind;
-    sv_peer_id peer;
-    sv_peer_id cause; /* of its recovery */
-    bool in_order;
-    char how[160];
-    uint64_t epoch;
-    uint32_t claim;
-    json_t *card;
 };
 
 struct sv_member;
@@ -110,6 +91,6 @@ void sv_member_report(void *context, json_t *report);
 int sv_member_connect(struct sv_member *member, sv_peer_id peer, struct sv_link **link_p);
 
 /* Take the oldest news, if there is any. That a peer is gone becomes the last error too. */
-bool sv_member_news(struct sv_member *member, struct sv_news *news);
+bool sv_member_news(struct sv_member *member, struct sv_member_event *news);
 
 #endif

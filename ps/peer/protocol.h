@@ -15,7 +15,7 @@
 #ifndef SV_PS_PEER_PROTOCOL_H
 #define SV_PS_PEER_PROTOCOL_H
 
-#include "ps/control/control.h"
+#include "ps/control/client/client.h"
 #include "src/base/optimizer.h"
 #include "src/layout/layout.h"
 #include "transport/transport.h"

@@ -6,19 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ps/control/control.h"
+#include "ps/control/client/client.h"
 
-static void count_gone(void *context, sv_peer_id peer, bool in_order, const char *how)
+static void count_gone(void *context, const struct sv_member_event *event)
 {
-    (void)in_order;
-    (void)how;
-    if (sv_peer_role(peer) == SV_ROLE_WORKER)
+    if (event->kind == SV_EVENT_GONE && sv_peer_role(event->peer) == SV_ROLE_WORKER)
         sem_post(context);
 }
 
 int main(int argc, char **argv)
 {
-    static const struct sv_control_events events = { .gone = count_gone };
+    static const struct sv_control_events events = { .event = count_gone };
     const char *role = getenv("SHARDVAN_ROLE");
     bool is_server = role != NULL && strcmp(role, "server") == 0;
     sem_t workers_gone;

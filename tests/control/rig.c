@@ -50,20 +50,20 @@ struct sv_scheduler *rig_scheduler(const struct sv_node_opts *opts)
     return scheduler;
 }
 
-static void note_gone(void *context, sv_peer_id peer, bool in_order, const char *how)
+static void note_gone(void *context, const struct sv_member_event *event)
 {
     struct member *member = context;
-    if (member->gone_count == SV_COUNT_OF(member->gone))
+    if (event->kind != SV_EVENT_GONE || member->gone_count == SV_COUNT_OF(member->gone))
         return;
     struct gone *gone = &member->gone[member->gone_count];
-    *gone = (struct gone){ .peer = peer, .in_order = in_order };
-    snprintf(gone->how, sizeof(gone->how), "%s", how);
+    *gone = (struct gone){ .peer = event->peer, .in_order = event->in_order };
+    snprintf(gone->how, sizeof(gone->how), "%s", event->how);
     member->gone_count++;
 }
 
 static int join(struct member *member)
 {
-    static const struct sv_control_events events = { .gone = note_gone };
+    static const struct sv_control_events events = { .event = note_gone };
     return sv_control_open(&member->settings, member->card, &events, member, &member->control);
 }
 

@@ -6,8 +6,8 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-#include "ps/control/control.h"
-#include "ps/control/scheduler.h"
+#include "ps/control/client/client.h"
+#include "ps/control/scheduler/scheduler.h"
 #include "tests/support/suite.h"
 
 #define RIG_SECRET "only this test knows"

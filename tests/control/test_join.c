@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "ps/control/line.h"
-#include "ps/control/wire.h"
+#include "ps/control/client/client.h"
+#include "ps/control/wire/wire.h"
 #include "tests/control/rig.h"
 
 START_TEST(members_may_start_before_the_scheduler)
@@ -21,8 +21,10 @@ START_TEST(members_may_start_before_the_scheduler)
         ck_assert_int_eq(roster->rank, i == 0);
         ck_assert_int_eq(roster->workers, 2);
         ck_assert_int_eq(roster->servers, 1);
-        ck_assert(json_equal(json_array_get(roster->cards[SV_ROLE_WORKER], 1), members[0]->card));
-        ck_assert(json_equal(json_array_get(roster->cards[SV_ROLE_SERVER], 0), members[1]->card));
+        ck_assert(
+            json_equal(json_array_get(roster->peer_infos[SV_ROLE_WORKER], 1), members[0]->card));
+        ck_assert(
+            json_equal(json_array_get(roster->peer_infos[SV_ROLE_SERVER], 0), members[1]->card));
     }
     rig_finish(scheduler, members, 3);
 }
@@ -83,14 +85,14 @@ START_TEST(another_protocol_version_is_refused)
     struct sv_node_opts opts = rig_opts(1, 0);
     struct sv_scheduler *scheduler = rig_scheduler(&opts);
     struct sv_settings settings;
-    struct sv_line *line;
+    struct sv_connection *line;
     assert_ok(sv_settings_read(&opts, SV_ROLE_WORKER, &settings));
-    assert_ok(sv_line_open(&settings, NULL, NULL, &line));
+    assert_ok(sv_connection_open(&settings, NULL, NULL, &line));
     json_t *join = json_pack("{ss si}", "type", "join", "version", SV_WIRE_VERSION + 1);
-    assert_fails(sv_line_call(line, join, NULL), SV_EMISMATCH, "same release");
-    assert_fails(sv_line_call(line, json_pack("{ss}", "type", "novel"), NULL), SV_EPROTO,
+    assert_fails(sv_connection_call(line, join, NULL), SV_EMISMATCH, "same release");
+    assert_fails(sv_connection_call(line, json_pack("{ss}", "type", "novel"), NULL), SV_EPROTO,
                  "not know");
-    sv_line_close(line);
+    sv_connection_close(line);
     sv_scheduler_close(scheduler);
 }
 END_TEST

@@ -1,8 +1,7 @@
 /* The scheduler refuses what is past its limits, and goes on. */
 
-#include "ps/control/limits.h"
-#include "ps/control/socket.h"
-#include "ps/control/wire.h"
+#include "ps/control/scheduler/scheduler.h"
+#include "ps/control/wire/wire.h"
 #include "tests/control/rig.h"
 
 const struct sv_job_limits sv_job_limits = { .claims = 3,

@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "ps/control/address.h"
-#include "ps/control/limits.h"
+#include "ps/control/scheduler/scheduler.h"
+#include "ps/control/wire/wire.h"
 #include "tests/control/rig.h"
 
 #define TAPE_BYTES 4096

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "ps/control/socket.h"
+#include "ps/control/wire/wire.h"
 #include "tests/control/rig.h"
 
 START_TEST(a_wrong_or_missing_secret_is_refused_and_the_job_goes_on)

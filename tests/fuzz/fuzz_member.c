@@ -1,5 +1,5 @@
 /* What a worker and a server make of the scheduler's messages. The input is a script. */
-#include "ps/control/wire.h"
+#include "ps/control/wire/wire.h"
 #include "ps/store/client/spec.h"
 #include "tests/fuzz/script.h"
 

@@ -3,7 +3,7 @@
 #include <poll.h>
 #include <semaphore.h>
 
-#include "ps/control/job.h"
+#include "ps/control/scheduler/internal.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {

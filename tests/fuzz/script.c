@@ -4,8 +4,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
-#include "ps/control/socket.h"
-#include "ps/control/wire.h"
+#include "ps/control/wire/wire.h"
 
 static struct play {
     const uint8_t *at, *end;

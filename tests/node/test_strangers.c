@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "ps/control/limits.h"
+#include "ps/control/scheduler/scheduler.h"
 #include "tests/node/listeners.h"
 #include "tests/support/job.h"
 #include "transport/greeting.h"

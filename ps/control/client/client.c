@@ -31,11 +31,11 @@ static int read_roster(struct sv_control *control, enum sv_role role, const json
 {
     const json_t *given = sv_connection_roster(control->line);
     struct sv_job_roster *roster = &control->roster;
-    roster->cards[SV_ROLE_WORKER] = json_object_get(given, "workers");
-    roster->cards[SV_ROLE_SERVER] = json_object_get(given, "servers");
-    roster->workers = (int)json_array_size(roster->cards[SV_ROLE_WORKER]);
-    roster->servers = (int)json_array_size(roster->cards[SV_ROLE_SERVER]);
-    roster->rank = read_index(reply, "rank", (json_int_t)json_array_size(roster->cards[role]));
+    roster->peer_infos[SV_ROLE_WORKER] = json_object_get(given, "workers");
+    roster->peer_infos[SV_ROLE_SERVER] = json_object_get(given, "servers");
+    roster->workers = (int)json_array_size(roster->peer_infos[SV_ROLE_WORKER]);
+    roster->servers = (int)json_array_size(roster->peer_infos[SV_ROLE_SERVER]);
+    roster->rank = read_index(reply, "rank", (json_int_t)json_array_size(roster->peer_infos[role]));
     roster->world = read_index(given, "party", role == SV_ROLE_WORKER ? SV_MAX_WORLDS : 1);
     roster->job_workers = read_index(given, "job_workers", SV_MAX_RANKS + 1);
     roster->epoch = (uint64_t)sv_wire_int(given, "epoch");
@@ -129,23 +129,20 @@ int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_p
     return rc == SV_OK ? SV_OK : sv_fail_within("barrier %" JSON_INTEGER_FORMAT, number);
 }
 
-int sv_fail_restarted(sv_peer_id peer)
+struct sv_error *sv_error_restarted(struct sv_error *error, sv_peer_id peer)
 {
-    sv_error_init(sv_error_last(), SV_EPEERLOST,
-                  SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT, SV_PEER_ARGS(peer));
-    sv_error_blame(sv_error_last(), peer);
-    return SV_EPEERLOST;
+    sv_error_init(error, SV_EPEERLOST, SV_PEER_FORMAT " has been restarted; " SV_RECOVER_TEXT,
+                  SV_PEER_ARGS(peer));
+    return sv_error_blame(error, peer);
 }
 
-int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause)
+struct sv_error *sv_error_recovering(struct sv_error *error, sv_peer_id worker, sv_peer_id cause)
 {
-    sv_error_init(sv_error_last(), SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure",
+    sv_error_init(error, SV_EPEERLOST, SV_PEER_FORMAT " is recovering from a failure",
                   SV_PEER_ARGS(worker));
     if (cause != worker)
-        sv_error_append(sv_error_last(), " of " SV_PEER_FORMAT, SV_PEER_ARGS(cause));
-    sv_error_append(sv_error_last(), "; " SV_RECOVER_TEXT);
-    sv_error_blame(sv_error_last(), cause);
-    return SV_EPEERLOST;
+        sv_error_append(error, " of " SV_PEER_FORMAT, SV_PEER_ARGS(cause));
+    return sv_error_blame(sv_error_append(error, "; " SV_RECOVER_TEXT), cause);
 }
 
 static int check_entry(const char *key, const void *value, size_t bytes)

@@ -13,22 +13,36 @@
 
 struct sv_control;
 
-/* These run on the control thread, must not call sv_control_*, and may come before
- * sv_control_open has returned. */
+/* What the scheduler tells a member unasked. */
+enum sv_member_event_kind {
+    /* peer, which may be the scheduler, is no longer in the job. Once for each incarnation. Only
+     * servers and its own world hear of an attached worker, and only a server hears of itself. */
+    SV_EVENT_GONE,
+    SV_EVENT_BACK,    /* a new process has joined in place of peer, which begins the epoch */
+    SV_EVENT_EPOCH,   /* the epoch has begun without a restart; every member hears this */
+    SV_EVENT_RECOVER, /* peer, of this world, has begun to recover, to the epoch or a later one */
+    SV_EVENT_DELETED, /* all its workers have deleted the claim; a set's tensors come first */
+    SV_EVENT_VACANT,  /* the SV_EVENT_GONE that follows is of the last of the job's own workers */
+};
+
+struct sv_member_event {
+    enum sv_member_event_kind kind;
+    sv_peer_id peer;   /* the scheduler, for the kinds that name no peer */
+    bool in_order;     /* GONE: it said goodbye */
+    char how[160];     /* GONE: reads after its name, as "left the job" or "was silent for 20 s" */
+    uint64_t epoch;    /* BACK, EPOCH, RECOVER */
+    json_t *peer_info; /* BACK: the new process's; borrowed, so json_deep_copy it to keep it */
+    sv_peer_id cause;  /* RECOVER: the member whose failure it recovers from, or peer itself */
+    uint32_t claim;    /* DELETED */
+    bool stores;       /* VACANT: the servers keep versions of some tensor */
+    bool has_failed;   /* VACANT: some worker called sv_node_mark_failed */
+};
+
+/* These must not call sv_control_*, and may come before sv_control_open has returned. */
 struct sv_control_events {
-    /* A member, or the scheduler, is no longer in the job. Once for each incarnation. how reads
-     * after its name: "left the job", "was silent for 20 s". in_order is true if it said goodbye.
-     * Only servers and its own world hear of an attached worker, and only a server hears of itself.
-     */
-    void (*gone)(void *context, sv_peer_id peer, bool in_order, const char *how);
-    /* An epoch has begun, which all hear. With a card, which is borrowed, it is the incarnation of
-     * a process that has joined in place of that peer. */
-    void (*epoch)(void *context, uint64_t epoch, sv_peer_id peer, json_t *card);
-    /* A worker of its world has begun to recover, which leads to this epoch or a later one. */
-    void (*recover)(void *context, uint64_t epoch, sv_peer_id peer, sv_peer_id cause);
-    /* All the workers of a tensor, set or group have deleted it. A set's tensors come first. */
-    void (*deleted)(void *context, uint32_t id);
-    /* Any other message, which is borrowed. */
+    /* Runs on the control thread. */
+    void (*event)(void *context, const struct sv_member_event *event);
+    /* Any message that is no event, which is borrowed. */
     void (*other)(void *context, json_t *message);
     /* Fill in the answer to `shardvan status`. This one has a thread to itself, and may block. */
     void (*report)(void *context, json_t *report);
@@ -37,12 +51,12 @@ struct sv_control_events {
 /* The job as this node found it. The card of a member that has replaced another has its
  * "incarnation". */
 struct sv_job_roster {
-    int rank;             /* this node's */
-    int world;            /* 0, unless it has attached */
-    int workers, servers; /* the workers are those of its world, here and in the cards */
-    int job_workers;      /* those of world 0 */
-    uint64_t epoch;       /* the last incarnation that has begun */
-    json_t *cards[2];     /* by role: an array, by rank, of what each member gave when it joined */
+    int rank;              /* this node's */
+    int world;             /* 0, unless it has attached */
+    int workers, servers;  /* the workers are those of its world, here and in the cards */
+    int job_workers;       /* those of world 0 */
+    uint64_t epoch;        /* the last incarnation that has begun */
+    json_t *peer_infos[2]; /* by role: an array, by rank, of what each member gave when it joined */
 };
 
 /* The numeric address of this host for the tcp van to listen at, which may stand for all of them.
@@ -78,9 +92,10 @@ enum sv_arrival {
 int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_peer_id cause,
                        uint64_t *epoch_p);
 
-/* Errors that call for that remedy. The first blames the peer, and the second the cause. */
-int sv_fail_restarted(sv_peer_id peer);
-int sv_fail_recovering(sv_peer_id worker, sv_peer_id cause);
+/* Fill in and return an error that calls for that remedy. The first blames the peer, and the second
+ * the cause. */
+struct sv_error *sv_error_restarted(struct sv_error *error, sv_peer_id peer);
+struct sv_error *sv_error_recovering(struct sv_error *error, sv_peer_id worker, sv_peer_id cause);
 
 /* As sv_node_put, sv_node_get and sv_node_delete. */
 int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes);

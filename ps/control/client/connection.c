@@ -81,10 +81,19 @@ static bool wants_events(struct sv_connection *line)
     return wanted;
 }
 
+static void tell(struct sv_connection *line, enum sv_member_event_kind kind,
+                 struct sv_member_event *event)
+{
+    event->kind = kind;
+    if (line->events.event != NULL && wants_events(line))
+        line->events.event(line->context, event);
+}
+
 static void tell_gone(struct sv_connection *line, sv_peer_id peer, bool in_order, const char *how)
 {
-    if (line->events.gone != NULL && wants_events(line))
-        line->events.gone(line->context, peer, in_order, how);
+    struct sv_member_event event = { .peer = peer, .in_order = in_order };
+    snprintf(event.how, sizeof(event.how), "%s", how);
+    tell(line, SV_EVENT_GONE, &event);
 }
 
 static void lose_scheduler(struct sv_connection *line, bool in_order, const char *how)
@@ -111,32 +120,42 @@ static void deliver(struct sv_connection *line, json_t *reply)
     pthread_cond_broadcast(&line->changed);
 }
 
-static void tell_deleted(const struct sv_connection *line, const json_t *ids)
+static void tell_deleted(struct sv_connection *line, const json_t *ids,
+                         struct sv_member_event *event)
 {
-    for (size_t i = 0; i < json_array_size(ids); i++)
-        line->events.deleted(line->context, (uint32_t)json_integer_value(json_array_get(ids, i)));
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        event->claim = (uint32_t)json_integer_value(json_array_get(ids, i));
+        tell(line, SV_EVENT_DELETED, event);
+    }
 }
 
 static void handle(struct sv_connection *line, json_t *message)
 {
     bool in_order = json_is_true(json_object_get(message, "in_order"));
     const char *how = sv_wire_string(message, "how");
+    const json_t *peer = json_object_get(message, "peer");
+    struct sv_member_event event = {
+        .peer = peer != NULL ? (sv_peer_id)json_integer_value(peer) : sv_peer(SV_ROLE_SCHEDULER, 0),
+        .epoch = (uint64_t)sv_wire_int(message, "epoch"),
+        .peer_info = json_object_get(message, "card"),
+        .cause = (sv_peer_id)sv_wire_int(message, "cause"),
+        .stores = json_is_true(json_object_get(message, "stores")),
+        .has_failed = json_is_true(json_object_get(message, "failed")),
+    };
     if (sv_wire_is(message, "welcome"))
         line->heartbeat_ms = (uint64_t)sv_wire_int(message, "heartbeat_ms");
     else if (sv_wire_is(message, "roster") && line->roster == NULL)
         line->roster = json_incref(message);
     else if (sv_wire_is(message, "gone"))
         tell_gone(line, (sv_peer_id)sv_wire_int(message, "peer"), in_order, how);
-    else if (sv_wire_is(message, "epoch") && line->events.epoch != NULL && wants_events(line))
-        line->events.epoch(line->context, (uint64_t)sv_wire_int(message, "epoch"),
-                           (sv_peer_id)sv_wire_int(message, "peer"),
-                           json_object_get(message, "card"));
-    else if (sv_wire_is(message, "recover") && line->events.recover != NULL && wants_events(line))
-        line->events.recover(line->context, (uint64_t)sv_wire_int(message, "epoch"),
-                             (sv_peer_id)sv_wire_int(message, "peer"),
-                             (sv_peer_id)sv_wire_int(message, "cause"));
-    else if (sv_wire_is(message, "deleted") && line->events.deleted != NULL && wants_events(line))
-        tell_deleted(line, json_object_get(message, "claims"));
+    else if (sv_wire_is(message, "epoch"))
+        tell(line, event.peer_info != NULL ? SV_EVENT_BACK : SV_EVENT_EPOCH, &event);
+    else if (sv_wire_is(message, "recover"))
+        tell(line, SV_EVENT_RECOVER, &event);
+    else if (sv_wire_is(message, "vacant"))
+        tell(line, SV_EVENT_VACANT, &event);
+    else if (sv_wire_is(message, "deleted"))
+        tell_deleted(line, json_object_get(message, "claims"), &event);
     else if (sv_wire_is(message, "end"))
         lose_scheduler(line, in_order, how);
     else if (sv_wire_is(message, "question"))

@@ -80,10 +80,10 @@ void sv_barrier_review(struct sv_job *job, struct sv_world *world)
     json_int_t incarnation = is_own ? job->last_incarnation : job->last_server_incarnation;
     const struct sv_attendee *patient = world->has_patient ? find_patient(world) : NULL;
     if (world->epoch < incarnation) {
-        sv_fail_restarted(job->last_back[!is_own]);
+        sv_error_restarted(sv_error_last(), job->last_back[!is_own]);
         turn_back(job, world, SV_ARRIVAL_READY);
     } else if (patient != NULL) {
-        sv_fail_recovering(sv_attendee_peer(patient), patient->cause);
+        sv_error_recovering(sv_error_last(), sv_attendee_peer(patient), patient->cause);
         turn_back(job, world, SV_ARRIVAL_READY);
     }
     if (world->at_barrier < world->size[SV_ROLE_WORKER] ||

@@ -29,8 +29,8 @@ static json_t *describe_world(const struct sv_world *world)
     return json_pack("{si so si si sb sI so so}", "party", world->number, "group",
                      group_name(world), "workers", world->size[SV_ROLE_WORKER], "servers",
                      world->size[SV_ROLE_SERVER], "formed", world->formed, "barriers_passed",
-                     world->barriers_passed, "missing", sv_report_blamed(), "missing_text",
-                     sv_report_text(missing > 0 ? sv_last_error() : NULL));
+                     world->barriers_passed, "missing", sv_report_blamed(sv_error_last()),
+                     "missing_text", sv_report_text(missing > 0 ? sv_last_error() : NULL));
 }
 
 /* barrier is why the world's barrier holds, which is too costly to find out for each member. */
@@ -54,7 +54,7 @@ static json_t *describe_member(const struct sv_job *job, const struct sv_attende
     if (member->barrier_id != 0 && sv_waits_admit(&waits, member->barrier_ns, now_ns)) {
         sv_fail_with(barrier);
         struct sv_wait wait = { "barrier", NULL, (uint64_t)member->barrier, member->barrier_ns };
-        sv_waits_list(&waits, &wait, now_ns);
+        sv_waits_list(&waits, &wait, sv_error_last(), now_ns);
     }
     sv_table_report(member, &waits, now_ns);
     sv_waits_move(&waits, object);

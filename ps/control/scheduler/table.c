@@ -184,7 +184,7 @@ void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, u
         if (name != NULL) {
             sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s of \"%s\": %s", wait.kind, name,
                           getter->lack);
-            sv_waits_list(waits, &wait, now_ns);
+            sv_waits_list(waits, &wait, sv_error_last(), now_ns);
         }
         free(name);
         json_decref(encoded);

@@ -35,10 +35,10 @@ json_t *sv_report_run(sv_peer_id first, sv_peer_id last)
                      sv_peer_rank(last));
 }
 
-json_t *sv_report_blamed(void)
+json_t *sv_report_blamed(const struct sv_error *error)
 {
-    sv_peer_id *blamed = sv_error_last()->blamed;
-    uint32_t count = sv_error_last()->blamed_count;
+    sv_peer_id *blamed = sv_error_clone(error)->blamed;
+    uint32_t count = error->blamed_count;
     qsort(blamed, count, sizeof(*blamed), sv_compare_ranks);
     json_t *runs = json_array();
     for (uint32_t i = 0; i < count && json_array_size(runs) < SV_REPORT_MAX_RUNS; i++) {
@@ -55,7 +55,8 @@ bool sv_waits_admit(struct sv_waits *waits, uint64_t since_ns, uint64_t now_ns)
     return since_ns + STUCK_NS <= now_ns && waits->count++ < SV_REPORT_MAX_WAITS;
 }
 
-void sv_waits_list(struct sv_waits *waits, const struct sv_wait *wait, uint64_t now_ns)
+void sv_waits_list(struct sv_waits *waits, const struct sv_wait *wait, const struct sv_error *why,
+                   uint64_t now_ns)
 {
     if (waits->listed == NULL)
         waits->listed = json_array();
@@ -64,7 +65,7 @@ void sv_waits_list(struct sv_waits *waits, const struct sv_wait *wait, uint64_t 
         json_pack("{ss so so so so so}", "kind", wait->kind, "name", sv_report_text(wait->name),
                   "round", wait->round > 0 ? json_integer((json_int_t)wait->round) : json_null(),
                   "age_s", sv_report_seconds(now_ns - wait->since_ns), "text",
-                  sv_report_text(sv_last_error()), "waits_for", sv_report_blamed()));
+                  sv_report_text(why->text), "waits_for", sv_report_blamed(why)));
 }
 
 void sv_waits_move(struct sv_waits *waits, json_t *member)

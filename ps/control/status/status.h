@@ -27,8 +27,9 @@ struct sv_wait {
 /* Count a wait that began then, unless it is young. Returns whether it is among those to list. */
 bool sv_waits_admit(struct sv_waits *waits, uint64_t since_ns, uint64_t now_ns);
 
-/* List one. The last error is its sentence, and blames those that it waits for. */
-void sv_waits_list(struct sv_waits *waits, const struct sv_wait *wait, uint64_t now_ns);
+/* List one. The text of why describes it, and why blames those that it waits for. */
+void sv_waits_list(struct sv_waits *waits, const struct sv_wait *wait, const struct sv_error *why,
+                   uint64_t now_ns);
 
 /* Move them into a member's object. */
 void sv_waits_move(struct sv_waits *waits, json_t *member);
@@ -38,9 +39,9 @@ json_t *sv_report_text(const char *text);
 
 json_t *sv_report_seconds(uint64_t ns);
 
-/* Peers of one world and role, from first to last; and all that the last error blames. */
+/* Peers of one world and role, from first to last; and all that an error blames. */
 json_t *sv_report_run(sv_peer_id first, sv_peer_id last);
-json_t *sv_report_blamed(void);
+json_t *sv_report_blamed(const struct sv_error *error);
 
 /* Gives "scheduler", "worlds" and "members" as in docs/status.md; release it. The scheduler has
  * the settings' timeout to answer, and then the members have as long. */

@@ -138,7 +138,7 @@ static void take_back(struct sv_server *server, struct sv_client *client, uint64
 {
     if (incarnation <= client->incarnation)
         return;
-    sv_fail_restarted(client->peer);
+    sv_error_restarted(sv_error_last(), client->peer);
     sv_client_skip_to(server, client, incarnation);
     drop_link(server, client, !client->gone);
     count_as_present(server, client);
@@ -185,7 +185,7 @@ void sv_client_lose_link(struct sv_server *server, struct sv_link *link)
     }
 }
 
-static void take_departure(struct sv_server *server, const struct sv_news *departure)
+static void take_departure(struct sv_server *server, const struct sv_member_event *departure)
 {
     if (departure->peer == sv_member_self(&server->member) && !server->ended) {
         server->is_ousted = true;
@@ -228,16 +228,16 @@ static void give_up_on_unlinked(struct sv_server *server)
     }
 }
 
-static void take_news(struct sv_server *server, const struct sv_news *news)
+static void take_news(struct sv_server *server, const struct sv_member_event *news)
 {
     struct sv_client *client = sv_client_find(server, news->peer);
-    if (news->kind == SV_NEWS_GONE)
+    if (news->kind == SV_EVENT_GONE)
         take_departure(server, news);
-    else if (news->kind == SV_NEWS_DELETED)
+    else if (news->kind == SV_EVENT_DELETED)
         sv_contexts_delete(server, news->claim);
     else
         server->review_rounds = true;
-    if (news->kind == SV_NEWS_BACK && client != NULL)
+    if (news->kind == SV_EVENT_BACK && client != NULL)
         take_back(server, client, news->epoch);
 }
 
@@ -308,7 +308,7 @@ static void review_deadlines(struct sv_server *server)
 bool sv_clients_poll(struct sv_server *server)
 {
     bool worked = false;
-    for (struct sv_news news; sv_member_news(&server->member, &news);) {
+    for (struct sv_member_event news; sv_member_news(&server->member, &news);) {
         take_news(server, &news);
         worked = true;
     }

@@ -57,7 +57,7 @@ json_t *sv_server_report(struct sv_member *member, struct sv_waits *waits)
             sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s %" PRIu64 " of \"%s\": waiting",
                           round->is_pull ? "pull of version" : "round", wait.round, wait.name);
             sv_block_round_explain(round);
-            sv_waits_list(waits, &wait, now_ns);
+            sv_waits_list(waits, &wait, sv_error_last(), now_ns);
         }
         last = round;
     }
