@@ -23,7 +23,7 @@ enum {
 
 struct sv_scheduler {
     struct sv_job job;
-    char address[SV_ADDRESS_BYTES];
+    char address[SV_ENDPOINT_BYTES];
     pthread_t thread;
     int wake_fd;
 

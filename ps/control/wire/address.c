@@ -43,9 +43,9 @@ int sv_address_set(struct sv_address *address, const struct sockaddr *given)
     return SV_OK;
 }
 
-void sv_address_format(const char *host, unsigned port, char text[SV_ADDRESS_BYTES])
+void sv_address_format(const char *host, unsigned port, char text[SV_ENDPOINT_BYTES])
 {
-    snprintf(text, SV_ADDRESS_BYTES, strchr(host, ':') != NULL ? "[%s]:%u" : "%s:%u", host, port);
+    snprintf(text, SV_ENDPOINT_BYTES, strchr(host, ':') != NULL ? "[%s]:%u" : "%s:%u", host, port);
 }
 
 /* Whether the host is a name that may mean another address on other hosts. */

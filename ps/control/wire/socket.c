@@ -124,7 +124,7 @@ static bool set_up_data(struct sv_socket *socket, const struct sv_settings *sett
 static bool attach(int (*how)(void *, const char *), void *data, const struct sv_address *address,
                    unsigned port)
 {
-    char numeric[SV_ADDRESS_BYTES], endpoint[SV_ADDRESS_BYTES + 8];
+    char numeric[SV_ENDPOINT_BYTES], endpoint[SV_ENDPOINT_BYTES + 8];
     sv_address_format(address->numeric, port, numeric);
     snprintf(endpoint, sizeof(endpoint), "tcp://%s", numeric);
     return TEMP_FAILURE_RETRY(how(data, endpoint)) == 0;
@@ -156,7 +156,7 @@ int sv_socket_listen(struct sv_socket *socket, const struct sv_settings *setting
     const int64_t largest = SV_WIRE_MAX_BYTES + CURVE_OVERHEAD_BYTES;
     uint64_t handshake_ms =
         sv_min(sv_max(settings->heartbeat_ms, SHORTEST_HANDSHAKE_MS), LONGEST_HANDSHAKE_MS);
-    char endpoint[SV_ADDRESS_BYTES];
+    char endpoint[SV_ENDPOINT_BYTES];
     size_t length = sizeof(endpoint);
     if (open_context(socket, ZMQ_ROUTER) != SV_OK)
         return sv_fail_within("the scheduler cannot start");

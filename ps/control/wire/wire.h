@@ -65,7 +65,7 @@ char *sv_wire_dump(json_t *message);
 
 /* ---- Addresses ---- */
 
-#define SV_ADDRESS_BYTES (SV_SETTING_BYTES + 16)
+#define SV_ENDPOINT_BYTES (SV_SETTING_BYTES + 16)
 
 struct sv_address {
     union {
@@ -76,7 +76,7 @@ struct sv_address {
     bool loopback;
     bool wildcard; /* it stands for this whole host, which others may know by another address */
     char numeric[SV_SETTING_BYTES]; /* the host alone */
-    char text[SV_ADDRESS_BYTES];    /* "host:port" as the settings have it */
+    char text[SV_ENDPOINT_BYTES];   /* "host:port" as the settings have it */
 };
 
 /* A name with several addresses gives its first IPv4 one, so that both ends pick the same. */
@@ -92,7 +92,7 @@ int sv_address_set(struct sv_address *address, const struct sockaddr *given);
 int sv_address_set_all(struct sv_address *address);
 
 /* "host:port", with brackets around an IPv6 address. */
-void sv_address_format(const char *host, unsigned port, char text[SV_ADDRESS_BYTES]);
+void sv_address_format(const char *host, unsigned port, char text[SV_ENDPOINT_BYTES]);
 
 /* Whether what listens there greets as ZeroMQ does. Blocks for a second at most. */
 bool sv_address_has_zeromq(const struct sv_address *address);
