@@ -43,6 +43,7 @@ subdir('src/topo')
 subdir('src/device')
 subdir('src/kernels')
 subdir('src/safetensors')
+subdir('src/runtime')
 subdir('transport')
 subdir('ps')
 

@@ -2,8 +2,6 @@
 #ifndef SV_TRANSPORT_INTERNAL_H
 #define SV_TRANSPORT_INTERNAL_H
 
-#include <pthread.h>
-#include <stdatomic.h>
 #include <uthash.h>
 #include <utlist.h>
 
@@ -52,31 +50,6 @@ struct sv_heap {
     uint64_t bytes;
 };
 
-struct sv_engine {
-    pthread_mutex_t mutex;
-    pthread_cond_t passed; /* for waiters that do not drive */
-    atomic_int contenders;
-    int events_fd;     /* epoll: the vans, wake_fd and timer_fd */
-    int background_fd; /* epoll: stop_fd, lease_fd, and events_fd unless it is detached */
-    int wake_fd, timer_fd, stop_fd, lease_fd;
-    uint64_t wake_at_ns, timer_ns, awake_until_ns, yield_at_ns;
-    uint64_t worked_at_ns, spin_ns; /* when a driver last found work; how long it looks for more */
-    uint64_t recent_ns;             /* a driver's last look at the clock; 0 once it may be asleep */
-    int followers;
-    bool running, stopping, waiter_drives, waiter_sleeps, background_awake, woken;
-    atomic_bool poked; /* wake_fd has been written without the lock */
-    bool detached, leased, visited;
-    pthread_t thread;
-};
-
-enum sv_stream_kind {
-    SV_STREAM_TO_HOST,
-    SV_STREAM_TO_GPU,
-    SV_STREAM_OWNER,
-    SV_STREAM_ASIDE,
-    SV_STREAM_COUNT,
-};
-
 struct sv_transport {
     struct sv_transport_config config;
     const struct sv_log *log;
@@ -86,10 +59,8 @@ struct sv_transport {
     struct sv_nic_choice nic;
     struct sv_van *vans[SV_VAN_COUNT];
     char addresses[SV_VAN_COUNT][SV_ADDRESS_BYTES];
-    struct sv_engine engine;
-    struct sv_thread_budget thread_budget;
-    struct sv_reducers *reducers; /* NULL without a thread budget */
-    struct sv_reducing *reducings;
+    struct sv_runtime *runtime;
+    struct sv_poller poller;
     struct sv_link *links, *unsent, *closing;
     int expiring; /* links */
     struct sv_known_region *regions;
@@ -97,25 +68,14 @@ struct sv_transport {
     struct sv_heap heaps[SV_HEAP_COUNT];
     struct sv_move *ended; /* their `done` is due */
     uint64_t staged_bytes;
-    void *streams[SV_STREAM_COUNT];
-    struct sv_fence *fences;
-    struct sv_buffer spare_events;
-    struct sv_parking *parkings;
-    bool serves_on_gpu; /* it is a server's, and has launched GPU work */
     bool trim_due;
     uint64_t tidied_ns, tidy_pause_ns;
 };
 
-/* engine.c */
-int sv_engine_open(struct sv_transport *transport);
-int sv_engine_start(struct sv_transport *transport);
-void sv_engine_stop(struct sv_transport *transport);
-void sv_engine_close(struct sv_transport *transport);
-
 /* link.c */
 extern const struct sv_van_events sv_link_events;
-/* The van has failed, as the last error says. */
-void sv_link_break(struct sv_link *link);
+/* The van has failed. */
+void sv_link_break(struct sv_link *link, const struct sv_error *why);
 bool sv_links_reap(struct sv_transport *transport);
 
 /* region.c */
@@ -125,15 +85,10 @@ struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id);
 void sv_heap_trim(struct sv_transport *transport); /* of the GPU heap */
 void sv_heaps_close(struct sv_transport *transport);
 
-/* parking.c */
-void sv_transport_count_gpu(const struct sv_transport *transport, int change); /* 1, or -1 */
-void sv_transport_note_launch(struct sv_transport *transport);
-void sv_transport_tidy(struct sv_transport *transport); /* in every pass */
-
 /* move.c */
+void sv_move_init(struct sv_move *move, const struct sv_move_spec *spec, sv_move_done *done);
 void sv_move_start(struct sv_link *link, struct sv_move *move);
-void sv_move_note(struct sv_move *move, int status);
-void sv_move_end(struct sv_move *move, int status);
+void sv_move_end(struct sv_move *move, const struct sv_error *error);
 bool sv_moves_report(struct sv_transport *transport);
 int sv_move_record(struct sv_link *link, uint32_t type, const void *data, size_t bytes);
 void sv_moves_fail(struct sv_link *link);
@@ -142,12 +97,7 @@ void sv_moves_fail(struct sv_link *link);
 void sv_stage(struct sv_move *move);
 void sv_stage_resume(struct sv_link *link);
 
-/* copy.c. A copy between local or mapped memory of any kind. */
-struct sv_copy {
-    struct sv_gpu_copy what;
-    bool to_gpu, from_gpu, to_cold;
-    bool by_kernel; /* its runs are short, and the GPU can address both sides */
-};
+/* copy.c. One end of a copy between local or mapped memory of any kind. */
 struct sv_copy_side {
     char *data;
     uint64_t stride;
@@ -160,17 +110,5 @@ struct sv_copy_side sv_copy_side_of(const struct sv_region *region, uint64_t off
                                     uint64_t stride);
 struct sv_copy sv_copy_between(const struct sv_copy_side *local, const struct sv_copy_side *other,
                                bool outward, uint64_t run_bytes, uint64_t rows);
-/* Returns SV_OK if it is done, or SV_EAGAIN if fence->done will say so. */
-int sv_copy_start(struct sv_transport *transport, const struct sv_copy *copy,
-                  struct sv_fence *fence);
-
-/* reducing.c. Helps with those under way, and ends the finished. Returns whether there were any. */
-bool sv_reducings_poll(struct sv_transport *transport);
-
-/* fence.c */
-int sv_stream_get(struct sv_transport *transport, enum sv_stream_kind kind, void **stream_p);
-void sv_streams_drain(struct sv_transport *transport);
-void sv_streams_close(struct sv_transport *transport);
-bool sv_fences_poll(struct sv_transport *transport);
 
 #endif

@@ -61,28 +61,28 @@ int sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_ki
     return SV_OK;
 }
 
-static void begin_closing(struct sv_link *link)
+static void begin_closing(struct sv_link *link, const struct sv_error *why)
 {
     link->closing = true;
     link->transport->expiring -= link->expires_ns != 0;
-    sv_error_keep(&link->error, sv_error_last());
+    sv_error_keep(&link->error, why);
     LL_PREPEND2(link->transport->closing, link, next_closing);
 }
 
-void sv_link_close(struct sv_link *link)
+void sv_link_close(struct sv_link *link, const struct sv_error *why)
 {
     if (link->closing)
         return;
     link->on_loan = link->up && link->ops->map != NULL;
-    begin_closing(link);
+    begin_closing(link, why);
 }
 
-void sv_link_expire(struct sv_link *link)
+void sv_link_expire(struct sv_link *link, const struct sv_error *why)
 {
     if (!sv_link_up(link) || !sv_link_maps(link)) {
-        sv_link_close(link);
+        sv_link_close(link, why);
     } else if (link->expires_ns == 0) {
-        sv_error_keep(&link->error, sv_error_last());
+        sv_error_keep(&link->error, why);
         link->expires_ns = sv_deadline_ns(EXPIRY_MS);
         link->transport->expiring++;
     }
@@ -95,41 +95,38 @@ static void close_expired(struct sv_transport *transport)
         if (link->expires_ns == 0 || link->closing)
             continue;
         if (sv_now_ns() >= link->expires_ns)
-            sv_link_close(link);
+            sv_link_close(link, link->error);
         else
-            sv_transport_wake_at(transport, link->expires_ns);
+            sv_runtime_wake_at(transport->runtime, link->expires_ns);
     }
 }
 
-/* Make the last error, which describes a fault of the link, name its peer. */
-static void blame_peer(struct sv_link *link)
+/* Turn a fault of the link into an error that names its peer. */
+static struct sv_error *blame_peer(const struct sv_link *link, struct sv_error *fault)
 {
-    int status = sv_error_status();
-    if (status != SV_EAUTH && status != SV_EPROTO && status != SV_ENOMEM)
-        status = SV_EPEERLOST;
-    sv_error_init(sv_error_last(), status, "lost " SV_PEER_FORMAT " (%s): %s",
-                  SV_PEER_ARGS(link->peer), sv_van_name(link->ops->kind), sv_last_error());
-    sv_error_blame(sv_error_last(), link->peer);
+    if (fault->status != SV_EAUTH && fault->status != SV_EPROTO && fault->status != SV_ENOMEM)
+        fault->status = SV_EPEERLOST;
+    sv_error_init(fault, fault->status, "lost " SV_PEER_FORMAT " (%s): %s",
+                  SV_PEER_ARGS(link->peer), sv_van_name(link->ops->kind), fault->text);
+    return sv_error_blame(fault, link->peer);
 }
 
-void sv_link_break(struct sv_link *link)
+void sv_link_break(struct sv_link *link, const struct sv_error *why)
 {
     if (link->closing)
         return;
     /* Only a peer that has closed its end is known to have let go. */
-    link->on_loan = link->up && link->ops->map != NULL && sv_error_status() != SV_EPEERLOST;
-    bool timed_out = sv_error_status() == SV_ETIMEDOUT;
-    blame_peer(link);
-    link->mendable =
-        link->up && link->ops->map == NULL && !timed_out && sv_error_status() == SV_EPEERLOST;
-    begin_closing(link);
+    link->on_loan = link->up && link->ops->map != NULL && why->status != SV_EPEERLOST;
+    const struct sv_error *lost = blame_peer(link, sv_error_clone(why));
+    link->mendable = link->up && link->ops->map == NULL && why->status != SV_ETIMEDOUT &&
+                     lost->status == SV_EPEERLOST;
+    begin_closing(link, lost);
 }
 
-static void cut_over_error(struct sv_link *link)
+static void cut_over_error(struct sv_link *link, struct sv_error *fault)
 {
-    blame_peer(link);
-    sv_log(link->transport->log, SV_LOG_WARN, "%s", sv_last_error());
-    sv_link_close(link);
+    sv_log(link->transport->log, SV_LOG_WARN, "%s", blame_peer(link, fault)->text);
+    sv_link_close(link, fault);
 }
 
 bool sv_links_reap(struct sv_transport *transport)
@@ -140,23 +137,17 @@ bool sv_links_reap(struct sv_transport *transport)
     while (transport->closing != NULL) {
         struct sv_link *link = transport->closing;
         transport->closing = link->next_closing;
-        sv_fail_with(link->error);
         if (transport->config.events->failing != NULL)
-            transport->config.events->failing(transport->config.context, link);
-        /* Work on the GPU or the thread budget may be using the link's mappings. */
-        if (transport->fences != NULL)
-            sv_streams_drain(transport);
-        while (sv_reducings_poll(transport))
-            continue;
+            transport->config.events->failing(transport->config.context, link, link->error);
+        sv_runtime_drain(transport->runtime); /* its work may be using the link's mappings */
         link->ops->disconnect(link->wire);
         link->wire = NULL;
         sv_moves_fail(link);
-        while (sv_fences_poll(transport) || sv_moves_report(transport))
+        while (sv_fences_poll(transport->runtime) || sv_moves_report(transport))
             continue;
         sv_buffer_free(&link->outbox);
         sv_buffer_free(&link->inbox);
-        sv_fail_with(link->error);
-        transport->config.events->down(transport->config.context, link);
+        transport->config.events->down(transport->config.context, link, link->error);
     }
     return worked;
 }
@@ -185,9 +176,9 @@ void sv_link_describe(const struct sv_link *link, char *text, size_t room)
     snprintf(text, room, "%s%s%s", sv_van_name(link->ops->kind), nics[0] != '\0' ? " " : "", nics);
 }
 
-int sv_link_status(const struct sv_link *link)
+const struct sv_error *sv_link_error(const struct sv_link *link)
 {
-    return link->closing ? sv_fail_with(link->error) : SV_OK;
+    return link->closing ? link->error : NULL;
 }
 
 bool sv_link_on_loan(const struct sv_link *link)
@@ -207,7 +198,7 @@ bool sv_link_maps(const struct sv_link *link)
 
 int sv_link_reserve(struct sv_link *link, size_t bytes)
 {
-    int status = sv_link_status(link);
+    int status = sv_fail_with(sv_link_error(link));
     if (status == SV_OK)
         status = sv_buffer_reserve(&link->outbox, bytes);
     return status == SV_OK ? sv_buffer_reserve(&link->inbox, bytes + SV_VAN_MESSAGE_BYTES) : status;
@@ -226,7 +217,7 @@ void *sv_link_record(struct sv_link *link, uint32_t type, size_t bytes)
     else
         header = sv_buffer_grow(&link->outbox, sizeof(*header) + padded);
     if (header == NULL) {
-        cut_over_error(link);
+        cut_over_error(link, sv_error_caught());
         return NULL;
     }
     *header = (struct record_header){ .bytes = (uint32_t)bytes, .type = type };
@@ -303,7 +294,7 @@ static void on_message(void *context, struct sv_van_link *wire, const void *data
     if (tail != NULL)
         memcpy(tail, data, bytes);
     if (tail == NULL || deliver_records(link) != SV_OK)
-        cut_over_error(link);
+        cut_over_error(link, sv_error_caught());
 }
 
 static bool on_asked(void *context, struct sv_van_link *wire, const uint8_t *greeting,
@@ -333,7 +324,7 @@ static bool on_answered(void *context, struct sv_van_link *wire, const uint8_t *
     struct sv_transport *transport = context;
     struct sv_link *link = wire->owner;
     if (sv_greeting_check_reply(&transport->doorman, link->greeting, reply) != SV_OK) {
-        sv_link_break(link);
+        sv_link_break(link, sv_error_caught());
         return false;
     }
     link->up = true;
@@ -345,7 +336,7 @@ static bool on_answered(void *context, struct sv_van_link *wire, const uint8_t *
 static void on_down(void *context, struct sv_van_link *wire)
 {
     (void)context;
-    sv_link_break(wire->owner);
+    sv_link_break(wire->owner, sv_error_caught());
 }
 
 static struct sv_region *on_find(void *context, uint64_t id)
@@ -355,7 +346,7 @@ static struct sv_region *on_find(void *context, uint64_t id)
 
 static bool may_wait_for_gpu(void *context)
 {
-    return sv_transport_parked(context) == SV_PARKED_NO;
+    return sv_runtime_parked(((struct sv_transport *)context)->runtime) == SV_PARKED_NO;
 }
 
 const struct sv_van_events sv_link_events = {

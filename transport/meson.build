@@ -1,7 +1,6 @@
 sources += files(
-  'budget.c', 'copy.c', 'detach.c',
-  'door.c', 'engine.c', 'fence.c', 'greeting.c', 'heap.c', 'inet.c', 'link.c',
-  'move.c', 'pages.c', 'parking.c', 'reducing.c', 'region.c', 'remap.c', 'staging.c', 'transport.c',
+  'budget.c', 'copy.c', 'detach.c', 'door.c', 'greeting.c', 'heap.c', 'inet.c', 'link.c',
+  'move.c', 'pages.c', 'region.c', 'remap.c', 'staging.c', 'transport.c',
 )
 subdir('rails')
 subdir('rdma')

@@ -37,29 +37,20 @@ struct service {
     struct sv_key key;
 };
 
-void sv_move_note(struct sv_move *move, int status)
+void sv_move_end(struct sv_move *move, const struct sv_error *error)
 {
-    if (status == SV_OK)
-        return;
-    move->failed = true;
-    sv_error_keep(&move->error, sv_error_last());
-}
-
-void sv_move_end(struct sv_move *move, int status)
-{
-    sv_move_note(move, status);
+    sv_error_keep(&move->error, error);
     DL_APPEND(move->link->transport->ended, move);
 }
 
 static void report(struct sv_move *move)
 {
     struct sv_link *link = move->link;
-    int status = move->failed ? sv_fail_with(move->error) : SV_OK;
-    sv_error_free(move->error);
-    move->transfer.done = move->caller_done;
-    move->caller_done(&move->transfer, status);
+    const struct sv_error *error = move->error;
+    move->done(move, error);
+    sv_error_free(error);
     /* A peer with a core of its own can work on this while the next copy is made here. */
-    if (link->transport->thread_budget.has_own_core && sv_link_maps(link))
+    if (sv_link_maps(link) && sv_runtime_has_own_core(link->transport->runtime))
         sv_links_flush(link->transport);
 }
 
@@ -73,9 +64,9 @@ bool sv_moves_report(struct sv_transport *transport)
     return ended != NULL;
 }
 
-static void on_copied(struct sv_fence *fence, int status)
+static void on_copied(struct sv_fence *fence, const struct sv_error *error)
 {
-    sv_move_end(SV_CONTAINER_OF(fence, struct sv_move, fence), status);
+    sv_move_end(SV_CONTAINER_OF(fence, struct sv_move, fence), error);
 }
 
 static bool short_here(const struct sv_move *move)
@@ -109,10 +100,9 @@ static bool try_mapped(struct sv_move *move)
                                 .on_gpu = transfer->remote->on_gpu };
     struct sv_copy copy =
         sv_copy_between(&near, &far, move->write, stripes->run_bytes, stripes->rows);
-    move->fence.done = on_copied;
-    int status = sv_copy_start(link->transport, &copy, &move->fence);
+    int status = sv_copy_start(link->transport->runtime, &copy, &move->fence, on_copied);
     if (status != SV_EAGAIN)
-        sv_move_end(move, status);
+        sv_move_end(move, sv_error_of(status));
     return true;
 }
 
@@ -120,12 +110,12 @@ static void on_transferred(struct sv_transfer *transfer, int status)
 {
     struct sv_move *move = SV_CONTAINER_OF(transfer, struct sv_move, transfer);
     if (status != SV_OK) {
-        sv_link_break(move->link);
-        status = sv_link_status(move->link);
+        sv_link_break(move->link, sv_error_caught());
+        status = sv_fail_with(sv_link_error(move->link));
     } else if (!move->write) {
         status = sv_region_flush(move->link->transport, transfer->local);
     }
-    sv_move_end(move, status);
+    sv_move_end(move, sv_error_of(status));
 }
 
 static bool try_direct(struct sv_move *move)
@@ -170,7 +160,7 @@ static int check_move(const struct sv_move *move)
     const struct sv_transfer *transfer = &move->transfer;
     const struct sv_stripes *stripes = &transfer->stripes;
     if (!sv_link_up(move->link))
-        return move->link->closing ? sv_link_status(move->link)
+        return move->link->closing ? sv_fail_with(sv_link_error(move->link))
                                    : sv_fail(SV_EINVAL, "a move came before its link was up");
     if (stripes->rows == 0 || stripes->run_bytes == 0 ||
         (stripes->rows > 1 &&
@@ -217,12 +207,9 @@ static void collapse(struct sv_stripes *stripes)
 void sv_move_start(struct sv_link *link, struct sv_move *move)
 {
     move->link = link;
-    move->caller_done = move->transfer.done;
-    move->failed = false;
-    move->error = NULL;
     int status = check_move(move);
     if (status != SV_OK) {
-        sv_move_end(move, status);
+        sv_move_end(move, sv_error_of(status));
         return;
     }
     collapse(&move->transfer.stripes);
@@ -231,35 +218,48 @@ void sv_move_start(struct sv_link *link, struct sv_move *move)
     if (!move->is_piece)
         sv_stage(move);
     else
-        sv_move_end(move,
-                    sv_fail(SV_ENOMEM,
-                            "the %s van cannot share even its scratch memory with " SV_PEER_FORMAT
-                            "; raise ulimit -l and ulimit -n",
-                            sv_van_name(link->ops->kind), SV_PEER_ARGS(link->peer)));
+        sv_move_end(move, sv_error_new(
+                              SV_ENOMEM,
+                              "the %s van cannot share even its scratch memory with " SV_PEER_FORMAT
+                              "; raise ulimit -l and ulimit -n",
+                              sv_van_name(link->ops->kind), SV_PEER_ARGS(link->peer)));
 }
 
-void sv_link_move(struct sv_link *link, struct sv_move *move)
+void sv_move_init(struct sv_move *move, const struct sv_move_spec *spec, sv_move_done *done)
 {
+    move->transfer.local = spec->local;
+    move->transfer.remote = spec->remote;
+    move->transfer.stripes = spec->stripes;
+    move->write = spec->write;
+    move->done = done;
+    move->error = NULL;
     move->for_peer = move->is_piece = false;
+}
+
+void sv_link_move(struct sv_link *link, struct sv_move *move, const struct sv_move_spec *spec,
+                  sv_move_done *done)
+{
+    sv_move_init(move, spec, done);
     sv_move_start(link, move);
 }
 
-static void answer(struct sv_link *link, uint64_t cookie, int status)
+static void answer(struct sv_link *link, uint64_t cookie, const struct sv_error *error)
 {
-    const char *text = status != SV_OK ? sv_last_error() : "";
+    const char *text = error != NULL ? error->text : "";
     size_t text_bytes = strlen(text);
     struct served_record *record =
         sv_link_record(link, SV_RECORD_SERVED, sizeof(*record) + text_bytes);
     if (record == NULL)
         return;
-    *record = (struct served_record){ .cookie = cookie, .status = status };
+    *record =
+        (struct served_record){ .cookie = cookie, .status = error != NULL ? error->status : SV_OK };
     memcpy(record->text, text, text_bytes);
 }
 
-static void on_served(struct sv_transfer *transfer, int status)
+static void on_served(struct sv_move *move, const struct sv_error *error)
 {
-    struct service *service = SV_CONTAINER_OF(transfer, struct service, move.transfer);
-    answer(service->move.link, service->move.cookie, status);
+    struct service *service = SV_CONTAINER_OF(move, struct service, move);
+    answer(move->link, move->cookie, error);
     free(service);
 }
 
@@ -272,13 +272,10 @@ static int serve(struct sv_link *link, const struct serve_record *request)
     if (service == NULL)
         return sv_fail_memory();
     service->key = request->key;
-    service->move = (struct sv_move){ .transfer = { .local = region,
-                                                    .remote = &service->key,
-                                                    .stripes = request->stripes,
-                                                    .done = on_served },
-                                      .write = request->write != 0,
-                                      .cookie = request->cookie,
-                                      .for_peer = true };
+    struct sv_move_spec spec = { region, &service->key, request->stripes, request->write != 0 };
+    sv_move_init(&service->move, &spec, on_served);
+    service->move.cookie = request->cookie;
+    service->move.for_peer = true;
     link->transport->staged_bytes += request->stripes.run_bytes * request->stripes.rows;
     sv_move_start(link, &service->move);
     struct sv_move **ended = &link->transport->ended;
@@ -304,7 +301,7 @@ static int take_answer(struct sv_link *link, const struct served_record *record,
     } else if (!move->write) {
         status = sv_region_flush(link->transport, move->transfer.local);
     }
-    sv_move_end(move, status);
+    sv_move_end(move, sv_error_of(status));
     return SV_OK;
 }
 
@@ -322,7 +319,7 @@ void sv_moves_fail(struct sv_link *link)
     struct sv_move *move, *next;
     DL_FOREACH_SAFE(link->asked, move, next) {
         DL_DELETE(link->asked, move);
-        sv_move_end(move, sv_link_status(link));
+        sv_move_end(move, link->error);
     }
     sv_stage_resume(link);
 }

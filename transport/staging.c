@@ -28,42 +28,46 @@ static struct sv_stage_queue *queue_of(const struct sv_move *move)
     return &move->link->stage[move->for_peer];
 }
 
-static void piece_free(struct piece *piece, int status)
+static void piece_free(struct piece *piece, const struct sv_error *error)
 {
     struct sv_move *whole = piece->whole;
-    sv_move_note(whole, status);
+    sv_error_keep(&whole->error, error);
     if (piece->block != NULL)
-        piece->block->on_loan = status != SV_OK && sv_link_on_loan(whole->link);
+        piece->block->on_loan = error != NULL && sv_link_on_loan(whole->link);
     sv_allocation_free(whole->link->transport, piece->block);
     free(piece);
     queue_of(whole)->pieces--;
     if (--whole->pieces == 0)
-        sv_move_end(whole, SV_OK);
+        sv_move_end(whole, NULL);
 }
 
-static void piece_end(struct piece *piece, int status)
+static void piece_end(struct piece *piece, const struct sv_error *error)
 {
     struct sv_link *link = piece->whole->link;
-    piece_free(piece, status);
+    piece_free(piece, error);
     sv_stage_resume(link);
 }
 
-static void on_copied(struct sv_fence *fence, int status)
+static void on_copied(struct sv_fence *fence, const struct sv_error *error)
 {
     struct piece *piece = SV_CONTAINER_OF(fence, struct piece, fence);
-    if (status == SV_OK && piece->move.write)
+    if (error == NULL && piece->move.write)
         sv_move_start(piece->whole->link, &piece->move);
     else
-        piece_end(piece, status);
+        piece_end(piece, error);
 }
 
-static void on_moved(struct sv_transfer *transfer, int status)
+static void on_moved(struct sv_move *move, const struct sv_error *error)
 {
-    struct piece *piece = SV_CONTAINER_OF(transfer, struct piece, move.transfer);
-    if (status == SV_OK && !piece->move.write)
-        status = sv_copy_start(piece->whole->link->transport, &piece->copy, &piece->fence);
+    struct piece *piece = SV_CONTAINER_OF(move, struct piece, move);
+    if (error != NULL || move->write) {
+        piece_end(piece, error);
+        return;
+    }
+    int status =
+        sv_copy_start(move->link->transport->runtime, &piece->copy, &piece->fence, on_copied);
     if (status != SV_EAGAIN)
-        piece_end(piece, status);
+        piece_end(piece, sv_error_of(status));
 }
 
 /* The next whole rows that fit a piece, or the next part of a row that does not. */
@@ -97,17 +101,15 @@ static int piece_start(struct piece *piece)
         sv_copy_side_of(piece->block->region, piece->block->offset, part.run_bytes);
     scratch.pinned = local->on_gpu;
     piece->copy = sv_copy_between(&user, &scratch, whole->write, part.run_bytes, part.rows);
-    piece->fence.done = on_copied;
     part.local_offset = piece->block->offset;
     part.local_stride = part.run_bytes;
-    piece->move = (struct sv_move){ .transfer = { .local = piece->block->region,
-                                                  .remote = whole->transfer.remote,
-                                                  .stripes = part,
-                                                  .done = on_moved },
-                                    .write = whole->write,
-                                    .for_peer = whole->for_peer,
-                                    .is_piece = true };
-    status = whole->write ? sv_copy_start(transport, &piece->copy, &piece->fence) : SV_OK;
+    struct sv_move_spec spec = { piece->block->region, whole->transfer.remote, part, whole->write };
+    sv_move_init(&piece->move, &spec, on_moved);
+    piece->move.for_peer = whole->for_peer;
+    piece->move.is_piece = true;
+    status = whole->write
+                 ? sv_copy_start(transport->runtime, &piece->copy, &piece->fence, on_copied)
+                 : SV_OK;
     if (status == SV_OK)
         sv_move_start(whole->link, &piece->move);
     return status == SV_EAGAIN ? SV_OK : status;
@@ -117,7 +119,7 @@ static void add_piece(struct sv_move *whole)
 {
     struct piece *piece = calloc(1, sizeof(*piece));
     if (piece == NULL) {
-        sv_move_note(whole, sv_fail_memory());
+        sv_error_keep(&whole->error, sv_error_of(sv_fail_memory()));
         return;
     }
     piece->whole = whole;
@@ -125,18 +127,18 @@ static void add_piece(struct sv_move *whole)
     queue_of(whole)->pieces++;
     int status = piece_start(piece);
     if (status != SV_OK)
-        piece_free(piece, status);
+        piece_free(piece, sv_error_caught());
 }
 
 static void resume(struct sv_link *link, struct sv_stage_queue *queue)
 {
     while (queue->moves != NULL) {
         struct sv_move *whole = queue->moves;
-        sv_move_note(whole, sv_link_status(link));
-        if (whole->failed || whole->cut_bytes == total_bytes(whole)) {
+        sv_error_keep(&whole->error, sv_link_error(link));
+        if (whole->error != NULL || whole->cut_bytes == total_bytes(whole)) {
             DL_DELETE(queue->moves, whole);
             if (--whole->pieces == 0)
-                sv_move_end(whole, SV_OK);
+                sv_move_end(whole, NULL);
         } else if (queue->pieces < PIECES_IN_FLIGHT) {
             add_piece(whole);
         } else {

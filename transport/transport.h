@@ -1,14 +1,12 @@
 /* The transport: authenticated links that carry records and move bytes between regions, over
  * whichever van suits each peer. It knows nothing of tensors.
  *
- * Threads: one lock guards the transport and whatever its owner does in callbacks. Everything but
- * open, start, stop, close and lock is called with it held. Callbacks run with it held, never
- * inside the call that asked for them, and may call anything but wait and unlock. */
+ * Threads: it is a poller on a runtime, whose rules hold here. Everything but open, start, stop and
+ * close is called with the runtime's lock held. */
 #ifndef SV_TRANSPORT_TRANSPORT_H
 #define SV_TRANSPORT_TRANSPORT_H
 
-#include "src/base/util.h"
-#include "src/kernels/reducers.h"
+#include "src/runtime/runtime.h"
 #include "transport/van.h"
 
 #define SV_ADDRESS_BYTES (SV_VAN_ADDRESS_BYTES + 40)
@@ -22,13 +20,11 @@ struct sv_transport_events {
     /* data is aligned to 8 and valid until this returns. An error closes the link. */
     int (*record)(void *context, struct sv_link *link, uint32_t type, const void *data,
                   size_t bytes);
-    /* The link is down and its moves have ended. The last error says why. */
-    void (*down)(void *context, struct sv_link *link);
+    /* The link is down and its moves have ended. */
+    void (*down)(void *context, struct sv_link *link, const struct sv_error *why);
     /* Optional: the link is about to go down, which may wait for the whole GPU. So this is the time
-     * to release the streams that wait for it. The last error says why. */
-    void (*failing)(void *context, struct sv_link *link);
-    /* Optional: the owner's share of every pass. Returns whether it did anything. */
-    bool (*poll)(void *context);
+     * to release the streams that wait for it. */
+    void (*failing)(void *context, struct sv_link *link, const struct sv_error *why);
 };
 
 struct sv_transport_config {
@@ -37,24 +33,16 @@ struct sv_transport_config {
     struct sv_gpu *gpu;                 /* or NULL; outlives the transport */
     const struct sv_transport_events *events;
     void *context;
+    struct sv_runtime *runtime; /* outlives the transport */
 };
 
 /* Open the van that the settings name, or every van that works here. Nothing happens, and peers
- * that connect wait, until sv_transport_start gives this node's name to introduce it by. */
+ * that connect wait, until sv_transport_start gives this node's name to introduce it by,
+ * and starts the runtime. */
 int sv_transport_open(const struct sv_transport_config *config, struct sv_transport **transport_p);
 int sv_transport_start(struct sv_transport *transport, sv_peer_id self);
 
-/* What this node may take of its host's cores. Both counts include the thread that drives. */
-struct sv_thread_budget {
-    int threads;        /* for work during which the peers on this host only wait */
-    int shared_threads; /* for work that overlaps theirs, such as copies */
-    bool has_own_core;  /* so it takes none from them by looking for work */
-};
-
-/* Optional, before the start. Without it the node has one thread, and no core of its own. */
-int sv_transport_hire(struct sv_transport *transport, const struct sv_thread_budget *thread_budget);
-
-/* Close every link, with its `down` event, and end the background thread. */
+/* Stop the runtime, and close every link, with its `down` event. */
 void sv_transport_stop(struct sv_transport *transport);
 
 /* Stop, and free the links, heap blocks and regions that are left. NULL is ignored. */
@@ -66,66 +54,18 @@ const char *sv_transport_address(const struct sv_transport *transport, enum sv_v
 /* Bytes copied through scratch memory, or for a peer whose van could not reach them. */
 uint64_t sv_transport_staged_bytes(const struct sv_transport *transport);
 
-/* --- The engine --- */
-
-void sv_transport_lock(struct sv_transport *transport);
-
-/* Make one pass, so that what the caller queued is on its way, and unlock. */
-void sv_transport_unlock(struct sv_transport *transport);
-
-/* Unlock with no system call, for a caller that will soon be back and needs no pass until then.
- * Its records go at once, but what arrives may be left for up to 2 ms. */
-void sv_transport_unlock_briefly(struct sv_transport *transport);
-
-/* Drive the engine until ready(argument), or until deadline_ns or an interrupt and then return
- * false. */
-bool sv_transport_wait(struct sv_transport *transport, bool (*ready)(void *), void *argument,
-                       uint64_t deadline_ns);
-
-/* The time as of the last pass, or now if the engine has slept since. */
-uint64_t sv_transport_recent_ns(struct sv_transport *transport);
-
-/* Have a pass made soon. It needs no lock, and never waits. */
-void sv_transport_poke(struct sv_transport *transport);
-
-/* Have `poll` run no later than when_ns. A pass forgets this, so `poll` asks again. */
-void sv_transport_wake_at(struct sv_transport *transport, uint64_t when_ns);
-
-/* Have a driver keep making passes until then, in place of sleeping. A pass forgets this too. */
-void sv_transport_stay_awake(struct sv_transport *transport, uint64_t until_ns);
-
-/* --- Reductions in host memory --- */
-
-/* Reduce now, on the thread budget's threads or its shared ones. */
-void sv_transport_reduce(struct sv_transport *transport, const struct sv_reduction *reduction,
-                         bool overlaps);
-
-/* One that runs on all of a hired thread budget while the engine goes on, in no order with any
- * other. It ends before any link goes down, so it may use mapped memory. */
-struct sv_reducing {
-    struct sv_reduce_job job;
-    void (*done)(struct sv_reducing *reducing);
-    struct sv_reducing *prev, *next;
-};
-
-/* Returns SV_OK if it is done, or SV_EAGAIN if `done` will say so. */
-int sv_reducing_start(struct sv_transport *transport, struct sv_reducing *reducing);
-
-/* Whether those that have been started keep the thread budget busy until the next pass. */
-bool sv_reducings_suffice(const struct sv_transport *transport);
-
 /* --- Links. A link's handle stays valid, even when it is down, until the transport closes. --- */
 
 /* Start connecting. Records may be queued at once; a failure arrives as `down`. */
 int sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_kind van,
                  const char *address, struct sv_link **link_p);
 
-/* Cut the link, with the last error as the reason. `down` follows at the end of the pass. */
-void sv_link_close(struct sv_link *link);
+/* Cut the link. `down` follows at the end of the pass. */
+void sv_link_close(struct sv_link *link, const struct sv_error *why);
 
 /* The same for a peer that is said to be gone. Only its own end's closing proves that it has let go
  * of what it has mapped, so a link that maps is given a moment for that. */
-void sv_link_expire(struct sv_link *link);
+void sv_link_expire(struct sv_link *link, const struct sv_error *why);
 
 /* Whether both greetings have passed, and it is not closing. Offers and moves need that. */
 bool sv_link_up(const struct sv_link *link);
@@ -139,8 +79,8 @@ sv_peer_id sv_link_peer(const struct sv_link *link);
 /* The link's van, and its NICs if it has any, as in "rdma mlx5_0+mlx5_1". */
 void sv_link_describe(const struct sv_link *link, char *text, size_t room);
 
-/* SV_OK, or why the link is down or closing, as the last error too. */
-int sv_link_status(const struct sv_link *link);
+/* Why the link is down or closing, until the transport closes; NULL while it is good. */
+const struct sv_error *sv_link_error(const struct sv_link *link);
 
 /* Whether this side cut the link while the peer lived and had its memory mapped. The peer may
  * then still touch the regions that it was offered. */
@@ -243,78 +183,37 @@ void sv_transport_trim(struct sv_transport *transport);
 struct sv_region *sv_heap_slab(struct sv_transport *transport, enum sv_heap_kind heap,
                                size_t index);
 
-/* --- GPU work --- */
-
-/* A stream for the owner's work on mapped memory. It is drained before any mapping goes. */
-int sv_transport_stream(struct sv_transport *transport, void **stream_p);
-
-/* One more such stream, for work that needs no order with that on the first. */
-int sv_transport_stream_aside(struct sv_transport *transport, void **stream_p);
-
-/* A callback for when the work now on a stream has finished. */
-struct sv_fence {
-    void (*done)(struct sv_fence *fence, int status);
-    void *event, *stream;
-    struct sv_fence *prev, *next;
-};
-
-/* On an error `done` does not run. */
-int sv_fence_start(struct sv_transport *transport, struct sv_fence *fence, void *stream);
-
-/* Withdraw a fence whose `done` has not run. */
-void sv_fence_cancel(struct sv_transport *transport, struct sv_fence *fence);
-
-/* --- Parked streams ---
- *
- * A stream is parked while it waits for a flag that this engine sets. Freeing, unmapping or
- * unpinning memory and loading a kernel all wait for that stream, and meanwhile hold up the CUDA
- * calls of other threads. So an engine that made a CUDA call then might never set the flag. */
-
-enum sv_parked {
-    SV_PARKED_NO,
-    SV_PARKED_MAYBE, /* a graph has such a wait, and nothing tells when it is launched */
-    SV_PARKED_YES,
-};
-
-/* Something that parks streams. The engine releases no GPU memory unless all say SV_PARKED_NO. */
-struct sv_parking {
-    enum sv_parked (*state)(struct sv_parking *parking);
-    struct sv_parking *prev, *next;
-};
-
-/* Removing ignores one that is zeroed and was never added. */
-void sv_parking_add(struct sv_transport *transport, struct sv_parking *parking);
-void sv_parking_remove(struct sv_transport *transport, struct sv_parking *parking);
-enum sv_parked sv_transport_parked(struct sv_transport *transport);
-
-/* Before giving the engine GPU work: wait while a stream is parked, for the node's timeout. */
-int sv_transport_await_streams(struct sv_transport *transport);
-
-/* A parked stream endangers the process's other engines too. These need no lock. */
-bool sv_process_has_one_gpu_member(void);
-bool sv_process_serves_on_gpu(void); /* a server's engine has launched GPU work, and may again */
-
 /* --- Moves --- */
 
-/* A read or write between any local and any remote region. The caller fills in the first part,
- * and keeps the move and its key unchanged until done. */
+/* A read or write between any local and any remote region. */
+struct sv_move_spec {
+    struct sv_region *local;
+    const struct sv_key *remote; /* the caller keeps it unchanged until done */
+    struct sv_stripes stripes;
+    bool write; /* to the peer. A record sent after done finds the bytes there */
+};
+
+struct sv_move;
+typedef void sv_move_done(struct sv_move *move, const struct sv_error *error);
+
+/* The caller keeps it until done. Its fields are the transport's. */
 struct sv_move {
-    struct sv_transfer transfer; /* `done` gets a pointer to this member */
-    bool write;                  /* to the peer. A record sent after done finds the bytes there */
+    struct sv_transfer transfer;
+    sv_move_done *done;
 
     struct sv_link *link;
     struct sv_move *prev, *next;
     struct sv_fence fence;
-    void (*caller_done)(struct sv_transfer *transfer, int status);
     uint64_t cookie, cut_bytes;
     uint32_t pieces;
-    bool for_peer, is_piece, failed;
+    bool write, for_peer, is_piece;
     const struct sv_error *error;
 };
 
 /* `done` runs exactly once, also for a move that is refused or whose link is down. A write of one
  * run, from a region that the van reaches to a direct key on a link that does not map, allocates
  * nothing, and lands before any record that is queued after this call. */
-void sv_link_move(struct sv_link *link, struct sv_move *move);
+void sv_link_move(struct sv_link *link, struct sv_move *move, const struct sv_move_spec *spec,
+                  sv_move_done *done);
 
 #endif

@@ -10,7 +10,7 @@ int sv_channel_check_slot(const struct sv_channel *channel, int slot)
 
 int sv_channel_enter(struct sv_channel *channel, int slot)
 {
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     return channel->failed ? sv_fail_with(channel->error) : sv_channel_check_slot(channel, slot);
 }
 
@@ -18,9 +18,9 @@ int sv_channel_leave(struct sv_channel *channel, int slot, int status)
 {
     /* Over mapped memory, what a partner sends arrives whether or not this engine runs. */
     if (status == SV_OK && channel->all_map && channel->watched == 0 && !channel->waits_by_stream)
-        sv_transport_unlock_briefly(channel->transport);
+        sv_runtime_unlock_briefly(channel->runtime);
     else
-        sv_transport_unlock(channel->transport);
+        sv_runtime_unlock(channel->runtime);
     return sv_channel_describe(channel, slot, status);
 }
 
@@ -90,7 +90,7 @@ int sv_channel_status(struct sv_channel *channel)
 {
     if (channel->gpu != NULL && sv_streams_quiet(channel))
         return SV_OK;
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     if (channel->has_streamed && !channel->failed)
         sv_streams_poll(channel); /* what the caller's stream has done counts */
     return sv_channel_leave(channel, SV_NO_SLOT,

@@ -161,6 +161,7 @@ struct sv_slot {
 
 struct sv_channel {
     struct sv_hub *hub;
+    struct sv_runtime *runtime;
     struct sv_transport *transport;
     struct sv_gpu *gpu; /* NULL for host memory */
     char *name, *definition;

@@ -54,7 +54,7 @@ static bool take_back(struct sv_partner *partner)
 static int recall_memory(struct sv_channel *channel)
 {
     uint64_t timeout_ms = channel->hub->member->settings.timeout_ms;
-    sv_transport_wait(channel->transport, is_quiet, channel, sv_deadline_ns(timeout_ms));
+    sv_runtime_wait(channel->runtime, is_quiet, channel, sv_deadline_ns(timeout_ms));
     for (int i = 0; i < channel->partner_count; i++) {
         struct sv_partner *partner = &channel->partners[i];
         if (partner->maps || !is_busy(partner))
@@ -63,9 +63,9 @@ static int recall_memory(struct sv_channel *channel)
                       SV_PEER_FORMAT " did not answer the closing of a channel",
                       SV_PEER_ARGS(partner->peer));
         sv_error_blame(sv_error_last(), partner->peer);
-        sv_link_close(partner->link);
+        sv_link_close(partner->link, sv_error_last());
     }
-    sv_transport_wait(channel->transport, is_cut_off, channel, SV_NEVER);
+    sv_runtime_wait(channel->runtime, is_cut_off, channel, SV_NEVER);
 
     int status = SV_OK;
     for (int i = 0; i < channel->partner_count; i++) {
@@ -104,7 +104,7 @@ static void free_locked(struct sv_channel *channel)
         sv_span_close(hub->member, &channel->place_spans[i]);
     sv_allocation_free(channel->transport, channel->signals);
     sv_allocation_free(channel->transport, channel->gpu_lists);
-    sv_parking_remove(channel->transport, &channel->parking);
+    sv_parking_remove(channel->runtime, &channel->parking);
     sv_channel_drop_holds(channel);
     if (channel->gpu != NULL)
         sv_transport_trim(channel->transport);
@@ -123,21 +123,21 @@ static void free_locked(struct sv_channel *channel)
 
 void sv_channel_keep_memory(struct sv_channel *channel)
 {
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     for (int i = 0; i < channel->partner_count; i++)
         if (channel->partners[i].own != NULL)
             channel->partners[i].own->on_loan = true;
-    sv_transport_unlock(channel->transport);
+    sv_runtime_unlock(channel->runtime);
 }
 
 void sv_channel_begin_draining(struct sv_channel *channel)
 {
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     if (channel->has_streamed && !channel->failed && channel->draining_since_ns == 0) {
         channel->draining_since_ns = sv_now_ns();
         channel->review_at_ns = 0;
     }
-    sv_transport_unlock(channel->transport);
+    sv_runtime_unlock(channel->runtime);
 }
 
 /* A call or an answer that its stream has not reached, or a worker's wait that has not passed. */
@@ -161,20 +161,20 @@ static bool has_drained(void *argument)
 
 int sv_channel_drain(struct sv_channel *channel)
 {
-    struct sv_transport *transport = channel->transport;
-    sv_transport_lock(transport);
+    struct sv_runtime *runtime = channel->runtime;
+    sv_runtime_lock(runtime);
     if (channel->draining_since_ns == 0)
         return sv_channel_leave(channel, SV_NO_SLOT, SV_OK);
-    if (!sv_transport_wait(transport, has_drained, channel, SV_UNTIL_INTERRUPTED)) {
+    if (!sv_runtime_wait(runtime, has_drained, channel, SV_UNTIL_INTERRUPTED)) {
         sv_error_init(sv_error_last(), SV_ECANCELED,
                       "closing was interrupted while its streams had work left");
         sv_channel_fail(channel);
     }
     /* Only the GPU knows which replays it has left. */
     if (channel->has_graph && !channel->failed) {
-        sv_transport_unlock(transport);
+        sv_runtime_unlock(runtime);
         channel->gpu->ops->sync(channel->gpu);
-        sv_transport_lock(transport);
+        sv_runtime_lock(runtime);
     }
     channel->draining_since_ns = 0;
     int status = channel->failed ? sv_fail_with(channel->error) : SV_OK;
@@ -188,7 +188,7 @@ int sv_channel_close(struct sv_channel *channel)
 {
     if (channel == NULL)
         return SV_OK;
-    struct sv_transport *transport = channel->transport;
+    struct sv_runtime *runtime = channel->runtime;
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
     sv_channel_begin_draining(channel);
@@ -202,7 +202,7 @@ int sv_channel_close(struct sv_channel *channel)
     if (channel->stream != NULL)
         channel->gpu->ops->stream_close(channel->gpu, channel->stream);
 
-    sv_transport_lock(transport);
+    sv_runtime_lock(runtime);
     channel->closing = true;
     for (int i = 0; i < channel->partner_count; i++)
         sv_partner_tell(&channel->partners[i]);
@@ -210,7 +210,7 @@ int sv_channel_close(struct sv_channel *channel)
     if (status != SV_OK)
         sv_error_copy(&before, sv_error_last());
     free_locked(channel);
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     sv_fail_with(&before);
     return status != SV_OK ? status : drained;
 }

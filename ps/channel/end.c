@@ -128,13 +128,13 @@ static void give_up(struct sv_channel *channel, int status, const char *how)
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
     sv_peer_id self = sv_member_self(channel->hub->member);
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     if (channel->has_streamed && !channel->failed)
         sv_streams_poll(channel); /* an answer that its stream has reached still goes */
     sv_error_init(sv_error_last(), status, SV_PEER_FORMAT " %s", SV_PEER_ARGS(self), how);
     sv_error_blame(sv_error_last(), self);
     sv_channel_fail(channel);
-    sv_transport_unlock(channel->transport);
+    sv_runtime_unlock(channel->runtime);
     sv_fail_with(&before);
 }
 

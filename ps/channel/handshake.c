@@ -113,7 +113,7 @@ static int send_offer(struct sv_partner *partner)
                        sizeof(head) + head.target_count * sizeof(struct sv_target) +
                            head.slab_count * sizeof(struct sv_key));
     if (record == NULL)
-        return sv_link_status(partner->link);
+        return sv_fail_with(sv_link_error(partner->link));
     *record = head;
     struct sv_target *targets = (void *)(record + 1);
     offer_places(partner, targets);

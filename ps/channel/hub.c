@@ -72,7 +72,7 @@ bool sv_hub_poll(struct sv_hub *hub)
         if (channel->has_streamed)
             worked |= sv_streams_poll(channel);
         if (channel->waiters > 0 || channel->watched > 0 || channel->waits_by_stream)
-            sv_transport_stay_awake(channel->transport, channel->active_ns + channel->spin_ns);
+            sv_runtime_stay_awake(channel->runtime, channel->active_ns + channel->spin_ns);
     }
     return worked;
 }

@@ -69,11 +69,11 @@ static bool has_opened_or_lost_a_fellow(void *channel)
 static int await_opening(struct sv_channel *channel)
 {
     const struct sv_settings *settings = &channel->hub->member->settings;
-    if (!sv_transport_wait(channel->transport, has_opened_or_lost_a_fellow, channel,
-                           sv_deadline_ns(settings->timeout_ms)))
+    if (!sv_runtime_wait(channel->runtime, has_opened_or_lost_a_fellow, channel,
+                         sv_deadline_ns(settings->timeout_ms)))
         return fail_unopened(channel, settings->timeout_ms);
     int rank = gone_fellow(channel);
-    if (sv_transport_wait(channel->transport, has_opened, channel, sv_deadline_ns(GONE_GRACE_MS)))
+    if (sv_runtime_wait(channel->runtime, has_opened, channel, sv_deadline_ns(GONE_GRACE_MS)))
         return SV_OK;
     sv_peer_id gone = sv_peer(settings->role, rank);
     sv_error_init(sv_error_last(), SV_EPEERLOST,
@@ -116,15 +116,16 @@ int sv_hub_open_channel(struct sv_hub *hub, const char *name, const struct sv_ch
     if (channel == NULL)
         return sv_fail_memory();
     *channel = (struct sv_channel){ .hub = hub,
+                                    .runtime = hub->member->runtime,
                                     .transport = hub->member->transport,
                                     .name = strdup(name),
                                     .active_ns = sv_now_ns(),
                                     .review_at_ns = SV_NEVER };
     int status = channel->name != NULL ? sv_channel_define(channel, opts) : sv_fail_memory();
     if (status == SV_OK) {
-        sv_transport_lock(channel->transport);
+        sv_runtime_lock(channel->runtime);
         status = open_locked(channel);
-        sv_transport_unlock(channel->transport);
+        sv_runtime_unlock(channel->runtime);
     }
     if (status == SV_OK) {
         *channel_p = channel;

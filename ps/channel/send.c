@@ -6,9 +6,10 @@
 /* Over mapped memory, only what is too small to be worth cache misses of its own. */
 #define MAPPED_INLINE_BYTES 128
 
-static void on_written(struct sv_transfer *transfer, int status)
+static void on_written(struct sv_move *move, const struct sv_error *error)
 {
-    struct sv_write *write = SV_CONTAINER_OF(transfer, struct sv_write, move.transfer);
+    int status = sv_fail_with(error);
+    struct sv_write *write = SV_CONTAINER_OF(move, struct sv_write, move);
     struct sv_track *track = write->track;
     if (write->allocation != NULL)
         write->allocation->users--;
@@ -49,16 +50,15 @@ static int transfer(struct sv_track *track, const struct sv_load *load, struct s
     write->key = *key;
     write->track = track;
     write->allocation = borrow(partner->channel, &load->from);
-    write->move = (struct sv_move){ .transfer = { .local = load->from.region,
-                                                  .remote = &write->key,
-                                                  .stripes = { .run_bytes = load->from.bytes,
-                                                               .rows = 1,
-                                                               .local_offset = load->from.offset,
-                                                               .remote_offset = offset },
-                                                  .done = on_written },
-                                    .write = true };
+    struct sv_move_spec spec = { .local = load->from.region,
+                                 .remote = &write->key,
+                                 .stripes = { .run_bytes = load->from.bytes,
+                                              .rows = 1,
+                                              .local_offset = load->from.offset,
+                                              .remote_offset = offset },
+                                 .write = true };
     track->writing++;
-    sv_link_move(partner->link, &write->move);
+    sv_link_move(partner->link, &write->move, &spec, on_written);
     return SV_OK;
 }
 

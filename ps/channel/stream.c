@@ -34,8 +34,7 @@ static enum sv_parked parking_state(struct sv_parking *parking)
 
 int sv_streams_open(struct sv_channel *channel)
 {
-    channel->parking.state = parking_state;
-    sv_parking_add(channel->transport, &channel->parking);
+    sv_parking_add(channel->runtime, &channel->parking, parking_state);
     uint64_t partners = (uint64_t)channel->partner_count;
     uint64_t head_bytes =
         sv_round_up(sizeof(union sv_gate) + partners * sizeof(uint32_t), SIGNAL_ALIGN);
@@ -92,7 +91,7 @@ int sv_stream_post(struct sv_channel *channel, struct sv_order *order, void *str
     channel->active_ns = sv_clock_from_monotonic_ns(order->called_ns);
     channel->watched++;
     slot->pending += !order->captured;
-    sv_transport_unlock(channel->transport);
+    sv_runtime_unlock(channel->runtime);
 
     size_t count;
     const struct sv_listed_copy *copies = sv_order_copies(order, &count);
@@ -103,7 +102,7 @@ int sv_stream_post(struct sv_channel *channel, struct sv_order *order, void *str
         status = gpu->ops->stream_set_flag(gpu, stream,
                                            single ? &slot->flags[order->first] : &slot->gate->low,
                                            order->number << 1);
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     return status == SV_OK ? SV_OK : sv_channel_fail(channel);
 }
 
@@ -145,7 +144,7 @@ int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool cap
         return sv_fail_with(channel->error);
     bool may_copy = slot->may_copy;
     bool pauses = channel->just_captured == slot && channel->all_map;
-    sv_transport_unlock(channel->transport);
+    sv_runtime_unlock(channel->runtime);
 
     /* A GPU watches a gate for 2.5 us, and then looks only every 10 us. No answer is that quick, so
      * a graph that waits straight after its call first idles, in a wait that passes. */
@@ -156,7 +155,7 @@ int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool cap
     if (status == SV_OK && may_copy)
         status = sv_copy_list_gpu(gpu, stream, slot->list, slot->gpu_list,
                                   channel->in_bytes * (uint64_t)channel->partner_count);
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     return status == SV_OK ? SV_OK : sv_channel_fail(channel);
 }
 
@@ -328,11 +327,11 @@ bool sv_streams_poll(struct sv_channel *channel)
     uint64_t now_ns = sv_now_ns();
     if (now_ns >= channel->review_at_ns)
         review_deadlines(channel, now_ns);
-    sv_transport_wake_at(channel->transport, channel->review_at_ns);
+    sv_runtime_wake_at(channel->runtime, channel->review_at_ns);
     if (channel->watched > 0) {
         uint64_t look_ns = (now_ns - channel->active_ns) / IDLE_PER_LOOK;
-        sv_transport_wake_at(channel->transport,
-                             now_ns + sv_min(sv_max(look_ns, MIN_LOOK_NS), MAX_LOOK_NS));
+        sv_runtime_wake_at(channel->runtime,
+                           now_ns + sv_min(sv_max(look_ns, MIN_LOOK_NS), MAX_LOOK_NS));
     }
     return worked || channel->failed;
 }

@@ -35,7 +35,7 @@ int sv_channel_timing(struct sv_channel *channel, int slot, int peer, struct sv_
         status = sv_channel_select(channel, peer, &first, &last);
     if (status != SV_OK)
         return sv_channel_describe(channel, slot, status);
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     const struct sv_timing *latest = &channel->partners[first].tracks[slot].last_timing;
     for (int i = first + 1; i <= last; i++) {
         const struct sv_timing *other = &channel->partners[i].tracks[slot].last_timing;

@@ -76,11 +76,11 @@ static int copy_trace(struct sv_channel *channel, struct sv_timing **calls_p, ui
     struct sv_timing *calls = calloc(channel->trace_capacity, sizeof(*calls));
     if (calls == NULL)
         return sv_fail_memory();
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     uint64_t count = sv_min(channel->traced, channel->trace_capacity);
     for (uint64_t i = 0; i < count; i++)
         calls[i] = channel->trace[(channel->traced - count + i) % channel->trace_capacity];
-    sv_transport_unlock(channel->transport);
+    sv_runtime_unlock(channel->runtime);
     *calls_p = calls;
     *count_p = count;
     return SV_OK;

@@ -44,7 +44,7 @@ static bool await(struct sv_channel *channel, bool (*ready)(void *), void *argum
         *timeout_ms_p = channel->hub->member->settings.timeout_ms;
     channel->waiters++;
     bool in_time =
-        sv_transport_wait(channel->transport, ready, argument, sv_deadline_ns(*timeout_ms_p));
+        sv_runtime_wait(channel->runtime, ready, argument, sv_deadline_ns(*timeout_ms_p));
     channel->waiters--;
     return in_time;
 }
@@ -91,14 +91,14 @@ static int copy_on_gpu(struct sv_channel *channel, int slot, int first, int last
 {
     struct sv_gpu *gpu = channel->gpu;
     int status = SV_OK;
-    sv_transport_unlock(channel->transport);
+    sv_runtime_unlock(channel->runtime);
     for (int i = first; i <= last && status == SV_OK; i++) {
         const struct sv_track *track = &channel->partners[i].tracks[slot];
         status = sv_stream_copy(gpu, channel->stream, track->copies, track->copy_count);
     }
     if (status == SV_OK)
         status = gpu->ops->stream_sync(gpu, channel->stream);
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     return status == SV_OK ? SV_OK : sv_channel_fail(channel);
 }
 
@@ -236,7 +236,7 @@ static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p
 
 int sv_channel_wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p, int *worker_p)
 {
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     return sv_channel_leave(channel, SV_NO_SLOT, wait_any(channel, timeout_ms, slot_p, worker_p));
 }
 
@@ -250,7 +250,7 @@ int sv_channel_received(struct sv_channel *channel, int slot, int peer,
                                   : sv_channel_select(channel, peer, &first, &last);
     if (status != SV_OK)
         return sv_channel_describe(channel, slot, status);
-    sv_transport_lock(channel->transport);
+    sv_runtime_lock(channel->runtime);
     const struct sv_track *track = &channel->partners[first].tracks[slot];
     bool passed = channel->slots[slot].by_stream && channel->slots[slot].open;
     if (track->timing.call > 0 && (track->turn == SV_TURN_OURS || passed)) {

@@ -61,25 +61,25 @@ static int check_wanted(const struct sv_chore *chore)
 
 int sv_chore_begin(struct sv_chore *chore, const char *doing)
 {
-    sv_transport_lock(chore->node->member.transport);
+    sv_runtime_lock(chore->node->member.runtime);
     chore->doing = doing;
     int status = check_wanted(chore);
-    sv_transport_unlock(chore->node->member.transport);
+    sv_runtime_unlock(chore->node->member.runtime);
     return status;
 }
 
 int sv_chore_await(struct sv_chore *chore, struct sv_task *inner)
 {
-    struct sv_transport *transport = chore->node->member.transport;
-    sv_transport_lock(transport);
+    struct sv_runtime *runtime = chore->node->member.runtime;
+    sv_runtime_lock(runtime);
     chore->inner = inner;
     if (chore->cancelled)
         sv_task_cancel_locked(inner);
-    sv_transport_wait(transport, sv_task_has_ended, inner, SV_NEVER);
+    sv_runtime_wait(runtime, sv_task_has_ended, inner, SV_NEVER);
     chore->inner = NULL;
     if (!inner->failed)
         sv_chore_take_progress(chore->node);
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     return sv_task_finish(inner);
 }
 
@@ -114,14 +114,14 @@ static int await_earlier_calls(struct sv_chore *chore)
     int status = node->chore_group == NULL ? sv_group_open_own(node, &node->chore_group) : SV_OK;
     if (status != SV_OK)
         return status;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     node->chore_group->sequence.rounds = node->epoch * SV_EPOCH_ROUNDS + node->chores * MAX_ROUNDS;
     /* Progress comes over these links. One that fails is reported by the errand that needs it. */
     for (int server = 0; server < node->member.servers; server++)
         (void)sv_contact_reach(node, server);
     chore->doing = "waiting for an earlier call";
-    sv_transport_wait(node->member.transport, may_begin, chore, SV_NEVER);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_wait(node->member.runtime, may_begin, chore, SV_NEVER);
+    sv_runtime_unlock(node->member.runtime);
     if (chore->refusal != NULL) {
         sv_fail_with(chore->refusal);
         return sv_fail_within("worker %d", node->member.rank);
@@ -180,7 +180,7 @@ static int gather_rows(struct sv_chore *chore)
         return sv_fail_memory();
     if (chore->only_checks)
         return SV_OK;
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     for (size_t i = 0; i < chore->count; i++) {
         const struct sv_tensor *tensor = chore->tensors[i];
         const struct sv_sequence *sequence = &tensor->sequence;
@@ -195,14 +195,14 @@ static int gather_rows(struct sv_chore *chore)
             chore->rows[i].has_state |=
                 tensor->states[part] != NULL && tensor->states[part]->sequence.rounds > 0;
     }
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     return sv_chore_share(chore, SV_ALL_REDUCE, chore->rows, chore->count * sizeof(*chore->rows));
 }
 
 static void end(struct sv_chore *chore, int status)
 {
     struct sv_node *node = chore->node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     chore->doing = NULL;
     if (status != SV_OK) {
         sv_node_note_loss(node);
@@ -216,7 +216,7 @@ static void end(struct sv_chore *chore, int status)
         for (size_t i = 0; i < task->count; i++)
             sv_flight_admit(&task->flights[i]);
     sv_task_end_flight(chore->task);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
 }
 
 static void *run(void *argument)
@@ -337,10 +337,10 @@ static int start(struct sv_node *node, bool loads, const char *folder,
     int status = chore->task != NULL ? define(chore, folder, opts) : sv_fail_memory();
     if (status == SV_EINVAL)
         sv_error_keep(&chore->refusal, sv_error_last());
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     if (status == SV_OK || chore->refusal != NULL)
         status = launch(chore);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     if (status == SV_OK && chore->refusal != NULL)
         return sv_task_finish(chore->task);
     if (status == SV_OK) {
@@ -367,9 +367,9 @@ int sv_node_load(struct sv_node *node, const char *folder, const struct sv_check
 
 const char *sv_task_metadata(struct sv_task *task)
 {
-    struct sv_transport *transport = task->node->member.transport;
-    sv_transport_lock(transport);
+    struct sv_runtime *runtime = task->node->member.runtime;
+    sv_runtime_lock(runtime);
     bool known = sv_chore_loads(task->chore) && sv_task_has_ended(task) && !task->failed;
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     return known ? task->chore->metadata : NULL;
 }

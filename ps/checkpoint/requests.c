@@ -144,13 +144,13 @@ int sv_errands_run(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t ge
     const struct sv_member *member = &chore->node->member;
     struct sv_buffer *records = calloc((size_t)member->servers, sizeof(*records));
     struct sv_task *task = records != NULL ? sv_task_new(chore->node, 1) : NULL;
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     int status = task != NULL ? write_records(chore, kind, generation, records) : sv_fail_memory();
     if (status == SV_OK)
         status = send_records(chore, kind, task, records, replies);
     else
         free(task);
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     for (int server = 0; records != NULL && server < member->servers; server++)
         sv_buffer_free(&records[server]);
     free(records);
@@ -160,12 +160,12 @@ int sv_errands_run(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t ge
 void sv_errands_report(void *argument)
 {
     struct sv_node *node = ((struct sv_chore *)argument)->node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     uint64_t idle_ms = (sv_now_ns() - node->chore_progress_ns) / SV_NS_PER_MS;
     if (idle_ms >= report_interval_ms(&node->member) && node->contacts[0].link != NULL) {
         struct sv_errand_record record = { .kind = SV_ERRAND_REPORT };
         sv_link_send(node->contacts[0].link, SV_RECORD_ERRAND, &record, sizeof(record));
         sv_chore_take_progress(node);
     }
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
 }

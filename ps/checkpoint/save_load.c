@@ -70,11 +70,11 @@ static bool has_restarted_server(const struct sv_sequence *sequence)
 {
     const struct sv_node *node = sequence->node;
     bool found = false;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     for (uint32_t step = 0; step < sequence->spread; step++)
         found |=
             node->contacts[sv_server_after(node, sequence->first_server, step)].incarnation > 0;
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return found;
 }
 
@@ -198,7 +198,7 @@ static int match(struct sv_chore *chore, const struct sv_checkpoint *checkpoint)
 static int unite_sets(struct sv_chore *chore)
 {
     struct sv_node *node = chore->node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     for (struct sv_set *set = node->sets; set != NULL; set = set->hh.next)
         set->version_to_load = 0;
     uint64_t call = ++node->calls;
@@ -224,7 +224,7 @@ static int unite_sets(struct sv_chore *chore)
                              chore->has_pieces ? "window" : "prefix", tensor->sequence.name,
                              set->sequence.name);
     }
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return status;
 }
 
@@ -284,20 +284,20 @@ static int check_files(struct sv_chore *chore)
 /* The versions' numbers are used from here on, whether or not every server adopts them. */
 static void claim_versions(struct sv_chore *chore)
 {
-    sv_transport_lock(chore->node->member.transport);
+    sv_runtime_lock(chore->node->member.runtime);
     chore->irrevocable = true;
     chore->cancelled = false;
     for (size_t i = 0; i < chore->count; i++) {
         struct sv_sequence *set = chore->tensors[i]->sequence.set;
         set->rounds = sv_max(set->rounds, chore->rows[i].version);
     }
-    sv_transport_unlock(chore->node->member.transport);
+    sv_runtime_unlock(chore->node->member.runtime);
 }
 
 static void take_rows(struct sv_chore *chore)
 {
     const struct sv_member *member = &chore->node->member;
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     for (size_t i = 0; i < chore->count; i++) {
         const struct sv_row *row = &chore->rows[i];
         struct sv_tensor *tensor = chore->tensors[i];
@@ -311,7 +311,7 @@ static void take_rows(struct sv_chore *chore)
             tensor->steps = row->steps;
         }
     }
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
 }
 
 int sv_chore_load(struct sv_chore *chore)

@@ -248,10 +248,9 @@ int sv_group_post(struct sv_group *group, const struct sv_collective *given,
         sv_task_new(node, collective.kind == SV_ALL_TO_ALL_V ? 2 * (size_t)group->size : 1);
     if (task == NULL)
         return sv_fail_memory();
-    sv_transport_lock(node->member.transport);
-    int status = collective.memory == SV_MEMORY_GPU
-                     ? sv_transport_await_streams(node->member.transport)
-                     : SV_OK;
+    sv_runtime_lock(node->member.runtime);
+    int status =
+        collective.memory == SV_MEMORY_GPU ? sv_runtime_await_streams(node->member.runtime) : SV_OK;
     if (status == SV_OK)
         status = define(task, group, &collective);
     status = sv_task_start(task, status, collective.stream, &task);
@@ -276,11 +275,11 @@ void sv_group_abandon(struct sv_group *group)
     struct sv_task *task = sv_task_new(node, 1);
     if (task == NULL)
         return;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     int status = sv_task_start(task, define(task, group, &barrier), NULL, &task);
     sv_fail_with(&cause);
     if (status == SV_OK)
         sv_flight_fail(task->flights);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     sv_task_free(status == SV_OK ? task : NULL);
 }

@@ -32,19 +32,19 @@ int sv_echo_post(struct sv_group *alone, int server, enum sv_memory memory, cons
     struct sv_task *task = sv_task_new(node, 1);
     if (task == NULL)
         return sv_fail_memory();
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     int status = sv_task_start(task, define(task->flights, alone, server, &item), NULL, task_p);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return status;
 }
 
 void sv_echo_path(struct sv_node *node, int server, char *text, size_t room)
 {
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     const struct sv_link *link = node->contacts[server].link;
     if (link != NULL)
         sv_link_describe(link, text, room);
     else
         snprintf(text, room, "none");
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
 }

@@ -72,14 +72,14 @@ void sv_group_abort(struct sv_group *group)
     struct sv_node *node = group->sequence.node;
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     group->aborted = true;
     struct sv_task *task;
     DL_FOREACH(node->tasks, task)
         if (task->group == group)
             sv_task_cancel_locked(task);
-    sv_transport_wait(node->member.transport, is_idle, group, SV_NEVER);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_wait(node->member.runtime, is_idle, group, SV_NEVER);
+    sv_runtime_unlock(node->member.runtime);
     sv_fail_with(&before);
 }
 
@@ -89,14 +89,14 @@ void sv_group_close(struct sv_group *group)
         return;
     struct sv_node *node = group->sequence.node;
     sv_group_abort(group);
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     sv_teams_retire(node, group->sequence.id);
     /* The scheduler has the servers free it once every member has said this, or has gone. */
     if (node->member.control != NULL)
         sv_control_delete(node->member.control, (uint32_t)group->sequence.id, NULL);
     DL_DELETE(node->groups, group);
     group_free(node, group);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
 }
 
 static int define(struct sv_group *group, struct sv_node *node, const int *ranks, int count)
@@ -152,10 +152,10 @@ static struct sv_group_count *count_of(struct sv_node *node, const struct sv_gro
 static int claim(struct sv_group *group)
 {
     struct sv_node *node = group->sequence.node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     struct sv_group_count *count = count_of(node, group);
     uint64_t earlier = count != NULL ? count->opened++ : 0;
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     if (count == NULL)
         return sv_fail_memory();
 
@@ -170,14 +170,14 @@ static int claim(struct sv_group *group)
                                 .spread = 1 };
     struct sv_grant grant;
     int status = sv_control_claim(node->member.control, &request, &grant);
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     if (status == SV_OK) {
         group->sequence.id = group->sequence.lane = grant.id;
         DL_APPEND(node->groups, group);
     } else {
         count->opened--;
     }
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return status;
 }
 
@@ -225,12 +225,12 @@ int sv_group_stream(struct sv_group *group, void **stream_p)
     if (member->gpu == NULL)
         return sv_fail(SV_ENODEV, "%s has no stream, since this node has no GPU; set SHARDVAN_GPU",
                        group->sequence.name);
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     int status =
         group->stream == NULL ? member->gpu->ops->stream_open(member->gpu, &group->stream) : SV_OK;
     if (status == SV_OK)
         *stream_p = group->stream;
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     return status;
 }
 

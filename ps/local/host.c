@@ -115,13 +115,13 @@ int sv_host_start(struct sv_node *node)
     if (host == NULL || !takes_part(host, true))
         return SV_OK;
     struct sv_team_id all = { .members = host->able[true], .on_gpu = true };
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     struct sv_team *team = sv_team_get(host, &all);
     int status = team != NULL ? sv_team_form(team) : sv_error_status();
     sv_teams_await(node);
     if (status == SV_OK && team != NULL && !team->formed)
         status = sv_fail_with(team->why_broken);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return status;
 }
 

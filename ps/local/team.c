@@ -79,7 +79,7 @@ static bool none_forming(void *node)
 void sv_teams_await(struct sv_node *node)
 {
     /* Each step of forming has a deadline of its own. */
-    sv_transport_wait(node->member.transport, none_forming, node, SV_NEVER);
+    sv_runtime_wait(node->member.runtime, none_forming, node, SV_NEVER);
 }
 
 static void team_free(struct sv_team *team)
@@ -124,13 +124,13 @@ void sv_teams_stop_forming(struct sv_node *node)
 {
     if (node->host == NULL)
         return;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     struct sv_team *team;
     LL_FOREACH(node->host->teams, team)
         if (team->forming)
             team->ops->give_up(team, 0);
     sv_teams_await(node);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
 }
 
 void sv_teams_close(struct sv_host *host)

@@ -129,7 +129,7 @@ static void form(struct nccl_team *team)
     if (status == SV_OK)
         status = join(team, nccl);
     sv_set_interrupt(NULL, NULL);
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     team->base.forming = false;
     team->nccl = nccl;
     if (status != SV_OK || equip(team) != SV_OK) {
@@ -142,7 +142,7 @@ static void form(struct nccl_team *team)
     for (struct sv_local_round *round = team->base.host->rounds; round != NULL;
          round = round->hh.next)
         sv_flight_wake(round->flight);
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
 }
 
 static void *run_team(void *argument)
@@ -159,7 +159,7 @@ static void *run_team(void *argument)
     if (team->nccl != NULL)
         sv_nccl_abort(team->nccl);
     team->has_aborted = true;
-    sv_transport_poke(member_of(team)->transport);
+    sv_runtime_poke(member_of(team)->runtime);
     return NULL;
 }
 
@@ -228,8 +228,9 @@ static int gather(const struct nccl_team *team, struct sv_share *share)
 }
 
 /* A call that NCCL gave up on ends like any other. */
-static void on_called(struct sv_fence *fence, int status)
+static void on_called(struct sv_fence *fence, const struct sv_error *error)
 {
+    int status = sv_fail_with(error);
     struct sv_share *share = SV_CONTAINER_OF(fence, struct sv_share, fence);
     struct nccl_team *team = team_of(share->round->team);
     team->calls_in_flight--;
@@ -242,10 +243,9 @@ static void on_called(struct sv_fence *fence, int status)
 static bool nccl_call(struct sv_share *share, enum sv_phase phase)
 {
     struct nccl_team *team = team_of(share->round->team);
-    share->fence.done = on_called;
     int status = phase == SV_PHASE_SCATTER ? scatter(team, share) : gather(team, share);
     if (status == SV_OK)
-        status = sv_fence_start(member_of(team)->transport, &share->fence, team->stream);
+        status = sv_fence_start(member_of(team)->runtime, &share->fence, team->stream, on_called);
     if (status != SV_OK) {
         falter(team);
         team->failed_call = share;
@@ -286,7 +286,7 @@ static bool wind_up(struct nccl_team *team)
         return true;
     }
     if (!team->base.broken || team->calls_in_flight > 0 ||
-        sv_transport_parked(member->transport) != SV_PARKED_NO)
+        sv_runtime_parked(member->runtime) != SV_PARKED_NO)
         return false;
     nccl_close(&team->base);
     return true;
@@ -300,7 +300,7 @@ static bool nccl_poll(struct sv_team *base)
     if (team->has_aborted && wind_up(team))
         return true;
     if (team->break_at_ns != 0 && !base->broken) {
-        sv_transport_wake_at(member_of(team)->transport, team->break_at_ns);
+        sv_runtime_wake_at(member_of(team)->runtime, team->break_at_ns);
         if (sv_now_ns() < team->break_at_ns)
             return false;
         sv_fail_with(team->nccl_error);

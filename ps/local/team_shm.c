@@ -44,6 +44,11 @@ static struct shm_team *team_of(struct sv_team *base)
     return SV_CONTAINER_OF(base, struct shm_team, base);
 }
 
+static struct sv_runtime *runtime_of(const struct shm_team *team)
+{
+    return team->base.host->node->member.runtime;
+}
+
 static struct sv_transport *transport_of(const struct shm_team *team)
 {
     return team->base.host->node->member.transport;
@@ -182,7 +187,7 @@ static int map_part(struct mate *mate, uint64_t count, enum sv_dtype dtype, stru
         record.offset % sv_dtype_size(given) != 0 || record.offset > record.key.bytes ||
         count * sv_dtype_size(given) > record.key.bytes - record.offset)
         return sv_record_refuse(SV_RECORD_PART, sizeof(record));
-    if (sv_link_status(mate->link) != SV_OK)
+    if (sv_fail_with(sv_link_error(mate->link)) != SV_OK)
         return sv_error_status();
     char *base = sv_link_map(mate->link, &record.key);
     if (base == NULL)
@@ -193,7 +198,7 @@ static int map_part(struct mate *mate, uint64_t count, enum sv_dtype dtype, stru
     return SV_OK;
 }
 
-static void reduce(struct sv_transport *transport, const struct sv_share *share,
+static void reduce(struct sv_runtime *runtime, const struct sv_share *share,
                    struct sv_operand *parts)
 {
     const struct sv_team *team = share->round->team;
@@ -210,10 +215,10 @@ static void reduce(struct sv_transport *transport, const struct sv_share *share,
                                       .out_count = 1,
                                       .in = parts,
                                       .out = &sum };
-    sv_transport_reduce(transport, &reduction, true);
+    sv_runtime_reduce(runtime, &reduction, true);
 }
 
-static void gather(struct sv_transport *transport, const struct sv_share *share,
+static void gather(struct sv_runtime *runtime, const struct sv_share *share,
                    struct sv_operand *parts)
 {
     const struct sv_team *team = share->round->team;
@@ -223,7 +228,7 @@ static void gather(struct sv_transport *transport, const struct sv_share *share,
         struct sv_operand output = sv_share_output(share, range.first);
         struct sv_reduction copy = sv_conversion(&parts[member], &output, range.count);
         copy.bypass_cache = bytes_of(share) >= STREAMED_BYTES;
-        sv_transport_reduce(transport, &copy, true);
+        sv_runtime_reduce(runtime, &copy, true);
     }
 }
 
@@ -237,9 +242,9 @@ static int read_parts(struct shm_team *team)
             return sv_error_status();
     }
     if (scatters(share))
-        reduce(transport_of(team), share, parts);
+        reduce(runtime_of(team), share, parts);
     else
-        gather(transport_of(team), share, parts);
+        gather(runtime_of(team), share, parts);
     team->unread = share->next_call;
     tell_mates(team, SV_RECORD_TAKEN);
     return SV_OK;
@@ -289,7 +294,7 @@ static bool wind_down(struct shm_team *team)
     if (team->calls == NULL)
         return false;
     if (!all_halted(team) && sv_now_ns() < team->give_up_at_ns) {
-        sv_transport_wake_at(transport_of(team), team->give_up_at_ns);
+        sv_runtime_wake_at(runtime_of(team), team->give_up_at_ns);
         return false;
     }
     while (team->calls != NULL)

@@ -66,10 +66,10 @@ int sv_member_alloc(struct sv_member *member, enum sv_memory memory, uint64_t by
 {
     if (memory != SV_MEMORY_HOST && memory != SV_MEMORY_GPU)
         return sv_fail(SV_EINVAL, "sv_alloc: %d is not a kind of memory", (int)memory);
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     int status =
         allocate(member, memory == SV_MEMORY_GPU ? SV_HEAP_GPU : SV_HEAP_HOST, bytes, data_p);
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     if (status != SV_OK)
         return sv_fail_within("sv_alloc");
     if (memory == SV_MEMORY_HOST && bytes >= SV_FEW_PAGES_BYTES)
@@ -82,7 +82,7 @@ int sv_member_free(struct sv_member *member, void *data)
     if (data == NULL)
         return SV_OK;
     int status = SV_OK;
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     struct sv_user_buffer *allocation = sv_user_buffer_find(member, data, 1);
     if (allocation == NULL || allocation->start != data || allocation->registered) {
         status = sv_fail(SV_EINVAL, "sv_free: %p is not a buffer from this node's sv_alloc", data);
@@ -96,7 +96,7 @@ int sv_member_free(struct sv_member *member, void *data)
         sv_allocation_free(member->transport, allocation->block);
         free(allocation);
     }
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     return status;
 }
 

@@ -125,10 +125,10 @@ int sv_member_register(struct sv_member *member, enum sv_memory memory, void *da
                        data);
     bool on_gpu = memory == SV_MEMORY_GPU;
     int status = sv_memory_check(member->gpu, "call", "it", data, bytes, on_gpu);
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     if (status == SV_OK)
         status = enrol(member, data, bytes, on_gpu);
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     return status == SV_OK ? SV_OK
                            : sv_fail_within("sv_register of %" PRIu64 " bytes at %p", bytes, data);
 }
@@ -136,7 +136,7 @@ int sv_member_register(struct sv_member *member, enum sv_memory memory, void *da
 int sv_member_unregister(struct sv_member *member, void *data)
 {
     int status = SV_OK;
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     struct sv_user_buffer *allocation = sv_user_buffer_find(member, data, 1);
     if (allocation == NULL || allocation->start != data || !allocation->registered)
         status = sv_fail(SV_EINVAL, "sv_unregister: this node has not registered %p", data);
@@ -147,6 +147,6 @@ int sv_member_unregister(struct sv_member *member, void *data)
                          data);
     else
         release(member, allocation);
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     return status;
 }

@@ -40,9 +40,9 @@ struct opening {
 
 static bool is_orphaned(struct sv_server *server)
 {
-    sv_transport_lock(server->member.transport);
+    sv_runtime_lock(server->member.runtime);
     bool orphaned = server->orphaned;
-    sv_transport_unlock(server->member.transport);
+    sv_runtime_unlock(server->member.runtime);
     return orphaned;
 }
 

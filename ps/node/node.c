@@ -37,13 +37,15 @@ static void lose_peer(struct sv_node *node, sv_peer_id peer)
         sv_host_lose(node->host, UINT64_C(1) << sv_host_index(node->host, peer));
 }
 
-static void on_failing(void *context, struct sv_link *link)
+static void on_failing(void *context, struct sv_link *link, const struct sv_error *why)
 {
+    sv_fail_with(why);
     sv_hub_lose(&((struct sv_node *)context)->hub, sv_link_peer(link));
 }
 
-static void on_down(void *context, struct sv_link *link)
+static void on_down(void *context, struct sv_link *link, const struct sv_error *why)
 {
+    sv_fail_with(why);
     lose_peer(context, sv_link_peer(link));
 }
 
@@ -55,7 +57,7 @@ static void take_departure(struct sv_node *node, sv_peer_id peer)
         link = node->contacts[sv_peer_rank(peer)].link;
     }
     if (link != NULL)
-        sv_link_expire(link);
+        sv_link_expire(link, sv_error_last());
     else
         lose_peer(node, peer);
 }
@@ -136,12 +138,13 @@ struct opening {
 
 static int join(void *context, const struct sv_node_opts *opts)
 {
-    static const struct sv_transport_events events = {
-        .record = on_record, .failing = on_failing, .down = on_down, .poll = on_poll
-    };
+    static const struct sv_transport_events events = { .record = on_record,
+                                                       .failing = on_failing,
+                                                       .down = on_down };
+    static const struct sv_poller_ops poller = { .work = on_poll };
     const struct opening *opening = context;
     struct sv_node *node = opening->node;
-    int status = sv_member_open(&node->member, opts, SV_ROLE_WORKER, &events, node);
+    int status = sv_member_open(&node->member, opts, SV_ROLE_WORKER, &events, &poller, node);
     if (status == SV_OK)
         status = sv_host_prepare(node);
     if (status == SV_OK)
@@ -206,8 +209,8 @@ void sv_node_leave(struct sv_node *node)
     sv_teams_stop_forming(node);
     /* One more pass, since how long an embedded server stays depends on the news. */
     if (node->member.has_news) {
-        sv_transport_lock(node->member.transport);
-        sv_transport_unlock(node->member.transport);
+        sv_runtime_lock(node->member.runtime);
+        sv_runtime_unlock(node->member.runtime);
     }
     sv_member_stop(&node->member);
     sv_host_close(node);
@@ -312,10 +315,10 @@ int sv_channel_open(struct sv_node *node, const char *name, const struct sv_chan
 
 int sv_node_stats(struct sv_node *node, struct sv_stats *stats)
 {
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     struct sv_stats full = node->stats;
     full.size = sizeof(full);
     full.staged_bytes = sv_transport_staged_bytes(node->member.transport);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return sv_opts_write(stats, &full, "{ sizeof(struct sv_stats) }");
 }

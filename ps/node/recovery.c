@@ -102,7 +102,7 @@ static int recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t
     struct sv_task *task = sv_task_new(node, count);
     if (task == NULL)
         return sv_fail_memory();
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     uint64_t call = ++node->calls;
     task->count = 0;
     for (size_t i = 0; i < count; i++) {
@@ -121,14 +121,14 @@ static int recall(struct sv_node *node, struct sv_tensor *const *tensors, size_t
     int status = sv_task_start(task, SV_OK, NULL, &task);
     for (size_t i = 0; status == SV_OK && i < task->count; i++)
         ask_servers(&task->flights[i]);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     if (status != SV_OK)
         return status;
     status = sv_task_wait(task, SV_WAIT_DEFAULT);
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     for (size_t i = 0; status == SV_OK && i < task->count; i++)
         take_answer(&task->flights[i]);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     sv_task_free(task);
     return status;
 }
@@ -138,7 +138,7 @@ static int list_parts(struct sv_node *node, struct sv_tensor *const *tensors, si
                       struct sv_buffer *parts)
 {
     int status = SV_OK;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     for (size_t i = 0; i < count; i++) {
         const struct sv_sequence *sequence = &tensors[i]->sequence;
         for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++) {
@@ -149,7 +149,7 @@ static int list_parts(struct sv_node *node, struct sv_tensor *const *tensors, si
                 status = sv_buffer_append(parts, &tensors[i]->states[part], sizeof(void *));
         }
     }
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return status;
 }
 
@@ -196,15 +196,15 @@ static bool has_heard(void *node)
 void sv_node_hear_news(struct sv_node *node)
 {
     if (!has_heard(node))
-        sv_transport_wait(node->member.transport, has_heard, node, SV_NEVER);
+        sv_runtime_wait(node->member.runtime, has_heard, node, SV_NEVER);
 }
 
 static int enter(struct sv_node *node, uint64_t epoch)
 {
-    struct sv_transport *transport = node->member.transport;
+    struct sv_runtime *runtime = node->member.runtime;
     if (epoch == 0)
         return SV_OK;
-    sv_transport_lock(transport);
+    sv_runtime_lock(runtime);
     sv_node_hear_news(node);
     bool is_new = epoch > node->epoch || node->is_apart;
     size_t count = 0;
@@ -223,15 +223,15 @@ static int enter(struct sv_node *node, uint64_t epoch)
     }
     if (is_new && node->host != NULL)
         retire_host(node->host, epoch);
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     int status = !is_new           ? SV_OK
                  : tensors != NULL ? sv_tensors_recall(node, tensors, count)
                                    : sv_fail_memory();
     free(tensors);
     if (status != SV_OK) { /* its counts of steps may be behind */
-        sv_transport_lock(transport);
+        sv_runtime_lock(runtime);
         node->left_before = epoch + 1;
-        sv_transport_unlock(transport);
+        sv_runtime_unlock(runtime);
     }
     return status;
 }
@@ -252,9 +252,9 @@ static bool has_push_in_flight(const struct sv_node *node)
 int sv_node_barrier(struct sv_node *node)
 {
     uint64_t epoch;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     bool ready = (node->has_failed || node->is_apart) && !has_push_in_flight(node);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     int status =
         sv_control_barrier(node->member.control, ready ? SV_ARRIVAL_READY : SV_ARRIVAL_PLAIN,
                            sv_member_self(&node->member), &epoch);
@@ -304,7 +304,7 @@ static int fail_unreachable(const struct sv_node *node)
 /* Workers that have seen no failure learn of it from their next push. */
 static int leave_epoch(struct sv_node *node, uint64_t *left_p)
 {
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     uint64_t epoch = *left_p = node->epoch;
     node->left_before = epoch + 1;
     sv_node_why_cancelling(node);
@@ -312,13 +312,13 @@ static int leave_epoch(struct sv_node *node, uint64_t *left_p)
     struct sv_task *task;
     DL_FOREACH(node->tasks, task)
         sv_task_cancel_locked(task);
-    sv_transport_wait(node->member.transport, is_idle, node, SV_NEVER);
+    sv_runtime_wait(node->member.runtime, is_idle, node, SV_NEVER);
     for (int server = 0; server < node->member.servers; server++)
         sv_contact_recover(node, server);
     uint64_t deadline_ns = sv_deadline_ns(node->member.settings.timeout_ms);
-    bool resumed = sv_transport_wait(node->member.transport, none_resumes, node, deadline_ns);
+    bool resumed = sv_runtime_wait(node->member.runtime, none_resumes, node, deadline_ns);
     int status = resumed ? SV_OK : fail_unreachable(node);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return status;
 }
 
@@ -336,16 +336,16 @@ static bool reaches_all(void *argument)
  * out together. */
 static int check_reach(struct sv_node *node)
 {
-    struct sv_transport *transport = node->member.transport;
+    struct sv_runtime *runtime = node->member.runtime;
     int status = SV_OK;
-    sv_transport_lock(transport);
-    if (sv_transport_wait(transport, reaches_all, node, sv_deadline_ns(RETRY_PAUSE_MS)))
+    sv_runtime_lock(runtime);
+    if (sv_runtime_wait(runtime, reaches_all, node, sv_deadline_ns(RETRY_PAUSE_MS)))
         node->reach_by_ns = 0;
     else if (node->reach_by_ns == 0)
         node->reach_by_ns = sv_deadline_ns(node->member.settings.timeout_ms);
     else if (sv_now_ns() >= node->reach_by_ns)
         status = fail_unreachable(node);
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     return status;
 }
 
@@ -364,11 +364,11 @@ static int await_others(struct sv_node *node, sv_peer_id cause, uint64_t *epoch_
 /* The others may hear of this recovery before they hear of the loss. */
 static sv_peer_id cause_of_recovery(struct sv_node *node)
 {
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     const struct sv_error *loss = node->last_loss;
     sv_peer_id cause =
         loss != NULL && loss->blamed_count > 0 ? loss->blamed[0] : sv_member_self(&node->member);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return cause;
 }
 

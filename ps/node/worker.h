@@ -430,7 +430,7 @@ void sv_tasks_unlock(struct sv_node *node);
 /* For the next post, as a failed flight lands. By its task's end, its tensor may be deleted. */
 void sv_task_keep_stream_failure(const struct sv_flight *flight);
 void sv_task_end_flight(struct sv_task *task);
-bool sv_task_has_ended(void *task); /* for sv_transport_wait */
+bool sv_task_has_ended(void *task); /* for sv_runtime_wait */
 void sv_task_cancel_locked(struct sv_task *task);
 void sv_tasks_close(struct sv_node *node);
 

@@ -200,8 +200,8 @@ void sv_task_explain(struct sv_task *task, uint64_t waited_ms, uint64_t patience
     struct sv_inquiry inquiry;
     sv_error_init(sv_error_last(), SV_ETIMEDOUT, "timed out after %g s", (double)waited_ms / 1000);
     begin(&inquiry, task, false);
-    sv_transport_wait(task->node->member.transport, settled,
-                      &(struct questions){ &inquiry, 1, task }, sv_deadline_ns(patience_ms));
+    sv_runtime_wait(task->node->member.runtime, settled, &(struct questions){ &inquiry, 1, task },
+                    sv_deadline_ns(patience_ms));
     conclude(&inquiry);
 }
 
@@ -236,9 +236,9 @@ void sv_tasks_report(const struct sv_task *const *tasks, size_t count, struct sv
         sv_error_init(sv_error_last(), SV_ETIMEDOUT, "waiting");
         begin(&inquiries[i], tasks[i], true);
     }
-    sv_transport_wait(tasks[0]->node->member.transport, settled,
-                      &(struct questions){ inquiries, count, NULL },
-                      sv_deadline_ns(REPORT_PATIENCE_MS));
+    sv_runtime_wait(tasks[0]->node->member.runtime, settled,
+                    &(struct questions){ inquiries, count, NULL },
+                    sv_deadline_ns(REPORT_PATIENCE_MS));
     for (size_t i = 0; i < count; i++) {
         conclude(&inquiries[i]);
         sv_waits_list(waits, &subjects[i], sv_error_last(), now_ns);

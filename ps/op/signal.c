@@ -47,8 +47,7 @@ static int signals_open(struct sv_node *node)
         free(signals);
         return status;
     }
-    signals->parking.state = parking_state;
-    sv_parking_add(node->member.transport, &signals->parking);
+    sv_parking_add(node->member.runtime, &signals->parking, parking_state);
     node->signals = signals;
     return SV_OK;
 }
@@ -57,7 +56,7 @@ void sv_signals_close(struct sv_node *node)
 {
     if (node->signals == NULL)
         return;
-    sv_parking_remove(node->member.transport, &node->signals->parking);
+    sv_parking_remove(node->member.runtime, &node->signals->parking);
     node->member.gpu->ops->unpin(node->member.gpu, node->signals->counters);
     free(node->signals);
 }
@@ -104,7 +103,7 @@ bool sv_signals_poll(struct sv_node *node)
     if (signals == NULL || signals->idle_count == COUNTERS)
         return false;
     if (sv_now_ns() < signals->cancel_at_ns) {
-        sv_transport_wake_at(node->member.transport, signals->cancel_at_ns);
+        sv_runtime_wake_at(node->member.runtime, signals->cancel_at_ns);
         return false;
     }
     signals->cancel_at_ns = SV_NEVER;
@@ -177,16 +176,16 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
     int status = check_stream(member->gpu, stream);
     if (status != SV_OK)
         return status;
-    sv_transport_lock(member->transport);
-    bool in_time = sv_transport_wait(member->transport, has_ended_or_may_park, task,
-                                     sv_deadline_ns(member->settings.timeout_ms));
+    sv_runtime_lock(member->runtime);
+    bool in_time = sv_runtime_wait(member->runtime, has_ended_or_may_park, task,
+                                   sv_deadline_ns(member->settings.timeout_ms));
     if (!in_time)
         sv_task_explain(task, member->settings.timeout_ms, PATIENCE_MS);
     bool has_ended = sv_task_has_ended(task);
     if (!has_ended)
         status = in_time ? take_signal(task) : SV_ETIMEDOUT;
     uint32_t *counter = task->signal, target = counter != NULL ? *counter + 1 : 0;
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     if (has_ended)
         return sv_task_test(task);
     /* Unlocked: a stream whose queue is full blocks this call until the engine has done more. */

@@ -21,8 +21,9 @@ struct sv_task *sv_task_new(struct sv_node *node, size_t count)
     return task;
 }
 
-static void on_stream_reached(struct sv_fence *fence, int status)
+static void on_stream_reached(struct sv_fence *fence, const struct sv_error *error)
 {
+    int status = sv_fail_with(error);
     struct sv_task *task = SV_CONTAINER_OF(fence, struct sv_task, fence);
     task->awaits_stream = false;
     for (size_t i = 0; i < task->count; i++) {
@@ -71,9 +72,8 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
         task->awaits_stream |= task->flights[i].on_gpu;
         task->bytes += sv_max(task->flights[i].in.bytes, task->flights[i].out.bytes);
     }
-    task->fence.done = on_stream_reached;
     if (status == SV_OK && task->awaits_stream)
-        status = sv_fence_start(node->member.transport, &task->fence, stream);
+        status = sv_fence_start(node->member.runtime, &task->fence, stream, on_stream_reached);
     for (size_t i = 0; i < task->count; i++) {
         if (status == SV_OK)
             sv_flight_start(&task->flights[i]);
@@ -84,7 +84,7 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
         free(task);
         return status;
     }
-    task->since_ns = sv_transport_recent_ns(node->member.transport);
+    task->since_ns = sv_runtime_recent_ns(node->member.runtime);
     DL_APPEND(node->tasks, task);
     node->tasks_flying += task->unended > 0;
     if (task->group != NULL)
@@ -129,9 +129,9 @@ void sv_tasks_unlock(struct sv_node *node)
         sv_error_copy(sv_error_last(), &before);
     }
     if (is_quiet && (node->tasks_flying == 0 || newest_flies_alone(node)))
-        sv_transport_unlock_briefly(node->member.transport);
+        sv_runtime_unlock_briefly(node->member.runtime);
     else
-        sv_transport_unlock(node->member.transport);
+        sv_runtime_unlock(node->member.runtime);
 }
 
 void sv_task_keep_stream_failure(const struct sv_flight *flight)
@@ -147,7 +147,7 @@ void sv_task_end_flight(struct sv_task *task)
     if (--task->unended > 0)
         return;
     if (task->awaits_stream)
-        sv_fence_cancel(task->node->member.transport, &task->fence);
+        sv_fence_cancel(task->node->member.runtime, &task->fence);
     task->awaits_stream = false;
     if (task->node->unlisted == task)
         task->node->unlisted = NULL;
@@ -181,11 +181,11 @@ static int result_of(const struct sv_task *task)
 
 int sv_task_test(struct sv_task *task)
 {
-    struct sv_transport *transport = task->node->member.transport;
-    sv_transport_lock(transport);
+    struct sv_runtime *runtime = task->node->member.runtime;
+    sv_runtime_lock(runtime);
     int status =
         sv_task_has_ended(task) ? result_of(task) : sv_fail(SV_EAGAIN, "the task has not ended");
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     return status;
 }
 
@@ -195,7 +195,7 @@ static bool await_end(struct sv_task *task, uint64_t timeout_ms, bool patient)
 {
     struct sv_node *node = task->node;
     uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
-    while (!sv_transport_wait(node->member.transport, sv_task_has_ended, task, deadline_ns)) {
+    while (!sv_runtime_wait(node->member.runtime, sv_task_has_ended, task, deadline_ns)) {
         uint64_t now_ns = sv_now_ns(), idle_ms = (now_ns - node->chore_progress_ns) / SV_NS_PER_MS;
         bool was_interrupted = now_ns < deadline_ns;
         if (!patient || was_interrupted || node->chore_progress_ns == 0 || idle_ms >= timeout_ms)
@@ -218,7 +218,7 @@ static int wait_locked(struct sv_task *task, uint64_t timeout_ms)
 
 int sv_task_wait(struct sv_task *task, uint64_t timeout_ms)
 {
-    sv_transport_lock(task->node->member.transport);
+    sv_runtime_lock(task->node->member.runtime);
     int status = wait_locked(task, timeout_ms);
     sv_tasks_unlock(task->node);
     return status;
@@ -236,12 +236,12 @@ void sv_task_cancel_locked(struct sv_task *task)
 
 void sv_task_cancel(struct sv_task *task)
 {
-    struct sv_transport *transport = task->node->member.transport;
+    struct sv_runtime *runtime = task->node->member.runtime;
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
-    sv_transport_lock(transport);
+    sv_runtime_lock(runtime);
     sv_task_cancel_locked(task);
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     sv_fail_with(&before);
 }
 
@@ -253,7 +253,7 @@ static void free_locked(struct sv_task *task)
         struct sv_error before;
         sv_error_copy(&before, sv_error_last());
         sv_task_cancel_locked(task);
-        sv_transport_wait(node->member.transport, sv_task_has_ended, task, SV_NEVER);
+        sv_runtime_wait(node->member.runtime, sv_task_has_ended, task, SV_NEVER);
         sv_fail_with(&before);
     }
     DL_DELETE(node->tasks, task);
@@ -267,7 +267,7 @@ void sv_task_free(struct sv_task *task)
     if (task == NULL)
         return;
     struct sv_node *node = task->node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     free_locked(task);
     sv_tasks_unlock(node);
 }
@@ -275,7 +275,7 @@ void sv_task_free(struct sv_task *task)
 int sv_task_finish(struct sv_task *task)
 {
     struct sv_node *node = task->node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     int status = wait_locked(task, SV_WAIT_DEFAULT);
     free_locked(task);
     sv_tasks_unlock(node);
@@ -284,7 +284,7 @@ int sv_task_finish(struct sv_task *task)
 
 uint64_t sv_task_version(struct sv_task *task, size_t index)
 {
-    sv_transport_lock(task->node->member.transport);
+    sv_runtime_lock(task->node->member.runtime);
     bool known = sv_task_has_ended(task) && !task->failed && index < task->count;
     uint64_t version = known ? task->flights[index].number : 0;
     sv_tasks_unlock(task->node);
@@ -293,13 +293,13 @@ uint64_t sv_task_version(struct sv_task *task, size_t index)
 
 void sv_tasks_close(struct sv_node *node)
 {
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     struct sv_task *task, *next;
     DL_FOREACH(node->tasks, task)
         sv_task_cancel_locked(task);
     if (node->chore != NULL) /* some of the tasks are its thread's to free */
-        sv_transport_wait(node->member.transport, sv_task_has_ended, node->chore->task, SV_NEVER);
+        sv_runtime_wait(node->member.runtime, sv_task_has_ended, node->chore->task, SV_NEVER);
     DL_FOREACH_SAFE(node->tasks, task, next)
         free_locked(task);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
 }

@@ -130,7 +130,7 @@ void sv_contact_take_back(struct sv_node *node, int server)
     if (contact->gone || contact->link == NULL)
         revive(node, server);
     else
-        sv_link_close(contact->link); /* which was expiring */
+        sv_link_close(contact->link, sv_error_last()); /* which was expiring */
 }
 
 void sv_contact_lose(struct sv_node *node, int server)
@@ -177,7 +177,7 @@ int sv_contact_reach(struct sv_node *node, int server)
         sv_contact_lose(node, server);
     if (contact->gone)
         return sv_fail_with(contact->why_lost);
-    int status = sv_link_status(contact->link);
+    int status = sv_fail_with(sv_link_error(contact->link));
     return status == SV_OK && !sv_link_up(contact->link) ? SV_EAGAIN : status;
 }
 

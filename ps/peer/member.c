@@ -16,7 +16,8 @@
 #include "src/kernels/reduce.h"
 
 int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, enum sv_role role,
-                   const struct sv_transport_events *events, void *context)
+                   const struct sv_transport_events *events, const struct sv_poller_ops *poller,
+                   void *context)
 {
     char host[NI_MAXHOST];
     pthread_mutex_init(&member->report_lock, NULL);
@@ -34,14 +35,19 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
     /* Later, the program may have parked a stream, and loading would wait behind it. */
     if (status == SV_OK && member->gpu != NULL)
         status = sv_reduce_gpu_load(member->gpu);
+    if (status == SV_OK)
+        status = sv_runtime_open(&member->settings, member->gpu, &member->runtime);
     if (status != SV_OK)
         return status;
     struct sv_transport_config config = { .settings = &member->settings,
                                           .host = host,
                                           .gpu = member->gpu,
                                           .events = events,
-                                          .context = context };
-    return sv_transport_open(&config, &member->transport);
+                                          .context = context,
+                                          .runtime = member->runtime };
+    status = sv_transport_open(&config, &member->transport);
+    sv_poller_add(member->runtime, &member->poller, poller, context);
+    return status;
 }
 
 static json_t *card_write(const struct sv_member *member)
@@ -91,7 +97,7 @@ static void pass_on(struct sv_member *member, struct sv_member_event *news)
     if (sv_buffer_append(&member->news, news, sizeof(*news)) == SV_OK)
         member->has_news = true;
     pthread_mutex_unlock(&member->news_lock);
-    sv_transport_poke(member->transport);
+    sv_runtime_poke(member->runtime);
 }
 
 static void on_event(void *context, const struct sv_member_event *event)
@@ -171,7 +177,7 @@ int sv_member_join(struct sv_member *member)
         return status;
     member->incarnation = sv_member_peer_info(member, sv_member_self(member))->incarnation;
     member->thread_budget = choose_thread_budget(member);
-    return sv_transport_hire(member->transport, &member->thread_budget);
+    return sv_runtime_start_threads(member->runtime, &member->thread_budget);
 }
 
 static void set_report(struct sv_member *member, sv_role_report *report)
@@ -204,6 +210,7 @@ void sv_member_close(struct sv_member *member)
     sv_member_stop(member);
     sv_user_buffers_free(member);
     sv_transport_close(member->transport);
+    sv_runtime_close(member->runtime);
     if (member->gpu != NULL)
         member->gpu->ops->close(member->gpu);
     free(member->cards[SV_ROLE_WORKER]);

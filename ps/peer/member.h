@@ -28,7 +28,7 @@ struct sv_peer_info {
 
 struct sv_member;
 
-/* A role's share of a status report, made with the transport's lock, on which it may wait briefly.
+/* A role's share of a status report, made with the runtime's lock, on which it may wait briefly.
  * Returns its counters. */
 typedef json_t *sv_role_report(struct sv_member *member, struct sv_waits *waits);
 
@@ -36,7 +36,9 @@ struct sv_member {
     struct sv_settings settings;
     bool holds_clock;
     struct sv_gpu *gpu;
+    struct sv_runtime *runtime;
     struct sv_transport *transport;
+    struct sv_poller poller;               /* its role's */
     struct sv_thread_budget thread_budget; /* once it has joined */
     struct sv_control *control;
     int world, rank, workers, servers; /* as in the roster */
@@ -49,17 +51,18 @@ struct sv_member {
     atomic_bool has_news;
     /* What the scheduler said when the last worker went. */
     atomic_bool job_stores_nothing, worker_has_failed;
-    uint64_t heard_epoch;        /* under the transport's lock */
+    uint64_t heard_epoch;        /* under the runtime's lock */
     struct sv_id_set deleted;    /* the claims that it has heard are dropped, likewise */
     void *allocations;           /* a search tree, likewise */
-    pthread_mutex_t report_lock; /* held for a whole report; taken before the transport's */
+    pthread_mutex_t report_lock; /* held for a whole report; taken before the runtime's */
     sv_role_report *report;      /* under that; NULL unless the member runs */
 };
 
 /* Opening takes three steps, with the owner's own between them. member starts zeroed, and
  * sv_member_close is safe after any of them. No event runs before sv_member_start. */
 int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, enum sv_role role,
-                   const struct sv_transport_events *events, void *context);
+                   const struct sv_transport_events *events, const struct sv_poller_ops *poller,
+                   void *context);
 int sv_member_join(struct sv_member *member);
 int sv_member_start(struct sv_member *member, sv_role_report *report);
 

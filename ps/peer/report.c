@@ -20,12 +20,13 @@ static json_t *describe_link(const struct sv_link *link)
 {
     char path[SV_SETTING_BYTES];
     sv_link_describe(link, path, sizeof(path));
-    bool down = sv_link_status(link) != SV_OK;
+    const struct sv_error *error = sv_link_error(link);
+    bool down = error != NULL;
     return json_pack("{so ss so}", "path", sv_report_text(path), "state",
                      down               ? "down"
                      : sv_link_up(link) ? "up"
                                         : "connecting",
-                     "why", sv_report_text(down ? sv_last_error() : NULL));
+                     "why", sv_report_text(down ? error->text : NULL));
 }
 
 /* The links that are up, or the others, with neighbours that are alike as one run. Returns how many
@@ -69,7 +70,7 @@ static uint64_t report_links(const struct sv_transport *transport, json_t *repor
     for (const struct sv_link *link = NULL; (link = sv_link_older(transport, link)) != NULL;) {
         struct sighting sighting = { sv_link_peer(link), count, link };
         count += sv_buffer_append(&all, &sighting, sizeof(sighting)) == SV_OK;
-        broken += sv_link_status(link) != SV_OK;
+        broken += sv_link_error(link) != NULL;
     }
     struct sighting *seen = (void *)sv_buffer_data(&all);
     if (count > 0)
@@ -88,11 +89,11 @@ void sv_member_report(void *context, json_t *report)
     pthread_mutex_lock(&member->report_lock);
     if (member->report != NULL) {
         struct sv_waits waits = { 0 };
-        sv_transport_lock(member->transport);
+        sv_runtime_lock(member->runtime);
         json_t *counters = member->report(member, &waits);
         uint64_t broken = report_links(member->transport, report);
         uint64_t staged = sv_transport_staged_bytes(member->transport);
-        sv_transport_unlock(member->transport);
+        sv_runtime_unlock(member->runtime);
         json_object_update_new(counters, json_pack("{sI sI}", "staged_bytes", (json_int_t)staged,
                                                    "links_broken", (json_int_t)broken));
         json_object_set_new(report, "counters", counters);

@@ -15,6 +15,7 @@ LAYERS = [
     "src/device",
     "src/kernels",
     "src/safetensors",
+    "src/runtime",
     "transport",
     "ps",
     "cli",

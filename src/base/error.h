@@ -68,7 +68,14 @@ static inline int sv_fail_with(const struct sv_error *error)
     return error != NULL ? sv_error_copy(sv_error_last(), error)->status : SV_OK;
 }
 
-/* The same for a new error; one with the text of errnum; and the error that a call has just
+/* Save the thread's last error, for sv_fail_with to put back after work whose errors are not the
+ * caller's. */
+static inline void sv_error_save(struct sv_error *saved)
+{
+    sv_error_copy(saved, sv_error_last());
+}
+
+/* Return a new error; one with the text of errnum; and the error that a call has just
  * returned, behind a prefix. They are macros so that analysers see that none gives SV_OK. */
 #define sv_fail(status, ...) (sv_error_init(sv_error_last(), status, __VA_ARGS__), (status))
 #define sv_fail_errno(...) (sv_error_init_errno(sv_error_last(), __VA_ARGS__), sv_error_status())

@@ -51,10 +51,10 @@ void __wrap_sv_pages_prepare(void *data, uint64_t bytes)
 static void make_passes(struct sv_server *server)
 {
     for (int i = 0; i < PASSES || (server->errands != NULL && server->errands->started); i++) {
-        sv_transport_unlock(server->member.transport);
+        sv_runtime_unlock(server->member.runtime);
         if (i >= PASSES)
             sched_yield();
-        sv_transport_lock(server->member.transport);
+        sv_runtime_lock(server->member.runtime);
     }
 }
 
@@ -70,7 +70,7 @@ static int deliver(struct sv_server *server, struct sv_link *link, uint32_t type
                      : server_events->record(server, link, type, record, bytes);
     free(record);
     if (status != SV_OK)
-        sv_link_close(link);
+        sv_link_close(link, sv_error_last());
     return status;
 }
 
@@ -88,7 +88,7 @@ static bool take_steps(struct sv_server *server, const uint8_t *at, const uint8_
                 stand_in_van_accept(server->member.transport, sv_world_worker(peer / 2, peer % 2));
         if (step.type == STEP_CUT) {
             sv_error_init(sv_error_last(), SV_EPEERLOST, "the cable fell out");
-            sv_link_break(links[peer]);
+            sv_link_break(links[peer], sv_error_last());
         } else {
             taken &= deliver(server, links[peer], step.type, at, bytes) == SV_OK;
         }
@@ -109,9 +109,9 @@ bool fuzz_one(const uint8_t *data, size_t bytes)
     stand_in_van_choose(data[0] & 1);
     struct sv_server *server;
     fuzz_assert(sv_server_open(&opts, &server) == SV_OK);
-    sv_transport_lock(server->member.transport);
+    sv_runtime_lock(server->member.runtime);
     bool taken = take_steps(server, data + sizeof(uint64_t), data + bytes);
-    sv_transport_unlock(server->member.transport);
+    sv_runtime_unlock(server->member.runtime);
     sv_server_close(server);
     if (saved)
         fuzz_remove(fuzz_path("saves"));

@@ -24,6 +24,7 @@ enum {
 };
 
 static struct trial {
+    struct sv_runtime *runtime;
     struct sv_transport *transport;
     struct sv_move moves[2];
     int records, ended;
@@ -39,30 +40,23 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
     return SV_OK;
 }
 
-static void on_down(void *context, struct sv_link *link)
+static void on_down(void *context, struct sv_link *link, const struct sv_error *why)
 {
-    (void)context, (void)link;
+    (void)context, (void)link, (void)why;
     trial.down = true;
 }
 
-static void on_moved(struct sv_transfer *transfer, int status)
+static void on_moved(struct sv_move *move, const struct sv_error *error)
 {
-    (void)transfer, (void)status;
+    (void)move, (void)error;
     trial.ended++;
-}
-
-static bool has_passed(void *engine)
-{
-    return ((struct sv_engine *)engine)->visited;
 }
 
 static void make_passes(void)
 {
-    struct sv_transport *transport = trial.transport;
     for (int i = 0; i < PASSES; i++) {
-        sv_tcp_van_ops.arm(transport->vans[SV_VAN_TCP]); /* so that it looks at its sockets */
-        transport->engine.visited = false;
-        sv_transport_wait(transport, has_passed, &transport->engine, SV_NEVER);
+        sv_tcp_van_ops.arm(trial.transport->vans[SV_VAN_TCP]); /* so that it looks at its sockets */
+        sv_runtime_pass(trial.runtime);
     }
 }
 
@@ -89,10 +83,9 @@ static void greet(int fd, const char *address, struct sv_region *local)
     static const struct sv_key keys[] = { { .bytes = REGION_BYTES, .direct = true },
                                           { .bytes = REGION_BYTES } };
     for (size_t i = 0; i < SV_COUNT_OF(keys); i++) {
-        trial.moves[i].transfer = (struct sv_transfer){
-            local, &keys[i], { .run_bytes = 8, .rows = 2, 0, 16, 0, 8 }, .done = on_moved
-        };
-        sv_link_move(trial.transport->links, &trial.moves[i]);
+        struct sv_move_spec spec = { local, &keys[i],
+                                     .stripes = { .run_bytes = 8, .rows = 2, 0, 16, 0, 8 } };
+        sv_link_move(trial.transport->links, &trial.moves[i], &spec, on_moved);
     }
 }
 
@@ -117,9 +110,11 @@ bool fuzz_one(const uint8_t *data, size_t bytes)
     if (bytes < sizeof(uint64_t) || bytes > MOST_BYTES)
         return false;
     trial = (struct trial){ 0 };
-    struct sv_transport_config config = { &settings, "127.0.0.1", .events = &events };
+    fuzz_assert(sv_runtime_open(&settings, NULL, &trial.runtime) == SV_OK);
+    struct sv_transport_config config = { &settings, "127.0.0.1", .events = &events,
+                                          .runtime = trial.runtime };
     fuzz_assert(sv_transport_open(&config, &trial.transport) == SV_OK);
-    sv_transport_lock(trial.transport);
+    sv_runtime_lock(trial.runtime);
     struct sv_region *regions[2];
     char *memory = calloc(1, REGION_BYTES);
     fuzz_assert(sv_region_open(trial.transport, memory, REGION_BYTES, false, false, &regions[0]) ==
@@ -136,9 +131,10 @@ bool fuzz_one(const uint8_t *data, size_t bytes)
     fuzz_assert(layer != GREETING || trial.transport->links == NULL);
     bool taken = trial.records > 0 && !trial.down;
 
-    sv_transport_unlock(trial.transport);
+    sv_runtime_unlock(trial.runtime);
     close(fd);
     sv_transport_close(trial.transport);
+    sv_runtime_close(trial.runtime);
     fuzz_assert(layer == GREETING || trial.ended == SV_COUNT_OF(trial.moves));
     free(memory);
     return taken;

@@ -275,13 +275,13 @@ static void commit_on_server_0_alone(struct worker *worker, struct sv_tensor *te
     struct sv_item item = job_item(tensor, values);
     stop_process(worker->pids->servers[1]);
     struct sv_flight *flight = job_post(worker, &item)->flights;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     flight->has_turn = false;
     kill(worker->pids->servers[1], SIGCONT);
-    sv_transport_wait(node->member.transport, sv_task_has_ended, flight->task, SV_NEVER);
+    sv_runtime_wait(node->member.runtime, sv_task_has_ended, flight->task, SV_NEVER);
     struct sv_round_id round = { tensor->sequence.id, flight->number, 1 };
     assert_ok(sv_request_note(flight, 0, SV_RECORD_COMMIT, round));
-    sv_transport_wait(node->member.transport, is_answered, flight, SV_NEVER);
+    sv_runtime_wait(node->member.runtime, is_answered, flight, SV_NEVER);
     raise(SIGKILL);
 }
 
@@ -443,12 +443,12 @@ END_TEST
 static void hold_the_engine(struct worker *worker)
 {
     if (worker->rank == 0)
-        sv_transport_lock(worker->node->member.transport);
+        sv_runtime_lock(worker->node->member.runtime);
     job_meet(worker, 2);
     if (worker->rank == 1)
         raise(SIGKILL);
     usleep((useconds_t)worker->opts.heartbeat_ms * 1500);
-    sv_transport_unlock(worker->node->member.transport);
+    sv_runtime_unlock(worker->node->member.runtime);
     assert_ok(sv_node_put(worker->node, "alive", "", 0));
 }
 

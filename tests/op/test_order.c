@@ -361,11 +361,11 @@ static void queue_in_place_scatters(struct worker *worker)
     for (int i = 0; i < QUEUED; i++)
         tasks[i] = post(group, collective_of(SV_REDUCE_SCATTER, values, &values[worker->rank], 1));
     if (worker->rank == 0) {
-        sv_transport_lock(node->member.transport);
+        sv_runtime_lock(node->member.runtime);
         /* The next call would wait for each of these. Every collective also reads its group. */
         ck_assert_uint_eq(count_intervals(node->reads), 1 + QUEUED);
         ck_assert_uint_eq(count_intervals(node->writes), 1);
-        sv_transport_unlock(node->member.transport);
+        sv_runtime_unlock(node->member.runtime);
         job_meet(worker, 2);
     }
     for (int i = 0; i < QUEUED; i++)

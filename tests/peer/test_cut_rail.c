@@ -23,9 +23,9 @@ static void choose_nics(struct sv_node_opts *opts, enum sv_role role, int rank)
 static void await_both_rails(struct worker *worker)
 {
     for (char path[SV_SETTING_BYTES] = ""; strchr(path, '+') == NULL; usleep(10000)) {
-        sv_transport_lock(worker->node->member.transport);
+        sv_runtime_lock(worker->node->member.runtime);
         sv_link_describe(worker->node->contacts[0].link, path, sizeof(path));
-        sv_transport_unlock(worker->node->member.transport);
+        sv_runtime_unlock(worker->node->member.runtime);
     }
 }
 
@@ -66,9 +66,9 @@ static void lose_a_rail(struct worker *worker)
 
     /* A worker may have had the news from the server, before its own link has failed. */
     for (bool noticed = false; !noticed; usleep(10000)) {
-        sv_transport_lock(worker->node->member.transport);
+        sv_runtime_lock(worker->node->member.runtime);
         noticed = worker->node->generation > 0;
-        sv_transport_unlock(worker->node->member.transport);
+        sv_runtime_unlock(worker->node->member.runtime);
     }
     job_meet(worker, 2);
     trial_run(worker, &small, 3);

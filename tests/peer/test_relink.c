@@ -21,10 +21,10 @@ static struct trial open_trial(struct worker *worker, int keep)
 /* As the van would report it. */
 static void break_link(struct worker *worker, int server)
 {
-    sv_transport_lock(worker->node->member.transport);
+    sv_runtime_lock(worker->node->member.runtime);
     sv_error_init(sv_error_last(), SV_EDEVICE, "the cable fell out");
-    sv_link_break(worker->node->contacts[server].link);
-    sv_transport_unlock(worker->node->member.transport);
+    sv_link_break(worker->node->contacts[server].link, sv_error_last());
+    sv_runtime_unlock(worker->node->member.runtime);
 }
 
 static void break_at_random(struct worker *worker)
@@ -134,13 +134,13 @@ END_TEST
 static void lose_link_unnoticed(struct worker *worker)
 {
     struct sv_node *node = worker->node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     struct sv_link *old = node->contacts[0].link;
     old->mendable = true;
     old->peer = sv_peer(SV_ROLE_SERVER, 9);
     sv_error_init(sv_error_last(), SV_EPEERLOST, "lost server 0: the cable fell out");
     sv_contact_lose(node, 0);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
 }
 
 /* Until then the server can still read this worker's buffers through the old link. */
@@ -148,9 +148,9 @@ static void await_new_link(struct worker *worker)
 {
     struct sv_node *node = worker->node;
     for (bool resuming = true; resuming; usleep(1000)) {
-        sv_transport_lock(node->member.transport);
+        sv_runtime_lock(node->member.runtime);
         resuming = node->contacts[0].resuming;
-        sv_transport_unlock(node->member.transport);
+        sv_runtime_unlock(node->member.runtime);
     }
 }
 
@@ -311,12 +311,12 @@ static void shorten_the_grace(struct server *own)
 {
     struct sv_server *server = own->server;
     for (bool done = false; !done; usleep(1000)) {
-        sv_transport_lock(server->member.transport);
+        sv_runtime_lock(server->member.runtime);
         struct sv_client *client = sv_client_find(server, sv_peer(SV_ROLE_WORKER, 1));
         done = client != NULL && client->resume_by_ns != 0;
         if (done)
             server->review_at_ns = client->resume_by_ns = sv_deadline_ns(100);
-        sv_transport_unlock(server->member.transport);
+        sv_runtime_unlock(server->member.runtime);
     }
 }
 
@@ -331,14 +331,14 @@ static void lose_the_way_to_the_server(struct worker *worker)
     struct sv_member *member = &worker->node->member;
     struct trial trial = open_trial(worker, 0);
     trial_run(worker, &trial, 1);
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     const char **address =
         &member->cards[SV_ROLE_SERVER][0].addresses[worker->node->contacts[0].van];
     const char *right_address = *address;
     *address = "nowhere";
     uint64_t timeout_ms = member->settings.timeout_ms;
     member->settings.timeout_ms = 1000;
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     break_link(worker, 0);
 
     int status = SV_OK;
@@ -349,10 +349,10 @@ static void lose_the_way_to_the_server(struct worker *worker)
     assert_fails(status, SV_ETIMEDOUT, "had no new link to server 0");
     assert_blames(SV_ROLE_SERVER, 0);
 
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     *address = right_address;
     member->settings.timeout_ms = timeout_ms;
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     assert_ok(sv_node_recover(worker->node));
     trial_run(worker, &trial, 2);
     trial_close(worker, &trial);

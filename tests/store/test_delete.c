@@ -19,14 +19,14 @@ static void await_emptiness(struct server *member)
     struct sv_server *server = member->server;
     job_meet(member, member->workers + member->servers);
     for (bool is_empty = false; !is_empty; usleep(1000)) {
-        sv_transport_lock(server->member.transport);
+        sv_runtime_lock(server->member.runtime);
         is_empty = server->contexts == NULL;
         if (is_empty) {
             ck_assert(server->rounds == NULL && server->lanes == NULL && server->stirred == NULL);
             ck_assert_uint_eq(server->families.count, 0);
             ck_assert_uint_eq(server->member.deleted.count, 1);
         }
-        sv_transport_unlock(server->member.transport);
+        sv_runtime_unlock(server->member.runtime);
     }
     job_meet(member, member->workers + member->servers);
 }

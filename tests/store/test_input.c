@@ -3,8 +3,8 @@
 #include <stdio.h>
 
 #include "ps/node/worker.h"
+#include "src/runtime/internal.h"
 #include "tests/support/job.h"
-#include "transport/internal.h"
 
 static void open_badly(struct worker *worker)
 {
@@ -333,7 +333,7 @@ static void pin_to_last_core(struct sv_node_opts *opts, enum sv_role role, int r
 static void check_pinning(struct worker *worker)
 {
     cpu_set_t cores;
-    pthread_t engine = worker->node->member.transport->engine.thread;
+    pthread_t engine = worker->node->member.runtime->engine.thread;
     ck_assert_int_eq(pthread_getaffinity_np(engine, sizeof(cores), &cores), 0);
     ck_assert(CPU_COUNT(&cores) == 1 && CPU_ISSET(last_core(), &cores));
 }

@@ -142,7 +142,7 @@ static bool is_answered(void *flight)
 static void die_at_commit(struct worker *worker, struct sv_tensor *tensor, enum sv_action action,
                           float value, int commits)
 {
-    struct sv_transport *transport = worker->node->member.transport;
+    struct sv_runtime *runtime = worker->node->member.runtime;
     for (int i = 0; i < COUNT; i++)
         values[i] = value;
     struct sv_item item = job_item(tensor, values);
@@ -151,17 +151,17 @@ static void die_at_commit(struct worker *worker, struct sv_tensor *tensor, enum 
     item.in_bytes = sizeof(values);
     stop_process(worker->pids->servers[1]);
     struct sv_flight *flight = job_post(worker, &item)->flights;
-    sv_transport_lock(transport);
+    sv_runtime_lock(runtime);
     while (flight->stage != SV_STAGE_RUNNING)
-        sv_transport_wait(transport, sv_task_has_ended, flight->task, sv_deadline_ns(1));
+        sv_runtime_wait(runtime, sv_task_has_ended, flight->task, sv_deadline_ns(1));
     flight->has_turn = flight->holds_state = false; /* so that it ends without committing */
     kill(worker->pids->servers[1], SIGCONT);
-    sv_transport_wait(transport, sv_task_has_ended, flight->task, SV_NEVER);
+    sv_runtime_wait(runtime, sv_task_has_ended, flight->task, SV_NEVER);
     ck_assert(!flight->failed);
     struct sv_round_id round = { tensor->sequence.id, flight->number, 1 };
     for (int server = 0; server < commits; server++)
         assert_ok(sv_request_note(flight, server, SV_RECORD_COMMIT, round));
-    sv_transport_wait(transport, is_answered, flight, SV_NEVER);
+    sv_runtime_wait(runtime, is_answered, flight, SV_NEVER);
     raise(SIGKILL);
 }
 
@@ -228,7 +228,7 @@ static bool awaits_server_1_alone(void *argument)
 /* Server 0 has taken the step by then. Server 1 may yet take it before it reads the cancel. */
 static void cancel_in_mid_step(struct worker *worker)
 {
-    struct sv_transport *transport = worker->node->member.transport;
+    struct sv_runtime *runtime = worker->node->member.runtime;
     struct sv_optimizer sgd = SV_SGD_INIT;
     sgd.lr = sgd.momentum = 1;
     struct sv_tensor *tensor = open_with(worker, "w", SV_FLOAT32, &sgd), *momentum;
@@ -240,9 +240,9 @@ static void cancel_in_mid_step(struct worker *worker)
         stop_process(worker->pids->servers[1]);
         struct sv_item item = job_item(tensor, values);
         struct sv_task *task = job_post(worker, &item);
-        sv_transport_lock(transport);
-        sv_transport_wait(transport, awaits_server_1_alone, task->flights, SV_NEVER);
-        sv_transport_unlock(transport);
+        sv_runtime_lock(runtime);
+        sv_runtime_wait(runtime, awaits_server_1_alone, task->flights, SV_NEVER);
+        sv_runtime_unlock(runtime);
         sv_task_cancel(task);
         kill(worker->pids->servers[1], SIGCONT);
         status = sv_task_finish(task);

@@ -221,7 +221,7 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
         break;
     case ASK_CUT:
         sv_error_init(sv_error_last(), SV_ECANCELED, "cut on request");
-        sv_link_close(link);
+        sv_link_close(link, sv_error_last());
         break;
     case ANSWER:
         memcpy(&node->answer, data, sv_min(bytes, sizeof(node->answer)));
@@ -236,13 +236,13 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
     return status;
 }
 
-static void on_down(void *context, struct sv_link *link)
+static void on_down(void *context, struct sv_link *link, const struct sv_error *why)
 {
     (void)link;
     struct node *node = context;
     node->downs++;
-    node->obituary.status = sv_error_status();
-    snprintf(node->obituary.text, sizeof(node->obituary.text), "%s", sv_last_error());
+    node->obituary.status = why->status;
+    snprintf(node->obituary.text, sizeof(node->obituary.text), "%s", why->text);
     /* Most tests read none of these, so a full socket is no fault. */
     if (node->side_channel >= 0)
         send(node->side_channel, &node->obituary, sizeof(node->obituary),
@@ -258,9 +258,8 @@ static bool on_poll(void *context)
 
 int node_open(struct node *node, const struct rig_setup *setup, bool far, int side_channel)
 {
-    static const struct sv_transport_events events = { .record = on_record,
-                                                       .down = on_down,
-                                                       .poll = on_poll };
+    static const struct sv_transport_events events = { .record = on_record, .down = on_down };
+    static const struct sv_poller_ops poller = { .work = on_poll };
     node->side_channel = side_channel;
     node->settings = (struct sv_settings){ .van = setup->van,
                                            .rails = SV_MAX_RAILS,
@@ -279,22 +278,27 @@ int node_open(struct node *node, const struct rig_setup *setup, bool far, int si
         node->gpu = fake_gpu_open(0);
     if (status == SV_OK)
         status = node->gpu->ops->stream_open(node->gpu, &node->stream);
-    struct sv_transport_config config = { &node->settings, setup->host, node->gpu, &events, node };
+    if (status == SV_OK)
+        status = sv_runtime_open(&node->settings, node->gpu, &node->runtime);
+    struct sv_transport_config config = { &node->settings, setup->host, node->gpu,
+                                          &events,         node,        node->runtime };
     if (status == SV_OK)
         status = sv_transport_open(&config, &node->transport);
-    if (status == SV_OK)
-        status = sv_transport_start(node->transport,
-                                    far ? sv_peer(SV_ROLE_WORKER, 7) : sv_peer(SV_ROLE_SERVER, 2));
-    return status;
+    if (status != SV_OK)
+        return status;
+    sv_poller_add(node->runtime, &node->poller, &poller, node);
+    return sv_transport_start(node->transport,
+                              far ? sv_peer(SV_ROLE_WORKER, 7) : sv_peer(SV_ROLE_SERVER, 2));
 }
 
 void node_close(struct node *node)
 {
     sv_transport_stop(node->transport);
-    sv_transport_lock(node->transport);
+    sv_runtime_lock(node->runtime);
     close_buffer(node);
-    sv_transport_unlock(node->transport);
+    sv_runtime_unlock(node->runtime);
     sv_transport_close(node->transport);
+    sv_runtime_close(node->runtime);
     node->gpu->ops->stream_close(node->gpu, node->stream);
     node->gpu->ops->close(node->gpu);
 }

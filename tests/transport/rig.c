@@ -39,12 +39,12 @@ static _Noreturn void be_child(struct rig *rig, int side_channel)
 static void read_side_channel(struct rig *rig, void *data, size_t bytes)
 {
     if (rig->near.transport != NULL)
-        sv_transport_unlock(rig->near.transport);
+        sv_runtime_unlock(rig->near.runtime);
     struct pollfd readable = { .fd = rig->side_channel, .events = POLLIN };
     ck_assert_msg(poll(&readable, 1, RIG_PATIENCE_MS) == 1, "the far node says nothing");
     ck_assert_int_gt(read(rig->side_channel, data, bytes), 0);
     if (rig->near.transport != NULL)
-        sv_transport_lock(rig->near.transport);
+        sv_runtime_lock(rig->near.runtime);
 }
 
 struct rig *rig_open(void)
@@ -68,7 +68,7 @@ struct rig *rig_open(void)
     }
     read_side_channel(rig, rig->far_address, sizeof(rig->far_address));
     assert_ok(node_open(&rig->near, &rig_setup, false, -1));
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_lock(rig->near.runtime);
     return rig;
 }
 
@@ -91,7 +91,7 @@ struct rig *rig_start(void)
 
 void rig_stop(struct rig *rig)
 {
-    sv_transport_unlock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
     node_close(&rig->near);
     close(rig->side_channel);
     if (rig->child > 0) {
@@ -123,7 +123,7 @@ static bool settled(void *argument)
 void rig_await(struct rig *rig, const uint64_t *counter, uint64_t count)
 {
     struct goal goal = { counter, count, &rig->near, rig->near.downs };
-    sv_transport_wait(rig->near.transport, settled, &goal, sv_deadline_ns(RIG_PATIENCE_MS));
+    sv_runtime_wait(rig->near.runtime, settled, &goal, sv_deadline_ns(RIG_PATIENCE_MS));
     ck_assert_msg(*counter == count, "%zu instead of %zu; %s", (size_t)*counter, (size_t)count,
                   rig->near.downs > 0 ? rig->near.obituary.text : "no link is down");
 }
@@ -175,10 +175,10 @@ struct obituary rig_far_obituary(struct rig *rig)
     return obituary;
 }
 
-static void count_end(struct sv_transfer *transfer, int status)
+static void count_end(struct sv_move *move, const struct sv_error *error)
 {
-    struct counted_move *counted = SV_CONTAINER_OF(transfer, struct counted_move, move.transfer);
-    counted->status = status;
+    struct counted_move *counted = SV_CONTAINER_OF(move, struct counted_move, move);
+    counted->status = error != NULL ? error->status : SV_OK;
     __atomic_fetch_add(&counted->ends, 1, __ATOMIC_RELEASE); /* one test looks without the lock */
     ++*counted->all_ends;
 }
@@ -188,13 +188,8 @@ void rig_move(struct rig *rig, struct counted_move *counted, const struct far_bu
 {
     stripes.local_offset += rig->near.buffer.offset;
     stripes.remote_offset += far->offset;
-    *counted = (struct counted_move){
-        .move = { .transfer = { .local = rig->near.buffer.region,
-                                .remote = &far->key,
-                                .stripes = stripes,
-                                .done = count_end },
-                  .write = write },
-    };
+    *counted = (struct counted_move){ 0 };
     counted->all_ends = all_ends;
-    sv_link_move(rig->link, &counted->move);
+    struct sv_move_spec spec = { rig->near.buffer.region, &far->key, stripes, write };
+    sv_link_move(rig->link, &counted->move, &spec, count_end);
 }

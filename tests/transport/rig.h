@@ -59,6 +59,8 @@ struct node {
     struct sv_settings settings;
     struct sv_gpu *gpu;
     void *stream;
+    struct sv_runtime *runtime;
+    struct sv_poller poller;
     struct sv_transport *transport;
     atomic_ulong passes;
     int side_channel; /* the far node's way around the link; -1 in the near one */

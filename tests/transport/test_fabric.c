@@ -287,7 +287,7 @@ START_TEST(receives_that_links_take_with_them_are_replaced)
         sv_link_send(rig->link, ASK_COUNT, NULL, 0);
         rig_await(rig, &receives_lost, receives_to_lose);
         sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-        sv_link_close(rig->link);
+        sv_link_close(rig->link, sv_error_last());
         rig_await(rig, &rig->near.downs, receives_lost);
         rig_far_obituary(rig);
         rig->link = rig_connect(rig);
@@ -314,20 +314,21 @@ START_TEST(port_that_goes_down_fails_the_links_of_every_van_on_it)
     struct rig *rigs[2];
     for (int i = 0; i < 2; i++) {
         rigs[i] = rig_start();
-        sv_transport_unlock(rigs[i]->near.transport);
+        sv_runtime_unlock(rigs[i]->near.runtime);
     }
     guest_shell("ip link set sw0 down");
     for (int i = 0; i < 2; i++) {
-        sv_transport_lock(rigs[i]->near.transport);
+        sv_runtime_lock(rigs[i]->near.runtime);
         rig_await(rigs[i], &rigs[i]->near.downs, 1);
-        assert_fails(sv_link_status(rigs[i]->link), SV_EPEERLOST, "device rxe0 is down");
+        assert_fails(sv_fail_with(sv_link_error(rigs[i]->link)), SV_EPEERLOST,
+                     "device rxe0 is down");
         assert_error_says("worker 7");
-        sv_transport_unlock(rigs[i]->near.transport);
+        sv_runtime_unlock(rigs[i]->near.runtime);
     }
     guest_shell("ip link set sw0 up");
     await_port(NEAR);
     for (int i = 0; i < 2; i++) {
-        sv_transport_lock(rigs[i]->near.transport);
+        sv_runtime_lock(rigs[i]->near.runtime);
         rigs[i]->link = rig_connect(rigs[i]);
         ck_assert_uint_eq(rig_ask(rigs[i], ASK_COUNT, NULL, 0), 0);
         rig_stop(rigs[i]);
@@ -351,7 +352,8 @@ START_TEST(idle_link_notices_a_cut_with_the_default_retries)
     struct rig *rig = rig_start();
     guest_shell("ip link set sw1 nomaster");
     rig_await(rig, &rig->near.downs, 1);
-    assert_fails(sv_link_status(rig->link), SV_EPEERLOST, "the peer's NIC does not answer");
+    assert_fails(sv_fail_with(sv_link_error(rig->link)), SV_EPEERLOST,
+                 "the peer's NIC does not answer");
     assert_error_says("from rxe0 to 10.77.0.2");
     guest_shell("ip link set sw1 master br0");
     rig_stop(rig);
@@ -363,7 +365,7 @@ START_TEST(gid_is_found_again_at_another_index)
     struct rig *rig = rig_start();
     int before = query(NEAR).ah_attr.grh.sgid_index;
     sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-    sv_link_close(rig->link);
+    sv_link_close(rig->link, sv_error_last());
     rig_await(rig, &rig->near.downs, 1);
     rig_far_obituary(rig);
     guest_shell(
@@ -386,7 +388,7 @@ START_TEST(device_that_fails_ends_its_links_and_makes_no_more)
     struct rig *rig = rig_start();
     guest_shell("ip link set sw0 down");
     rig_await(rig, &rig->near.downs, 1);
-    assert_fails(sv_link_status(rig->link), SV_EPEERLOST, "device rxe0 has failed");
+    assert_fails(sv_fail_with(sv_link_error(rig->link)), SV_EPEERLOST, "device rxe0 has failed");
     guest_shell("ip link set sw0 up");
     await_port(NEAR);
     int status = sv_link_open(rig->near.transport, sv_peer(SV_ROLE_WORKER, 7), SV_VAN_RDMA,

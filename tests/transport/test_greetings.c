@@ -53,7 +53,7 @@ static void assert_far_end_warns(struct rig *rig, const char *words)
     ck_assert_msg(strstr(log, "far: warning: refused") && strstr(log, words), "%s", log);
     close(file);
     close(before);
-    sv_link_status(link);
+    sv_fail_with(sv_link_error(link));
 }
 
 static void assert_links_work(struct rig *rig)
@@ -100,7 +100,7 @@ START_TEST(a_crowd_with_random_greetings_is_refused)
             rig_await(rig, &rig->near.downs, i + 1);
     }
     for (size_t i = 0; i < SV_COUNT_OF(links); i++)
-        assert_fails(sv_link_status(links[i]), SV_EAUTH, "secret");
+        assert_fails(sv_fail_with(sv_link_error(links[i])), SV_EAUTH, "secret");
     assert_links_work(rig);
 }
 END_TEST

@@ -20,7 +20,7 @@ START_TEST(wrong_secret_is_refused_on_both_sides)
     rig->link = rig_connect(rig);
     sv_link_send(rig->link, ASK_STALL, NULL, 0);
     rig_await(rig, &rig->near.downs, 1);
-    assert_fails(sv_link_status(rig->link), SV_EAUTH, "secret");
+    assert_fails(sv_fail_with(sv_link_error(rig->link)), SV_EAUTH, "secret");
     assert_error_says("worker 7");
 
     /* The far node would have spoken up about that record, or about the end of a link. */
@@ -38,9 +38,9 @@ START_TEST(records_keep_their_order_under_back_pressure)
     rig_stall_far(rig);
     sv_link_send(rig->link, ASK_SERIES, &count, sizeof(count));
     node_send_series(&rig->near, rig->link, count);
-    sv_transport_unlock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
     usleep(100000); /* the near engine runs out of room, and sleeps */
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_lock(rig->near.runtime);
     rig_resume_far(rig);
     usleep(100000); /* and the far one, while this thread keeps the near one locked */
     rig_await(rig, &rig->near.series_received, count);
@@ -54,8 +54,8 @@ START_TEST(one_way_traffic_gets_its_credits_back)
     struct rig *rig = rig_start();
     for (int i = 0; i < 200; i++) {
         node_send_series(&rig->near, rig->link, 1);
-        sv_transport_unlock(rig->near.transport);
-        sv_transport_lock(rig->near.transport);
+        sv_runtime_unlock(rig->near.runtime);
+        sv_runtime_lock(rig->near.runtime);
     }
     ck_assert_uint_eq(rig_ask(rig, ASK_COUNT, NULL, 0), 200);
     rig_stop(rig);
@@ -80,11 +80,11 @@ START_TEST(many_links_are_busy_at_once)
     /* Half are cut with messages in flight, which must not disturb the rest. */
     for (int i = 0; i < link_count; i++)
         sv_link_send(links[i], i % 2 ? ECHO : ASK_ECHO, payload, sizeof(payload));
-    sv_transport_unlock(rig->near.transport);
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
+    sv_runtime_lock(rig->near.runtime);
     for (int i = 1; i < link_count; i += 2) {
         sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-        sv_link_close(links[i]);
+        sv_link_close(links[i], sv_error_last());
     }
     rig_await(rig, &rig->near.downs, link_count / 2);
     rig_await(rig, &rig->near.echoes, 2 * link_count + link_count / 2);
@@ -96,14 +96,14 @@ END_TEST
 
 static void await_sleep(struct rig *rig)
 {
-    sv_transport_unlock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
     uint64_t deadline_ns = sv_deadline_ns(RIG_PATIENCE_MS), passes;
     do {
         ck_assert_msg(sv_now_ns() < deadline_ns, "an idle engine does not sleep");
         passes = rig->near.passes + rig->far.passes;
         usleep(30000);
     } while (passes != rig->near.passes + rig->far.passes);
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_lock(rig->near.runtime);
 }
 
 START_TEST(idle_engines_sleep_and_wake)
@@ -119,12 +119,12 @@ START_TEST(idle_engines_sleep_and_wake)
         await_sleep(rig);
         rig_move(rig, &move, &far, (struct sv_stripes){ .run_bytes = bytes, .rows = 1 }, write,
                  &ends);
-        sv_transport_unlock(rig->near.transport);
+        sv_runtime_unlock(rig->near.runtime);
         uint64_t deadline_ns = sv_deadline_ns(RIG_PATIENCE_MS);
         while (__atomic_load_n(&move.ends, __ATOMIC_ACQUIRE) == 0 && sv_now_ns() < deadline_ns)
             usleep(1000);
         ck_assert_msg(sv_now_ns() < deadline_ns, "the background thread does not wake");
-        sv_transport_lock(rig->near.transport);
+        sv_runtime_lock(rig->near.runtime);
         assert_ok(move.status);
     }
     rig_stop(rig);
@@ -162,10 +162,10 @@ START_TEST(closing_ends_pending_moves_once_and_tells_the_peer)
     struct counted_move moves[PENDING];
     uint64_t ends = 0, at_close = 0, later = 0;
     start_pending(rig, &far, moves, &ends);
-    sv_transport_unlock(rig->near.transport);
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
+    sv_runtime_lock(rig->near.runtime);
     sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-    sv_link_close(rig->link);
+    sv_link_close(rig->link, sv_error_last());
     rig_await(rig, &rig->near.downs, 1);
     ck_assert_uint_eq(ends, PENDING);
     assert_ok(node_hash_buffer(&rig->near, &at_close));
@@ -197,7 +197,7 @@ START_TEST(closing_in_mid_transfer_lets_go_of_the_memory)
                  i % 2, &ends);
     rig_await(rig, &moves[0].ends, 1);
     sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-    sv_link_close(rig->link);
+    sv_link_close(rig->link, sv_error_last());
     rig_await(rig, &rig->near.downs, 1);
     assert_ok(node_hash_buffer(&rig->near, &at_close));
     ck_assert_int_eq(rig_far_obituary(rig).status, SV_EPEERLOST);
@@ -217,7 +217,7 @@ START_TEST(peer_that_closes_is_noticed_and_can_be_linked_again)
     for (uint64_t round = 1; round <= 5; round++) {
         sv_link_send(rig->link, ASK_CUT, NULL, 0);
         rig_await(rig, &rig->near.downs, round);
-        assert_fails(sv_link_status(rig->link), SV_EPEERLOST, "worker 7");
+        assert_fails(sv_fail_with(sv_link_error(rig->link)), SV_EPEERLOST, "worker 7");
         rig->link = rig_connect(rig);
         ck_assert_uint_eq(rig_ask(rig, ASK_COUNT, NULL, 0), 0);
     }
@@ -230,9 +230,9 @@ START_TEST(record_sent_before_closing_arrives)
     static const char payload[4 * SV_VAN_MESSAGE_BYTES];
     struct rig *rig = rig_start();
     sv_link_send(rig->link, ASK_STALL, payload, sizeof(payload));
-    sv_transport_unlock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
     sv_transport_stop(rig->near.transport);
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_lock(rig->near.runtime);
     rig_await_stall(rig);
     rig_resume_far(rig);
     ck_assert_int_eq(rig_far_obituary(rig).status, SV_EPEERLOST);
@@ -251,14 +251,14 @@ START_TEST(killed_peer_fails_its_moves)
     rig_kill_far(rig);
     rig_await(rig, &rig->near.downs, 1);
     check_pending_ended(rig, moves, SV_EPEERLOST);
-    assert_fails(sv_link_status(rig->link), SV_EPEERLOST, "worker 7");
+    assert_fails(sv_fail_with(sv_link_error(rig->link)), SV_EPEERLOST, "worker 7");
 
     /* Nobody listens there now. A van may find that out at once, or later. */
     int status = sv_link_open(rig->near.transport, sv_peer(SV_ROLE_WORKER, 7), rig_setup.van,
                               rig->far_address, &rig->link);
     if (status == SV_OK) {
         rig_await(rig, &rig->near.downs, 2);
-        status = sv_link_status(rig->link);
+        status = sv_fail_with(sv_link_error(rig->link));
     }
     assert_fails(status, SV_EPEERLOST, "worker 7");
     rig_stop(rig);
@@ -340,7 +340,7 @@ START_TEST(record_past_the_limit_closes_its_link)
 {
     struct rig *rig = rig_start();
     ck_assert_ptr_null(sv_link_record(rig->link, ASK_COUNT, SV_MAX_RECORD_BYTES + 1));
-    assert_fails(sv_link_status(rig->link), SV_EPROTO, "above the limit");
+    assert_fails(sv_fail_with(sv_link_error(rig->link)), SV_EPROTO, "above the limit");
     rig_stop(rig);
 }
 END_TEST

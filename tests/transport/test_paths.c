@@ -55,15 +55,15 @@ static void start_write(struct rig *rig, struct far_buffer *far, struct counted_
 
 static void idle(struct rig *rig, unsigned seconds)
 {
-    sv_transport_unlock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
     sleep(seconds);
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_lock(rig->near.runtime);
 }
 
 static void await_death(struct rig *rig)
 {
     rig_await(rig, &rig->near.downs, 1);
-    assert_fails(sv_link_status(rig->link), SV_EPEERLOST, SILENT);
+    assert_fails(sv_fail_with(sv_link_error(rig->link)), SV_EPEERLOST, SILENT);
     assert_error_says("worker 7");
     ck_assert(!sv_link_mendable(rig->link));
 }

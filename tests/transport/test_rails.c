@@ -97,9 +97,9 @@ static struct rig *open_on(const char *near, const char *far)
 static void idle(struct rig *rig, uint64_t deadline_ns, const char *awaited)
 {
     ck_assert_msg(sv_now_ns() < deadline_ns, "still waiting for %s", awaited);
-    sv_transport_unlock(rig->near.transport);
+    sv_runtime_unlock(rig->near.runtime);
     usleep(20000);
-    sv_transport_lock(rig->near.transport);
+    sv_runtime_lock(rig->near.runtime);
 }
 
 static const char *path_of(const struct rig *rig)
@@ -131,7 +131,7 @@ static void link_up(struct rig *rig, int strands)
         if (strands_of(rig) == strands)
             return;
         sv_error_init(sv_error_last(), SV_ECANCELED, "it has too few strands");
-        sv_link_close(rig->link);
+        sv_link_close(rig->link, sv_error_last());
         rig_far_obituary(rig);
     }
 }

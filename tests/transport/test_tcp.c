@@ -84,7 +84,7 @@ START_TEST(silent_listener_fails_the_link_in_time)
     struct sv_link *link = rig_connect(rig);
     skipped_s += SV_VAN_GREETING_MS / 1000;
     rig_await(rig, &rig->near.downs, 1);
-    assert_fails(sv_link_status(link), SV_EPEERLOST, "no greeting came");
+    assert_fails(sv_fail_with(sv_link_error(link)), SV_EPEERLOST, "no greeting came");
     rig_resume_far(rig);
     rig_stop(rig);
 }

@@ -18,8 +18,9 @@ struct sv_span sv_flight_input(const struct sv_flight *flight)
     return span;
 }
 
-static void on_converted(struct sv_fence *fence, int status)
+static void on_converted(struct sv_fence *fence, const struct sv_error *error)
 {
+    int status = sv_fail_with(error);
     struct sv_flight *flight = SV_CONTAINER_OF(fence, struct sv_flight, fence);
     flight->converting = false;
     if (status != SV_OK)
@@ -31,9 +32,8 @@ static void on_converted(struct sv_fence *fence, int status)
 static int await_gpu(struct sv_flight *flight, void *stream, int status)
 {
     struct sv_member *member = &flight->task->node->member;
-    flight->fence.done = on_converted;
     if (status == SV_OK)
-        status = sv_fence_start(member->transport, &flight->fence, stream);
+        status = sv_fence_start(member->runtime, &flight->fence, stream, on_converted);
     if (status != SV_OK)
         member->gpu->ops->stream_sync(member->gpu, stream);
     flight->converting = status == SV_OK;
@@ -55,11 +55,11 @@ int sv_flight_narrow(struct sv_flight *flight)
         return status;
     to.data = flight->narrowed->data;
     if (!flight->on_gpu) {
-        sv_transport_reduce(member->transport, &copy, true);
+        sv_runtime_reduce(member->runtime, &copy, true);
         return SV_OK;
     }
     void *stream;
-    status = sv_transport_stream(member->transport, &stream);
+    status = sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream);
     return status == SV_OK ? await_gpu(flight, stream, sv_reduce_gpu(member->gpu, stream, &copy))
                            : status;
 }
@@ -81,7 +81,8 @@ int sv_flight_fill(struct sv_flight *flight)
         return SV_OK;
     flight->identity_bits = flight->takes->op == SV_OP_PROD ? one_in(out->dtype) : 0;
     void *stream = NULL;
-    int status = flight->on_gpu ? sv_transport_stream(member->transport, &stream) : SV_OK;
+    int status =
+        flight->on_gpu ? sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream) : SV_OK;
     if (status != SV_OK)
         return status;
     /* One element, and then what is there already, again and again. */

@@ -19,9 +19,9 @@ int sv_sequence_check_live(const struct sv_sequence *sequence)
 
 int sv_sequence_check_live_unlocked(const struct sv_sequence *sequence)
 {
-    sv_transport_lock(sequence->node->member.transport);
+    sv_runtime_lock(sequence->node->member.runtime);
     int status = sv_sequence_check_live(sequence);
-    sv_transport_unlock_briefly(sequence->node->member.transport);
+    sv_runtime_unlock_briefly(sequence->node->member.runtime);
     return status;
 }
 
@@ -89,9 +89,9 @@ static struct sv_tensor *whole_of(struct sv_tensor *tensor)
 
 static void add_reference(struct sv_sequence *sequence)
 {
-    sv_transport_lock(sequence->node->member.transport);
+    sv_runtime_lock(sequence->node->member.runtime);
     sequence->refs++;
-    sv_transport_unlock_briefly(sequence->node->member.transport);
+    sv_runtime_unlock_briefly(sequence->node->member.runtime);
 }
 
 void sv_tensor_ref(struct sv_tensor *tensor)
@@ -106,17 +106,17 @@ void sv_set_ref(struct sv_set *set)
 
 void sv_tensor_unref(struct sv_tensor *tensor)
 {
-    struct sv_transport *transport = tensor->sequence.node->member.transport;
-    sv_transport_lock(transport);
+    struct sv_runtime *runtime = tensor->sequence.node->member.runtime;
+    sv_runtime_lock(runtime);
     whole_of(tensor)->sequence.refs--;
     free_tensor_if_unused(whole_of(tensor));
-    sv_transport_unlock_briefly(transport);
+    sv_runtime_unlock_briefly(runtime);
 }
 
 void sv_set_unref(struct sv_set *set)
 {
     struct sv_node *node = set->sequence.node;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     if (--set->sequence.refs == 0 && set->sequence.is_deleted) {
         set->handle_count++; /* so that it outlasts the loop */
         struct sv_tensor *tensor, *next;
@@ -126,7 +126,7 @@ void sv_set_unref(struct sv_set *set)
         set->handle_count--;
         free_set_if_unused(set);
     }
-    sv_transport_unlock_briefly(node->member.transport);
+    sv_runtime_unlock_briefly(node->member.runtime);
 }
 
 /* The flight that leads it commits for it, and so uses its tensor too. */
@@ -209,19 +209,19 @@ static bool has_no_chore(void *node)
 static int drain(struct sv_sequence *sequence)
 {
     struct sv_node *node = sequence->node;
-    struct sv_transport *transport = node->member.transport;
+    struct sv_runtime *runtime = node->member.runtime;
     uint64_t deadline_ns = sv_deadline_ns(node->member.settings.timeout_ms);
-    if (!sv_transport_wait(transport, has_no_chore, node, deadline_ns))
+    if (!sv_runtime_wait(runtime, has_no_chore, node, deadline_ns))
         return sv_fail(SV_ETIMEDOUT, "a save or load is still under way; wait for it first");
     sequence->is_refused = true;
     struct drain pushes = { sequence, is_push }, all = { sequence, any_flight };
-    if (sv_transport_wait(transport, is_drained, &pushes, deadline_ns)) {
+    if (sv_runtime_wait(runtime, is_drained, &pushes, deadline_ns)) {
         fail_flights(sequence, is_hopeless);
-        if (sv_transport_wait(transport, is_drained, &all, deadline_ns))
+        if (sv_runtime_wait(runtime, is_drained, &all, deadline_ns))
             return SV_OK;
     }
     fail_flights(sequence, any_flight);
-    sv_transport_wait(transport, is_drained, &all, SV_NEVER);
+    sv_runtime_wait(runtime, is_drained, &all, SV_NEVER);
     return SV_OK;
 }
 
@@ -236,12 +236,12 @@ static void await_servers(struct sv_sequence *sequence)
     flight->sequence = sequence;
     flight->label = "deleting";
     flight->stage = SV_STAGE_PINNING;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     sv_task_start(task, SV_OK, NULL, &task);
     for (uint32_t step = 0; step < sequence->spread; step++)
         sv_request_note(flight, sv_server_after(node, sequence->first_server, step),
                         SV_RECORD_DELETE, (struct sv_round_id){ .context = sequence->id });
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     sv_task_finish(task);
 }
 
@@ -249,10 +249,10 @@ static void await_servers(struct sv_sequence *sequence)
 static int delete_sequence(struct sv_sequence *sequence)
 {
     const struct sv_member *member = &sequence->node->member;
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     bool was_deleted = sequence->is_deleted, is_last = false;
     int status = was_deleted ? SV_OK : drain(sequence);
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     if (status == SV_OK && !was_deleted && member->world == 0)
         status = sv_control_delete(member->control, (uint32_t)sequence->id, &is_last);
     if (is_last)
@@ -270,17 +270,17 @@ static void finish_tensor(struct sv_tensor *tensor)
 int sv_tensor_delete(struct sv_tensor *tensor)
 {
     struct sv_sequence *sequence = &tensor->sequence;
-    struct sv_transport *transport = sequence->node->member.transport;
+    struct sv_runtime *runtime = sequence->node->member.runtime;
     if (sequence->owner != NULL)
         return sv_fail(SV_EINVAL, "\"%s\" is an optimizer's state, and is deleted with \"%s\"",
                        sequence->name, sequence->owner->name);
     sv_tensor_ref(tensor);
     int status = delete_sequence(sequence);
-    sv_transport_lock(transport);
+    sv_runtime_lock(runtime);
     sequence->refs--;
     if (status == SV_OK)
         finish_tensor(tensor);
-    sv_transport_unlock(transport);
+    sv_runtime_unlock(runtime);
     return status;
 }
 
@@ -292,14 +292,14 @@ int sv_set_delete(struct sv_set *set)
     int status = delete_sequence(sequence);
     if (status == SV_OK) {
         sv_set_release(set);
-        sv_transport_lock(node->member.transport);
+        sv_runtime_lock(node->member.runtime);
         sv_set_unname(set);
         sequence->is_deleted = true;
         struct sv_tensor *tensor, *next;
         DL_FOREACH_SAFE(node->tensor_handles, tensor, next)
             if (tensor->sequence.set == sequence)
                 finish_tensor(tensor);
-        sv_transport_unlock(node->member.transport);
+        sv_runtime_unlock(node->member.runtime);
     }
     sv_set_unref(set);
     return status;

@@ -58,9 +58,9 @@ static int check_has_one(const struct sv_tensor *tensor)
     return sv_fail(SV_EINVAL, "\"%s\" has no optimizer", tensor->sequence.name);
 }
 
-static struct sv_transport *transport_of(const struct sv_tensor *tensor)
+static struct sv_runtime *runtime_of(const struct sv_tensor *tensor)
 {
-    return tensor->sequence.node->member.transport;
+    return tensor->sequence.node->member.runtime;
 }
 
 int sv_tensor_optimizer(const struct sv_tensor *tensor, struct sv_optimizer *optimizer)
@@ -68,9 +68,9 @@ int sv_tensor_optimizer(const struct sv_tensor *tensor, struct sv_optimizer *opt
     if (check_has_one(tensor) != SV_OK)
         return SV_EINVAL;
     struct sv_rule rule = tensor->sequence.rule;
-    sv_transport_lock(transport_of(tensor));
+    sv_runtime_lock(runtime_of(tensor));
     rule.hyper = tensor->hyper;
-    sv_transport_unlock_briefly(transport_of(tensor));
+    sv_runtime_unlock_briefly(runtime_of(tensor));
     struct sv_optimizer full = sv_rule_optimizer(&rule);
     full.update = tensor->optimizer.update;
     return sv_opts_write(optimizer, &full, "SV_SGD_INIT");
@@ -90,9 +90,9 @@ int sv_tensor_tune(struct sv_tensor *tensor, const struct sv_optimizer *optimize
                     sv_rule_format(&sequence->rule, texts[0]), sv_rule_format(&rule, texts[1]));
     if (status != SV_OK)
         return sv_fail_within("cannot tune \"%s\"", sequence->name);
-    sv_transport_lock(transport_of(tensor));
+    sv_runtime_lock(runtime_of(tensor));
     tensor->hyper = rule.hyper;
-    sv_transport_unlock_briefly(transport_of(tensor));
+    sv_runtime_unlock_briefly(runtime_of(tensor));
     return SV_OK;
 }
 
@@ -102,9 +102,9 @@ int sv_tensor_steps(const struct sv_tensor *tensor, uint64_t *steps_p)
         return SV_EINVAL;
     if (sv_sequence_check_writer(&tensor->sequence) != SV_OK)
         return sv_fail_within("cannot count the steps of \"%s\"", tensor->sequence.name);
-    sv_transport_lock(transport_of(tensor));
+    sv_runtime_lock(runtime_of(tensor));
     *steps_p = tensor->steps;
-    sv_transport_unlock_briefly(transport_of(tensor));
+    sv_runtime_unlock_briefly(runtime_of(tensor));
     return SV_OK;
 }
 
@@ -125,12 +125,12 @@ int sv_tensor_set_steps(struct sv_tensor *tensor, uint64_t steps)
     int status = sv_sequence_check_writer(sequence);
     if (status == SV_OK && steps > INT64_MAX / 2)
         status = sv_fail(SV_EINVAL, "the number is above 2 to the power of 62");
-    sv_transport_lock(transport_of(tensor));
+    sv_runtime_lock(runtime_of(tensor));
     if (status == SV_OK && (sequence->node->chore != NULL || is_pushed(sequence->set)))
         status = sv_fail(SV_EINVAL, "a push, save or load is under way; wait for it first");
     if (status == SV_OK)
         tensor->steps = steps;
-    sv_transport_unlock_briefly(transport_of(tensor));
+    sv_runtime_unlock_briefly(runtime_of(tensor));
     return status == SV_OK ? SV_OK
                            : sv_fail_within("cannot set the steps of \"%s\"", sequence->name);
 }
@@ -194,12 +194,12 @@ int sv_tensor_state(struct sv_tensor *tensor, const char *name, struct sv_tensor
     int part, status = sv_sequence_check_writer(&tensor->sequence);
     if (status == SV_OK)
         status = find_part(tensor, name, &part);
-    sv_transport_lock(transport_of(tensor));
+    sv_runtime_lock(runtime_of(tensor));
     if (status == SV_OK)
         status = sv_tensor_open_part(tensor, part);
     if (status == SV_OK)
         *state_p = tensor->states[part];
-    sv_transport_unlock_briefly(transport_of(tensor));
+    sv_runtime_unlock_briefly(runtime_of(tensor));
     return status == SV_OK
                ? SV_OK
                : sv_fail_within("cannot open the state of \"%s\"", tensor->sequence.name);

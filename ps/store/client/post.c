@@ -103,9 +103,9 @@ int sv_post(struct sv_node *node, const struct sv_item *items, size_t count, voi
     struct sv_task *task = sv_task_new(node, count);
     if (task == NULL)
         return sv_fail_memory();
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     int status = node->member.gpu != NULL && has_gpu_memory(items, count)
-                     ? sv_transport_await_streams(node->member.transport)
+                     ? sv_runtime_await_streams(node->member.runtime)
                      : SV_OK;
     if (status == SV_OK)
         status = read_items(task, items);

@@ -323,13 +323,13 @@ bool sv_requests_poll(struct sv_node *node)
     if (oldest == NULL)
         return false;
     if (sv_now_ns() < oldest->answer_by_ns) {
-        sv_transport_wake_at(node->member.transport, oldest->answer_by_ns);
+        sv_runtime_wake_at(node->member.runtime, oldest->answer_by_ns);
         return false;
     }
     sv_error_init(sv_error_last(), SV_EPEERLOST,
                   "server %d left a cancel unanswered for %g s, and was cut off", oldest->server,
                   (double)node->member.settings.heartbeat_ms / 1000);
     sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_SERVER, oldest->server));
-    sv_link_close(link_of(oldest));
+    sv_link_close(link_of(oldest), sv_error_last());
     return true;
 }

@@ -44,7 +44,7 @@ static int define(struct sv_set *set, const struct sv_set_opts *given)
 static struct sv_set *look_up(struct sv_node *node, const char *name, struct sv_set *added)
 {
     struct sv_set *known;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     sv_node_hear_news(node);
     HASH_FIND_STR(node->sets, name, known);
     if (known != NULL &&
@@ -59,7 +59,7 @@ static struct sv_set *look_up(struct sv_node *node, const char *name, struct sv_
         if (known != NULL)
             DL_APPEND(node->set_handles, added);
     }
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return known;
 }
 
@@ -142,10 +142,10 @@ int sv_set_find(struct sv_node *node, const char *name, uint32_t id, struct sv_s
 void sv_set_release(struct sv_set *set)
 {
     struct sv_sequence *sequence = &set->sequence;
-    sv_transport_lock(sequence->node->member.transport);
+    sv_runtime_lock(sequence->node->member.runtime);
     sv_pins_release(sequence, sequence->held_pin);
     sequence->held = sequence->held_pin = 0;
-    sv_transport_unlock(sequence->node->member.transport);
+    sv_runtime_unlock(sequence->node->member.runtime);
 }
 
 /* Pin the newest version above newer_than, and so every later one too. */
@@ -158,9 +158,9 @@ static int hold(struct sv_sequence *sequence, uint64_t newer_than, uint64_t time
     task->flights->sequence = sequence;
     task->flights->number = SV_VERSION_NEWEST;
     task->flights->above = newer_than;
-    sv_transport_lock(sequence->node->member.transport);
+    sv_runtime_lock(sequence->node->member.runtime);
     int status = sv_task_start(task, sv_sequence_check_live(sequence), NULL, &task);
-    sv_transport_unlock(sequence->node->member.transport);
+    sv_runtime_unlock(sequence->node->member.runtime);
     if (status != SV_OK)
         return sv_fail_within("cannot acquire a version of \"%s\"", sequence->name);
     status = sv_task_wait(task, timeout_ms);
@@ -220,9 +220,9 @@ int sv_set_acquire(struct sv_set *set, struct sv_group *group, uint64_t newer_th
         sv_set_release(set);
         return status;
     }
-    sv_transport_lock(sequence->node->member.transport);
+    sv_runtime_lock(sequence->node->member.runtime);
     sequence->held = version;
-    sv_transport_unlock(sequence->node->member.transport);
+    sv_runtime_unlock(sequence->node->member.runtime);
     *version_p = version;
     return SV_OK;
 }

@@ -91,7 +91,7 @@ static bool add(struct sv_node *node, struct sv_tensor *tensor)
 static struct sv_tensor *look_up(struct sv_node *node, const char *name, struct sv_tensor *added)
 {
     struct sv_tensor *known;
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     sv_node_hear_news(node);
     HASH_FIND_STR(node->tensors, name, known);
     if (known != NULL &&
@@ -101,7 +101,7 @@ static struct sv_tensor *look_up(struct sv_node *node, const char *name, struct 
     }
     if (known == NULL && added != NULL && add(node, added))
         known = added;
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return known;
 }
 
@@ -160,11 +160,11 @@ static int grow(struct listing *listing)
 /* set may be NULL. Its delete begins here before the scheduler hears of it. */
 static bool is_deleted(struct sv_node *node, uint32_t id, const struct sv_set *set)
 {
-    sv_transport_lock(node->member.transport);
+    sv_runtime_lock(node->member.runtime);
     sv_node_hear_news(node);
     bool deleted =
         sv_id_set_has(&node->member.deleted, id) || (set != NULL && set->sequence.is_refused);
-    sv_transport_unlock(node->member.transport);
+    sv_runtime_unlock(node->member.runtime);
     return deleted;
 }
 

@@ -16,9 +16,10 @@ static void chunk_end(struct sv_chunk *chunk)
     sv_block_round_settle(round);
 }
 
-static void on_moved(struct sv_transfer *transfer, int status)
+static void on_moved(struct sv_move *move, const struct sv_error *error)
 {
-    struct sv_part *part = SV_CONTAINER_OF(transfer, struct sv_part, move.transfer);
+    int status = sv_fail_with(error);
+    struct sv_part *part = SV_CONTAINER_OF(move, struct sv_part, move);
     struct sv_chunk *chunk = part->chunk;
     struct sv_post *post = chunk->cell->sites[part - chunk->parts].post;
     post->moves--;
@@ -44,7 +45,7 @@ static bool start_moves(struct sv_chunk *chunk, uint32_t first, uint32_t end)
         struct sv_part *part = &chunk->parts[i];
         if (site->key == NULL)
             continue;
-        part->move.transfer = (struct sv_transfer){
+        struct sv_move_spec spec = {
             .local = part->region,
             .remote = site->key,
             .stripes = { .run_bytes = chunk->run * sv_dtype_size(site->dtype),
@@ -53,12 +54,11 @@ static bool start_moves(struct sv_chunk *chunk, uint32_t first, uint32_t end)
                          .local_stride = part->local_stride,
                          .remote_offset = part->offset,
                          .remote_stride = site->strides[chunk->cell->row_axis] },
-            .done = on_moved,
+            .write = chunk->delivering,
         };
-        part->move.write = chunk->delivering;
         chunk->moves++;
         site->post->moves++;
-        sv_link_move(site->post->link, &part->move);
+        sv_link_move(site->post->link, &part->move, &spec, on_moved);
     }
     return chunk->moves > 0;
 }
@@ -93,7 +93,7 @@ static int describe(struct sv_chunk *chunk, struct sv_step_plan *plan,
     for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
         /* A link that is closing has lost, or is about to lose, its mappings. */
         const struct sv_post *post = cell->sites[i].post;
-        int status = post != NULL ? sv_link_status(post->link) : SV_OK;
+        int status = post != NULL ? sv_fail_with(sv_link_error(post->link)) : SV_OK;
         if (status != SV_OK)
             return status;
         if (chunk->parts[i].reduced)
@@ -116,8 +116,9 @@ static int describe(struct sv_chunk *chunk, struct sv_step_plan *plan,
     return SV_OK;
 }
 
-static void on_reduced(struct sv_fence *fence, int status)
+static void on_reduced(struct sv_fence *fence, const struct sv_error *error)
 {
+    int status = sv_fail_with(error);
     struct sv_chunk *chunk = SV_CONTAINER_OF(fence, struct sv_chunk, fence);
     chunk->round->kernels--;
     if (status != SV_OK)
@@ -125,7 +126,7 @@ static void on_reduced(struct sv_fence *fence, int status)
     deliver(chunk);
 }
 
-static void on_thread_budget_done(struct sv_reducing *reducing)
+static void on_reduced_on_cpu(struct sv_reducing *reducing)
 {
     struct sv_chunk *chunk = SV_CONTAINER_OF(reducing, struct sv_chunk, reducing);
     chunk->round->kernels--;
@@ -138,14 +139,12 @@ static void on_thread_budget_done(struct sv_reducing *reducing)
  */
 static int reduce_on_cpu(struct sv_chunk *chunk, const struct sv_reduction *reduction)
 {
-    struct sv_transport *transport = chunk->round->server->member.transport;
+    struct sv_runtime *runtime = chunk->round->server->member.runtime;
     if (!chunk->cell->mapped || chunk->round->uses_state) {
-        sv_transport_reduce(transport, reduction, chunk->cell->by_cores);
+        sv_runtime_reduce(runtime, reduction, chunk->cell->by_cores);
         return SV_OK;
     }
-    chunk->reducing.job.reduction = *reduction;
-    chunk->reducing.done = on_thread_budget_done;
-    int status = sv_reducing_start(transport, &chunk->reducing);
+    int status = sv_reducing_start(runtime, &chunk->reducing, reduction, on_reduced_on_cpu);
     chunk->round->kernels += status == SV_EAGAIN;
     return status;
 }
@@ -159,14 +158,13 @@ static int reduce_on_gpu(struct sv_chunk *chunk, const struct sv_reduction *redu
      * server keeps stays on the first, in order. */
     bool aside = chunk->round->shard == NULL && !chunk->round->uses_state &&
                  chunk->round->server->kernels_launched++ % 2 == 1;
-    int status = aside ? sv_transport_stream_aside(member->transport, &stream)
-                       : sv_transport_stream(member->transport, &stream);
+    int status =
+        sv_runtime_stream(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN, &stream);
     if (status != SV_OK)
         return status;
-    chunk->fence.done = on_reduced;
     status = sv_reduce_gpu(member->gpu, stream, reduction);
     if (status == SV_OK)
-        status = sv_fence_start(member->transport, &chunk->fence, stream);
+        status = sv_fence_start(member->runtime, &chunk->fence, stream, on_reduced);
     if (status != SV_OK) {
         member->gpu->ops->stream_sync(member->gpu, stream);
         return status;

@@ -95,7 +95,7 @@ static void unlink_client(struct sv_server *server, struct sv_client *client)
 static void drop_link(struct sv_server *server, struct sv_client *client, bool is_replaced)
 {
     if (client->link != NULL)
-        sv_link_close(client->link);
+        sv_link_close(client->link, sv_error_last());
     if (client->link != NULL || is_replaced)
         sv_hub_lose(&server->hub, client->peer);
     unlink_client(server, client);
@@ -209,7 +209,7 @@ static void take_departure(struct sv_server *server, const struct sv_member_even
     client->left_in_order = departure->in_order;
     /* A worker ends its tasks before it says goodbye, so there is nothing more to hear. */
     if (client->link != NULL)
-        sv_link_expire(client->link);
+        sv_link_expire(client->link, sv_error_last());
     else
         leave(server, client);
 }
@@ -316,7 +316,7 @@ bool sv_clients_poll(struct sv_server *server)
         review_deadlines(server);
         worked = true;
     }
-    sv_transport_wake_at(server->member.transport, server->review_at_ns);
+    sv_runtime_wake_at(server->member.runtime, server->review_at_ns);
     return worked;
 }
 

@@ -189,7 +189,7 @@ bool sv_chunks_start(struct sv_server *server)
     /* After as many bytes as the largest chunk has, the vans get their turn. */
     uint64_t bytes = 0,
              most = limits->mapped_bytes * (uint64_t)server->member.thread_budget.threads;
-    for (struct sv_lane *lane; bytes < most && !sv_reducings_suffice(server->member.transport) &&
+    for (struct sv_lane *lane; bytes < most && !sv_reducings_suffice(server->member.runtime) &&
                                (lane = next_lane(server)) != NULL;) {
         struct sv_chunk *chunk;
         if (cut_chunk(lane->ready, &chunk) == SV_OK) {

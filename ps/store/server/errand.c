@@ -63,7 +63,7 @@ static void report_when_due(struct sv_errand *errand)
         errand->reported_bytes = done_bytes;
         errand->report_at_ns = sv_deadline_ns(errand->record->report_ms);
     }
-    sv_transport_wake_at(errand->server->member.transport, errand->report_at_ns);
+    sv_runtime_wake_at(errand->server->member.runtime, errand->report_at_ns);
 }
 
 int sv_errand_take(struct sv_server *server, struct sv_client *client, const void *data,
@@ -190,7 +190,7 @@ static int start_thread(struct sv_errand *errand)
     errand->checkpoint = server->loading;
     server->loading = NULL;
     int status = server->member.gpu != NULL
-                     ? sv_transport_stream(server->member.transport, &errand->stream)
+                     ? sv_runtime_stream(server->member.runtime, SV_STREAM_MAIN, &errand->stream)
                      : SV_OK;
     if (status == SV_OK)
         status = sv_thread_start(&errand->thread, "sv-checkpoint", sv_errand_run, errand);
@@ -232,7 +232,7 @@ static int advance(struct sv_errand *errand)
             return SV_EAGAIN;
         }
         if (pthread_equal(errand->thread, pthread_self())) { /* it makes a pass as it unlocks */
-            sv_transport_wake_at(server->member.transport, 0);
+            sv_runtime_wake_at(server->member.runtime, 0);
             return SV_EAGAIN;
         }
         pthread_join(errand->thread, NULL);

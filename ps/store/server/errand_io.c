@@ -144,8 +144,8 @@ void *sv_errand_run(void *argument)
         sv_error_prefix(sv_error_last(), "server %d", member->rank);
         sv_error_keep(&errand->error, sv_error_last());
     }
-    sv_transport_lock(member->transport);
+    sv_runtime_lock(member->runtime);
     errand->finished = true;
-    sv_transport_unlock(member->transport);
+    sv_runtime_unlock(member->runtime);
     return NULL;
 }

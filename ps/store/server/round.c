@@ -19,7 +19,7 @@ static int round_open(struct sv_server *server, struct sv_context *context,
     round->context = context;
     round->lane = context->lane;
     round->is_pull = is_pull;
-    round->since_ns = sv_transport_recent_ns(server->member.transport);
+    round->since_ns = sv_runtime_recent_ns(server->member.runtime);
     round->slot_count = (int)slots;
     round->posts = (struct sv_post **)(round + 1);
     round->seen = (bool *)(round->posts + slots);

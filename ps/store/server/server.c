@@ -89,16 +89,18 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
     return take_note(server, client, type, data, bytes);
 }
 
-static void on_failing(void *context, struct sv_link *link)
+static void on_failing(void *context, struct sv_link *link, const struct sv_error *why)
 {
+    sv_fail_with(why);
     struct sv_server *server = context;
     struct sv_client *client = sv_client_find(server, sv_link_peer(link));
     if (client != NULL && client->link == link)
         sv_hub_lose(&server->hub, client->peer);
 }
 
-static void on_down(void *context, struct sv_link *link)
+static void on_down(void *context, struct sv_link *link, const struct sv_error *why)
 {
+    sv_fail_with(why);
     sv_client_lose_link(context, link);
 }
 
@@ -127,12 +129,13 @@ static int reach_worker(struct sv_hub *hub, int rank, struct sv_link **link_p)
 
 static int server_start(struct sv_server *server, const struct sv_node_opts *opts)
 {
-    static const struct sv_transport_events events = {
-        .record = on_record, .failing = on_failing, .down = on_down, .poll = on_poll
-    };
+    static const struct sv_transport_events events = { .record = on_record,
+                                                       .failing = on_failing,
+                                                       .down = on_down };
+    static const struct sv_poller_ops poller = { .work = on_poll };
     struct sv_member *member = &server->member;
     server->hub = (struct sv_hub){ .member = member, .reach = reach_worker };
-    int status = sv_member_open(member, opts, SV_ROLE_SERVER, &events, server);
+    int status = sv_member_open(member, opts, SV_ROLE_SERVER, &events, &poller, server);
     struct sv_node_opts full = SV_NODE_OPTS_INIT;
     if (status == SV_OK)
         status = sv_opts_read(&full, opts, "SV_NODE_OPTS_INIT");

@@ -64,7 +64,7 @@ static int zero(struct sv_member *member, const struct sv_allocation *block)
     }
     /* A pull may be sent from it with no kernel in between, so the stream's order is not enough. */
     void *stream;
-    int status = sv_transport_stream(member->transport, &stream);
+    int status = sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream);
     if (status == SV_OK)
         status = member->gpu->ops->zero(member->gpu, stream, block->data, block->bytes);
     return status == SV_OK ? member->gpu->ops->stream_sync(member->gpu, stream) : status;

@@ -397,7 +397,7 @@ bool sv_versions_poll(struct sv_server *server)
     struct sv_context *context, *next;
     DL_FOREACH_SAFE(server->stirred, context, next) {
         if (revisit(server, context)) {
-            sv_transport_wake_at(server->member.transport, context->lease_ends_ns);
+            sv_runtime_wake_at(server->member.runtime, context->lease_ends_ns);
             continue;
         }
         DL_DELETE(server->stirred, context);

@@ -1,14 +1,14 @@
-/* The progress engine: who makes passes over the vans, and how they sleep.
+/* The progress engine: who makes passes, and how they sleep.
  *
  * A thread that waits drives the engine itself, so a result reaches it with no hand-over. Further
  * waiters follow on a condition variable. The background thread drives when nobody waits; a
- * waiter takes over by removing the vans from that thread's epoll set, which does not wake it.
+ * waiter takes over by removing events_fd from that thread's epoll set, which does not wake it.
  *
  * Handing the engine back costs several system calls, more than a round trip over shared memory.
  * A caller that will soon be back may keep it on a lease, which the background thread ends when a
  * whole period has gone by without a pass.
  *
- * Invariant: whenever the lock is free, a thread is awake and about to pass, or the vans are
+ * Invariant: whenever the lock is free, a thread is awake and about to pass, or the pollers are
  * armed, or wake_fd is readable, or a lease is running. */
 #include <errno.h>
 #include <poll.h>
@@ -20,7 +20,7 @@
 
 #include "src/base/interrupt.h"
 #include "src/base/thread.h"
-#include "transport/internal.h"
+#include "src/runtime/internal.h"
 
 /* How long a driver looks for more work before it yields its core between passes, and before it
  * sleeps. */
@@ -51,26 +51,22 @@ static void take_lock(struct sv_engine *engine)
     pthread_mutex_lock(&engine->mutex);
 }
 
-static bool pass(struct sv_transport *transport)
+static bool pass(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
-    const struct sv_transport_config *config = &transport->config;
+    struct sv_engine *engine = &runtime->engine;
+    const struct sv_poller *poller;
     engine->wake_at_ns = SV_NEVER;
     engine->awake_until_ns = 0;
     engine->visited = true;
-    bool worked = sv_links_flush(transport);
-    for (int kind = 0; kind < SV_VAN_COUNT; kind++)
-        if (transport->vans[kind] != NULL)
-            worked |= transport->vans[kind]->ops->progress(transport->vans[kind]);
-    worked |= sv_fences_poll(transport);
-    worked |= sv_moves_report(transport);
-    worked |= sv_links_flush(transport); /* peers should not wait through the owner's work */
-    if (config->events->poll != NULL)
-        worked |= config->events->poll(config->context);
-    worked |= sv_reducings_poll(transport);
-    worked |= sv_links_flush(transport);
-    worked |= sv_links_reap(transport);
-    sv_transport_tidy(transport);
+    bool worked = false;
+    LL_FOREACH(runtime->pollers, poller)
+        worked |= poller->ops->receive != NULL && poller->ops->receive(poller->context);
+    worked |= sv_fences_poll(runtime);
+    LL_FOREACH(runtime->pollers, poller)
+        worked |= poller->ops->work != NULL && poller->ops->work(poller->context);
+    worked |= sv_reducings_poll(runtime);
+    LL_FOREACH(runtime->pollers, poller)
+        worked |= poller->ops->send != NULL && poller->ops->send(poller->context);
     if (worked && engine->followers > 0)
         pthread_cond_broadcast(&engine->passed);
     return worked;
@@ -84,9 +80,9 @@ static void wake(struct sv_engine *engine)
 }
 
 /* Prepare for sleep, straight after a pass that found nothing. False if there is work after all. */
-static bool arm(struct sv_transport *transport)
+static bool arm(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
+    struct sv_engine *engine = &runtime->engine;
     engine->recent_ns = 0;
     bool poked = atomic_load(&engine->poked) && atomic_exchange(&engine->poked, false);
     if (engine->woken || poked) {
@@ -104,14 +100,14 @@ static bool arm(struct sv_transport *transport)
         timerfd_settime(engine->timer_fd, TFD_TIMER_ABSTIME, &timer, NULL);
         engine->timer_ns = timer_ns;
     }
-    for (int kind = 0; kind < SV_VAN_COUNT; kind++)
-        if (transport->vans[kind] != NULL &&
-            !transport->vans[kind]->ops->arm(transport->vans[kind]))
+    const struct sv_poller *poller;
+    LL_FOREACH(runtime->pollers, poller)
+        if (poller->ops->arm != NULL && !poller->ops->arm(poller->context))
             return false;
     return true;
 }
 
-/* Take the vans out of the background thread's sight, or put them back. */
+/* Take events_fd out of the background thread's sight, or put it back. */
 static void set_detached(struct sv_engine *engine, bool detached)
 {
     struct epoll_event event = { .events = detached ? 0 : EPOLLIN };
@@ -148,17 +144,17 @@ static bool is_kept_awake(const struct sv_engine *engine)
 }
 
 /* Restore the invariant before this thread stops making passes. */
-static void hand_over(struct sv_transport *transport)
+static void hand_over(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
-    bool worked = pass(transport);
+    struct sv_engine *engine = &runtime->engine;
+    bool worked = pass(runtime);
     if (engine->waiter_drives) {
         if (engine->waiter_sleeps)
             wake(engine);
         return;
     }
     if (!engine->background_awake &&
-        ((worked && pass(transport)) || is_kept_awake(engine) || !arm(transport)))
+        ((worked && pass(runtime)) || is_kept_awake(engine) || !arm(runtime)))
         wake(engine);
     set_detached(engine, false);
 }
@@ -167,30 +163,29 @@ struct driver {
     uint64_t now_ns, busy_at_ns;
 };
 
-static void note_work(struct sv_transport *transport, uint64_t now_ns)
+static void note_work(struct sv_runtime *runtime, uint64_t now_ns)
 {
-    struct sv_engine *engine = &transport->engine;
+    struct sv_engine *engine = &runtime->engine;
     uint64_t pause_ns = now_ns - engine->worked_at_ns;
     if (pause_ns > SPIN_NS)
-        engine->spin_ns = transport->thread_budget.has_own_core && pause_ns < LONG_SPIN_NS
-                              ? LONG_SPIN_NS
-                              : SPIN_NS;
+        engine->spin_ns =
+            runtime->budget.has_own_core && pause_ns < LONG_SPIN_NS ? LONG_SPIN_NS : SPIN_NS;
     engine->worked_at_ns = now_ns;
 }
 
 /* What follows a driver's pass. Returns true when the engine is armed and the caller should sleep.
  */
-static bool pace(struct sv_transport *transport, struct driver *driver, bool worked)
+static bool pace(struct sv_runtime *runtime, struct driver *driver, bool worked)
 {
-    struct sv_engine *engine = &transport->engine;
+    struct sv_engine *engine = &runtime->engine;
     driver->now_ns = engine->recent_ns = sv_now_ns();
     if (worked) {
-        note_work(transport, driver->now_ns);
+        note_work(runtime, driver->now_ns);
         driver->busy_at_ns = driver->now_ns;
     }
     uint64_t idle_ns = driver->now_ns - driver->busy_at_ns;
     if (idle_ns > engine->spin_ns && driver->now_ns > engine->awake_until_ns)
-        return arm(transport);
+        return arm(runtime);
     if ((idle_ns > GREEDY_NS && (driver->now_ns > engine->yield_at_ns || engine->followers > 0)) ||
         atomic_load_explicit(&engine->contenders, memory_order_relaxed) > 0) {
         pthread_mutex_unlock(&engine->mutex);
@@ -203,20 +198,20 @@ static bool pace(struct sv_transport *transport, struct driver *driver, bool wor
 
 static void *run_background(void *argument)
 {
-    struct sv_transport *transport = argument;
-    struct sv_engine *engine = &transport->engine;
+    struct sv_runtime *runtime = argument;
+    struct sv_engine *engine = &runtime->engine;
     pthread_mutex_lock(&engine->mutex);
     while (!engine->stopping) {
         struct driver driver = { .busy_at_ns = sv_now_ns() };
         review_lease(engine);
         engine->background_awake = true;
-        while (!engine->stopping && !engine->detached && !pace(transport, &driver, pass(transport)))
+        while (!engine->stopping && !engine->detached && !pace(runtime, &driver, pass(runtime)))
             continue;
         engine->background_awake = false;
         pthread_mutex_unlock(&engine->mutex);
         struct epoll_event event;
         epoll_wait(engine->background_fd, &event, 1, -1);
-        sv_transport_lock(transport);
+        sv_runtime_lock(runtime);
     }
     pthread_mutex_unlock(&engine->mutex);
     return NULL;
@@ -233,10 +228,10 @@ static void sleep_as_waiter(struct sv_engine *engine, uint64_t timeout_ns)
     engine->waiter_sleeps = false;
 }
 
-static bool wait_until(struct sv_transport *transport, bool (*ready)(void *), void *argument,
+static bool wait_until(struct sv_runtime *runtime, bool (*ready)(void *), void *argument,
                        uint64_t deadline_ns)
 {
-    struct sv_engine *engine = &transport->engine;
+    struct sv_engine *engine = &runtime->engine;
     while (engine->waiter_drives && !ready(argument)) {
         wake(engine); /* for what this thread queued */
         engine->followers++;
@@ -253,8 +248,8 @@ static bool wait_until(struct sv_transport *transport, bool (*ready)(void *), vo
     struct driver driver;
     driver.now_ns = driver.busy_at_ns = sv_now_ns();
     while (!ready(argument) && driver.now_ns < deadline_ns) {
-        bool worked = pass(transport);
-        if (!ready(argument) && pace(transport, &driver, worked) && driver.now_ns < deadline_ns)
+        bool worked = pass(runtime);
+        if (!ready(argument) && pace(runtime, &driver, worked) && driver.now_ns < deadline_ns)
             sleep_as_waiter(engine, deadline_ns - driver.now_ns);
     }
     engine->waiter_drives = false;
@@ -263,25 +258,28 @@ static bool wait_until(struct sv_transport *transport, bool (*ready)(void *), vo
     return ready(argument);
 }
 
-bool sv_transport_wait(struct sv_transport *transport, bool (*ready)(void *), void *argument,
-                       uint64_t deadline_ns)
+bool sv_runtime_wait(struct sv_runtime *runtime, bool (*ready)(void *), void *argument,
+                     uint64_t deadline_ns)
 {
     for (;;) {
         uint64_t pause_ns = sv_interrupt_pause_ns(deadline_ns);
-        bool is_ready = wait_until(transport, ready, argument, pause_ns);
+        struct sv_error before;
+        sv_error_save(&before);
+        bool is_ready = wait_until(runtime, ready, argument, pause_ns);
+        sv_fail_with(&before);
         if (is_ready || pause_ns == deadline_ns)
             return is_ready;
-        sv_transport_unlock(transport);
+        sv_runtime_unlock(runtime);
         bool interrupted = sv_interrupted();
-        sv_transport_lock(transport);
+        sv_runtime_lock(runtime);
         if (interrupted)
             return ready(argument);
     }
 }
 
-void sv_transport_lock(struct sv_transport *transport)
+void sv_runtime_lock(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
+    struct sv_engine *engine = &runtime->engine;
     if (pthread_mutex_trylock(&engine->mutex) == 0)
         return;
     atomic_fetch_add_explicit(&engine->contenders, 1, memory_order_relaxed);
@@ -293,29 +291,33 @@ void sv_transport_lock(struct sv_transport *transport)
     atomic_fetch_sub_explicit(&engine->contenders, 1, memory_order_relaxed);
 }
 
-void sv_transport_unlock(struct sv_transport *transport)
+void sv_runtime_unlock(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
+    struct sv_engine *engine = &runtime->engine;
     if (engine->running) {
-        /* The pass may meet errors of its own, which are not this caller's. */
         struct sv_error before;
-        sv_error_copy(&before, sv_error_last());
-        hand_over(transport);
-        sv_error_copy(sv_error_last(), &before);
+        sv_error_save(&before);
+        hand_over(runtime);
+        sv_fail_with(&before);
         if (engine->followers > 0)
             pthread_cond_broadcast(&engine->passed);
     }
     pthread_mutex_unlock(&engine->mutex);
 }
 
-void sv_transport_unlock_briefly(struct sv_transport *transport)
+void sv_runtime_unlock_briefly(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
-    sv_links_flush(transport);
-    if (!engine->running || engine->waiter_drives || engine->followers > 0 ||
-        engine->background_awake || transport->unsent != NULL || transport->closing != NULL ||
-        transport->ended != NULL || transport->fences != NULL || transport->reducings != NULL) {
-        sv_transport_unlock(transport);
+    struct sv_engine *engine = &runtime->engine;
+    struct sv_error before;
+    sv_error_save(&before);
+    bool flushed = true;
+    const struct sv_poller *poller;
+    LL_FOREACH(runtime->pollers, poller)
+        flushed &= poller->ops->flush == NULL || poller->ops->flush(poller->context);
+    sv_fail_with(&before);
+    if (!flushed || !engine->running || engine->waiter_drives || engine->followers > 0 ||
+        engine->background_awake || runtime->fences != NULL || runtime->reducings != NULL) {
+        sv_runtime_unlock(runtime);
         return;
     }
     set_detached(engine, true);
@@ -324,28 +326,37 @@ void sv_transport_unlock_briefly(struct sv_transport *transport)
     pthread_mutex_unlock(&engine->mutex);
 }
 
-void sv_transport_poke(struct sv_transport *transport)
+bool sv_runtime_pass(struct sv_runtime *runtime)
 {
-    eventfd_write(transport->engine.wake_fd, 1);
-    atomic_store(&transport->engine.poked, true);
+    struct sv_error before;
+    sv_error_save(&before);
+    bool worked = pass(runtime);
+    sv_fail_with(&before);
+    return worked;
 }
 
-void sv_transport_stay_awake(struct sv_transport *transport, uint64_t until_ns)
+void sv_runtime_poke(struct sv_runtime *runtime)
 {
-    transport->engine.awake_until_ns = sv_max(transport->engine.awake_until_ns, until_ns);
+    eventfd_write(runtime->engine.wake_fd, 1);
+    atomic_store(&runtime->engine.poked, true);
 }
 
-uint64_t sv_transport_recent_ns(struct sv_transport *transport)
+void sv_runtime_stay_awake(struct sv_runtime *runtime, uint64_t until_ns)
 {
-    struct sv_engine *engine = &transport->engine;
+    runtime->engine.awake_until_ns = sv_max(runtime->engine.awake_until_ns, until_ns);
+}
+
+uint64_t sv_runtime_recent_ns(struct sv_runtime *runtime)
+{
+    struct sv_engine *engine = &runtime->engine;
     if (engine->recent_ns == 0)
         engine->recent_ns = sv_now_ns();
     return engine->recent_ns;
 }
 
-void sv_transport_wake_at(struct sv_transport *transport, uint64_t when_ns)
+void sv_runtime_wake_at(struct sv_runtime *runtime, uint64_t when_ns)
 {
-    transport->engine.wake_at_ns = sv_min(transport->engine.wake_at_ns, when_ns);
+    runtime->engine.wake_at_ns = sv_min(runtime->engine.wake_at_ns, when_ns);
 }
 
 static bool watch(int epoll_fd, int fd)
@@ -354,9 +365,21 @@ static bool watch(int epoll_fd, int fd)
     return epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0;
 }
 
-int sv_engine_open(struct sv_transport *transport)
+void sv_poller_add(struct sv_runtime *runtime, struct sv_poller *poller,
+                   const struct sv_poller_ops *ops, void *context)
 {
-    struct sv_engine *engine = &transport->engine;
+    *poller = (struct sv_poller){ .ops = ops, .context = context };
+    LL_APPEND(runtime->pollers, poller);
+}
+
+int sv_runtime_watch(struct sv_runtime *runtime, int fd)
+{
+    return watch(runtime->engine.events_fd, fd) ? SV_OK
+                                                : sv_fail_errno(errno, "cannot watch a descriptor");
+}
+
+int sv_engine_open(struct sv_engine *engine)
+{
     pthread_mutex_init(&engine->mutex, NULL);
     sv_cond_init(&engine->passed);
     engine->wake_at_ns = engine->timer_ns = SV_NEVER;
@@ -375,24 +398,20 @@ int sv_engine_open(struct sv_transport *transport)
     return SV_OK;
 }
 
-int sv_engine_start(struct sv_transport *transport)
+int sv_engine_start(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
-    for (int kind = 0; kind < SV_VAN_COUNT; kind++)
-        if (transport->vans[kind] != NULL && !watch(engine->events_fd, transport->vans[kind]->fd))
-            return sv_fail_errno(errno, "cannot watch the %s van",
-                                 sv_van_name((enum sv_van_kind)kind));
+    struct sv_engine *engine = &runtime->engine;
     pthread_mutex_lock(&engine->mutex);
-    int status = sv_thread_start(&engine->thread, "sv-engine", run_background, transport);
+    int status = sv_thread_start(&engine->thread, "sv-engine", run_background, runtime);
     engine->running = engine->background_awake = status == SV_OK;
     pthread_mutex_unlock(&engine->mutex);
     return status;
 }
 
-void sv_engine_stop(struct sv_transport *transport)
+void sv_runtime_stop(struct sv_runtime *runtime)
 {
-    struct sv_engine *engine = &transport->engine;
-    sv_transport_lock(transport);
+    struct sv_engine *engine = &runtime->engine;
+    sv_runtime_lock(runtime);
     bool was_running = engine->running;
     engine->running = false;
     engine->stopping = true;
@@ -403,9 +422,8 @@ void sv_engine_stop(struct sv_transport *transport)
     }
 }
 
-void sv_engine_close(struct sv_transport *transport)
+void sv_engine_close(struct sv_engine *engine)
 {
-    struct sv_engine *engine = &transport->engine;
     const int fds[] = { engine->background_fd, engine->events_fd, engine->wake_fd,
                         engine->stop_fd,       engine->timer_fd,  engine->lease_fd };
     for (size_t i = 0; i < SV_COUNT_OF(fds); i++)

@@ -1,0 +1,98 @@
+/* Reductions and copies: at once, or beside the passes on the compute threads or the GPU. */
+#include "src/runtime/internal.h"
+
+int sv_runtime_start_threads(struct sv_runtime *runtime, const struct sv_thread_budget *budget)
+{
+    runtime->budget = *budget;
+    return sv_reducers_open(budget->threads, &runtime->reducers);
+}
+
+bool sv_runtime_has_own_core(const struct sv_runtime *runtime)
+{
+    return runtime->budget.has_own_core;
+}
+
+void sv_runtime_reduce(struct sv_runtime *runtime, const struct sv_reduction *reduction,
+                       bool overlaps)
+{
+    if (runtime->reducers != NULL)
+        sv_reducers_run(runtime->reducers, reduction,
+                        overlaps ? runtime->budget.shared_threads : runtime->budget.threads);
+    else
+        sv_reduce_cpu(sv_isa_for(reduction), reduction);
+}
+
+int sv_reducing_start(struct sv_runtime *runtime, struct sv_reducing *reducing,
+                      const struct sv_reduction *reduction,
+                      void (*done)(struct sv_reducing *reducing))
+{
+    reducing->job.reduction = *reduction;
+    reducing->done = done;
+    sv_reducers_post(runtime->reducers, &reducing->job, runtime->budget.threads);
+    if (sv_reduce_job_done(&reducing->job))
+        return SV_OK;
+    DL_APPEND(runtime->reducings, reducing);
+    return SV_EAGAIN;
+}
+
+bool sv_reducings_suffice(const struct sv_runtime *runtime)
+{
+    return runtime->reducings != NULL && sv_reducers_have_enough(runtime->reducers);
+}
+
+bool sv_reducings_poll(struct sv_runtime *runtime)
+{
+    if (runtime->reducings == NULL)
+        return false;
+    sv_reducers_help(runtime->reducers);
+    struct sv_reducing *reducing, *next;
+    DL_FOREACH_SAFE(runtime->reducings, reducing, next) {
+        if (sv_reduce_job_done(&reducing->job)) {
+            DL_DELETE(runtime->reducings, reducing);
+            reducing->done(reducing);
+        }
+    }
+    return true;
+}
+
+/* On the host this is not memcpy, which sees only one chunk of a large buffer: it would write
+ * through the cache, and use a string instruction that some processors run at a third of the speed
+ * when misaligned. */
+static int copy_by_kernel(struct sv_runtime *runtime, const struct sv_copy *copy, void *stream)
+{
+    const struct sv_gpu_copy *what = &copy->what;
+    struct sv_operand from = { (void *)what->from, what->from_stride, SV_UINT8 };
+    struct sv_operand to = { what->to, what->to_stride, SV_UINT8 };
+    struct sv_reduction reduction = { .dtype = SV_UINT8,
+                                      .op = SV_OP_COPY,
+                                      .rows = what->rows,
+                                      .run = what->run_bytes,
+                                      .in_count = 1,
+                                      .out_count = 1,
+                                      .in = &from,
+                                      .out = &to,
+                                      .bypass_cache = copy->to_cold };
+    if (copy->by_kernel)
+        return sv_reduce_gpu(runtime->gpu, stream, &reduction);
+    sv_runtime_reduce(runtime, &reduction, true);
+    return SV_OK;
+}
+
+int sv_copy_start(struct sv_runtime *runtime, const struct sv_copy *copy, struct sv_fence *fence,
+                  sv_fence_done *done)
+{
+    if (!copy->to_gpu && !copy->from_gpu)
+        return copy_by_kernel(runtime, copy, NULL);
+    void *stream;
+    int status =
+        sv_runtime_stream(runtime, copy->to_gpu ? SV_STREAM_TO_GPU : SV_STREAM_TO_HOST, &stream);
+    if (status == SV_OK)
+        status = copy->by_kernel ? copy_by_kernel(runtime, copy, stream)
+                                 : runtime->gpu->ops->copy(runtime->gpu, stream, &copy->what);
+    if (status == SV_OK)
+        status = sv_fence_start(runtime, fence, stream, done);
+    if (status == SV_OK)
+        return SV_EAGAIN;
+    sv_runtime_sync_streams(runtime); /* part of it may be under way */
+    return status;
+}

@@ -1,0 +1,1 @@
+sources += files('compute.c', 'engine.c', 'fence.c', 'parking.c', 'runtime.c')

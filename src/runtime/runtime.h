@@ -1,0 +1,202 @@
+/* The runtime of one member: the lock, passes over its pollers, timers, compute threads, and the
+ * points at which GPU streams meet the host. It knows nothing of links or tensors.
+ *
+ * All progress is made in passes, by one thread at a time: one that waits, or else the background
+ * thread. A pass polls in this order: every poller's `receive`, the fences, every `work`, the
+ * queued reductions, every `send`. It never changes the calling thread's last error.
+ *
+ * Threads: one lock guards the runtime and whatever its pollers touch. Everything but open, start,
+ * stop, close, lock and poke is called with it held. Callbacks run with it held, never inside the
+ * call that asked for them, and may call anything but wait and unlock. */
+#ifndef SV_RUNTIME_RUNTIME_H
+#define SV_RUNTIME_RUNTIME_H
+
+#include "src/base/settings.h"
+#include "src/base/util.h"
+#include "src/device/gpu.h"
+#include "src/kernels/reducers.h"
+
+struct sv_runtime;
+
+/* The settings and the GPU, which may be NULL, outlive the runtime. */
+int sv_runtime_open(const struct sv_settings *settings, struct sv_gpu *gpu,
+                    struct sv_runtime **runtime_p);
+
+/* Start the background thread, on the cores that the settings ask for. nic names the device that
+ * "near" refers to, or is empty. */
+int sv_runtime_start(struct sv_runtime *runtime, const char *nic);
+
+/* End the background thread. From then on only a wait makes passes. */
+void sv_runtime_stop(struct sv_runtime *runtime);
+void sv_runtime_close(struct sv_runtime *runtime); /* stops it first; ignores NULL */
+
+/* --- The lock, and waiting --- */
+
+void sv_runtime_lock(struct sv_runtime *runtime);
+
+/* Make one pass, so that what the caller queued is on its way, and unlock. */
+void sv_runtime_unlock(struct sv_runtime *runtime);
+
+/* Unlock with no system call, for a caller that will soon be back and needs no pass until then.
+ * What it queued goes at once, but what arrives may be left for up to 2 ms. */
+void sv_runtime_unlock_briefly(struct sv_runtime *runtime);
+
+/* Make passes until ready(argument), or until deadline_ns or an interrupt and then return false. */
+bool sv_runtime_wait(struct sv_runtime *runtime, bool (*ready)(void *), void *argument,
+                     uint64_t deadline_ns);
+
+/* Make one pass, and return whether anything happened in it. */
+bool sv_runtime_pass(struct sv_runtime *runtime);
+
+/* Have a pass made soon. It needs no lock, and never waits. */
+void sv_runtime_poke(struct sv_runtime *runtime);
+
+/* --- Pollers and timers --- */
+
+/* Each is optional. The first three return whether they did anything. */
+struct sv_poller_ops {
+    bool (*receive)(void *context);
+    bool (*work)(void *context);
+    bool (*send)(void *context);
+    /* Prepare for a sleep on the watched descriptors. Returns false if a pass should come first. */
+    bool (*arm)(void *context);
+    /* Send what is queued, outside a pass. Returns false if something is left that needs one. */
+    bool (*flush)(void *context);
+};
+
+struct sv_poller {
+    const struct sv_poller_ops *ops;
+    void *context;
+    struct sv_poller *next;
+};
+
+/* Before the start. Pollers run in the order of adding, for as long as passes are made. */
+void sv_poller_add(struct sv_runtime *runtime, struct sv_poller *poller,
+                   const struct sv_poller_ops *ops, void *context);
+
+/* End a sleep whenever fd is readable.  */
+int sv_runtime_watch(struct sv_runtime *runtime, int fd);
+
+/* Have a pass made no later than when_ns. A pass forgets this, so a poller asks again in each. */
+void sv_runtime_wake_at(struct sv_runtime *runtime, uint64_t when_ns);
+
+/* Keep making passes until then, in place of sleeping. A pass forgets this too. */
+void sv_runtime_stay_awake(struct sv_runtime *runtime, uint64_t until_ns);
+
+/* The time as of the last pass, or now if the runtime has slept since. */
+uint64_t sv_runtime_recent_ns(struct sv_runtime *runtime);
+
+/* --- Reductions in host memory --- */
+
+/* What a member may take of its host's cores. Both counts include the thread that makes passes. */
+struct sv_thread_budget {
+    int threads;        /* for work during which the peers on this host only wait */
+    int shared_threads; /* for work that overlaps theirs, such as copies */
+    bool has_own_core;  /* so it takes none from them by polling */
+};
+
+/* Optional, before the start. Without it the member has one thread, and no core of its own. */
+int sv_runtime_start_threads(struct sv_runtime *runtime, const struct sv_thread_budget *budget);
+bool sv_runtime_has_own_core(const struct sv_runtime *runtime);
+
+/* Reduce now: on the budget's shared threads if it overlaps the peers' work, or else on all. */
+void sv_runtime_reduce(struct sv_runtime *runtime, const struct sv_reduction *reduction,
+                       bool overlaps);
+
+/* A reduction that runs on all the threads while passes go on, in no order with any other. */
+struct sv_reducing {
+    struct sv_reduce_job job;
+    void (*done)(struct sv_reducing *reducing);
+    struct sv_reducing *prev, *next;
+};
+
+/* Needs sv_runtime_start_threads. The operands, which may be a link's mapped memory, stay until it
+ * is done. Returns SV_OK if it is, or SV_EAGAIN if `done` will say so. */
+int sv_reducing_start(struct sv_runtime *runtime, struct sv_reducing *reducing,
+                      const struct sv_reduction *reduction,
+                      void (*done)(struct sv_reducing *reducing));
+
+/* Whether those that have been started keep the threads busy until the next pass. */
+bool sv_reducings_suffice(const struct sv_runtime *runtime);
+
+/* --- GPU work --- */
+
+/* The runtime's own streams, for work that may use a link's mapped memory. */
+enum sv_stream_kind {
+    SV_STREAM_MAIN,
+    SV_STREAM_ASIDE,   /* for work that needs no order with that on the main one */
+    SV_STREAM_TO_HOST, /* copies have one for each direction, since PCIe carries both at once */
+    SV_STREAM_TO_GPU,
+    SV_STREAM_COUNT,
+};
+
+int sv_runtime_stream(struct sv_runtime *runtime, enum sv_stream_kind kind, void **stream_p);
+void sv_runtime_sync_streams(struct sv_runtime *runtime); /* wait for all of them */
+
+/* A callback for when the work now on a stream has finished. */
+struct sv_fence;
+typedef void sv_fence_done(struct sv_fence *fence, const struct sv_error *error);
+struct sv_fence {
+    sv_fence_done *done;
+    void *event, *stream;
+    struct sv_fence *prev, *next;
+};
+
+/* On an error `done` does not run. */
+int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *stream,
+                   sv_fence_done *done);
+
+/* Withdraw a fence whose `done` has not run. */
+void sv_fence_cancel(struct sv_runtime *runtime, struct sv_fence *fence);
+
+/* Run `done` of the fences that have finished, as a pass does. Returns whether there were any. */
+bool sv_fences_poll(struct sv_runtime *runtime);
+
+/* Before memory is unmapped or freed: wait for the work on the runtime's own streams that has a
+ * fence, and end the queued reductions, with their callbacks. */
+void sv_runtime_drain(struct sv_runtime *runtime);
+
+/* A copy between any two kinds of memory that this process addresses. */
+struct sv_copy {
+    struct sv_gpu_copy what;
+    bool to_gpu, from_gpu;
+    bool to_cold;   /* the destination is not read again before it has left the cache */
+    bool by_kernel; /* its runs are short, and the GPU can address both sides */
+};
+
+/* Returns SV_OK if it is done, or SV_EAGAIN if `done` will say so. */
+int sv_copy_start(struct sv_runtime *runtime, const struct sv_copy *copy, struct sv_fence *fence,
+                  sv_fence_done *done);
+
+/* --- Parked streams ---
+ *
+ * A stream is parked while it waits for a flag that a pass sets. Freeing, unmapping or unpinning
+ * memory and loading a kernel all wait for that stream, and meanwhile hold up the CUDA calls of
+ * other threads. So a pass that made a CUDA call then might never set the flag. */
+
+enum sv_parked {
+    SV_PARKED_NO,
+    SV_PARKED_MAYBE, /* a graph has such a wait, and nothing tells when it is launched */
+    SV_PARKED_YES,
+};
+
+/* Something that parks streams. No pass releases GPU memory unless all say SV_PARKED_NO. */
+struct sv_parking {
+    enum sv_parked (*state)(struct sv_parking *parking);
+    struct sv_parking *prev, *next;
+};
+
+/* Removing ignores one that is zeroed and was never added. */
+void sv_parking_add(struct sv_runtime *runtime, struct sv_parking *parking,
+                    enum sv_parked (*state)(struct sv_parking *parking));
+void sv_parking_remove(struct sv_runtime *runtime, struct sv_parking *parking);
+enum sv_parked sv_runtime_parked(struct sv_runtime *runtime);
+
+/* Before giving the runtime GPU work: wait while a stream is parked, for the node's timeout. */
+int sv_runtime_await_streams(struct sv_runtime *runtime);
+
+/* A parked stream endangers the process's other runtimes too. These need no lock. */
+bool sv_process_has_one_gpu_member(void);
+bool sv_process_serves_on_gpu(void); /* a server has launched GPU work, and may again */
+
+#endif
