@@ -11,7 +11,7 @@ from typing import Any
 
 from rows import ROOT, VENV, Row, cpu_name, measure_in_turns, rounds_for, size_text
 
-BUILD = Path("build-python")
+BUILD = Path("build-bench-python")  # not the tests' build-python, which has assertions
 SETUP = """
     source scripts/lib/setup.sh
     install_tiers test

@@ -42,7 +42,7 @@ def build_wheel(report: Report, python: Path) -> Path | None:
     wheels = BUILD / "wheels"
     shutil.rmtree(wheels, ignore_errors=True)
     pip = [str(python), "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
-    settings = [f"build-dir={BUILD}", "setup-args=-Dwerror=true"]
+    settings = [f"build-dir={BUILD}", "setup-args=-Dwerror=true", "setup-args=-Dassertions=true"]
     built = report.check(
         "python: build",
         [*pip, *(f"--config-settings={setting}" for setting in settings), "-w", wheels, "."],
@@ -89,7 +89,8 @@ def record_tests(report: Report, log: Path, status: int, output: str) -> None:
         name = f"python: {case.get('classname', '').rpartition('.')[2]}: {case.get('name')}"
         failed = any(part.tag in ("failure", "error") for part in case)
         if not failed and (skipped := case.find("skipped")) is not None:
-            report.skip(name, skipped.get("message") or "it gave no reason")
+            reason = skipped.get("message") or "it gave no reason"
+            report.skip(name, reason, ["gpu"] if "GPU" in reason else [])
         else:
             report.record(name, not failed, "\n".join(part.text or "" for part in case))
     if not cases or (status != 0 and not (status == 1 and len(report.failed) > failed_before)):

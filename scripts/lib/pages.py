@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from include_order import TOP_FOLDERS
+from layers import TOP_FOLDERS
 from report import Report
 
 FENCE = re.compile(r"(\s*)(```+|~~~+)\s*(\S*).*")

@@ -2,8 +2,9 @@
 
 import os
 import shlex
+import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +29,18 @@ def run(command: Command, env: Mapping[str, str] | None = None) -> tuple[int, st
     return done.returncode, done.stdout
 
 
+def output_of(command: Command) -> str:
+    """For a command that must succeed. Raises OSError, with its output, if it does not."""
+    status, output = run(command)
+    if status != 0:
+        raise OSError(f"{command[0]} failed with status {status}:\n{output}")
+    return output
+
+
+def clang_tool(name: str) -> str:
+    return shutil.which(f"{name}-14") or name
+
+
 def shorten(output: str) -> str:
     """Keep the beginning, where the first error is, and the end, where the summary is."""
     lines = output.rstrip().splitlines()
@@ -38,6 +51,7 @@ def shorten(output: str) -> str:
 
 @dataclass(eq=False)  # hashable, so that a step that two stages need can be cached
 class Report:
+    required: frozenset[str] = frozenset()  # devices whose tests may not skip
     passed: int = 0
     failed: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
@@ -51,7 +65,11 @@ class Report:
             print(f"FAIL  {name}\n{shorten(output)}", flush=True)
         return ok
 
-    def skip(self, name: str, reason: str) -> None:
+    def skip(self, name: str, reason: str, devices: Collection[str] = ()) -> None:
+        """devices are those that the test needs. If all of them are required, it fails instead."""
+        if devices and self.required.issuperset(devices):
+            self.record(name, False, f"--require forbids this skip: {reason}")
+            return
         self.skipped.append(f"{name}: {reason}")
         print(f"skip  {name}: {reason}", flush=True)
 

@@ -10,7 +10,8 @@ build_packages=(meson ninja-build pkg-config gcc libc6-dev libzmq3-dev libibverb
     libjansson-dev libsodium-dev uthash-dev libexpat1-dev libxxhash-dev)
 # Releases of clang-format and clang-tidy disagree, so prefer the one that the tree is kept with.
 test_packages=(check g++ clang 'clang-format-14|clang-format' 'clang-tidy-14|clang-tidy' shellcheck
-    python3 python3-venv python3-dev iproute2 openmpi-bin libclang-rt-dev)
+    'clang-tools-14|clang-tools' python3 python3-venv python3-dev iproute2 openmpi-bin
+    libclang-rt-dev)
 guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers make)
 bench_packages=(openmpi-bin libopenmpi-dev)
 
@@ -75,7 +76,7 @@ install_linters() { install_venv .venv requirements.txt; }
 # Most of PyTorch and transformers is never imported, and compiling it all takes minutes.
 install_python_tools() { install_venv .venv-python requirements-python.txt --no-compile; }
 
-# The guest is optional: without it the RDMA tests are reported as skipped.
+# Without the guest the RDMA tests are reported as skipped, or as failed with --require rdma.
 install_guest() {
     [[ $(uname -m) == x86_64 ]] || return 0
     install_packages "${guest_packages[@]}" || return 0

@@ -1,9 +1,11 @@
-"""The stages of scripts/test, which runs this from the root. Usage: stages.py STAGE..."""
+"""The stages of scripts/test, which runs this from the root. Usage: stages.py DEVICES STAGE...
+
+DEVICES is one argument: those of --require, with spaces between them.
+"""
 
 import json
 import os
 import re
-import shutil
 import sys
 import tempfile
 import time
@@ -15,13 +17,10 @@ import api
 import package
 import pages
 import walkthrough
-from include_order import TOP_FOLDERS, c_files
-from report import Report, run
+from check_layers import find_problems
+from layers import TOP_FOLDERS, c_files
+from report import Report, clang_tool, run
 from suites import BuildFailed, Builds, run_here, run_in_guest
-
-
-def clang_tool(name: str) -> str:
-    return shutil.which(f"{name}-14") or name
 
 
 def linter(name: str) -> list[str]:
@@ -51,7 +50,6 @@ def is_tool(path: Path) -> bool:
 
 def style(report: Report, builds: Builds) -> None:
     files, python, ruff = project_files(), python_files(), linter("ruff")
-    report.check("style: include order", [sys.executable, "scripts/lib/include_order.py", "."])
     report.check(
         "style: clang-format",
         [clang_tool("clang-format"), "--dry-run", "-Werror", *c_files(Path())],
@@ -62,8 +60,22 @@ def style(report: Report, builds: Builds) -> None:
     pages.check_references(report, Path())
 
 
+def layers(report: Report, builds: Builds) -> None:
+    for check, problems in find_problems(Path(), builds.get("gcc")).items():
+        report.record(f"layers: {check}", not problems, "\n".join(problems))
+
+
+def without(*suites: str) -> list[str]:
+    return [f"--no-suite={suite}" for suite in suites]
+
+
 def gcc(report: Report, builds: Builds) -> None:
-    run_here(report, "gcc", builds.get("gcc"), ["--no-suite", "rdma", "--no-suite", "fuzz"])
+    run_here(report, "gcc", builds.get("gcc"), without("rdma", "fuzz"))
+
+
+def gcc_quick(report: Report, builds: Builds) -> None:
+    run_here(report, "gcc-quick", builds.get("gcc"), without("rdma", "fuzz", "repeat", "slow"))
+    report.skip("gcc-quick: suites repeat and slow", "they take too long; run scripts/test gcc")
 
 
 def public_api(report: Report, builds: Builds) -> None:
@@ -179,6 +191,7 @@ def scripts(report: Report, builds: Builds) -> None:
         "scripts: launch", ["scripts/launch", "-w", "3", "-s", "1", "--", "build/examples/sum"]
     )
     chaos = ["scripts/chaos", "--rounds", "12", "--heartbeat", "3", "--no-deadlines"]
+    chaos += ["--build", str(builds.get("gcc"))]  # which has assertions
     report.check("scripts: chaos", [*chaos, "--on", "shm", "--on", "tcp"])
     report.check(
         "scripts: bench",
@@ -193,7 +206,9 @@ def scripts(report: Report, builds: Builds) -> None:
 
 STAGES: dict[str, Callable[[Report, Builds], None]] = {
     "style": style,
+    "layers": layers,
     "gcc": gcc,
+    "gcc-quick": gcc_quick,
     "api": public_api,
     "clang": clang,
     "sanitize": sanitize,
@@ -208,13 +223,13 @@ STAGES: dict[str, Callable[[Report, Builds], None]] = {
 }
 
 
-def main(names: list[str]) -> int:
+def main(required: frozenset[str], names: list[str]) -> int:
     # The tests start jobs of their own, and must not join or copy the caller's.
     for variable in [name for name in os.environ if name.startswith("SHARDVAN_")]:
         del os.environ[variable]
     if "python" in names or "docs" in names:
         package.start_install()
-    report = Report()
+    report = Report(required)
     builds = Builds(report)
     start = time.monotonic()
     for name in dict.fromkeys(names):
@@ -229,6 +244,6 @@ def main(names: list[str]) -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1:]))
+        sys.exit(main(frozenset(sys.argv[1].split()), sys.argv[2:]))
     except KeyboardInterrupt:
         sys.exit(130)

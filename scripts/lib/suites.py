@@ -11,6 +11,8 @@ from pathlib import Path
 import guest
 from report import Command, Report, run, shorten
 
+DEVICES = {"rdma", "gpu"}  # each has a suite of its name
+EVERY_BUILD = ["-Dwerror=true", "-Dtests=enabled", "-Dassertions=true"]
 SETTINGS = {
     "gcc": ("gcc", []),
     "clang": ("clang", []),
@@ -64,7 +66,7 @@ class Builds:
             ninja: Command = ["ninja", "-C", directory, "-k", "20"]
             self.built[name] = self.report.check(
                 f"{name}: build",
-                ["meson", "setup", *again, "-Dwerror=true", "-Dtests=enabled", *options, directory],
+                ["meson", "setup", *again, *EVERY_BUILD, *options, directory],
                 *([] if name in BUILT_ON_DEMAND else [ninja]),
                 env={"CC": compiler},
             )
@@ -80,7 +82,9 @@ def record_program(report: Report, name: str, result: str, output: str) -> None:
         output = rest
     if result == "SKIP":
         reasons = re.findall(r"skipped:? (.+)", output) or output.strip().splitlines()
-        report.skip(name, reasons[0] if reasons else "it gave no reason")
+        # Meson's name for a test lists its suites, as in "gpu / transport-rdma-gpu".
+        devices = DEVICES.intersection(re.findall(r"\w+", name))
+        report.skip(name, reasons[0] if reasons else "it gave no reason", devices)
     elif report.record(name, result in ("OK", "EXPECTEDFAIL"), f"{output}\n{result}"):
         # A unittest program succeeds even if it skipped some of its cases.
         named = re.findall(r"^(\w+) .*?\.\.\. skipped (.+)", output, re.MULTILINE)
@@ -142,7 +146,7 @@ def run_in_guest(report: Report, stage: str, directory: Path, options: list[str]
     status, output = guest.run_program(Path.cwd(), ["true"])
     if status in (guest.TIMED_OUT, guest.CRASHED):
         reason = "; ".join(output.strip().splitlines()[-3:])
-        report.skip(f"{stage}: the whole suite", f"the guest cannot start here: {reason}")
+        report.skip(f"{stage}: the whole suite", f"the guest cannot start here: {reason}", ["rdma"])
         return
     guests = min(len(os.sched_getaffinity(0)), MOST_GUESTS)
     wrapper = shlex.join([sys.executable, guest.__file__, os.getcwd()])

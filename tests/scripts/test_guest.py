@@ -43,13 +43,13 @@ class Crashes(unittest.TestCase):
         Path("scripts/rdma-vm").chmod(0o755)
         subprocess.run(["meson", "setup", "build"], check=True, stdout=subprocess.DEVNULL)
 
-    def stage(self, **ends):
+    def stage(self, required=(), **ends):
         """The lines of the report, and the programs that guests were started for."""
         for path in [Path("boots"), *Path().glob("*.ends")]:
             path.unlink(missing_ok=True)
         for name, statuses in ends.items():
             Path(f"{name}.ends").write_text("".join(f"{status}\n" for status in statuses))
-        report, printed = Report(), io.StringIO()
+        report, printed = Report(frozenset(required)), io.StringIO()
         with contextlib.redirect_stdout(printed):
             run_in_guest(report, "rdma", Path("build"), [])
             report.finish()
@@ -79,6 +79,12 @@ class Crashes(unittest.TestCase):
         lines, boots = self.stage(true=[125, 125])
         self.assertEqual((lines[-1], boots), ("0 passed, 0 failed, 1 skipped", []))
         self.assertIn("the guest cannot start here", lines[0])
+
+    def test_a_guest_that_cannot_start_fails_a_run_that_requires_rdma(self):
+        lines, _ = self.stage(required=["rdma"], true=[125, 125])
+        self.assertEqual(
+            lines[-2:], ["failed: rdma: the whole suite", "0 passed, 1 failed, 0 skipped"]
+        )
 
 
 if __name__ == "__main__":
