@@ -73,10 +73,10 @@ int sv_dtype_parse(const char *name, enum sv_dtype *dtype_p)
             return SV_OK;
         }
     }
-    sv_error_init(sv_error_last(), SV_EINVAL, "\"%s\" is not a dtype; use one of", name);
+    struct sv_error *error = sv_error_new(SV_EINVAL, "\"%s\" is not a dtype; use one of", name);
     for (int dtype = 0; dtype < SV_DTYPE_COUNT; dtype++)
-        sv_error_append(sv_error_last(), "%s %s", dtype > 0 ? "," : "", dtypes[dtype].name);
-    return SV_EINVAL;
+        sv_error_append(error, "%s %s", dtype > 0 ? "," : "", dtypes[dtype].name);
+    return sv_fail_with(error);
 }
 
 const char *sv_op_name(enum sv_op op)

@@ -76,10 +76,12 @@ static inline void sv_error_save(struct sv_error *saved)
 }
 
 /* Return a new error; one with the text of errnum; and the error that a call has just
- * returned, behind a prefix. They are macros so that analysers see that none gives SV_OK. */
+ * returned, behind a prefix or with more text at its end. They are macros so that analysers see
+ * that none gives SV_OK. */
 #define sv_fail(status, ...) (sv_error_init(sv_error_last(), status, __VA_ARGS__), (status))
 #define sv_fail_errno(...) (sv_error_init_errno(sv_error_last(), __VA_ARGS__), sv_error_status())
 #define sv_fail_within(...) (sv_error_prefix(sv_error_last(), __VA_ARGS__), sv_error_status())
+#define sv_fail_adding(...) (sv_error_append(sv_error_last(), __VA_ARGS__), sv_error_status())
 #define sv_fail_memory() sv_fail(SV_ENOMEM, "out of memory in %s", __func__)
 
 /* The status with which a peer says that something failed, which must read as a failure here. */

@@ -39,7 +39,7 @@ uint64_t sv_interrupt_pause_ns(uint64_t deadline_ns)
 bool sv_interrupted(void)
 {
     struct sv_error before;
-    sv_error_copy(&before, sv_error_last());
+    sv_error_save(&before);
     bool interrupted = hook.check(hook.context) != 0;
     sv_fail_with(&before);
     hook.due_ns = 0;

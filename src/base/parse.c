@@ -257,9 +257,7 @@ int sv_parse_gpu_or_cpu(const char *what, const char *text, int *gpu_p)
         return SV_OK;
     }
     int rc = sv_parse_gpu(what, text, gpu_p);
-    if (rc != SV_OK)
-        sv_error_append(sv_error_last(), ", or be cpu");
-    return rc;
+    return rc == SV_OK ? rc : sv_fail_adding(", or be cpu");
 }
 
 int sv_parse_device(const char *what, const char *text, int *gpu_p)
@@ -290,14 +288,10 @@ int sv_parse_choice(const char *what, const char *text, const char *const *names
             return SV_OK;
         }
     }
-    sv_error_init(sv_error_last(), SV_EINVAL, "%s is \"%.100s\"; it must be", what, text);
+    struct sv_error *error = sv_error_new(SV_EINVAL, "%s is \"%.100s\"; it must be", what, text);
     for (int i = 0; names[i] != NULL; i++)
-        sv_error_append(sv_error_last(), "%s %s",
-                        i == 0                 ? ""
-                        : names[i + 1] != NULL ? ","
-                                               : " or",
-                        names[i]);
-    return SV_EINVAL;
+        sv_error_append(error, "%s %s", i == 0 ? "" : names[i + 1] != NULL ? "," : " or", names[i]);
+    return sv_fail_with(error);
 }
 
 int sv_parse_address(const char *what, const char *text, char *host, size_t capacity,

@@ -75,8 +75,8 @@ int sv_port_setting_parse(enum sv_port_setting_kind kind, const char *name, cons
     }
     free(copy);
     if (rc != SV_OK) {
-        sv_error_append(sv_error_last(),
-                        "; write VALUE, DEVICE=VALUE or DEVICE:PORT=VALUE, with commas between");
+        (void)sv_fail_adding(
+            "; write VALUE, DEVICE=VALUE or DEVICE:PORT=VALUE, with commas between");
         return sv_fail_within("%s is \"%.200s\"", name, text);
     }
     *setting = found;

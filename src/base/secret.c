@@ -112,6 +112,6 @@ int sv_default_secret_read(char secret[SV_SECRET_DIGITS + 1])
         close(folder);
     if (status == SV_OK)
         return SV_OK;
-    sv_error_append(sv_error_last(), ". A job that is given SHARDVAN_SECRET needs no such file");
+    (void)sv_fail_adding(". A job that is given SHARDVAN_SECRET needs no such file");
     return sv_fail_within("the default job secret cannot be used");
 }

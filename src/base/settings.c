@@ -305,9 +305,7 @@ static int read_cores(struct source source, struct sv_settings *settings)
     if (source.text == NULL || settings->cores_near)
         return SV_OK;
     int rc = sv_parse_cores(source.name, source.text, &settings->cores);
-    if (rc != SV_OK)
-        sv_error_append(sv_error_last(), ", or be near");
-    return rc;
+    return rc == SV_OK ? rc : sv_fail_adding(", or be near");
 }
 
 static int read_listening_ports(struct source source, struct sv_settings *settings)

@@ -66,9 +66,9 @@ int sv_fail_thread_limit(int errnum, const char *what)
 {
     int status = sv_fail_errno(errnum, "cannot start %s", what);
     if (errnum == EAGAIN)
-        sv_error_append(sv_error_last(),
-                        "; raise the limit on threads and processes: ulimit -u, or the container's "
-                        "pids.max. Their stacks also count against ulimit -v");
+        return sv_fail_adding(
+            "; raise the limit on threads and processes: ulimit -u, or the container's "
+            "pids.max. Their stacks also count against ulimit -v");
     return status;
 }
 

@@ -12,7 +12,7 @@ void *sv_layout_new(const struct sv_layout_kind *kind, size_t bytes, struct sv_r
 {
     struct sv_layout *layout = calloc(1, bytes);
     if (layout == NULL) {
-        sv_error_init(sv_error_last(), SV_ENOMEM, "out of memory for a layout of %zu bytes", bytes);
+        (void)sv_fail(SV_ENOMEM, "out of memory for a layout of %zu bytes", bytes);
         return NULL;
     }
     *layout = (struct sv_layout){ kind, roster, { .op = SV_OP_COPY, .terms = 1 } };

@@ -251,8 +251,8 @@ int sv_layout_parse(const char *text, struct sv_layout **layout_p)
         status = sv_layout_mesh((const void *)sv_buffer_data(&parser.ranks), parser.axes,
                                 parser.axis_count, layout_p);
     if (status != SV_OK)
-        sv_error_prefix(sv_error_last(), "layout \"%.*s%s\"", QUOTED_BYTES, text,
-                        strlen(text) > QUOTED_BYTES ? "..." : "");
+        status = sv_fail_within("layout \"%.*s%s\"", QUOTED_BYTES, text,
+                                strlen(text) > QUOTED_BYTES ? "..." : "");
     sv_buffer_free(&parser.ranks);
     sv_buffer_free(&parser.slashes);
     for (int i = 0; i < SV_MAX_MESH_AXES; i++)

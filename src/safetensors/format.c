@@ -57,11 +57,11 @@ int sv_safetensors_dtype_parse(const char *name, enum sv_dtype *dtype_p)
             return SV_OK;
         }
     }
-    sv_error_init(sv_error_last(), SV_EINVAL, "dtype \"%.*s\" is not supported; use one of",
-                  SV_SAFETENSORS_NAME(name));
+    struct sv_error *error = sv_error_new(SV_EINVAL, "dtype \"%.*s\" is not supported; use one of",
+                                          SV_SAFETENSORS_NAME(name));
     for (int dtype = 0; dtype < SV_DTYPE_COUNT; dtype++)
-        sv_error_append(sv_error_last(), "%s %s", dtype > 0 ? "," : "", dtype_names[dtype]);
-    return SV_EINVAL;
+        sv_error_append(error, "%s %s", dtype > 0 ? "," : "", dtype_names[dtype]);
+    return sv_fail_with(error);
 }
 
 json_t *sv_safetensors_shape(const uint64_t *sizes, size_t axes)
@@ -130,17 +130,16 @@ int sv_safetensors_check_size(const struct sv_safetensor *tensor)
     if (!overflows && needed == tensor->bytes)
         return SV_OK;
 
-    sv_error_init(sv_error_last(), SV_EINVAL, "shape [");
+    struct sv_error *error = sv_error_new(SV_EINVAL, "shape [");
     for (int axis = 0; axis < tensor->axes; axis++)
-        sv_error_append(sv_error_last(), "%s%" PRIu64, axis > 0 ? ", " : "",
-                        size_in_header(tensor, axis));
-    sv_error_append(sv_error_last(), "] of %s ", dtype_names[tensor->dtype]);
+        sv_error_append(error, "%s%" PRIu64, axis > 0 ? ", " : "", size_in_header(tensor, axis));
+    sv_error_append(error, "] of %s ", dtype_names[tensor->dtype]);
     if (overflows)
-        sv_error_append(sv_error_last(), "overflows a 64-bit size");
+        sv_error_append(error, "overflows a 64-bit size");
     else
-        sv_error_append(sv_error_last(), "needs %" PRIu64 " bytes, but its data has %" PRIu64,
-                        needed, tensor->bytes);
-    return SV_EINVAL;
+        sv_error_append(error, "needs %" PRIu64 " bytes, but its data has %" PRIu64, needed,
+                        tensor->bytes);
+    return sv_fail_with(error);
 }
 
 int sv_safetensors_check_metadata(json_t *metadata)

@@ -111,14 +111,11 @@ static int fail_json(const char *text, const json_error_t *error)
     size_t next = end - sv_min(end, EXCERPT_BYTES);
     while (next < end && (text[next] & 0xc0) == 0x80) /* inside a UTF-8 character */
         next++;
-    char excerpt[EXCERPT_BYTES];
+    char excerpt[EXCERPT_BYTES] = "";
     for (; next < end; next++)
         excerpt[used++] = (char)((unsigned char)text[next] < ' ' ? ' ' : text[next]);
-    sv_error_init(sv_error_last(), SV_EINVAL, "the JSON header is invalid at byte %zu: %s", end,
-                  error->text);
-    if (used > 0)
-        sv_error_append(sv_error_last(), "; it reads, up to there: %.*s", (int)used, excerpt);
-    return SV_EINVAL;
+    return sv_fail(SV_EINVAL, "the JSON header is invalid at byte %zu: %s%s%.*s", end, error->text,
+                   used > 0 ? "; it reads, up to there: " : "", (int)used, excerpt);
 }
 
 static int read_tensor(json_t *entry, struct payload payload, struct sv_safetensor *tensor)

@@ -27,19 +27,19 @@ const char *sv_topo_port_remedy(const struct sv_topo_nic *nic)
     return "check its cable and its switch port";
 }
 
-int sv_topo_fail_listing_nics(const struct sv_topo *topo)
+int sv_topo_fail_listing_nics(const struct sv_topo *topo, struct sv_error *error)
 {
     if (topo->nic_count == 0)
-        sv_error_append(sv_error_last(),
+        sv_error_append(error,
                         "; class/infiniband in sysfs lists no device, so load the NIC's driver or "
                         "use another van");
     for (size_t i = 0; i < topo->nic_count; i++) {
         char label[SV_TOPO_LABEL_BYTES];
         const struct sv_topo_nic *nic = &topo->nics[i];
-        sv_error_append(sv_error_last(), "%s %s (%s)", i == 0 ? "; this host has" : ",",
+        sv_error_append(error, "%s %s (%s)", i == 0 ? "; this host has" : ",",
                         sv_topo_label(topo, nic, label), nic->port != 0 ? nic->state : "no port");
     }
-    return sv_error_status();
+    return sv_fail_with(error);
 }
 
 /* The words for a port that would have won or tied, had it been a candidate or faster. */

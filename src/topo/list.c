@@ -168,12 +168,12 @@ int sv_topo_apply_list(struct sv_topo *topo, const char *wanted)
         if (topo->nics[i].standing == SV_TOPO_CANDIDATE)
             return SV_OK;
     }
-    if (wanted[0] == '^')
-        sv_error_init(sv_error_last(), SV_ENODEV,
-                      "SHARDVAN_NIC is \"%.*s\", which leaves no active port: exclude "
-                      "less, or unset it",
-                      (int)length, wanted);
-    else
-        sv_error_init(sv_error_last(), SV_ENODEV, "%s", topo->notes);
-    return sv_topo_fail_listing_nics(topo);
+    if (wanted[0] != '^')
+        return sv_topo_fail_listing_nics(topo, sv_error_new(SV_ENODEV, "%s", topo->notes));
+    return sv_topo_fail_listing_nics(
+        topo,
+        sv_error_new(
+            SV_ENODEV,
+            "SHARDVAN_NIC is \"%.*s\", which leaves no active port: exclude less, or unset it",
+            (int)length, wanted));
 }

@@ -94,8 +94,8 @@ static int parse(struct reader *reader, FILE *file)
         last = bytes < sizeof chunk;
         if (XML_Parse(reader->parser, chunk, (int)bytes, last) != XML_STATUS_OK) {
             if (reader->status == SV_OK)
-                sv_error_init(sv_error_last(), SV_EINVAL, "bad XML: %s",
-                              XML_ErrorString(XML_GetErrorCode(reader->parser)));
+                reader->status = sv_fail(SV_EINVAL, "bad XML: %s",
+                                         XML_ErrorString(XML_GetErrorCode(reader->parser)));
             return sv_fail_within("line %lu",
                                   (unsigned long)XML_GetCurrentLineNumber(reader->parser));
         }

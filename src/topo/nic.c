@@ -21,12 +21,10 @@ static const struct sv_topo_gpu *find_gpu(const struct sv_topo *topo, const char
 static int fail_for_want_of_nics(const struct sv_topo *topo)
 {
     if (topo->nic_count == 0)
-        sv_error_init(sv_error_last(), SV_ENODEV, "there is no RDMA device");
-    else
-        sv_error_init(sv_error_last(), SV_ENODEV,
-                      "no RDMA device has an active port: %s, or use another van",
-                      sv_topo_port_remedy(&topo->nics[0]));
-    return sv_topo_fail_listing_nics(topo);
+        return sv_topo_fail_listing_nics(topo, sv_error_new(SV_ENODEV, "there is no RDMA device"));
+    return sv_topo_fail_listing_nics(
+        topo, sv_error_new(SV_ENODEV, "no RDMA device has an active port: %s, or use another van",
+                           sv_topo_port_remedy(&topo->nics[0])));
 }
 
 static void explain(const struct sv_topo *topo, const char *bus_id, const struct sv_topo_nic *first,

@@ -65,7 +65,7 @@ int sv_topo_open(const char *sysfs, const char *topo_file, struct sv_topo *topo)
     if (rc == SV_OK && topo_file != NULL && trim_path(topo_file, path)[0] != '\0') {
         rc = sv_topo_read_file(topo, path);
         if (rc != SV_OK)
-            sv_error_append(sv_error_last(), "; name the vendor's file for this machine, or none");
+            rc = sv_fail_adding("; name the vendor's file for this machine, or none");
     }
     if (rc == SV_OK)
         rc = sv_topo_choose(topo, "");

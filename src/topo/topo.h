@@ -10,6 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "src/base/error.h"
 #include "src/topo/nic.h"
 
 #define SV_TOPO_EFA_ADVICE                                                                         \
@@ -127,8 +128,8 @@ int sv_topo_read_file(struct sv_topo *topo, const char *path);
 int sv_topo_apply_list(struct sv_topo *topo, const char *wanted);
 int sv_topo_assign(struct sv_topo *topo);
 
-/* End the last error with the ports that the machine has, and return its status. */
-int sv_topo_fail_listing_nics(const struct sv_topo *topo);
+/* Fail with this error, after adding the ports that the machine has to its text. */
+int sv_topo_fail_listing_nics(const struct sv_topo *topo, struct sv_error *error);
 
 struct sv_topo_distance sv_topo_measure(const struct sv_topo_gpu *gpu,
                                         const struct sv_topo_nic *nic);
