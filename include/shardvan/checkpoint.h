@@ -42,13 +42,15 @@ struct sv_checkpoint_opts {
     const char *prefix;   /* only the tensors whose names begin so; their saved names lack it */
     const char *metadata; /* for a save: a JSON object. The first worker's is kept */
     uint64_t generation;  /* for a load: unless 0, fail if the checkpoint has another */
-    struct sv_windows *windows;               /* if this call is the next of them; else NULL */
+    struct sv_windows *windows;               /* NULL unless this call is one window */
     const struct sv_checkpoint_piece *pieces; /* with windows: this call's, in place of a prefix */
     size_t piece_count;
 };
 #define SV_CHECKPOINT_OPTS_INIT                                                                    \
     {                                                                                              \
-        sizeof(struct sv_checkpoint_opts), NULL, NULL, 0, NULL, NULL, 0                            \
+        SV_FIELD(size, sizeof(struct sv_checkpoint_opts)), SV_FIELD(prefix, NULL),                 \
+            SV_FIELD(metadata, NULL), SV_FIELD(generation, 0), SV_FIELD(windows, NULL),            \
+            SV_FIELD(pieces, NULL), SV_FIELD(piece_count, 0)                                       \
     }
 
 /* Start saving every stored tensor that any worker has opened, as it is after the pushes posted so
@@ -62,9 +64,9 @@ int sv_node_save(struct sv_node *node, const char *folder, const struct sv_check
 
 /* Start loading every stored tensor that any worker has opened; the checkpoint may have more. Later
  * pulls wait for the load, and pushes are refused until it has ended. All workers call this.
- * Completion: each tensor has a new version, with the saved number unless it has used that one, and
- *             the saved optimizer's state, steps and numbers. If the checkpoint is at fault,
- *             nothing has changed. */
+ * Completion: each tensor has a new version, and the saved optimizer's state, steps and
+ *             hyperparameters. The version has its saved number, unless the tensor has already used
+ *             that. If the checkpoint is at fault, nothing has changed. */
 int sv_node_load(struct sv_node *node, const char *folder, const struct sv_checkpoint_opts *opts,
                  struct sv_task **task_p);
 

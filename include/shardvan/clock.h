@@ -13,8 +13,8 @@ SV_BEGIN_DECLS
 /* Nanoseconds from a start that means nothing to other processes. */
 uint64_t sv_clock_ns(void);
 
-/* Stops are left out while at least one hold lasts, which takes one thread for the process. An open
- * node, server or scheduler has a hold. A forked child needs a new one. */
+/* The clock leaves stops out only between a hold and its release, during which one thread watches
+ * for them. An open node, server or scheduler holds the clock. A forked child must hold it anew. */
 int sv_clock_hold(void);
 void sv_clock_release(void);
 

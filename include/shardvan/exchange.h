@@ -23,7 +23,7 @@ SV_BEGIN_DECLS
 
 #define SV_EVERY (-1)     /* in place of a peer's rank */
 #define SV_MAX_DEPTH 256  /* slots of a channel */
-#define SV_MAX_PARCELS 64 /* tensors in one request or answer; and places for them */
+#define SV_MAX_PARCELS 64 /* the most tensors, or places, of one request or answer */
 
 /* In place of a stream: the tensors are complete now. (NULL is CUDA's default stream.) */
 #define SV_NO_STREAM ((void *)-1)
@@ -33,7 +33,7 @@ struct sv_channel;
 /* A contiguous tensor with a key. The keys of one request or answer differ. */
 struct sv_parcel {
     uint64_t key;
-    int peer; /* whom it goes to, or SV_EVERY for the same to all; or whom it came from */
+    int peer; /* to send: the receiver's rank, or SV_EVERY. Once received: the sender's rank */
     enum sv_dtype dtype;
     int axes;
     uint64_t shape[SV_MAX_AXES];
@@ -42,8 +42,8 @@ struct sv_parcel {
 
 /* Where the tensor with this key from this peer lands. A smaller one leaves the rest untouched.
  * With SV_EVERY, data has one slice of `bytes` for each peer, side by side in order of rank.
- * A tensor that has no place lands in the channel's own memory, aligned to 256. What lies where one
- * peer's tensors land may be sent back to that peer; to any other it is refused. */
+ * A tensor that has no place lands in the channel's own memory, aligned to 256. Memory in which one
+ * peer's tensors land may be sent back to that peer, but to no other. */
 struct sv_place {
     uint64_t key;
     int peer;
@@ -56,10 +56,10 @@ struct sv_channel_opts {
     size_t size;
     int depth;              /* default 1 */
     uint64_t request_bytes; /* the most that the tensors of one request may add up to */
-    uint64_t answer_bytes;  /* likewise for one answer */
+    uint64_t answer_bytes;  /* the most that the tensors of one answer may add up to */
     const int *workers;     /* ranks, in any order; default: all */
     int worker_count;
-    const int *servers; /* likewise */
+    const int *servers; /* ranks, in any order; default: all */
     int server_count;
 
     enum sv_memory memory;         /* of every tensor and place at this end */
@@ -70,7 +70,11 @@ struct sv_channel_opts {
 };
 #define SV_CHANNEL_OPTS_INIT                                                                       \
     {                                                                                              \
-        sizeof(struct sv_channel_opts), 1, 0, 0, NULL, 0, NULL, 0, SV_MEMORY_HOST, NULL, 0, 0, 0   \
+        SV_FIELD(size, sizeof(struct sv_channel_opts)), SV_FIELD(depth, 1),                        \
+            SV_FIELD(request_bytes, 0), SV_FIELD(answer_bytes, 0), SV_FIELD(workers, NULL),        \
+            SV_FIELD(worker_count, 0), SV_FIELD(servers, NULL), SV_FIELD(server_count, 0),         \
+            SV_FIELD(memory, SV_MEMORY_HOST), SV_FIELD(places, NULL), SV_FIELD(place_count, 0),    \
+            SV_FIELD(spin_us, 0), SV_FIELD(trace_calls, 0)                                         \
     }
 
 /* Open a worker's or a server's end. Ends find each other by name.
@@ -158,19 +162,19 @@ struct sv_timing {
     uint64_t called_ns;    /* worker: sv_channel_call began; in a graph, as started_ns */
     uint64_t started_ns;   /* worker: its stream reached the call; else as called_ns */
     uint64_t sent_ns;      /* worker: the request was copied, or handed to the van */
-    uint64_t arrived_ns;   /* server: it was there */
-    uint64_t taken_ns;     /* server: the wait for it ended */
+    uint64_t arrived_ns;   /* server: the request arrived */
+    uint64_t taken_ns;     /* server: the wait for the request ended */
     uint64_t answered_ns;  /* server: the answer was given, and its stream had reached it */
-    uint64_t returned_ns;  /* worker: the answer was there */
-    uint64_t collected_ns; /* worker: the wait for it ended */
+    uint64_t returned_ns;  /* worker: the answer arrived */
+    uint64_t collected_ns; /* worker: the wait for the answer ended */
 
     uint64_t network_ns; /* both ways: from started to returned, less the two below */
-    uint64_t queue_ns;   /* from arrived to taken: for the server, or for other workers */
+    uint64_t queue_ns;   /* from arrived to taken: waiting for the server or for other workers */
     uint64_t server_ns;  /* from taken to answered */
 };
 
 /* The latest finished call of a slot with one peer: at a worker, one that was waited for, and at a
- * server, one that was answered. With SV_EVERY it is the straggler's, who came last. */
+ * server, one that was answered. With SV_EVERY, the peer is the one that came last. */
 int sv_channel_timing(struct sv_channel *channel, int slot, int peer, struct sv_timing *timing);
 
 /* Write the latest trace_calls calls as Chrome trace JSON, for Perfetto or chrome://tracing. */

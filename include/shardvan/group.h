@@ -66,7 +66,7 @@ struct sv_collective {
     uint64_t count;
     const void *in;
     void *out;
-    const uint64_t *in_counts, *out_counts; /* to and from each member */
+    const uint64_t *in_counts, *out_counts; /* SV_ALL_TO_ALL_V: elements to and from each member */
     enum sv_memory memory;
     enum sv_ends_on ends_on;
     void *stream; /* GPU buffers are used after the work now on it */
@@ -74,8 +74,12 @@ struct sv_collective {
 };
 #define SV_COLLECTIVE_INIT                                                                         \
     {                                                                                              \
-        sizeof(struct sv_collective), SV_ALL_REDUCE, SV_FLOAT32, SV_OP_SUM, 0, 0, NULL, NULL,      \
-            NULL, NULL, SV_MEMORY_HOST, SV_ENDS_ON_HOST, NULL, 0                                   \
+        SV_FIELD(size, sizeof(struct sv_collective)), SV_FIELD(kind, SV_ALL_REDUCE),               \
+            SV_FIELD(dtype, SV_FLOAT32), SV_FIELD(op, SV_OP_SUM), SV_FIELD(peer, 0),               \
+            SV_FIELD(count, 0), SV_FIELD(in, NULL), SV_FIELD(out, NULL),                           \
+            SV_FIELD(in_counts, NULL), SV_FIELD(out_counts, NULL),                                 \
+            SV_FIELD(memory, SV_MEMORY_HOST), SV_FIELD(ends_on, SV_ENDS_ON_HOST),                  \
+            SV_FIELD(stream, NULL), SV_FIELD(tag, 0)                                               \
     }
 
 /* Start an operation. Members post a group's collectives in the same order, and they take effect in

@@ -29,17 +29,19 @@ enum sv_split {
 /* Start from SV_MESH_AXIS_INIT. */
 struct sv_mesh_axis {
     size_t size; /* sizeof this struct as the caller compiled it */
-    int length;  /* ranks along it */
+    int length;  /* the count of ranks along this axis */
     enum sv_placement placement;
     enum sv_op op;   /* for SV_PARTIAL; the same on every partial axis */
     int tensor_axis; /* for SV_SHARD; negative counts from the last */
     int order; /* of mesh axes that cut one tensor axis, lower cuts first; ties left to right */
     enum sv_split split;
-    const uint64_t *sizes; /* for SV_SPLIT_SIZES: one for each of the ranks along it */
+    const uint64_t *sizes; /* for SV_SPLIT_SIZES: one for each rank along this axis */
 };
 #define SV_MESH_AXIS_INIT                                                                          \
     {                                                                                              \
-        sizeof(struct sv_mesh_axis), 1, SV_REPLICATE, SV_OP_SUM, 0, 0, SV_SPLIT_CHUNK, NULL        \
+        SV_FIELD(size, sizeof(struct sv_mesh_axis)), SV_FIELD(length, 1),                          \
+            SV_FIELD(placement, SV_REPLICATE), SV_FIELD(op, SV_OP_SUM), SV_FIELD(tensor_axis, 0),  \
+            SV_FIELD(order, 0), SV_FIELD(split, SV_SPLIT_CHUNK), SV_FIELD(sizes, NULL)             \
     }
 
 /* A mesh of distinct workers, listed in row-major order. Each holds one box, row-major and dense
@@ -59,7 +61,8 @@ struct sv_layout_box {
 };
 #define SV_LAYOUT_BOX_INIT                                                                         \
     {                                                                                              \
-        sizeof(struct sv_layout_box), NULL, NULL, 0, NULL                                          \
+        SV_FIELD(size, sizeof(struct sv_layout_box)), SV_FIELD(start, NULL),                       \
+            SV_FIELD(shape, NULL), SV_FIELD(offset, 0), SV_FIELD(strides, NULL)                    \
     }
 
 /* The calling worker's own boxes of a tensor with that many axes; its buffer may hold more. In a
@@ -86,10 +89,10 @@ enum sv_op sv_layout_op(const struct sv_layout *layout);
 /* What a worker holds of a tensor. */
 struct sv_local_part {
     size_t size;
-    uint64_t elements; /* of its buffer for this tensor; for explicit boxes, the least */
+    uint64_t elements; /* in the worker's buffer; for explicit boxes, at least so many */
     uint64_t start[SV_MAX_AXES], shape[SV_MAX_AXES]; /* its box in a mesh or owned layout */
     uint64_t first;         /* flat: the row-major number of its first element in the tensor */
-    uint64_t line_offset;   /* flat: where that lies in the worker's part of the line */
+    uint64_t line_offset;   /* flat: that element's offset in the worker's part of the line */
     uint64_t line_elements; /* flat: the length of every worker's part, with padding */
 };
 

@@ -15,10 +15,10 @@ struct sv_update;
 struct sv_node_opts {
     size_t size;              /* sizeof this struct as the caller compiled it */
     const char *scheduler;    /* "host:port" */
-    const char *secret;       /* shared by the whole job; default: the user's, on loopback only */
+    const char *secret;       /* shared by the job; on loopback it defaults to the user's own */
     int rank;                 /* default: the launcher's rank, else the scheduler picks */
-    int workers;              /* how many the job has; the scheduler must be told */
-    int servers;              /* likewise */
+    int workers;              /* the job's count of workers; the scheduler must be told */
+    int servers;              /* the job's count of servers; the scheduler must be told */
     int gpu;                  /* CUDA index; default: host memory only */
     const char *van;          /* "auto" (default), "rdma", "shm" or "tcp" */
     const char *nic;          /* RDMA devices to choose among, as in NCCL_IB_HCA; default: all */
@@ -26,25 +26,25 @@ struct sv_node_opts {
     const char *local_reduce; /* "auto" (default), "on" or "off" */
     const char *log;          /* "error", "warn" (default), "info" or "debug" */
     uint64_t timeout_ms;      /* deadline of waits; SHARDVAN_TIMEOUT is in seconds; default 120 s */
-    uint64_t heartbeat_ms;    /* silence that counts as death; in seconds likewise; default 20 s */
-    int threads;              /* that reduce and copy; default: its share of the cores */
-    /* A name for workers that attach to a running job, instead of being its own. They have their
-     * own ranks, count and barriers, and write no tensors. */
+    uint64_t heartbeat_ms;    /* silence that counts as death; variable in seconds; default 20 s */
+    int threads;              /* for reductions and copies; default: its share of the cores */
+    /* Set this to attach to a running job. The workers that give one name have their own ranks,
+     * count and barriers, apart from the job's workers, and write no tensors. */
     const char *attach;
     const char *cores; /* for the engine's thread: "near" the NIC, or a list such as "4-7,12" */
     int rails;         /* the most NICs to stripe over, 1 to 4 (default) */
     /* Each is one number, or numbers for devices and ports, as in "mlx5_0=3,mlx5_1:2=5". */
-    const char *rdma_gid;           /* the GID's index; default: RoCE v2, and IPv4 before IPv6 */
-    const char *rdma_mtu;           /* 256 to 4096; default: the port's */
-    const char *rdma_traffic_class; /* 0 to 255; default: the host's */
-    const char *rdma_retries;       /* 0 to 7; default 6 */
-    const char *rdma_ack_timeout;   /* 1 to 31, for 4.096 us times 2 to that power; default 17 */
-    int update_count;
+    const char *rdma_gid;            /* the GID's index; default: RoCE v2, and IPv4 before IPv6 */
+    const char *rdma_mtu;            /* 256 to 4096; default: the port's */
+    const char *rdma_traffic_class;  /* 0 to 255; default: the host's */
+    const char *rdma_retries;        /* 0 to 7; default 6 */
+    const char *rdma_ack_timeout;    /* 1 to 31, for 4.096 us times 2 to that power; default 17 */
+    int update_count;                /* the length of updates */
     const struct sv_update *updates; /* a server's own optimizers; the array is copied */
-    uint64_t rejoin_ms; /* how long a server waits for a return once every worker is gone */
+    uint64_t rejoin_ms; /* how long a server waits for a restart once every worker is gone */
     const char *ports;  /* where the tcp and rdma vans listen, as in "9401-9499"; default: any */
     /* Where the tcp van listens: names, their prefixes or subnets, as in "ib,10.2.0.0/16", or what
-     * to avoid, as in "^docker". Default: on the way to the scheduler. */
+     * to avoid, as in "^docker". Default: the interface that leads to the scheduler. */
     const char *interface;
     /* What a worker runs in its own process: "none" (default); "server", the one of its rank, if
      * the job has that many; "scheduler", in worker 0; or "all". */
@@ -55,9 +55,17 @@ struct sv_node_opts {
 };
 #define SV_NODE_OPTS_INIT                                                                          \
     {                                                                                              \
-        sizeof(struct sv_node_opts), NULL, NULL, SV_UNSET, SV_UNSET, SV_UNSET, SV_UNSET, NULL,     \
-            NULL, NULL, NULL, NULL, 0, 0, SV_UNSET, NULL, NULL, SV_UNSET, NULL, NULL, NULL, NULL,  \
-            NULL, 0, NULL, 0, NULL, NULL, NULL, 0                                                  \
+        SV_FIELD(size, sizeof(struct sv_node_opts)), SV_FIELD(scheduler, NULL),                    \
+            SV_FIELD(secret, NULL), SV_FIELD(rank, SV_UNSET), SV_FIELD(workers, SV_UNSET),         \
+            SV_FIELD(servers, SV_UNSET), SV_FIELD(gpu, SV_UNSET), SV_FIELD(van, NULL),             \
+            SV_FIELD(nic, NULL), SV_FIELD(host_id, NULL), SV_FIELD(local_reduce, NULL),            \
+            SV_FIELD(log, NULL), SV_FIELD(timeout_ms, 0), SV_FIELD(heartbeat_ms, 0),               \
+            SV_FIELD(threads, SV_UNSET), SV_FIELD(attach, NULL), SV_FIELD(cores, NULL),            \
+            SV_FIELD(rails, SV_UNSET), SV_FIELD(rdma_gid, NULL), SV_FIELD(rdma_mtu, NULL),         \
+            SV_FIELD(rdma_traffic_class, NULL), SV_FIELD(rdma_retries, NULL),                      \
+            SV_FIELD(rdma_ack_timeout, NULL), SV_FIELD(update_count, 0), SV_FIELD(updates, NULL),  \
+            SV_FIELD(rejoin_ms, 0), SV_FIELD(ports, NULL), SV_FIELD(interface, NULL),              \
+            SV_FIELD(embed, NULL), SV_FIELD(join_timeout_ms, 0)                                    \
     }
 
 /* Join a job as a worker. opts may be NULL. This raises the process's soft limit on descriptors.
@@ -78,8 +86,8 @@ void sv_node_close(struct sv_node *node);
  * Threads: no other call on the node may be running. */
 void sv_node_leave(struct sv_node *node);
 
-/* Close what the node embeds: at once, for a program that is failing, or with wait, once the others
- * have left. Waiting is for after sv_node_leave, since it includes this worker. */
+/* Close the server and the scheduler that the node embeds. With wait, this first waits until every
+ * worker has left, so call sv_node_leave before it. A program that is failing passes 0. */
 void sv_node_end_embedded(struct sv_node *node, int wait);
 
 /* This worker's rank, from 0, and the job's counts. A worker that has attached has the rank and the

@@ -15,9 +15,9 @@ struct sv_tensor;
 /* The formulas are those of torch.optim, in float32. */
 enum sv_optimizer_kind {
     SV_SGD = 1, /* its state is "momentum_buffer", unless momentum is 0 */
-    SV_ADAM,    /* "exp_avg" and "exp_avg_sq" */
-    SV_ADAMW,   /* likewise */
-    SV_CUSTOM,  /* an sv_update of the servers'; "state0" and so on */
+    SV_ADAM,    /* its state is "exp_avg" and "exp_avg_sq" */
+    SV_ADAMW,   /* the same state as SV_ADAM */
+    SV_CUSTOM,  /* an sv_update that the servers were given; its state is "state0" and so on */
 };
 
 /* Start from one of the macros below, which have torch.optim's defaults. */
@@ -28,12 +28,17 @@ struct sv_optimizer {
     double lr, weight_decay;
     double momentum, dampening; /* SGD */
     double beta1, beta2, eps;   /* Adam and AdamW */
-    const char *update;         /* SV_CUSTOM: its name. It may read any of the numbers */
-    int states;                 /* SV_CUSTOM: how many it keeps for each weight */
+    const char *update;         /* SV_CUSTOM: the sv_update's name; it may read any field here */
+    int states;                 /* SV_CUSTOM: how many values it keeps for each weight */
+    int reserved;               /* never read, since programs of earlier releases leave it unset */
 };
-#define SV_OPTIMIZER_INIT(kind, weight_decay)                                                      \
+#define SV_OPTIMIZER_INIT(its_kind, its_decay)                                                     \
     {                                                                                              \
-        sizeof(struct sv_optimizer), kind, 0, 1e-3, weight_decay, 0, 0, 0.9, 0.999, 1e-8, NULL, 0  \
+        SV_FIELD(size, sizeof(struct sv_optimizer)), SV_FIELD(kind, its_kind),                     \
+            SV_FIELD(nesterov, 0), SV_FIELD(lr, 1e-3), SV_FIELD(weight_decay, its_decay),          \
+            SV_FIELD(momentum, 0), SV_FIELD(dampening, 0), SV_FIELD(beta1, 0.9),                   \
+            SV_FIELD(beta2, 0.999), SV_FIELD(eps, 1e-8), SV_FIELD(update, NULL),                   \
+            SV_FIELD(states, 0), SV_FIELD(reserved, 0)                                             \
     }
 #define SV_SGD_INIT SV_OPTIMIZER_INIT(SV_SGD, 0)
 #define SV_ADAM_INIT SV_OPTIMIZER_INIT(SV_ADAM, 0)
@@ -44,12 +49,12 @@ struct sv_optimizer {
  * Returns: SV_EINVAL if it has none, as do the calls below. */
 int sv_tensor_optimizer(const struct sv_tensor *tensor, struct sv_optimizer *optimizer);
 
-/* Change the numbers for the pushes that this worker posts from now on. All writers do so before
- * the same push, or it fails with SV_EMISMATCH. The kind and the states cannot change. */
+/* Change the hyperparameters for the pushes that this worker posts from now on. All writers do so
+ * before the same push, or it fails with SV_EMISMATCH. The kind and the states cannot change. */
 int sv_tensor_tune(struct sv_tensor *tensor, const struct sv_optimizer *optimizer);
 
-/* How many steps this writer has seen succeed, and setting that, while none is under way, for state
- * that comes from elsewhere. SGD's first step overwrites its momentum. */
+/* Get or set the count of steps that this writer has seen succeed. Set it, while no step is under
+ * way, for state that comes from elsewhere: SGD's first step would overwrite its momentum. */
 int sv_tensor_steps(const struct sv_tensor *tensor, uint64_t *steps_p);
 int sv_tensor_set_steps(struct sv_tensor *tensor, uint64_t steps);
 
@@ -65,14 +70,14 @@ struct sv_step {
     const struct sv_optimizer *optimizer;
     uint64_t number; /* of the step, from 1 */
     size_t count;
-    const float *gradient; /* reduced */
+    const float *gradient; /* already reduced over the writers */
     float *weights;
     float *state[SV_MAX_STATES];
 };
 
 /* An update function of the program's own, for sv_node_opts of a server without a GPU. run returns
  * 0, or another number to fail the step.
- * Threads: it runs on several of the server's at once, and must not call the library. */
+ * Threads: several of the server's threads run it at once. It must not call the library. */
 struct sv_update {
     const char *name;
     int (*run)(void *context, const struct sv_step *step);

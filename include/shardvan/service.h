@@ -41,12 +41,12 @@ int sv_server_gpu(const struct sv_server *server);
 int sv_server_alloc(struct sv_server *server, enum sv_memory memory, uint64_t bytes, void **data_p);
 int sv_server_free(struct sv_server *server, void *data);
 
-/* As sv_register and sv_unregister, likewise. */
+/* As sv_register and sv_unregister, for the buffers of a server's channels. */
 int sv_server_register(struct sv_server *server, enum sv_memory memory, void *data, uint64_t bytes);
 int sv_server_unregister(struct sv_server *server, void *data);
 
 /* Wait, with no deadline, until every worker has left or died. After a death it waits rejoin_ms for
- * a restart: by default the timeout, if the job has stored tensors.
+ * a restart. If the job has stored tensors, rejoin_ms defaults to timeout_ms.
  * Returns: SV_EPEERLOST if the scheduler has died, or at once if it declares this server lost. */
 int sv_server_wait(struct sv_server *server);
 

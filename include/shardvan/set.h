@@ -21,7 +21,8 @@ struct sv_set_opts {
 };
 #define SV_SET_OPTS_INIT                                                                           \
     {                                                                                              \
-        sizeof(struct sv_set_opts), 2, 0, NULL, 0                                                  \
+        SV_FIELD(size, sizeof(struct sv_set_opts)), SV_FIELD(keep, 2), SV_FIELD(writer_count, 0),  \
+            SV_FIELD(writers, NULL), SV_FIELD(lease_ms, 0)                                         \
     }
 
 /* Open a set by name. With NULL for opts, wait until another worker has defined it.
@@ -36,7 +37,7 @@ int sv_set_delete(struct sv_set *set);
 void sv_set_ref(struct sv_set *set);
 void sv_set_unref(struct sv_set *set);
 
-/* Open the tensors that any worker has opened so far, in that order: those of set, or all if it
+/* Open the tensors that any worker has opened so far, oldest first: those of set, or all if it
  * is NULL. Writes at most capacity handles; *count_p is how many there are.
  * Ownership: as for sv_tensor_open. */
 int sv_node_tensors(struct sv_node *node, struct sv_set *set, struct sv_tensor **tensors,
@@ -44,7 +45,7 @@ int sv_node_tensors(struct sv_node *node, struct sv_set *set, struct sv_tensor *
 
 /* Wait for a version above newer_than, and hold it for pulls that name it. With a group, every
  * member calls this, and all get the same version or all fail. It is held until sv_set_release or
- * the next acquire, or until writers have waited for it for one lease.
+ * the next acquire, or until it has held up the writers for lease_ms.
  * Threads: one acquire or release of a set at a time. */
 int sv_set_acquire(struct sv_set *set, struct sv_group *group, uint64_t newer_than,
                    uint64_t timeout_ms, uint64_t *version_p);

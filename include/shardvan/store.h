@@ -26,13 +26,16 @@ struct sv_tensor_opts {
     int keep;              /* versions that servers store; with 0 only push_pull gives results */
     int writer_count;
     const int *writers; /* the workers that push, in any order; NULL means all */
-    struct sv_set *set; /* if it belongs to one, which then decides keep and the writers */
-    /* NULL for none. With one, dtype is float32, float16 or bfloat16. */
+    struct sv_set *set; /* NULL for none. A set decides keep and the writers */
+    /* NULL for none. With an optimizer, dtype is float32, float16 or bfloat16. */
     const struct sv_optimizer *optimizer;
 };
 #define SV_TENSOR_OPTS_INIT                                                                        \
     {                                                                                              \
-        sizeof(struct sv_tensor_opts), SV_FLOAT32, 0, NULL, 2, 0, NULL, NULL, NULL                 \
+        SV_FIELD(size, sizeof(struct sv_tensor_opts)), SV_FIELD(dtype, SV_FLOAT32),                \
+            SV_FIELD(axes, 0), SV_FIELD(shape, NULL), SV_FIELD(keep, 2),                           \
+            SV_FIELD(writer_count, 0), SV_FIELD(writers, NULL), SV_FIELD(set, NULL),               \
+            SV_FIELD(optimizer, NULL)                                                              \
     }
 
 /* Open a tensor by its UTF-8 name. The first worker to open it defines it; it waits for no other.
@@ -55,8 +58,8 @@ int sv_tensor_open(struct sv_node *node, const char *name, const struct sv_tenso
  * Threads:    other threads that may use the handle meanwhile need a reference. */
 int sv_tensor_delete(struct sv_tensor *tensor);
 
-/* Take and drop a reference, which keeps a deleted tensor's handle until the node closes. Calls on
- * it then fail with SV_EINVAL, and deleting it again does nothing. */
+/* Take and drop a reference. While one is held, the handle outlives the tensor's deletion, though
+ * not the node: calls on it fail with SV_EINVAL, and deleting it again does nothing. */
 void sv_tensor_ref(struct sv_tensor *tensor);
 void sv_tensor_unref(struct sv_tensor *tensor);
 
@@ -87,23 +90,28 @@ struct sv_item {
     size_t size; /* sizeof this struct as the caller compiled it */
     struct sv_tensor *tensor;
     enum sv_action action;
-    enum sv_op op;         /* an in_layout has its own, and SV_ASSIGN without one copies */
+    enum sv_op op;         /* an in_layout brings its own op; SV_ASSIGN without one copies */
     enum sv_memory memory; /* of both buffers */
     const void *in;
     uint64_t in_bytes;
     void *out;
     uint64_t out_bytes;
-    uint64_t version; /* what SV_PULL reads; one that is yet to come is waited for */
+    uint64_t version; /* the version that SV_PULL reads; it waits for a future one */
     const struct sv_layout *in_layout;  /* the same for all writers; NULL: each has a whole term */
     const struct sv_layout *out_layout; /* NULL: the whole tensor */
     /* Each an sv_dtype, or SV_UNSET. float32, float16 and bfloat16 convert to each other. */
     int in_dtype, out_dtype; /* of the buffers; by default the tensor's */
     int wire_dtype;          /* what the input is rounded to before it is sent */
+    int reserved;            /* never read, since programs of earlier releases leave it unset */
 };
 #define SV_ITEM_INIT                                                                               \
     {                                                                                              \
-        sizeof(struct sv_item), NULL, SV_PUSH_PULL, SV_OP_SUM, SV_MEMORY_HOST, NULL, 0, NULL, 0,   \
-            SV_VERSION_DEFAULT, NULL, NULL, SV_UNSET, SV_UNSET, SV_UNSET                           \
+        SV_FIELD(size, sizeof(struct sv_item)), SV_FIELD(tensor, NULL),                            \
+            SV_FIELD(action, SV_PUSH_PULL), SV_FIELD(op, SV_OP_SUM),                               \
+            SV_FIELD(memory, SV_MEMORY_HOST), SV_FIELD(in, NULL), SV_FIELD(in_bytes, 0),           \
+            SV_FIELD(out, NULL), SV_FIELD(out_bytes, 0), SV_FIELD(version, SV_VERSION_DEFAULT),    \
+            SV_FIELD(in_layout, NULL), SV_FIELD(out_layout, NULL), SV_FIELD(in_dtype, SV_UNSET),   \
+            SV_FIELD(out_dtype, SV_UNSET), SV_FIELD(wire_dtype, SV_UNSET), SV_FIELD(reserved, 0)   \
     }
 
 /* Start pushing and pulling any number of tensors as one task. A push is collective: a writer's

@@ -1,4 +1,4 @@
-/* Element types, reductions and the other words that the whole API shares. */
+/* Element types, reductions and the other definitions that the whole API shares. */
 #ifndef SHARDVAN_TYPES_H
 #define SHARDVAN_TYPES_H
 
@@ -11,6 +11,14 @@
 #else
 #define SV_BEGIN_DECLS
 #define SV_END_DECLS
+#endif
+
+/* One value of an initialiser. C++ has designators only from C++20, so every field is listed, in
+ * its order. */
+#if defined(__cplusplus) && __cplusplus < 202002L
+#define SV_FIELD(name, value) value
+#else
+#define SV_FIELD(name, value) .name = value
 #endif
 
 SV_BEGIN_DECLS

@@ -19,7 +19,7 @@ def code(pattern):
 
 def fields(struct):
     body = re.search(rf"struct {struct} {{(.*?)}};", code("include/shardvan/*.h"), re.DOTALL)[1]
-    return set(re.findall(r"(\w+)[;,\[]", body)) - {"size"}
+    return set(re.findall(r"(\w+)[;,\[]", body)) - {"size", "reserved"}
 
 
 def test_every_function_is_bound():
