@@ -6,6 +6,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
+import abi
 from report import Report, run
 
 HEADERS = sorted(Path("include").rglob("*.h"))
@@ -21,6 +22,37 @@ def check_headers(report: Report) -> None:
             f"api: each header compiles alone as {language}",
             [*compiler, *STRICT, "-fsyntax-only", "-Iinclude", *HEADERS],
         )
+
+
+def check_initialisers(report: Report) -> None:
+    """C++20 refuses labels that are out of order or missing; earlier C++ goes by position."""
+    with tempfile.NamedTemporaryFile("w") as source:
+        print(abi.declarations(Path("include")).initialised(), file=source, flush=True)
+        report.check(
+            "api: the initialisers compile as C11, C++11 and C++20",
+            *(
+                [
+                    "gcc",
+                    f"-x{language}",
+                    f"-std={language}{year}",
+                    *STRICT,
+                    "-fsyntax-only",
+                    "-Iinclude",
+                    source.name,
+                ]
+                for language, year in (("c", 11), ("c++", 11), ("c++", 20))
+            ),
+        )
+
+
+def check_abi(report: Report, build: Path) -> None:
+    facts = abi.describe(Path("include"), build / "libshardvan.so")
+    problems = abi.padded_ends(facts)
+    report.record("api: no struct that may grow ends in padding", not problems, "\n".join(problems))
+    released = abi.parse(abi.RELEASED.read_text())
+    problems = abi.breaches(released, facts)
+    name = "api: the binary interface of the last release holds"
+    report.record(name, bool(released) and not problems, "\n".join(problems))
 
 
 def check_exports(report: Report, build: Path) -> None:

@@ -80,7 +80,9 @@ def gcc_quick(report: Report, builds: Builds) -> None:
 
 def public_api(report: Report, builds: Builds) -> None:
     api.check_headers(report)
+    api.check_initialisers(report)
     api.check_exports(report, builds.get("gcc"))
+    api.check_abi(report, builds.get("gcc"))
     api.check_install(report, builds.get("gcc"))
 
 
