@@ -1,0 +1,180 @@
+/* The executor: it fetches the inputs of a block, reduces them, and delivers the result. Any member
+ * can run one, since it needs only a transport. Every call and callback holds the runtime's lock.
+ *
+ * A block is a range of a tensor's elements. Its inputs and outputs are pieces: boxes that lie
+ * behind a link or in this process. Planning lays them over each other to make cells, which are
+ * boxes that the same pieces cover. Polling cuts the cells into chunks. A chunk fetches what cannot
+ * be mapped into scratch memory, reduces in the pieces' order, and writes the result to every
+ * output while it is in cache.
+ *
+ *     IDLE --plan--> PLANNED --start--> CUTTING --last chunk cut--> DRAINING --last ended--> IDLE
+ *
+ * A failure or a cancel leads to DRAINING at once, or to IDLE if no chunk is in flight.
+ *
+ * Invariants:
+ * - When a block has ended, nothing touches its buffers.
+ * - Scratch memory in use is bounded by the window and two chunks for each lane, whatever the size
+ *   of the tensors. Those two keep a lane going while another has filled the window. */
+#ifndef SV_PS_EXEC_EXEC_H
+#define SV_PS_EXEC_EXEC_H
+
+#include "src/kernels/reduce.h"
+#include "src/layout/box.h"
+#include "transport/transport.h"
+
+struct sv_exec;
+struct sv_exec_block;
+
+/* A box of a tensor, and where it lies in its owner's memory. Records carry it as it is. */
+struct sv_piece {
+    struct sv_box box;
+    uint64_t offset, strides[SV_MAX_AXES]; /* in bytes */
+    uint32_t terms;     /* how many writers' values an input holds; 0 for an output */
+    uint32_t order;     /* inputs are combined from the lowest up */
+    uint32_t dtype;     /* of the elements in that memory */
+    uint32_t is_inline; /* it lies in the executor's own memory, and key is unused */
+    struct sv_key key;
+};
+
+/* One member's inputs and outputs in a block. The caller has checked the pieces' bounds. */
+struct sv_exec_pieces {
+    struct sv_link *link; /* over which the keys hold; may be NULL if all pieces are inline */
+    const struct sv_piece *pieces;
+    uint32_t count;
+    char *inline_in, *inline_out; /* what inline pieces' offsets count from; on the GPU, if any */
+};
+
+/* What to compute. Whatever it points to must outlive the block. */
+struct sv_exec_spec {
+    const struct sv_shape *shape; /* of the whole tensor */
+    struct sv_range range;
+    enum sv_dtype dtype;
+    enum sv_op op;  /* SV_OP_COPY takes the first input that covers an element */
+    uint32_t terms; /* that the inputs must hold for each element, unless the op is a copy */
+    bool is_bulk;   /* the block belongs to a call that has more bytes than the caches hold */
+    bool is_serial; /* no reduction of another serial block may run beside one of this block's */
+    /* Optional: memory of the transport's heap that has the range densely, from stored_offset on.
+     * It is one more output, or with reads_stored the only input. */
+    const struct sv_allocation *stored;
+    uint64_t stored_offset;
+    bool reads_stored;
+};
+
+/* A step between the reduction and the outputs, for a serial block that writes stored memory. */
+struct sv_exec_step {
+    /* Each operand is a float32 array whose elements lie as those of the whole stored allocation
+     * do, and only its data is set. With number 0 nothing is stepped, and new_weights gets the
+     * result before it is rounded. */
+    struct sv_stepping stepping;
+    /* Gets stepping.context after each chunk that a CPU has stepped. An error fails the block. */
+    int (*check)(void *context);
+};
+
+struct sv_exec_events {
+    /* The block has ended, and is the caller's again. */
+    void (*done)(struct sv_exec_block *block, const struct sv_error *error);
+    /* Optional: the block has failed but not ended, and more of its buffers may be free. So one
+     * peer that stalls need not hold up the others. It may cancel, but not free, the block. */
+    void (*draining)(struct sv_exec_block *block, const struct sv_error *error);
+};
+
+/* --- Structs that the caller embeds, and zeroes. Their fields are the executor's. --- */
+
+/* A queue of blocks, which start in order but need not end so. Lanes take turns, so none waits for
+ * another. A lane may be freed once its blocks have ended. */
+struct sv_exec_lane {
+    struct sv_exec_block *blocks;     /* that are being cut */
+    uint32_t chunks;                  /* in flight */
+    struct sv_exec_lane *prev, *next; /* while it has blocks */
+};
+
+/* One member's pieces, while a block uses them. */
+struct sv_exec_buffers {
+    struct sv_exec_pieces given;
+    uint64_t in_bytes, out_bytes;
+    uint32_t moves; /* in flight */
+    struct sv_exec_buffers *prev, *next;
+};
+
+enum sv_exec_state {
+    SV_EXEC_IDLE,
+    SV_EXEC_PLANNED,
+    SV_EXEC_CUTTING,
+    SV_EXEC_DRAINING,
+};
+
+struct sv_exec_block {
+    enum sv_exec_state state;
+    uint32_t chunks, kernels; /* in flight; a kernel runs on the GPU or on the compute threads */
+    struct sv_exec *exec;
+    struct sv_exec_spec spec;
+    struct sv_exec_buffers *buffers;
+    struct sv_cell *cells, *cutting;
+    const struct sv_exec_step *step;
+    const struct sv_exec_events *events;
+    const struct sv_error *error; /* the first */
+    struct sv_exec_lane *lane;
+    struct sv_exec_block *prev, *next; /* in the lane */
+};
+
+/* --- The executor --- */
+
+struct sv_exec_config {
+    struct sv_runtime *runtime;
+    struct sv_transport *transport;
+    struct sv_gpu *gpu; /* that reduces; NULL for the CPU */
+    int threads;        /* of the member's thread budget */
+    sv_peer_id self;    /* named in errors */
+    const struct sv_log *log;
+};
+
+int sv_exec_open(const struct sv_exec_config *config, struct sv_exec **exec_p);
+void sv_exec_close(struct sv_exec *exec); /* once its blocks have ended; ignores NULL */
+
+/* Start the chunks that the window has room for. Returns whether there were any. Call it in every
+ * pass of the runtime, after whatever starts blocks. */
+bool sv_exec_poll(struct sv_exec *exec);
+
+/* --- Blocks: add each member's pieces, plan, and then start or cancel --- */
+
+void sv_exec_add(struct sv_exec_block *block, struct sv_exec_buffers *buffers,
+                 const struct sv_exec_pieces *pieces);
+
+/* Fails with SV_EMISMATCH if the inputs leave a hole or overlap. It moves no bytes. */
+int sv_exec_plan(struct sv_exec *exec, struct sv_exec_block *block,
+                 const struct sv_exec_spec *spec);
+
+/* Returns false if the block has no output, and so has ended with no event. Otherwise `done` runs
+ * once, in a later call. step may be NULL, and must outlive the block. */
+bool sv_exec_start(struct sv_exec_block *block, struct sv_exec_lane *lane,
+                   const struct sv_exec_step *step, const struct sv_exec_events *events);
+
+/* Start nothing more of a block in any state. Returns true if `done` is still to come; otherwise
+ * the block has ended with no event. */
+bool sv_exec_cancel(struct sv_exec_block *block, const struct sv_error *reason);
+
+/* Whether a move is in flight on the buffers. */
+static inline bool sv_exec_is_moving(const struct sv_exec_buffers *buffers)
+{
+    return buffers->moves > 0;
+}
+
+/* Whether a block that has failed may still touch the buffers. */
+static inline bool sv_exec_holds(const struct sv_exec_block *block,
+                                 const struct sv_exec_buffers *buffers)
+{
+    return block->kernels > 0 || buffers->moves > 0;
+}
+
+/* The bytes that the plan reads from the buffers, and those that it writes to them. */
+static inline uint64_t sv_exec_in_bytes(const struct sv_exec_buffers *buffers)
+{
+    return buffers->in_bytes;
+}
+
+static inline uint64_t sv_exec_out_bytes(const struct sv_exec_buffers *buffers)
+{
+    return buffers->out_bytes;
+}
+
+#endif
