@@ -314,6 +314,12 @@ void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation 
         close_empty_host_slabs(transport); /* another process under the same limit may need them */
 }
 
+void sv_allocation_abandon(struct sv_allocation *allocation)
+{
+    if (allocation != NULL)
+        allocation->on_loan = true;
+}
+
 void sv_heap_trim(struct sv_transport *transport)
 {
     struct sv_heap *heap = &transport->heaps[SV_HEAP_GPU];

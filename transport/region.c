@@ -68,6 +68,26 @@ bool sv_region_remapped(const struct sv_region *region)
     return region->watch != NULL && sv_remap_seen(region->watch);
 }
 
+bool sv_region_is_unwatched(const struct sv_region *region)
+{
+    return region->unwatched;
+}
+
+bool sv_region_is_shared(const struct sv_region *region)
+{
+    return region->memfd >= 0;
+}
+
+bool sv_region_on_nic(const struct sv_region *region)
+{
+    return sv_region_known_to(region, SV_VAN_RDMA);
+}
+
+uint64_t *sv_region_holds(struct sv_region *region)
+{
+    return &region->holds;
+}
+
 struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id)
 {
     struct sv_known_region *known;

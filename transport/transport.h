@@ -125,6 +125,18 @@ void sv_region_keep(struct sv_transport *transport, struct sv_region *region);
 /* Whether a kept host region has lost any of the pages that it had. */
 bool sv_region_remapped(const struct sv_region *region);
 
+/* Whether a kept region could not be watched, so that no NIC keeps it registered. */
+bool sv_region_is_unwatched(const struct sv_region *region);
+
+/* Whether it is a host slab, which peers on this host can map. */
+bool sv_region_is_shared(const struct sv_region *region);
+
+/* Whether a van has given it to a NIC. */
+bool sv_region_on_nic(const struct sv_region *region);
+
+/* A counter for the caller to raise and lower. While it is above 0, an empty GPU slab stays. */
+uint64_t *sv_region_holds(struct sv_region *region);
+
 /* Make host memory fit for a GPU's copies, kernels and flags, until the region closes. */
 int sv_region_pin(struct sv_transport *transport, struct sv_region *region);
 
@@ -162,7 +174,7 @@ struct sv_allocation {
     uint64_t bytes;
     struct sv_region *region; /* the slab that it lies in */
     uint64_t offset;
-    bool on_loan; /* set this, and its pages are never reused */
+    bool on_loan; /* private: it has been abandoned */
 };
 
 int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
@@ -174,6 +186,10 @@ void sv_allocation_free(struct sv_transport *transport,
                         struct sv_allocation *block); /* ignores NULL */
 /* The same for a block that will not be needed again soon: its host pages go back to the system. */
 void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block);
+
+/* A peer may still touch the allocation (see sv_link_on_loan), so never reuse its memory: freeing
+ * it then does nothing. NULL is ignored. */
+void sv_allocation_abandon(struct sv_allocation *allocation);
 
 /* Return the GPU heap's empty slabs to the driver, as soon as no stream is parked. That waits for
  * the whole GPU, so it is for when the program asks to free memory, and not for scratch. */

@@ -152,10 +152,10 @@ struct sv_link *stand_in_van_accept(struct sv_transport *transport, sv_peer_id p
     return link->owner;
 }
 
-int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                          struct sv_allocation **block_p);
-int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                          struct sv_allocation **block_p)
+int __wrap_sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
+                             struct sv_allocation **block_p);
+int __wrap_sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
+                             struct sv_allocation **block_p)
 {
     (void)heap;
     if (bytes > MOST_BLOCK_BYTES)
@@ -171,16 +171,16 @@ int __wrap_sv_block_alloc(struct sv_transport *transport, enum sv_heap_kind heap
     return SV_OK;
 }
 
-int __wrap_sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes,
-                                struct sv_allocation **block_p);
-int __wrap_sv_block_alloc_pages(struct sv_transport *transport, uint64_t bytes,
-                                struct sv_allocation **block_p)
+int __wrap_sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
+                                   struct sv_allocation **block_p);
+int __wrap_sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
+                                   struct sv_allocation **block_p)
 {
-    return __wrap_sv_block_alloc(transport, SV_HEAP_HOST, bytes, block_p);
+    return __wrap_sv_allocation_new(transport, SV_HEAP_HOST, bytes, block_p);
 }
 
-void __wrap_sv_block_free(struct sv_transport *transport, struct sv_allocation *block);
-void __wrap_sv_block_free(struct sv_transport *transport, struct sv_allocation *block)
+void __wrap_sv_allocation_free(struct sv_transport *transport, struct sv_allocation *block);
+void __wrap_sv_allocation_free(struct sv_transport *transport, struct sv_allocation *block)
 {
     if (block == NULL)
         return;
@@ -188,8 +188,8 @@ void __wrap_sv_block_free(struct sv_transport *transport, struct sv_allocation *
     block_free(SV_CONTAINER_OF(block, struct held, block));
 }
 
-void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_allocation *block);
-void __wrap_sv_block_discard(struct sv_transport *transport, struct sv_allocation *block)
+void __wrap_sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block);
+void __wrap_sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block)
 {
-    __wrap_sv_block_free(transport, block);
+    __wrap_sv_allocation_free(transport, block);
 }
