@@ -11,14 +11,15 @@ int sv_cli_option(int argc, char **argv, const char *letters, const struct optio
     snprintf(quiet, sizeof(quiet), "+:%s", letters);
     const char *word = argv[optind > 0 ? optind : 1];
     int option = getopt_long(argc, argv, quiet, options, NULL);
+    if (option != ':' && option != '?')
+        return option;
     if (option == ':')
-        sv_error_init(sv_error_last(), SV_EINVAL, "%s needs a value", word);
-    else if (option == '?' && optopt != 0 && strncmp(word, "--", 2) == 0)
-        sv_error_init(sv_error_last(), SV_EINVAL, "%.*s takes no value", (int)strcspn(word, "="),
-                      word);
-    else if (option == '?')
-        sv_error_init(sv_error_last(), SV_EINVAL, "unknown option %s", word);
-    return option == ':' ? '?' : option;
+        (void)sv_fail(SV_EINVAL, "%s needs a value", word);
+    else if (optopt != 0 && strncmp(word, "--", 2) == 0)
+        (void)sv_fail(SV_EINVAL, "%.*s takes no value", (int)strcspn(word, "="), word);
+    else
+        (void)sv_fail(SV_EINVAL, "unknown option %s", word);
+    return '?';
 }
 
 int sv_cli_usage(const char *command, const char *format, ...)

@@ -15,7 +15,7 @@
 #include "src/base/parse.h"
 
 /* As getopt_long, but silent, and stopping at the first argument that is no option. A wrong option
- * gives '?' and sets the last error. letters is such as "w:s:h". */
+ * fails as sv_fail does, but returns '?'. letters is such as "w:s:h". */
 int sv_cli_option(int argc, char **argv, const char *letters, const struct option *options);
 
 /* Print what is wrong and how to get help. command is such as "launch". Returns SV_EXIT_USAGE. */

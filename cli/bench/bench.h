@@ -39,9 +39,9 @@ struct sv_bench_options {
 
 struct sv_bench {
     const char *name, *summary, *help;
-    const char *letters;              /* of the options in options.c that it takes */
+    const char *letters;              /* the options that it takes, by their letters in options.c */
     enum sv_optimizer_kind optimizer; /* unless --optimizer names one; or 0 */
-    /* Each runs before a job is started or joined. The first one's error is one of usage. */
+    /* Both run before a job is started or joined. An error of check_options is a usage error. */
     int (*check_options)(const struct sv_bench_options *options);
     int (*check_files)(const struct sv_bench_options *options);
     /* One worker's part. Worker 0 prints the report. */
@@ -57,7 +57,7 @@ extern const struct sv_bench sv_bench_sync, sv_bench_reshard, sv_bench_exchange,
 int sv_bench_options_read(const struct sv_bench *bench, int argc, char **argv,
                           struct sv_bench_options *options);
 
-/* Whether a file can be written. Ask before the rounds, so that a typing slip costs no run. */
+/* Fails unless the file can be written. Call it before the rounds, so that no run is wasted. */
 int sv_bench_check_output(const char *path);
 
 #endif

@@ -163,21 +163,16 @@ static int before_load(void *context)
     return rc == SV_OK && trial->options->cold ? for_each_shard(trial, drop_from_cache) : rc;
 }
 
-/* A wrong result goes to *checked_p and ends nothing, since the other workers need this one. */
-static int check(struct trial *trial, bool any_order, int *checked_p)
+/* A wrong result goes to *wrong_p and ends nothing, since the other workers need this one. */
+static int check(struct trial *trial, bool any_order, const struct sv_error **wrong_p)
 {
     static const enum sv_action actions[] = { SV_PULL, SV_PUSH_PULL };
-    struct sv_error finding = { 0 };
     for (size_t i = 0; i < SV_COUNT_OF(actions); i++) {
         if (sv_bench_workload_poison(&trial->workload) != SV_OK ||
             sv_bench_workload_post(&trial->workload, actions[i]) != SV_OK)
             return sv_error_status();
-        if (*checked_p == SV_OK &&
-            (*checked_p = sv_bench_workload_verify(&trial->workload, any_order)) != SV_OK)
-            sv_error_copy(&finding, sv_error_last());
+        sv_error_keep(wrong_p, sv_error_of(sv_bench_workload_verify(&trial->workload, any_order)));
     }
-    if (*checked_p != SV_OK)
-        sv_fail_with(&finding);
     return SV_OK;
 }
 
@@ -228,7 +223,8 @@ static int run(const struct sv_bench_options *options, struct sv_node *node,
         .details_json = details_json,
         .print_details = print_details,
     };
-    int checked = SV_OK, rc = sv_bench_workload_open(options, node, &trial.workload);
+    const struct sv_error *wrong = NULL;
+    int rc = sv_bench_workload_open(options, node, &trial.workload);
     if (rc == SV_OK)
         rc = sv_bench_workload_fill(&trial.workload);
     if (rc == SV_OK)
@@ -243,9 +239,10 @@ static int run(const struct sv_bench_options *options, struct sv_node *node,
     if (rc == SV_OK && sv_node_rank(node) == 0)
         rc = for_each_shard(&trial, count_file);
     if (rc == SV_OK)
-        rc = check(&trial, timing.used_nccl, &checked);
+        rc = check(&trial, timing.used_nccl, &wrong);
     if (rc == SV_OK)
-        rc = sv_bench_conclude(node, checked, &report);
+        rc = sv_bench_conclude(node, wrong, &report);
+    sv_error_free(wrong);
     free(timing.workers);
     sv_bench_workload_close(&trial.workload);
     return rc;

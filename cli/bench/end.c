@@ -38,56 +38,36 @@ static uint64_t seed_in(const struct sv_bench_end *end, uint64_t round, int peer
                        : sv_bench_seed(round, end->rank, peer);
 }
 
-/* The last error says what was wrong. */
-static void note_wrong(struct sv_bench_end *end, uint64_t round, int peer)
+static void note_wrong(struct sv_bench_end *end, uint64_t round, int peer, struct sv_error *what)
 {
-    if (end->wrong)
-        return;
-    sv_error_prefix(sv_error_last(), "%s %d, in the %s of %s %d in round %" PRIu64,
+    sv_error_prefix(what, "%s %d, in the %s of %s %d in round %" PRIu64,
                     end->serves ? "server" : "worker", end->rank,
                     end->serves ? "request" : "answer", end->serves ? "worker" : "server", peer,
                     round);
-    sv_error_copy(&end->finding, sv_error_last());
-    end->wrong = true;
-}
-
-static int fill(struct sv_bench_end *end, int slot, uint64_t round, int peer)
-{
-    int rc = SV_OK;
-    for (uint64_t at = 0; rc == SV_OK && at < end->out.bytes; at += SV_BENCH_WINDOW_BYTES) {
-        size_t part = sv_min(end->out.bytes - at, SV_BENCH_WINDOW_BYTES);
-        sv_bench_payload_fill(seed_out(end, round, peer), at, end->memory.window, part);
-        rc = sv_bench_write(&end->memory, payload(&end->out, slot, peer) + at, part);
-    }
-    return rc;
+    sv_error_keep(&end->wrong, what);
 }
 
 static int compare(struct sv_bench_end *end, int slot, uint64_t round, int peer)
 {
-    for (uint64_t at = 0; !end->wrong && at < end->in.bytes; at += SV_BENCH_WINDOW_BYTES) {
-        size_t part = sv_min(end->in.bytes - at, SV_BENCH_WINDOW_BYTES);
-        int rc = sv_bench_read(&end->memory, payload(&end->in, slot, peer) + at, part);
-        if (rc != SV_OK)
-            return rc;
-        size_t same =
-            sv_bench_payload_mismatch(seed_in(end, round, peer), at, end->memory.window, part);
-        if (same < part) {
-            sv_error_init(sv_error_last(), SV_EMISMATCH, "byte %" PRIu64 " is wrong", at + same);
-            note_wrong(end, round, peer);
-        }
-    }
-    return SV_OK;
+    uint64_t right;
+    int rc = sv_bench_compare_payload(&end->memory, seed_in(end, round, peer),
+                                      payload(&end->in, slot, peer), end->in.bytes, &right);
+    if (rc == SV_OK && right < end->in.bytes)
+        note_wrong(end, round, peer,
+                   sv_error_new(SV_EMISMATCH, "byte %" PRIu64 " is wrong", right));
+    return rc;
 }
 
 static int write_payloads(struct sv_bench_end *end, int slot, uint64_t round, bool whole)
 {
     int rc = SV_OK;
     for (int peer = 0; rc == SV_OK && peer < end->out.count; peer++) {
+        uint64_t seed = seed_out(end, round, peer);
+        char *data = payload(&end->out, slot, peer);
         if (whole)
-            rc = fill(end, slot, round, peer);
+            rc = sv_bench_write_payload(&end->memory, seed, data, end->out.bytes);
         else if (end->memory.gpu == NULL)
-            sv_bench_stamp(seed_out(end, round, peer), payload(&end->out, slot, peer),
-                           end->out.bytes);
+            sv_bench_stamp(seed, data, end->out.bytes);
     }
     return rc;
 }
@@ -101,9 +81,8 @@ static int read_payloads(struct sv_bench_end *end, int slot, uint64_t round, boo
         } else if (end->memory.gpu == NULL &&
                    !sv_bench_is_stamped(seed_in(end, round, peer), payload(&end->in, slot, peer),
                                         end->in.bytes)) {
-            sv_error_init(sv_error_last(), SV_EMISMATCH,
-                          "the stamp in the first or last word is wrong");
-            note_wrong(end, round, peer);
+            note_wrong(end, round, peer,
+                       sv_error_new(SV_EMISMATCH, "the stamp in the first or last word is wrong"));
         }
     }
     return rc;
@@ -277,8 +256,9 @@ int sv_bench_end_channel(const struct sv_bench_end *end, const char *name,
     int rc = end->serves ? sv_server_channel_open(end->memory.server, name, opts, channel_p)
                          : sv_channel_open(end->memory.node, name, opts, channel_p);
     if (rc == SV_ETIMEDOUT || rc == SV_EMISMATCH)
-        sv_error_append(sv_error_last(),
-                        "; every worker and server must run bench exchange with the same options");
+        return sv_fail_with(sv_error_append(
+            sv_error_caught(),
+            "; every worker and server must run bench exchange with the same options"));
     return rc;
 }
 
@@ -305,14 +285,9 @@ static int capture(struct sv_bench_end *end, int slot)
     int rc = gpu->ops->capture_begin(gpu, end->streams[slot]);
     if (rc != SV_OK)
         return rc;
-    const struct sv_error *failure = NULL;
-    if (put_on_stream(end, slot) != SV_OK)
-        sv_error_keep(&failure, sv_error_last());
+    const struct sv_error *error = sv_error_of(put_on_stream(end, slot));
     rc = gpu->ops->capture_end(gpu, end->streams[slot], &end->graphs[slot]);
-    if (failure != NULL)
-        rc = sv_fail_with(failure);
-    sv_error_free(failure);
-    return rc;
+    return error != NULL ? sv_fail_with(error) : rc;
 }
 
 static int open_streams(struct sv_bench_end *end)
@@ -339,8 +314,7 @@ int sv_bench_end_open(const struct sv_bench_options *options, struct sv_node *no
         .on_streams = serves ? options->kernel : options->on_gpu,
         .rank = serves ? sv_server_rank(server) : sv_node_rank(node),
     };
-    int rc = sv_bench_memory_open(options, node, &end->memory);
-    end->memory.server = server;
+    int rc = sv_bench_memory_open(options, node, server, &end->memory);
     if (rc == SV_OK)
         rc = open_buffers(end, serves ? sv_server_workers(server) : sv_node_servers(node));
     if (rc == SV_OK)
@@ -359,11 +333,12 @@ int sv_bench_end_close(struct sv_bench_end *end)
             gpu->ops->stream_close(gpu, end->streams[slot]);
     }
     sv_bench_free(&end->memory, end->operands);
-    if (rc == SV_OK) { /* else a peer still has them */
+    if (rc == SV_OK) { /* otherwise a peer may still use the buffers */
         sv_bench_free(&end->memory, end->out.data);
         sv_bench_free(&end->memory, end->in.data);
     }
     free(end->parcels);
+    sv_error_free(end->wrong);
     sv_bench_memory_close(&end->memory);
     return rc;
 }

@@ -28,9 +28,9 @@ struct sv_bench_end {
     void *streams[SV_MAX_DEPTH], *graphs[SV_MAX_DEPTH];
     void *operands; /* of --kernel */
 
-    uint64_t rounds; /* so far */
-    bool wrong;      /* it has received a wrong byte, and carried on so that the others can end */
-    struct sv_error finding;
+    uint64_t rounds; /* that it has begun */
+    /* The first wrong byte that it received, or NULL. It carries on, so that the others can end. */
+    const struct sv_error *wrong;
 };
 
 /* One of node and server is NULL.

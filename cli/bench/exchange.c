@@ -1,8 +1,9 @@
 /* `shardvan bench exchange`: time round trips between workers and servers, and check them.
  *
- * Worker 0 leads. Before each stretch of rounds it sends an order on a second channel, and the
- * servers' replies take it to the other workers, along with the servers' verdicts. A server takes
- * a batch there too, so an order is also a barrier. The servers end when that channel closes. */
+ * Worker 0 decides what comes next, and says so in an order on a second channel. The servers'
+ * answers carry that order to the other workers, and say whether a server has seen a wrong byte.
+ * A server answers only once all workers have called, so an order is also a barrier. The servers
+ * end when that channel closes. */
 #include <shardvan/task.h>
 #include <stdlib.h>
 #include <string.h>
@@ -60,7 +61,7 @@ struct order {
 struct exchange {
     struct sv_bench_end end;
     struct sv_channel *orders;
-    struct order sent; /* borrowed by that channel */
+    struct order sent; /* the channel `orders` borrows it */
     int wrong_server;  /* or SV_UNSET */
 };
 
@@ -94,14 +95,13 @@ static int exchange_open(const struct sv_bench_options *options, struct sv_node 
                : rc;
 }
 
-/* Returns rc with its error, or else that of closing. */
-static int exchange_close(struct exchange *exchange, int rc)
+/* Fails with the error that ended the benchmark, if there is one, or else with that of closing. */
+static int exchange_close(struct exchange *exchange, const struct sv_error *error)
 {
-    struct sv_error before = *sv_error_last();
     int closed = sv_channel_close(exchange->orders);
     if (sv_bench_end_close(&exchange->end) != SV_OK)
         closed = sv_error_status();
-    return rc != SV_OK ? sv_fail_with(&before) : closed;
+    return error != NULL ? sv_fail_with(error) : closed;
 }
 
 static int send_order(struct exchange *exchange, struct order order)
@@ -132,7 +132,7 @@ static int read_order(struct exchange *exchange, int peer, struct order *order)
     return SV_OK;
 }
 
-/* A worker's side of an order. What comes back is worker 0's. */
+/* Send this worker's order, and replace it with worker 0's, which the servers send back. */
 static int agree(struct exchange *exchange, struct order *order)
 {
     order->on_gpu = exchange->end.options->on_gpu;
@@ -158,7 +158,7 @@ static int obey(struct exchange *exchange, const struct order *order)
                                   : sv_bench_end_run(&exchange->end, order->rounds, NULL, NULL);
 }
 
-static int lead_checks(struct exchange *exchange)
+static int direct_checks(struct exchange *exchange)
 {
     int rc = SV_OK;
     for (int i = 0; rc == SV_OK && i < CHECKS; i++) {
@@ -169,8 +169,8 @@ static int lead_checks(struct exchange *exchange)
     return rc;
 }
 
-static int lead_rounds(struct exchange *exchange, int rounds, uint64_t *times_ns,
-                       struct sv_timing *stages, uint64_t *elapsed_ns_p)
+static int direct_rounds(struct exchange *exchange, int rounds, uint64_t *times_ns,
+                         struct sv_timing *stages, uint64_t *elapsed_ns_p)
 {
     int rc = announce(exchange, RUN, rounds);
     uint64_t start_ns = sv_now_ns();
@@ -186,7 +186,7 @@ static int warm_up(struct exchange *exchange, int *rounds_p)
     int asked = exchange->end.options->rounds, most = asked != 0 ? asked : SV_BENCH_MAX_ROUNDS;
     for (int rounds = exchange->end.options->depth;; rounds *= 2) {
         uint64_t elapsed_ns;
-        int rc = lead_rounds(exchange, rounds, NULL, NULL, &elapsed_ns);
+        int rc = direct_rounds(exchange, rounds, NULL, NULL, &elapsed_ns);
         if (rc != SV_OK || rounds >= most || elapsed_ns >= WARM_MS * SV_NS_PER_MS) {
             uint64_t fitting = TARGET_MS * SV_NS_PER_MS * (uint64_t)rounds / elapsed_ns;
             *rounds_p = asked != 0 ? asked : (int)sv_max(MIN_CHOSEN_ROUNDS, sv_min(fitting, most));
@@ -208,18 +208,18 @@ static int measure(struct exchange *exchange, struct sv_bench_calls *calls)
         return sv_fail_memory();
     memset(calls->times_ns, 0xff, time_bytes); /* so that no page fault is timed */
     uint64_t unused_ns;
-    int rc = lead_rounds(exchange, calls->stage_rounds, NULL, calls->stages, &unused_ns);
+    int rc = direct_rounds(exchange, calls->stage_rounds, NULL, calls->stages, &unused_ns);
     return rc == SV_OK
-               ? lead_rounds(exchange, calls->rounds, calls->times_ns, NULL, &calls->elapsed_ns)
+               ? direct_rounds(exchange, calls->rounds, calls->times_ns, NULL, &calls->elapsed_ns)
                : rc;
 }
 
-static int lead(struct exchange *exchange, struct sv_bench_calls *calls)
+static int direct(struct exchange *exchange, struct sv_bench_calls *calls)
 {
     const char *trace = exchange->end.options->trace;
     int rc = trace != NULL ? sv_bench_check_output(trace) : SV_OK;
     if (rc == SV_OK)
-        rc = lead_checks(exchange);
+        rc = direct_checks(exchange);
     if (rc == SV_OK)
         rc = warm_up(exchange, &calls->rounds);
     if (rc == SV_OK)
@@ -227,7 +227,7 @@ static int lead(struct exchange *exchange, struct sv_bench_calls *calls)
     if (rc == SV_OK && trace != NULL)
         rc = sv_channel_save_trace(exchange->end.channel, trace);
     if (rc == SV_OK)
-        rc = lead_checks(exchange);
+        rc = direct_checks(exchange);
     return rc == SV_OK ? announce(exchange, STOP, 0) : rc;
 }
 
@@ -245,8 +245,8 @@ static int follow(struct exchange *exchange)
 
 static int verdict(const struct exchange *exchange)
 {
-    if (exchange->end.wrong)
-        return sv_fail_with(&exchange->end.finding);
+    if (exchange->end.wrong != NULL)
+        return sv_fail_with(exchange->end.wrong);
     if (exchange->wrong_server != SV_UNSET)
         return sv_fail(SV_EMISMATCH, "server %d got a wrong request", exchange->wrong_server);
     return SV_OK;
@@ -258,14 +258,14 @@ static int run(const struct sv_bench_options *options, struct sv_node *node)
     struct sv_bench_calls calls = { 0 };
     int rc = exchange_open(options, node, NULL, &exchange);
     if (rc == SV_OK)
-        rc = sv_node_rank(node) == 0 ? lead(&exchange, &calls) : follow(&exchange);
+        rc = sv_node_rank(node) == 0 ? direct(&exchange, &calls) : follow(&exchange);
     if (rc == SV_OK)
         rc = sv_bench_vans(node, &calls.vans);
     if (rc == SV_OK)
-        rc = sv_bench_conclude_exchange(options, node, &calls, verdict(&exchange));
+        rc = sv_bench_conclude_exchange(options, node, &calls, sv_error_of(verdict(&exchange)));
     free(calls.stages);
     free(calls.times_ns);
-    return exchange_close(&exchange, rc);
+    return exchange_close(&exchange, sv_error_of(rc));
 }
 
 static int serve_orders(struct exchange *exchange)
@@ -276,7 +276,7 @@ static int serve_orders(struct exchange *exchange)
             return verdict(exchange);
         if (rc == SV_OK)
             rc = read_order(exchange, 0, &order);
-        order.wrong = exchange->end.wrong;
+        order.wrong = exchange->end.wrong != NULL;
         if (rc == SV_OK)
             rc = send_order(exchange, order);
         if (rc == SV_OK)
@@ -290,7 +290,7 @@ static int serve(const struct sv_bench_options *options, struct sv_server *serve
 {
     struct exchange exchange;
     int rc = exchange_open(options, NULL, server, &exchange);
-    return exchange_close(&exchange, rc == SV_OK ? serve_orders(&exchange) : rc);
+    return exchange_close(&exchange, sv_error_of(rc == SV_OK ? serve_orders(&exchange) : rc));
 }
 
 const struct sv_bench sv_bench_exchange = {

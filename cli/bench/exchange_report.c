@@ -162,7 +162,7 @@ static void summarise_stages(const struct sv_bench_calls *calls, int servers,
 }
 
 int sv_bench_conclude_exchange(const struct sv_bench_options *options, struct sv_node *node,
-                               const struct sv_bench_calls *calls, int checked)
+                               const struct sv_bench_calls *calls, const struct sv_error *wrong)
 {
     struct sv_bench_timing timing = { .rounds = calls->rounds, .vans = calls->vans };
     struct details details = { .calls = calls };
@@ -177,5 +177,5 @@ int sv_bench_conclude_exchange(const struct sv_bench_options *options, struct sv
         .details_json = details_json,
         .print_details = print_details,
     };
-    return sv_bench_conclude(node, checked, &report);
+    return sv_bench_conclude(node, wrong, &report);
 }

@@ -19,6 +19,6 @@ struct sv_bench_calls {
 
 /* As sv_bench_conclude. It sorts the times. */
 int sv_bench_conclude_exchange(const struct sv_bench_options *options, struct sv_node *node,
-                               const struct sv_bench_calls *calls, int checked);
+                               const struct sv_bench_calls *calls, const struct sv_error *wrong);
 
 #endif

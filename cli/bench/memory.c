@@ -7,14 +7,16 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/bench/payload.h"
 #include "src/base/error.h"
 #include "src/device/gpu.h"
 
 int sv_bench_memory_open(const struct sv_bench_options *options, struct sv_node *node,
-                         struct sv_bench_memory *memory)
+                         struct sv_server *server, struct sv_bench_memory *memory)
 {
     *memory = (struct sv_bench_memory){
         .node = node,
+        .server = server,
         .kind = options->on_gpu ? SV_MEMORY_GPU : SV_MEMORY_HOST,
         .plain = options->plain_memory,
         .window = aligned_alloc((size_t)getpagesize(), SV_BENCH_WINDOW_BYTES),
@@ -90,4 +92,29 @@ int sv_bench_write(struct sv_bench_memory *memory, void *to, size_t bytes)
 int sv_bench_read(struct sv_bench_memory *memory, const void *from, size_t bytes)
 {
     return copy(memory, memory->window, from, bytes);
+}
+
+int sv_bench_write_payload(struct sv_bench_memory *memory, uint64_t seed, char *to, uint64_t bytes)
+{
+    int rc = SV_OK;
+    for (uint64_t at = 0; rc == SV_OK && at < bytes; at += SV_BENCH_WINDOW_BYTES) {
+        size_t part = sv_min(bytes - at, SV_BENCH_WINDOW_BYTES);
+        sv_bench_payload_fill(seed, at, memory->window, part);
+        rc = sv_bench_write(memory, to + at, part);
+    }
+    return rc;
+}
+
+int sv_bench_compare_payload(struct sv_bench_memory *memory, uint64_t seed, const char *from,
+                             uint64_t bytes, uint64_t *right_p)
+{
+    *right_p = 0;
+    for (uint64_t at = 0; *right_p == at && at < bytes; at += SV_BENCH_WINDOW_BYTES) {
+        size_t part = sv_min(bytes - at, SV_BENCH_WINDOW_BYTES);
+        int rc = sv_bench_read(memory, from + at, part);
+        if (rc != SV_OK)
+            return rc;
+        *right_p += sv_bench_payload_mismatch(seed, at, memory->window, part);
+    }
+    return SV_OK;
 }

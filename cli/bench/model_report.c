@@ -93,7 +93,7 @@ static void print_details(const struct sv_bench_report *report)
 
 int sv_bench_conclude_model(const struct sv_bench_options *options, struct sv_node *node,
                             const struct sv_bench_timing *timing,
-                            const struct sv_bench_moved *moved, int checked)
+                            const struct sv_bench_moved *moved, const struct sv_error *wrong)
 {
     struct sv_bench_report report = {
         .options = options,
@@ -102,5 +102,5 @@ int sv_bench_conclude_model(const struct sv_bench_options *options, struct sv_no
         .details_json = details_json,
         .print_details = print_details,
     };
-    return sv_bench_conclude(node, checked, &report);
+    return sv_bench_conclude(node, wrong, &report);
 }

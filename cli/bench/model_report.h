@@ -13,6 +13,6 @@ struct sv_bench_moved {
 /* As sv_bench_conclude. */
 int sv_bench_conclude_model(const struct sv_bench_options *options, struct sv_node *node,
                             const struct sv_bench_timing *timing,
-                            const struct sv_bench_moved *moved, int checked);
+                            const struct sv_bench_moved *moved, const struct sv_error *wrong);
 
 #endif

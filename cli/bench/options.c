@@ -104,7 +104,7 @@ static int read_payload_size(const char *what, uint64_t *bytes_p)
     return rc;
 }
 
-/* An end holds one for each peer and slot. */
+/* The size is limited, since an end holds a payload of it for each peer and slot. */
 static int read_call_size(const char *what, uint64_t *bytes_p)
 {
     int rc = sv_parse_size(what, optarg, bytes_p);

@@ -7,8 +7,8 @@
 
 #include "src/base/util.h"
 
-/* Of a server's answer to a worker; with server -1, of the worker's request. The factors are odd,
- * so that even the lowest byte changes from one round or rank to the next. */
+/* The seed of a server's answer to a worker, or with server -1, of the worker's request. The
+ * factors are odd, so that even the lowest byte changes from one round or rank to the next. */
 static inline uint64_t sv_bench_seed(uint64_t round, int worker, int server)
 {
     return (round + 1) * UINT64_C(0x9e3779b97f4a7c15) +

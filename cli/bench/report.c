@@ -65,19 +65,18 @@ static int print_report(const struct sv_bench_report *report)
     return SV_OK;
 }
 
-int sv_bench_conclude(struct sv_node *node, int checked, struct sv_bench_report *report)
+int sv_bench_conclude(struct sv_node *node, const struct sv_error *wrong,
+                      struct sv_bench_report *report)
 {
-    struct sv_error finding = *sv_error_last();
-    bool wrong = checked != SV_OK;
-    int rc = sv_bench_any(node, "wrong", &wrong);
+    bool any_wrong = wrong != NULL;
+    int rc = sv_bench_any(node, "wrong", &any_wrong);
     report->workers = sv_node_workers(node);
     report->servers = sv_node_servers(node);
-    report->verified = !wrong;
+    report->verified = !any_wrong;
     if (rc == SV_OK && sv_node_rank(node) == 0)
         rc = print_report(report);
-    if (checked != SV_OK) {
-        *sv_error_last() = finding;
-        return checked;
-    }
-    return rc == SV_OK && wrong ? sv_fail(SV_EMISMATCH, "another worker got a wrong result") : rc;
+    if (wrong != NULL)
+        return sv_fail_with(wrong);
+    return rc == SV_OK && any_wrong ? sv_fail(SV_EMISMATCH, "another worker got a wrong result")
+                                    : rc;
 }

@@ -5,12 +5,13 @@
 #include <jansson.h>
 
 #include "cli/bench/timing.h"
+#include "src/base/error.h"
 
 struct sv_bench_report {
     const struct sv_bench_options *options;
     const struct sv_bench_timing *timing; /* worker 0's */
 
-    /* The benchmark's own part: more fields, or NULL with no memory; or more lines. */
+    /* The benchmark's own part of the report. details_json returns NULL if memory runs out. */
     const void *details;
     json_t *(*details_json)(const struct sv_bench_report *report);
     void (*print_details)(const struct sv_bench_report *report);
@@ -22,8 +23,9 @@ struct sv_bench_report {
 
 double sv_bench_us(uint64_t ns);
 
-/* Every worker calls this with the status of its check, and worker 0 reports whatever they found.
- * Returns: an error on all of them if any found one. */
-int sv_bench_conclude(struct sv_node *node, int checked, struct sv_bench_report *report);
+/* Every worker calls this with what its check found wrong, or NULL, and worker 0 prints the report.
+ * Returns: an error on all of them if any found something wrong. */
+int sv_bench_conclude(struct sv_node *node, const struct sv_error *wrong,
+                      struct sv_bench_report *report);
 
 #endif

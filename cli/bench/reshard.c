@@ -173,7 +173,7 @@ static bool has_rank(const struct side *side, int rank)
     return false;
 }
 
-/* With nothing stored, only a writer receives. */
+/* If the servers keep no version, only writers get the result, so every reader must be one. */
 static bool writes(const struct reshard *reshard, int keep, int rank)
 {
     return has_rank(&reshard->from, rank) || (keep == 0 && has_rank(&reshard->to, rank));
@@ -260,7 +260,7 @@ static int reshard_open(const struct sv_bench_options *options, struct sv_node *
 {
     int rc = plan(options, reshard, sv_node_workers(node), sv_node_rank(node));
     if (rc == SV_OK)
-        rc = sv_bench_memory_open(options, node, &reshard->memory);
+        rc = sv_bench_memory_open(options, node, NULL, &reshard->memory);
     if (rc == SV_OK)
         rc = allocate(&reshard->from.shards, &reshard->memory);
     if (rc == SV_OK)
@@ -304,8 +304,9 @@ static int run(const struct sv_bench_options *options, struct sv_node *node)
         rc = sv_bench_run_once(&round);
     struct sv_bench_moved moved = { &reshard.model, reshard.from.text, reshard.to.text };
     if (rc == SV_OK)
-        rc = sv_bench_conclude_model(options, node, &timing, &moved,
-                                     sv_bench_shards_verify(&reshard.to.shards, &reshard.memory));
+        rc = sv_bench_conclude_model(
+            options, node, &timing, &moved,
+            sv_error_of(sv_bench_shards_verify(&reshard.to.shards, &reshard.memory)));
     free(timing.workers);
     reshard_close(&reshard);
     return rc;

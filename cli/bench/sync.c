@@ -108,9 +108,9 @@ static int run(const struct sv_bench_options *options, struct sv_node *node)
     if (rc == SV_OK)
         rc = sv_bench_run_once(&round);
     if (rc == SV_OK)
-        rc = sv_bench_conclude_model(options, node, &timing,
-                                     &(struct sv_bench_moved){ .model = &workload.model },
-                                     sv_bench_workload_verify(&workload, timing.used_nccl));
+        rc = sv_bench_conclude_model(
+            options, node, &timing, &(struct sv_bench_moved){ .model = &workload.model },
+            sv_error_of(sv_bench_workload_verify(&workload, timing.used_nccl)));
     if (rc == SV_OK && dumps)
         rc = sv_bench_workload_dump(&workload, options->dump);
     free(timing.workers);

@@ -41,7 +41,7 @@ int sv_bench_share(struct sv_node *node, const char *topic, int from, void *data
 /* Make *flag_p true on every worker if it is on any. topic is used once in a job. */
 int sv_bench_any(struct sv_node *node, const char *topic, bool *flag_p);
 
-/* A bit for each enum sv_van_kind that leads from a worker to a server. Once in a job. */
+/* A bit for each enum sv_van_kind that joins any worker to a server. Call it once in a job. */
 int sv_bench_vans(struct sv_node *node, unsigned *vans_p);
 
 /* The rest involves no other worker. A percentile is by nearest rank. */

@@ -261,7 +261,7 @@ int sv_bench_workload_open(const struct sv_bench_options *options, struct sv_nod
     *workload = (struct sv_bench_workload){
         .training = { sv_bench_optimizer(options->optimizer), sv_node_workers(node), 0 },
     };
-    int rc = sv_bench_memory_open(options, node, &workload->memory);
+    int rc = sv_bench_memory_open(options, node, NULL, &workload->memory);
     if (rc == SV_OK)
         rc = sv_bench_model_open(options, false, &workload->model);
     if (rc == SV_OK)

@@ -23,7 +23,7 @@ void sv_bench_workload_close(struct sv_bench_workload *workload);
 /* Put this worker's contribution into the input. */
 int sv_bench_workload_fill(struct sv_bench_workload *workload);
 
-/* Do that with all tensors in one call, and wait for it. A push counts as a step. */
+/* Post the action for all tensors in one call, and wait for it. A push counts as a step. */
 int sv_bench_workload_post(struct sv_bench_workload *workload, enum sv_action action);
 
 /* Overwrite the output, so that no earlier round's result can pass for the next one's. */

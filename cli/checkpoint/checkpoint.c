@@ -93,7 +93,7 @@ static int run(const struct action *action, int argc, char **argv, const char **
     sv_cli_progress_clear();
     sv_cli_signals_deliver();
     if (rc != SV_OK)
-        sv_cli_checkpoint_say(action->name, sv_last_error());
+        sv_cli_checkpoint_say(action->name, sv_error_caught());
     return rc == SV_OK ? SV_EXIT_OK : SV_EXIT_FAILED;
 }
 

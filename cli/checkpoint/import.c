@@ -23,7 +23,7 @@ static int copy_from_file(void *context, void *to, const void *from, uint64_t by
     return rc == SV_OK ? SV_OK : sv_fail_within("cannot read %s", source->file->path);
 }
 
-/* The path may lead to another file by now. */
+/* The file may have been replaced since its header was read. */
 static int check_unchanged(const struct sv_model_file *file)
 {
     struct sv_safetensors now;

@@ -42,12 +42,10 @@ static int choose_parts(struct merger *merger, const struct sv_cli_checkpoint_ar
         const struct sv_saved *tensor = &tensors[i];
         if (is_skipped(tensor->name, args->skipped))
             continue;
-        if (tensor->version == 0) {
-            sv_error_init(sv_error_last(), SV_EVERSION,
-                          "tensor \"%.*s\" has no value, and is left out",
-                          SV_SAFETENSORS_NAME(tensor->name));
-            sv_cli_checkpoint_say("merge", sv_last_error());
-        }
+        if (tensor->version == 0)
+            sv_cli_checkpoint_say(
+                "merge", sv_error_new(SV_EVERSION, "tensor \"%.*s\" has no value, and is left out",
+                                      SV_SAFETENSORS_NAME(tensor->name)));
         for (int part = 0; part < (args->optimizer ? SV_PART_COUNT : 1); part++) {
             struct sv_slice whole = {
                 tensor, part, { 0, sv_shape_elements(&tensor->shape) }, NULL
@@ -103,8 +101,8 @@ static int plan_file(struct merger *merger, const struct sv_slice *parts, size_t
     int rc = entries != NULL && metadata != NULL ? SV_OK : sv_fail_memory();
     for (size_t i = 0; rc == SV_OK && i < count; i++)
         rc = describe_part(&parts[i], &entries[i]);
-    if (rc == SV_OK && (rc = sv_safetensors_plan(entries, count, metadata, &merger->plan)) != SV_OK)
-        sv_error_append(sv_error_last(), "; --skip leaves tensors out");
+    if (rc == SV_OK && sv_safetensors_plan(entries, count, metadata, &merger->plan) != SV_OK)
+        rc = sv_fail_with(sv_error_append(sv_error_caught(), "; --skip leaves tensors out"));
     for (size_t i = 0; entries != NULL && i < count; i++)
         free((void *)entries[i].name);
     free(entries);
@@ -161,7 +159,8 @@ static int write_file(struct merger *merger)
     return sv_output_end(&merger->output, rc == SV_OK ? pass_window(merger) : rc);
 }
 
-/* Completing a name in the shell easily gives that of a shard. */
+/* Refuse to write over a file of the checkpoint, which the shell's completion makes easy to name.
+ */
 static int check_target(const struct merger *merger, const char *folder)
 {
     size_t count;

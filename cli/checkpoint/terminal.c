@@ -15,11 +15,11 @@ static struct {
 
 static volatile sig_atomic_t deferred;
 
-void sv_cli_checkpoint_say(const char *action, const char *text)
+void sv_cli_checkpoint_say(const char *action, const struct sv_error *error)
 {
     sv_cli_progress_clear();
     fprintf(stderr, "shardvan checkpoint %s: ", action);
-    sv_cli_print_text(stderr, text);
+    sv_cli_print_text(stderr, error->text);
     fputc('\n', stderr);
 }
 

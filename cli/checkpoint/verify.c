@@ -2,17 +2,9 @@
 #include "cli/checkpoint/checkpoint.h"
 #include "src/base/error.h"
 
-/* Add the last error to the list. */
-static int note_damage(json_t *damaged, const char *file)
+static int note_damage(json_t *damaged, const char *file, const struct sv_error *error)
 {
-    char *text = sv_error_last()->text;
-    json_t *error = json_string(text);
-    if (error == NULL) { /* a path need not be UTF-8 */
-        for (char *next = text; *next != '\0'; next++)
-            *next = (char)((unsigned char)*next < 0x80 ? *next : '?');
-        error = json_string(text);
-    }
-    json_t *entry = json_pack("{s:s, s:o}", "file", file, "error", error);
+    json_t *entry = json_pack("{s:s, s:o}", "file", file, "error", sv_cli_json_string(error->text));
     return json_array_append_new(damaged, entry) == 0 ? SV_OK : sv_fail_memory();
 }
 
@@ -21,10 +13,11 @@ static int verify_shards(struct sv_checkpoint *checkpoint, json_t *damaged, size
     const struct sv_shard *shards = sv_checkpoint_shards(checkpoint, count_p);
     const struct sv_access access = { .progress = sv_cli_progress_add };
     for (size_t i = 0; i < *count_p; i++) {
-        if (sv_checkpoint_verify(checkpoint, i, &access) == SV_OK)
+        const struct sv_error *error = sv_error_of(sv_checkpoint_verify(checkpoint, i, &access));
+        if (error == NULL)
             continue;
-        sv_cli_checkpoint_say("verify", sv_last_error());
-        if (note_damage(damaged, shards[i].name) != SV_OK)
+        sv_cli_checkpoint_say("verify", error);
+        if (note_damage(damaged, shards[i].name, error) != SV_OK)
             return SV_ENOMEM;
     }
     if (json_array_size(damaged) > 0)
@@ -46,7 +39,7 @@ int sv_cli_checkpoint_verify(const struct sv_cli_checkpoint_args *args)
         rc = verify_shards(checkpoint, damaged, &shards);
         sv_cli_progress_clear();
     } else if (args->json) {
-        (void)note_damage(damaged, SV_MANIFEST_NAME);
+        (void)note_damage(damaged, SV_MANIFEST_NAME, sv_error_caught());
     }
     sv_checkpoint_close(checkpoint);
 

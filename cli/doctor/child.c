@@ -159,7 +159,7 @@ static int hear(struct sv_child *children, int count, uint64_t timeout_ms)
     return rc == SV_OK && head.status != SV_OK ? sv_fail((int)head.status, "%s", data) : rc;
 }
 
-/* The clock's thread is gone again before the next fork. */
+/* It holds the clock only while it waits, so that the clock's thread is gone by the next fork. */
 int sv_child_hear(struct sv_child *children, int count, uint64_t timeout_ms)
 {
     int rc = sv_clock_hold();

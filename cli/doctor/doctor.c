@@ -17,7 +17,8 @@ static const char help[] =
     "\n"
     "  --json  print one JSON object\n";
 
-/* So one command can start a job's workers and its servers. */
+/* The doctor acts as a server if SHARDVAN_ROLE says so, which lets one command start a whole job.
+ */
 static bool is_server(void)
 {
     static const char *const roles[] = { "server", NULL };

@@ -50,17 +50,17 @@ void sv_doctor_note(struct sv_doctor *doctor, const char *check, const char *sub
                     enum sv_verdict verdict, const char *remedy, const char *format, ...)
     SV_PRINTF(6);
 
-/* What a fault of this van amounts to: only a warning if SHARDVAN_VAN names another. */
+/* The verdict on a fault of this van: a failure, or a warning if SHARDVAN_VAN names another van. */
 enum sv_verdict sv_doctor_gravity(const struct sv_doctor *doctor, enum sv_van_kind van);
 
-/* The remedy for the last error, on a path such as "shm" or "rdma mlx5_0". */
-const char *sv_doctor_remedy(const char *path);
+/* The remedy for a failure with this status, on a path such as "shm" or "rdma mlx5_0". */
+const char *sv_doctor_remedy(int status, const char *path);
 
 /* --- The checks of a host --- */
 
 /* Returns false if the settings are beyond use. Bad variables are noted, and unset. */
 bool sv_doctor_read_settings(struct sv_doctor *doctor, bool in_job);
-void sv_doctor_check_host(struct sv_doctor *doctor); /* all that follows */
+void sv_doctor_check_host(struct sv_doctor *doctor); /* makes every check below */
 void sv_doctor_check_gpus(struct sv_doctor *doctor);
 void sv_doctor_check_rdma(struct sv_doctor *doctor);
 

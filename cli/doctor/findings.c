@@ -38,7 +38,7 @@ enum sv_verdict sv_doctor_gravity(const struct sv_doctor *doctor, enum sv_van_ki
     return is_used ? SV_VERDICT_FAILURE : SV_VERDICT_WARNING;
 }
 
-const char *sv_doctor_remedy(const char *path)
+const char *sv_doctor_remedy(int status, const char *path)
 {
     /* The first row that fits. SV_OK stands for any status, and "" for any path. */
     static const struct {
@@ -66,7 +66,7 @@ const char *sv_doctor_remedy(const char *path)
     };
     const char *remedy = NULL;
     for (size_t i = 0; i < SV_COUNT_OF(rows) && remedy == NULL; i++) {
-        if ((rows[i].status == SV_OK || rows[i].status == sv_error_status()) &&
+        if ((rows[i].status == SV_OK || rows[i].status == status) &&
             strncmp(path, rows[i].van, strlen(rows[i].van)) == 0)
             remedy = rows[i].remedy;
     }

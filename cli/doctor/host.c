@@ -21,7 +21,8 @@ enum {
     FILES_PER_PEER = 2,
 };
 
-/* An error about a variable starts with its name. Without it, the next one can be found. */
+/* An error about a variable starts with its name, so that variable can be unset to find the next.
+ */
 bool sv_doctor_read_settings(struct sv_doctor *doctor, bool in_job)
 {
     struct sv_node_opts opts = SV_NODE_OPTS_INIT;

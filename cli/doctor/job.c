@@ -31,7 +31,7 @@ struct visit {
     struct sv_child checker; /* forked before the node has threads, and told to go on by a pipe */
     int go[2];
     struct sv_node *node;
-    const struct sv_error *why_apart; /* once a barrier has failed */
+    const struct sv_error *why_apart; /* why a barrier failed, or NULL */
     json_t *hosts, *links;            /* this worker's */
 };
 
@@ -84,7 +84,7 @@ static void meet(struct visit *visit)
     for (int tries = 0; rc == SV_ETIMEDOUT && tries < TURN_TIMEOUTS; tries++)
         rc = sv_node_barrier(visit->node);
     if (rc != SV_OK)
-        sv_error_keep(&visit->why_apart, sv_error_last());
+        sv_error_keep(&visit->why_apart, sv_error_caught());
 }
 
 static int schedule(const struct visit *visit, int *turns, int *count_p)
@@ -135,16 +135,16 @@ static json_t *measure(struct visit *visit, struct sv_probe *probe, int server,
     struct sv_probe_result result = { 0 };
     char path[SV_MAX_RAILS * SV_NIC_NAME_BYTES + 32];
     sv_echo_path(visit->node, server, path, sizeof path);
-    int rc = error != NULL ? sv_fail_with(error) : sv_probe_measure(probe, server, &result);
+    error = error != NULL ? error : sv_error_of(sv_probe_measure(probe, server, &result));
     /* clang-format off */
     json_t *link = json_pack("{si si so ss}",
         "worker", member->rank,
         "server", server,
         "path", sv_cli_json_string(path),
-        "status", sv_verdict_name(rc == SV_OK ? SV_VERDICT_OK : SV_VERDICT_FAILURE));
-    json_t *rest = rc != SV_OK ? json_pack("{so ss}",
-        "found", sv_cli_json_string(sv_last_error()),
-        "remedy", sv_doctor_remedy(path)) : json_pack("{so sf sf sb}",
+        "status", sv_verdict_name(error == NULL ? SV_VERDICT_OK : SV_VERDICT_FAILURE));
+    json_t *rest = error != NULL ? json_pack("{so ss}",
+        "found", sv_cli_json_string(error->text),
+        "remedy", sv_doctor_remedy(error->status, path)) : json_pack("{so sf sf sb}",
         "kind", kind_of(member, server, path),
         "latency_us", result.latency_us,
         "gbytes_per_s", result.gbytes_per_s,
@@ -164,7 +164,7 @@ static int take_turns(struct visit *visit, int *turns, const struct sv_error **e
                       visit->doctor->patience_ms, &probe) != SV_OK ||
         sv_probe_connect(&probe, errors) != SV_OK) {
         for (int server = 0; server < servers; server++)
-            sv_error_keep(&errors[server], sv_error_last());
+            sv_error_keep(&errors[server], sv_error_caught());
     }
     int rc = schedule(visit, turns, &count);
     for (int server = 0; rc == SV_OK && server < servers; server++)

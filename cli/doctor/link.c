@@ -18,9 +18,12 @@ enum {
 int sv_probe_open(struct sv_node *node, int gpu, uint64_t bytes, uint64_t patience_ms,
                   struct sv_probe *probe)
 {
-    *probe = (struct sv_probe){ .bytes = bytes, .patience_ms = patience_ms };
+    *probe = (struct sv_probe){ .node = node,
+                                .kind = gpu != SV_UNSET ? SV_MEMORY_GPU : SV_MEMORY_HOST,
+                                .bytes = bytes,
+                                .patience_ms = patience_ms };
     struct sv_bench_options options = { .gpu = gpu, .on_gpu = gpu != SV_UNSET };
-    int rc = sv_bench_memory_open(&options, node, &probe->memory);
+    int rc = sv_bench_memory_open(&options, node, NULL, &probe->memory);
     if (rc == SV_OK)
         rc = sv_group_open(node, &(int){ sv_node_rank(node) }, 1, &probe->alone);
     if (rc == SV_OK)
@@ -37,15 +40,15 @@ void sv_probe_close(struct sv_probe *probe)
 
 int sv_probe_connect(struct sv_probe *probe, const struct sv_error **errors)
 {
-    int servers = sv_node_servers(probe->memory.node);
+    int servers = sv_node_servers(probe->node);
     struct sv_task **tasks = calloc((size_t)servers, sizeof *tasks);
     if (tasks == NULL)
         return sv_fail_memory();
     for (int server = 0; server < servers; server++) {
-        if (sv_echo_post(probe->alone, server, probe->memory.kind, probe->in,
+        if (sv_echo_post(probe->alone, server, probe->kind, probe->in,
                          (char *)probe->out + (size_t)server * SMALL_BYTES, SMALL_BYTES,
                          &tasks[server]) != SV_OK)
-            sv_error_keep(&errors[server], sv_error_last());
+            sv_error_keep(&errors[server], sv_error_caught());
     }
     uint64_t deadline_ns = sv_deadline_ns(probe->patience_ms);
     for (int server = 0; server < servers; server++) {
@@ -53,7 +56,7 @@ int sv_probe_connect(struct sv_probe *probe, const struct sv_error **errors)
         if (tasks[server] == NULL ||
             sv_task_wait(tasks[server], left_ns / SV_NS_PER_MS + 1) == SV_OK)
             continue;
-        sv_error_keep(&errors[server], sv_error_last());
+        sv_error_keep(&errors[server], sv_error_caught());
         sv_task_cancel(tasks[server]);
     }
     for (int server = 0; server < servers; server++)
@@ -62,37 +65,20 @@ int sv_probe_connect(struct sv_probe *probe, const struct sv_error **errors)
     return SV_OK;
 }
 
-static int fill(struct sv_probe *probe, uint64_t seed, uint64_t bytes)
-{
-    int rc = SV_OK;
-    for (uint64_t at = 0; rc == SV_OK && at < bytes; at += SV_BENCH_WINDOW_BYTES) {
-        size_t part = sv_min(bytes - at, SV_BENCH_WINDOW_BYTES);
-        sv_bench_payload_fill(seed, at, probe->memory.window, part);
-        rc = sv_bench_write(&probe->memory, (char *)probe->in + at, part);
-    }
-    return rc;
-}
-
 static int compare(struct sv_probe *probe, uint64_t seed, uint64_t bytes)
 {
-    for (uint64_t at = 0; at < bytes; at += SV_BENCH_WINDOW_BYTES) {
-        size_t part = sv_min(bytes - at, SV_BENCH_WINDOW_BYTES);
-        int rc = sv_bench_read(&probe->memory, (char *)probe->out + at, part);
-        if (rc != SV_OK)
-            return rc;
-        size_t same = sv_bench_payload_mismatch(seed, at, probe->memory.window, part);
-        if (same < part)
-            return sv_fail(SV_EMISMATCH, "byte %" PRIu64 " of %" PRIu64 " came back changed",
-                           at + same, bytes);
-    }
-    return SV_OK;
+    uint64_t right;
+    int rc = sv_bench_compare_payload(&probe->memory, seed, probe->out, bytes, &right);
+    if (rc == SV_OK && right < bytes)
+        return sv_fail(SV_EMISMATCH, "byte %" PRIu64 " of %" PRIu64 " came back changed", right,
+                       bytes);
+    return rc;
 }
 
 static int echo(struct sv_probe *probe, int server, uint64_t bytes)
 {
     struct sv_task *task;
-    int rc =
-        sv_echo_post(probe->alone, server, probe->memory.kind, probe->in, probe->out, bytes, &task);
+    int rc = sv_echo_post(probe->alone, server, probe->kind, probe->in, probe->out, bytes, &task);
     if (rc != SV_OK)
         return rc;
     rc = sv_task_wait(task, probe->patience_ms);
@@ -103,8 +89,8 @@ static int echo(struct sv_probe *probe, int server, uint64_t bytes)
 /* The first echo, which maps or registers the buffers, is not timed. */
 static int time_echoes(struct sv_probe *probe, int server, uint64_t bytes, uint64_t *median_ns_p)
 {
-    uint64_t seed = sv_bench_seed(probe->seeds++, sv_node_rank(probe->memory.node), server);
-    int rc = fill(probe, seed, bytes);
+    uint64_t seed = sv_bench_seed(probe->seeds++, sv_node_rank(probe->node), server);
+    int rc = sv_bench_write_payload(&probe->memory, seed, probe->in, bytes);
     if (rc == SV_OK)
         rc = echo(probe, server, bytes);
     uint64_t times_ns[MAX_SAMPLES], enough_ns = sv_deadline_ns(SAMPLING_MS);
@@ -130,7 +116,7 @@ static uint64_t staged_bytes(struct sv_node *node)
 
 int sv_probe_measure(struct sv_probe *probe, int server, struct sv_probe_result *result)
 {
-    struct sv_node *node = probe->memory.node;
+    struct sv_node *node = probe->node;
     uint64_t small_ns = 0, large_ns = 0;
     int rc = time_echoes(probe, server, SMALL_BYTES, &small_ns);
     uint64_t staged_before = staged_bytes(node);

@@ -7,10 +7,12 @@
 #include "cli/bench/memory.h"
 #include "src/base/error.h"
 
-/* One worker's means of testing. The buffers are on its GPU if it has one. */
+/* What one worker tests its links with. The buffers are on its GPU if it has one. */
 struct sv_probe {
+    struct sv_node *node;
+    enum sv_memory kind;
     struct sv_bench_memory memory;
-    struct sv_group *alone;
+    struct sv_group *alone; /* a group of this worker alone */
     uint64_t bytes, patience_ms, seeds;
     void *in, *out;
 };
@@ -27,7 +29,8 @@ int sv_probe_open(struct sv_node *node, int gpu, uint64_t bytes, uint64_t patien
 void sv_probe_close(struct sv_probe *probe);
 
 /* Make the links to all servers at once, so that the dead ones cost one deadline together.
- * errors, by server, starts as NULLs, and gets what sv_error_keep makes. */
+ * errors has a NULL for each server. Where a link fails it gets the error, which the caller frees.
+ */
 int sv_probe_connect(struct sv_probe *probe, const struct sv_error **errors);
 
 /* Returns: SV_EMISMATCH if other bytes came back. */

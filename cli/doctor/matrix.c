@@ -34,10 +34,10 @@ int sv_matrix_schedule(const struct sv_matrix_places *places, int worker, int *t
         hosts[places->server_hosts[rank]].servers++;
 
     for (int round = 0; round < host_count; round++) {
-        int partner = (round + host_count - own) % host_count, longest = 0;
+        int other = (round + host_count - own) % host_count, longest = 0;
         for (int rank = 0; rank < places->servers; rank++) {
-            if (places->server_hosts[rank] == partner)
-                turns[rank] = count + place + (partner < own ? callers(hosts, partner, own) : 0);
+            if (places->server_hosts[rank] == other)
+                turns[rank] = count + place + (other < own ? callers(hosts, other, own) : 0);
         }
         for (int a = 0; a < host_count; a++) {
             int b = (round + host_count - a) % host_count;

@@ -79,7 +79,7 @@ static bool check_port(struct sv_doctor *doctor, struct inspection *port, const 
 {
     if (sv_child_call(inspect, port, sizeof *port, 2 * doctor->patience_ms) != SV_OK) {
         sv_doctor_note(doctor, "port", label, sv_doctor_gravity(doctor, SV_VAN_RDMA),
-                       sv_doctor_remedy("rdma"), "%s", sv_last_error());
+                       sv_doctor_remedy(sv_error_status(), "rdma"), "%s", sv_last_error());
         return false;
     }
     const struct sv_rdma_report *report = &port->report;
@@ -153,7 +153,7 @@ static void check_nic(struct sv_doctor *doctor, const struct sv_topo *topo,
     if (nic->efa) {
         sv_doctor_note(doctor, "nic", label, SV_VERDICT_WARNING, SV_TOPO_EFA_ADVICE, "an AWS EFA");
     } else if (!nic->active) {
-        /* If a list wants this port, its own finding says so. */
+        /* With SHARDVAN_NIC set, the check of that list reports a port that it needs. */
         sv_doctor_note(doctor, "nic", label,
                        doctor->settings.nic[0] != '\0' ? SV_VERDICT_ABSENT : SV_VERDICT_WARNING,
                        sv_topo_port_remedy(nic), "port %d is %s", nic->port,

@@ -74,7 +74,7 @@ static int run(struct sv_node_opts *opts, struct sv_probe_result *result)
     return rc;
 }
 
-/* For buffers that the van should have reached without a copy; NULL where it never does. */
+/* The remedy if the van staged the bytes; NULL where staging is normal. */
 static const char *staging_remedy(enum sv_van_kind van, bool on_gpu)
 {
     if (van == SV_VAN_RDMA)
@@ -87,7 +87,7 @@ static const char *staging_remedy(enum sv_van_kind van, bool on_gpu)
 
 bool sv_doctor_try(struct sv_doctor *doctor, enum sv_van_kind van, const char *port, int gpu)
 {
-    /* The rdma van listens beyond loopback. */
+    /* The trial needs a secret, since the rdma van listens beyond loopback. */
     uint8_t random[SV_JOB_KEY_BYTES];
     char secret[2 * sizeof random + 1];
     randombytes_buf(random, sizeof random);
@@ -112,10 +112,11 @@ bool sv_doctor_try(struct sv_doctor *doctor, enum sv_van_kind van, const char *p
     snprintf(subject, sizeof subject, "%s%s%s%s", opts.van, port != NULL ? " " : "",
              port != NULL ? port : "", memory);
     struct sv_probe_result result;
-    if (run(&opts, &result) != SV_OK) {
-        bool blames_gpu = gpu != SV_UNSET && sv_error_status() != SV_EMISMATCH;
+    int rc = run(&opts, &result);
+    if (rc != SV_OK) {
+        bool blames_gpu = gpu != SV_UNSET && rc != SV_EMISMATCH;
         sv_doctor_note(doctor, "transfer", subject, sv_doctor_gravity(doctor, van),
-                       blames_gpu ? SV_DOCTOR_GPU_REMEDY : sv_doctor_remedy(opts.van), "%s",
+                       blames_gpu ? SV_DOCTOR_GPU_REMEDY : sv_doctor_remedy(rc, opts.van), "%s",
                        sv_last_error());
         return false;
     }

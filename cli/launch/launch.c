@@ -67,7 +67,8 @@ static int start_scheduler(struct job *job)
     struct sv_node_opts opts = SV_NODE_OPTS_INIT;
     opts.scheduler = "127.0.0.1:0";
     if (!sv_variable_is_set("SHARDVAN_LOG"))
-        opts.log = "error"; /* the members and the launcher report what it would warn of */
+        opts.log =
+            "error"; /* the members and the launcher already report what the scheduler warns of */
     int rc = sv_variable_is_set("SHARDVAN_SECRET") ? SV_OK : make_secret();
     if (rc == SV_OK)
         rc = set_number("SHARDVAN_WORKERS", job->launch->workers.count);
@@ -88,7 +89,7 @@ static int prepare(struct job *job)
     if (rc == SV_OK && launch->workers.count > 0 && !sv_variable_is_set("SHARDVAN_REJOIN"))
         rc = set_text("SHARDVAN_REJOIN", "0"); /* no worker is restarted here */
     if (rc == SV_OK)
-        rc = set_text("SHARDVAN_EMBED", NULL); /* they get processes of their own */
+        rc = set_text("SHARDVAN_EMBED", NULL); /* the servers and the scheduler are started here */
     if (rc == SV_OK)
         rc = set_text("SHARDVAN_ATTACH", launch->attach);
     if (rc == SV_OK && launch->attach != NULL)

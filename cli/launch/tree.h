@@ -13,8 +13,8 @@ struct sv_tree {
     struct rlimit files; /* likewise */
 };
 
-/* Call supervise in a process of its own, and return its exit status. The other calls are for it.
- */
+/* Call supervise in a process of its own, and return its exit status. Only that process makes the
+ * calls below. */
 int sv_tree_run(int (*supervise)(const struct sv_tree *tree, const void *argument),
                 const void *argument);
 

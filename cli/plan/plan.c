@@ -42,7 +42,7 @@ struct report {
     struct rank {
         int rank;
         uint64_t pushed_bytes, pulled_bytes;
-    } * ranks; /* of either layout, rising */
+    } * ranks; /* those that either layout names, rising */
     size_t rank_count;
     uint64_t transfer_count, planning_ns;
     size_t printed; /* entries of the JSON list at hand */

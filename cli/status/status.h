@@ -21,7 +21,7 @@ void sv_status_print(const json_t *status);
 /* tally.c. A tally is an object: for each text, the members of which it has been said. */
 void sv_tally_add(json_t *tally, json_t *member, const char *format, ...) SV_PRINTF(3);
 
-/* Add a line for each text, such as "workers 0-3: TEXT", up to a cap. Takes the tally. */
+/* Add a line for each text, such as "workers 0-3: TEXT", up to a cap. Frees the tally. */
 void sv_tally_flush(json_t *tally, json_t *lines);
 
 bool sv_status_is(const json_t *object, const char *field, const char *value);

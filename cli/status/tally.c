@@ -30,7 +30,7 @@ bool sv_status_in_run(const json_t *member, const json_t *run)
            share(member, run, "party") && share(member, run, "role");
 }
 
-/* A member is a run of one. One that has no rank yet gives -1. */
+/* The "first" or "last" rank of a run of peers, or a member's own; -1 if it has none yet. */
 static json_int_t end_of(const json_t *item, const char *end)
 {
     const json_t *rank = json_object_get(item, json_object_get(item, end) != NULL ? end : "rank");
@@ -45,7 +45,7 @@ static bool same_kind(const json_t *a, const json_t *b)
 }
 
 /* Name the items from start to before end, which are of one kind. */
-static void append_kind(const json_t *items, size_t start, size_t end)
+static void name_kind(FILE *out, const json_t *items, size_t start, size_t end)
 {
     const json_t *head = json_array_get(items, start);
     json_int_t count = 0;
@@ -54,38 +54,41 @@ static void append_kind(const json_t *items, size_t start, size_t end)
                  end_of(json_array_get(items, i), "first") + 1;
     bool ranked = end_of(head, "first") >= 0;
     if (!ranked)
-        sv_error_append(sv_error_last(), "%lld unranked ", count);
-    sv_error_append(sv_error_last(), "%s%s%s", sv_wire_int(head, "party") > 0 ? "attached " : "",
-                    sv_wire_string(head, "role"), count > 1 ? "s" : "");
+        fprintf(out, "%lld unranked ", count);
+    fprintf(out, "%s%s%s", sv_wire_int(head, "party") > 0 ? "attached " : "",
+            sv_wire_string(head, "role"), count > 1 ? "s" : "");
     for (size_t i = start, runs = 0; ranked && i < end; i++) {
         if (runs++ == MAX_RUNS) {
-            sv_error_append(sv_error_last(), ", ... (%lld in all)", count);
+            fprintf(out, ", ... (%lld in all)", count);
             break;
         }
         json_int_t first = end_of(json_array_get(items, i), "first"),
                    last = end_of(json_array_get(items, i), "last");
         while (i + 1 < end && end_of(json_array_get(items, i + 1), "first") == last + 1)
             last = end_of(json_array_get(items, ++i), "last");
-        sv_error_append(sv_error_last(), "%s %lld", runs > 1 ? "," : "", first);
+        fprintf(out, "%s %lld", runs > 1 ? "," : "", first);
         if (last > first)
-            sv_error_append(sv_error_last(), "-%lld", last);
+            fprintf(out, "-%lld", last);
     }
     if (!sv_status_is(head, "group", ""))
-        sv_error_append(sv_error_last(), " of \"%s\"", sv_wire_string(head, "group"));
+        fprintf(out, " of \"%s\"", sv_wire_string(head, "group"));
 }
 
 /* Members, or runs of peers, as in "workers 0-3, 7 and server 1". Returns text. */
 static const char *name_members(const json_t *members, char text[NAMES_BYTES])
 {
-    sv_error_init(sv_error_last(), SV_OK, "%s", "");
+    FILE *out = fmemopen(text, NAMES_BYTES, "w");
+    if (out == NULL)
+        return "some members";
     for (size_t start = 0, end = 0; start < json_array_size(members); start = end) {
         while (end < json_array_size(members) &&
                same_kind(json_array_get(members, start), json_array_get(members, end)))
             end++;
-        sv_error_append(sv_error_last(), "%s", start > 0 ? " and " : "");
-        append_kind(members, start, end);
+        fprintf(out, "%s", start > 0 ? " and " : "");
+        name_kind(out, members, start, end);
     }
-    if (snprintf(text, NAMES_BYTES, "%s", sv_last_error()) >= NAMES_BYTES)
+    bool fits = ftell(out) < NAMES_BYTES;
+    if (fclose(out) != 0 || !fits)
         memcpy(text + NAMES_BYTES - sizeof("..."), "...", sizeof("..."));
     return text;
 }

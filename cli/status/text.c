@@ -11,7 +11,7 @@ enum {
     MAX_SINGLE_MEMBERS = 16 /* in a larger job, only those in trouble get a line each */
 };
 
-/* Takes lines. */
+/* Frees lines. */
 static void print_section(const char *title, json_t *lines)
 {
     size_t i;
@@ -43,7 +43,7 @@ static void print_waits(const json_t *members)
             if (sv_cli_json_number(wait, "age_s") >
                 sv_cli_json_number(ages, sv_wire_string(wait, "text")))
                 json_object_set(ages, sv_wire_string(wait, "text"), json_object_get(wait, "age_s"));
-    /* Every member's first comes before any one's second, lest the cap hide a member. */
+    /* List every member's first wait before anyone's second, so that the cap hides no member. */
     for (j = 0; j <= MAX_WAITS_EACH; j++) {
         json_array_foreach(members, i, member) {
             const json_t *waits = json_object_get(member, "waits");

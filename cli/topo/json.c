@@ -6,7 +6,7 @@
 #include "cli/topo/topo.h"
 #include "src/base/error.h"
 
-/* Takes both over. The result is NULL if either was. */
+/* Append item to list, taking over both references. Returns the list, or NULL if either was. */
 static json_t *appended(json_t *list, json_t *item)
 {
     if (json_array_append_new(list, item) == 0)
