@@ -230,7 +230,6 @@ void sv_node_close(struct sv_node *node)
     sv_error_copy(&before, sv_error_last());
     sv_node_leave(node);
     sv_embedded_close(node->embedded);
-    sv_signals_close(node);
     sv_tensors_free(node);
     sv_sets_free(node);
     sv_groups_free(node);

@@ -211,9 +211,9 @@ struct sv_task {
     int borrower; /* a stopped server that still has its buffers mapped, or SV_UNSET */
     bool awaits_stream;
     struct sv_fence fence;
-    uint32_t *signal;       /* that streams wait on, if any */
-    struct sv_chore *chore; /* of a save or load, which has no flights */
-    struct sv_group *group; /* of a collective or a message, until the task has ended */
+    union sv_doorbell *doorbell; /* at which streams wait for its end, if any do */
+    struct sv_chore *chore;      /* of a save or load, which has no flights */
+    struct sv_group *group;      /* of a collective or a message, until the task has ended */
     struct sv_task *prev, *next;
     struct sv_flight flights[];
 };
@@ -252,7 +252,6 @@ struct sv_node {
     struct sv_request *cancelled; /* oldest first */
     uint64_t last_request_id;
     struct sv_inquiry *inquiries;
-    struct sv_signals *signals;
     struct sv_host *host;   /* NULL without local reduce */
     struct sv_chore *chore; /* the save or load that is under way */
     struct sv_group *chore_group;
@@ -433,10 +432,6 @@ void sv_task_end_flight(struct sv_task *task);
 bool sv_task_has_ended(void *task); /* for sv_runtime_wait */
 void sv_task_cancel_locked(struct sv_task *task);
 void sv_tasks_close(struct sv_node *node);
-
-/* signal.c */
-void sv_signal_raise(struct sv_task *task);
-void sv_signals_close(struct sv_node *node);
 
 /* inquiry.c. Sets the last error to why the task has not ended, asking for at most patience_ms. */
 void sv_task_explain(struct sv_task *task, uint64_t waited_ms, uint64_t patience_ms);

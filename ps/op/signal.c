@@ -1,89 +1,13 @@
 /* Making a GPU stream wait for a task.
  *
- * The stream is parked on a pinned counter, which the engine raises at the task's end. That is safe
- * only while the process needs no further CUDA call (see sv_parking), for this task or for any
- * other that a peer may be waiting for. Until then the caller waits on the host.
- *
- * A counter only ever goes up, so it can serve the next task while a stream has yet to reach its
- * wait for the last one. */
+ * The stream is parked at a doorbell, which is released at the task's end. That is safe only while
+ * the process needs no further CUDA call (see enum sv_parked), for this task or for any other that
+ * a peer may be waiting for. Until then the caller waits on the host. */
 #include "ps/op/signal.h"
-
-#include <stdlib.h>
 
 #include "ps/local/local.h"
 
-enum {
-    COUNTERS = 16384,
-    PATIENCE_MS = 1000, /* how long a wait that has timed out may go on, to learn why */
-};
-
-struct sv_signals {
-    _Alignas(4096) uint32_t counters[COUNTERS];
-    uint32_t *idle[COUNTERS];
-    uint32_t idle_count;
-    struct sv_parking parking;
-    uint64_t cancel_at_ns; /* the node's timeout after a stream was last parked or released */
-};
-
-static enum sv_parked parking_state(struct sv_parking *parking)
-{
-    const struct sv_signals *signals = SV_CONTAINER_OF(parking, struct sv_signals, parking);
-    return signals->idle_count < COUNTERS ? SV_PARKED_YES : SV_PARKED_NO;
-}
-
-static int signals_open(struct sv_node *node)
-{
-    struct sv_gpu *gpu = node->member.gpu;
-    struct sv_signals *signals = aligned_alloc(_Alignof(struct sv_signals), sizeof(*signals));
-    if (signals == NULL)
-        return sv_fail_memory();
-    for (uint32_t i = 0; i < COUNTERS; i++) {
-        signals->counters[i] = 0;
-        signals->idle[i] = &signals->counters[i];
-    }
-    signals->idle_count = COUNTERS;
-    int status = gpu->ops->pin(gpu, signals->counters, sizeof(signals->counters));
-    if (status != SV_OK) {
-        free(signals);
-        return status;
-    }
-    sv_parking_add(node->member.runtime, &signals->parking, parking_state);
-    node->signals = signals;
-    return SV_OK;
-}
-
-void sv_signals_close(struct sv_node *node)
-{
-    if (node->signals == NULL)
-        return;
-    sv_parking_remove(node->member.runtime, &node->signals->parking);
-    node->member.gpu->ops->unpin(node->member.gpu, node->signals->counters);
-    free(node->signals);
-}
-
-static int take_signal(struct sv_task *task)
-{
-    struct sv_node *node = task->node;
-    int status = node->signals == NULL ? signals_open(node) : SV_OK;
-    if (status != SV_OK || task->signal != NULL)
-        return status;
-    if (node->signals->idle_count == 0)
-        return sv_fail(SV_ENOMEM, "streams wait for %d tasks already, which is the limit",
-                       COUNTERS);
-    task->signal = node->signals->idle[--node->signals->idle_count];
-    node->signals->cancel_at_ns = sv_deadline_ns(node->member.settings.timeout_ms);
-    return SV_OK;
-}
-
-void sv_signal_raise(struct sv_task *task)
-{
-    if (task->signal == NULL)
-        return;
-    __atomic_store_n(task->signal, *task->signal + 1, __ATOMIC_SEQ_CST);
-    task->node->signals->idle[task->node->signals->idle_count++] = task->signal;
-    task->node->signals->cancel_at_ns = sv_deadline_ns(task->node->member.settings.timeout_ms);
-    task->signal = NULL;
-}
+#define PATIENCE_MS 1000 /* how long a wait that has timed out may go on, to learn why */
 
 static void cancel_overdue(struct sv_flight *flight)
 {
@@ -99,17 +23,11 @@ static void cancel_overdue(struct sv_flight *flight)
 
 bool sv_signals_poll(struct sv_node *node)
 {
-    struct sv_signals *signals = node->signals;
-    if (signals == NULL || signals->idle_count == COUNTERS)
+    if (!sv_doorbells_overdue(node->member.runtime))
         return false;
-    if (sv_now_ns() < signals->cancel_at_ns) {
-        sv_runtime_wake_at(node->member.runtime, signals->cancel_at_ns);
-        return false;
-    }
-    signals->cancel_at_ns = SV_NEVER;
     struct sv_task *task;
     DL_FOREACH(node->tasks, task)
-        for (size_t i = 0; task->signal != NULL && i < task->count; i++)
+        for (size_t i = 0; task->doorbell != NULL && i < task->count; i++)
             cancel_overdue(&task->flights[i]);
     return true;
 }
@@ -182,14 +100,8 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
     if (!in_time)
         sv_task_explain(task, member->settings.timeout_ms, PATIENCE_MS);
     bool has_ended = sv_task_has_ended(task);
-    if (!has_ended)
-        status = in_time ? take_signal(task) : SV_ETIMEDOUT;
-    uint32_t *counter = task->signal, target = counter != NULL ? *counter + 1 : 0;
+    if (in_time && !has_ended)
+        return sv_doorbell_hold_and_unlock(member->runtime, &task->doorbell, stream);
     sv_runtime_unlock(member->runtime);
-    if (has_ended)
-        return sv_task_test(task);
-    /* Unlocked: a stream whose queue is full blocks this call until the engine has done more. */
-    return status == SV_OK
-               ? member->gpu->ops->stream_wait_flag(member->gpu, stream, counter, target)
-               : status;
+    return has_ended ? sv_task_test(task) : SV_ETIMEDOUT;
 }

@@ -157,7 +157,7 @@ void sv_task_end_flight(struct sv_task *task)
     if (task->group != NULL)
         task->group->tasks_flying--;
     task->group = NULL;
-    sv_signal_raise(task);
+    sv_doorbell_release(task->node->member.runtime, &task->doorbell);
 }
 
 bool sv_task_has_ended(void *task)

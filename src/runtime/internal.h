@@ -38,7 +38,9 @@ struct sv_runtime {
     struct sv_fence *fences;
     struct sv_buffer spare_events;
     struct sv_parking *parkings;
-    bool serves_on_gpu; /* it is a server's, and has launched GPU work */
+    struct sv_doorbell_pool *pool; /* of those that are lent; NULL until the first is */
+    int parked[SV_PARKED_YES + 1]; /* how many doorbells are in each state but SV_PARKED_NO */
+    bool serves_on_gpu;            /* it is a server's, and has launched GPU work */
 };
 
 /* engine.c */
@@ -52,7 +54,8 @@ bool sv_reducings_poll(struct sv_runtime *runtime);
 /* fence.c */
 void sv_streams_close(struct sv_runtime *runtime);
 
-/* parking.c */
+/* doorbell.c */
+void sv_doorbells_close(struct sv_runtime *runtime);
 void sv_runtime_count_gpu(const struct sv_runtime *runtime, int change); /* 1, or -1 */
 void sv_runtime_note_launch(struct sv_runtime *runtime);
 

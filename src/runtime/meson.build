@@ -1,1 +1,1 @@
-sources += files('compute.c', 'engine.c', 'fence.c', 'parking.c', 'runtime.c')
+sources += files('compute.c', 'doorbell.c', 'engine.c', 'fence.c', 'runtime.c')

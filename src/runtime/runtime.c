@@ -54,6 +54,7 @@ void sv_runtime_close(struct sv_runtime *runtime)
         return;
     sv_runtime_stop(runtime);
     sv_streams_close(runtime);
+    sv_doorbells_close(runtime);
     sv_reducers_close(runtime->reducers);
     sv_engine_close(&runtime->engine);
     sv_runtime_count_gpu(runtime, -1);

@@ -168,17 +168,93 @@ struct sv_copy {
 int sv_copy_start(struct sv_runtime *runtime, const struct sv_copy *copy, struct sv_fence *fence,
                   sv_fence_done *done);
 
+/* --- Doorbells ---
+ *
+ * A doorbell is a word of pinned host memory at which a stream meets the host, with no kernel and
+ * no CUDA call on the host's side. The host opens it for a stream that waits; a stream rings it
+ * with a number, which also closes it. Waits and rings use constants only, so a graph can replay
+ * them. It starts zeroed, which is closed. None of these calls needs the lock. */
+
+union sv_doorbell {
+    uint64_t word;
+    struct {
+        uint32_t signal; /* SV_DOORBELL_OPEN, or twice the number that was rung */
+        uint32_t failed; /* a half of its own, so that a ring cannot undo it */
+    };
+};
+
+#define SV_DOORBELL_OPEN 1U
+
+/* Put a wait on the stream, until the doorbell is open or has failed. A stream whose queue is full
+ * blocks these two until passes have done more, so call them without the lock. */
+int sv_doorbell_await(struct sv_runtime *runtime, union sv_doorbell *bell, void *stream);
+
+/* Put a ring on the stream. The host then sees the stream's earlier writes. 0 only closes it. */
+int sv_doorbell_ring(struct sv_runtime *runtime, union sv_doorbell *bell, void *stream,
+                     uint32_t number);
+
+/* Streams that pass see the host's earlier writes. */
+static inline void sv_doorbell_open(union sv_doorbell *bell)
+{
+    __atomic_store_n(&bell->signal, SV_DOORBELL_OPEN, __ATOMIC_RELEASE);
+}
+
+/* Close it, and clear a ring. */
+static inline void sv_doorbell_close(union sv_doorbell *bell)
+{
+    __atomic_store_n(&bell->signal, 0, __ATOMIC_RELEASE);
+}
+
+/* Let every wait pass, for ever. */
+static inline void sv_doorbell_fail(union sv_doorbell *bell)
+{
+    __atomic_store_n(&bell->failed, 1, __ATOMIC_RELEASE);
+}
+
+/* The number that was rung, or 0. */
+static inline uint32_t sv_doorbell_rung(const union sv_doorbell *bell)
+{
+    return __atomic_load_n(&bell->signal, __ATOMIC_ACQUIRE) >> 1;
+}
+
+/* Whether it has neither a ring nor a failure. A failure that came before a close is seen. */
+static inline bool sv_doorbell_quiet(const union sv_doorbell *bell)
+{
+    return sv_doorbell_rung(bell) == 0 && __atomic_load_n(&bell->failed, __ATOMIC_ACQUIRE) == 0;
+}
+
+/* A ring wakes no thread. So a poller that expects one calls this in every pass, to have the next
+ * made soon: the sooner, the more recent active_ns is. */
+void sv_doorbell_expect(struct sv_runtime *runtime, uint64_t now_ns, uint64_t active_ns);
+
+/* For an event that happens once, the runtime lends a doorbell, and counts it as parked. This makes
+ * the stream wait at *bell_p, borrowing one if that is NULL. It unlocks, also on an error. Such a
+ * wait cannot be captured. */
+int sv_doorbell_hold_and_unlock(struct sv_runtime *runtime, union sv_doorbell **bell_p,
+                                void *stream);
+
+/* Let its streams go, give it back and set *bell_p to NULL. One that is NULL is ignored. */
+void sv_doorbell_release(struct sv_runtime *runtime, union sv_doorbell **bell_p);
+
+/* For a poller: true, once, when some are lent and none was lent or released for the node's
+ * timeout. */
+bool sv_doorbells_overdue(struct sv_runtime *runtime);
+
 /* --- Parked streams ---
  *
- * A stream is parked while it waits for a flag that a pass sets. Freeing, unmapping or unpinning
- * memory and loading a kernel all wait for that stream, and meanwhile hold up the CUDA calls of
- * other threads. So a pass that made a CUDA call then might never set the flag. */
+ * A stream is parked while it waits at a doorbell that a pass opens. Freeing, unmapping or
+ * unpinning memory and loading a kernel all wait for that stream, and meanwhile hold up the CUDA
+ * calls of other threads. So a pass that made a CUDA call then might never open the doorbell. */
 
 enum sv_parked {
     SV_PARKED_NO,
     SV_PARKED_MAYBE, /* a graph has such a wait, and nothing tells when it is launched */
     SV_PARKED_YES,
 };
+
+/* Say what the streams at one of the caller's own doorbells are. The caller keeps *state, which
+ * starts and must end as SV_PARKED_NO, and changes it only through this call. */
+void sv_parked_set(struct sv_runtime *runtime, enum sv_parked *state, enum sv_parked parked);
 
 /* Something that parks streams. No pass releases GPU memory unless all say SV_PARKED_NO. */
 struct sv_parking {

@@ -379,7 +379,7 @@ static void land(struct sv_flight *flight)
     sv_flight_release(flight);
     if (flight->lead != NULL && --flight->lead->followers_flying == 0)
         sv_flight_wake(flight->lead);
-    if (flight->failed && flight->task->signal != NULL)
+    if (flight->failed && flight->task->doorbell != NULL)
         sv_task_keep_stream_failure(flight);
     sv_task_end_flight(flight->task);
 }
