@@ -39,6 +39,9 @@ int sv_cli_checkpoint_verify(const struct sv_cli_checkpoint_args *args)
         rc = verify_shards(checkpoint, damaged, &shards);
         sv_cli_progress_clear();
     } else if (args->json) {
+        json_t *text = sv_cli_json_string(sv_last_error()); /* standard error gets the same text */
+        rc = text != NULL ? sv_fail(rc, "%s", json_string_value(text)) : rc;
+        json_decref(text);
         (void)note_damage(damaged, SV_MANIFEST_NAME, sv_error_caught());
     }
     sv_checkpoint_close(checkpoint);
