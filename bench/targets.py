@@ -88,7 +88,7 @@ def short_floats(args: Args, folder: Path) -> Figures:
 
 
 def gpu_server(args: Args, folder: Path) -> Figures:
-    """One server, since processes take turns on a GPU."""
+    """The job has one server, since processes take turns on a GPU."""
     work = replace(sum_of(args, max(args.bytes)), servers=1)
     ours = work.shardvan("shm", "shared", "--device", "cuda", "--server-device", "cuda")
     rows = [on_gpu(ours), work.bare("bare kernel", "cuda_sum", GPU_ROUNDS)]

@@ -17,7 +17,7 @@ def p50_us(row: Row) -> float:
 
 
 def call_us(row: Row) -> float:
-    """With several calls in flight, this is less than the time that each one takes."""
+    """The time per call. With several in flight, it is less than the time that each takes."""
     return 1e6 / row.median_of("calls_per_s")
 
 
@@ -33,7 +33,7 @@ class Figure:
 
 
 def speed(work: str, peer: str, rows: list[Row], least: float) -> Figure:
-    """Of the first row, against the fastest of the others."""
+    """The speed of the first row, against the fastest of the others."""
     return Figure(work, f"speed against {peer}", rows, lambda t: min(t[1:]) / t[0], least, True)
 
 

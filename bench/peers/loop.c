@@ -26,7 +26,7 @@ struct team {
     int threads;
     pthread_barrier_t barrier; /* the threads and main, before and after each round */
     atomic_int awake;          /* threads that have left it for this round */
-    int way;                   /* beyond the last, it ends the threads */
+    int way;                   /* of the next round; one past the last tells the threads to end */
 };
 
 void *loop_map_shared(size_t bytes)
@@ -54,7 +54,7 @@ static void *run_share(void *argument)
             sched_yield();
         share->start_ns = sv_monotonic_ns();
         team->loop->run(team->loop, team->way, share->begin, share->end);
-        __atomic_thread_fence(__ATOMIC_SEQ_CST); /* streaming stores have landed */
+        __atomic_thread_fence(__ATOMIC_SEQ_CST); /* completes the streaming stores */
         share->end_ns = sv_monotonic_ns();
         pthread_barrier_wait(&team->barrier);
     }

@@ -1,4 +1,4 @@
-/* The rounds, the checks and the clock of the programs that exchange payloads. The worker leads,
+/* The rounds, the checks and the clock of the programs that exchange payloads. The worker decides,
  * and tells the server what comes next. */
 #include "bench/peers/pair.h"
 
@@ -153,7 +153,7 @@ static void serve(struct end *end)
 }
 
 /* Returns how long the rounds took. times_ns may be NULL. */
-static uint64_t lead_rounds(struct end *end, int rounds, bool whole, uint64_t *times_ns)
+static uint64_t direct_rounds(struct end *end, int rounds, bool whole, uint64_t *times_ns)
 {
     bool server_wrong;
     end->ops->tell(end->pair, &(struct order){ rounds, whole }, sizeof(struct order));
@@ -176,7 +176,7 @@ static int warm_up(struct end *end)
 {
     int asked = end->pair->rounds, most = asked != 0 ? asked : SV_BENCH_MAX_ROUNDS;
     for (int rounds = 1;; rounds *= 2) {
-        uint64_t elapsed_ns = lead_rounds(end, rounds, false, NULL) + 1;
+        uint64_t elapsed_ns = direct_rounds(end, rounds, false, NULL) + 1;
         uint64_t fitting = TARGET_MS * SV_NS_PER_MS * (uint64_t)rounds / elapsed_ns;
         if (rounds >= most || elapsed_ns >= WARM_MS * SV_NS_PER_MS)
             return asked != 0 ? asked : (int)sv_max(MIN_CHOSEN_ROUNDS, sv_min(fitting, most));
@@ -192,11 +192,11 @@ int pair_run(const struct pair *pair, const struct pair_ops *ops)
         return EXIT_SUCCESS; /* the worker has its verdict */
     }
     memset(times_ns, 0xff, sizeof times_ns); /* so that no page fault is timed */
-    lead_rounds(&end, CHECKED_ROUNDS, true, NULL);
+    direct_rounds(&end, CHECKED_ROUNDS, true, NULL);
     struct work work = { .rounds = warm_up(&end) };
-    lead_rounds(&end, work.rounds, false, times_ns);
-    lead_rounds(&end, CHECKED_ROUNDS, true, NULL);
-    lead_rounds(&end, 0, false, NULL);
+    direct_rounds(&end, work.rounds, false, times_ns);
+    direct_rounds(&end, CHECKED_ROUNDS, true, NULL);
+    direct_rounds(&end, 0, false, NULL);
     work_report(&work, times_ns, !end.wrong);
     return end.wrong ? EXIT_FAILURE : EXIT_SUCCESS;
 }

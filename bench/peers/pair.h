@@ -19,7 +19,7 @@ struct pair_ops {
     void (*tell)(const struct pair *pair, const void *data, size_t bytes);
     void (*hear)(const struct pair *pair, void *data, size_t bytes);
 
-    /* Send pair->out. The other returns where the other end's payload has arrived. */
+    /* Send pair->out; or wait for the other end's payload, and return where it lies. */
     void (*send)(const struct pair *pair);
     const char *(*receive)(const struct pair *pair);
 
@@ -36,7 +36,7 @@ struct pair pair_parse(int argc, char **argv, const char *const *ways);
 /* Become the worker or the server, and allocate. */
 void pair_take_role(struct pair *pair, bool serves);
 
-/* Do that in this process and in a new one, neither of which outlives a failure of the other. */
+/* Fork, and take a role in each process. Neither outlives a failure of the other. */
 void pair_fork(struct pair *pair);
 void pair_tell(const struct pair *pair, const void *data, size_t bytes);
 void pair_hear(const struct pair *pair, void *data, size_t bytes);

@@ -89,7 +89,7 @@ class Chaos:
             job.restart(worker.name)
 
     def replace(self, job: Job, victim: Process, wake: Callable[[], None]) -> None:
-        """The earlier life gets to do what it can, before or beside its successor."""
+        """The earlier incarnation runs on, before or beside the process that replaces it."""
         if victim.host is not None or self.random.random() < 0.5:
             wake()
         job.restart(victim.name)

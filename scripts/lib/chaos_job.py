@@ -168,7 +168,7 @@ class Job(ExitStack):
         )
 
     def story(self) -> str:
-        """The latest events but the passes, and the end of the log."""
+        """For a report: the latest events, passes apart, and the end of the log."""
         told = [(e.time, p.name, e) for p in self.started for e in p.events if e.word != "passed"]
         lines = [f"{t:.3f} {name} {e.word} {e.rest}" for t, name, e in sorted(told, key=first)]
         log = (self.folder / "log").read_text(errors="replace").splitlines()

@@ -168,7 +168,7 @@ class Walkthrough:
 
 
 def check_examples(report: Report, root: Path, build: Path, env: Mapping[str, str]) -> None:
-    """env leads to an installed copy. A page's folder has examples/ and build/ of the checkout."""
+    """env finds an installed copy. A page's folder has examples/ and build/ of the checkout."""
     for page in read_manual(root):
         with tempfile.TemporaryDirectory(prefix="shardvan-docs-") as folder:
             Path(folder, "examples").symlink_to((root / "examples").absolute())

@@ -37,12 +37,12 @@ static double time_item(struct sv_node *node, const struct sv_item *item)
     return now_s() - began_s;
 }
 
-static void move_large(struct crew *crew, struct sv_node *node)
+static void move_large(struct job *job, struct sv_node *node)
 {
     static const char *const names[] = { "int32 summed, keep 0", "int32 summed, keep 1",
                                          "uint8 copied, keep 1" };
     int rank = sv_node_rank(node);
-    bool sums = crew->variant != STORED_BYTES, stored = crew->variant != TRANSIENT;
+    bool sums = job->variant != STORED_BYTES, stored = job->variant != TRANSIENT;
     void *words = NULL;
     if (rank == 0)
         words = must_allocate(BYTES);
@@ -61,7 +61,7 @@ static void move_large(struct crew *crew, struct sv_node *node)
     }
     expect(holds(words, 3), "every word of the tensor to be right");
     if (rank == 0) {
-        printf("  %s: 5 GiB pushed and pulled by 2 workers in %.1f s\n", names[crew->variant],
+        printf("  %s: 5 GiB pushed and pulled by 2 workers in %.1f s\n", names[job->variant],
                seconds);
         free(words);
     }
@@ -72,7 +72,7 @@ bool try_large(const char *van)
     bool passed = true;
     for (int variant = TRANSIENT; passed && variant <= STORED_BYTES; variant++)
         passed =
-            crew_run(&(struct crew){ .workers = 2, .servers = 1, .van = van, .variant = variant },
-                     move_large);
+            job_run(&(struct job){ .workers = 2, .servers = 1, .van = van, .variant = variant },
+                    move_large);
     return passed;
 }

@@ -6,23 +6,23 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-#define CREW_MAX_NODES 512
+#define JOB_MAX_NODES 512
 
 /* In memory that all processes of the job share. */
-struct crew {
+struct job {
     int workers, servers;
     const char *van, *local_reduce;
-    int variant;                    /* the trial's own */
-    pid_t pids[1 + CREW_MAX_NODES]; /* the scheduler, the servers, the workers */
+    int variant;                   /* the trial's own */
+    pid_t pids[1 + JOB_MAX_NODES]; /* the scheduler, the servers, the workers */
     char address[64];
     _Atomic bool listening;
     double began_s;
-    double findings[CREW_MAX_NODES]; /* the trial's own */
+    double findings[JOB_MAX_NODES]; /* the trial's own */
 };
 
-/* Run work in every worker. Returns whether every process ended well; *crew is then as they left
+/* Run work in every worker. Returns whether every process ended well; *job is then as they left
  * it. */
-bool crew_run(struct crew *crew, void (*work)(struct crew *crew, struct sv_node *node));
+bool job_run(struct job *job, void (*work)(struct job *job, struct sv_node *node));
 
 struct usage {
     uint64_t resident_kib;
@@ -31,8 +31,8 @@ struct usage {
 };
 
 /* Of the process at this index of pids. */
-struct usage crew_usage(const struct crew *crew, int index);
-void crew_print_name(const struct crew *crew, int index);
+struct usage job_usage(const struct job *job, int index);
+void job_print_name(const struct job *job, int index);
 
 double now_s(void);
 

@@ -109,28 +109,28 @@ static void run_until(struct mix *mix, uint64_t operations)
         take_turn(mix);
 }
 
-static void sample(const struct crew *crew, struct sv_node *node, struct usage *usages)
+static void sample(const struct job *job, struct sv_node *node, struct usage *usages)
 {
     must(sv_node_barrier(node));
     for (int index = 0; sv_node_rank(node) == 0 && index < PROCESSES; index++)
-        usages[index] = crew_usage(crew, index);
+        usages[index] = job_usage(job, index);
     must(sv_node_barrier(node));
 }
 
-static void soak(struct crew *crew, struct sv_node *node)
+static void soak(struct job *job, struct sv_node *node)
 {
     struct mix mix = mix_open(node);
     struct usage early[PROCESSES], late[PROCESSES];
     run_until(&mix, OPERATIONS / 10);
-    sample(crew, node, early);
+    sample(job, node, early);
     run_until(&mix, OPERATIONS / 10 + OPERATIONS);
-    sample(crew, node, late);
+    sample(job, node, late);
     if (sv_node_rank(node) != 0)
         return;
     bool flat = true;
-    printf("  over %d operations with local_reduce %s:\n", OPERATIONS, crew->local_reduce);
+    printf("  over %d operations with local_reduce %s:\n", OPERATIONS, job->local_reduce);
     for (int index = 0; index < PROCESSES; index++) {
-        crew_print_name(crew, index);
+        job_print_name(job, index);
         printf(" %" PRIu64 " to %" PRIu64 " KiB, %d to %d descriptors\n", early[index].resident_kib,
                late[index].resident_kib, early[index].descriptors, late[index].descriptors);
         flat &= late[index].resident_kib < early[index].resident_kib + MAX_GROWTH_KIB &&
@@ -141,33 +141,33 @@ static void soak(struct crew *crew, struct sv_node *node)
 
 bool try_soak(const char *van)
 {
-    struct crew off = { .workers = WORKERS, .servers = SERVERS, .van = van, .local_reduce = "off" },
-                on = off;
+    struct job off = { .workers = WORKERS, .servers = SERVERS, .van = van, .local_reduce = "off" },
+               on = off;
     on.local_reduce = "on";
-    return crew_run(&off, soak) && crew_run(&on, soak);
+    return job_run(&off, soak) && job_run(&on, soak);
 }
 
-static void rest(struct crew *crew, struct sv_node *node)
+static void rest(struct job *job, struct sv_node *node)
 {
     struct mix mix = mix_open(node);
     struct usage early[PROCESSES], late[PROCESSES];
     run_until(&mix, 2000); /* which opens every link */
-    sample(crew, node, early);
+    sample(job, node, early);
     sleep(IDLE_S);
-    sample(crew, node, late);
+    sample(job, node, late);
     for (int index = 0; sv_node_rank(node) == 0 && index < PROCESSES; index++) {
         double percent = 100 * (late[index].cpu_s - early[index].cpu_s) / IDLE_S;
-        crew_print_name(crew, index);
+        job_print_name(job, index);
         printf(" %.3f%% of a core\n", percent);
-        crew->findings[0] += percent;
+        job->findings[0] += percent;
     }
 }
 
 bool try_idle(const char *van)
 {
-    struct crew crew = { .workers = WORKERS, .servers = SERVERS, .van = van, .local_reduce = "on" };
-    if (!crew_run(&crew, rest))
+    struct job job = { .workers = WORKERS, .servers = SERVERS, .van = van, .local_reduce = "on" };
+    if (!job_run(&job, rest))
         return false;
-    printf("  the whole job, over %d s: %.3f%% of a core\n", IDLE_S, crew.findings[0]);
-    return crew.findings[0] < 1;
+    printf("  the whole job, over %d s: %.3f%% of a core\n", IDLE_S, job.findings[0]);
+    return job.findings[0] < 1;
 }

@@ -75,23 +75,23 @@ void run_items(struct sv_node *node, const struct sv_item *items, size_t count)
     must(sv_task_finish(task));
 }
 
-static void run_node(struct crew *crew, int index, void (*work)(struct crew *, struct sv_node *))
+static void run_node(struct job *job, int index, void (*work)(struct job *, struct sv_node *))
 {
     struct sv_node_opts opts = SV_NODE_OPTS_INIT;
-    opts.scheduler = index == 0 ? "127.0.0.1:0" : crew->address;
+    opts.scheduler = index == 0 ? "127.0.0.1:0" : job->address;
     opts.secret = "a trial's secret";
-    opts.workers = crew->workers;
-    opts.servers = crew->servers;
-    opts.van = crew->van;
-    opts.local_reduce = crew->local_reduce;
+    opts.workers = job->workers;
+    opts.servers = job->servers;
+    opts.van = job->van;
+    opts.local_reduce = job->local_reduce;
     if (index == 0) {
         struct sv_scheduler *scheduler;
         must(sv_scheduler_open(&opts, &scheduler));
-        snprintf(crew->address, sizeof(crew->address), "%s", sv_scheduler_address(scheduler));
-        crew->listening = true;
+        snprintf(job->address, sizeof(job->address), "%s", sv_scheduler_address(scheduler));
+        job->listening = true;
         must(sv_scheduler_wait(scheduler));
         sv_scheduler_close(scheduler);
-    } else if (index <= crew->servers) {
+    } else if (index <= job->servers) {
         struct sv_server *server;
         opts.rank = index - 1;
         must(sv_server_open(&opts, &server));
@@ -99,60 +99,60 @@ static void run_node(struct crew *crew, int index, void (*work)(struct crew *, s
         sv_server_close(server);
     } else {
         struct sv_node *node;
-        opts.rank = index - 1 - crew->servers;
+        opts.rank = index - 1 - job->servers;
         must(sv_node_open(&opts, &node));
-        work(crew, node);
+        work(job, node);
         must(sv_node_barrier(node));
         sv_node_close(node);
     }
 }
 
 /* After the first failure the others are ended, so that its message is the last. */
-static bool reap(struct crew *crew, int count)
+static bool reap(struct job *job, int count)
 {
     bool well = true;
     int status;
     for (pid_t pid; (pid = wait(&status)) > 0; well &= status == 0)
         for (int index = 0; index < count; index++)
-            if (crew->pids[index] == pid)
-                crew->pids[index] = 0;
-            else if (status != 0 && well && crew->pids[index] > 0)
-                kill(crew->pids[index], SIGKILL);
+            if (job->pids[index] == pid)
+                job->pids[index] = 0;
+            else if (status != 0 && well && job->pids[index] > 0)
+                kill(job->pids[index], SIGKILL);
     return well;
 }
 
-bool crew_run(struct crew *given, void (*work)(struct crew *crew, struct sv_node *node))
+bool job_run(struct job *given, void (*work)(struct job *job, struct sv_node *node))
 {
-    struct crew *crew =
-        mmap(NULL, sizeof(*crew), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    expect(crew != MAP_FAILED, "shared memory");
-    *crew = *given;
-    crew->began_s = now_s();
-    int count = 1 + crew->servers + crew->workers;
+    struct job *job =
+        mmap(NULL, sizeof(*job), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    expect(job != MAP_FAILED, "shared memory");
+    *job = *given;
+    job->began_s = now_s();
+    int count = 1 + job->servers + job->workers;
     for (int index = 0; index < count; index++) {
         pid_t pid = fork();
         expect(pid >= 0, "room for another process");
         if (pid == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
-            crew->pids[index] = getpid();
-            run_node(crew, index, work);
+            job->pids[index] = getpid();
+            run_node(job, index, work);
             exit(EXIT_SUCCESS);
         }
-        crew->pids[index] = pid;
-        for (; !crew->listening; usleep(1000))
+        job->pids[index] = pid;
+        for (; !job->listening; usleep(1000))
             expect(waitpid(pid, NULL, WNOHANG) == 0, "the scheduler to start");
     }
-    bool well = reap(crew, count);
-    *given = *crew;
-    munmap(crew, sizeof(*crew));
+    bool well = reap(job, count);
+    *given = *job;
+    munmap(job, sizeof(*job));
     return well;
 }
 
-struct usage crew_usage(const struct crew *crew, int index)
+struct usage job_usage(const struct job *job, int index)
 {
     struct usage usage = { 0 };
     char path[64], line[256];
-    snprintf(path, sizeof(path), "/proc/%d/status", crew->pids[index]);
+    snprintf(path, sizeof(path), "/proc/%d/status", job->pids[index]);
     FILE *status = fopen(path, "re");
     expect(status != NULL, path);
     while (fgets(line, sizeof(line), status) != NULL)
@@ -161,7 +161,7 @@ struct usage crew_usage(const struct crew *crew, int index)
     fclose(status);
     expect(usage.resident_kib > 0, "the resident memory in /proc");
 
-    snprintf(path, sizeof(path), "/proc/%d/fd", crew->pids[index]);
+    snprintf(path, sizeof(path), "/proc/%d/fd", job->pids[index]);
     DIR *descriptors = opendir(path);
     expect(descriptors != NULL, path);
     for (const struct dirent *entry; (entry = readdir(descriptors)) != NULL;)
@@ -169,17 +169,17 @@ struct usage crew_usage(const struct crew *crew, int index)
     closedir(descriptors);
 
     clockid_t clock;
-    expect(clock_getcpuclockid(crew->pids[index], &clock) == 0, "the process's CPU clock");
+    expect(clock_getcpuclockid(job->pids[index], &clock) == 0, "the process's CPU clock");
     usage.cpu_s = seconds_on(clock);
     return usage;
 }
 
-void crew_print_name(const struct crew *crew, int index)
+void job_print_name(const struct job *job, int index)
 {
     if (index == 0)
         printf("  scheduler:");
-    else if (index <= crew->servers)
+    else if (index <= job->servers)
         printf("  server %d: ", index - 1);
     else
-        printf("  worker %d: ", index - 1 - crew->servers);
+        printf("  worker %d: ", index - 1 - job->servers);
 }
