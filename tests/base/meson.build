@@ -1,4 +1,5 @@
-test('clock', executable('test_clock', 'test_clock.c', dependencies: testing), suite: 'unit')
+test('clock', executable('test_clock', 'test_clock.c', dependencies: testing),
+  suite: ['unit', 'slow'])
 test('intervals', executable('test_intervals', 'test_intervals.c', dependencies: testing),
   suite: 'unit')
 test('index', executable('test_index', 'test_index.c', dependencies: testing), suite: 'unit')

@@ -24,5 +24,5 @@ endforeach
 foreach name : ['failures', 'slow-disk']
   source = 'test_' + name.underscorify()
   test('checkpoint-' + name, executable(source, source + '.c', dependencies: saves_rig),
-    args: 'shm', suite: 'job', timeout: 600)
+    args: 'shm', suite: ['job', 'slow'], timeout: 600)
 endforeach

@@ -4,7 +4,7 @@ test('topo-machines', find_program('python3'), suite: 'unit', timeout: 120,
 test('plan', find_program('python3'), args: [files('test_plan.py'), shardvan_cli], suite: 'unit')
 test('checkpoint-command', find_program('python3'), suite: 'unit',
   args: [files('test_checkpoint.py'), shardvan_cli, checkpoint_fixture])
-test('launch', find_program('python3'), suite: 'job', timeout: 180,
+test('launch', find_program('python3'), suite: ['job', 'slow'], timeout: 180,
   args: [files('test_launch.py'), shardvan_cli, executable('member', 'member.c', dependencies: internal)])
 test('users', find_program('python3'), suite: 'job', timeout: 300,
   args: [files('test_users.py'), shardvan_cli, examples['sum']])

@@ -9,4 +9,4 @@ test('order-stand-ins', executable('test_order_stand_ins', 'test_order.c', gpu_s
 test('waits-gpu', executable('test_gpu_waits', 'test_gpu_waits.c', dependencies: [job_rig, gpu_rig]),
   args: 'shm', suite: 'gpu', timeout: 300)
 test('waits-stand-ins', executable('test_waits_stand_ins', 'test_gpu_waits.c', gpu_stand_ins,
-  dependencies: [job_rig, gpu_rig]), args: 'shm', suite: 'job', timeout: 300)
+  dependencies: [job_rig, gpu_rig]), args: 'shm', suite: ['job', 'slow'], timeout: 300)

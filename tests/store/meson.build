@@ -5,7 +5,7 @@ foreach name : ['rounds', 'versions', 'failures', 'backlog', 'delete']
   endforeach
 endforeach
 sets = executable('test_sets', 'test_sets.c', 'model.c', dependencies: job_rig)
-foreach van, suite : long_suite_of_van
+foreach van, suite : slow_suite_of_van
   test('sets-' + van, sets, args: van, suite: suite, timeout: 600)
 endforeach
 test('input', executable('test_input', 'test_input.c', dependencies: job_rig), suite: 'job')
@@ -16,7 +16,7 @@ on_stand_ins = executable('test_store_stand_ins', 'test_gpu.c', gpu_stand_ins,
 foreach van : ['shm', 'tcp']
   test('store-gpu-' + van, on_gpu, args: van, suite: 'gpu', timeout: 600)
   test('store-stand-ins-' + van, on_stand_ins, args: van,
-    suite: long_suite_of_van[van], timeout: 600)
+    suite: slow_suite_of_van[van], timeout: 600)
 endforeach
 
 reshard_rig = declare_dependency(dependencies: [job_rig, naive],

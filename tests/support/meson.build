@@ -15,3 +15,5 @@ suite_of_van = {'shm': 'job', 'tcp': 'job', 'rdma': 'rdma'}
 # Suite `repeat` runs the same store code as its shm twin, so the sanitizers leave it out.
 # Suite `long` runs only when scripts/test is asked for it.
 long_suite_of_van = suite_of_van + {'tcp': ['job', 'repeat'], 'rdma': ['rdma', 'long']}
+# Suite `slow` has the slowest programs. scripts/test --quick leaves it and `repeat` out.
+slow_suite_of_van = long_suite_of_van + {'shm': ['job', 'slow']}
