@@ -91,6 +91,13 @@ TOUCHES = [
     ("return peer->rank;", False),
     ("peer->rank = 1;", True),
     ("peer->rank++;", True),
+    ("return peer->last.id + peer->name[0];", False),
+    ("peer->last.id = 1;", True),
+    ("peer->name[0] = 1;", True),
+    ("int seen[4]; return seen[peer->rank] = 1;", False),
+    ("return offsetof(struct peer, state);", True),
+    ("return SV_CONTAINER_OF(peer, struct peer, state) != NULL;", True),
+    ("return offsetof(struct record, id);", False),
     ("*peer = (struct peer){ .state = 1 };", True),
     ("*peer = (struct peer){ 0, 1 };", True),
     ("*peer = (struct peer){ 0 };", False),
@@ -100,7 +107,7 @@ TOUCHES = [
     ("return div(1, 1).quot;", False),
 ]
 TREE = {
-    PLAIN_DATA: "record peer.rank # a comment\ngone\n",
+    PLAIN_DATA: "record peer.rank peer.last peer.name # a comment\ngone\n",
     "include/shardvan.h": "struct opts { int size; }; void node_close(void), peer_count(void);",
     "transport/van.h": "struct link { int up; };",
     "transport/shm/shm.h": '#include "transport/van.h"\nstruct ring { int head; };',
@@ -108,10 +115,14 @@ TREE = {
     + "int shm(struct link *l, struct ring *r) { return l->up + r->head; }",
     "transport/tcp/van.c": SHM + "int tcp(struct ring *ring) { return ring->head; }",
     "ps/peer/peer.h": """#include <shardvan.h>
+#include <stddef.h>
 #include <stdlib.h>
+#define SV_CONTAINER_OF(at, type, field) ((char *)(at) - offsetof(type, field))
 struct record { int id; };
 struct peer {
     int rank, state;
+    struct record last;
+    char name[8];
     struct { int sent; } counts;
     union { int either; };
 };
