@@ -1,0 +1,32 @@
+# One real thread runs everything, so ThreadSanitizer would have nothing to see.
+if get_option('b_sanitize') == 'thread'
+  subdir_done()
+endif
+
+# The calls that each file stands in for.
+simulated = {
+  'descriptors.c': '''close read write fcntl64 eventfd eventfd_read eventfd_write timerfd_create
+    timerfd_settime epoll_create1 epoll_ctl epoll_wait poll ppoll''',
+  'host.c': '''gethostname getpid tgkill getifaddrs randombytes_buf randombytes_random
+    sv_core_count sv_thread_room sv_memory_room sv_remap_watch sv_nic_choose''',
+  'pthread.c': '''pthread_create pthread_join pthread_self pthread_setname_np sched_yield
+    pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_cond_wait
+    pthread_cond_timedwait pthread_cond_broadcast pthread_cond_signal sem_init sem_post sem_wait
+    clock_gettime nanosleep usleep''',
+  'van.c': 'sv_shm_van_ops sv_rdma_van_ops sv_tcp_van_ops',
+  'zeromq.c': '''zmq_ctx_new zmq_ctx_term zmq_socket zmq_close zmq_setsockopt zmq_getsockopt
+    zmq_socket_monitor zmq_bind zmq_connect zmq_send zmq_recv zmq_poll zmq_msg_init zmq_msg_close
+    zmq_msg_data zmq_msg_size zmq_msg_more zmq_msg_get zmq_msg_recv''',
+}
+wraps = []
+foreach file, calls : simulated
+  wraps += '-Wl,--wrap=' + ',--wrap='.join(calls.split())
+endforeach
+simulation = declare_dependency(dependencies: testing, link_args: wraps,
+  link_whole: static_library('simulation', 'events.c', 'network.c', 'regions.c', 'threads.c',
+    simulated.keys(), dependencies: testing))
+
+schedules = executable('schedules', 'schedule/buffers.c', 'schedule/job.c', 'schedule/main.c',
+  'schedule/operations.c', 'schedule/pass.c', 'schedule/server.c', 'schedule/worker.c',
+  dependencies: simulation)
+test('sim-schedules', schedules, args: ['1', '200'], suite: 'job', timeout: 300)

@@ -1,0 +1,235 @@
+/* A schedule's job: drawing it, starting and restarting its processes, and injecting its faults. */
+#include <pthread.h>
+#include <stdio.h>
+
+#include "tests/sim/schedule/schedule.h"
+#include "tests/support/suite.h"
+
+#define HEARTBEAT_NS (2 * SV_NS_PER_S)
+#define TIMEOUT_NS (60 * SV_NS_PER_S)
+#define PASS_NS SV_NS_PER_MS /* about as long as one takes */
+
+enum {
+    MAX_FAULTS = 4,
+    PASSES_AFTER_FAULT = 3,
+};
+
+struct member {
+    enum sv_role role;
+    int rank, host;
+    struct sim_process *process;
+    pthread_t keeper;
+    bool is_done;
+};
+
+struct job job;
+
+static struct member members[MAX_WORKERS + MAX_SERVERS];
+static int member_count;
+static struct sim_process *scheduler;
+
+uint64_t draw_count(uint64_t *generator)
+{
+    static const uint64_t least[] = { 2, 2, 2, 100, 100, 1000, 1000, 33000, 66000 };
+    uint64_t count = least[random_next(generator) % SV_COUNT_OF(least)];
+    return count + random_next(generator) % sv_min(8 * count, 8000);
+}
+
+static int draw(uint64_t *generator, int least, int most)
+{
+    return least + (int)(random_next(generator) % (uint64_t)(most - least + 1));
+}
+
+static void draw_job(uint64_t seed)
+{
+    static const char *const vans[] = { "auto", "auto", "auto", "rdma", "tcp" };
+    uint64_t generator = ~seed;
+    job.seed = seed;
+    job.hosts = draw(&generator, 1, 4);
+    job.nics = draw(&generator, 1, 3);
+    job.rails = draw(&generator, 1, job.nics);
+    job.workers = draw(&generator, 2, MAX_WORKERS);
+    job.servers = draw(&generator, 1, (int)sv_min(MAX_SERVERS, job.workers));
+    job.threads = draw(&generator, 1, 2);
+    job.van = vans[draw(&generator, 0, SV_COUNT_OF(vans) - 1)];
+    job.local_reduce = draw(&generator, 0, 2) == 0 ? "on" : "off";
+    job.embeds = draw(&generator, 0, 4) == 0;
+    job.has_channel = !job.embeds && draw(&generator, 0, 1) == 0;
+    for (int i = 0; i < SUM_TENSORS; i++)
+        job.sum_counts[i] = draw_count(&generator);
+    for (int i = 0; i < SET_TENSORS; i++)
+        job.set_counts[i] = draw_count(&generator);
+    job.stored_count = draw_count(&generator);
+    job.weight_count = sv_min(draw_count(&generator), 40000); /* so that 80 steps are exact */
+}
+
+struct sv_node_opts member_opts(int rank)
+{
+    struct sv_node_opts opts = sim_node_opts();
+    opts.rank = rank;
+    opts.workers = job.workers;
+    opts.servers = job.servers;
+    opts.van = job.van;
+    opts.local_reduce = job.local_reduce;
+    opts.threads = job.threads;
+    opts.heartbeat_ms = HEARTBEAT_NS / SV_NS_PER_MS;
+    opts.timeout_ms = opts.rejoin_ms = TIMEOUT_NS / SV_NS_PER_MS;
+    return opts;
+}
+
+int vet(int status, const char *what)
+{
+    if (status == SV_OK)
+        return status;
+    bool follows_fault = status == SV_EPEERLOST || status == SV_ECANCELED ||
+                         status == SV_EVERSION || status == SV_ECLOSED || status == SV_ENOJOB;
+    if (!follows_fault || !job.has_faults || job.has_finished)
+        sim_fail("%s failed with %s: %s", what, sv_status_name(status), sv_last_error());
+    sim_note("%s failed with %s: %s", what, sv_status_name(status), sv_last_error());
+    return status;
+}
+
+int vet_joining(int status)
+{
+    if (status == SV_OK || !job.has_faults)
+        return vet(status, "joining");
+    sim_note("cannot join, with %s: %s", sv_status_name(status), sv_last_error());
+    return status;
+}
+
+/* ---- Processes ---- */
+
+static void run_scheduler(void *unused)
+{
+    (void)unused;
+    struct sv_node_opts opts = member_opts(SV_UNSET);
+    struct sv_scheduler *own;
+    sim_must(sv_scheduler_open(&opts, &own));
+    /* Faults can take every member at once, which ends the job. */
+    if (vet(sv_scheduler_wait(own), "the job") == SV_OK && !job.has_finished)
+        sim_fail("the job has ended in good order before its last pass");
+    job.is_over = true;
+    sv_scheduler_close(own);
+}
+
+static void run_member(void *argument)
+{
+    struct member *member = argument;
+    member->is_done = (member->role == SV_ROLE_WORKER ? worker_run : server_run)(member->rank);
+}
+
+/* A launcher, which starts a member again until it has ended with the job. */
+static void *keep(void *argument)
+{
+    struct member *member = argument;
+    struct sim_place place = { member->host, member->rank % job.nics, job.rails };
+    char name[32];
+    snprintf(name, sizeof(name), "%s %d", member->role == SV_ROLE_WORKER ? "worker" : "server",
+             member->rank);
+    for (uint64_t pause_ns = PASS_NS; !member->is_done && !job.is_over;
+         pause_ns = sv_min(8 * pause_ns, HEARTBEAT_NS / 4)) {
+        sim_sleep(sim_random(pause_ns));
+        member->process = sim_spawn(place, name, run_member, member);
+        sim_wait_for(member->process);
+    }
+    return NULL;
+}
+
+static void start_members(enum sv_role role, int count)
+{
+    for (int rank = 0; rank < count; rank++) {
+        struct member *member = &members[member_count++];
+        *member = (struct member){ role, rank, .host = (int)sim_random((uint64_t)job.hosts) };
+        pthread_create(&member->keeper, NULL, keep, member);
+    }
+}
+
+/* ---- Faults ---- */
+
+/* Returns how long it lasts. */
+static uint64_t inject_fault(void)
+{
+    struct sim_process *victim = members[sim_random((uint64_t)member_count)].process;
+    int host = (int)sim_random((uint64_t)job.hosts);
+    uint64_t ns = sim_random(sim_random(3) == 0 ? 10 * PASS_NS : 2 * HEARTBEAT_NS);
+    uint64_t kind = sim_random(100);
+    job.has_faults = true;
+    if (kind < 40) {
+        sim_kill(victim);
+    } else if (kind < 70) {
+        sim_cut_link(sim_random(2) == 0 ? PASS_NS / 10 : HEARTBEAT_NS / 2);
+    } else if (kind < 80) {
+        sim_cut_nic(host, (int)sim_random((uint64_t)job.nics), ns);
+    } else if (kind < 92) {
+        sim_stall(victim, ns);
+    } else if (kind < 99) {
+        sim_cut_host(host, ns);
+    } else {
+        sim_kill(scheduler);
+        job.is_over = true;
+    }
+    return ns;
+}
+
+static bool has_reached(void *pass)
+{
+    return job.pass >= *(int *)pass || job.is_over;
+}
+
+static void allow_passes(int count)
+{
+    job.pass_limit = (int)sv_max(job.pass_limit, job.pass + count);
+    sim_notify(NULL);
+}
+
+/* A fault comes in the middle of a later pass, or else during the recovery from the last. */
+static void await_moment(bool is_first)
+{
+    int passes = 1 + (int)sim_random(is_first ? 4 : 2);
+    if (is_first || sim_random(2) == 0) {
+        allow_passes(passes + 1);
+        sim_await("a pass", has_reached, &(int){ job.pass + passes }, SV_NEVER);
+    }
+    sim_sleep(sim_random(PASS_NS << 2 >> sim_random(6)));
+}
+
+static void run_job(void *unused)
+{
+    (void)unused;
+    sim_note("has %d workers and %d %sservers on %d hosts, van %s, %d rails, local_reduce %s",
+             job.workers, job.servers, job.embeds ? "embedded " : "", job.hosts, job.van, job.rails,
+             job.local_reduce);
+    scheduler = sim_spawn((struct sim_place){ 0 }, "the scheduler", run_scheduler, NULL);
+    start_members(SV_ROLE_WORKER, job.workers);
+    start_members(SV_ROLE_SERVER, job.embeds ? 0 : job.servers);
+    uint64_t end_ns = 0;
+    await_moment(true);
+    for (uint64_t left = sim_random(MAX_FAULTS + 1); left > 0 && !job.is_over; left--) {
+        uint64_t lasts_ns = inject_fault();
+        end_ns = sv_max(end_ns, sim_now_ns() + lasts_ns + 2 * HEARTBEAT_NS);
+        allow_passes(PASSES_AFTER_FAULT);
+        if (left > 1)
+            await_moment(false);
+    }
+    sim_sleep(sv_max(end_ns, sim_now_ns()) - sim_now_ns());
+    sim_note("has no more faults");
+    job.is_calm = true;
+    sim_notify(NULL);
+    for (int i = 0; i < member_count; i++)
+        pthread_join(members[i].keeper, NULL);
+    sim_wait_for(scheduler);
+}
+
+uint64_t schedule_run(uint64_t seed, bool verbose)
+{
+    draw_job(seed);
+    struct sim_opts opts = { .seed = seed,
+                             .hosts = job.hosts,
+                             .nics = job.nics,
+                             .gbps = 25,
+                             .latency_ns = 2 * SV_NS_PER_US,
+                             .limit_ns = 5 * TIMEOUT_NS,
+                             .erratic = true,
+                             .verbose = verbose };
+    return sim_run(&opts, run_job, NULL);
+}

@@ -1,0 +1,151 @@
+/* One worker's part of a pass: posting its operations, cancelling some, and ending them all. */
+#include <stddef.h>
+
+#include "tests/sim/schedule/schedule.h"
+#include "tests/support/suite.h"
+
+#define CANCEL_WITHIN_NS (100 * SV_NS_PER_US)
+
+enum {
+    KINDS_PER_OPERATION = 3,
+    OPERATIONS_PER_CANCEL = 8,
+    WATCHED_BUFFERS = 12,
+};
+
+struct pass {
+    struct worker *worker;
+    struct operation operations[OPERATION_KINDS];
+    int count;
+    bool has_failed;
+};
+
+/* Every worker draws the same operations, in the same order. */
+static void draw_operations(struct pass *pass)
+{
+    uint64_t generator = job.seed * MAX_PASSES + (uint64_t)pass->worker->pass;
+    generator = random_next(&generator);
+    uint64_t start = random_next(&generator), choice = 0;
+    bool is_in = false;
+    for (uint64_t i = 0; i < OPERATION_KINDS; i++) {
+        const struct operation_kind *kind = &operation_kinds[(start % 11 + i) % OPERATION_KINDS];
+        if (!kind->follows) {
+            is_in = random_next(&generator) % KINDS_PER_OPERATION == 0;
+            choice = random_next(&generator);
+        }
+        uint64_t canceller = random_next(&generator) % (OPERATIONS_PER_CANCEL * job.workers);
+        bool is_cancelled = kind->may_be_cancelled && canceller < (uint64_t)job.workers;
+        if (is_in)
+            pass->operations[pass->count++] =
+                (struct operation){ kind, choice, .canceller = is_cancelled ? (int)canceller : -1 };
+    }
+}
+
+static void note_result(struct pass *pass, const struct operation *operation, int status)
+{
+    if (status == SV_ECANCELED && operation->canceller >= 0 && !job.has_faults)
+        return;
+    pass->has_failed |= vet(status, operation->kind->name) != SV_OK;
+    job.has_stepped &= status != SV_EVERSION;
+}
+
+static void retire_buffers(struct worker *worker, struct operation *operation)
+{
+    for (size_t i = 0; i < SV_COUNT_OF(operation->buffers); i++) {
+        if (operation->buffers[i] != NULL)
+            buffer_retire(worker, operation->buffers[i]);
+        operation->buffers[i] = NULL;
+    }
+}
+
+static void free_operation(struct worker *worker, struct operation *operation)
+{
+    sv_task_free(operation->task);
+    sv_task_free(operation->earlier);
+    operation->task = operation->earlier = NULL;
+    retire_buffers(worker, operation);
+}
+
+static void post(struct pass *pass, struct operation *operation)
+{
+    sim_note("posts %s", operation->kind->name);
+    note_result(pass, operation, operation->kind->post(pass->worker, operation));
+    if (pass->has_failed)
+        return;
+    if (operation->task == NULL) {
+        retire_buffers(pass->worker, operation);
+    } else if (operation->canceller == pass->worker->rank) {
+        sim_sleep(sim_random(CANCEL_WITHIN_NS));
+        sim_note("cancels %s", operation->kind->name);
+        sv_task_cancel(operation->task);
+    }
+}
+
+static void end(struct pass *pass, struct operation *operation, int status)
+{
+    note_result(pass, operation, status);
+    if (status == SV_OK && operation->kind->check != NULL)
+        operation->kind->check(pass->worker, operation);
+    if (operation->earlier == NULL)
+        retire_buffers(pass->worker, operation);
+    sim_note("ends %s with %s", operation->kind->name, sv_status_name(status));
+    if (sv_task_test(operation->task) != status)
+        sim_fail("the task of %s has changed its result", operation->kind->name);
+    free_operation(pass->worker, operation);
+}
+
+/* End what has ended. Returns one of the operations that still run, or NULL. */
+static struct operation *collect(struct pass *pass)
+{
+    struct operation *running = NULL;
+    uint64_t seen = 0;
+    for (struct operation *each = pass->operations; each < pass->operations + pass->count; each++) {
+        int status = each->task != NULL ? sv_task_test(each->task) : SV_OK;
+        if (status == SV_EAGAIN)
+            running = sim_random(++seen) == 0 ? each : running;
+        else if (each->task != NULL)
+            end(pass, each, status);
+    }
+    return running;
+}
+
+/* A program may give up its tasks first, or leave them to the recovery. */
+static bool recover(struct pass *pass)
+{
+    struct worker *worker = pass->worker;
+    for (int i = 0; i < pass->count; i++)
+        if (pass->operations[i].task != NULL && sim_random(4) == 0)
+            free_operation(worker, &pass->operations[i]);
+    bool has_recovered = worker_recover(worker);
+    const struct operation *running = collect(pass);
+    if (has_recovered && running != NULL)
+        sim_fail("the task of %s still runs after a recovery", running->kind->name);
+    for (int i = 0; i < pass->count; i++)
+        free_operation(worker, &pass->operations[i]);
+    return has_recovered;
+}
+
+static int delete_temporary(struct worker *worker)
+{
+    int status = worker->temporary != NULL ? sv_tensor_delete(worker->temporary) : SV_OK;
+    if (vet(status, "a delete") == SV_OK)
+        worker->temporary = NULL;
+    return status;
+}
+
+enum outcome pass_run(struct worker *worker)
+{
+    struct pass pass = { .worker = worker };
+    draw_operations(&pass);
+    for (int i = 0; i < pass.count && !pass.has_failed; i++)
+        post(&pass, &pass.operations[i]);
+    for (struct operation *running; (running = collect(&pass)) != NULL && !pass.has_failed;)
+        end(&pass, running, sv_task_wait(running->task, SV_WAIT_DEFAULT));
+    pass.has_failed = pass.has_failed || delete_temporary(worker) != SV_OK;
+    if (pass.has_failed && !recover(&pass))
+        return DROPPED;
+    delete_temporary(worker);
+    worker->temporary = NULL;
+    sv_set_release(worker->set);
+    buffers_check(worker, WATCHED_BUFFERS);
+    return pass.has_failed ? RECOVERED : CLEAN;
+}
