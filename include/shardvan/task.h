@@ -40,6 +40,19 @@ int sv_task_wait(struct sv_task *task, uint64_t timeout_ms);
  *          SV_EINVAL if the stream is being captured. */
 int sv_task_wait_stream(struct sv_task *task, void *stream);
 
+/* Have callback run exactly once when the task has ended, or soon if it has already. It gets the
+ * task's result, and after a failure sv_last_error says why. A task may have several.
+ * Ownership:  the task stays the caller's. Freeing it does not withdraw the callback, and the
+ *             callback may free it. context must last until the callback has run.
+ * Threads:    one thread of the node runs all its callbacks, in the order in which they become due,
+ *             with no lock held. A wait for the task may return before them. One that blocks holds
+ *             up the later callbacks, and nothing else. It may post, wait and call anything but
+ *             sv_node_leave and sv_node_close. Those two wait for all callbacks, which must then
+ *             call nothing on the node but sv_task_free.
+ * Returns:    an error if the callback will not run. */
+int sv_task_on_end(struct sv_task *task, void (*callback)(void *context, int status),
+                   void *context);
+
 /* Ask the task to end soon, with SV_ECANCELED. A cancelled push fails that round for the other
  * writers too. What the servers have finished by then succeeds, for all. */
 void sv_task_cancel(struct sv_task *task);

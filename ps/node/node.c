@@ -203,7 +203,7 @@ void sv_node_leave(struct sv_node *node)
 {
     struct sv_error before;
     sv_error_copy(&before, sv_error_last());
-    if (node->tasks != NULL)
+    if (node->member.runtime != NULL)
         sv_tasks_close(node);
     sv_hub_close(&node->hub);
     sv_teams_stop_forming(node);

@@ -211,9 +211,10 @@ struct sv_task {
     int borrower; /* a stopped server that still has its buffers mapped, or SV_UNSET */
     bool awaits_stream;
     struct sv_fence fence;
-    union sv_doorbell *doorbell; /* at which streams wait for its end, if any do */
-    struct sv_chore *chore;      /* of a save or load, which has no flights */
-    struct sv_group *group;      /* of a collective or a message, until the task has ended */
+    struct sv_callback *callbacks; /* to fire at its end */
+    union sv_doorbell *doorbell;   /* at which streams wait for its end, if any do */
+    struct sv_chore *chore;        /* of a save or load, which has no flights */
+    struct sv_group *group;        /* of a collective or a message, until the task has ended */
     struct sv_task *prev, *next;
     struct sv_flight flights[];
 };

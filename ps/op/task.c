@@ -142,6 +142,30 @@ void sv_task_keep_stream_failure(const struct sv_flight *flight)
     sequence->stream_failure_epoch = flight->task->node->epoch;
 }
 
+static int result_of(const struct sv_task *task)
+{
+    if (!task->failed)
+        return SV_OK;
+    int status = sv_fail_with(task->error);
+    if (task->borrower != SV_UNSET)
+        sv_error_append(
+            sv_error_last(),
+            "; the GPU buffers are on loan to server %d, which may still write to them if "
+            "it wakes up",
+            task->borrower);
+    return status;
+}
+
+static void fire_callbacks(struct sv_task *task)
+{
+    if (task->callbacks == NULL || task->unended > 0)
+        return;
+    struct sv_error before;
+    sv_error_save(&before);
+    sv_callbacks_fire(task->node->member.runtime, &task->callbacks, sv_error_of(result_of(task)));
+    sv_fail_with(&before);
+}
+
 void sv_task_end_flight(struct sv_task *task)
 {
     if (--task->unended > 0)
@@ -158,25 +182,12 @@ void sv_task_end_flight(struct sv_task *task)
         task->group->tasks_flying--;
     task->group = NULL;
     sv_doorbell_release(task->node->member.runtime, &task->doorbell);
+    fire_callbacks(task);
 }
 
 bool sv_task_has_ended(void *task)
 {
     return ((const struct sv_task *)task)->unended == 0;
-}
-
-static int result_of(const struct sv_task *task)
-{
-    if (!task->failed)
-        return SV_OK;
-    int status = sv_fail_with(task->error);
-    if (task->borrower != SV_UNSET)
-        sv_error_append(
-            sv_error_last(),
-            "; the GPU buffers are on loan to server %d, which may still write to them if "
-            "it wakes up",
-            task->borrower);
-    return status;
 }
 
 int sv_task_test(struct sv_task *task)
@@ -185,6 +196,18 @@ int sv_task_test(struct sv_task *task)
     sv_runtime_lock(runtime);
     int status =
         sv_task_has_ended(task) ? result_of(task) : sv_fail(SV_EAGAIN, "the task has not ended");
+    sv_runtime_unlock(runtime);
+    return status;
+}
+
+int sv_task_on_end(struct sv_task *task, void (*callback)(void *context, int status), void *context)
+{
+    if (callback == NULL)
+        return sv_fail(SV_EINVAL, "sv_task_on_end: the callback is NULL");
+    struct sv_runtime *runtime = task->node->member.runtime;
+    sv_runtime_lock(runtime);
+    int status = sv_callback_add(runtime, &task->callbacks, callback, context);
+    fire_callbacks(task);
     sv_runtime_unlock(runtime);
     return status;
 }
@@ -297,7 +320,8 @@ void sv_tasks_close(struct sv_node *node)
     struct sv_task *task, *next;
     DL_FOREACH(node->tasks, task)
         sv_task_cancel_locked(task);
-    if (node->chore != NULL) /* some of the tasks are its thread's to free */
+    sv_callbacks_await(node->member.runtime); /* which may free tasks */
+    if (node->chore != NULL)                  /* some of the tasks are its thread's to free */
         sv_runtime_wait(node->member.runtime, sv_task_has_ended, node->chore->task, SV_NEVER);
     DL_FOREACH_SAFE(node->tasks, task, next)
         free_locked(task);

@@ -31,6 +31,7 @@ struct sv_runtime {
     struct sv_gpu *gpu;
     struct sv_engine engine;
     struct sv_poller *pollers;
+    struct sv_callback_queue *callbacks; /* NULL until the first is added */
     struct sv_thread_budget budget;
     struct sv_reducers *reducers; /* NULL without a budget */
     struct sv_reducing *reducings;
@@ -47,6 +48,9 @@ struct sv_runtime {
 int sv_engine_open(struct sv_engine *engine);
 int sv_engine_start(struct sv_runtime *runtime);
 void sv_engine_close(struct sv_engine *engine);
+
+/* callback.c */
+void sv_callbacks_close(struct sv_runtime *runtime);
 
 /* compute.c. Helps with those under way, and ends the finished. Returns whether there were any. */
 bool sv_reducings_poll(struct sv_runtime *runtime);

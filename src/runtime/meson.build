@@ -1,1 +1,1 @@
-sources += files('compute.c', 'doorbell.c', 'engine.c', 'fence.c', 'runtime.c')
+sources += files('callback.c', 'compute.c', 'doorbell.c', 'engine.c', 'fence.c', 'runtime.c')

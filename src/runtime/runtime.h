@@ -86,6 +86,24 @@ void sv_runtime_stay_awake(struct sv_runtime *runtime, uint64_t until_ns);
 /* The time as of the last pass, or now if the runtime has slept since. */
 uint64_t sv_runtime_recent_ns(struct sv_runtime *runtime);
 
+/* --- The program's callbacks. One thread runs them in the order of firing, without the lock. ---
+ */
+
+struct sv_callback;
+
+/* Append one to the caller's list, which starts as NULL and must be fired some time. */
+int sv_callback_add(struct sv_runtime *runtime, struct sv_callback **list_p,
+                    void (*run)(void *context, int status), void *context);
+
+/* Empty the list, and have each run once: with the error's status, and with it as the last error.
+ */
+void sv_callbacks_fire(struct sv_runtime *runtime, struct sv_callback **list_p,
+                       const struct sv_error *error);
+
+/* Give up the lock until every callback that was added has returned. The background thread must
+ * still run if some are yet to be fired. Closing the runtime needs this first. */
+void sv_callbacks_await(struct sv_runtime *runtime);
+
 /* --- Reductions in host memory --- */
 
 /* What a member may take of its host's cores. Both counts include the thread that makes passes. */

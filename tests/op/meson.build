@@ -10,3 +10,6 @@ test('waits-gpu', executable('test_gpu_waits', 'test_gpu_waits.c', dependencies:
   args: 'shm', suite: 'gpu', timeout: 300)
 test('waits-stand-ins', executable('test_waits_stand_ins', 'test_gpu_waits.c', gpu_stand_ins,
   dependencies: [job_rig, gpu_rig]), args: 'shm', suite: ['job', 'slow'], timeout: 300)
+
+test('callbacks', executable('test_callbacks', 'test_callbacks.c', dependencies: job_rig),
+  args: 'tcp', suite: 'job', timeout: 120)

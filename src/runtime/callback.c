@@ -1,0 +1,124 @@
+/* The program's callbacks, and the thread that runs them.
+ *
+ * They have a thread of their own so that one which is slow holds up no pass, and so that none runs
+ * inside a call of the program's, under whatever locks that caller holds. */
+#include <stdlib.h>
+
+#include "src/base/thread.h"
+#include "src/runtime/internal.h"
+
+struct sv_callback {
+    void (*run)(void *context, int status);
+    void *context;
+    const struct sv_error *error; /* its result, once it is due */
+    struct sv_callback *prev, *next;
+};
+
+/* The mutex is taken after the runtime's lock, and guards the fields that follow it. */
+struct sv_callback_queue {
+    pthread_t thread;
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    struct sv_callback *due;
+    size_t unreturned; /* callbacks that have been added, and have not returned yet */
+    bool stopping;
+};
+
+static void *run_callbacks(void *argument)
+{
+    struct sv_callback_queue *queue = argument;
+    pthread_mutex_lock(&queue->mutex);
+    while (!queue->stopping) {
+        struct sv_callback *callback = queue->due;
+        if (callback == NULL) {
+            pthread_cond_wait(&queue->changed, &queue->mutex);
+            continue;
+        }
+        DL_DELETE(queue->due, callback);
+        pthread_mutex_unlock(&queue->mutex);
+        callback->run(callback->context, sv_fail_with(callback->error));
+        sv_error_free(callback->error);
+        free(callback);
+        pthread_mutex_lock(&queue->mutex);
+        if (--queue->unreturned == 0)
+            pthread_cond_broadcast(&queue->changed);
+    }
+    pthread_mutex_unlock(&queue->mutex);
+    return NULL;
+}
+
+static int queue_open(struct sv_runtime *runtime)
+{
+    struct sv_callback_queue *queue = malloc(sizeof(*queue));
+    if (queue == NULL)
+        return sv_fail_memory();
+    *queue = (struct sv_callback_queue){ .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                         .changed = PTHREAD_COND_INITIALIZER };
+    int status = sv_thread_start(&queue->thread, "sv-callbacks", run_callbacks, queue);
+    if (status == SV_OK)
+        runtime->callbacks = queue;
+    else
+        free(queue);
+    return status;
+}
+
+int sv_callback_add(struct sv_runtime *runtime, struct sv_callback **list_p,
+                    void (*run)(void *context, int status), void *context)
+{
+    int status = runtime->callbacks == NULL ? queue_open(runtime) : SV_OK;
+    if (status != SV_OK)
+        return status;
+    struct sv_callback *callback = malloc(sizeof(*callback));
+    if (callback == NULL)
+        return sv_fail_memory();
+    *callback = (struct sv_callback){ .run = run, .context = context };
+    DL_APPEND(*list_p, callback);
+    pthread_mutex_lock(&runtime->callbacks->mutex);
+    runtime->callbacks->unreturned++;
+    pthread_mutex_unlock(&runtime->callbacks->mutex);
+    return SV_OK;
+}
+
+void sv_callbacks_fire(struct sv_runtime *runtime, struct sv_callback **list_p,
+                       const struct sv_error *error)
+{
+    struct sv_callback_queue *queue = runtime->callbacks;
+    struct sv_callback *callback;
+    if (*list_p == NULL)
+        return;
+    DL_FOREACH(*list_p, callback)
+        sv_error_keep(&callback->error, error);
+    pthread_mutex_lock(&queue->mutex);
+    DL_CONCAT(queue->due, *list_p);
+    pthread_cond_broadcast(&queue->changed);
+    pthread_mutex_unlock(&queue->mutex);
+    *list_p = NULL;
+}
+
+void sv_callbacks_await(struct sv_runtime *runtime)
+{
+    struct sv_callback_queue *queue = runtime->callbacks;
+    if (queue == NULL)
+        return;
+    sv_assert(!pthread_equal(pthread_self(), queue->thread));
+    sv_runtime_unlock(runtime);
+    pthread_mutex_lock(&queue->mutex);
+    while (queue->unreturned > 0)
+        pthread_cond_wait(&queue->changed, &queue->mutex);
+    pthread_mutex_unlock(&queue->mutex);
+    sv_runtime_lock(runtime);
+}
+
+void sv_callbacks_close(struct sv_runtime *runtime)
+{
+    struct sv_callback_queue *queue = runtime->callbacks;
+    if (queue == NULL)
+        return;
+    pthread_mutex_lock(&queue->mutex);
+    sv_assert(queue->unreturned == 0);
+    queue->stopping = true;
+    pthread_cond_broadcast(&queue->changed);
+    pthread_mutex_unlock(&queue->mutex);
+    pthread_join(queue->thread, NULL);
+    free(queue);
+}
