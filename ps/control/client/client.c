@@ -14,7 +14,7 @@ enum {
 };
 
 struct sv_control {
-    struct sv_connection *line;
+    struct sv_connection *connection;
     struct sv_job_roster roster;
     pthread_mutex_t barrier_lock; /* threads take their barriers in turn */
     json_int_t barriers_passed;
@@ -29,7 +29,7 @@ static int read_index(const json_t *message, const char *field, json_int_t end)
 
 static int read_roster(struct sv_control *control, enum sv_role role, const json_t *reply)
 {
-    const json_t *given = sv_connection_roster(control->line);
+    const json_t *given = sv_connection_roster(control->connection);
     struct sv_job_roster *roster = &control->roster;
     roster->peer_infos[SV_ROLE_WORKER] = json_object_get(given, "workers");
     roster->peer_infos[SV_ROLE_SERVER] = json_object_get(given, "servers");
@@ -61,7 +61,7 @@ static int join(struct sv_control *control, const struct sv_settings *settings, 
             (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "card", json_deep_copy(card));
     uint64_t timeout_ms = sv_min(settings->join_timeout_ms, SV_LONGEST_MS);
     json_object_set_new(request, "join_timeout_ms", json_integer((json_int_t)timeout_ms));
-    int rc = sv_connection_call_within(control->line, request,
+    int rc = sv_connection_call_within(control->connection, request,
                                        timeout_ms > 0 ? timeout_ms : settings->timeout_ms, &reply);
     if (rc != SV_OK)
         return rc;
@@ -78,7 +78,7 @@ int sv_control_open(const struct sv_settings *settings, json_t *card,
     if (control == NULL)
         return sv_fail_memory();
     pthread_mutex_init(&control->barrier_lock, NULL);
-    int rc = sv_connection_open(settings, events, context, &control->line);
+    int rc = sv_connection_open(settings, events, context, &control->connection);
     if (rc == SV_OK)
         rc = join(control, settings, card);
     if (rc != SV_OK) {
@@ -99,15 +99,15 @@ const struct sv_job_roster *sv_control_roster(const struct sv_control *control)
 
 void sv_control_mark_failed(struct sv_control *control)
 {
-    sv_connection_tell(control->line, json_pack("{ss}", "type", "failed"));
+    sv_connection_tell(control->connection, json_pack("{ss}", "type", "failed"));
 }
 
 void sv_control_close(struct sv_control *control)
 {
     if (control == NULL)
         return;
-    if (control->line != NULL)
-        sv_connection_close(control->line);
+    if (control->connection != NULL)
+        sv_connection_close(control->connection);
     pthread_mutex_destroy(&control->barrier_lock);
     free(control);
 }
@@ -119,7 +119,7 @@ int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_p
     json_int_t number = control->barriers_passed + 1;
     json_t *reply, *request = json_pack("{ss sI si sI}", "type", "barrier", "number", number,
                                         "arrival", (int)arrival, "cause", (json_int_t)cause);
-    int rc = sv_connection_call(control->line, request, &reply);
+    int rc = sv_connection_call(control->connection, request, &reply);
     if (rc == SV_OK) {
         control->barriers_passed = number;
         *epoch_p = (uint64_t)sv_wire_int(reply, "epoch");
@@ -162,7 +162,7 @@ int sv_control_put(struct sv_control *control, const char *key, const void *valu
     if (bytes > SV_MAX_VALUE_BYTES)
         return sv_fail(SV_EINVAL, "put of \"%s\": the value has %zu bytes, and may have %d", key,
                        bytes, SV_MAX_VALUE_BYTES);
-    rc = sv_connection_call(control->line,
+    rc = sv_connection_call(control->connection,
                             json_pack("{ss so so}", "type", "put", "key", sv_wire_from_text(key),
                                       "value", sv_wire_from_bytes(value, bytes)),
                             NULL);
@@ -193,8 +193,9 @@ int sv_control_get(struct sv_control *control, const char *key, void *value, siz
     if (rc != SV_OK)
         return rc;
     json_t *reply;
-    rc = sv_connection_call(
-        control->line, json_pack("{ss so}", "type", "get", "key", sv_wire_from_text(key)), &reply);
+    rc = sv_connection_call(control->connection,
+                            json_pack("{ss so}", "type", "get", "key", sv_wire_from_text(key)),
+                            &reply);
     if (rc == SV_OK) {
         rc = copy_value(reply, value, capacity, bytes_p);
         json_decref(reply);
@@ -207,8 +208,9 @@ int sv_control_unset(struct sv_control *control, const char *key)
     int rc = check_entry(key, NULL, 0);
     if (rc != SV_OK)
         return rc;
-    rc = sv_connection_call(
-        control->line, json_pack("{ss so}", "type", "unset", "key", sv_wire_from_text(key)), NULL);
+    rc = sv_connection_call(control->connection,
+                            json_pack("{ss so}", "type", "unset", "key", sv_wire_from_text(key)),
+                            NULL);
     return rc == SV_OK ? SV_OK : sv_fail_within("cannot delete the key \"%s\"", key);
 }
 
@@ -260,7 +262,7 @@ int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
         json_decref(request);
         return sv_fail_memory();
     }
-    if (sv_connection_call(control->line, request, &reply) != SV_OK)
+    if (sv_connection_call(control->connection, request, &reply) != SV_OK)
         return fail_to_open(claim->kind, claim->name);
     int rc = read_grant(control, reply, grant);
     json_decref(reply);
@@ -288,7 +290,7 @@ int sv_control_find(struct sv_control *control, enum sv_claim_kind kind, const c
 {
     json_t *reply, *request = json_pack("{ss si so}", "type", "find", "kind", (int)kind, "name",
                                         sv_wire_from_text(name));
-    if (sv_connection_call(control->line, request, &reply) != SV_OK)
+    if (sv_connection_call(control->connection, request, &reply) != SV_OK)
         return fail_to_open(kind, name);
     int rc = visit_record(control, reply, visit, context);
     json_decref(reply);
@@ -299,7 +301,7 @@ int sv_control_find_id(struct sv_control *control, uint32_t id, sv_claim_visitor
                        void *context)
 {
     json_t *reply, *request = json_pack("{ss sI}", "type", "find", "claim", (json_int_t)id);
-    int rc = sv_connection_call(control->line, request, &reply);
+    int rc = sv_connection_call(control->connection, request, &reply);
     if (rc != SV_OK)
         return rc;
     rc = visit_record(control, reply, visit, context);
@@ -311,10 +313,10 @@ int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p)
 {
     json_t *reply, *request = json_pack("{ss sI}", "type", "delete", "claim", (json_int_t)id);
     if (last_p == NULL) {
-        sv_connection_tell(control->line, request);
+        sv_connection_tell(control->connection, request);
         return SV_OK;
     }
-    int rc = sv_connection_call(control->line, request, &reply);
+    int rc = sv_connection_call(control->connection, request, &reply);
     if (rc != SV_OK)
         return rc;
     *last_p = json_is_true(json_object_get(reply, "last"));
@@ -330,7 +332,7 @@ int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *
     for (bool more = true; more && rc == SV_OK;) {
         json_t *reply, *request = json_pack("{ss sI sI}", "type", "list", "set", (json_int_t)set,
                                             "after", after);
-        if (sv_connection_call(control->line, request, &reply) != SV_OK)
+        if (sv_connection_call(control->connection, request, &reply) != SV_OK)
             return sv_fail_within("cannot list the tensors");
         const json_t *page = json_object_get(reply, "tensors");
         for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++)

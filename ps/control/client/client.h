@@ -1,4 +1,4 @@
-/* A worker's or server's line to the scheduler.
+/* A worker's or server's connection to the scheduler.
  *
  * A thread of its own owns the ZeroMQ socket and sends heartbeats, so a node that only computes
  * stays alive. Calls block, may come from several threads at once, and fail with SV_EPEERLOST
@@ -163,22 +163,22 @@ struct sv_connection;
 
 /* Start connecting. Requests wait until that has succeeded. */
 int sv_connection_open(const struct sv_settings *settings, const struct sv_control_events *events,
-                       void *context, struct sv_connection **line_p);
+                       void *context, struct sv_connection **connection_p);
 
 /* Send a request and wait for its reply, until the settings' timeout.
  * Ownership: takes request, which is NULL if it could not be made; reply_p may be NULL.
  * Threads:   any. */
-int sv_connection_call(struct sv_connection *line, json_t *request, json_t **reply_p);
-int sv_connection_call_within(struct sv_connection *line, json_t *request, uint64_t timeout_ms,
-                              json_t **reply_p);
+int sv_connection_call(struct sv_connection *connection, json_t *request, json_t **reply_p);
+int sv_connection_call_within(struct sv_connection *connection, json_t *request,
+                              uint64_t timeout_ms, json_t **reply_p);
 
 /* Send a message that has no reply, if memory allows. Takes it. Threads: any. */
-void sv_connection_tell(struct sv_connection *line, json_t *message);
+void sv_connection_tell(struct sv_connection *connection, json_t *message);
 
-/* The "roster" message, once a join has succeeded. It belongs to the line. */
-json_t *sv_connection_roster(const struct sv_connection *line);
+/* The "roster" message, once a join has succeeded. It belongs to the connection. */
+json_t *sv_connection_roster(const struct sv_connection *connection);
 
 /* Leave the job and free. Leaves the last error as it is. */
-void sv_connection_close(struct sv_connection *line);
+void sv_connection_close(struct sv_connection *connection);
 
 #endif

@@ -1,8 +1,8 @@
 /* A member's connection to the scheduler.
  *
  * One thread owns the socket. Callers put requests in the outbox, wake it, and sleep until it
- * hands them their reply. The line dials until a handshake succeeds, and never again after that:
- * a scheduler that lost this connection has told the job that this member is dead. */
+ * hands them their reply. The connection dials until a handshake succeeds, and never again after
+ * that: a scheduler that lost this connection has told the job that this member is dead. */
 #include "ps/control/client/client.h"
 
 #include <errno.h>
@@ -59,77 +59,79 @@ struct sv_connection {
 
 /* ---- The thread ---- */
 
-/* End the line with the last error. */
-static void fail(struct sv_connection *line)
+/* End the connection with the last error. */
+static void fail(struct sv_connection *connection)
 {
-    pthread_mutex_lock(&line->lock);
-    line->failure = *sv_error_last();
-    pthread_cond_broadcast(&line->changed);
-    pthread_mutex_unlock(&line->lock);
+    pthread_mutex_lock(&connection->lock);
+    connection->failure = *sv_error_last();
+    pthread_cond_broadcast(&connection->changed);
+    pthread_mutex_unlock(&connection->lock);
 }
 
-static bool failed(const struct sv_connection *line)
+static bool failed(const struct sv_connection *connection)
 {
-    return line->failure.status != SV_OK;
+    return connection->failure.status != SV_OK;
 }
 
-static bool wants_events(struct sv_connection *line)
+static bool wants_events(struct sv_connection *connection)
 {
-    pthread_mutex_lock(&line->lock);
-    bool wanted = !line->closing && line->roster != NULL;
-    pthread_mutex_unlock(&line->lock);
+    pthread_mutex_lock(&connection->lock);
+    bool wanted = !connection->closing && connection->roster != NULL;
+    pthread_mutex_unlock(&connection->lock);
     return wanted;
 }
 
-static void tell(struct sv_connection *line, enum sv_member_event_kind kind,
+static void tell(struct sv_connection *connection, enum sv_member_event_kind kind,
                  struct sv_member_event *event)
 {
     event->kind = kind;
-    if (line->events.event != NULL && wants_events(line))
-        line->events.event(line->context, event);
+    if (connection->events.event != NULL && wants_events(connection))
+        connection->events.event(connection->context, event);
 }
 
-static void tell_gone(struct sv_connection *line, sv_peer_id peer, bool in_order, const char *how)
+static void tell_gone(struct sv_connection *connection, sv_peer_id peer, bool in_order,
+                      const char *how)
 {
     struct sv_member_event event = { .peer = peer, .in_order = in_order };
     snprintf(event.how, sizeof(event.how), "%s", how);
-    tell(line, SV_EVENT_GONE, &event);
+    tell(connection, SV_EVENT_GONE, &event);
 }
 
-static void lose_scheduler(struct sv_connection *line, bool in_order, const char *how)
+static void lose_scheduler(struct sv_connection *connection, bool in_order, const char *how)
 {
     sv_peer_id scheduler = sv_peer(SV_ROLE_SCHEDULER, 0);
-    sv_error_init(sv_error_last(), SV_EPEERLOST, "the scheduler at %s %s", line->address.text, how);
+    sv_error_init(sv_error_last(), SV_EPEERLOST, "the scheduler at %s %s", connection->address.text,
+                  how);
     sv_error_blame(sv_error_last(), scheduler);
-    fail(line);
-    tell_gone(line, scheduler, in_order, how);
+    fail(connection);
+    tell_gone(connection, scheduler, in_order, how);
 }
 
 /* Takes reply. JSON values are handed over, never shared: their counts order no other access. */
-static void deliver(struct sv_connection *line, json_t *reply)
+static void deliver(struct sv_connection *connection, json_t *reply)
 {
     struct call *call;
     json_int_t id = sv_wire_int(reply, "id");
-    pthread_mutex_lock(&line->lock);
-    DL_SEARCH_SCALAR(line->calls, call, id, id);
+    pthread_mutex_lock(&connection->lock);
+    DL_SEARCH_SCALAR(connection->calls, call, id, id);
     if (call != NULL && call->reply == NULL)
         call->reply = reply;
     else
         json_decref(reply);
-    pthread_mutex_unlock(&line->lock);
-    pthread_cond_broadcast(&line->changed);
+    pthread_mutex_unlock(&connection->lock);
+    pthread_cond_broadcast(&connection->changed);
 }
 
-static void tell_deleted(struct sv_connection *line, const json_t *ids,
+static void tell_deleted(struct sv_connection *connection, const json_t *ids,
                          struct sv_member_event *event)
 {
     for (size_t i = 0; i < json_array_size(ids); i++) {
         event->claim = (uint32_t)json_integer_value(json_array_get(ids, i));
-        tell(line, SV_EVENT_DELETED, event);
+        tell(connection, SV_EVENT_DELETED, event);
     }
 }
 
-static void handle(struct sv_connection *line, json_t *message)
+static void handle(struct sv_connection *connection, json_t *message)
 {
     bool in_order = json_is_true(json_object_get(message, "in_order"));
     const char *how = sv_wire_string(message, "how");
@@ -143,41 +145,43 @@ static void handle(struct sv_connection *line, json_t *message)
         .has_failed = json_is_true(json_object_get(message, "failed")),
     };
     if (sv_wire_is(message, "welcome"))
-        line->heartbeat_ms = (uint64_t)sv_wire_int(message, "heartbeat_ms");
-    else if (sv_wire_is(message, "roster") && line->roster == NULL)
-        line->roster = json_incref(message);
+        connection->heartbeat_ms = (uint64_t)sv_wire_int(message, "heartbeat_ms");
+    else if (sv_wire_is(message, "roster") && connection->roster == NULL)
+        connection->roster = json_incref(message);
     else if (sv_wire_is(message, "gone"))
-        tell_gone(line, (sv_peer_id)sv_wire_int(message, "peer"), in_order, how);
+        tell_gone(connection, (sv_peer_id)sv_wire_int(message, "peer"), in_order, how);
     else if (sv_wire_is(message, "epoch"))
-        tell(line, event.peer_info != NULL ? SV_EVENT_BACK : SV_EVENT_EPOCH, &event);
+        tell(connection, event.peer_info != NULL ? SV_EVENT_BACK : SV_EVENT_EPOCH, &event);
     else if (sv_wire_is(message, "recover"))
-        tell(line, SV_EVENT_RECOVER, &event);
+        tell(connection, SV_EVENT_RECOVER, &event);
     else if (sv_wire_is(message, "vacant"))
-        tell(line, SV_EVENT_VACANT, &event);
+        tell(connection, SV_EVENT_VACANT, &event);
     else if (sv_wire_is(message, "deleted"))
-        tell_deleted(line, json_object_get(message, "claims"), &event);
+        tell_deleted(connection, json_object_get(message, "claims"), &event);
     else if (sv_wire_is(message, "end"))
-        lose_scheduler(line, in_order, how);
+        lose_scheduler(connection, in_order, how);
     else if (sv_wire_is(message, "question"))
-        sv_reporter_ask(&line->reporter, line, &line->events, line->context, message);
-    else if (line->events.other != NULL)
-        line->events.other(line->context, message);
+        sv_reporter_ask(&connection->reporter, connection, &connection->events, connection->context,
+                        message);
+    else if (connection->events.other != NULL)
+        connection->events.other(connection->context, message);
 }
 
-static void receive(struct sv_connection *line)
+static void receive(struct sv_connection *connection)
 {
     zmq_msg_t frame;
     zmq_msg_init(&frame);
-    while (!failed(line) && zmq_msg_recv(&frame, line->socket.data, ZMQ_DONTWAIT) >= 0) {
-        line->heard_ns = line->clock.now_ns;
+    while (!failed(connection) &&
+           zmq_msg_recv(&frame, connection->socket.data, ZMQ_DONTWAIT) >= 0) {
+        connection->heard_ns = connection->clock.now_ns;
         json_t *message =
             json_loadb(zmq_msg_data(&frame), zmq_msg_size(&frame), JSON_ALLOW_NUL, NULL);
         if (message == NULL) {
-            lose_scheduler(line, false, "sent a message that cannot be read");
+            lose_scheduler(connection, false, "sent a message that cannot be read");
         } else if (sv_wire_is(message, "reply")) {
-            deliver(line, message);
+            deliver(connection, message);
         } else {
-            handle(line, message);
+            handle(connection, message);
             json_decref(message);
         }
     }
@@ -185,100 +189,104 @@ static void receive(struct sv_connection *line)
 }
 
 /* CURVE answers a wrong key by hanging up. So does a port forwarder with nothing behind it yet. */
-static void handshake_failed(struct sv_connection *line)
+static void handshake_failed(struct sv_connection *connection)
 {
-    sv_socket_close(&line->socket);
-    line->dial_ns = sv_deadline_ns(REDIAL_MS);
-    line->refusals = sv_address_has_zeromq(&line->address) ? line->refusals + 1 : 0;
-    if (line->refusals < REFUSALS)
+    sv_socket_close(&connection->socket);
+    connection->dial_ns = sv_deadline_ns(REDIAL_MS);
+    connection->refusals =
+        sv_address_has_zeromq(&connection->address) ? connection->refusals + 1 : 0;
+    if (connection->refusals < REFUSALS)
         return;
     sv_error_init(sv_error_last(), SV_EAUTH,
                   "the scheduler at %s refused the connection because %s; give every process of "
                   "the job the same SHARDVAN_SECRET, and check that the address is this job's",
-                  line->address.text,
-                  line->settings->has_secret
+                  connection->address.text,
+                  connection->settings->has_secret
                       ? "the job secret is wrong"
                       : "the job secret is not set, and the default one is not the scheduler's, as "
                         "with another user or container");
-    fail(line);
+    fail(connection);
 }
 
-static void watch_connection(struct sv_connection *line)
+static void watch_connection(struct sv_connection *connection)
 {
     int event, value;
-    while (!failed(line) && (event = sv_socket_event(&line->socket, &value)) != 0) {
+    while (!failed(connection) && (event = sv_socket_event(&connection->socket, &value)) != 0) {
         if (event == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
-            line->heard_ns = line->clock.now_ns;
-            pthread_mutex_lock(&line->lock);
-            line->connected = true;
-            pthread_mutex_unlock(&line->lock);
-        } else if (event == ZMQ_EVENT_DISCONNECTED && !line->connected) {
-            handshake_failed(line);
+            connection->heard_ns = connection->clock.now_ns;
+            pthread_mutex_lock(&connection->lock);
+            connection->connected = true;
+            pthread_mutex_unlock(&connection->lock);
+        } else if (event == ZMQ_EVENT_DISCONNECTED && !connection->connected) {
+            handshake_failed(connection);
         } else if (event == ZMQ_EVENT_DISCONNECTED) {
-            receive(line); /* its last words */
-            if (!failed(line))
-                lose_scheduler(line, false, "died or lost its connection");
+            receive(connection); /* its last words */
+            if (!failed(connection))
+                lose_scheduler(connection, false, "died or lost its connection");
         }
     }
 }
 
-static void beat(struct sv_connection *line)
+static void beat(struct sv_connection *connection)
 {
     static const char ping[] = "{\"type\":\"ping\"}";
-    if ((line->clock.now_ns - line->heard_ns) / SV_NS_PER_MS >= line->heartbeat_ms) {
+    if ((connection->clock.now_ns - connection->heard_ns) / SV_NS_PER_MS >=
+        connection->heartbeat_ms) {
         char how[64];
-        snprintf(how, sizeof(how), "was silent for %g s", (double)line->heartbeat_ms / 1000);
-        lose_scheduler(line, false, how);
-    } else if (line->clock.now_ns - line->ping_ns >= sv_beat_ns(line->heartbeat_ms)) {
-        line->ping_ns = line->clock.now_ns;
-        zmq_send(line->socket.data, ping, strlen(ping), ZMQ_DONTWAIT);
+        snprintf(how, sizeof(how), "was silent for %g s", (double)connection->heartbeat_ms / 1000);
+        lose_scheduler(connection, false, how);
+    } else if (connection->clock.now_ns - connection->ping_ns >=
+               sv_beat_ns(connection->heartbeat_ms)) {
+        connection->ping_ns = connection->clock.now_ns;
+        zmq_send(connection->socket.data, ping, strlen(ping), ZMQ_DONTWAIT);
     }
 }
 
-/* Returns false once the line is closing. */
-static bool send_outbox(struct sv_connection *line)
+/* Returns false once the connection is closing. */
+static bool send_outbox(struct sv_connection *connection)
 {
-    pthread_mutex_lock(&line->lock);
-    if (line->connected) {
-        for (size_t i = 0; i < json_array_size(line->outbox); i++) {
-            const json_t *text = json_array_get(line->outbox, i);
-            zmq_send(line->socket.data, json_string_value(text), json_string_length(text),
+    pthread_mutex_lock(&connection->lock);
+    if (connection->connected) {
+        for (size_t i = 0; i < json_array_size(connection->outbox); i++) {
+            const json_t *text = json_array_get(connection->outbox, i);
+            zmq_send(connection->socket.data, json_string_value(text), json_string_length(text),
                      ZMQ_DONTWAIT);
         }
-        json_array_clear(line->outbox);
+        json_array_clear(connection->outbox);
     }
-    bool open = !line->closing;
-    pthread_mutex_unlock(&line->lock);
+    bool open = !connection->closing;
+    pthread_mutex_unlock(&connection->lock);
     return open;
 }
 
 static void *run(void *argument)
 {
-    struct sv_connection *line = argument;
-    while (!failed(line) && send_outbox(line)) {
-        if (line->socket.data == NULL && sv_now_ns() >= line->dial_ns &&
-            sv_socket_connect(&line->socket, line->settings, &line->address) != SV_OK) {
-            fail(line);
+    struct sv_connection *connection = argument;
+    while (!failed(connection) && send_outbox(connection)) {
+        if (connection->socket.data == NULL && sv_now_ns() >= connection->dial_ns &&
+            sv_socket_connect(&connection->socket, connection->settings, &connection->address) !=
+                SV_OK) {
+            fail(connection);
             break;
         }
-        uint64_t beat_ns = sv_beat_ns(line->heartbeat_ms);
-        sv_socket_wait(&line->socket, line->wake_fd,
-                       line->socket.data != NULL ? beat_ns : REDIAL_MS * SV_NS_PER_MS);
-        sv_awake_clock_advance(&line->clock, beat_ns);
-        watch_connection(line);
-        if (line->connected)
-            receive(line);
-        if (line->connected && !failed(line))
-            beat(line);
+        uint64_t beat_ns = sv_beat_ns(connection->heartbeat_ms);
+        sv_socket_wait(&connection->socket, connection->wake_fd,
+                       connection->socket.data != NULL ? beat_ns : REDIAL_MS * SV_NS_PER_MS);
+        sv_awake_clock_advance(&connection->clock, beat_ns);
+        watch_connection(connection);
+        if (connection->connected)
+            receive(connection);
+        if (connection->connected && !failed(connection))
+            beat(connection);
     }
-    sv_socket_close(&line->socket);
+    sv_socket_close(&connection->socket);
     return NULL;
 }
 
 /* ---- Callers ---- */
 
 /* Takes message. Needs the lock. */
-static int post(struct sv_connection *line, json_t *message, json_int_t id)
+static int post(struct sv_connection *connection, json_t *message, json_int_t id)
 {
     if (json_object_set_new(message, "id", json_integer(id)) != 0) {
         json_decref(message);
@@ -289,70 +297,72 @@ static int post(struct sv_connection *line, json_t *message, json_int_t id)
     if (text != NULL && strlen(text) > SV_WIRE_MAX_BYTES)
         rc = sv_fail(SV_EINVAL, "the request has %zu bytes, and the scheduler takes at most %d",
                      strlen(text), SV_WIRE_MAX_BYTES);
-    else if (text == NULL || json_array_append_new(line->outbox, json_string_nocheck(text)) != 0)
+    else if (text == NULL ||
+             json_array_append_new(connection->outbox, json_string_nocheck(text)) != 0)
         rc = sv_fail_memory();
     free(text);
-    eventfd_write(line->wake_fd, 1);
+    eventfd_write(connection->wake_fd, 1);
     return rc;
 }
 
 /* Post a message and wait for the call's reply. Returns SV_EAGAIN if none came. Needs the lock. */
-static int exchange(struct sv_connection *line, struct call *call, json_t *message,
+static int exchange(struct sv_connection *connection, struct call *call, json_t *message,
                     uint64_t timeout_ms)
 {
-    int rc = post(line, message, call->id);
+    int rc = post(connection, message, call->id);
     if (rc != SV_OK)
         return rc;
     uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
-    while (call->reply == NULL && !failed(line) &&
-           sv_cond_wait_interruptibly(&line->changed, &line->lock, deadline_ns))
+    while (call->reply == NULL && !failed(connection) &&
+           sv_cond_wait_interruptibly(&connection->changed, &connection->lock, deadline_ns))
         continue;
     if (call->reply != NULL)
         return SV_OK;
-    if (!failed(line))
+    if (!failed(connection))
         return SV_EAGAIN;
-    *sv_error_last() = line->failure;
-    return line->failure.status;
+    *sv_error_last() = connection->failure;
+    return connection->failure.status;
 }
 
-static int fail_unanswered(const struct sv_connection *line, uint64_t timeout_ms)
+static int fail_unanswered(const struct sv_connection *connection, uint64_t timeout_ms)
 {
     double seconds = (double)timeout_ms / 1000;
-    if (line->connected)
+    if (connection->connected)
         sv_error_init(sv_error_last(), SV_ETIMEDOUT,
-                      "the scheduler at %s did not answer within %g s", line->address.text,
+                      "the scheduler at %s did not answer within %g s", connection->address.text,
                       seconds);
     else
         sv_error_init(sv_error_last(), SV_ETIMEDOUT,
                       "no scheduler answered at %s within %g s; start one there, or check "
                       "SHARDVAN_SCHEDULER and the firewall",
-                      line->address.text, seconds);
+                      connection->address.text, seconds);
     sv_error_blame(sv_error_last(), sv_peer(SV_ROLE_SCHEDULER, 0));
     return SV_ETIMEDOUT;
 }
 
-int sv_connection_call(struct sv_connection *line, json_t *request, json_t **reply_p)
+int sv_connection_call(struct sv_connection *connection, json_t *request, json_t **reply_p)
 {
-    return sv_connection_call_within(line, request, line->settings->timeout_ms, reply_p);
+    return sv_connection_call_within(connection, request, connection->settings->timeout_ms,
+                                     reply_p);
 }
 
-int sv_connection_call_within(struct sv_connection *line, json_t *request, uint64_t timeout_ms,
-                              json_t **reply_p)
+int sv_connection_call_within(struct sv_connection *connection, json_t *request,
+                              uint64_t timeout_ms, json_t **reply_p)
 {
-    pthread_mutex_lock(&line->lock);
-    struct call call = { .id = ++line->last_id };
-    DL_APPEND(line->calls, &call);
-    int rc = exchange(line, &call, request, timeout_ms);
-    if (rc == SV_EAGAIN && line->connected)
-        rc = exchange(line, &call,
+    pthread_mutex_lock(&connection->lock);
+    struct call call = { .id = ++connection->last_id };
+    DL_APPEND(connection->calls, &call);
+    int rc = exchange(connection, &call, request, timeout_ms);
+    if (rc == SV_EAGAIN && connection->connected)
+        rc = exchange(connection, &call,
                       json_pack("{ss sI}", "type", "expire", "after_ms", (json_int_t)timeout_ms),
                       ANSWER_MS);
     if (rc == SV_EAGAIN)
-        rc = fail_unanswered(line, timeout_ms);
-    if (failed(line))
-        json_array_clear(line->outbox);
-    DL_DELETE(line->calls, &call);
-    pthread_mutex_unlock(&line->lock);
+        rc = fail_unanswered(connection, timeout_ms);
+    if (failed(connection))
+        json_array_clear(connection->outbox);
+    DL_DELETE(connection->calls, &call);
+    pthread_mutex_unlock(&connection->lock);
 
     const json_t *error = json_object_get(call.reply, "error");
     if (error != NULL)
@@ -364,79 +374,79 @@ int sv_connection_call_within(struct sv_connection *line, json_t *request, uint6
     return rc;
 }
 
-void sv_connection_tell(struct sv_connection *line, json_t *message)
+void sv_connection_tell(struct sv_connection *connection, json_t *message)
 {
-    pthread_mutex_lock(&line->lock);
-    post(line, message, 0);
-    pthread_mutex_unlock(&line->lock);
+    pthread_mutex_lock(&connection->lock);
+    post(connection, message, 0);
+    pthread_mutex_unlock(&connection->lock);
 }
 
-json_t *sv_connection_roster(const struct sv_connection *line)
+json_t *sv_connection_roster(const struct sv_connection *connection)
 {
-    return line->roster;
+    return connection->roster;
 }
 
-static void line_free(struct sv_connection *line)
+static void connection_free(struct sv_connection *connection)
 {
-    if (line->wake_fd >= 0)
-        close(line->wake_fd);
-    json_decref(line->outbox);
-    json_decref(line->roster);
-    pthread_cond_destroy(&line->changed);
-    pthread_mutex_destroy(&line->lock);
-    free(line);
+    if (connection->wake_fd >= 0)
+        close(connection->wake_fd);
+    json_decref(connection->outbox);
+    json_decref(connection->roster);
+    pthread_cond_destroy(&connection->changed);
+    pthread_mutex_destroy(&connection->lock);
+    free(connection);
     sv_clock_release();
 }
 
 int sv_connection_open(const struct sv_settings *settings, const struct sv_control_events *events,
-                       void *context, struct sv_connection **line_p)
+                       void *context, struct sv_connection **connection_p)
 {
-    struct sv_connection *line = calloc(1, sizeof(*line));
-    if (line == NULL)
+    struct sv_connection *connection = calloc(1, sizeof(*connection));
+    if (connection == NULL)
         return sv_fail_memory();
     if (sv_clock_hold() != SV_OK) {
-        free(line);
+        free(connection);
         return sv_error_status();
     }
-    line->settings = settings;
+    connection->settings = settings;
     if (events != NULL)
-        line->events = *events;
-    line->context = context;
-    line->heartbeat_ms = settings->heartbeat_ms;
-    pthread_mutex_init(&line->lock, NULL);
-    sv_cond_init(&line->changed);
-    line->outbox = json_array();
-    line->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        connection->events = *events;
+    connection->context = context;
+    connection->heartbeat_ms = settings->heartbeat_ms;
+    pthread_mutex_init(&connection->lock, NULL);
+    sv_cond_init(&connection->changed);
+    connection->outbox = json_array();
+    connection->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 
-    int rc = line->wake_fd < 0      ? sv_fail_errno(errno, "cannot make an eventfd")
-             : line->outbox == NULL ? sv_fail_memory()
-                                    : sv_address_resolve(settings, &line->address);
+    int rc = connection->wake_fd < 0      ? sv_fail_errno(errno, "cannot make an eventfd")
+             : connection->outbox == NULL ? sv_fail_memory()
+                                          : sv_address_resolve(settings, &connection->address);
     if (rc == SV_OK)
-        rc = sv_thread_start(&line->thread, "sv-control", run, line);
+        rc = sv_thread_start(&connection->thread, "sv-control", run, connection);
     if (rc != SV_OK) {
-        line_free(line);
+        connection_free(connection);
         return rc;
     }
-    *line_p = line;
+    *connection_p = connection;
     return SV_OK;
 }
 
-void sv_connection_close(struct sv_connection *line)
+void sv_connection_close(struct sv_connection *connection)
 {
     struct sv_error before = *sv_error_last();
-    pthread_mutex_lock(&line->lock);
-    struct call call = { .id = ++line->last_id };
-    DL_APPEND(line->calls, &call);
-    if (line->connected)
-        exchange(line, &call, json_pack("{ss}", "type", "leave"), ANSWER_MS);
-    DL_DELETE(line->calls, &call);
-    line->closing = true;
-    pthread_mutex_unlock(&line->lock);
+    pthread_mutex_lock(&connection->lock);
+    struct call call = { .id = ++connection->last_id };
+    DL_APPEND(connection->calls, &call);
+    if (connection->connected)
+        exchange(connection, &call, json_pack("{ss}", "type", "leave"), ANSWER_MS);
+    DL_DELETE(connection->calls, &call);
+    connection->closing = true;
+    pthread_mutex_unlock(&connection->lock);
 
-    eventfd_write(line->wake_fd, 1);
-    pthread_join(line->thread, NULL);
-    sv_reporter_close(line->reporter);
+    eventfd_write(connection->wake_fd, 1);
+    pthread_join(connection->thread, NULL);
+    sv_reporter_close(connection->reporter);
     json_decref(call.reply);
-    line_free(line);
+    connection_free(connection);
     *sv_error_last() = before;
 }

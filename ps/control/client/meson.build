@@ -1,1 +1,1 @@
-sources += files('client.c', 'connection.c', 'interface.c', 'reporter.c')
+sources += files('client.c', 'connection.c', 'interface.c', 'events.c')

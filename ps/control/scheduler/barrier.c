@@ -6,25 +6,25 @@
  * That pairs each worker's next push with the others' next, and so none may pass it unawares. */
 #include "ps/control/scheduler/internal.h"
 
-static bool is_gone_worker(const struct sv_seat *seat)
+static bool is_gone_worker(const struct sv_rank_slot *slot)
 {
-    return sv_seat_is_gone(seat) && seat->member->role == SV_ROLE_WORKER;
+    return sv_rank_is_gone(slot) && slot->member->role == SV_ROLE_WORKER;
 }
 
-static bool is_gone_server(const struct sv_seat *seat)
+static bool is_gone_server(const struct sv_rank_slot *slot)
 {
-    return sv_seat_is_gone(seat) && seat->member->role == SV_ROLE_SERVER;
+    return sv_rank_is_gone(slot) && slot->member->role == SV_ROLE_SERVER;
 }
 
-static bool is_lost_worker(const struct sv_seat *seat)
+static bool is_lost_worker(const struct sv_rank_slot *slot)
 {
-    return is_gone_worker(seat) && !seat->member->in_order;
+    return is_gone_worker(slot) && !slot->member->in_order;
 }
 
-static bool is_late_worker(const struct sv_seat *seat)
+static bool is_late_worker(const struct sv_rank_slot *slot)
 {
-    return seat->member->role == SV_ROLE_WORKER && !sv_seat_is_gone(seat) &&
-           seat->member->barrier <= seat->member->world->barriers_passed;
+    return slot->member->role == SV_ROLE_WORKER && !sv_rank_is_gone(slot) &&
+           slot->member->barrier <= slot->member->world->barriers_passed;
 }
 
 /* Workers tend to leave because one has died, so the dead alone are blamed if there are any. */
@@ -36,20 +36,20 @@ static int fail_broken(const struct sv_world *world)
     return SV_EPEERLOST;
 }
 
-static bool has_arrived(const struct sv_attendee *member)
+static bool has_arrived(const struct sv_job_member *member)
 {
     return member->barrier > member->world->barriers_passed;
 }
 
-static const struct sv_attendee *find_patient(const struct sv_world *world)
+static const struct sv_job_member *find_patient(const struct sv_world *world)
 {
-    const struct sv_attendee *member = world->members;
+    const struct sv_job_member *member = world->members;
     while (member != NULL && !(has_arrived(member) && member->arrival == SV_ARRIVAL_PATIENT))
         member = member->next;
     return member;
 }
 
-static void withdraw(struct sv_attendee *member)
+static void withdraw(struct sv_job_member *member)
 {
     member->world->at_barrier -= has_arrived(member);
     member->barrier = member->world->barriers_passed;
@@ -59,7 +59,7 @@ static void withdraw(struct sv_attendee *member)
 /* With the last error. */
 static void turn_back(struct sv_job *job, struct sv_world *world, enum sv_arrival below)
 {
-    for (struct sv_attendee *member = world->members; member; member = member->next) {
+    for (struct sv_job_member *member = world->members; member; member = member->next) {
         if (member->arrival >= below)
             continue;
         if (member->barrier_id != 0)
@@ -68,7 +68,7 @@ static void turn_back(struct sv_job *job, struct sv_world *world, enum sv_arriva
     }
 }
 
-static void let_pass(struct sv_job *job, const struct sv_attendee *member, json_int_t id)
+static void let_pass(struct sv_job *job, const struct sv_job_member *member, json_int_t id)
 {
     sv_job_reply(job, &member->route, id, json_pack("{sI}", "epoch", member->world->epoch));
 }
@@ -78,12 +78,12 @@ void sv_barrier_review(struct sv_job *job, struct sv_world *world)
     /* A group that has attached needs only the servers. */
     bool is_own = world == &job->own;
     json_int_t incarnation = is_own ? job->last_incarnation : job->last_server_incarnation;
-    const struct sv_attendee *patient = world->has_patient ? find_patient(world) : NULL;
+    const struct sv_job_member *patient = world->has_patient ? find_patient(world) : NULL;
     if (world->epoch < incarnation) {
         sv_error_restarted(sv_error_last(), job->last_back[!is_own]);
         turn_back(job, world, SV_ARRIVAL_READY);
     } else if (patient != NULL) {
-        sv_error_recovering(sv_error_last(), sv_attendee_peer(patient), patient->cause);
+        sv_error_recovering(sv_error_last(), sv_job_peer(patient), patient->cause);
         turn_back(job, world, SV_ARRIVAL_READY);
     }
     if (world->at_barrier < world->size[SV_ROLE_WORKER] ||
@@ -100,7 +100,7 @@ void sv_barrier_review(struct sv_job *job, struct sv_world *world)
     world->barriers_passed++;
     world->at_barrier = 0;
     world->has_patient = false;
-    for (struct sv_attendee *member = world->members; member; member = member->next) {
+    for (struct sv_job_member *member = world->members; member; member = member->next) {
         if (member->barrier_id != 0)
             let_pass(job, member, member->barrier_id);
         member->barrier_id = 0;
@@ -109,7 +109,7 @@ void sv_barrier_review(struct sv_job *job, struct sv_world *world)
 
 int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request)
 {
-    struct sv_attendee *member = request->member;
+    struct sv_job_member *member = request->member;
     struct sv_world *world = member->world;
     json_int_t number = sv_wire_int(request->body, "number");
     if (member->role != SV_ROLE_WORKER)
@@ -132,7 +132,7 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request)
     if (patient && find_patient(world) == NULL)
         sv_job_tell_world(job, world,
                           json_pack("{ss sI sI sI}", "type", "recover", "epoch", job->epoch + 1,
-                                    "peer", (json_int_t)sv_attendee_peer(member), "cause",
+                                    "peer", (json_int_t)sv_job_peer(member), "cause",
                                     (json_int_t)member->cause));
     if (member->barrier < number)
         member->barrier_ns = job->clock.now_ns;
@@ -158,7 +158,7 @@ bool sv_barrier_expire(const struct sv_job *job, const struct sv_job_request *re
 
 void sv_barrier_append_missing(const struct sv_job *job, const struct sv_world *world)
 {
-    if (find_patient(world) != NULL && (sv_missing_append(world, sv_seat_is_gone) > 0 ||
+    if (find_patient(world) != NULL && (sv_missing_append(world, sv_rank_is_gone) > 0 ||
                                         sv_missing_append(&job->own, is_gone_server) > 0))
         sv_error_append(sv_error_last(), " had not been restarted");
     else if (sv_missing_append(world, is_late_worker) > 0)
@@ -166,7 +166,7 @@ void sv_barrier_append_missing(const struct sv_job *job, const struct sv_world *
                         " had not reached it; every worker must call it equally often");
 }
 
-void sv_barrier_break(struct sv_job *job, struct sv_attendee *gone)
+void sv_barrier_break(struct sv_job *job, struct sv_job_member *gone)
 {
     struct sv_world *world = gone->world;
     withdraw(gone);

@@ -10,7 +10,7 @@ struct counter {
 };
 
 static struct counter counter_of(const struct sv_job *job, const struct sv_world *world,
-                                 const struct sv_attendee *member)
+                                 const struct sv_job_member *member)
 {
     if (world == &job->own)
         return (struct counter){ "the scheduler", job->where };
@@ -18,7 +18,7 @@ static struct counter counter_of(const struct sv_job *job, const struct sv_world
                              world->members != NULL ? world->members->where : member->where };
 }
 
-static int check_counts(const struct sv_job *job, const struct sv_attendee *member,
+static int check_counts(const struct sv_job *job, const struct sv_job_member *member,
                         const json_t *join)
 {
     static const char *const fields[] = { "workers", "servers" };
@@ -37,7 +37,7 @@ static int check_counts(const struct sv_job *job, const struct sv_attendee *memb
     return SV_OK;
 }
 
-static int check_seat(const struct sv_job *job, const struct sv_attendee *member)
+static int check_slot(const struct sv_job *job, const struct sv_job_member *member)
 {
     const struct sv_world *world = member->world;
     struct counter counter = counter_of(job, world, member);
@@ -48,8 +48,8 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
                        "this %s (%s) asks for rank %d, but %s (%s) counts %d %ss, and "
                        "ranks start at 0",
                        kind, member->where, member->rank, counter.kind, counter.where, size, kind);
-    const struct sv_attendee *holder =
-        member->rank != SV_UNSET ? world->seats[member->role][member->rank].member : NULL;
+    const struct sv_job_member *holder =
+        member->rank != SV_UNSET ? world->ranks[member->role][member->rank].member : NULL;
     if (world->formed && job->over)
         return sv_missing_job(job);
     if (holder != NULL && holder->how[0] != '\0')
@@ -64,7 +64,7 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
                             ", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
         if (world != &job->own)
             sv_error_append(sv_error_last(), ", and each group its own SHARDVAN_ATTACH");
-        sv_error_blame(sv_error_last(), sv_attendee_peer(member));
+        sv_error_blame(sv_error_last(), sv_job_peer(member));
         return SV_EMISMATCH;
     }
     if (world->formed || world->joined[member->role] == size)
@@ -76,18 +76,18 @@ static int check_seat(const struct sv_job *job, const struct sv_attendee *member
 
 /* In a job that has formed, it replaces one that is gone; without a rank, the lowest that died, if
  * any did. */
-static void find_vacancy(struct sv_job *job, struct sv_attendee *member)
+static void find_vacancy(struct sv_job *job, struct sv_job_member *member)
 {
     const struct sv_world *world = member->world;
-    const struct sv_attendee *best = NULL;
+    const struct sv_job_member *best = NULL;
     for (int rank = 0; world->formed && rank < world->size[member->role]; rank++) {
-        struct sv_seat *seat = &world->seats[member->role][rank];
+        struct sv_rank_slot *slot = &world->ranks[member->role][rank];
         if (member->rank != SV_UNSET && member->rank != rank)
             continue;
-        if (seat->member->hung_up && !sv_seat_is_gone(seat))
-            sv_members_remove(job, seat->member, false, SV_DIED);
-        if (sv_seat_is_gone(seat) && (best == NULL || (best->in_order && !seat->member->in_order)))
-            best = seat->member;
+        if (slot->member->hung_up && !sv_rank_is_gone(slot))
+            sv_members_remove(job, slot->member, false, SV_DIED);
+        if (sv_rank_is_gone(slot) && (best == NULL || (best->in_order && !slot->member->in_order)))
+            best = slot->member;
     }
     if (best != NULL)
         member->rank = best->rank;
@@ -103,15 +103,15 @@ int sv_join_check_version(const struct sv_job *job, const json_t *request)
     return SV_OK;
 }
 
-static int read_member(const struct sv_job *job, const json_t *join, struct sv_attendee *member)
+static int read_member(const struct sv_job *job, const json_t *join, struct sv_job_member *member)
 {
     int rc = sv_join_check_version(job, join);
     if (rc != SV_OK)
         return rc;
     json_int_t role = sv_wire_int(join, "role"), heartbeat_ms = sv_wire_int(join, "heartbeat_ms");
-    member->card = json_incref(json_object_get(join, "card"));
+    member->peer_info = json_incref(json_object_get(join, "card"));
     if ((role != SV_ROLE_WORKER && role != SV_ROLE_SERVER) || heartbeat_ms <= 0 ||
-        member->card == NULL)
+        member->peer_info == NULL)
         return sv_fail(SV_EPROTO, "the request to join lacks a role, a heartbeat or a card");
     char *host = sv_wire_to_bytes(json_object_get(join, "host"), NULL);
     if (host == NULL)
@@ -127,7 +127,7 @@ static int read_member(const struct sv_job *job, const json_t *join, struct sv_a
 }
 
 /* The first worker to give a name makes its group. */
-static int find_world(struct sv_job *job, const json_t *join, struct sv_attendee *member)
+static int find_world(struct sv_job *job, const json_t *join, struct sv_job_member *member)
 {
     if (sv_wire_string(join, "attach")[0] == '\0') {
         member->world = &job->own;
@@ -149,7 +149,7 @@ int sv_join(struct sv_job *job, const struct sv_job_request *request)
 {
     if (request->member != NULL)
         return sv_fail(SV_EPROTO, "this connection has already joined");
-    struct sv_attendee *member = calloc(1, sizeof(*member));
+    struct sv_job_member *member = calloc(1, sizeof(*member));
     if (member == NULL)
         return sv_fail_memory();
     int rc = read_member(job, request->body, member);
@@ -159,7 +159,7 @@ int sv_join(struct sv_job *job, const struct sv_job_request *request)
         rc = check_counts(job, member, request->body);
     if (rc == SV_OK) {
         find_vacancy(job, member);
-        rc = check_seat(job, member);
+        rc = check_slot(job, member);
     }
     if (rc == SV_OK)
         rc = sv_members_add(job, request, member);
@@ -167,7 +167,7 @@ int sv_join(struct sv_job *job, const struct sv_job_request *request)
         sv_log(&job->settings.log, SV_LOG_WARN, "refused a member: %s", sv_last_error());
         if (member->world != NULL)
             sv_world_drop_if_empty(job, member->world);
-        sv_attendee_free(member);
+        sv_job_member_free(member);
         return rc;
     }
     sv_log(&job->settings.log, SV_LOG_DEBUG, "one more %s (%s) has joined",

@@ -1,21 +1,21 @@
 /* Who is present: arriving, leaving and dying.
  *
  * Until its world forms, a member that goes frees its rank and is forgotten. After that it keeps
- * its seat, until another process joins under its rank. */
+ * its slot, until another process joins under its rank. */
 #include <stdio.h>
 #include <utlist.h>
 
 #include "ps/control/scheduler/internal.h"
 #include "src/base/util.h"
 
-struct sv_attendee *sv_members_find(struct sv_job *job, const struct sv_route *route)
+struct sv_job_member *sv_members_find(struct sv_job *job, const struct sv_route *route)
 {
-    struct sv_attendee *member;
+    struct sv_job_member *member;
     HASH_FIND(by_route, job->by_route, route, sizeof(*route), member);
     return member;
 }
 
-static void forget_fd(struct sv_job *job, struct sv_attendee *member)
+static void forget_fd(struct sv_job *job, struct sv_job_member *member)
 {
     if (member->fd >= 0 && job->by_fd != NULL)
         HASH_DELETE(by_fd, job->by_fd, member);
@@ -24,7 +24,7 @@ static void forget_fd(struct sv_job *job, struct sv_attendee *member)
 
 void sv_members_note_closed(struct sv_job *job, int fd)
 {
-    struct sv_attendee *member;
+    struct sv_job_member *member;
     HASH_FIND(by_fd, job->by_fd, &fd, sizeof(fd), member);
     if (member == NULL)
         return;
@@ -32,10 +32,10 @@ void sv_members_note_closed(struct sv_job *job, int fd)
     member->hung_up = job->hang_ups = true;
 }
 
-void sv_attendee_free(struct sv_attendee *member)
+void sv_job_member_free(struct sv_job_member *member)
 {
     if (member != NULL)
-        json_decref(member->card);
+        json_decref(member->peer_info);
     free(member);
 }
 
@@ -52,7 +52,7 @@ static void await_forming(struct sv_job *job, const json_t *join)
 }
 
 /* With a wait that may have no end, the others would wait for ever for one that has gone. */
-static void note_early_loss(struct sv_job *job, const struct sv_attendee *member)
+static void note_early_loss(struct sv_job *job, const struct sv_job_member *member)
 {
     if (member->world != &job->own || job->asked_wait_ms == 0 || job->lost_early || job->over)
         return;
@@ -60,7 +60,7 @@ static void note_early_loss(struct sv_job *job, const struct sv_attendee *member
     const char *kind = sv_role_name(member->role);
     if (member->rank != SV_UNSET) {
         sv_error_init(sv_error_last(), SV_EPEERLOST, SV_PEER_FORMAT, kind, member->rank);
-        sv_error_blame(sv_error_last(), sv_attendee_peer(member));
+        sv_error_blame(sv_error_last(), sv_job_peer(member));
     } else {
         sv_error_init(sv_error_last(), SV_EPEERLOST, "a %s", kind);
     }
@@ -72,7 +72,7 @@ static void note_early_loss(struct sv_job *job, const struct sv_attendee *member
 }
 
 int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
-                   struct sv_attendee *member)
+                   struct sv_job_member *member)
 {
     member->route = request->route;
     member->join_id = request->id;
@@ -88,8 +88,8 @@ int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
     struct sv_world *world = member->world;
     DL_APPEND(world->members, member);
     if (member->rank != SV_UNSET) {
-        sv_attendee_free(world->seats[member->role][member->rank].member);
-        world->seats[member->role][member->rank].member = member;
+        sv_job_member_free(world->ranks[member->role][member->rank].member);
+        world->ranks[member->role][member->rank].member = member;
     }
     world->joined[member->role]++;
     job->beat_ns = sv_min(job->beat_ns, sv_beat_ns(member->heartbeat_ms));
@@ -98,9 +98,9 @@ int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
     return SV_OK;
 }
 
-static bool went_badly(const struct sv_seat *seat)
+static bool went_badly(const struct sv_rank_slot *slot)
 {
-    return sv_seat_is_gone(seat) && !seat->member->in_order;
+    return sv_rank_is_gone(slot) && !slot->member->in_order;
 }
 
 /* What servers need to decide whether to wait for a restart. */
@@ -108,20 +108,21 @@ static void tell_vacant(struct sv_job *job)
 {
     bool has_failed = false;
     for (int rank = 0; rank < job->own.size[SV_ROLE_WORKER]; rank++)
-        has_failed |= job->own.seats[SV_ROLE_WORKER][rank].member->has_failed;
+        has_failed |= job->own.ranks[SV_ROLE_WORKER][rank].member->has_failed;
     sv_job_tell_world(job, &job->own,
-                      json_pack("{ss sb sb}", "type", "vacant", "stores", sv_placement_stores(job),
+                      json_pack("{ss sb sb}", "type", "vacant", "stores", sv_claims_stores(job),
                                 "failed", has_failed));
 }
 
-static void announce(struct sv_job *job, struct sv_attendee *member, bool in_order, const char *how)
+static void announce(struct sv_job *job, struct sv_job_member *member, bool in_order,
+                     const char *how)
 {
     member->in_order = in_order;
     snprintf(member->how, sizeof(member->how), "%s", how);
     sv_log(&job->settings.log, in_order ? SV_LOG_DEBUG : SV_LOG_WARN, SV_PEER_FORMAT " (%s) %s",
-           SV_PEER_ARGS(sv_attendee_peer(member)), member->where, how);
+           SV_PEER_ARGS(sv_job_peer(member)), member->where, how);
     sv_deletions_review(job);
-    if (sv_attendee_peer(member) == sv_peer(SV_ROLE_WORKER, member->rank) &&
+    if (sv_job_peer(member) == sv_peer(SV_ROLE_WORKER, member->rank) &&
         job->own.joined[SV_ROLE_WORKER] == 0)
         tell_vacant(job);
     sv_job_tell_gone(job, member);
@@ -135,7 +136,7 @@ static void announce(struct sv_job *job, struct sv_attendee *member, bool in_ord
         job->outcome = *sv_error_last();
 }
 
-void sv_members_remove(struct sv_job *job, struct sv_attendee *member, bool in_order,
+void sv_members_remove(struct sv_job *job, struct sv_job_member *member, bool in_order,
                        const char *how)
 {
     struct sv_world *world = member->world;
@@ -149,15 +150,15 @@ void sv_members_remove(struct sv_job *job, struct sv_attendee *member, bool in_o
     } else {
         note_early_loss(job, member);
         if (member->rank != SV_UNSET)
-            world->seats[member->role][member->rank] = (struct sv_seat){ .vacated = true };
-        sv_attendee_free(member);
+            world->ranks[member->role][member->rank] = (struct sv_rank_slot){ .vacated = true };
+        sv_job_member_free(member);
     }
     sv_world_drop_if_empty(job, world);
 }
 
 void sv_members_sweep_waiting(struct sv_job *job)
 {
-    for (struct sv_attendee *member = job->by_route, *next; member != NULL; member = next) {
+    for (struct sv_job_member *member = job->by_route, *next; member != NULL; member = next) {
         next = member->by_route.next;
         if (member->hung_up && !member->world->formed)
             sv_members_remove(job, member, false, "");
@@ -167,7 +168,7 @@ void sv_members_sweep_waiting(struct sv_job *job)
 void sv_members_sweep(struct sv_job *job)
 {
     job->hang_ups = false;
-    for (struct sv_attendee *member = job->by_route, *next; member != NULL; member = next) {
+    for (struct sv_job_member *member = job->by_route, *next; member != NULL; member = next) {
         next = member->by_route.next;
         if (member->hung_up) {
             sv_members_remove(job, member, false, SV_DIED);
@@ -177,7 +178,7 @@ void sv_members_sweep(struct sv_job *job)
             if (member->role == SV_ROLE_SERVER && member->world->formed)
                 sv_job_send(job, &member->route,
                             json_pack("{ss sI ss}", "type", "gone", "peer",
-                                      (json_int_t)sv_attendee_peer(member), "how", how));
+                                      (json_int_t)sv_job_peer(member), "how", how));
             sv_job_send(job, &member->route,
                         json_pack("{ss so}", "type", "end", "how",
                                   json_sprintf("dropped this %s, which %s",
@@ -189,7 +190,7 @@ void sv_members_sweep(struct sv_job *job)
 
 void sv_members_turn_away(struct sv_job *job, struct sv_world *world)
 {
-    for (struct sv_attendee *member = world->members, *next; member != NULL; member = next) {
+    for (struct sv_job_member *member = world->members, *next; member != NULL; member = next) {
         next = member->next;
         sv_job_reply_error(job, &member->route, member->join_id);
         sv_members_remove(job, member, true, "");
@@ -217,7 +218,7 @@ void sv_members_give_up(struct sv_job *job)
 
 void sv_members_free(struct sv_job *job)
 {
-    struct sv_attendee *member = job->by_route, *next;
+    struct sv_job_member *member = job->by_route, *next;
     HASH_CLEAR(by_fd, job->by_fd);
     HASH_CLEAR(by_route, job->by_route);
     for (; member != NULL; member = next) {
@@ -225,7 +226,7 @@ void sv_members_free(struct sv_job *job)
         next = member->by_route.next;
         DL_DELETE(world->members, member);
         if (member->rank == SV_UNSET)
-            sv_attendee_free(member);
+            sv_job_member_free(member);
         sv_world_drop_if_empty(job, world);
     }
     sv_world_clear(&job->own);

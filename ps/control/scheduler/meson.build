@@ -1,2 +1,2 @@
 sources += files('barrier.c', 'deletion.c', 'join.c', 'limits.c', 'members.c', 'missing.c',
-  'pending.c', 'placement.c', 'receive.c', 'relay.c', 'scheduler.c', 'send.c', 'table.c', 'world.c')
+  'connections.c', 'claims.c', 'receive.c', 'relay.c', 'scheduler.c', 'send.c', 'table.c', 'world.c')

@@ -7,29 +7,29 @@ enum {
 };
 
 /* Adds such as "workers 1, 4-7", leaving out the first skip. Returns how many it named. */
-static int append_role(const struct sv_world *world, enum sv_role role, sv_seat_test *test,
+static int append_role(const struct sv_world *world, enum sv_role role, sv_rank_test *test,
                        int skip, const char *before)
 {
-    const struct sv_seat *seats = world->seats[role];
+    const struct sv_rank_slot *slots = world->ranks[role];
     int start = 0, count = 0, runs = 0;
     for (; start < world->size[role] && skip > 0; start++)
-        skip -= seats[start].member == NULL;
+        skip -= slots[start].member == NULL;
     for (int rank = start; rank < world->size[role]; rank++)
-        if (test(&seats[rank]) && count++ < SV_ERROR_MAX_BLAMED)
+        if (test(&slots[rank]) && count++ < SV_ERROR_MAX_BLAMED)
             sv_error_blame(sv_error_last(), sv_world_peer(world, role, rank));
     if (count > 0)
         sv_error_append(sv_error_last(), "%s%s%s", before, sv_world_kind(world, role),
                         count > 1 ? "s" : "");
 
     for (int rank = start; rank < world->size[role]; rank++) {
-        if (!test(&seats[rank]))
+        if (!test(&slots[rank]))
             continue;
         if (runs == MAX_RUNS) {
             sv_error_append(sv_error_last(), ", ... (%d in all)", count);
             break;
         }
         int first = rank;
-        while (rank + 1 < world->size[role] && test(&seats[rank + 1]))
+        while (rank + 1 < world->size[role] && test(&slots[rank + 1]))
             rank++;
         sv_error_append(sv_error_last(), "%s %d", runs++ > 0 ? "," : "", first);
         if (rank > first)
@@ -38,29 +38,29 @@ static int append_role(const struct sv_world *world, enum sv_role role, sv_seat_
     return count;
 }
 
-int sv_missing_append(const struct sv_world *world, sv_seat_test *test)
+int sv_missing_append(const struct sv_world *world, sv_rank_test *test)
 {
-    /* Those that wait for a rank will take the lowest free seats. */
+    /* Those that wait for a rank will take the lowest free slots. */
     int unseated[2] = { 0, 0 };
-    for (const struct sv_attendee *member = world->members; member; member = member->next)
+    for (const struct sv_job_member *member = world->members; member; member = member->next)
         unseated[member->role] += member->rank == SV_UNSET;
     int workers = append_role(world, SV_ROLE_WORKER, test, unseated[SV_ROLE_WORKER], "");
     return workers + append_role(world, SV_ROLE_SERVER, test, unseated[SV_ROLE_SERVER],
                                  workers > 0 ? " and " : "");
 }
 
-int sv_missing_append_gone(const struct sv_world *world, sv_seat_test *test)
+int sv_missing_append_gone(const struct sv_world *world, sv_rank_test *test)
 {
     int count = 0;
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
         for (int rank = 0; rank < world->size[role]; rank++) {
-            const struct sv_seat *seat = &world->seats[role][rank];
-            if (!test(seat))
+            const struct sv_rank_slot *slot = &world->ranks[role][rank];
+            if (!test(slot))
                 continue;
             if (count < MAX_GONE)
                 sv_error_append(sv_error_last(), "%s" SV_PEER_FORMAT " (%s) %s",
                                 count > 0 ? "; " : "", sv_world_kind(world, role), rank,
-                                seat->member->where, seat->member->how);
+                                slot->member->where, slot->member->how);
             if (count++ < SV_ERROR_MAX_BLAMED)
                 sv_error_blame(sv_error_last(), sv_world_peer(world, role, rank));
         }
@@ -70,14 +70,14 @@ int sv_missing_append_gone(const struct sv_world *world, sv_seat_test *test)
     return count;
 }
 
-static bool never_taken(const struct sv_seat *seat)
+static bool never_taken(const struct sv_rank_slot *slot)
 {
-    return seat->member == NULL && !seat->vacated;
+    return slot->member == NULL && !slot->vacated;
 }
 
-static bool vacated(const struct sv_seat *seat)
+static bool vacated(const struct sv_rank_slot *slot)
 {
-    return seat->member == NULL && seat->vacated;
+    return slot->member == NULL && slot->vacated;
 }
 
 void sv_missing_from_join(const struct sv_job *job, const struct sv_world *world, uint64_t after_ms)

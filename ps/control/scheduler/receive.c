@@ -78,21 +78,14 @@ static int dispatch(struct sv_job *job, const struct sv_job_request *request)
         int (*handle)(struct sv_job *job, const struct sv_job_request *request);
         bool needs_job; /* only from a member of a world that has formed */
     } handlers[] = {
-        { "ping", on_ping, false },
-        { "join", on_join, false },
-        { "leave", on_leave, false },
-        { "expire", on_expire, false },
-        { "status", sv_relay_status, false },
-        { "report", sv_relay_report, false },
-        { "failed", on_failed, true },
-        { "barrier", sv_barrier_enter, true },
-        { "put", sv_table_put, true },
-        { "get", sv_table_get, true },
-        { "unset", sv_table_delete, true },
-        { "delete", sv_deletion_take, true },
-        { "claim", sv_placement_claim, true },
-        { "find", sv_placement_find, true },
-        { "list", sv_placement_list, true },
+        { "ping", on_ping, false },           { "join", on_join, false },
+        { "leave", on_leave, false },         { "expire", on_expire, false },
+        { "status", sv_relay_status, false }, { "report", sv_relay_report, false },
+        { "failed", on_failed, true },        { "barrier", sv_barrier_enter, true },
+        { "put", sv_table_put, true },        { "get", sv_table_get, true },
+        { "unset", sv_table_delete, true },   { "delete", sv_deletion_take, true },
+        { "claim", sv_claims_claim, true },   { "find", sv_claims_find, true },
+        { "list", sv_claims_list, true },
     };
     for (size_t i = 0; i < SV_COUNT_OF(handlers); i++) {
         if (!sv_wire_is(request->body, handlers[i].type))

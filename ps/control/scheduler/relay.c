@@ -12,9 +12,9 @@ static json_t *route_value(const struct sv_route *route)
     return sv_wire_from_bytes(route, sizeof(*route));
 }
 
-static bool is_empty(const struct sv_seat *seat)
+static bool is_empty(const struct sv_rank_slot *slot)
 {
-    return seat->member == NULL;
+    return slot->member == NULL;
 }
 
 static json_t *group_name(const struct sv_world *world)
@@ -34,7 +34,7 @@ static json_t *describe_world(const struct sv_world *world)
 }
 
 /* barrier is why the world's barrier holds, which is too costly to find out for each member. */
-static json_t *describe_member(const struct sv_job *job, const struct sv_attendee *member,
+static json_t *describe_member(const struct sv_job *job, const struct sv_job_member *member,
                                const struct sv_error *barrier)
 {
     const struct sv_world *world = member->world;
@@ -48,7 +48,7 @@ static json_t *describe_member(const struct sv_job *job, const struct sv_attende
                                member->rank != SV_UNSET ? json_integer(member->rank) : json_null(),
                                "host", sv_report_text(member->host), "pid", member->pid, "state",
                                state, "how", sv_report_text(gone ? member->how : NULL), "restarted",
-                               sv_wire_int(member->card, "life") > 0, "silent_s",
+                               sv_wire_int(member->peer_info, "life") > 0, "silent_s",
                                sv_report_seconds(now_ns - member->heard_ns));
     struct sv_waits waits = { 0 };
     if (member->barrier_id != 0 && sv_waits_admit(&waits, member->barrier_ns, now_ns)) {
@@ -62,7 +62,7 @@ static json_t *describe_member(const struct sv_job *job, const struct sv_attende
 }
 
 static void send_member(struct sv_job *job, const struct sv_route *asker,
-                        const struct sv_attendee *member, const struct sv_error *barrier)
+                        const struct sv_job_member *member, const struct sv_error *barrier)
 {
     json_t *from = member->how[0] == '\0' ? route_value(&member->route) : NULL;
     sv_job_send(job, asker,
@@ -81,9 +81,9 @@ static void send_world(struct sv_job *job, const struct sv_route *asker,
     sv_error_copy(&barrier, sv_error_last());
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++)
         for (int rank = 0; rank < world->size[role]; rank++)
-            if (world->seats[role][rank].member != NULL)
-                send_member(job, asker, world->seats[role][rank].member, &barrier);
-    for (const struct sv_attendee *member = world->members; member; member = member->next)
+            if (world->ranks[role][rank].member != NULL)
+                send_member(job, asker, world->ranks[role][rank].member, &barrier);
+    for (const struct sv_job_member *member = world->members; member; member = member->next)
         if (member->rank == SV_UNSET)
             send_member(job, asker, member, &barrier);
 }
@@ -94,7 +94,7 @@ int sv_relay_status(struct sv_job *job, const struct sv_job_request *request)
     if (rc != SV_OK)
         return rc;
     send_world(job, &request->route, &job->own);
-    for (struct sv_attendee *member = job->by_route; member; member = member->by_route.next) {
+    for (struct sv_job_member *member = job->by_route; member; member = member->by_route.next) {
         if (member->world != &job->own && member == member->world->members)
             send_world(job, &request->route, member->world);
         sv_job_send(job, &member->route,

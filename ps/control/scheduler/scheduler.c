@@ -80,7 +80,7 @@ static void *run(void *argument)
             sv_members_turn_away(job, job->forming);
         }
     }
-    for (struct sv_attendee *member = job->by_route; member; member = member->by_route.next)
+    for (struct sv_job_member *member = job->by_route; member; member = member->by_route.next)
         sv_job_send(job, &member->route,
                     json_pack("{ss sb ss}", "type", "end", "in_order", true, "how", "was closed"));
     return NULL;
@@ -139,7 +139,7 @@ static void scheduler_free(struct sv_scheduler *scheduler)
 {
     sv_socket_close(&scheduler->job.socket);
     sv_lobby_close(&scheduler->job.lobby);
-    sv_placement_free(&scheduler->job);
+    sv_claims_free(&scheduler->job);
     sv_table_free(&scheduler->job);
     sv_members_free(&scheduler->job);
     if (scheduler->wake_fd >= 0)

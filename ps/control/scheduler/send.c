@@ -10,7 +10,7 @@ static void send_text(struct sv_job *job, const struct sv_route *route, const ch
         zmq_send(job->socket.data, text, length, ZMQ_DONTWAIT);
         return;
     }
-    struct sv_attendee *member = sv_members_find(job, route);
+    struct sv_job_member *member = sv_members_find(job, route);
     if (member != NULL)
         member->hung_up = job->hang_ups = true;
 }
@@ -38,22 +38,23 @@ void sv_job_tell_world(struct sv_job *job, const struct sv_world *world, json_t 
 {
     size_t length;
     char *text = dump(job, message, &length);
-    for (struct sv_attendee *member = world->members; text && member; member = member->next)
+    for (struct sv_job_member *member = world->members; text && member; member = member->next)
         send_text(job, &member->route, text, length);
     free(text);
 }
 
-static bool hears_of(const struct sv_attendee *member, const struct sv_attendee *gone)
+static bool hears_of(const struct sv_job_member *member, const struct sv_job_member *gone)
 {
     return gone->world->number == 0 || gone->world == member->world ||
            member->role == SV_ROLE_SERVER;
 }
 
-static void tell(struct sv_job *job, json_t *message, const struct sv_attendee *about)
+static void tell(struct sv_job *job, json_t *message, const struct sv_job_member *about)
 {
     size_t length;
     char *text = dump(job, message, &length);
-    for (struct sv_attendee *member = job->by_route; text && member; member = member->by_route.next)
+    for (struct sv_job_member *member = job->by_route; text && member;
+         member = member->by_route.next)
         if (member->world->formed && member->join_id == 0 &&
             (about == NULL || hears_of(member, about)))
             send_text(job, &member->route, text, length);
@@ -65,7 +66,7 @@ void sv_job_tell_all(struct sv_job *job, json_t *message)
     tell(job, message, NULL);
 }
 
-void sv_job_tell_gone(struct sv_job *job, const struct sv_attendee *gone)
+void sv_job_tell_gone(struct sv_job *job, const struct sv_job_member *gone)
 {
     tell(job, sv_world_gone_message(gone), gone);
 }

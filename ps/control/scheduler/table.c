@@ -6,35 +6,35 @@
 #include "ps/control/scheduler/internal.h"
 #include "src/base/util.h"
 
-struct sv_entry {
+struct sv_table_entry {
     json_t *results; /* of a get; NULL while it is only waited for */
     uint64_t bytes;  /* that count against the table's limit */
-    struct sv_getter *getters;
+    struct sv_table_waiter *waiters;
     UT_hash_handle hh;
     char key[];
 };
 
 /* A request that waits. It is on its entry's list and on its member's. */
-struct sv_getter {
-    struct sv_attendee *member;
+struct sv_table_waiter {
+    struct sv_job_member *member;
     json_int_t id;
     const char *lack;
     uint64_t since_ns;
-    struct sv_entry *entry;
-    struct sv_getter *prev, *next, *member_prev, *member_next;
+    struct sv_table_entry *entry;
+    struct sv_table_waiter *prev, *next, *member_prev, *member_next;
 };
 
-static struct sv_entry *find_entry(struct sv_job *job, const char *key)
+static struct sv_table_entry *find_entry(struct sv_job *job, const char *key)
 {
-    struct sv_entry *entry;
+    struct sv_table_entry *entry;
     HASH_FIND_STR(job->entries, key, entry);
     return entry;
 }
 
 /* NULL if memory is short. */
-static struct sv_entry *find_or_add_entry(struct sv_job *job, const char *key)
+static struct sv_table_entry *find_or_add_entry(struct sv_job *job, const char *key)
 {
-    struct sv_entry *entry = find_entry(job, key);
+    struct sv_table_entry *entry = find_entry(job, key);
     size_t length = strlen(key);
     if (entry != NULL || (entry = calloc(1, sizeof(*entry) + length + 1)) == NULL)
         return entry;
@@ -46,14 +46,14 @@ static struct sv_entry *find_or_add_entry(struct sv_job *job, const char *key)
     return NULL;
 }
 
-/* An entry with no value goes with its last getter. */
-static void getter_free(struct sv_job *job, struct sv_getter *getter)
+/* An entry with no value goes with its last waiter. */
+static void waiter_free(struct sv_job *job, struct sv_table_waiter *waiter)
 {
-    struct sv_entry *entry = getter->entry;
-    DL_DELETE(entry->getters, getter);
-    DL_DELETE2(getter->member->getters, getter, member_prev, member_next);
-    free(getter);
-    if (entry->getters == NULL && entry->results == NULL && job->entries != NULL) {
+    struct sv_table_entry *entry = waiter->entry;
+    DL_DELETE(entry->waiters, waiter);
+    DL_DELETE2(waiter->member->waiters, waiter, member_prev, member_next);
+    free(waiter);
+    if (entry->waiters == NULL && entry->results == NULL && job->entries != NULL) {
         HASH_DEL(job->entries, entry);
         free(entry);
     }
@@ -62,35 +62,35 @@ static void getter_free(struct sv_job *job, struct sv_getter *getter)
 int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, const char *key,
                   const char *lack)
 {
-    struct sv_getter *getter = malloc(sizeof(*getter));
-    struct sv_entry *entry = getter != NULL ? find_or_add_entry(job, key) : NULL;
+    struct sv_table_waiter *waiter = malloc(sizeof(*waiter));
+    struct sv_table_entry *entry = waiter != NULL ? find_or_add_entry(job, key) : NULL;
     if (entry == NULL) {
-        free(getter);
+        free(waiter);
         return sv_fail_memory();
     }
-    *getter = (struct sv_getter){
+    *waiter = (struct sv_table_waiter){
         .member = request->member, .id = request->id, .lack = lack, .entry = entry
     };
-    getter->since_ns = job->clock.now_ns;
-    DL_APPEND(entry->getters, getter);
-    DL_APPEND2(request->member->getters, getter, member_prev, member_next);
+    waiter->since_ns = job->clock.now_ns;
+    DL_APPEND(entry->waiters, waiter);
+    DL_APPEND2(request->member->waiters, waiter, member_prev, member_next);
     return SV_OK;
 }
 
 void sv_table_wake(struct sv_job *job, const char *key, sv_table_answer *answer, void *context)
 {
-    struct sv_entry *entry = find_entry(job, key);
-    struct sv_getter *getter, *next;
-    DL_FOREACH_SAFE(entry != NULL ? entry->getters : NULL, getter, next) {
-        json_t *results = answer(context, getter->member);
+    struct sv_table_entry *entry = find_entry(job, key);
+    struct sv_table_waiter *waiter, *next;
+    DL_FOREACH_SAFE(entry != NULL ? entry->waiters : NULL, waiter, next) {
+        json_t *results = answer(context, waiter->member);
         if (results == NULL)
             continue;
-        sv_job_reply(job, &getter->member->route, getter->id, results);
-        getter_free(job, getter);
+        sv_job_reply(job, &waiter->member->route, waiter->id, results);
+        waiter_free(job, waiter);
     }
 }
 
-static json_t *same_for_all(void *results, const struct sv_attendee *member)
+static json_t *same_for_all(void *results, const struct sv_job_member *member)
 {
     (void)member;
     return json_incref(results);
@@ -102,7 +102,7 @@ int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
     if (!json_is_string(value))
         return sv_fail(SV_EPROTO, "the request has no value");
     const char *key = sv_wire_string(request->body, "key");
-    const struct sv_entry *old = find_entry(job, key);
+    const struct sv_table_entry *old = find_entry(job, key);
     uint64_t others = job->table_bytes - (old != NULL ? old->bytes : 0);
     uint64_t bytes = SV_ENTRY_OVERHEAD_BYTES + strlen(key) + json_string_length(value);
     if (others + bytes > sv_job_limits.table_bytes)
@@ -111,7 +111,7 @@ int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
                        " MiB; delete keys, and keep large values in tensors",
                        sv_job_limits.table_bytes / SV_MIB);
     json_t *results = json_pack("{sO}", "value", value);
-    struct sv_entry *entry = results != NULL ? find_or_add_entry(job, key) : NULL;
+    struct sv_table_entry *entry = results != NULL ? find_or_add_entry(job, key) : NULL;
     if (entry == NULL) {
         json_decref(results);
         return sv_fail_memory();
@@ -128,7 +128,7 @@ int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
 int sv_table_get(struct sv_job *job, const struct sv_job_request *request)
 {
     const char *key = sv_wire_string(request->body, "key");
-    const struct sv_entry *entry = find_entry(job, key);
+    const struct sv_table_entry *entry = find_entry(job, key);
     if (entry == NULL || entry->results == NULL)
         return sv_table_wait(job, request, key, "nobody had put a value under this key");
     sv_job_reply(job, &request->route, request->id, json_incref(entry->results));
@@ -137,8 +137,8 @@ int sv_table_get(struct sv_job *job, const struct sv_job_request *request)
 
 int sv_table_delete(struct sv_job *job, const struct sv_job_request *request)
 {
-    struct sv_entry *entry = find_entry(job, sv_wire_string(request->body, "key"));
-    if (entry != NULL && entry->results != NULL && entry->getters == NULL) {
+    struct sv_table_entry *entry = find_entry(job, sv_wire_string(request->body, "key"));
+    if (entry != NULL && entry->results != NULL && entry->waiters == NULL) {
         job->table_bytes -= entry->bytes;
         HASH_DEL(job->entries, entry);
         json_decref(entry->results);
@@ -153,37 +153,37 @@ static void append_gone(const struct sv_world *world)
     if (sv_world_is_full(world))
         return;
     sv_error_append(sv_error_last(), "; ");
-    sv_missing_append_gone(world, sv_seat_is_gone);
+    sv_missing_append_gone(world, sv_rank_is_gone);
 }
 
 bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, uint64_t after_ms)
 {
-    struct sv_getter *getter;
-    DL_SEARCH_SCALAR2(request->member->getters, getter, id, request->id, member_next);
-    if (getter == NULL)
+    struct sv_table_waiter *waiter;
+    DL_SEARCH_SCALAR2(request->member->waiters, waiter, id, request->id, member_next);
+    if (waiter == NULL)
         return false;
     sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s, %s", (double)after_ms / 1000,
-                  getter->lack);
-    getter_free(job, getter);
+                  waiter->lack);
+    waiter_free(job, waiter);
     append_gone(&job->own);
     if (request->member->world != &job->own)
         append_gone(request->member->world);
     return true;
 }
 
-void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, uint64_t now_ns)
+void sv_table_report(const struct sv_job_member *member, struct sv_waits *waits, uint64_t now_ns)
 {
-    const struct sv_getter *getter;
-    DL_FOREACH2(member->getters, getter, member_next) {
-        if (!sv_waits_admit(waits, getter->since_ns, now_ns))
+    const struct sv_table_waiter *waiter;
+    DL_FOREACH2(member->waiters, waiter, member_next) {
+        if (!sv_waits_admit(waits, waiter->since_ns, now_ns))
             continue;
-        const char *colon = strchr(getter->entry->key, ':'); /* after a claim's kind */
-        json_t *encoded = json_string(colon != NULL ? colon + 1 : getter->entry->key);
+        const char *colon = strchr(waiter->entry->key, ':'); /* after a claim's kind */
+        json_t *encoded = json_string(colon != NULL ? colon + 1 : waiter->entry->key);
         char *name = sv_wire_to_bytes(encoded, NULL);
-        struct sv_wait wait = { colon != NULL ? "open" : "get", name, 0, getter->since_ns };
+        struct sv_wait wait = { colon != NULL ? "open" : "get", name, 0, waiter->since_ns };
         if (name != NULL) {
             sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s of \"%s\": %s", wait.kind, name,
-                          getter->lack);
+                          waiter->lack);
             sv_waits_list(waits, &wait, sv_error_last(), now_ns);
         }
         free(name);
@@ -191,22 +191,22 @@ void sv_table_report(const struct sv_attendee *member, struct sv_waits *waits, u
     }
 }
 
-void sv_table_forget(struct sv_job *job, struct sv_attendee *member)
+void sv_table_forget(struct sv_job *job, struct sv_job_member *member)
 {
-    struct sv_getter *getter, *next;
-    DL_FOREACH_SAFE2(member->getters, getter, next, member_next)
-        getter_free(job, getter);
+    struct sv_table_waiter *waiter, *next;
+    DL_FOREACH_SAFE2(member->waiters, waiter, next, member_next)
+        waiter_free(job, waiter);
 }
 
 void sv_table_free(struct sv_job *job)
 {
-    struct sv_entry *entry = job->entries, *next;
+    struct sv_table_entry *entry = job->entries, *next;
     HASH_CLEAR(hh, job->entries);
     for (; entry != NULL; entry = next) {
         next = entry->hh.next;
-        struct sv_getter *getter, *next_getter;
-        DL_FOREACH_SAFE(entry->getters, getter, next_getter)
-            free(getter);
+        struct sv_table_waiter *waiter, *next_waiter;
+        DL_FOREACH_SAFE(entry->waiters, waiter, next_waiter)
+            free(waiter);
         json_decref(entry->results);
         free(entry);
     }

@@ -12,8 +12,8 @@ int sv_world_init(struct sv_world *world, int workers, int servers)
     world->size[SV_ROLE_WORKER] = workers;
     world->size[SV_ROLE_SERVER] = servers;
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
-        world->seats[role] = calloc((size_t)world->size[role] + 1, sizeof(struct sv_seat));
-        if (world->seats[role] == NULL)
+        world->ranks[role] = calloc((size_t)world->size[role] + 1, sizeof(struct sv_rank_slot));
+        if (world->ranks[role] == NULL)
             return sv_fail_memory();
     }
     return SV_OK;
@@ -22,9 +22,9 @@ int sv_world_init(struct sv_world *world, int workers, int servers)
 void sv_world_clear(struct sv_world *world)
 {
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
-        for (int rank = 0; world->seats[role] != NULL && rank < world->size[role]; rank++)
-            sv_attendee_free(world->seats[role][rank].member);
-        free(world->seats[role]);
+        for (int rank = 0; world->ranks[role] != NULL && rank < world->size[role]; rank++)
+            sv_job_member_free(world->ranks[role][rank].member);
+        free(world->ranks[role]);
     }
 }
 
@@ -63,23 +63,23 @@ void sv_world_drop_if_empty(struct sv_job *job, struct sv_world *world)
     free(world);
 }
 
-json_t *sv_world_gone_message(const struct sv_attendee *gone)
+json_t *sv_world_gone_message(const struct sv_job_member *gone)
 {
-    return json_pack("{ss sI sb ss}", "type", "gone", "peer", (json_int_t)sv_attendee_peer(gone),
+    return json_pack("{ss sI sb ss}", "type", "gone", "peer", (json_int_t)sv_job_peer(gone),
                      "in_order", gone->in_order, "how", gone->how);
 }
 
 static void give_ranks(struct sv_world *world)
 {
     int next_free[2] = { 0, 0 };
-    for (struct sv_attendee *member = world->members; member; member = member->next) {
+    for (struct sv_job_member *member = world->members; member; member = member->next) {
         if (member->rank != SV_UNSET)
             continue;
-        struct sv_seat *seats = world->seats[member->role];
-        while (seats[next_free[member->role]].member != NULL)
+        struct sv_rank_slot *slots = world->ranks[member->role];
+        while (slots[next_free[member->role]].member != NULL)
             next_free[member->role]++;
         member->rank = next_free[member->role];
-        seats[member->rank].member = member;
+        slots[member->rank].member = member;
     }
 }
 
@@ -87,7 +87,7 @@ static json_t *cards(const struct sv_world *world, enum sv_role role)
 {
     json_t *array = json_array();
     for (int rank = 0; rank < world->size[role]; rank++)
-        json_array_append(array, world->seats[role][rank].member->card);
+        json_array_append(array, world->ranks[role][rank].member->peer_info);
     return array;
 }
 
@@ -100,15 +100,15 @@ static json_t *roster_message(const struct sv_job *job, const struct sv_world *w
 }
 
 /* It has been sent the roster. */
-static void finish_join(struct sv_job *job, struct sv_attendee *member)
+static void finish_join(struct sv_job *job, struct sv_job_member *member)
 {
     const struct sv_world *own = &job->own;
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER && !sv_world_is_full(own);
          role++)
         for (int rank = 0; rank < own->size[role]; rank++)
-            if (sv_seat_is_gone(&own->seats[role][rank]))
+            if (sv_rank_is_gone(&own->ranks[role][rank]))
                 sv_job_send(job, &member->route,
-                            sv_world_gone_message(own->seats[role][rank].member));
+                            sv_world_gone_message(own->ranks[role][rank].member));
     sv_job_reply(job, &member->route, member->join_id, json_pack("{si}", "rank", member->rank));
     member->join_id = 0;
 }
@@ -119,16 +119,16 @@ static void form(struct sv_job *job, struct sv_world *world)
     world->formed = true;
     world->epoch = job->last_incarnation;
     sv_job_tell_world(job, world, roster_message(job, world));
-    for (struct sv_attendee *member = world->members; member; member = member->next)
+    for (struct sv_job_member *member = world->members; member; member = member->next)
         finish_join(job, member);
 }
 
-void sv_world_take_back(struct sv_job *job, struct sv_attendee *member)
+void sv_world_take_back(struct sv_job *job, struct sv_job_member *member)
 {
-    sv_peer_id peer = sv_attendee_peer(member);
+    sv_peer_id peer = sv_job_peer(member);
     job->last_incarnation = ++job->epoch;
-    json_object_set_new(member->card, "life", json_integer(job->last_incarnation));
-    json_object_set_new(member->card, "claims", json_integer((json_int_t)job->last_claim));
+    json_object_set_new(member->peer_info, "life", json_integer(job->last_incarnation));
+    json_object_set_new(member->peer_info, "claims", json_integer((json_int_t)job->last_claim));
     if (member->role == SV_ROLE_WORKER)
         sv_deletions_excuse(job, member->rank);
     job->last_back[false] = peer;
@@ -140,10 +140,10 @@ void sv_world_take_back(struct sv_job *job, struct sv_attendee *member)
     sv_log(&job->settings.log, SV_LOG_WARN, SV_PEER_FORMAT " is back (%s)", SV_PEER_ARGS(peer),
            member->where);
     sv_job_tell_all(job, json_pack("{ss sI sI sO}", "type", "epoch", "epoch", job->epoch, "peer",
-                                   (json_int_t)peer, "card", member->card));
+                                   (json_int_t)peer, "card", member->peer_info));
     sv_job_send(job, &member->route, roster_message(job, &job->own));
     finish_join(job, member);
-    for (struct sv_attendee *each = job->by_route; each != NULL; each = each->by_route.next)
+    for (struct sv_job_member *each = job->by_route; each != NULL; each = each->by_route.next)
         if (each == each->world->members && each->world->formed)
             sv_barrier_review(job, each->world);
 }

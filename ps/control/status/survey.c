@@ -58,19 +58,19 @@ static void on_message(void *context, json_t *message)
 static int ask(struct survey *survey, const struct sv_settings *settings, json_t **reply_p)
 {
     static const struct sv_control_events events = { .other = on_message };
-    struct sv_connection *line;
-    int rc = sv_connection_open(settings, &events, survey, &line);
+    struct sv_connection *connection;
+    int rc = sv_connection_open(settings, &events, survey, &connection);
     if (rc != SV_OK)
         return rc;
     rc = sv_connection_call(
-        line, json_pack("{ss si}", "type", "status", "version", SV_WIRE_VERSION), reply_p);
+        connection, json_pack("{ss si}", "type", "status", "version", SV_WIRE_VERSION), reply_p);
     uint64_t deadline_ns = sv_deadline_ns(settings->timeout_ms);
     pthread_mutex_lock(&survey->lock);
     while (rc == SV_OK && json_object_size(survey->awaited) > 0 &&
            sv_cond_wait_until(&survey->changed, &survey->lock, deadline_ns))
         continue;
     pthread_mutex_unlock(&survey->lock);
-    sv_connection_close(line);
+    sv_connection_close(connection);
     return rc;
 }
 

@@ -1,5 +1,5 @@
 /* Claims: one id, one definition and one first server for each name of each kind. */
-#include "ps/control/scheduler/placement.h"
+#include "ps/control/scheduler/claims.h"
 
 #include <utlist.h>
 
@@ -10,83 +10,83 @@ enum {
     RECORD_BYTES = 64,      /* about, besides its name and spec */
 };
 
-static void enlist(struct sv_placed **head, struct sv_placed *placed, enum sv_claim_list list)
+static void enlist(struct sv_job_claim **head, struct sv_job_claim *claim, enum sv_claim_list list)
 {
-    DL_APPEND2(*head, placed, prev[list], next[list]);
+    DL_APPEND2(*head, claim, prev[list], next[list]);
 }
 
 /* It need not be in the list. */
-static void unlist(struct sv_placed **head, struct sv_placed *placed, enum sv_claim_list list)
+static void unlist(struct sv_job_claim **head, struct sv_job_claim *claim, enum sv_claim_list list)
 {
-    if (placed->prev[list] != NULL)
-        DL_DELETE2(*head, placed, prev[list], next[list]);
-    placed->prev[list] = NULL;
+    if (claim->prev[list] != NULL)
+        DL_DELETE2(*head, claim, prev[list], next[list]);
+    claim->prev[list] = NULL;
 }
 
-void sv_placed_watch(struct sv_job *job, struct sv_placed *placed)
+void sv_claims_watch(struct sv_job *job, struct sv_job_claim *claim)
 {
-    if (placed->prev[SV_IN_WATCHED] == NULL)
-        enlist(&job->watched, placed, SV_IN_WATCHED);
+    if (claim->prev[SV_IN_WATCHED] == NULL)
+        enlist(&job->watched, claim, SV_IN_WATCHED);
 }
 
-static void placed_free(struct sv_placed *placed)
+static void claim_free(struct sv_job_claim *claim)
 {
-    json_decref(placed->name);
-    json_decref(placed->definition);
-    json_decref(placed->spec);
-    free(placed->uses);
-    free(placed);
+    json_decref(claim->name);
+    json_decref(claim->definition);
+    json_decref(claim->spec);
+    free(claim->uses);
+    free(claim);
 }
 
-struct sv_placed *sv_placed_find(const struct sv_job *job, json_int_t id)
+struct sv_job_claim *sv_claims_find(const struct sv_job *job, json_int_t id)
 {
     uint64_t key = (uint64_t)id;
     return sv_index_find(&job->claims, &key, sizeof(key));
 }
 
 /* The request's set, or NULL if it names none. */
-static int find_set(const struct sv_job *job, const json_t *request, struct sv_placed **set_p)
+static int find_set(const struct sv_job *job, const json_t *request, struct sv_job_claim **set_p)
 {
     json_int_t id = sv_wire_int(request, "set");
-    *set_p = sv_placed_find(job, id);
+    *set_p = sv_claims_find(job, id);
     if (id != 0 && (*set_p == NULL || (*set_p)->kind != SV_CLAIM_SET))
         return sv_fail(SV_EINVAL, "no set has the id %lld; it may have been deleted", id);
     return SV_OK;
 }
 
 /* What the name means to this member, or NULL. named may be NULL. */
-static struct sv_placed *resolve(const struct sv_claim_name *named,
-                                 const struct sv_attendee *member)
+static struct sv_job_claim *resolve(const struct sv_claim_name *named,
+                                    const struct sv_job_member *member)
 {
-    struct sv_placed *placed;
-    DL_FOREACH2(named != NULL ? named->claims : NULL, placed, next[SV_IN_NAME]) {
-        bool has_deleted = placed->uses != NULL && member->world == placed->world &&
+    struct sv_job_claim *claim;
+    DL_FOREACH2(named != NULL ? named->claims : NULL, claim, next[SV_IN_NAME]) {
+        bool has_deleted = claim->uses != NULL && member->world == claim->world &&
                            member->role == SV_ROLE_WORKER &&
-                           placed->uses[member->rank] != SV_USE_OPEN;
-        if (!placed->is_provisional && !has_deleted)
+                           claim->uses[member->rank] != SV_USE_OPEN;
+        if (!claim->is_provisional && !has_deleted)
             break;
     }
-    return placed;
+    return claim;
 }
 
-static bool is_visible(const struct sv_placed *placed, const struct sv_attendee *member)
+static bool is_visible(const struct sv_job_claim *claim, const struct sv_job_member *member)
 {
-    return placed == resolve(placed->named, member) &&
-           (placed->set == NULL || is_visible(placed->set, member));
+    return claim == resolve(claim->named, member) &&
+           (claim->set == NULL || is_visible(claim->set, member));
 }
 
-static json_t *record(const struct sv_placed *placed)
+static json_t *record(const struct sv_job_claim *claim)
 {
-    return json_pack("{sI si sI sO sO}", "claim", (json_int_t)placed->id, "first_server",
-                     placed->first_server, "set",
-                     (json_int_t)(placed->set != NULL ? placed->set->id : 0), "name", placed->name,
-                     "spec", placed->spec);
+    return json_pack("{sI si sI sO sO}", "claim", (json_int_t)claim->id, "first_server",
+                     claim->first_server, "set",
+                     (json_int_t)(claim->set != NULL ? claim->set->id : 0), "name", claim->name,
+                     "spec", claim->spec);
 }
 
-static json_t *record_if_visible(void *named, const struct sv_attendee *member)
+static json_t *record_if_visible(void *named, const struct sv_job_member *member)
 {
-    const struct sv_placed *placed = resolve(named, member);
-    return placed != NULL && is_visible(placed, member) ? record(placed) : NULL;
+    const struct sv_job_claim *claim = resolve(named, member);
+    return claim != NULL && is_visible(claim, member) ? record(claim) : NULL;
 }
 
 static void wake_finders(struct sv_job *job, struct sv_claim_name *named)
@@ -95,21 +95,21 @@ static void wake_finders(struct sv_job *job, struct sv_claim_name *named)
 }
 
 /* Adds to the load of the claim's servers, or with a negated number takes from it. */
-static void charge_servers(struct sv_job *job, const struct sv_placed *placed, uint64_t bytes)
+static void charge_servers(struct sv_job *job, const struct sv_job_claim *claim, uint64_t bytes)
 {
-    for (uint64_t i = 0; i < placed->spread; i++)
-        job->server_bytes[(placed->first_server + i) % job->own.size[SV_ROLE_SERVER]] += bytes;
+    for (uint64_t i = 0; i < claim->spread; i++)
+        job->server_bytes[(claim->first_server + i) % job->own.size[SV_ROLE_SERVER]] += bytes;
 }
 
-static void choose_servers(struct sv_job *job, struct sv_placed *placed, const json_t *request)
+static void choose_servers(struct sv_job *job, struct sv_job_claim *claim, const json_t *request)
 {
     int servers = job->own.size[SV_ROLE_SERVER];
     for (int rank = 1; rank < servers; rank++)
-        if (job->server_bytes[rank] < job->server_bytes[placed->first_server])
-            placed->first_server = rank;
-    placed->spread = sv_max(1, sv_min((uint64_t)sv_wire_int(request, "spread"), (uint64_t)servers));
-    placed->bytes_per_server = sv_div_up((uint64_t)sv_wire_int(request, "bytes"), placed->spread);
-    charge_servers(job, placed, placed->bytes_per_server);
+        if (job->server_bytes[rank] < job->server_bytes[claim->first_server])
+            claim->first_server = rank;
+    claim->spread = sv_max(1, sv_min((uint64_t)sv_wire_int(request, "spread"), (uint64_t)servers));
+    claim->bytes_per_server = sv_div_up((uint64_t)sv_wire_int(request, "bytes"), claim->spread);
+    charge_servers(job, claim, claim->bytes_per_server);
 }
 
 static void free_name_if_unused(struct sv_job *job, struct sv_claim_name *named)
@@ -121,20 +121,20 @@ static void free_name_if_unused(struct sv_job *job, struct sv_claim_name *named)
     free(named);
 }
 
-static void forget(struct sv_job *job, struct sv_placed *placed)
+static void forget(struct sv_job *job, struct sv_job_claim *claim)
 {
-    struct sv_claim_name *named = placed->named;
-    struct sv_placed *tensor, *next, *later;
-    DL_FOREACH_SAFE2(placed->tensors, tensor, next, next[SV_IN_SET])
+    struct sv_claim_name *named = claim->named;
+    struct sv_job_claim *tensor, *next, *later;
+    DL_FOREACH_SAFE2(claim->tensors, tensor, next, next[SV_IN_SET])
         forget(job, tensor);
-    unlist(&named->claims, placed, SV_IN_NAME);
-    unlist(&job->tensors, placed, SV_IN_JOB);
-    unlist(&job->watched, placed, SV_IN_WATCHED);
-    if (placed->set != NULL)
-        unlist(&placed->set->tensors, placed, SV_IN_SET);
-    sv_index_remove(&job->claims, placed, sizeof(placed->id));
-    charge_servers(job, placed, -placed->bytes_per_server);
-    placed_free(placed);
+    unlist(&named->claims, claim, SV_IN_NAME);
+    unlist(&job->tensors, claim, SV_IN_JOB);
+    unlist(&job->watched, claim, SV_IN_WATCHED);
+    if (claim->set != NULL)
+        unlist(&claim->set->tensors, claim, SV_IN_SET);
+    sv_index_remove(&job->claims, claim, sizeof(claim->id));
+    charge_servers(job, claim, -claim->bytes_per_server);
+    claim_free(claim);
     /* The tensors of a later set of this name were hidden behind it. */
     DL_FOREACH2(named->claims, later, next[SV_IN_NAME])
         DL_FOREACH2(later->tensors, tensor, next[SV_IN_SET])
@@ -144,15 +144,15 @@ static void forget(struct sv_job *job, struct sv_placed *placed)
 }
 
 /* Members hear of a set and its tensors in one message. */
-void sv_placed_drop(struct sv_job *job, struct sv_placed *placed)
+void sv_claims_drop(struct sv_job *job, struct sv_job_claim *claim)
 {
     json_t *ids = json_array();
-    struct sv_placed *tensor;
-    DL_FOREACH2(placed->tensors, tensor, next[SV_IN_SET])
+    struct sv_job_claim *tensor;
+    DL_FOREACH2(claim->tensors, tensor, next[SV_IN_SET])
         json_array_append_new(ids, json_integer((json_int_t)tensor->id));
-    json_array_append_new(ids, json_integer((json_int_t)placed->id));
+    json_array_append_new(ids, json_integer((json_int_t)claim->id));
     sv_job_tell_all(job, json_pack("{ss so}", "type", "deleted", "claims", ids));
-    forget(job, placed);
+    forget(job, claim);
 }
 
 static int check_new(const struct sv_job *job, const json_t *claim)
@@ -178,17 +178,18 @@ static int check_new(const struct sv_job *job, const json_t *claim)
 
 /* A new claim, which is provisional until it is published. */
 static int place(struct sv_job *job, const struct sv_job_request *request,
-                 struct sv_claim_name *named, struct sv_placed *set, struct sv_placed **placed_p)
+                 struct sv_claim_name *named, struct sv_job_claim *set,
+                 struct sv_job_claim **claim_p)
 {
     const json_t *body = request->body;
     int rc = check_new(job, body);
     if (rc != SV_OK)
         return rc;
-    struct sv_placed *placed = malloc(sizeof(*placed));
-    if (placed == NULL)
+    struct sv_job_claim *claim = malloc(sizeof(*claim));
+    if (claim == NULL)
         return sv_fail_memory();
     json_int_t kind = sv_wire_int(body, "kind");
-    *placed = (struct sv_placed){
+    *claim = (struct sv_job_claim){
         .id = job->last_claim + 1,
         .kind = kind,
         .named = named,
@@ -200,62 +201,62 @@ static int place(struct sv_job *job, const struct sv_job_request *request,
         .set = kind == SV_CLAIM_TENSOR ? set : NULL,
         .world = kind == SV_CLAIM_GROUP ? request->member->world : &job->own,
     };
-    rc = sv_placed_excuse(placed, body);
+    rc = sv_claims_excuse(claim, body);
     if (rc == SV_OK)
-        rc = sv_index_add(&job->claims, placed, sizeof(placed->id));
+        rc = sv_index_add(&job->claims, claim, sizeof(claim->id));
     if (rc != SV_OK) {
-        placed_free(placed);
+        claim_free(claim);
         return rc;
     }
     job->last_claim++;
-    choose_servers(job, placed, body);
+    choose_servers(job, claim, body);
     /* One that others have deleted already comes before any that they have opened since. */
-    if (placed->set != NULL && placed->uses != NULL)
-        DL_PREPEND2(named->claims, placed, prev[SV_IN_NAME], next[SV_IN_NAME]);
+    if (claim->set != NULL && claim->uses != NULL)
+        DL_PREPEND2(named->claims, claim, prev[SV_IN_NAME], next[SV_IN_NAME]);
     else
-        enlist(&named->claims, placed, SV_IN_NAME);
-    if (placed->set != NULL)
-        enlist(&set->tensors, placed, SV_IN_SET);
-    sv_placed_watch(job, placed);
-    *placed_p = placed;
+        enlist(&named->claims, claim, SV_IN_NAME);
+    if (claim->set != NULL)
+        enlist(&set->tensors, claim, SV_IN_SET);
+    sv_claims_watch(job, claim);
+    *claim_p = claim;
     return SV_OK;
 }
 
 /* Make a provisional claim the job's, and drop the other provisional ones of its name. */
-static void publish(struct sv_job *job, struct sv_placed *placed, sv_peer_id opener)
+static void publish(struct sv_job *job, struct sv_job_claim *claim, sv_peer_id opener)
 {
-    placed->is_provisional = false;
-    placed->opener = opener;
-    placed->order = ++job->last_order;
-    if (placed->uses == NULL)
-        unlist(&job->watched, placed, SV_IN_WATCHED);
-    if (placed->kind == SV_CLAIM_TENSOR)
-        enlist(&job->tensors, placed, SV_IN_JOB);
-    if (placed->set != NULL) {
-        unlist(&placed->set->tensors, placed, SV_IN_SET);
-        enlist(&placed->set->tensors, placed, SV_IN_SET);
+    claim->is_provisional = false;
+    claim->opener = opener;
+    claim->order = ++job->last_order;
+    if (claim->uses == NULL)
+        unlist(&job->watched, claim, SV_IN_WATCHED);
+    if (claim->kind == SV_CLAIM_TENSOR)
+        enlist(&job->tensors, claim, SV_IN_JOB);
+    if (claim->set != NULL) {
+        unlist(&claim->set->tensors, claim, SV_IN_SET);
+        enlist(&claim->set->tensors, claim, SV_IN_SET);
     }
-    struct sv_placed *other, *next;
-    DL_FOREACH_SAFE2(placed->named->claims, other, next, next[SV_IN_NAME])
+    struct sv_job_claim *other, *next;
+    DL_FOREACH_SAFE2(claim->named->claims, other, next, next[SV_IN_NAME])
         if (other->is_provisional)
-            sv_placed_drop(job, other);
-    wake_finders(job, placed->named);
+            sv_claims_drop(job, other);
+    wake_finders(job, claim->named);
 }
 
-static bool is_alike(const struct sv_placed *placed, const struct sv_job_request *request)
+static bool is_alike(const struct sv_job_claim *claim, const struct sv_job_request *request)
 {
-    return json_equal(json_object_get(request->body, "definition"), placed->definition) &&
-           (placed->set == NULL || placed->set->id == (uint64_t)sv_wire_int(request->body, "set"));
+    return json_equal(json_object_get(request->body, "definition"), claim->definition) &&
+           (claim->set == NULL || claim->set->id == (uint64_t)sv_wire_int(request->body, "set"));
 }
 
-static int check_same(const struct sv_placed *placed, const struct sv_job_request *request)
+static int check_same(const struct sv_job_claim *claim, const struct sv_job_request *request)
 {
     const json_t *definition = json_object_get(request->body, "definition");
-    if (is_alike(placed, request))
+    if (is_alike(claim, request))
         return SV_OK;
-    sv_peer_id first = placed->opener;
-    sv_peer_id second = sv_attendee_peer(request->member);
-    char *theirs = sv_wire_to_bytes(placed->definition, NULL);
+    sv_peer_id first = claim->opener;
+    sv_peer_id second = sv_job_peer(request->member);
+    char *theirs = sv_wire_to_bytes(claim->definition, NULL);
     char *mine = sv_wire_to_bytes(definition, NULL);
     if (theirs != NULL && mine != NULL) {
         sv_error_init(sv_error_last(), SV_EMISMATCH,
@@ -301,29 +302,29 @@ static struct sv_claim_name *add_name(struct sv_job *job, json_t *key)
 }
 
 static int grant(struct sv_job *job, const struct sv_job_request *request,
-                 struct sv_claim_name *named, struct sv_placed **placed_p)
+                 struct sv_claim_name *named, struct sv_job_claim **claim_p)
 {
-    struct sv_placed *set, *placed = *placed_p = resolve(named, request->member);
+    struct sv_job_claim *set, *claim = *claim_p = resolve(named, request->member);
     int rc = find_set(job, request->body, &set);
     if (rc != SV_OK)
         return rc;
     /* A faster worker may have deleted this set, and put a tensor of that name in another. */
-    bool is_later = placed != NULL && set != NULL && set->uses != NULL && placed->set != NULL &&
-                    placed->set->named == set->named && placed->set != set;
-    if (placed != NULL && !is_later)
-        return check_same(placed, request);
-    DL_FOREACH2(named->claims, placed, next[SV_IN_NAME])
-        if (placed->is_provisional && is_alike(placed, request))
+    bool is_later = claim != NULL && set != NULL && set->uses != NULL && claim->set != NULL &&
+                    claim->set->named == set->named && claim->set != set;
+    if (claim != NULL && !is_later)
+        return check_same(claim, request);
+    DL_FOREACH2(named->claims, claim, next[SV_IN_NAME])
+        if (claim->is_provisional && is_alike(claim, request))
             break;
-    if (placed == NULL && (rc = place(job, request, named, set, &placed)) != SV_OK)
+    if (claim == NULL && (rc = place(job, request, named, set, &claim)) != SV_OK)
         return rc;
-    if (request->member->world == placed->world)
-        publish(job, placed, sv_attendee_peer(request->member));
-    *placed_p = placed;
+    if (request->member->world == claim->world)
+        publish(job, claim, sv_job_peer(request->member));
+    *claim_p = claim;
     return SV_OK;
 }
 
-int sv_placement_claim(struct sv_job *job, const struct sv_job_request *request)
+int sv_claims_claim(struct sv_job *job, const struct sv_job_request *request)
 {
     json_t *key;
     struct sv_claim_name *named;
@@ -335,26 +336,26 @@ int sv_placement_claim(struct sv_job *job, const struct sv_job_request *request)
     json_decref(key);
     if (named == NULL)
         return sv_fail_memory();
-    struct sv_placed *placed;
-    rc = grant(job, request, named, &placed);
+    struct sv_job_claim *claim;
+    rc = grant(job, request, named, &claim);
     if (rc == SV_OK)
         sv_job_reply(job, &request->route, request->id,
-                     json_pack("{sI si}", "claim", (json_int_t)placed->id, "first_server",
-                               placed->first_server));
+                     json_pack("{sI si}", "claim", (json_int_t)claim->id, "first_server",
+                               claim->first_server));
     free_name_if_unused(job, named);
     return rc;
 }
 
 static int find_by_id(struct sv_job *job, const struct sv_job_request *request)
 {
-    const struct sv_placed *placed = sv_placed_find(job, sv_wire_int(request->body, "claim"));
-    if (placed == NULL)
+    const struct sv_job_claim *claim = sv_claims_find(job, sv_wire_int(request->body, "claim"));
+    if (claim == NULL)
         return sv_fail(SV_EINVAL, "it has been deleted");
-    sv_job_reply(job, &request->route, request->id, record(placed));
+    sv_job_reply(job, &request->route, request->id, record(claim));
     return SV_OK;
 }
 
-int sv_placement_find(struct sv_job *job, const struct sv_job_request *request)
+int sv_claims_find(struct sv_job *job, const struct sv_job_request *request)
 {
     if (sv_wire_int(request->body, "claim") != 0)
         return find_by_id(job, request);
@@ -373,15 +374,15 @@ int sv_placement_find(struct sv_job *job, const struct sv_job_request *request)
     return rc;
 }
 
-int sv_placement_list(struct sv_job *job, const struct sv_job_request *request)
+int sv_claims_list(struct sv_job *job, const struct sv_job_request *request)
 {
-    struct sv_placed *set;
+    struct sv_job_claim *set;
     int rc = find_set(job, request->body, &set);
     if (rc != SV_OK)
         return rc;
     enum sv_claim_list list = set != NULL ? SV_IN_SET : SV_IN_JOB;
     json_int_t after = sv_wire_int(request->body, "after");
-    const struct sv_placed *tensor = set != NULL ? set->tensors : job->tensors;
+    const struct sv_job_claim *tensor = set != NULL ? set->tensors : job->tensors;
     json_t *page = json_array();
     for (size_t bytes = 0; tensor != NULL && bytes < PAGE_BYTES; tensor = tensor->next[list]) {
         if (tensor->order <= after || !is_visible(tensor, request->member))
@@ -401,23 +402,23 @@ int sv_placement_list(struct sv_job *job, const struct sv_job_request *request)
     return SV_OK;
 }
 
-bool sv_placement_stores(const struct sv_job *job)
+bool sv_claims_stores(const struct sv_job *job)
 {
-    const struct sv_placed *tensor = job->tensors;
+    const struct sv_job_claim *tensor = job->tensors;
     while (tensor != NULL && !tensor->is_stored)
         tensor = tensor->next[SV_IN_JOB];
     return tensor != NULL;
 }
 
-void sv_placement_free(struct sv_job *job)
+void sv_claims_free(struct sv_job *job)
 {
     struct sv_claim_name *named = job->names, *next_name;
     HASH_CLEAR(hh, job->names);
     for (; named != NULL; named = next_name) {
         next_name = named->hh.next;
-        struct sv_placed *placed, *next;
-        DL_FOREACH_SAFE2(named->claims, placed, next, next[SV_IN_NAME])
-            placed_free(placed);
+        struct sv_job_claim *claim, *next;
+        DL_FOREACH_SAFE2(named->claims, claim, next, next[SV_IN_NAME])
+            claim_free(claim);
         json_decref(named->key);
         free(named);
     }

@@ -10,7 +10,7 @@ enum {
 };
 
 struct sv_reporter {
-    struct sv_connection *line;
+    struct sv_connection *connection;
     const struct sv_control_events *events;
     void *context;
     pthread_t thread;
@@ -22,9 +22,9 @@ struct sv_reporter {
 };
 
 /* Without a report, it shows that this process runs. */
-static void answer(struct sv_connection *line, const char *asker, json_t *report)
+static void answer(struct sv_connection *connection, const char *asker, json_t *report)
 {
-    sv_connection_tell(line,
+    sv_connection_tell(connection,
                        json_pack("{ss ss sO*}", "type", "report", "for", asker, "report", report));
 }
 
@@ -46,7 +46,7 @@ static void *run(void *argument)
         if (report != NULL && reporter->events->report != NULL)
             reporter->events->report(reporter->context, report);
         for (size_t i = 0; i < json_array_size(askers); i++)
-            answer(reporter->line, json_string_value(json_array_get(askers, i)), report);
+            answer(reporter->connection, json_string_value(json_array_get(askers, i)), report);
         json_decref(report);
         json_decref(askers);
     }
@@ -60,14 +60,14 @@ static void reporter_free(struct sv_reporter *reporter)
     free(reporter);
 }
 
-static struct sv_reporter *start(struct sv_connection *line, const struct sv_control_events *events,
-                                 void *context)
+static struct sv_reporter *start(struct sv_connection *connection,
+                                 const struct sv_control_events *events, void *context)
 {
     struct sv_reporter *reporter = malloc(sizeof(*reporter));
     if (reporter == NULL)
         return NULL;
     *reporter = (struct sv_reporter){
-        .line = line, .events = events, .context = context, .askers = json_array()
+        .connection = connection, .events = events, .context = context, .askers = json_array()
     };
     pthread_mutex_init(&reporter->lock, NULL);
     sv_cond_init(&reporter->changed);
@@ -78,13 +78,13 @@ static struct sv_reporter *start(struct sv_connection *line, const struct sv_con
     return NULL;
 }
 
-void sv_reporter_ask(struct sv_reporter **reporter_p, struct sv_connection *line,
+void sv_reporter_ask(struct sv_reporter **reporter_p, struct sv_connection *connection,
                      const struct sv_control_events *events, void *context, const json_t *question)
 {
     const char *asker = sv_wire_string(question, "for");
-    answer(line, asker, NULL);
+    answer(connection, asker, NULL);
     if (*reporter_p == NULL)
-        *reporter_p = start(line, events, context);
+        *reporter_p = start(connection, events, context);
     struct sv_reporter *reporter = *reporter_p;
     if (reporter == NULL)
         return;

@@ -85,7 +85,7 @@ static void drop(struct sv_job *job, int fd, uint64_t number)
     dup3(lobby->blank_fd, lobby->grip, O_CLOEXEC);
 }
 
-static size_t vacant_seats(const struct sv_world *world)
+static size_t vacant_slots(const struct sv_world *world)
 {
     return (size_t)(world->size[SV_ROLE_WORKER] - world->joined[SV_ROLE_WORKER]) +
            (size_t)(world->size[SV_ROLE_SERVER] - world->joined[SV_ROLE_SERVER]);
@@ -93,9 +93,9 @@ static size_t vacant_seats(const struct sv_world *world)
 
 void sv_lobby_thin(struct sv_job *job)
 {
-    size_t places = SV_LOBBY_PLACES + vacant_seats(&job->own);
+    size_t places = SV_LOBBY_PLACES + vacant_slots(&job->own);
     for (const struct sv_world *world = job->forming; world != NULL; world = world->hh.next)
-        places += vacant_seats(world);
+        places += vacant_slots(world);
     /* Those that come meanwhile wait for the next turn, so that members are served in between. */
     for (size_t left = HASH_COUNT(job->lobby.guests);
          sv_min(left, HASH_COUNT(job->lobby.guests)) > places; left--) {

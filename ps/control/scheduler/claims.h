@@ -7,8 +7,8 @@
  * An attached worker that opens a tensor or set before the job does gets a provisional claim, which
  * nobody lists or finds. The job's own first claim of that name adopts a provisional one with the
  * same definition, and drops the others. */
-#ifndef SV_PS_CONTROL_SCHEDULER_PLACEMENT_H
-#define SV_PS_CONTROL_SCHEDULER_PLACEMENT_H
+#ifndef SV_PS_CONTROL_SCHEDULER_CLAIMS_H
+#define SV_PS_CONTROL_SCHEDULER_CLAIMS_H
 
 #include "ps/control/scheduler/internal.h"
 
@@ -29,11 +29,11 @@ enum sv_claim_use {
 
 struct sv_claim_name {
     json_t *key; /* the kind and the name */
-    struct sv_placed *claims;
+    struct sv_job_claim *claims;
     UT_hash_handle hh;
 };
 
-struct sv_placed {
+struct sv_job_claim {
     uint64_t id;      /* first, as the key of the job's index */
     json_int_t order; /* rises with each claim that the job opens */
     json_int_t kind;
@@ -43,21 +43,21 @@ struct sv_placed {
     bool is_provisional, is_stored;
     int first_server;
     uint64_t spread, bytes_per_server; /* what it adds to the servers' load */
-    struct sv_placed *set;             /* a tensor's, or NULL */
-    struct sv_placed *tensors;         /* a set's */
+    struct sv_job_claim *set;          /* a tensor's, or NULL */
+    struct sv_job_claim *tensors;      /* a set's */
     const struct sv_world *world;      /* whose workers delete it */
     uint8_t *uses; /* an sv_claim_use for each of them; NULL while all use a tensor or set */
-    struct sv_placed *prev[SV_CLAIM_LISTS], *next[SV_CLAIM_LISTS];
+    struct sv_job_claim *prev[SV_CLAIM_LISTS], *next[SV_CLAIM_LISTS];
 };
 
 /* placement.c. Finding gives NULL if there is none. */
-struct sv_placed *sv_placed_find(const struct sv_job *job, json_int_t id);
-void sv_placed_watch(struct sv_job *job, struct sv_placed *placed);
+struct sv_job_claim *sv_claims_find(const struct sv_job *job, json_int_t id);
+void sv_claims_watch(struct sv_job *job, struct sv_job_claim *claim);
 /* Free it, with a set's tensors, and tell every member. */
-void sv_placed_drop(struct sv_job *job, struct sv_placed *placed);
+void sv_claims_drop(struct sv_job *job, struct sv_job_claim *claim);
 
 /* deletion.c. Note who has no need to delete a new claim: for a group, those outside the request's
  * ranks; for a tensor, those who have deleted its set. */
-int sv_placed_excuse(struct sv_placed *placed, const json_t *request);
+int sv_claims_excuse(struct sv_job_claim *claim, const json_t *request);
 
 #endif
