@@ -1,6 +1,6 @@
 control_rig = static_library('control-rig', 'rig.c', dependencies: testing)
-suites = {'attach': 'job', 'failure': ['job', 'slow'], 'lobby': ['job', 'slow']}
-foreach name : ['join', 'secret', 'requests', 'claims', 'attach', 'failure', 'limits', 'lobby']
+suites = {'attach': 'job', 'failure': ['job', 'slow'], 'pending': ['job', 'slow']}
+foreach name : ['join', 'secret', 'requests', 'claims', 'attach', 'failure', 'limits', 'pending']
   test('control_' + name,
     executable('test_' + name, 'test_' + name + '.c', link_with: control_rig, dependencies: testing),
     suite: suites.get(name, 'unit'), timeout: 180)

@@ -64,7 +64,7 @@ static void note_gone(void *context, const struct sv_member_event *event)
 static int join(struct member *member)
 {
     static const struct sv_control_events events = { .event = note_gone };
-    return sv_control_open(&member->settings, member->card, &events, member, &member->control);
+    return sv_control_open(&member->settings, member->peer_info, &events, member, &member->control);
 }
 
 int member_barrier(struct member *member)
@@ -76,7 +76,7 @@ static void *run_call(void *argument)
 {
     struct member *member = argument;
     member->status = member->call(member);
-    member->error = *sv_error_last();
+    sv_error_save(&member->error);
     member->returned = true;
     return NULL;
 }
@@ -91,7 +91,7 @@ void member_begin(struct member *member, int (*call)(struct member *member))
 int member_finish(struct member *member)
 {
     pthread_join(member->thread, NULL);
-    *sv_error_last() = member->error;
+    sv_fail_with(&member->error);
     return member->status;
 }
 
@@ -102,7 +102,7 @@ struct member *member_start(const struct sv_node_opts *opts, enum sv_role role, 
     struct sv_node_opts own = *opts;
     own.rank = rank;
     assert_ok(sv_settings_read(&own, role, &member->settings));
-    member->card = json_pack("{si}", "asked", rank);
+    member->peer_info = json_pack("{si}", "asked", rank);
     member_begin(member, join);
     return member;
 }
@@ -110,7 +110,7 @@ struct member *member_start(const struct sv_node_opts *opts, enum sv_role role, 
 void member_close(struct member *member)
 {
     sv_control_close(member->control);
-    json_decref(member->card);
+    json_decref(member->peer_info);
     free(member);
 }
 

@@ -23,7 +23,7 @@ struct gone {
 struct member {
     struct sv_settings settings;
     struct sv_control *control;
-    json_t *card;
+    json_t *peer_info;
     pthread_t thread;
     int (*call)(struct member *member);
     atomic_bool returned;
@@ -37,7 +37,7 @@ struct member {
 struct sv_node_opts rig_opts(int workers, int servers);
 struct sv_scheduler *rig_scheduler(const struct sv_node_opts *opts);
 
-/* Begin to join. Its card is {"asked": rank}. */
+/* Begin to join. Its peer info is {"asked": rank}. */
 struct member *member_start(const struct sv_node_opts *opts, enum sv_role role, int rank);
 void member_begin(struct member *member, int (*call)(struct member *member));
 int member_barrier(struct member *member);

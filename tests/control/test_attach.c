@@ -58,13 +58,13 @@ static int heard(struct member *member)
     return member->gone_count;
 }
 
-static struct sv_connection *line;
+static struct sv_connection *connection;
 
-static int get_by_line(struct member *member)
+static int get_by_connection(struct member *member)
 {
     (void)member;
     return sv_connection_call(
-        line, json_pack("{ss so}", "type", "get", "key", sv_wire_from_text("k")), NULL);
+        connection, json_pack("{ss so}", "type", "get", "key", sv_wire_from_text("k")), NULL);
 }
 
 START_TEST(a_group_may_come_first_and_does_not_start_the_clock)
@@ -81,9 +81,9 @@ START_TEST(a_group_may_come_first_and_does_not_start_the_clock)
     ck_assert(!readers[0]->returned);
     members_join(&opts, own);
     finish_attach(readers, 1);
-    json_t *const *cards = sv_control_roster(readers[0]->control)->peer_infos;
-    ck_assert(json_equal(json_array_get(cards[SV_ROLE_WORKER], 0), readers[0]->card));
-    ck_assert(json_equal(json_array_get(cards[SV_ROLE_SERVER], 0), own[2]->card));
+    json_t *const *peer_infos = sv_control_roster(readers[0]->control)->peer_infos;
+    ck_assert(json_equal(json_array_get(peer_infos[SV_ROLE_WORKER], 0), readers[0]->peer_info));
+    ck_assert(json_equal(json_array_get(peer_infos[SV_ROLE_SERVER], 0), own[2]->peer_info));
     const struct sv_job_roster *roster = sv_control_roster(own[2]->control);
     ck_assert(roster->world == 0 && roster->workers == 2 && roster->job_workers == 2);
     member_close(readers[0]);
@@ -182,21 +182,21 @@ START_TEST(a_worker_that_goes_leaves_no_rank_or_request_behind)
     members_join(&opts, own);
     attach(readers, 1);
 
-    /* By a bare line, which can leave while its get waits. */
-    assert_ok(sv_connection_open(&readers[0]->settings, NULL, NULL, &line));
+    /* By a bare connection, which can leave while its get waits. */
+    assert_ok(sv_connection_open(&readers[0]->settings, NULL, NULL, &connection));
     assert_ok(sv_connection_call(
-        line,
+        connection,
         json_pack("{ss si si si si si so ss si s{}}", "type", "join", "version", SV_WIRE_VERSION,
                   "role", SV_ROLE_WORKER, "rank", 0, "workers", 1, "servers", 1, "attach",
                   sv_wire_from_text("bare"), "host", "", "heartbeat_ms", RIG_LONG_MS, "card"),
         NULL));
-    member_begin(readers[0], get_by_line);
+    member_begin(readers[0], get_by_connection);
     sleep_ms(50);
-    assert_ok(sv_connection_call(line, json_pack("{ss}", "type", "leave"), NULL));
+    assert_ok(sv_connection_call(connection, json_pack("{ss}", "type", "leave"), NULL));
     assert_ok(sv_control_put(own[0]->control, "k", "v", 1));
     stop();
     ck_assert_int_eq(member_finish(readers[0]), SV_EPEERLOST);
-    sv_connection_close(line);
+    sv_connection_close(connection);
     member_close(readers[0]);
 }
 END_TEST

@@ -21,10 +21,10 @@ START_TEST(members_may_start_before_the_scheduler)
         ck_assert_int_eq(roster->rank, i == 0);
         ck_assert_int_eq(roster->workers, 2);
         ck_assert_int_eq(roster->servers, 1);
-        ck_assert(
-            json_equal(json_array_get(roster->peer_infos[SV_ROLE_WORKER], 1), members[0]->card));
-        ck_assert(
-            json_equal(json_array_get(roster->peer_infos[SV_ROLE_SERVER], 0), members[1]->card));
+        ck_assert(json_equal(json_array_get(roster->peer_infos[SV_ROLE_WORKER], 1),
+                             members[0]->peer_info));
+        ck_assert(json_equal(json_array_get(roster->peer_infos[SV_ROLE_SERVER], 0),
+                             members[1]->peer_info));
     }
     rig_finish(scheduler, members, 3);
 }
@@ -85,14 +85,14 @@ START_TEST(another_protocol_version_is_refused)
     struct sv_node_opts opts = rig_opts(1, 0);
     struct sv_scheduler *scheduler = rig_scheduler(&opts);
     struct sv_settings settings;
-    struct sv_connection *line;
+    struct sv_connection *connection;
     assert_ok(sv_settings_read(&opts, SV_ROLE_WORKER, &settings));
-    assert_ok(sv_connection_open(&settings, NULL, NULL, &line));
+    assert_ok(sv_connection_open(&settings, NULL, NULL, &connection));
     json_t *join = json_pack("{ss si}", "type", "join", "version", SV_WIRE_VERSION + 1);
-    assert_fails(sv_connection_call(line, join, NULL), SV_EMISMATCH, "same release");
-    assert_fails(sv_connection_call(line, json_pack("{ss}", "type", "novel"), NULL), SV_EPROTO,
-                 "not know");
-    sv_connection_close(line);
+    assert_fails(sv_connection_call(connection, join, NULL), SV_EMISMATCH, "same release");
+    assert_fails(sv_connection_call(connection, json_pack("{ss}", "type", "novel"), NULL),
+                 SV_EPROTO, "not know");
+    sv_connection_close(connection);
     sv_scheduler_close(scheduler);
 }
 END_TEST

@@ -1,5 +1,7 @@
 /* The scheduler refuses what is past its limits, and goes on. */
 
+#include <zmq.h>
+
 #include "ps/control/scheduler/scheduler.h"
 #include "ps/control/wire/wire.h"
 #include "tests/control/rig.h"
@@ -82,7 +84,7 @@ START_TEST(a_connection_that_sends_too_much_at_once_is_closed)
     assert_ok(sv_address_resolve(&members[0]->settings, &address));
     assert_ok(sv_socket_connect(&socket, &members[0]->settings, &address));
     ck_assert_int_eq(zmq_send(socket.data, large, sizeof(large), 0), sizeof(large));
-    for (int value; sv_socket_event(&socket, &value) != ZMQ_EVENT_DISCONNECTED;) {
+    while (sv_socket_event(&socket, &(int){ 0 }) != SV_SOCKET_CLOSED) {
         ck_assert_msg(zmq_recv(socket.data, large, 1, ZMQ_DONTWAIT) < 0, "it was answered");
         sv_socket_wait(&socket, -1, RIG_LONG_MS * SV_NS_PER_MS);
     }

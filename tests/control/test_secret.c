@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include <zmq.h>
+
 #include "ps/control/wire/wire.h"
 #include "tests/control/rig.h"
 
@@ -24,7 +26,8 @@ START_TEST(a_wrong_or_missing_secret_is_refused_and_the_job_goes_on)
 END_TEST
 
 /* How a handshake ends for a client that knows the scheduler's public key, and has own. */
-static int handshake(const struct sv_settings *settings, const struct sv_key_pair *own)
+static enum sv_socket_event handshake(const struct sv_settings *settings,
+                                      const struct sv_key_pair *own)
 {
     struct sv_key_pair scheduler;
     sv_key_pair_derive(settings, SV_ROLE_SCHEDULER, &scheduler);
@@ -43,12 +46,12 @@ static int handshake(const struct sv_settings *settings, const struct sv_key_pai
     snprintf(endpoint, sizeof(endpoint), "tcp://127.0.0.1:%u", settings->scheduler_port);
     ck_assert_int_eq(zmq_connect(client.data, endpoint), 0);
     sv_socket_wait(&client, -1, RIG_LONG_MS * SV_NS_PER_MS);
-    int value, event = sv_socket_event(&client, &value);
+    enum sv_socket_event event = sv_socket_event(&client, &(int){ 0 });
     sv_socket_close(&client);
     return event;
 }
 
-START_TEST(the_gate_admits_the_members_key_alone)
+START_TEST(the_scheduler_admits_the_members_key_alone)
 {
     struct sv_node_opts opts = rig_opts(1, 0);
     struct sv_scheduler *scheduler = rig_scheduler(&opts);
@@ -57,9 +60,9 @@ START_TEST(the_gate_admits_the_members_key_alone)
     struct sv_key_pair right, other;
     sv_key_pair_derive(&settings, SV_ROLE_WORKER, &right);
     crypto_box_keypair(other.public_key, other.secret_key);
-    ck_assert_int_eq(handshake(&settings, &other), ZMQ_EVENT_DISCONNECTED);
-    ck_assert_int_eq(handshake(&settings, NULL), ZMQ_EVENT_DISCONNECTED);
-    ck_assert_int_eq(handshake(&settings, &right), ZMQ_EVENT_HANDSHAKE_SUCCEEDED);
+    ck_assert_int_eq(handshake(&settings, &other), SV_SOCKET_CLOSED);
+    ck_assert_int_eq(handshake(&settings, NULL), SV_SOCKET_CLOSED);
+    ck_assert_int_eq(handshake(&settings, &right), SV_SOCKET_ADMITTED);
     sv_scheduler_close(scheduler);
 }
 END_TEST
@@ -112,7 +115,7 @@ END_TEST
 int main(void)
 {
     return SUITE_RUN("secret", a_wrong_or_missing_secret_is_refused_and_the_job_goes_on,
-                     the_gate_admits_the_members_key_alone,
+                     the_scheduler_admits_the_members_key_alone,
                      a_forwarder_that_hangs_up_is_not_taken_for_a_wrong_secret,
                      the_default_secret_is_for_loopback_alone);
 }

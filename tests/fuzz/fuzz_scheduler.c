@@ -2,8 +2,10 @@
  * input is a digit that names a connection, and then its request; with none, it hangs up. */
 #include <poll.h>
 #include <semaphore.h>
+#include <zmq.h>
 
-#include "ps/control/scheduler/internal.h"
+#include "ps/control/scheduler/scheduler.h"
+#include "ps/control/wire/wire.h"
 #include "tests/fuzz/fuzz.h"
 
 enum {
@@ -25,7 +27,7 @@ int __wrap_sv_socket_listen(struct sv_socket *socket, const struct sv_settings *
                             const struct sv_address *address, unsigned *port_p);
 void __wrap_sv_socket_close(struct sv_socket *socket);
 void __wrap_sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeout_ns);
-int __wrap_sv_socket_event(struct sv_socket *socket, int *value_p);
+enum sv_socket_event __wrap_sv_socket_event(struct sv_socket *socket, int *fd_p);
 int __wrap_zmq_recv(void *socket, void *data, size_t room, int flags);
 int __wrap_zmq_msg_recv(zmq_msg_t *frame, void *socket, int flags);
 int __wrap_zmq_msg_get(const zmq_msg_t *frame, int property);
@@ -56,15 +58,15 @@ void __wrap_sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeo
     poll(&(struct pollfd){ .fd = wake_fd, .events = POLLIN }, 1, -1);
 }
 
-int __wrap_sv_socket_event(struct sv_socket *socket, int *value_p)
+enum sv_socket_event __wrap_sv_socket_event(struct sv_socket *socket, int *fd_p)
 {
     (void)socket;
     if (play.line == NULL || play.bytes > 1)
-        return 0;
+        return SV_SOCKET_QUIET;
     play.line = NULL;
     play.lives[play.connection]++;
-    *value_p = FIRST_FD + play.connection;
-    return ZMQ_EVENT_DISCONNECTED;
+    *fd_p = FIRST_FD + play.connection;
+    return SV_SOCKET_CLOSED;
 }
 
 int __wrap_zmq_recv(void *socket, void *data, size_t room, int flags)

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <zmq.h>
 
 #include "ps/control/wire/wire.h"
 
@@ -16,7 +17,7 @@ int __wrap_sv_socket_connect(struct sv_socket *socket, const struct sv_settings 
                              const struct sv_address *address);
 void __wrap_sv_socket_close(struct sv_socket *socket);
 void __wrap_sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeout_ns);
-int __wrap_sv_socket_event(struct sv_socket *socket, int *value_p);
+enum sv_socket_event __wrap_sv_socket_event(struct sv_socket *socket, int *fd_p);
 int __wrap_zmq_send(void *socket, const void *data, size_t bytes, int flags);
 int __wrap_zmq_msg_recv(zmq_msg_t *frame, void *socket, int flags);
 
@@ -42,12 +43,12 @@ void __wrap_sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeo
     eventfd_read(wake_fd, &(eventfd_t){ 0 });
 }
 
-int __wrap_sv_socket_event(struct sv_socket *socket, int *value_p)
+enum sv_socket_event __wrap_sv_socket_event(struct sv_socket *socket, int *fd_p)
 {
     (void)socket;
-    int event = play.connected ? 0 : ZMQ_EVENT_HANDSHAKE_SUCCEEDED;
+    enum sv_socket_event event = play.connected ? SV_SOCKET_QUIET : SV_SOCKET_ADMITTED;
     play.connected = true;
-    *value_p = 0;
+    *fd_p = 0;
     return event;
 }
 

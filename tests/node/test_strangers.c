@@ -167,7 +167,7 @@ static void be_stranger(struct worker *worker)
     /* Every listener has now worked off its queue. */
     for (int i = 0; i < PROCESSES; i++)
         ck_assert_int_le(descriptors_count(pids[i]),
-                         OWN_DESCRIPTORS + (i == 0 ? SV_LOBBY_PLACES : 2 * SV_DOOR_PLACES));
+                         OWN_DESCRIPTORS + (i == 0 ? SV_MAX_PENDING : 2 * SV_DOOR_PLACES));
     for (int at = 0; at < LISTENERS; at++) {
         ck_assert(is_closed(crowd[at][0], 0));
         for (int i = 0; i < CROWD; i++)

@@ -1,23 +1,13 @@
 /* What a member asks of the scheduler. */
-#include "ps/control/client/client.h"
-
 #include <limits.h>
-#include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "ps/control/wire/wire.h"
+#include "ps/control/client/internal.h"
 #include "src/base/util.h"
 
 enum {
     MAX_KEY_BYTES = 1024
-};
-
-struct sv_control {
-    struct sv_connection *connection;
-    struct sv_job_roster roster;
-    pthread_mutex_t barrier_lock; /* threads take their barriers in turn */
-    json_int_t barriers_passed;
 };
 
 /* A number that is used as an index, or -1 if it is not below end. */
@@ -29,7 +19,7 @@ static int read_index(const json_t *message, const char *field, json_int_t end)
 
 static int read_roster(struct sv_control *control, enum sv_role role, const json_t *reply)
 {
-    const json_t *given = sv_connection_roster(control->connection);
+    const json_t *given = control->roster_message;
     struct sv_job_roster *roster = &control->roster;
     roster->peer_infos[SV_ROLE_WORKER] = json_object_get(given, "workers");
     roster->peer_infos[SV_ROLE_SERVER] = json_object_get(given, "servers");
@@ -48,17 +38,18 @@ static int read_roster(struct sv_control *control, enum sv_role role, const json
     return SV_OK;
 }
 
-static int join(struct sv_control *control, const struct sv_settings *settings, json_t *card)
+static int join(struct sv_control *control, const struct sv_settings *settings, json_t *peer_info)
 {
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof(host) - 1);
     json_t *reply,
-        *request = json_pack(
-            "{ss si si si si si so so si sI so?}", "type", "join", "version", SV_WIRE_VERSION,
-            "role", (int)settings->role, "rank", settings->rank, "workers", settings->workers,
-            "servers", settings->servers, "attach", sv_wire_from_text(settings->attach), "host",
-            sv_wire_from_text(host), "pid", (int)getpid(), "heartbeat_ms",
-            (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "card", json_deep_copy(card));
+        *request = json_pack("{ss si si si si si so so si sI so?}", "type", "join", "version",
+                             SV_WIRE_VERSION, "role", (int)settings->role, "rank", settings->rank,
+                             "workers", settings->workers, "servers", settings->servers, "attach",
+                             sv_wire_from_text(settings->attach), "host", sv_wire_from_text(host),
+                             "pid", (int)getpid(), "heartbeat_ms",
+                             (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "card",
+                             json_deep_copy(peer_info));
     uint64_t timeout_ms = sv_min(settings->join_timeout_ms, SV_LONGEST_MS);
     json_object_set_new(request, "join_timeout_ms", json_integer((json_int_t)timeout_ms));
     int rc = sv_connection_call_within(control->connection, request,
@@ -70,26 +61,31 @@ static int join(struct sv_control *control, const struct sv_settings *settings, 
     return rc;
 }
 
-int sv_control_open(const struct sv_settings *settings, json_t *card,
+int sv_control_open(const struct sv_settings *settings, json_t *peer_info,
                     const struct sv_control_events *events, void *context,
                     struct sv_control **control_p)
 {
     struct sv_control *control = calloc(1, sizeof(*control));
     if (control == NULL)
         return sv_fail_memory();
+    control->events = *events;
+    control->context = context;
     pthread_mutex_init(&control->barrier_lock, NULL);
-    int rc = sv_connection_open(settings, events, context, &control->connection);
+    pthread_mutex_init(&control->reporter_lock, NULL);
+    sv_cond_init(&control->asked);
+    int rc = sv_connection_open(settings, sv_control_take_message, control, &control->connection);
     if (rc == SV_OK)
-        rc = join(control, settings, card);
-    if (rc != SV_OK) {
-        sv_control_close(control);
-        if (settings->attach[0] != '\0')
-            return sv_fail_within("%s of \"%s\" cannot join the job", settings->log.tag,
-                                  settings->attach);
-        return sv_fail_within("%s cannot join the job", settings->log.tag);
+        rc = join(control, settings, peer_info);
+    if (rc == SV_OK) {
+        *control_p = control;
+        return SV_OK;
     }
-    *control_p = control;
-    return SV_OK;
+    struct sv_error *error = sv_error_caught();
+    sv_control_close(control);
+    if (settings->attach[0] != '\0')
+        return sv_fail_with(sv_error_prefix(error, "%s of \"%s\" cannot join the job",
+                                            settings->log.tag, settings->attach));
+    return sv_fail_with(sv_error_prefix(error, "%s cannot join the job", settings->log.tag));
 }
 
 const struct sv_job_roster *sv_control_roster(const struct sv_control *control)
@@ -106,8 +102,12 @@ void sv_control_close(struct sv_control *control)
 {
     if (control == NULL)
         return;
-    if (control->connection != NULL)
-        sv_connection_close(control->connection);
+    sv_control_stop_reporter(control);
+    sv_connection_close(control->connection);
+    json_decref(control->roster_message);
+    json_decref(control->askers);
+    pthread_cond_destroy(&control->asked);
+    pthread_mutex_destroy(&control->reporter_lock);
     pthread_mutex_destroy(&control->barrier_lock);
     free(control);
 }
@@ -319,7 +319,7 @@ int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p)
     int rc = sv_connection_call(control->connection, request, &reply);
     if (rc != SV_OK)
         return rc;
-    *last_p = json_is_true(json_object_get(reply, "last"));
+    *last_p = sv_wire_bool(reply, "last");
     json_decref(reply);
     return SV_OK;
 }
@@ -338,7 +338,7 @@ int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *
         for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++)
             rc = visit_record(control, json_array_get(page, i), visit, context);
         after = sv_wire_int(reply, "after");
-        more = json_is_true(json_object_get(reply, "more"));
+        more = sv_wire_bool(reply, "more");
         json_decref(reply);
     }
     return rc;

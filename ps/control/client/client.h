@@ -1,4 +1,5 @@
-/* A worker's or server's connection to the scheduler.
+/* A worker's or server's client of the scheduler: joining, barriers, the key-value table, and
+ * claims on names.
  *
  * A thread of its own owns the ZeroMQ socket and sends heartbeats, so a node that only computes
  * stays alive. Calls block, may come from several threads at once, and fail with SV_EPEERLOST
@@ -42,21 +43,20 @@ struct sv_member_event {
 struct sv_control_events {
     /* Runs on the control thread. */
     void (*event)(void *context, const struct sv_member_event *event);
-    /* Any message that is no event, which is borrowed. */
-    void (*other)(void *context, json_t *message);
     /* Fill in the answer to `shardvan status`. This one has a thread to itself, and may block. */
     void (*report)(void *context, json_t *report);
 };
 
-/* The job as this node found it. The card of a member that has replaced another has its
- * "incarnation". */
+/* The job as this node found it. Each member gives its peer info, any JSON value, when it joins. If
+ * it replaces another, the scheduler adds "life", its incarnation, and "claims", the last id given
+ * out before then. */
 struct sv_job_roster {
     int rank;              /* this node's */
     int world;             /* 0, unless it has attached */
-    int workers, servers;  /* the workers are those of its world, here and in the cards */
+    int workers, servers;  /* the workers are those of its world, here and in peer_infos */
     int job_workers;       /* those of world 0 */
-    uint64_t epoch;        /* the last incarnation that has begun */
-    json_t *peer_infos[2]; /* by role: an array, by rank, of what each member gave when it joined */
+    uint64_t epoch;        /* the last one that a restart began */
+    json_t *peer_infos[2]; /* by role: an array, by rank */
 };
 
 /* The numeric address of this host for the tcp van to listen at, which may stand for all of them.
@@ -65,8 +65,9 @@ struct sv_job_roster {
 int sv_control_local_host(struct sv_settings *settings, char *host, size_t capacity);
 
 /* Join, and wait until everyone has. The scheduler may start later than this call.
- * Ownership: settings outlives the control; card is borrowed; the roster belongs to the control. */
-int sv_control_open(const struct sv_settings *settings, json_t *card,
+ * Ownership: settings outlives the control; peer_info is borrowed; the roster belongs to the
+ * control. */
+int sv_control_open(const struct sv_settings *settings, json_t *peer_info,
                     const struct sv_control_events *events, void *context,
                     struct sv_control **control_p);
 
@@ -81,7 +82,7 @@ void sv_control_close(struct sv_control *control);
 enum sv_arrival {
     SV_ARRIVAL_PLAIN,   /* it fails if the barrier would begin an epoch */
     SV_ARRIVAL_READY,   /* the worker has seen a failure, and has no push in flight */
-    SV_ARRIVAL_PATIENT, /* it recovers */
+    SV_ARRIVAL_PATIENT, /* it recovers, and waits for members that are gone to be restarted */
 };
 
 /* The remedy, for what fails because it is of an earlier epoch. */
@@ -117,7 +118,7 @@ struct sv_claim {
     enum sv_claim_kind kind;
     const char *name;
     const char *definition; /* everything that all must agree on, in words for a message */
-    const void *spec;       /* the same, for workers that open it by name alone */
+    const void *spec;       /* the same in binary, for workers that open it by name alone */
     size_t spec_bytes;
     uint32_t set;         /* the id of a tensor's set, or 0 */
     const int32_t *ranks; /* a group's members; NULL for all the workers of the world */
@@ -161,24 +162,25 @@ int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *
 
 struct sv_connection;
 
-/* Start connecting. Requests wait until that has succeeded. */
-int sv_connection_open(const struct sv_settings *settings, const struct sv_control_events *events,
+/* Gets each message that is not a reply, borrowed, on the connection's thread. The loss of the
+ * scheduler comes as a "gone" message. It may call sv_connection_tell. */
+typedef void sv_message_handler(void *context, json_t *message);
+
+/* Start connecting. Requests wait until that has succeeded. handle may be NULL. */
+int sv_connection_open(const struct sv_settings *settings, sv_message_handler *handle,
                        void *context, struct sv_connection **connection_p);
 
 /* Send a request and wait for its reply, until the settings' timeout.
  * Ownership: takes request, which is NULL if it could not be made; reply_p may be NULL.
  * Threads:   any. */
-int sv_connection_call(struct sv_connection *connection, json_t *request, json_t **reply_p);
-int sv_connection_call_within(struct sv_connection *connection, json_t *request,
-                              uint64_t timeout_ms, json_t **reply_p);
+int sv_connection_call(struct sv_connection *conn, json_t *request, json_t **reply_p);
+int sv_connection_call_within(struct sv_connection *conn, json_t *request, uint64_t timeout_ms,
+                              json_t **reply_p);
 
 /* Send a message that has no reply, if memory allows. Takes it. Threads: any. */
-void sv_connection_tell(struct sv_connection *connection, json_t *message);
+void sv_connection_tell(struct sv_connection *conn, json_t *message);
 
-/* The "roster" message, once a join has succeeded. It belongs to the connection. */
-json_t *sv_connection_roster(const struct sv_connection *connection);
-
-/* Leave the job and free. Leaves the last error as it is. */
-void sv_connection_close(struct sv_connection *connection);
+/* Leave the job, if it has joined, and free. Ignores NULL. */
+void sv_connection_close(struct sv_connection *conn);
 
 #endif

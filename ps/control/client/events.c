@@ -1,109 +1,111 @@
-/* Answering the questions of `shardvan status`. */
-#include "ps/control/client/internal.h"
+/* What the scheduler sends unasked: the roster, member events, and the questions of `shardvan
+ * status`. All of it comes on the connection's thread. */
+#include <stdio.h>
 
-#include "ps/control/wire/wire.h"
-#include "src/base/error.h"
-#include "src/base/thread.h"
+#include "ps/control/client/internal.h"
 
 enum {
     MAX_ASKERS = 16 /* behind a report that hangs, the oldest have long given up */
 };
 
-struct sv_reporter {
-    struct sv_connection *connection;
-    const struct sv_control_events *events;
-    void *context;
-    pthread_t thread;
-
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    json_t *askers;
-    bool closing;
-};
-
-/* Without a report, it shows that this process runs. */
-static void answer(struct sv_connection *connection, const char *asker, json_t *report)
+/* An answer without a report shows that this process runs. */
+static void answer(struct sv_control *control, const char *asker, json_t *report)
 {
-    sv_connection_tell(connection,
+    sv_connection_tell(control->connection,
                        json_pack("{ss ss sO*}", "type", "report", "for", asker, "report", report));
 }
 
-static void *run(void *argument)
+/* The questions that come during one report share the next. */
+static void *run_reporter(void *argument)
 {
-    struct sv_reporter *reporter = argument;
-    for (;;) {
-        pthread_mutex_lock(&reporter->lock);
-        while (!reporter->closing && json_array_size(reporter->askers) == 0)
-            pthread_cond_wait(&reporter->changed, &reporter->lock);
-        bool closing = reporter->closing;
-        json_t *askers = closing ? NULL : json_deep_copy(reporter->askers);
-        json_array_clear(reporter->askers);
-        pthread_mutex_unlock(&reporter->lock);
-        if (closing)
-            return NULL;
-
-        json_t *report = json_object();
-        if (report != NULL && reporter->events->report != NULL)
-            reporter->events->report(reporter->context, report);
+    struct sv_control *control = argument;
+    pthread_mutex_lock(&control->reporter_lock);
+    while (control->reporter_state == SV_REPORTER_RUNNING) {
+        if (json_array_size(control->askers) == 0) {
+            pthread_cond_wait(&control->asked, &control->reporter_lock);
+            continue;
+        }
+        json_t *askers = control->askers, *report = json_object();
+        control->askers = NULL;
+        pthread_mutex_unlock(&control->reporter_lock);
+        if (report != NULL && control->events.report != NULL)
+            control->events.report(control->context, report);
         for (size_t i = 0; i < json_array_size(askers); i++)
-            answer(reporter->connection, json_string_value(json_array_get(askers, i)), report);
+            answer(control, json_string_value(json_array_get(askers, i)), report);
         json_decref(report);
         json_decref(askers);
+        pthread_mutex_lock(&control->reporter_lock);
     }
-}
-
-static void reporter_free(struct sv_reporter *reporter)
-{
-    json_decref(reporter->askers);
-    pthread_cond_destroy(&reporter->changed);
-    pthread_mutex_destroy(&reporter->lock);
-    free(reporter);
-}
-
-static struct sv_reporter *start(struct sv_connection *connection,
-                                 const struct sv_control_events *events, void *context)
-{
-    struct sv_reporter *reporter = malloc(sizeof(*reporter));
-    if (reporter == NULL)
-        return NULL;
-    *reporter = (struct sv_reporter){
-        .connection = connection, .events = events, .context = context, .askers = json_array()
-    };
-    pthread_mutex_init(&reporter->lock, NULL);
-    sv_cond_init(&reporter->changed);
-    if (reporter->askers != NULL &&
-        sv_thread_start(&reporter->thread, "sv-reporter", run, reporter) == SV_OK)
-        return reporter;
-    reporter_free(reporter);
+    pthread_mutex_unlock(&control->reporter_lock);
     return NULL;
 }
 
-void sv_reporter_ask(struct sv_reporter **reporter_p, struct sv_connection *connection,
-                     const struct sv_control_events *events, void *context, const json_t *question)
+static void take_question(struct sv_control *control, const char *asker)
 {
-    const char *asker = sv_wire_string(question, "for");
-    answer(connection, asker, NULL);
-    if (*reporter_p == NULL)
-        *reporter_p = start(connection, events, context);
-    struct sv_reporter *reporter = *reporter_p;
-    if (reporter == NULL)
-        return;
-    pthread_mutex_lock(&reporter->lock);
-    if (json_array_size(reporter->askers) == MAX_ASKERS)
-        json_array_remove(reporter->askers, 0);
-    json_array_append_new(reporter->askers, json_string(asker));
-    pthread_cond_signal(&reporter->changed);
-    pthread_mutex_unlock(&reporter->lock);
+    answer(control, asker, NULL);
+    pthread_mutex_lock(&control->reporter_lock);
+    if (control->reporter_state == SV_REPORTER_UNSTARTED &&
+        sv_thread_start(&control->reporter, "sv-reporter", run_reporter, control) == SV_OK)
+        control->reporter_state = SV_REPORTER_RUNNING;
+    if (control->askers == NULL)
+        control->askers = json_array();
+    if (json_array_size(control->askers) == MAX_ASKERS)
+        json_array_remove(control->askers, 0);
+    json_array_append_new(control->askers, json_string(asker));
+    pthread_cond_signal(&control->asked);
+    pthread_mutex_unlock(&control->reporter_lock);
 }
 
-void sv_reporter_close(struct sv_reporter *reporter)
+void sv_control_stop_reporter(struct sv_control *control)
 {
-    if (reporter == NULL)
-        return;
-    pthread_mutex_lock(&reporter->lock);
-    reporter->closing = true;
-    pthread_cond_signal(&reporter->changed);
-    pthread_mutex_unlock(&reporter->lock);
-    pthread_join(reporter->thread, NULL);
-    reporter_free(reporter);
+    pthread_mutex_lock(&control->reporter_lock);
+    bool is_running = control->reporter_state == SV_REPORTER_RUNNING;
+    control->reporter_state = SV_REPORTER_STOPPED;
+    pthread_cond_signal(&control->asked);
+    pthread_mutex_unlock(&control->reporter_lock);
+    if (is_running)
+        pthread_join(control->reporter, NULL);
+}
+
+/* A "deleted" message makes an event for each of its claims, and any other makes one. */
+static void pass_on(const struct sv_control *control, enum sv_member_event_kind kind,
+                    const json_t *message)
+{
+    const json_t *peer = json_object_get(message, "peer");
+    const json_t *claims = json_object_get(message, "claims");
+    struct sv_member_event event = {
+        .kind = kind,
+        .peer = peer != NULL ? (sv_peer_id)json_integer_value(peer) : sv_peer(SV_ROLE_SCHEDULER, 0),
+        .in_order = sv_wire_bool(message, "in_order"),
+        .epoch = (uint64_t)sv_wire_int(message, "epoch"),
+        .peer_info = kind == SV_EVENT_BACK ? json_object_get(message, "card") : NULL,
+        .cause = (sv_peer_id)sv_wire_int(message, "cause"),
+        .stores = sv_wire_bool(message, "stores"),
+        .has_failed = sv_wire_bool(message, "failed"),
+    };
+    snprintf(event.how, sizeof(event.how), "%s", sv_wire_string(message, "how"));
+    for (size_t i = 0; i < (kind == SV_EVENT_DELETED ? json_array_size(claims) : 1); i++) {
+        event.claim = (uint32_t)json_integer_value(json_array_get(claims, i));
+        control->events.event(control->context, &event);
+    }
+}
+
+void sv_control_take_message(void *context, json_t *message)
+{
+    struct sv_control *control = context;
+    if (sv_wire_is(message, "question"))
+        take_question(control, sv_wire_string(message, "for"));
+    else if (control->roster_message == NULL) /* until then it has not joined, and has no events */
+        control->roster_message = sv_wire_is(message, "roster") ? json_incref(message) : NULL;
+    else if (sv_wire_is(message, "gone"))
+        pass_on(control, SV_EVENT_GONE, message);
+    else if (sv_wire_is(message, "epoch"))
+        pass_on(control, json_object_get(message, "card") ? SV_EVENT_BACK : SV_EVENT_EPOCH,
+                message);
+    else if (sv_wire_is(message, "recover"))
+        pass_on(control, SV_EVENT_RECOVER, message);
+    else if (sv_wire_is(message, "vacant"))
+        pass_on(control, SV_EVENT_VACANT, message);
+    else if (sv_wire_is(message, "deleted"))
+        pass_on(control, SV_EVENT_DELETED, message);
 }

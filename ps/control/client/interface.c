@@ -1,4 +1,7 @@
-/* The setting `interface`: a list of names, prefixes of names, addresses and subnets. As in
+/* Choosing the address that a member offers to its peers: the one on its route to the scheduler,
+ * unless the setting `interface` says otherwise.
+ *
+ * That setting is a list of names, prefixes of names, addresses and subnets. As in
  * NCCL_SOCKET_IFNAME, a leading ^ excludes what it lists, and a leading = makes names exact. */
 #include <arpa/inet.h>
 #include <errno.h>
@@ -89,9 +92,10 @@ static int place_in(const struct list *list, const char *name, const struct sv_a
     return UNUSABLE;
 }
 
-/* The least is the best. */
-static int rank(const struct list *list, const struct ifaddrs *interface,
-                const struct sv_address *address, const struct sv_address *usual)
+/* How well an address suits: the lowest is the best. usual is the one on the route to the
+ * scheduler. */
+static int score(const struct list *list, const struct ifaddrs *interface,
+                 const struct sv_address *address, const struct sv_address *usual)
 {
     int place = place_in(list, interface->ifa_name, address);
     if (list->excludes != (place == UNUSABLE))
@@ -126,7 +130,8 @@ static int choose(const char *setting, const struct ifaddrs *interfaces, struct 
         return rc;
     struct sv_address usual = *address, candidate = { 0 };
     for (const struct ifaddrs *each = interfaces; each != NULL; each = each->ifa_next) {
-        int its = read_address(each, &candidate) ? rank(&list, each, &candidate, &usual) : UNUSABLE;
+        int its =
+            read_address(each, &candidate) ? score(&list, each, &candidate, &usual) : UNUSABLE;
         if (its < best) {
             best = its;
             *address = candidate;
@@ -145,20 +150,20 @@ static int choose_interface(const struct sv_settings *settings, struct sv_addres
     if (getifaddrs(&interfaces) != 0)
         return sv_fail_errno(errno, "cannot list the host's addresses");
     int rc = choose(settings->interface, interfaces, address);
-    if (rc != SV_OK) {
-        sv_error_prefix(sv_error_last(), "%s is \"%s\"", settings->interface_source,
-                        settings->interface);
+    struct sv_error *error = sv_error_of(rc);
+    if (error != NULL) {
+        sv_error_prefix(error, "%s is \"%s\"", settings->interface_source, settings->interface);
         const char *before = "; this host has";
         struct sv_address other = { 0 };
         for (const struct ifaddrs *each = interfaces; each != NULL; each = each->ifa_next) {
             if (read_address(each, &other)) {
-                sv_error_append(sv_error_last(), "%s %s %s", before, each->ifa_name, other.numeric);
+                sv_error_append(error, "%s %s %s", before, each->ifa_name, other.numeric);
                 before = ",";
             }
         }
     }
     freeifaddrs(interfaces);
-    return rc;
+    return sv_fail_with(error);
 }
 
 /* Connecting a datagram socket picks a route, and sends nothing. */

@@ -1,10 +1,6 @@
 /* Claims: one id, one definition and one first server for each name of each kind. */
 #include "ps/control/scheduler/claims.h"
 
-#include <utlist.h>
-
-#include "src/base/util.h"
-
 enum {
     PAGE_BYTES = 256 << 10, /* of a list, so that other requests are served in between */
     RECORD_BYTES = 64,      /* about, besides its name and spec */
@@ -29,8 +25,9 @@ void sv_claims_watch(struct sv_job *job, struct sv_job_claim *claim)
         enlist(&job->watched, claim, SV_IN_WATCHED);
 }
 
-static void claim_free(struct sv_job_claim *claim)
+static void claim_free(void *item)
 {
+    struct sv_job_claim *claim = item;
     json_decref(claim->name);
     json_decref(claim->definition);
     json_decref(claim->spec);
@@ -38,32 +35,32 @@ static void claim_free(struct sv_job_claim *claim)
     free(claim);
 }
 
-struct sv_job_claim *sv_claims_find(const struct sv_job *job, json_int_t id)
+struct sv_job_claim *sv_claims_by_id(const struct sv_job *job, json_int_t id)
 {
     uint64_t key = (uint64_t)id;
-    return sv_index_find(&job->claims, &key, sizeof(key));
+    return sv_dict_find(&job->claims, &key, sizeof(key));
 }
 
 /* The request's set, or NULL if it names none. */
 static int find_set(const struct sv_job *job, const json_t *request, struct sv_job_claim **set_p)
 {
     json_int_t id = sv_wire_int(request, "set");
-    *set_p = sv_claims_find(job, id);
+    *set_p = sv_claims_by_id(job, id);
     if (id != 0 && (*set_p == NULL || (*set_p)->kind != SV_CLAIM_SET))
         return sv_fail(SV_EINVAL, "no set has the id %lld; it may have been deleted", id);
     return SV_OK;
 }
 
-/* What the name means to this member, or NULL. named may be NULL. */
+/* What the name means to this member, or NULL. */
 static struct sv_job_claim *resolve(const struct sv_claim_name *named,
                                     const struct sv_job_member *member)
 {
     struct sv_job_claim *claim;
-    DL_FOREACH2(named != NULL ? named->claims : NULL, claim, next[SV_IN_NAME]) {
+    DL_FOREACH2(named->claims, claim, next[SV_IN_NAME]) {
         bool has_deleted = claim->uses != NULL && member->world == claim->world &&
                            member->role == SV_ROLE_WORKER &&
                            claim->uses[member->rank] != SV_USE_OPEN;
-        if (!claim->is_provisional && !has_deleted)
+        if (claim->state == SV_CLAIM_PUBLISHED && !has_deleted)
             break;
     }
     return claim;
@@ -112,13 +109,18 @@ static void choose_servers(struct sv_job *job, struct sv_job_claim *claim, const
     charge_servers(job, claim, claim->bytes_per_server);
 }
 
-static void free_name_if_unused(struct sv_job *job, struct sv_claim_name *named)
+static void name_free(void *item)
 {
-    if (named->claims != NULL || job->names == NULL)
-        return;
-    HASH_DEL(job->names, named);
+    struct sv_claim_name *named = item;
     json_decref(named->key);
     free(named);
+}
+
+static void free_name_if_unused(struct sv_job *job, struct sv_claim_name *named)
+{
+    if (named->claims == NULL)
+        name_free(sv_dict_remove(&job->claim_names, json_string_value(named->key),
+                                 json_string_length(named->key)));
 }
 
 static void forget(struct sv_job *job, struct sv_job_claim *claim)
@@ -127,12 +129,14 @@ static void forget(struct sv_job *job, struct sv_job_claim *claim)
     struct sv_job_claim *tensor, *next, *later;
     DL_FOREACH_SAFE2(claim->tensors, tensor, next, next[SV_IN_SET])
         forget(job, tensor);
+    sv_assert(claim->tensors == NULL);
+    sv_debug(&job->settings.log, "claim %lld: dropped", (json_int_t)claim->id);
     unlist(&named->claims, claim, SV_IN_NAME);
     unlist(&job->tensors, claim, SV_IN_JOB);
     unlist(&job->watched, claim, SV_IN_WATCHED);
     if (claim->set != NULL)
         unlist(&claim->set->tensors, claim, SV_IN_SET);
-    sv_index_remove(&job->claims, claim, sizeof(claim->id));
+    sv_dict_remove(&job->claims, &claim->id, sizeof(claim->id));
     charge_servers(job, claim, -claim->bytes_per_server);
     claim_free(claim);
     /* The tensors of a later set of this name were hidden behind it. */
@@ -151,7 +155,7 @@ void sv_claims_drop(struct sv_job *job, struct sv_job_claim *claim)
     DL_FOREACH2(claim->tensors, tensor, next[SV_IN_SET])
         json_array_append_new(ids, json_integer((json_int_t)tensor->id));
     json_array_append_new(ids, json_integer((json_int_t)claim->id));
-    sv_job_tell_all(job, json_pack("{ss so}", "type", "deleted", "claims", ids));
+    sv_job_tell(job, NULL, json_pack("{ss so}", "type", "deleted", "claims", ids));
     forget(job, claim);
 }
 
@@ -163,16 +167,46 @@ static int check_new(const struct sv_job *job, const json_t *claim)
             return sv_fail(SV_EPROTO, "the request has no %s", fields[i]);
     if (sv_wire_bytes(json_object_get(claim, "name")) > SV_MAX_NAME_BYTES)
         return sv_fail(SV_EINVAL, "a name has at most %d bytes", SV_MAX_NAME_BYTES);
-    if (job->claims.count >= sv_job_limits.claims)
+    if (sv_dict_count(&job->claims) >= sv_job_limits.claims)
         return sv_fail(SV_ENOMEM,
                        "the job has %zu tensors, sets and groups, which is the most that one "
                        "takes; delete some, or join small tensors into larger ones",
-                       job->claims.count);
+                       sv_dict_count(&job->claims));
     if (job->last_claim == SV_MAX_CLAIM_ID)
         return sv_fail(SV_ENOMEM,
                        "the job has opened %d tensors, sets and groups since it began, which is "
                        "the most that one takes; restart it",
                        SV_MAX_CLAIM_ID);
+    return SV_OK;
+}
+
+int sv_claims_track_uses(struct sv_job_claim *claim)
+{
+    if (claim->uses == NULL)
+        claim->uses = calloc((size_t)sv_claims_workers(claim), sizeof(*claim->uses));
+    return claim->uses != NULL ? SV_OK : sv_fail_memory();
+}
+
+/* Note who has no need to delete a new claim: for a group, those outside the request's ranks; for a
+ * tensor, those who have deleted its set. */
+static int excuse(struct sv_job_claim *claim, const json_t *request)
+{
+    const uint8_t *of_set = claim->set != NULL ? claim->set->uses : NULL;
+    if (claim->kind != SV_CLAIM_GROUP && of_set == NULL)
+        return SV_OK;
+    if (sv_claims_track_uses(claim) != SV_OK)
+        return SV_ENOMEM;
+    const json_t *ranks = json_object_get(request, "ranks");
+    for (int rank = 0; rank < sv_claims_workers(claim); rank++)
+        claim->uses[rank] = of_set != NULL  ? of_set[rank]
+                            : ranks != NULL ? SV_USE_NONE
+                                            : SV_USE_OPEN;
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        json_int_t rank = json_integer_value(json_array_get(ranks, i));
+        if (rank < 0 || rank >= sv_claims_workers(claim))
+            return sv_fail(SV_EPROTO, "rank %lld is not one of the workers", rank);
+        claim->uses[rank] = SV_USE_OPEN;
+    }
     return SV_OK;
 }
 
@@ -196,21 +230,23 @@ static int place(struct sv_job *job, const struct sv_job_request *request,
         .name = json_incref(json_object_get(body, "name")),
         .definition = json_incref(json_object_get(body, "definition")),
         .spec = json_incref(json_object_get(body, "spec")),
-        .is_provisional = true,
-        .is_stored = json_is_true(json_object_get(body, "stored")),
+        .state = SV_CLAIM_PROVISIONAL,
+        .is_stored = sv_wire_bool(body, "stored"),
         .set = kind == SV_CLAIM_TENSOR ? set : NULL,
         .world = kind == SV_CLAIM_GROUP ? request->member->world : &job->own,
     };
-    rc = sv_claims_excuse(claim, body);
+    rc = excuse(claim, body);
     if (rc == SV_OK)
-        rc = sv_index_add(&job->claims, claim, sizeof(claim->id));
+        rc = sv_dict_add(&job->claims, claim, &claim->id, sizeof(claim->id));
     if (rc != SV_OK) {
         claim_free(claim);
         return rc;
     }
     job->last_claim++;
+    sv_debug(&job->settings.log, "claim %lld: provisional", (json_int_t)claim->id);
     choose_servers(job, claim, body);
-    /* One that others have deleted already comes before any that they have opened since. */
+    /* If faster workers have deleted its set, it comes before any claim that they have made since.
+     */
     if (claim->set != NULL && claim->uses != NULL)
         DL_PREPEND2(named->claims, claim, prev[SV_IN_NAME], next[SV_IN_NAME]);
     else
@@ -225,7 +261,9 @@ static int place(struct sv_job *job, const struct sv_job_request *request,
 /* Make a provisional claim the job's, and drop the other provisional ones of its name. */
 static void publish(struct sv_job *job, struct sv_job_claim *claim, sv_peer_id opener)
 {
-    claim->is_provisional = false;
+    sv_assert(claim->state == SV_CLAIM_PROVISIONAL);
+    sv_debug(&job->settings.log, "claim %lld: provisional -> published", (json_int_t)claim->id);
+    claim->state = SV_CLAIM_PUBLISHED;
     claim->opener = opener;
     claim->order = ++job->last_order;
     if (claim->uses == NULL)
@@ -238,7 +276,7 @@ static void publish(struct sv_job *job, struct sv_job_claim *claim, sv_peer_id o
     }
     struct sv_job_claim *other, *next;
     DL_FOREACH_SAFE2(claim->named->claims, other, next, next[SV_IN_NAME])
-        if (other->is_provisional)
+        if (other->state == SV_CLAIM_PROVISIONAL)
             sv_claims_drop(job, other);
     wake_finders(job, claim->named);
 }
@@ -249,31 +287,31 @@ static bool is_alike(const struct sv_job_claim *claim, const struct sv_job_reque
            (claim->set == NULL || claim->set->id == (uint64_t)sv_wire_int(request->body, "set"));
 }
 
-static int check_same(const struct sv_job_claim *claim, const struct sv_job_request *request)
+static int fail_unlike(const struct sv_job_claim *claim, const struct sv_job_request *request)
 {
     const json_t *definition = json_object_get(request->body, "definition");
-    if (is_alike(claim, request))
-        return SV_OK;
     sv_peer_id first = claim->opener;
     sv_peer_id second = sv_job_peer(request->member);
     char *theirs = sv_wire_to_bytes(claim->definition, NULL);
     char *mine = sv_wire_to_bytes(definition, NULL);
-    if (theirs != NULL && mine != NULL) {
-        sv_error_init(sv_error_last(), SV_EMISMATCH,
-                      SV_PEER_FORMAT " opens it as %.800s, but " SV_PEER_FORMAT
-                                     " opened it as %.800s; open it alike everywhere",
-                      SV_PEER_ARGS(second), mine, SV_PEER_ARGS(first), theirs);
-        sv_error_blame(sv_error_last(), first);
-        sv_error_blame(sv_error_last(), second);
-    }
+    int rc =
+        theirs == NULL || mine == NULL
+            ? sv_error_status()
+            : sv_fail_with(sv_error_blame(
+                  sv_error_blaming(first, SV_EMISMATCH,
+                                   SV_PEER_FORMAT " opens it as %.800s, but " SV_PEER_FORMAT
+                                                  " opened it as %.800s; open it alike everywhere",
+                                   SV_PEER_ARGS(second), mine, SV_PEER_ARGS(first), theirs),
+                  second));
     free(theirs);
     free(mine);
-    return sv_error_status();
+    return rc;
 }
 
-/* Gives the key of the request's kind and name, to be released, and its entry, or NULL. */
-static int look_up(struct sv_job *job, const struct sv_job_request *request, json_t **key_p,
-                   struct sv_claim_name **named_p)
+/* Serve a request with the record of its kind and name, which lasts only while it has claims. */
+static int with_name(struct sv_job *job, const struct sv_job_request *request,
+                     int (*serve)(struct sv_job *job, const struct sv_job_request *request,
+                                  struct sv_claim_name *named))
 {
     if (job->own.size[SV_ROLE_SERVER] == 0)
         return sv_fail(SV_EINVAL, "the job has no servers; start it with at least one");
@@ -281,30 +319,35 @@ static int look_up(struct sv_job *job, const struct sv_job_request *request, jso
                                sv_wire_string(request->body, "name"));
     if (key == NULL)
         return sv_fail_memory();
-    HASH_FIND(hh, job->names, json_string_value(key), json_string_length(key), *named_p);
-    *key_p = key;
-    return SV_OK;
+    const char *text = json_string_value(key);
+    struct sv_claim_name *named = sv_dict_find(&job->claim_names, text, strlen(text));
+    if (named == NULL) {
+        named = calloc(1, sizeof(*named));
+        if (named == NULL || sv_dict_add(&job->claim_names, named, text, strlen(text)) != SV_OK) {
+            free(named);
+            json_decref(key);
+            return sv_fail_memory();
+        }
+        named->key = json_incref(key);
+    }
+    json_decref(key);
+    int rc = serve(job, request, named);
+    free_name_if_unused(job, named);
+    return rc;
 }
 
-/* NULL if memory is short. */
-static struct sv_claim_name *add_name(struct sv_job *job, json_t *key)
+static int answer_grant(struct sv_job *job, const struct sv_job_request *request,
+                        const struct sv_job_claim *claim)
 {
-    struct sv_claim_name *named = calloc(1, sizeof(*named));
-    if (named == NULL)
-        return NULL;
-    HASH_ADD_KEYPTR(hh, job->names, json_string_value(key), json_string_length(key), named);
-    if (named->hh.tbl == NULL) {
-        free(named);
-        return NULL;
-    }
-    named->key = json_incref(key);
-    return named;
+    return sv_job_answer(
+        job, request,
+        json_pack("{sI si}", "claim", (json_int_t)claim->id, "first_server", claim->first_server));
 }
 
 static int grant(struct sv_job *job, const struct sv_job_request *request,
-                 struct sv_claim_name *named, struct sv_job_claim **claim_p)
+                 struct sv_claim_name *named)
 {
-    struct sv_job_claim *set, *claim = *claim_p = resolve(named, request->member);
+    struct sv_job_claim *set, *claim = resolve(named, request->member);
     int rc = find_set(job, request->body, &set);
     if (rc != SV_OK)
         return rc;
@@ -312,66 +355,41 @@ static int grant(struct sv_job *job, const struct sv_job_request *request,
     bool is_later = claim != NULL && set != NULL && set->uses != NULL && claim->set != NULL &&
                     claim->set->named == set->named && claim->set != set;
     if (claim != NULL && !is_later)
-        return check_same(claim, request);
+        return is_alike(claim, request) ? answer_grant(job, request, claim)
+                                        : fail_unlike(claim, request);
     DL_FOREACH2(named->claims, claim, next[SV_IN_NAME])
-        if (claim->is_provisional && is_alike(claim, request))
+        if (claim->state == SV_CLAIM_PROVISIONAL && is_alike(claim, request))
             break;
     if (claim == NULL && (rc = place(job, request, named, set, &claim)) != SV_OK)
         return rc;
     if (request->member->world == claim->world)
         publish(job, claim, sv_job_peer(request->member));
-    *claim_p = claim;
-    return SV_OK;
+    return answer_grant(job, request, claim);
 }
 
-int sv_claims_claim(struct sv_job *job, const struct sv_job_request *request)
+int sv_claims_open(struct sv_job *job, const struct sv_job_request *request)
 {
-    json_t *key;
-    struct sv_claim_name *named;
-    int rc = look_up(job, request, &key, &named);
-    if (rc != SV_OK)
-        return rc;
-    if (named == NULL)
-        named = add_name(job, key);
-    json_decref(key);
-    if (named == NULL)
-        return sv_fail_memory();
-    struct sv_job_claim *claim;
-    rc = grant(job, request, named, &claim);
-    if (rc == SV_OK)
-        sv_job_reply(job, &request->route, request->id,
-                     json_pack("{sI si}", "claim", (json_int_t)claim->id, "first_server",
-                               claim->first_server));
-    free_name_if_unused(job, named);
-    return rc;
+    return with_name(job, request, grant);
 }
 
-static int find_by_id(struct sv_job *job, const struct sv_job_request *request)
+static int find_by_name(struct sv_job *job, const struct sv_job_request *request,
+                        struct sv_claim_name *named)
 {
-    const struct sv_job_claim *claim = sv_claims_find(job, sv_wire_int(request->body, "claim"));
-    if (claim == NULL)
-        return sv_fail(SV_EINVAL, "it has been deleted");
-    sv_job_reply(job, &request->route, request->id, record(claim));
-    return SV_OK;
+    json_t *found = record_if_visible(named, request->member);
+    if (found != NULL)
+        return sv_job_answer(job, request, found);
+    return sv_table_wait(job, request, json_string_value(named->key),
+                         "no worker had opened that name with options that define it");
 }
 
 int sv_claims_find(struct sv_job *job, const struct sv_job_request *request)
 {
-    if (sv_wire_int(request->body, "claim") != 0)
-        return find_by_id(job, request);
-    json_t *key;
-    struct sv_claim_name *named;
-    int rc = look_up(job, request, &key, &named);
-    if (rc != SV_OK)
-        return rc;
-    json_t *found = record_if_visible(named, request->member);
-    if (found != NULL)
-        sv_job_reply(job, &request->route, request->id, found);
-    else
-        rc = sv_table_wait(job, request, json_string_value(key),
-                           "no worker had opened that name with options that define it");
-    json_decref(key);
-    return rc;
+    json_int_t id = sv_wire_int(request->body, "claim");
+    if (id == 0)
+        return with_name(job, request, find_by_name);
+    const struct sv_job_claim *claim = sv_claims_by_id(job, id);
+    return claim != NULL ? sv_job_answer(job, request, record(claim))
+                         : sv_fail(SV_EINVAL, "it has been deleted");
 }
 
 int sv_claims_list(struct sv_job *job, const struct sv_job_request *request)
@@ -398,11 +416,10 @@ int sv_claims_list(struct sv_job *job, const struct sv_job_request *request)
         json_pack("{so sI sb}", "tensors", page, "after", after, "more", tensor != NULL);
     if (results == NULL)
         return sv_fail_memory();
-    sv_job_reply(job, &request->route, request->id, results);
-    return SV_OK;
+    return sv_job_answer(job, request, results);
 }
 
-bool sv_claims_stores(const struct sv_job *job)
+bool sv_claims_are_stored(const struct sv_job *job)
 {
     const struct sv_job_claim *tensor = job->tensors;
     while (tensor != NULL && !tensor->is_stored)
@@ -412,16 +429,7 @@ bool sv_claims_stores(const struct sv_job *job)
 
 void sv_claims_free(struct sv_job *job)
 {
-    struct sv_claim_name *named = job->names, *next_name;
-    HASH_CLEAR(hh, job->names);
-    for (; named != NULL; named = next_name) {
-        next_name = named->hh.next;
-        struct sv_job_claim *claim, *next;
-        DL_FOREACH_SAFE2(named->claims, claim, next, next[SV_IN_NAME])
-            claim_free(claim);
-        json_decref(named->key);
-        free(named);
-    }
-    sv_index_free(&job->claims);
+    sv_dict_free(&job->claims, claim_free);
+    sv_dict_free(&job->claim_names, name_free);
     free(job->server_bytes);
 }

@@ -1,4 +1,4 @@
-/* The scheduler's record of a tensor, set or group, for placement.c and deletion.c.
+/* The scheduler's record of a tensor, set or group, for claims.c and deletion.c.
  *
  * Each worker deletes a claim for itself, and waits for no other. The claim goes when all have.
  * Until then a name may have several claims, and means for each worker the oldest one that it has
@@ -17,10 +17,17 @@ enum sv_claim_list {
     SV_IN_NAME,    /* of its name, oldest first */
     SV_IN_JOB,     /* of all tensors, by order */
     SV_IN_SET,     /* of its set's tensors, by order */
-    SV_IN_WATCHED, /* of those that a departure can end: groups, provisional or partly deleted */
+    SV_IN_WATCHED, /* of those that a departure can end: groups, and provisional or partly deleted
+                      claims */
     SV_CLAIM_LISTS,
 };
 
+enum sv_claim_state {
+    SV_CLAIM_PROVISIONAL,
+    SV_CLAIM_PUBLISHED,
+};
+
+/* Where one worker stands with a claim. */
 enum sv_claim_use {
     SV_USE_OPEN,
     SV_USE_DELETED,
@@ -28,19 +35,19 @@ enum sv_claim_use {
 };
 
 struct sv_claim_name {
-    json_t *key; /* the kind and the name */
+    json_t *key; /* "KIND:NAME", which is also the key under which finders wait in the table */
     struct sv_job_claim *claims;
-    UT_hash_handle hh;
 };
 
 struct sv_job_claim {
-    uint64_t id;      /* first, as the key of the job's index */
-    json_int_t order; /* rises with each claim that the job opens */
+    enum sv_claim_state state;
+    uint64_t id;      /* its key in the job's claims */
+    json_int_t order; /* rises with each claim that is published; 0 before */
     json_int_t kind;
     struct sv_claim_name *named;
     json_t *name, *definition, *spec; /* as they came, in base64 */
     sv_peer_id opener;
-    bool is_provisional, is_stored;
+    bool is_stored; /* the servers keep versions of it */
     int first_server;
     uint64_t spread, bytes_per_server; /* what it adds to the servers' load */
     struct sv_job_claim *set;          /* a tensor's, or NULL */
@@ -50,14 +57,19 @@ struct sv_job_claim {
     struct sv_job_claim *prev[SV_CLAIM_LISTS], *next[SV_CLAIM_LISTS];
 };
 
-/* placement.c. Finding gives NULL if there is none. */
-struct sv_job_claim *sv_claims_find(const struct sv_job *job, json_int_t id);
+/* NULL if there is none. */
+struct sv_job_claim *sv_claims_by_id(const struct sv_job *job, json_int_t id);
+
+/* Make sure that the claim has its uses, and that it is on the list SV_IN_WATCHED. */
+int sv_claims_track_uses(struct sv_job_claim *claim);
 void sv_claims_watch(struct sv_job *job, struct sv_job_claim *claim);
+
 /* Free it, with a set's tensors, and tell every member. */
 void sv_claims_drop(struct sv_job *job, struct sv_job_claim *claim);
 
-/* deletion.c. Note who has no need to delete a new claim: for a group, those outside the request's
- * ranks; for a tensor, those who have deleted its set. */
-int sv_claims_excuse(struct sv_job_claim *claim, const json_t *request);
+static inline int sv_claims_workers(const struct sv_job_claim *claim)
+{
+    return claim->world->size[SV_ROLE_WORKER];
+}
 
 #endif

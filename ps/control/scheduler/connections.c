@@ -1,55 +1,55 @@
-/* Connections that have yet to prove the secret, which a first message does.
+/* The connections of the scheduler's socket: noting those that close, and bounding those that are
+ * pending, which means that they have yet to prove the secret with a first message.
  *
  * ZeroMQ accepts without bound, spins once the process is out of descriptors, and has no call that
  * drops a connection. But it reports each one's descriptor, and closes it after a shutdown. */
-#include <errno.h>
 #include <fcntl.h>
 #include <linux/tcp.h>
 #include <unistd.h>
 
 #include "ps/control/scheduler/internal.h"
-#include "src/base/util.h"
 
 #define TALKING_MS 1000
 
-struct sv_guest {
+struct pending {
     int fd;
-    uint64_t number; /* which tells it from a later one with that descriptor */
-    UT_hash_handle hh;
+    uint64_t number; /* tells it from a later connection with the same descriptor */
 };
 
-int sv_lobby_open(struct sv_lobby *lobby, int blank_fd)
+void sv_job_end_pending(struct sv_job *job, int fd)
 {
-    *lobby = (struct sv_lobby){ .blank_fd = blank_fd, .grip = fcntl(blank_fd, F_DUPFD_CLOEXEC, 1) };
-    return lobby->grip > 0 ? SV_OK : sv_fail_errno(errno, "cannot copy a descriptor");
+    free(sv_dict_remove(&job->pending, &fd, sizeof(fd)));
 }
 
-static struct sv_guest *find(const struct sv_lobby *lobby, int fd)
+/* Without memory, the connection is left to the handshake's time limit. */
+static void note_accepted(struct sv_job *job, int fd)
 {
-    struct sv_guest *guest;
-    HASH_FIND_INT(lobby->guests, &fd, guest);
-    return guest;
-}
-
-void sv_lobby_leave(struct sv_lobby *lobby, int fd)
-{
-    struct sv_guest *guest = find(lobby, fd);
-    if (guest != NULL)
-        HASH_DEL(lobby->guests, guest);
-    free(guest);
-}
-
-/* Without memory, it is left to the handshake's time limit. */
-void sv_lobby_enter(struct sv_lobby *lobby, int fd)
-{
-    sv_lobby_leave(lobby, fd);
-    struct sv_guest *guest = malloc(sizeof(*guest));
-    if (guest == NULL)
+    sv_job_end_pending(job, fd);
+    struct pending *pending = malloc(sizeof(*pending));
+    if (pending == NULL)
         return;
-    *guest = (struct sv_guest){ .fd = fd, .number = ++lobby->entered };
-    HASH_ADD_INT(lobby->guests, fd, guest);
-    if (guest->hh.tbl == NULL)
-        free(guest);
+    *pending = (struct pending){ .fd = fd, .number = ++job->accepted };
+    if (sv_dict_add(&job->pending, pending, &pending->fd, sizeof(fd)) != SV_OK)
+        free(pending);
+}
+
+void sv_job_read_events(struct sv_job *job)
+{
+    enum sv_socket_event event;
+    for (int fd; (event = sv_socket_event(&job->socket, &fd)) != SV_SOCKET_QUIET;) {
+        if (event == SV_SOCKET_ACCEPTED) {
+            note_accepted(job, fd);
+        } else if (event == SV_SOCKET_CLOSED) {
+            sv_job_end_pending(job, fd);
+            struct sv_job_member *member = sv_dict_remove(&job->members_by_fd, &fd, sizeof(fd));
+            if (member != NULL)
+                member->hung_up = job->hang_ups = true;
+        } else if (event == SV_SOCKET_WRONG_KEY) {
+            sv_log(&job->settings.log, job->refused ? SV_LOG_DEBUG : SV_LOG_WARN,
+                   "refused a connection with the wrong secret");
+            job->refused = true;
+        }
+    }
 }
 
 static bool is_talking(int fd)
@@ -60,58 +60,41 @@ static bool is_talking(int fd)
 }
 
 /* The oldest, passing over a few that may be members in mid-handshake. */
-static const struct sv_guest *choose(const struct sv_lobby *lobby)
+static const struct pending *choose(const struct sv_job *job)
 {
-    const struct sv_guest *guest = lobby->guests;
-    for (int i = 0; i < SV_LOBBY_PLACES / 2 && guest != NULL; i++, guest = guest->hh.next)
-        if (!is_talking(guest->fd))
-            return guest;
-    return lobby->guests;
+    uint64_t cursor = 0;
+    for (int i = 0; i < SV_MAX_PENDING / 2; i++) {
+        const struct pending *pending = sv_dict_next(&job->pending, &cursor);
+        if (!is_talking(pending->fd))
+            return pending;
+    }
+    return sv_dict_next(&job->pending, &(uint64_t){ 0 });
 }
 
 /* ZeroMQ's thread may close the descriptor at any time, and any thread may then get its number. It
- * reports that first, so a copy is the guest's if no such report has come since it was made. */
-static void drop(struct sv_job *job, int fd, uint64_t number)
+ * reports that first, so a copy is of this connection if no such report has come since it was made.
+ */
+static void drop(struct sv_job *job, struct pending chosen)
 {
-    struct sv_lobby *lobby = &job->lobby;
-    bool gripped = dup3(fd, lobby->grip, O_CLOEXEC) >= 0;
+    bool copied = dup3(chosen.fd, job->spare_fd, O_CLOEXEC) >= 0;
     sv_job_read_events(job);
-    const struct sv_guest *guest = find(lobby, fd);
-    if (guest != NULL && guest->number == number) {
-        if (gripped)
-            shutdown(lobby->grip, SHUT_RDWR);
-        sv_lobby_leave(lobby, fd);
+    const struct pending *now = sv_dict_find(&job->pending, &chosen.fd, sizeof(chosen.fd));
+    if (now != NULL && now->number == chosen.number) {
+        if (copied)
+            shutdown(job->spare_fd, SHUT_RDWR);
+        sv_job_end_pending(job, chosen.fd);
     }
-    dup3(lobby->blank_fd, lobby->grip, O_CLOEXEC);
+    dup3(job->wake_fd, job->spare_fd, O_CLOEXEC); /* closes the copy, and keeps its number */
 }
 
-static size_t vacant_slots(const struct sv_world *world)
+void sv_job_thin_pending(struct sv_job *job)
 {
-    return (size_t)(world->size[SV_ROLE_WORKER] - world->joined[SV_ROLE_WORKER]) +
-           (size_t)(world->size[SV_ROLE_SERVER] - world->joined[SV_ROLE_SERVER]);
-}
-
-void sv_lobby_thin(struct sv_job *job)
-{
-    size_t places = SV_LOBBY_PLACES + vacant_slots(&job->own);
-    for (const struct sv_world *world = job->forming; world != NULL; world = world->hh.next)
-        places += vacant_slots(world);
+    size_t places = SV_MAX_PENDING + (size_t)sv_world_vacancies(&job->own);
+    const struct sv_world *group;
+    SV_DICT_EACH(group, &job->forming)
+        places += (size_t)sv_world_vacancies(group);
     /* Those that come meanwhile wait for the next turn, so that members are served in between. */
-    for (size_t left = HASH_COUNT(job->lobby.guests);
-         sv_min(left, HASH_COUNT(job->lobby.guests)) > places; left--) {
-        const struct sv_guest *guest = choose(&job->lobby);
-        drop(job, guest->fd, guest->number);
-    }
-}
-
-void sv_lobby_close(struct sv_lobby *lobby)
-{
-    struct sv_guest *guest = lobby->guests, *next;
-    HASH_CLEAR(hh, lobby->guests);
-    for (; guest != NULL; guest = next) {
-        next = guest->hh.next;
-        free(guest);
-    }
-    if (lobby->grip > 0)
-        close(lobby->grip);
+    for (size_t left = sv_dict_count(&job->pending);
+         sv_min(left, sv_dict_count(&job->pending)) > places; left--)
+        drop(job, *choose(job));
 }

@@ -1,44 +1,9 @@
 /* Counting the workers that have deleted a claim, and dropping it after the last. */
-#include <utlist.h>
-
 #include "ps/control/scheduler/claims.h"
-
-static int worker_count(const struct sv_job_claim *claim)
-{
-    return claim->world->size[SV_ROLE_WORKER];
-}
-
-static int begin_count(struct sv_job_claim *claim)
-{
-    if (claim->uses == NULL)
-        claim->uses = calloc((size_t)worker_count(claim), sizeof(*claim->uses));
-    return claim->uses != NULL ? SV_OK : sv_fail_memory();
-}
-
-int sv_claims_excuse(struct sv_job_claim *claim, const json_t *request)
-{
-    const uint8_t *of_set = claim->set != NULL ? claim->set->uses : NULL;
-    if (claim->kind != SV_CLAIM_GROUP && of_set == NULL)
-        return SV_OK;
-    if (begin_count(claim) != SV_OK)
-        return SV_ENOMEM;
-    const json_t *ranks = json_object_get(request, "ranks");
-    for (int rank = 0; rank < worker_count(claim); rank++)
-        claim->uses[rank] = of_set != NULL  ? of_set[rank]
-                            : ranks != NULL ? SV_USE_NONE
-                                            : SV_USE_OPEN;
-    for (size_t i = 0; i < json_array_size(ranks); i++) {
-        json_int_t rank = json_integer_value(json_array_get(ranks, i));
-        if (rank < 0 || rank >= worker_count(claim))
-            return sv_fail(SV_EPROTO, "rank %lld is not one of the workers", rank);
-        claim->uses[rank] = SV_USE_OPEN;
-    }
-    return SV_OK;
-}
 
 static bool is_unused(const struct sv_job_claim *claim)
 {
-    for (int rank = 0; rank < worker_count(claim); rank++)
+    for (int rank = 0; rank < sv_claims_workers(claim); rank++)
         if (claim->uses[rank] == SV_USE_OPEN &&
             !sv_rank_is_gone(&claim->world->ranks[SV_ROLE_WORKER][rank]))
             return false;
@@ -47,8 +12,9 @@ static bool is_unused(const struct sv_job_claim *claim)
 
 static int note_deleted(struct sv_job *job, struct sv_job_claim *claim, int rank)
 {
-    if (begin_count(claim) != SV_OK)
+    if (sv_claims_track_uses(claim) != SV_OK)
         return SV_ENOMEM;
+    sv_debug(&job->settings.log, "claim %lld: deleted by worker %d", (json_int_t)claim->id, rank);
     claim->uses[rank] = SV_USE_DELETED;
     if (is_unused(claim)) {
         sv_claims_drop(job, claim);
@@ -66,20 +32,13 @@ int sv_deletion_take(struct sv_job *job, const struct sv_job_request *request)
 {
     const struct sv_job_member *member = request->member;
     json_int_t id = sv_wire_int(request->body, "claim");
-    struct sv_job_claim *claim = sv_claims_find(job, id);
+    struct sv_job_claim *claim = sv_claims_by_id(job, id);
     if (claim != NULL && (member->role != SV_ROLE_WORKER || member->world != claim->world))
         return sv_fail(SV_EINVAL, "only the workers that share it can delete it");
     if (claim != NULL && note_deleted(job, claim, member->rank) != SV_OK)
         return SV_ENOMEM;
-    sv_job_reply(job, &request->route, request->id,
-                 json_pack("{sb}", "last", claim != NULL && sv_claims_find(job, id) == NULL));
-    return SV_OK;
-}
-
-static bool has_attached_workers(const struct sv_job *job)
-{
-    const int *own = job->own.joined;
-    return (int)HASH_CNT(by_route, job->by_route) > own[SV_ROLE_WORKER] + own[SV_ROLE_SERVER];
+    return sv_job_answer(
+        job, request, json_pack("{sb}", "last", claim != NULL && sv_claims_by_id(job, id) == NULL));
 }
 
 /* Sets go in a second pass, because a set takes its tensors out of the list too. */
@@ -101,7 +60,7 @@ static void drop_watched(struct sv_job *job,
 
 static bool is_abandoned(const struct sv_job *job, const struct sv_job_claim *claim)
 {
-    return (claim->is_provisional && !has_attached_workers(job)) ||
+    return (claim->state == SV_CLAIM_PROVISIONAL && sv_job_attached(job) == 0) ||
            (claim->uses != NULL && is_unused(claim));
 }
 

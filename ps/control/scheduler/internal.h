@@ -1,112 +1,142 @@
 /* The scheduler's picture of a job, shared by the files that answer its members.
  *
- * The scheduler's thread owns all of it. A handler either returns an error, which becomes the
- * reply, or returns SV_OK having replied or noted the request to reply later. */
+ * The scheduler's thread owns all of it. The files are listed below from the lowest up, and each
+ * calls only those before it. A request's handler either returns an error, which becomes the reply,
+ * or returns SV_OK having replied or noted the request to reply later. */
 #ifndef SV_PS_CONTROL_SCHEDULER_INTERNAL_H
 #define SV_PS_CONTROL_SCHEDULER_INTERNAL_H
 
 #include <limits.h>
-#include <uthash.h>
+#include <stdio.h>
+#include <string.h>
+#include <utlist.h>
 
 #include "ps/control/client/client.h"
 #include "ps/control/scheduler/scheduler.h"
 #include "ps/control/status/status.h"
 #include "ps/control/wire/wire.h"
-#include "src/base/buffer.h"
-#include "src/base/index.h"
+#include "src/base/dict.h"
 
-/* ZeroMQ's name for a connection, padded with zeros. */
-struct sv_route {
-    uint8_t length, bytes[15];
+#define SV_WHERE_BYTES 96                       /* of a text such as "pid 12 on node3" */
+#define SV_WORLD_UNNUMBERED (SV_MAX_WORLDS - 1) /* the number of every group that is forming */
+#define SV_DIED "died, or exited without leaving the job"
+
+/* A member only moves down this list. One that goes while it is joining is freed at once. */
+enum sv_job_member_state {
+    SV_JOB_MEMBER_JOINING, /* its request to join awaits the forming of its world */
+    SV_JOB_MEMBER_PRESENT,
+    SV_JOB_MEMBER_LEFT, /* it said goodbye */
+    SV_JOB_MEMBER_LOST, /* it hung up or fell silent */
+};
+
+/* Where a worker stands with the next barrier of its world. */
+enum sv_barrier_state {
+    SV_BARRIER_AWAY,
+    SV_BARRIER_WAITING,
+    SV_BARRIER_EXPIRED, /* its call has timed out, but it still counts as having arrived */
 };
 
 struct sv_job_member {
-    struct sv_route route;
+    enum sv_job_member_state state;
+    struct sv_route route; /* its key in the job's members */
+    int fd;                /* of its connection; its key in members_by_fd, if it is there */
     struct sv_world *world;
-    struct sv_job_member *prev, *next; /* among its world's members */
+    struct sv_job_member *prev, *next; /* in its world's members */
     enum sv_role role;
-    int rank;       /* SV_UNSET until its world forms, if it asked for none */
-    char where[96]; /* "pid 12 on node3" */
-    char host[HOST_NAME_MAX + 1];
+    int rank; /* SV_UNSET until its world forms, if it asked for none */
     int pid;
-    char how[48]; /* it went; "" while it is present */
-    bool in_order;
-    bool has_failed; /* its program says so, and a restart is as likely as after a death */
+    char host[HOST_NAME_MAX + 1], where[SV_WHERE_BYTES];
+    char how[48];    /* how it went, once it has left or is lost */
+    bool has_failed; /* its program has said so, which makes a restart as likely as a death does */
     bool hung_up;    /* its connection has closed; its last messages may still be unread */
-    json_t *card;
+    json_t *peer_info;
     uint64_t heartbeat_ms, heard_ns;
-    json_int_t join_id, barrier_id;  /* requests that wait, or 0 */
-    struct sv_table_waiter *waiters; /* likewise */
-    int fd;                          /* its key in by_fd, or -1 */
-    json_int_t barrier;              /* the last that it reached */
-    uint64_t barrier_ns;             /* when it did */
-    enum sv_arrival arrival;         /* there */
-    sv_peer_id cause;                /* of its recovery, if it is patient */
-    UT_hash_handle by_route, by_fd;
+    json_int_t join_id;              /* the request to answer when it has joined */
+    struct sv_table_waiter *waiters; /* its requests that wait under a key */
+
+    enum sv_barrier_state barrier; /* the fields below hold unless this is SV_BARRIER_AWAY */
+    json_int_t barrier_id;         /* the request to answer when the barrier opens */
+    uint64_t arrived_ns;
+    enum sv_arrival arrival;
+    sv_peer_id cause; /* for SV_ARRIVAL_PATIENT: the member whose failure it recovers from */
 };
 
 struct sv_rank_slot {
-    struct sv_job_member *member; /* once the world has formed, it stays until it is replaced */
-    bool vacated;                 /* one was here, and went before the world formed */
+    struct sv_job_member *member; /* in a formed world, one that is gone stays until replaced */
+    bool vacated;                 /* a member had this rank, and went before the world formed */
+};
+
+enum sv_world_state {
+    SV_WORLD_FORMING,
+    SV_WORLD_FORMED, /* every rank slot has a member from now on */
 };
 
 /* Members that form together, and have ranks and a barrier of their own: the job's own, or a group
  * of workers that attaches. Such a group is freed with its last member. */
 struct sv_world {
-    int number;                  /* SV_WORLD_FORMING until a group has formed */
-    char name[SV_SETTING_BYTES]; /* "" for the job's own */
-    int size[2];                 /* by role, like slots */
-    struct sv_rank_slot *slots[2];
-    struct sv_job_member *members; /* those present, in order of arrival */
-    int joined[2];                 /* how many they are */
-    bool formed;
+    enum sv_world_state state;
+    int number;                    /* 0 for the job's own */
+    char name[SV_SETTING_BYTES];   /* a group's key in the job's forming; "" for the job's own */
+    int size[2];                   /* by role */
+    struct sv_rank_slot *ranks[2]; /* by role, then rank */
+    struct sv_job_member *members; /* those joining or present, in order of arrival */
+    int joined[2];                 /* how many those are, by role */
     json_int_t barriers_passed;
-    json_int_t epoch; /* from the last of those on */
-    int at_barrier;
-    bool has_patient;  /* or has had, at this barrier */
-    UT_hash_handle hh; /* in the job's forming */
+    json_int_t epoch; /* the one that its workers have been in since their last barrier */
+    int at_barrier;   /* how many workers have arrived at the next barrier */
+    bool may_recover; /* some worker has come to that barrier to recover, though it may have gone */
 };
-#define SV_WORLD_FORMING (SV_MAX_WORLDS - 1)
 
-struct sv_lobby {
-    struct sv_guest *guests; /* by descriptor, oldest first */
-    uint64_t entered;
-    int grip, blank_fd; /* a descriptor that is kept in reserve, and what it is when not in use */
+/* A job only moves down this list. */
+enum sv_job_state {
+    SV_JOB_IDLE,      /* none of its own members has joined */
+    SV_JOB_FORMING,   /* some have, and the rest have until form_by_ns */
+    SV_JOB_ABANDONED, /* one of those has gone, so it ends at form_by_ns, which is at once */
+    SV_JOB_RUNNING,
+    SV_JOB_OVER, /* all its own members have gone, or it did not form */
+};
+
+/* The last time that a process joined in place of one that was gone. */
+struct sv_job_restart {
+    json_int_t epoch; /* which began then; 0 if there has been no restart */
+    sv_peer_id peer;
 };
 
 struct sv_job {
+    enum sv_job_state state;
+    const struct sv_error *outcome; /* why it was abandoned or ended badly, or NULL */
     struct sv_settings settings;
-    char where[96]; /* as a member's */
-    struct sv_socket socket;
-    struct sv_lobby lobby;
+    char where[SV_WHERE_BYTES];
     struct sv_awake_clock clock;
-    uint64_t beat_ns;
+    uint64_t beat_ns; /* the shortest time between any member's heartbeats */
+
+    struct sv_socket socket;
+    struct sv_dict pending; /* connections that have sent no message, by descriptor */
+    uint64_t accepted;      /* how many connections there have been */
+    int spare_fd;           /* reserved, so that a connection can be dropped when none is free */
+    int wake_fd;            /* an eventfd that wakes the scheduler's thread */
+    bool refused;           /* some connection had the wrong secret */
 
     struct sv_world own;
-    struct sv_world *forming; /* groups that have yet to form, by name */
-    int groups, last_world;   /* how many there are, formed or not; the last number given */
-    struct sv_job_member *by_route, *by_fd; /* those present, of every world */
-    json_int_t epoch, last_incarnation; /* the last that has begun, and that began with a return */
-    json_int_t last_server_incarnation;
-    sv_peer_id last_back[2]; /* whose those lives are */
-    uint64_t asked_wait_ms;  /* the longest join timeout that one of its own has set, or 0 */
-    uint64_t waited_ms;      /* since the first join, when form_by_ns comes */
-    bool lost_early;         /* one of its own has gone before it formed, and it must end */
-    uint64_t form_by_ns;     /* SV_NEVER until the first of its own joins */
-    bool hang_ups;           /* some member has hung_up */
-    bool refused;            /* a connection had the wrong secret */
-    bool over;
-    struct sv_error outcome; /* once over */
+    struct sv_dict forming;                        /* groups that have yet to form, by name */
+    int groups;                                    /* how many there are, formed or not */
+    int last_world;                                /* the number of the last group that formed */
+    struct sv_dict members, members_by_fd;         /* those joining or present, of every world */
+    bool hang_ups;                                 /* some member has hung_up */
+    json_int_t epoch;                              /* the last that has begun */
+    struct sv_job_restart restart, server_restart; /* of any member, and of a server */
+    uint64_t form_by_ns;                           /* SV_NEVER unless it is forming or abandoned */
+    uint64_t waited_ms;                            /* from the first join to form_by_ns */
+    uint64_t asked_wait_ms; /* the longest join timeout that one of its own has set, or 0 */
 
-    struct sv_table_entry *entries;
+    struct sv_dict entries; /* the key-value table */
     uint64_t table_bytes;
 
-    struct sv_claim_name *names;
-    struct sv_index claims;                 /* by id */
-    struct sv_job_claim *tensors, *watched; /* see placement.h */
-    uint64_t last_claim;
+    struct sv_dict claim_names, claims;     /* by kind and name, and by id */
+    struct sv_job_claim *tensors, *watched; /* lists; see claims.h */
+    uint64_t last_claim;                    /* the last id given out */
     json_int_t last_order;
-    uint64_t *server_bytes;
+    uint64_t *server_bytes; /* by rank: what the claims have placed on each server */
 };
 
 struct sv_job_request {
@@ -117,112 +147,129 @@ struct sv_job_request {
     json_t *body;
 };
 
+typedef int sv_job_handler(struct sv_job *job, const struct sv_job_request *request);
+
 /* send.c. Each takes its message or results; results may be NULL. */
 void sv_job_send(struct sv_job *job, const struct sv_route *route, json_t *message);
 void sv_job_tell_world(struct sv_job *job, const struct sv_world *world, json_t *message);
-void sv_job_tell_all(struct sv_job *job, json_t *message); /* whose worlds have formed */
-void sv_job_tell_gone(struct sv_job *job, const struct sv_job_member *gone); /* those it concerns */
+/* Tell those present that may hear of the member `about`; with NULL, all of them. */
+void sv_job_tell(struct sv_job *job, const struct sv_job_member *about, json_t *message);
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results);
-void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id);
+void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id,
+                        const struct sv_error *error);
+int sv_job_answer(struct sv_job *job, const struct sv_job_request *request,
+                  json_t *results); /* replies, and returns SV_OK */
 
-/* receive.c */
-void sv_job_read_events(struct sv_job *job);
-bool sv_job_serve_one(struct sv_job *job); /* returns false if there is no message */
-
-/* lobby.c. blank_fd is any descriptor that outlives it. A zeroed lobby can be closed. */
-int sv_lobby_open(struct sv_lobby *lobby, int blank_fd);
-void sv_lobby_enter(struct sv_lobby *lobby, int fd);
-void sv_lobby_leave(struct sv_lobby *lobby, int fd);
-void sv_lobby_thin(struct sv_job *job); /* drop those for which there is no place */
-void sv_lobby_close(struct sv_lobby *lobby);
-
-/* world.c */
-int sv_world_init(struct sv_world *world, int workers, int servers);
-void sv_world_clear(struct sv_world *world); /* frees those in its slots too */
-int sv_world_add(struct sv_job *job, const char *name, int workers, struct sv_world **world_p);
-void sv_world_drop_if_empty(struct sv_job *job, struct sv_world *world);
-void sv_world_form_if_ready(struct sv_job *job, struct sv_world *world);
-void sv_world_take_back(struct sv_job *job, struct sv_job_member *member); /* in a formed job */
-json_t *sv_world_gone_message(const struct sv_job_member *gone);
-
-/* join.c */
-int sv_join(struct sv_job *job, const struct sv_job_request *request);
-int sv_join_check_version(const struct sv_job *job, const json_t *request);
-
-/* members.c */
-#define SV_DIED "died, or exited without leaving the job"
-struct sv_job_member *sv_members_find(struct sv_job *job, const struct sv_route *route);
-int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
-                   struct sv_job_member *member);
-void sv_members_note_closed(struct sv_job *job, int fd);
-void sv_members_remove(struct sv_job *job, struct sv_job_member *member, bool in_order,
-                       const char *how);
-void sv_members_sweep(struct sv_job *job);         /* remove the silent, and those that hung up */
-void sv_members_sweep_waiting(struct sv_job *job); /* only those that hung up before forming */
-void sv_members_turn_away(struct sv_job *job, struct sv_world *world); /* with the last error */
-/* At form_by_ns: end a job that has not formed, unless a member has asked for a longer wait. */
-void sv_members_give_up(struct sv_job *job);
-void sv_members_free(struct sv_job *job);
-void sv_job_member_free(struct sv_job_member *member);
-
-/* missing.c. Each sets or adds to the last error, and blames those that it names. */
+/* missing.c. The first two add to the error's text the ranks that pass the test, blame them, and
+ * return their number; the second says how each one went. */
 typedef bool sv_rank_test(const struct sv_rank_slot *slot);
-int sv_missing_append(const struct sv_world *world, sv_rank_test *test); /* returns how many */
-int sv_missing_append_gone(const struct sv_world *world, sv_rank_test *test);
-void sv_missing_from_join(const struct sv_job *job, const struct sv_world *world,
-                          uint64_t after_ms);
-int sv_missing_job(const struct sv_job *job); /* it is over; returns the status */
+int sv_missing_append(struct sv_error *error, const struct sv_world *world, sv_rank_test *test);
+int sv_missing_append_gone(struct sv_error *error, const struct sv_world *world,
+                           sv_rank_test *test);
+/* Fill in and return why a world has not formed in time, or why a job that is over takes nobody. */
+struct sv_error *sv_missing_from_join(struct sv_error *error, const struct sv_job *job,
+                                      const struct sv_world *world, uint64_t after_ms);
+struct sv_error *sv_missing_job(struct sv_error *error, const struct sv_job *job);
 
-/* barrier.c. expire returns whether that request was waiting, and then sets the last error. */
-int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request);
-bool sv_barrier_expire(const struct sv_job *job, const struct sv_job_request *request,
-                       uint64_t after_ms);
-void sv_barrier_append_missing(const struct sv_job *job,
-                               const struct sv_world *world); /* to the last error */
-void sv_barrier_break(struct sv_job *job, struct sv_job_member *gone);
-void sv_barrier_review(struct sv_job *job,
-                       struct sv_world *world); /* after an arrival or a return */
-
-/* table.c. A request waits under a key until a wake has results for its member. If it
- * expires first, lack says what did not happen, and must outlive it. */
+/* table.c. A request waits under a key until a wake has results for its member. If it expires
+ * first, lack says what did not happen, and must outlive it. */
 typedef json_t *sv_table_answer(void *context, const struct sv_job_member *member); /* or NULL */
-int sv_table_delete(struct sv_job *job, const struct sv_job_request *request);
-int sv_table_put(struct sv_job *job, const struct sv_job_request *request);
-int sv_table_get(struct sv_job *job, const struct sv_job_request *request);
+sv_job_handler sv_table_put, sv_table_get, sv_table_delete;
 int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, const char *key,
                   const char *lack);
 void sv_table_wake(struct sv_job *job, const char *key, sv_table_answer *answer, void *context);
-bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, uint64_t after_ms);
+/* If the request waits here, it no longer does: add to why what it lacked, and return true. */
+bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request,
+                     struct sv_error *why);
 void sv_table_forget(struct sv_job *job, struct sv_job_member *member); /* its waiting requests */
 void sv_table_report(const struct sv_job_member *member, struct sv_waits *waits, uint64_t now_ns);
-void sv_table_free(struct sv_job *job);
+void sv_table_free(struct sv_job *job); /* after the members */
 
-/* relay.c */
-int sv_relay_status(struct sv_job *job, const struct sv_job_request *request);
-int sv_relay_report(struct sv_job *job, const struct sv_job_request *request);
-
-/* placement.c */
-int sv_claims_claim(struct sv_job *job, const struct sv_job_request *request);
-int sv_claims_find(struct sv_job *job, const struct sv_job_request *request);
-int sv_claims_list(struct sv_job *job, const struct sv_job_request *request);
-bool sv_claims_stores(const struct sv_job *job); /* whether servers keep any of its tensors */
+/* claims.c */
+sv_job_handler sv_claims_open, sv_claims_find, sv_claims_list;
+bool sv_claims_are_stored(const struct sv_job *job); /* whether servers keep any of its tensors */
 void sv_claims_free(struct sv_job *job);
 
 /* deletion.c. A worker that is gone counts as having deleted what any other has. */
-int sv_deletion_take(struct sv_job *job, const struct sv_job_request *request);
+sv_job_handler sv_deletion_take;
 void sv_deletions_review(struct sv_job *job);           /* after a member has gone */
 void sv_deletions_excuse(struct sv_job *job, int rank); /* that worker has been restarted */
 void sv_deletions_finish(struct sv_job *job); /* in a new epoch, one worker's counts for all */
 
+/* barrier.c */
+sv_job_handler sv_barrier_enter;
+bool sv_barrier_expire(struct sv_job *job, const struct sv_job_request *request,
+                       struct sv_error *why); /* as sv_table_expire */
+void sv_barrier_append_missing(struct sv_error *error, const struct sv_job *job,
+                               const struct sv_world *world);
+void sv_barrier_break(struct sv_job *job, struct sv_job_member *gone);
+void sv_barrier_review(struct sv_job *job, struct sv_world *world); /* after a restart */
+
+/* world.c */
+int sv_world_init(struct sv_world *world, int workers, int servers);
+void sv_world_clear(struct sv_world *world); /* frees the members in its rank slots too */
+int sv_world_find_or_add(struct sv_job *job, const char *name, int workers,
+                         struct sv_world **world_p);
+void sv_world_drop_if_empty(struct sv_job *job, struct sv_world *world);
+void sv_job_member_free(struct sv_job_member *member); /* ignores NULL */
+void sv_job_set_state(struct sv_job *job, enum sv_job_state state, const struct sv_error *outcome);
+
+/* members.c */
+extern const char *const sv_job_member_states[]; /* their names in a status report */
+int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
+                   struct sv_job_member *member);
+void sv_members_set_state(struct sv_job *job, struct sv_job_member *member,
+                          enum sv_job_member_state state);
+/* state is SV_JOB_MEMBER_LEFT or SV_JOB_MEMBER_LOST. It may free the member, and its group. */
+void sv_members_remove(struct sv_job *job, struct sv_job_member *member,
+                       enum sv_job_member_state state, const char *how);
+void sv_members_sweep(struct sv_job *job);         /* remove the silent, and those that hung up */
+void sv_members_sweep_joining(struct sv_job *job); /* only those that hung up while joining */
+void sv_members_turn_away(struct sv_job *job, struct sv_world *world, const struct sv_error *why);
+void sv_members_free(struct sv_job *job);
+
+/* forming.c */
+void sv_forming_take(struct sv_job *job, struct sv_job_member *member, const json_t *join);
+/* End a job that has not formed in time, and then the groups that wait for a job that is over. */
+void sv_forming_expire(struct sv_job *job);
+
+/* connections.c */
+void sv_job_read_events(struct sv_job *job);
+void sv_job_end_pending(struct sv_job *job, int fd); /* that connection has spoken, or closed */
+void sv_job_thin_pending(struct sv_job *job);        /* drop those for which there is no place */
+
+/* join.c */
+sv_job_handler sv_join;
+int sv_join_check_version(const struct sv_job *job, const json_t *request);
+
+/* relay.c */
+sv_job_handler sv_relay_status, sv_relay_report;
+
+/* receive.c */
+bool sv_job_serve_one(struct sv_job *job); /* returns false if there is no message */
+
 static inline bool sv_rank_is_gone(const struct sv_rank_slot *slot)
 {
-    return slot->member != NULL && slot->member->how[0] != '\0';
+    return slot->member != NULL && slot->member->state >= SV_JOB_MEMBER_LEFT;
 }
 
-static inline bool sv_world_is_full(const struct sv_world *world)
+static inline bool sv_rank_is_lost(const struct sv_rank_slot *slot)
 {
-    return world->joined[SV_ROLE_WORKER] == world->size[SV_ROLE_WORKER] &&
-           world->joined[SV_ROLE_SERVER] == world->size[SV_ROLE_SERVER];
+    return slot->member != NULL && slot->member->state == SV_JOB_MEMBER_LOST;
+}
+
+/* How many of its members have yet to join, or are gone. */
+static inline int sv_world_vacancies(const struct sv_world *world)
+{
+    return world->size[SV_ROLE_WORKER] - world->joined[SV_ROLE_WORKER] +
+           world->size[SV_ROLE_SERVER] - world->joined[SV_ROLE_SERVER];
+}
+
+/* How many workers are joining or present in groups. */
+static inline int sv_job_attached(const struct sv_job *job)
+{
+    const int *own = job->own.joined;
+    return (int)sv_dict_count(&job->members) - own[SV_ROLE_WORKER] - own[SV_ROLE_SERVER];
 }
 
 static inline sv_peer_id sv_world_peer(const struct sv_world *world, enum sv_role role, int rank)

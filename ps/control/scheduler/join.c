@@ -1,10 +1,7 @@
 /* A request to join: which world it is for, and whether that has room for it. */
-#include <stdio.h>
-
 #include "ps/control/scheduler/internal.h"
-#include "src/base/util.h"
 
-/* Who has said how large a world is. */
+/* The process whose settings gave a world its size, for messages. */
 struct counter {
     const char *kind, *where;
 };
@@ -37,12 +34,13 @@ static int check_counts(const struct sv_job *job, const struct sv_job_member *me
     return SV_OK;
 }
 
-static int check_slot(const struct sv_job *job, const struct sv_job_member *member)
+static int check_rank(const struct sv_job *job, const struct sv_job_member *member)
 {
     const struct sv_world *world = member->world;
     struct counter counter = counter_of(job, world, member);
     const char *kind = sv_world_kind(world, member->role);
     int size = world->size[member->role];
+    bool is_formed = world->state == SV_WORLD_FORMED;
     if (member->rank < SV_UNSET || member->rank >= size)
         return sv_fail(SV_EINVAL,
                        "this %s (%s) asks for rank %d, but %s (%s) counts %d %ss, and "
@@ -50,43 +48,45 @@ static int check_slot(const struct sv_job *job, const struct sv_job_member *memb
                        kind, member->where, member->rank, counter.kind, counter.where, size, kind);
     const struct sv_job_member *holder =
         member->rank != SV_UNSET ? world->ranks[member->role][member->rank].member : NULL;
-    if (world->formed && job->over)
-        return sv_missing_job(job);
-    if (holder != NULL && holder->how[0] != '\0')
+    if (is_formed && job->state == SV_JOB_OVER)
+        return sv_fail_with(sv_missing_job(&(struct sv_error){ 0 }, job));
+    if (holder != NULL && holder->state >= SV_JOB_MEMBER_LEFT)
         return SV_OK;
     if (holder != NULL) {
-        sv_error_init(sv_error_last(), SV_EMISMATCH,
-                      "rank %d is taken twice: by this %s (%s), and first by %s", member->rank,
-                      kind, member->where, holder->where);
-        sv_error_append(sv_error_last(), "; give each %s its own SHARDVAN_RANK", kind);
-        if (world->formed)
-            sv_error_append(sv_error_last(),
-                            ", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
+        struct sv_error *error =
+            sv_error_blaming(sv_job_peer(member), SV_EMISMATCH,
+                             "rank %d is taken twice: by this %s (%s), and first by %s",
+                             member->rank, kind, member->where, holder->where);
+        sv_error_append(error, "; give each %s its own SHARDVAN_RANK", kind);
+        if (is_formed)
+            sv_error_append(error, ", or if that one is lost, try again after SHARDVAN_HEARTBEAT");
         if (world != &job->own)
-            sv_error_append(sv_error_last(), ", and each group its own SHARDVAN_ATTACH");
-        sv_error_blame(sv_error_last(), sv_job_peer(member));
-        return SV_EMISMATCH;
+            sv_error_append(error, ", and each group its own SHARDVAN_ATTACH");
+        return sv_fail_with(error);
     }
-    if (world->formed || world->joined[member->role] == size)
+    if (is_formed || world->joined[member->role] == size)
         return sv_fail(SV_EMISMATCH,
                        "this %s (%s) is one too many: %s (%s) counts %d %ss, and all have joined",
                        kind, member->where, counter.kind, counter.where, size, kind);
-    return job->over ? sv_missing_job(job) : SV_OK;
+    return job->state == SV_JOB_OVER ? sv_fail_with(sv_missing_job(&(struct sv_error){ 0 }, job))
+                                     : SV_OK;
 }
 
-/* In a job that has formed, it replaces one that is gone; without a rank, the lowest that died, if
- * any did. */
+/* In a job that has formed, a new member replaces one that is gone. If it asks for no rank, it
+ * takes the lowest whose member was lost, or else the lowest whose member left. */
 static void find_vacancy(struct sv_job *job, struct sv_job_member *member)
 {
     const struct sv_world *world = member->world;
     const struct sv_job_member *best = NULL;
-    for (int rank = 0; world->formed && rank < world->size[member->role]; rank++) {
+    for (int rank = 0; world->state == SV_WORLD_FORMED && rank < world->size[member->role];
+         rank++) {
         struct sv_rank_slot *slot = &world->ranks[member->role][rank];
         if (member->rank != SV_UNSET && member->rank != rank)
             continue;
         if (slot->member->hung_up && !sv_rank_is_gone(slot))
-            sv_members_remove(job, slot->member, false, SV_DIED);
-        if (sv_rank_is_gone(slot) && (best == NULL || (best->in_order && !slot->member->in_order)))
+            sv_members_remove(job, slot->member, SV_JOB_MEMBER_LOST, SV_DIED);
+        if (sv_rank_is_gone(slot) &&
+            (best == NULL || (best->state == SV_JOB_MEMBER_LEFT && sv_rank_is_lost(slot))))
             best = slot->member;
     }
     if (best != NULL)
@@ -139,8 +139,7 @@ static int find_world(struct sv_job *job, const json_t *join, struct sv_job_memb
     char *name = sv_wire_to_bytes(json_object_get(join, "attach"), NULL);
     if (name == NULL)
         return sv_error_status();
-    HASH_FIND_STR(job->forming, name, member->world);
-    int rc = member->world != NULL ? SV_OK : sv_world_add(job, name, (int)workers, &member->world);
+    int rc = sv_world_find_or_add(job, name, (int)workers, &member->world);
     free(name);
     return rc;
 }
@@ -159,25 +158,17 @@ int sv_join(struct sv_job *job, const struct sv_job_request *request)
         rc = check_counts(job, member, request->body);
     if (rc == SV_OK) {
         find_vacancy(job, member);
-        rc = check_slot(job, member);
+        rc = check_rank(job, member);
     }
     if (rc == SV_OK)
         rc = sv_members_add(job, request, member);
     if (rc != SV_OK) {
-        sv_log(&job->settings.log, SV_LOG_WARN, "refused a member: %s", sv_last_error());
+        sv_log(&job->settings.log, SV_LOG_WARN, "refused a member: %s", sv_error_caught()->text);
         if (member->world != NULL)
             sv_world_drop_if_empty(job, member->world);
         sv_job_member_free(member);
         return rc;
     }
-    sv_log(&job->settings.log, SV_LOG_DEBUG, "one more %s (%s) has joined",
-           sv_world_kind(member->world, member->role), member->where);
-    sv_job_send(
-        job, &member->route,
-        json_pack("{ss sI}", "type", "welcome", "heartbeat_ms", (json_int_t)member->heartbeat_ms));
-    if (member->world->formed)
-        sv_world_take_back(job, member);
-    else
-        sv_world_form_if_ready(job, member->world);
+    sv_forming_take(job, member, request->body);
     return SV_OK;
 }

@@ -1,2 +1,3 @@
-sources += files('barrier.c', 'deletion.c', 'join.c', 'limits.c', 'members.c', 'missing.c',
-  'connections.c', 'claims.c', 'receive.c', 'relay.c', 'scheduler.c', 'send.c', 'table.c', 'world.c')
+sources += files('barrier.c', 'claims.c', 'connections.c', 'deletion.c', 'forming.c', 'join.c',
+  'limits.c', 'members.c', 'missing.c', 'receive.c', 'relay.c', 'scheduler.c', 'send.c', 'table.c',
+  'world.c')

@@ -3,9 +3,7 @@
  * It keeps nothing. The question carries the asker's route to each member, the member's report
  * brings it back, and the asker decides how long to wait. Each world and each member gets a message
  * of its own, so that none grows with the job. */
-
 #include "ps/control/scheduler/internal.h"
-#include "ps/control/status/status.h"
 
 static json_t *route_value(const struct sv_route *route)
 {
@@ -24,25 +22,24 @@ static json_t *group_name(const struct sv_world *world)
 
 static json_t *describe_world(const struct sv_world *world)
 {
-    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s", "");
-    int missing = sv_missing_append(world, is_empty);
+    struct sv_error empty = { 0 };
+    int missing = sv_missing_append(&empty, world, is_empty);
     return json_pack("{si so si si sb sI so so}", "party", world->number, "group",
                      group_name(world), "workers", world->size[SV_ROLE_WORKER], "servers",
-                     world->size[SV_ROLE_SERVER], "formed", world->formed, "barriers_passed",
-                     world->barriers_passed, "missing", sv_report_blamed(sv_error_last()),
-                     "missing_text", sv_report_text(missing > 0 ? sv_last_error() : NULL));
+                     world->size[SV_ROLE_SERVER], "formed", world->state == SV_WORLD_FORMED,
+                     "barriers_passed", world->barriers_passed, "missing", sv_report_blamed(&empty),
+                     "missing_text", sv_report_text(missing > 0 ? empty.text : NULL));
 }
 
-/* barrier is why the world's barrier holds, which is too costly to find out for each member. */
+/* barrier says whom the world's barrier waits for, which is too costly to work out for each member.
+ */
 static json_t *describe_member(const struct sv_job *job, const struct sv_job_member *member,
                                const struct sv_error *barrier)
 {
     const struct sv_world *world = member->world;
     uint64_t now_ns = job->clock.now_ns;
-    bool gone = member->how[0] != '\0';
-    const char *state = gone            ? (member->in_order ? "left" : "lost")
-                        : world->formed ? "present"
-                                        : "joining";
+    bool gone = member->state >= SV_JOB_MEMBER_LEFT;
+    const char *state = sv_job_member_states[member->state];
     json_t *object = json_pack("{si so ss so so si ss so sb so}", "party", world->number, "group",
                                group_name(world), "role", sv_role_name(member->role), "rank",
                                member->rank != SV_UNSET ? json_integer(member->rank) : json_null(),
@@ -51,11 +48,10 @@ static json_t *describe_member(const struct sv_job *job, const struct sv_job_mem
                                sv_wire_int(member->peer_info, "life") > 0, "silent_s",
                                sv_report_seconds(now_ns - member->heard_ns));
     struct sv_waits waits = { 0 };
-    if (member->barrier_id != 0 && sv_waits_admit(&waits, member->barrier_ns, now_ns)) {
-        sv_fail_with(barrier);
-        struct sv_wait wait = { "barrier", NULL, (uint64_t)member->barrier, member->barrier_ns };
-        sv_waits_list(&waits, &wait, sv_error_last(), now_ns);
-    }
+    struct sv_wait wait = { "barrier", NULL, (uint64_t)world->barriers_passed + 1,
+                            member->arrived_ns };
+    if (member->barrier == SV_BARRIER_WAITING && sv_waits_admit(&waits, wait.since_ns, now_ns))
+        sv_waits_list(&waits, &wait, barrier, now_ns);
     sv_table_report(member, &waits, now_ns);
     sv_waits_move(&waits, object);
     return object;
@@ -64,7 +60,7 @@ static json_t *describe_member(const struct sv_job *job, const struct sv_job_mem
 static void send_member(struct sv_job *job, const struct sv_route *asker,
                         const struct sv_job_member *member, const struct sv_error *barrier)
 {
-    json_t *from = member->how[0] == '\0' ? route_value(&member->route) : NULL;
+    json_t *from = member->state <= SV_JOB_MEMBER_PRESENT ? route_value(&member->route) : NULL;
     sv_job_send(job, asker,
                 json_pack("{ss so* so}", "type", "member", "from", from, "member",
                           describe_member(job, member, barrier)));
@@ -74,18 +70,17 @@ static void send_world(struct sv_job *job, const struct sv_route *asker,
                        const struct sv_world *world)
 {
     sv_job_send(job, asker, json_pack("{ss so}", "type", "party", "party", describe_world(world)));
-    struct sv_error barrier;
-    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "barrier %lld: ", world->barriers_passed + 1);
-    if (world->formed)
-        sv_barrier_append_missing(job, world);
-    sv_error_copy(&barrier, sv_error_last());
+    struct sv_error *barrier =
+        sv_error_new(SV_ETIMEDOUT, "barrier %lld: ", world->barriers_passed + 1);
+    if (world->state == SV_WORLD_FORMED)
+        sv_barrier_append_missing(barrier, job, world);
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++)
         for (int rank = 0; rank < world->size[role]; rank++)
             if (world->ranks[role][rank].member != NULL)
-                send_member(job, asker, world->ranks[role][rank].member, &barrier);
+                send_member(job, asker, world->ranks[role][rank].member, barrier);
     for (const struct sv_job_member *member = world->members; member; member = member->next)
         if (member->rank == SV_UNSET)
-            send_member(job, asker, member, &barrier);
+            send_member(job, asker, member, barrier);
 }
 
 int sv_relay_status(struct sv_job *job, const struct sv_job_request *request)
@@ -94,17 +89,17 @@ int sv_relay_status(struct sv_job *job, const struct sv_job_request *request)
     if (rc != SV_OK)
         return rc;
     send_world(job, &request->route, &job->own);
-    for (struct sv_job_member *member = job->by_route; member; member = member->by_route.next) {
+    const struct sv_job_member *member;
+    SV_DICT_EACH(member, &job->members) {
         if (member->world != &job->own && member == member->world->members)
             send_world(job, &request->route, member->world);
         sv_job_send(job, &member->route,
                     json_pack("{ss so}", "type", "question", "for", route_value(&request->route)));
     }
-    sv_job_reply(job, &request->route, request->id,
-                 json_pack("{s{so ss sb sb}}", "scheduler", "where", sv_report_text(job->where),
-                           "release", sv_version(), "over", job->over, "refused_a_secret",
-                           job->refused));
-    return SV_OK;
+    return sv_job_answer(job, request,
+                         json_pack("{s{so ss sb sb}}", "scheduler", "where",
+                                   sv_report_text(job->where), "release", sv_version(), "over",
+                                   job->state == SV_JOB_OVER, "refused_a_secret", job->refused));
 }
 
 int sv_relay_report(struct sv_job *job, const struct sv_job_request *request)

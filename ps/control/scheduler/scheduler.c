@@ -5,9 +5,8 @@
 #include "ps/control/scheduler/scheduler.h"
 
 #include <errno.h>
-#include <limits.h>
+#include <fcntl.h>
 #include <shardvan/clock.h>
-#include <stdio.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -15,7 +14,6 @@
 #include "src/base/descriptors.h"
 #include "src/base/interrupt.h"
 #include "src/base/thread.h"
-#include "src/base/util.h"
 
 enum {
     BATCH = 4096 /* messages between looks at the clock */
@@ -25,7 +23,6 @@ struct sv_scheduler {
     struct sv_job job;
     char address[SV_ENDPOINT_BYTES];
     pthread_t thread;
-    int wake_fd;
 
     /* What other threads see. job.outcome does not change once over is set. */
     pthread_mutex_t lock;
@@ -38,15 +35,14 @@ struct sv_scheduler {
 static bool publish(struct sv_scheduler *scheduler)
 {
     const struct sv_job *job = &scheduler->job;
-    int workers = job->own.joined[SV_ROLE_WORKER], servers = job->own.joined[SV_ROLE_SERVER];
     pthread_mutex_lock(&scheduler->lock);
     scheduler->progress = (struct sv_job_progress){
-        .formed = job->own.formed,
-        .joined = { [SV_ROLE_WORKER] = workers, [SV_ROLE_SERVER] = servers },
-        .attached = (int)HASH_CNT(by_route, job->by_route) - workers - servers,
+        .formed = job->own.state == SV_WORLD_FORMED,
+        .joined = { job->own.joined[SV_ROLE_WORKER], job->own.joined[SV_ROLE_SERVER] },
+        .attached = sv_job_attached(job),
         .groups = job->groups,
     };
-    scheduler->over = job->over;
+    scheduler->over = job->state == SV_JOB_OVER;
     if (scheduler->over)
         pthread_cond_broadcast(&scheduler->ended);
     bool open = !scheduler->closing;
@@ -62,7 +58,7 @@ static void *run(void *argument)
     while (publish(scheduler)) {
         uint64_t now_ns = sv_now_ns();
         uint64_t sleep_ns = sv_min(job->beat_ns, sv_max(job->form_by_ns, now_ns) - now_ns);
-        sv_socket_wait(&job->socket, scheduler->wake_fd, job->hang_ups ? 0 : sleep_ns);
+        sv_socket_wait(&job->socket, job->wake_fd, job->hang_ups ? 0 : sleep_ns);
         sv_awake_clock_advance(&job->clock, job->beat_ns);
         sv_job_read_events(job);
         int served = 0;
@@ -72,15 +68,11 @@ static void *run(void *argument)
             swept_ns = job->clock.now_ns;
             sv_members_sweep(job);
         }
-        sv_lobby_thin(job);
-        if (sv_now_ns() >= job->form_by_ns)
-            sv_members_give_up(job);
-        while (job->over && job->forming != NULL) {
-            sv_missing_job(job);
-            sv_members_turn_away(job, job->forming);
-        }
+        sv_job_thin_pending(job);
+        sv_forming_expire(job);
     }
-    for (struct sv_job_member *member = job->by_route; member; member = member->by_route.next)
+    const struct sv_job_member *member;
+    SV_DICT_EACH(member, &job->members)
         sv_job_send(job, &member->route,
                     json_pack("{ss sb ss}", "type", "end", "in_order", true, "how", "was closed"));
     return NULL;
@@ -117,6 +109,11 @@ static int require_descriptors(const struct sv_settings *settings)
 static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
 {
     const struct sv_settings *settings = &job->settings;
+    job->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    job->spare_fd = job->wake_fd >= 0 ? fcntl(job->wake_fd, F_DUPFD_CLOEXEC, 1) : -1;
+    if (job->spare_fd < 0)
+        return sv_fail_errno(errno, "cannot %s",
+                             job->wake_fd < 0 ? "make an eventfd" : "copy a descriptor");
     int rc = sv_settings_read(opts, SV_ROLE_SCHEDULER, &job->settings);
     if (rc != SV_OK)
         return rc;
@@ -137,13 +134,17 @@ static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
 
 static void scheduler_free(struct sv_scheduler *scheduler)
 {
-    sv_socket_close(&scheduler->job.socket);
-    sv_lobby_close(&scheduler->job.lobby);
-    sv_claims_free(&scheduler->job);
-    sv_table_free(&scheduler->job);
-    sv_members_free(&scheduler->job);
-    if (scheduler->wake_fd >= 0)
-        close(scheduler->wake_fd);
+    struct sv_job *job = &scheduler->job;
+    sv_socket_close(&job->socket);
+    sv_dict_free(&job->pending, free);
+    sv_claims_free(job);
+    sv_members_free(job);
+    sv_table_free(job);
+    sv_error_free(job->outcome);
+    if (job->spare_fd >= 0)
+        close(job->spare_fd);
+    if (job->wake_fd >= 0)
+        close(job->wake_fd);
     pthread_cond_destroy(&scheduler->ended);
     pthread_mutex_destroy(&scheduler->lock);
     free(scheduler);
@@ -163,11 +164,7 @@ int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **sch
     }
     pthread_mutex_init(&scheduler->lock, NULL);
     sv_cond_init(&scheduler->ended);
-    scheduler->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    int rc = scheduler->wake_fd < 0 ? sv_fail_errno(errno, "cannot make an eventfd")
-                                    : job_init(&scheduler->job, opts);
-    if (rc == SV_OK)
-        rc = sv_lobby_open(&scheduler->job.lobby, scheduler->wake_fd);
+    int rc = job_init(&scheduler->job, opts);
     if (rc == SV_OK)
         rc = start_listening(scheduler);
     if (rc == SV_OK)
@@ -199,11 +196,7 @@ int sv_scheduler_wait(struct sv_scheduler *scheduler)
 {
     int status =
         sv_flag_await(&scheduler->over, &scheduler->ended, &scheduler->lock, "the job's end");
-    if (status != SV_OK)
-        return status;
-    if (scheduler->job.outcome.status != SV_OK)
-        *sv_error_last() = scheduler->job.outcome;
-    return scheduler->job.outcome.status;
+    return status != SV_OK ? status : sv_fail_with(scheduler->job.outcome);
 }
 
 void sv_scheduler_close(struct sv_scheduler *scheduler)
@@ -213,7 +206,7 @@ void sv_scheduler_close(struct sv_scheduler *scheduler)
     pthread_mutex_lock(&scheduler->lock);
     scheduler->closing = true;
     pthread_mutex_unlock(&scheduler->lock);
-    eventfd_write(scheduler->wake_fd, 1);
+    eventfd_write(scheduler->job.wake_fd, 1);
     pthread_join(scheduler->thread, NULL);
     scheduler_free(scheduler);
 }

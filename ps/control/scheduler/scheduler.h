@@ -1,4 +1,8 @@
-/* What the command asks of a scheduler, beyond the public API. */
+/* The scheduler: one thread that forms a job, watches its members, and answers their requests for
+ * barriers, keys and claims. No tensor data passes through it.
+ *
+ * <shardvan/service.h> declares the calls that start, await and end it. This header adds what the
+ * command needs. internal.h has the states of a job, its worlds and its members. */
 #ifndef SV_PS_CONTROL_SCHEDULER_SCHEDULER_H
 #define SV_PS_CONTROL_SCHEDULER_SCHEDULER_H
 
@@ -17,7 +21,7 @@ struct sv_job_progress sv_scheduler_progress(struct sv_scheduler *scheduler);
 /* How much the scheduler keeps for one job. docs/security.md lists these. */
 #define SV_MAX_CLAIMS (1 << 22)     /* tensors, sets and groups at one time */
 #define SV_ENTRY_OVERHEAD_BYTES 512 /* what a key is counted as, besides itself and its value */
-#define SV_LOBBY_PLACES 256         /* besides one for each member that is expected */
+#define SV_MAX_PENDING 256 /* connections yet to speak, besides one for each expected member */
 
 struct sv_job_limits {
     uint64_t claims, table_bytes;

@@ -1,74 +1,54 @@
 /* The scheduler's messages: to one member, to a world, or to all whom they concern. */
-#include <string.h>
-
 #include "ps/control/scheduler/internal.h"
 
-static void send_text(struct sv_job *job, const struct sv_route *route, const char *text,
-                      size_t length)
-{
-    if (zmq_send(job->socket.data, route->bytes, route->length, ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0) {
-        zmq_send(job->socket.data, text, length, ZMQ_DONTWAIT);
-        return;
-    }
-    struct sv_job_member *member = sv_members_find(job, route);
-    if (member != NULL)
-        member->hung_up = job->hang_ups = true;
-}
-
 /* Takes message. Returns its text, to free, or NULL. */
-static char *dump(struct sv_job *job, json_t *message, size_t *length_p)
+static char *dump(struct sv_job *job, json_t *message)
 {
     char *text = sv_wire_dump(message);
     if (text == NULL)
         sv_log(&job->settings.log, SV_LOG_ERROR, "out of memory: a message is lost");
-    *length_p = text != NULL ? strlen(text) : 0;
     return text;
+}
+
+static void send_text(struct sv_job *job, const struct sv_route *route, const char *text)
+{
+    if (text == NULL || sv_socket_send(&job->socket, route, text))
+        return;
+    struct sv_job_member *member = sv_dict_find(&job->members, route, sizeof(*route));
+    if (member != NULL)
+        member->hung_up = job->hang_ups = true;
 }
 
 void sv_job_send(struct sv_job *job, const struct sv_route *route, json_t *message)
 {
-    size_t length;
-    char *text = dump(job, message, &length);
-    if (text != NULL)
-        send_text(job, route, text, length);
+    char *text = dump(job, message);
+    send_text(job, route, text);
     free(text);
 }
 
 void sv_job_tell_world(struct sv_job *job, const struct sv_world *world, json_t *message)
 {
-    size_t length;
-    char *text = dump(job, message, &length);
-    for (struct sv_job_member *member = world->members; text && member; member = member->next)
-        send_text(job, &member->route, text, length);
+    char *text = dump(job, message);
+    for (const struct sv_job_member *member = world->members; member; member = member->next)
+        send_text(job, &member->route, text);
     free(text);
 }
 
-static bool hears_of(const struct sv_job_member *member, const struct sv_job_member *gone)
+/* An attached worker is known only to its own group and to the servers. */
+static bool hears_of(const struct sv_job_member *member, const struct sv_job_member *about)
 {
-    return gone->world->number == 0 || gone->world == member->world ||
+    return about == NULL || about->world->number == 0 || about->world == member->world ||
            member->role == SV_ROLE_SERVER;
 }
 
-static void tell(struct sv_job *job, json_t *message, const struct sv_job_member *about)
+void sv_job_tell(struct sv_job *job, const struct sv_job_member *about, json_t *message)
 {
-    size_t length;
-    char *text = dump(job, message, &length);
-    for (struct sv_job_member *member = job->by_route; text && member;
-         member = member->by_route.next)
-        if (member->world->formed && member->join_id == 0 &&
-            (about == NULL || hears_of(member, about)))
-            send_text(job, &member->route, text, length);
+    char *text = dump(job, message);
+    const struct sv_job_member *member;
+    SV_DICT_EACH(member, &job->members)
+        if (member->state == SV_JOB_MEMBER_PRESENT && hears_of(member, about))
+            send_text(job, &member->route, text);
     free(text);
-}
-
-void sv_job_tell_all(struct sv_job *job, json_t *message)
-{
-    tell(job, message, NULL);
-}
-
-void sv_job_tell_gone(struct sv_job *job, const struct sv_job_member *gone)
-{
-    tell(job, sv_world_gone_message(gone), gone);
 }
 
 void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t id, json_t *results)
@@ -79,8 +59,16 @@ void sv_job_reply(struct sv_job *job, const struct sv_route *route, json_int_t i
     sv_job_send(job, route, reply);
 }
 
-void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id)
+void sv_job_reply_error(struct sv_job *job, const struct sv_route *route, json_int_t id,
+                        const struct sv_error *error)
 {
-    sv_job_send(job, route,
-                json_pack("{ss sI so}", "type", "reply", "id", id, "error", sv_wire_from_error()));
+    sv_job_send(
+        job, route,
+        json_pack("{ss sI so}", "type", "reply", "id", id, "error", sv_wire_from_error(error)));
+}
+
+int sv_job_answer(struct sv_job *job, const struct sv_job_request *request, json_t *results)
+{
+    sv_job_reply(job, &request->route, request->id, results);
+    return SV_OK;
 }

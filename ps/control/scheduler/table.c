@@ -1,16 +1,13 @@
 /* The job's key-value table, and requests that wait under a key. Keys and values stay as they came,
  * in base64, so a key with any other character in it is not a user's. */
 #include <inttypes.h>
-#include <utlist.h>
 
 #include "ps/control/scheduler/internal.h"
-#include "src/base/util.h"
 
 struct sv_table_entry {
     json_t *results; /* of a get; NULL while it is only waited for */
     uint64_t bytes;  /* that count against the table's limit */
     struct sv_table_waiter *waiters;
-    UT_hash_handle hh;
     char key[];
 };
 
@@ -26,9 +23,7 @@ struct sv_table_waiter {
 
 static struct sv_table_entry *find_entry(struct sv_job *job, const char *key)
 {
-    struct sv_table_entry *entry;
-    HASH_FIND_STR(job->entries, key, entry);
-    return entry;
+    return sv_dict_find(&job->entries, key, strlen(key));
 }
 
 /* NULL if memory is short. */
@@ -39,11 +34,18 @@ static struct sv_table_entry *find_or_add_entry(struct sv_job *job, const char *
     if (entry != NULL || (entry = calloc(1, sizeof(*entry) + length + 1)) == NULL)
         return entry;
     memcpy(entry->key, key, length + 1);
-    HASH_ADD_KEYPTR(hh, job->entries, entry->key, length, entry);
-    if (entry->hh.tbl != NULL)
+    if (sv_dict_add(&job->entries, entry, entry->key, length) == SV_OK)
         return entry;
     free(entry);
     return NULL;
+}
+
+static void entry_free(void *item)
+{
+    struct sv_table_entry *entry = item;
+    sv_assert(entry->waiters == NULL);
+    json_decref(entry->results);
+    free(entry);
 }
 
 /* An entry with no value goes with its last waiter. */
@@ -53,10 +55,8 @@ static void waiter_free(struct sv_job *job, struct sv_table_waiter *waiter)
     DL_DELETE(entry->waiters, waiter);
     DL_DELETE2(waiter->member->waiters, waiter, member_prev, member_next);
     free(waiter);
-    if (entry->waiters == NULL && entry->results == NULL && job->entries != NULL) {
-        HASH_DEL(job->entries, entry);
-        free(entry);
-    }
+    if (entry->waiters == NULL && entry->results == NULL)
+        free(sv_dict_remove(&job->entries, entry->key, strlen(entry->key)));
 }
 
 int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, const char *key,
@@ -121,8 +121,7 @@ int sv_table_put(struct sv_job *job, const struct sv_job_request *request)
     entry->bytes = bytes;
     job->table_bytes = others + bytes;
     sv_table_wake(job, key, same_for_all, results);
-    sv_job_reply(job, &request->route, request->id, NULL);
-    return SV_OK;
+    return sv_job_answer(job, request, NULL);
 }
 
 int sv_table_get(struct sv_job *job, const struct sv_job_request *request)
@@ -131,8 +130,7 @@ int sv_table_get(struct sv_job *job, const struct sv_job_request *request)
     const struct sv_table_entry *entry = find_entry(job, key);
     if (entry == NULL || entry->results == NULL)
         return sv_table_wait(job, request, key, "nobody had put a value under this key");
-    sv_job_reply(job, &request->route, request->id, json_incref(entry->results));
-    return SV_OK;
+    return sv_job_answer(job, request, json_incref(entry->results));
 }
 
 int sv_table_delete(struct sv_job *job, const struct sv_job_request *request)
@@ -140,34 +138,30 @@ int sv_table_delete(struct sv_job *job, const struct sv_job_request *request)
     struct sv_table_entry *entry = find_entry(job, sv_wire_string(request->body, "key"));
     if (entry != NULL && entry->results != NULL && entry->waiters == NULL) {
         job->table_bytes -= entry->bytes;
-        HASH_DEL(job->entries, entry);
-        json_decref(entry->results);
-        free(entry);
+        entry_free(sv_dict_remove(&job->entries, entry->key, strlen(entry->key)));
     }
-    sv_job_reply(job, &request->route, request->id, NULL);
-    return SV_OK;
+    return sv_job_answer(job, request, NULL);
 }
 
-static void append_gone(const struct sv_world *world)
+static void append_gone(struct sv_error *error, const struct sv_world *world)
 {
-    if (sv_world_is_full(world))
+    if (sv_world_vacancies(world) == 0)
         return;
-    sv_error_append(sv_error_last(), "; ");
-    sv_missing_append_gone(world, sv_rank_is_gone);
+    sv_error_append(error, "; ");
+    sv_missing_append_gone(error, world, sv_rank_is_gone);
 }
 
-bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, uint64_t after_ms)
+bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, struct sv_error *why)
 {
     struct sv_table_waiter *waiter;
     DL_SEARCH_SCALAR2(request->member->waiters, waiter, id, request->id, member_next);
     if (waiter == NULL)
         return false;
-    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s, %s", (double)after_ms / 1000,
-                  waiter->lack);
+    sv_error_append(why, "%s", waiter->lack);
     waiter_free(job, waiter);
-    append_gone(&job->own);
+    append_gone(why, &job->own);
     if (request->member->world != &job->own)
-        append_gone(request->member->world);
+        append_gone(why, request->member->world);
     return true;
 }
 
@@ -181,11 +175,11 @@ void sv_table_report(const struct sv_job_member *member, struct sv_waits *waits,
         json_t *encoded = json_string(colon != NULL ? colon + 1 : waiter->entry->key);
         char *name = sv_wire_to_bytes(encoded, NULL);
         struct sv_wait wait = { colon != NULL ? "open" : "get", name, 0, waiter->since_ns };
-        if (name != NULL) {
-            sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s of \"%s\": %s", wait.kind, name,
-                          waiter->lack);
-            sv_waits_list(waits, &wait, sv_error_last(), now_ns);
-        }
+        if (name != NULL)
+            sv_waits_list(
+                waits, &wait,
+                sv_error_new(SV_ETIMEDOUT, "%s of \"%s\": %s", wait.kind, name, waiter->lack),
+                now_ns);
         free(name);
         json_decref(encoded);
     }
@@ -200,14 +194,5 @@ void sv_table_forget(struct sv_job *job, struct sv_job_member *member)
 
 void sv_table_free(struct sv_job *job)
 {
-    struct sv_table_entry *entry = job->entries, *next;
-    HASH_CLEAR(hh, job->entries);
-    for (; entry != NULL; entry = next) {
-        next = entry->hh.next;
-        struct sv_table_waiter *waiter, *next_waiter;
-        DL_FOREACH_SAFE(entry->waiters, waiter, next_waiter)
-            free(waiter);
-        json_decref(entry->results);
-        free(entry);
-    }
+    sv_dict_free(&job->entries, entry_free);
 }

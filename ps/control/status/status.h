@@ -1,4 +1,5 @@
-/* The pieces of a status report, which the scheduler and the members make alike. They are JSON in
+/* `shardvan status`: the survey that asks a job how it stands without joining it, and the pieces of
+ * the reports, which the scheduler and the members make alike. They are JSON in
  * the form that docs/status.md gives. Every list has a cap, so a report fits one message. */
 #ifndef SV_PS_CONTROL_STATUS_STATUS_H
 #define SV_PS_CONTROL_STATUS_STATUS_H
@@ -14,7 +15,7 @@
 /* A member's waits that have lasted long enough to be of interest. Start from a zeroed one. */
 struct sv_waits {
     json_t *listed;
-    uint64_t count; /* with those that there was no room for */
+    uint64_t count; /* including those that there was no room for */
 };
 
 struct sv_wait {
@@ -24,7 +25,8 @@ struct sv_wait {
     uint64_t since_ns;
 };
 
-/* Count a wait that began then, unless it is young. Returns whether it is among those to list. */
+/* Count a wait that began then, unless it has lasted under a second. Returns whether it is among
+ * those to list. */
 bool sv_waits_admit(struct sv_waits *waits, uint64_t since_ns, uint64_t now_ns);
 
 /* List one. The text of why describes it, and why blames those that it waits for. */
@@ -43,7 +45,7 @@ json_t *sv_report_seconds(uint64_t ns);
 json_t *sv_report_run(sv_peer_id first, sv_peer_id last);
 json_t *sv_report_blamed(const struct sv_error *error);
 
-/* Gives "scheduler", "worlds" and "members" as in docs/status.md; release it. The scheduler has
+/* Gives "scheduler", "parties" and "members" as in docs/status.md; release it. The scheduler has
  * the settings' timeout to answer, and then the members have as long. */
 int sv_survey(const struct sv_settings *settings, json_t **status_p);
 

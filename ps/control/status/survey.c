@@ -57,9 +57,8 @@ static void on_message(void *context, json_t *message)
 
 static int ask(struct survey *survey, const struct sv_settings *settings, json_t **reply_p)
 {
-    static const struct sv_control_events events = { .other = on_message };
     struct sv_connection *connection;
-    int rc = sv_connection_open(settings, &events, survey, &connection);
+    int rc = sv_connection_open(settings, on_message, survey, &connection);
     if (rc != SV_OK)
         return rc;
     rc = sv_connection_call(

@@ -1,4 +1,4 @@
-/* Finding the scheduler, and the address that a member offers to its peers.
+/* Resolving the scheduler's address.
  *
  * A host's own name often resolves to loopback there (127.0.1.1 on Debian), and nothing on that
  * host tells by which address the others know it. So with such a name and a secret, the scheduler

@@ -1,4 +1,4 @@
-/* Opening, guarding and watching the control plane's sockets. */
+/* The control plane's ZeroMQ sockets. */
 #include "ps/control/wire/wire.h"
 
 #include <errno.h>
@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
+#include <zmq.h>
 
 #include "src/base/descriptors.h"
 #include "src/base/fork.h"
@@ -14,7 +15,7 @@
 #include "src/base/util.h"
 
 #define MONITOR_ENDPOINT "inproc://monitor"
-#define GATE_ENDPOINT "inproc://zeromq.zap.01"
+#define ZAP_ENDPOINT "inproc://zeromq.zap.01"
 #define NEW_DESCRIPTOR_EVENTS (ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_CONNECTED)
 
 enum {
@@ -160,8 +161,8 @@ int sv_socket_listen(struct sv_socket *socket, const struct sv_settings *setting
     size_t length = sizeof(endpoint);
     if (open_context(socket, ZMQ_ROUTER) != SV_OK)
         return sv_fail_within("the scheduler cannot start");
-    if (set_up_data(socket, settings, address) && open_one(socket, ZMQ_REP, &socket->gate) &&
-        zmq_bind(socket->gate, GATE_ENDPOINT) == 0 &&
+    if (set_up_data(socket, settings, address) && open_one(socket, ZMQ_REP, &socket->zap) &&
+        zmq_bind(socket->zap, ZAP_ENDPOINT) == 0 &&
         zmq_setsockopt(socket->data, ZMQ_ZAP_DOMAIN, "shardvan", strlen("shardvan")) == 0 &&
         set_int(socket->data, ZMQ_CURVE_SERVER, 1) &&
         set_key(socket->data, ZMQ_CURVE_SECRETKEY, socket->scheduler.secret_key) &&
@@ -194,8 +195,8 @@ void sv_socket_close(struct sv_socket *socket)
     }
     if (socket->monitor != NULL)
         zmq_close(socket->monitor);
-    if (socket->gate != NULL)
-        zmq_close(socket->gate);
+    if (socket->zap != NULL)
+        zmq_close(socket->zap);
     if (socket->context != NULL) {
         lock_contexts();
         TEMP_FAILURE_RETRY(zmq_ctx_term(socket->context));
@@ -212,28 +213,28 @@ static bool has_more(void *socket)
     return more != 0;
 }
 
-/* Returns false if nobody is at the gate. */
-static bool answer_gate(struct sv_socket *socket)
+/* Returns false if there is no request. */
+static bool answer_zap(struct sv_socket *socket)
 {
     uint8_t frames[ZAP_FRAMES + 1][crypto_box_PUBLICKEYBYTES]; /* the last takes any surplus */
     int sizes[ZAP_FRAMES + 1] = { 0 };
     size_t count = 0;
     do {
-        size_t slot = sv_min(count++, ZAP_FRAMES);
-        sizes[slot] = zmq_recv(socket->gate, frames[slot], sizeof(frames[slot]), ZMQ_DONTWAIT);
-        if (sizes[slot] < 0)
+        size_t frame = sv_min(count++, ZAP_FRAMES);
+        sizes[frame] = zmq_recv(socket->zap, frames[frame], sizeof(frames[frame]), ZMQ_DONTWAIT);
+        if (sizes[frame] < 0)
             return false;
-    } while (has_more(socket->gate));
+    } while (has_more(socket->zap));
 
     bool admitted = sizes[ZAP_CLIENT_KEY] == crypto_box_PUBLICKEYBYTES &&
                     crypto_verify_32(frames[ZAP_CLIENT_KEY], socket->member.public_key) == 0;
-    zmq_send(socket->gate, "1.0", 3, ZMQ_SNDMORE);
-    zmq_send(socket->gate, frames[ZAP_REQUEST_ID],
+    zmq_send(socket->zap, "1.0", 3, ZMQ_SNDMORE);
+    zmq_send(socket->zap, frames[ZAP_REQUEST_ID],
              sv_min((size_t)sizes[ZAP_REQUEST_ID], sizeof(frames[0])), ZMQ_SNDMORE);
-    zmq_send(socket->gate, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
-    zmq_send(socket->gate, "", 0, ZMQ_SNDMORE); /* status text */
-    zmq_send(socket->gate, "", 0, ZMQ_SNDMORE); /* user id */
-    zmq_send(socket->gate, "", 0, 0);           /* metadata */
+    zmq_send(socket->zap, admitted ? "200" : "400", 3, ZMQ_SNDMORE);
+    zmq_send(socket->zap, "", 0, ZMQ_SNDMORE); /* status text */
+    zmq_send(socket->zap, "", 0, ZMQ_SNDMORE); /* user id */
+    zmq_send(socket->zap, "", 0, 0);           /* metadata */
     return true;
 }
 
@@ -243,15 +244,15 @@ void sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeout_ns)
         { .fd = wake_fd, .events = ZMQ_POLLIN },
         { .socket = socket->data, .events = ZMQ_POLLIN },
         { .socket = socket->monitor, .events = ZMQ_POLLIN },
-        { .socket = socket->gate, .events = ZMQ_POLLIN },
+        { .socket = socket->zap, .events = ZMQ_POLLIN },
     };
-    int count = socket->data == NULL ? 1 : socket->gate == NULL ? 3 : 4;
+    int count = socket->data == NULL ? 1 : socket->zap == NULL ? 3 : 4;
     zmq_poll(items, count, (long)sv_min(sv_div_up(timeout_ns, SV_NS_PER_MS), LONGEST_SLEEP_MS));
     eventfd_t wakes;
     if (items[0].revents != 0)
         eventfd_read(wake_fd, &wakes);
     if (items[3].revents != 0)
-        while (answer_gate(socket))
+        while (answer_zap(socket))
             continue;
 }
 
@@ -262,24 +263,63 @@ static bool is_ours(int fd, const void *context)
     const struct sv_socket *socket = context;
     struct sv_address end = { 0 };
     socklen_t bytes = sizeof(end.v6);
-    int rc = socket->gate != NULL ? getsockname(fd, &end.any, &bytes)
-                                  : getpeername(fd, &end.any, &bytes);
+    int rc =
+        socket->zap != NULL ? getsockname(fd, &end.any, &bytes) : getpeername(fd, &end.any, &bytes);
     if (rc != 0 || (end.any.sa_family != AF_INET && end.any.sa_family != AF_INET6))
         return false;
     return ntohs(end.any.sa_family == AF_INET ? end.v4.sin_port : end.v6.sin6_port) == socket->port;
 }
 
-int sv_socket_event(struct sv_socket *socket, int *value_p)
+enum sv_socket_event sv_socket_event(struct sv_socket *socket, int *fd_p)
 {
     uint16_t event;
     uint8_t frame[sizeof(event) + sizeof(uint32_t)];
     if (socket->monitor == NULL ||
         zmq_recv(socket->monitor, frame, sizeof(frame), ZMQ_DONTWAIT) < 0)
-        return 0;
+        return SV_SOCKET_QUIET;
     memcpy(&event, frame, sizeof(event));
-    memcpy(value_p, frame + sizeof(event), sizeof(uint32_t));
-    zmq_recv(socket->monitor, frame, 0, ZMQ_DONTWAIT); /* the endpoint */
+    memcpy(fd_p, frame + sizeof(event), sizeof(uint32_t)); /* after a failed handshake, its cause */
+    zmq_recv(socket->monitor, frame, 0, ZMQ_DONTWAIT);     /* the endpoint */
     if (event & NEW_DESCRIPTOR_EVENTS)
-        sv_fork_exclude_if(*value_p, is_ours, socket);
-    return event;
+        sv_fork_exclude_if(*fd_p, is_ours, socket);
+    if (event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH ||
+        (event == ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL &&
+         *fd_p == ZMQ_PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC))
+        return SV_SOCKET_WRONG_KEY;
+    return event == ZMQ_EVENT_ACCEPTED              ? SV_SOCKET_ACCEPTED
+           : event == ZMQ_EVENT_HANDSHAKE_SUCCEEDED ? SV_SOCKET_ADMITTED
+           : event == ZMQ_EVENT_DISCONNECTED        ? SV_SOCKET_CLOSED
+                                                    : SV_SOCKET_OTHER;
+}
+
+bool sv_socket_send(struct sv_socket *socket, const struct sv_route *route, const char *text)
+{
+    if (route != NULL &&
+        zmq_send(socket->data, route->bytes, route->length, ZMQ_SNDMORE | ZMQ_DONTWAIT) < 0)
+        return false;
+    zmq_send(socket->data, text, strlen(text), ZMQ_DONTWAIT);
+    return true;
+}
+
+bool sv_socket_receive(struct sv_socket *socket, struct sv_route *route, int *fd_p,
+                       json_t **message_p)
+{
+    int length;
+    if (route != NULL) {
+        *route = (struct sv_route){ 0 };
+        if ((length = zmq_recv(socket->data, route->bytes, sizeof(route->bytes), ZMQ_DONTWAIT)) < 0)
+            return false;
+        route->length = (uint8_t)sv_min((size_t)length, sizeof(route->bytes));
+    }
+    zmq_msg_t frame;
+    zmq_msg_init(&frame);
+    while ((length = zmq_msg_recv(&frame, socket->data, ZMQ_DONTWAIT)) >= 0 && zmq_msg_more(&frame))
+        continue;
+    if (fd_p != NULL)
+        *fd_p = zmq_msg_get(&frame, ZMQ_SRCFD);
+    *message_p = length > 0
+                     ? json_loadb(zmq_msg_data(&frame), zmq_msg_size(&frame), JSON_ALLOW_NUL, NULL)
+                     : NULL;
+    zmq_msg_close(&frame);
+    return length >= 0;
 }

@@ -1,10 +1,7 @@
 /* Values and errors of the control protocol. */
 #include "ps/control/wire/wire.h"
 
-#include <sodium.h>
 #include <string.h>
-
-#include "src/base/error.h"
 
 #define BASE64 sodium_base64_VARIANT_ORIGINAL
 
@@ -36,8 +33,7 @@ char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p)
     if (!json_is_string(value) ||
         sodium_base642bin((uint8_t *)data, length, json_string_value(value), length, NULL, &bytes,
                           NULL, BASE64) != 0) {
-        sv_error_init(sv_error_last(), SV_EPROTO,
-                      "a control message lacks a value, or has one that is not base64");
+        (void)sv_fail(SV_EPROTO, "a control message lacks a value, or has one that is not base64");
         free(data);
         return NULL;
     }
@@ -54,9 +50,8 @@ size_t sv_wire_bytes(const json_t *value)
     return length * 3 / 4;
 }
 
-json_t *sv_wire_from_error(void)
+json_t *sv_wire_from_error(const struct sv_error *error)
 {
-    const struct sv_error *error = sv_error_last();
     json_t *blamed = json_array();
     for (uint32_t i = 0; i < error->blamed_count; i++)
         json_array_append_new(blamed, json_integer(error->blamed[i]));
@@ -69,12 +64,18 @@ int sv_wire_to_error(const json_t *value)
     char *text = sv_wire_to_bytes(json_object_get(value, "text"), NULL);
     if (text == NULL)
         return sv_error_status();
-    sv_error_init(sv_error_last(), sv_status_of_failure(sv_wire_int(value, "status")), "%s", text);
+    struct sv_error *error =
+        sv_error_new(sv_status_of_failure(sv_wire_int(value, "status")), "%s", text);
     free(text);
     const json_t *blamed = json_object_get(value, "blamed");
     for (size_t i = 0; i < json_array_size(blamed); i++)
-        sv_error_blame(sv_error_last(), (sv_peer_id)json_integer_value(json_array_get(blamed, i)));
-    return sv_error_status();
+        sv_error_blame(error, (sv_peer_id)json_integer_value(json_array_get(blamed, i)));
+    return sv_fail_with(error);
+}
+
+bool sv_wire_bool(const json_t *message, const char *field)
+{
+    return json_is_true(json_object_get(message, field));
 }
 
 json_int_t sv_wire_int(const json_t *message, const char *field)
@@ -91,6 +92,12 @@ const char *sv_wire_string(const json_t *message, const char *field)
 bool sv_wire_is(const json_t *message, const char *type)
 {
     return strcmp(sv_wire_string(message, "type"), type) == 0;
+}
+
+json_t *sv_wire_gone(sv_peer_id peer, bool in_order, const char *how)
+{
+    return json_pack("{ss sI sb ss}", "type", "gone", "peer", (json_int_t)peer, "in_order",
+                     in_order, "how", how);
 }
 
 char *sv_wire_dump(json_t *message)

@@ -1,7 +1,11 @@
-/* The control protocol: one JSON object in each ZeroMQ message, told apart by "type".
+/* What both ends of the control plane share: messages, addresses, heartbeats and sockets.
+ *
+ * Each ZeroMQ message is one JSON object, told apart by "type". In the lists below, "card" is a
+ * member's peer info, and "party" the number of a world.
  *
  * A member's request has an "id", and gets one "reply" with that id and either results or "error".
- *     join     version, role, rank, workers, servers, attach, host, pid, heartbeat_ms, card -> rank
+ *     join     version, role, rank, workers, servers, attach, host, pid, heartbeat_ms, card,
+ *              join_timeout_ms -> rank
  *     barrier  number, arrival, cause -> epoch
  *     put      key, value
  *     get      key -> value
@@ -11,30 +15,28 @@
  *     find     kind and name, or claim -> claim, first_server, set, name, spec
  *     list     set, after -> tensors (each as from find), after, more
  *     delete   claim -> last                   whether no other worker has yet to delete it
- *     failed                                   its program has; there is no reply
+ *     failed                                   its program has failed; there is no reply
  *     leave
  * Join, barrier, get and find may have to wait. "expire" (id, after_ms) asks for their reply now:
  * an error that says who is missing. "ping" is answered by "pong". Unasked, there come:
  *     welcome  heartbeat_ms                    the join is accepted
- *     roster   world, job_workers, barriers, epoch, and the cards of workers and servers
+ *     roster   party, job_workers, barriers, epoch, and the peer infos of workers and servers
  *     gone     peer, in_order, how
- *     recover  peer, cause, epoch              it waits at a barrier that begins at least that one
- *     epoch    epoch, and peer and card if it begins with that one's return
- *     vacant   stores, failed                  before the "gone" of the job's last worker
- *     deleted  claim                           by all its workers
- *     end      in_order, how                   the scheduler serves this member no longer
- * Anyone with the secret may ask for "status" (version -> scheduler). A "world" and a "member" for
- * each come before the reply. The members get a "question" (for), and each sends a "report" (for)
- * at once and another with its report, which the asker gets with "from" as in "member".
- * Users' text and values travel as base64, since they need not be UTF-8. The "version" of join and
- * the form of an error stay the same in every release. */
+ *     recover  peer, cause, epoch              peer waits at a barrier that begins epoch or a later
+ * one epoch    epoch, and peer and card if it begins with that peer's restart vacant   stores,
+ * failed                  before the "gone" of the job's last worker deleted  claims all their
+ * workers have deleted them end      in_order, how                   the scheduler serves this
+ * member no longer Anyone with the secret may ask for "status" (version -> scheduler). A "party"
+ * and a "member" for each come before the reply. The members get a "question" (for), and each sends
+ * a "report" (for) at once and another with its report, which the asker gets with "from" as in
+ * "member". Users' text and values travel as base64, since they need not be UTF-8. The "version" of
+ * join and the form of an error stay the same in every release. */
 #ifndef SV_PS_CONTROL_WIRE_WIRE_H
 #define SV_PS_CONTROL_WIRE_WIRE_H
 
 #include <jansson.h>
 #include <netinet/in.h>
 #include <sodium.h>
-#include <zmq.h>
 
 #include "src/base/settings.h"
 
@@ -51,14 +53,17 @@ char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p);
 /* How many bytes that would give, if the value is well formed. */
 size_t sv_wire_bytes(const json_t *value);
 
-/* The last error as a JSON value, and back. The second returns its status. */
-json_t *sv_wire_from_error(void);
+/* An error as a JSON value, and back. The second fails with that error. */
+json_t *sv_wire_from_error(const struct sv_error *error);
 int sv_wire_to_error(const json_t *value);
 
-/* A message's field; 0 or "" if it has none. */
+/* A message's field; 0, false or "" if it has none. */
+bool sv_wire_bool(const json_t *message, const char *field);
 json_int_t sv_wire_int(const json_t *message, const char *field);
 const char *sv_wire_string(const json_t *message, const char *field);
 bool sv_wire_is(const json_t *message, const char *type);
+
+json_t *sv_wire_gone(sv_peer_id peer, bool in_order, const char *how);
 
 /* Takes message, which may be NULL. Returns its text to free, or NULL if memory is short. */
 char *sv_wire_dump(json_t *message);
@@ -108,10 +113,16 @@ struct sv_awake_clock {
 /* For a thread that meant to come back within beat_ns. */
 void sv_awake_clock_advance(struct sv_awake_clock *clock, uint64_t beat_ns);
 
-/* The time between heartbeats. */
+#define SV_SILENT_FORMAT "was silent for %g s"
+
+/* The time between heartbeats, if a silence of heartbeat_ms counts as death. */
 uint64_t sv_beat_ns(uint64_t heartbeat_ms);
 
-/* ---- Sockets ---- */
+/* ---- Sockets ----
+ *
+ * Only holders of the job secret can talk through them. Both CURVE key pairs are derived from the
+ * job key. A member knows the scheduler by its public key, and the scheduler's ZAP handler admits
+ * the members' public key and no other. socket.c makes all of the library's ZeroMQ calls. */
 
 struct sv_key_pair {
     uint8_t public_key[crypto_box_PUBLICKEYBYTES], secret_key[crypto_box_SECRETKEYBYTES];
@@ -119,10 +130,10 @@ struct sv_key_pair {
 
 /* One thread at a time may use it. */
 struct sv_socket {
-    void *context; /* its own, because a context has one gate */
+    void *context; /* its own, because a context has one ZAP handler */
     void *data;    /* ROUTER for the scheduler, DEALER for a member */
     void *monitor;
-    void *gate;    /* the scheduler's only */
+    void *zap;     /* the scheduler's only */
     unsigned port; /* the scheduler's */
     struct sv_key_pair scheduler, member;
 };
@@ -137,12 +148,32 @@ int sv_socket_listen(struct sv_socket *socket, const struct sv_settings *setting
 void sv_socket_close(struct sv_socket *socket);
 
 /* Sleep until there is a message or an event, wake_fd is written, or timeout_ns has passed, and
- * answer the gate. wake_fd is an eventfd, and is reset. The socket may be closed. */
+ * answer the ZAP requests. wake_fd is an eventfd, and is reset. The socket may be closed. */
 void sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeout_ns);
 
-/* The next ZMQ_EVENT_ and its value, or 0 if there is none. A forked child closes the connections
- * whose events have been read. */
-int sv_socket_event(struct sv_socket *socket, int *value_p);
+enum sv_socket_event {
+    SV_SOCKET_QUIET,     /* there is no event to read */
+    SV_SOCKET_ACCEPTED,  /* the scheduler has a new connection, before its handshake */
+    SV_SOCKET_ADMITTED,  /* a handshake has succeeded */
+    SV_SOCKET_WRONG_KEY, /* a handshake has failed, because the other end has another secret */
+    SV_SOCKET_CLOSED,
+    SV_SOCKET_OTHER,
+};
+
+/* The next event, and for ACCEPTED and CLOSED the connection's descriptor. A forked child closes
+ * the connections whose events have been read. */
+enum sv_socket_event sv_socket_event(struct sv_socket *socket, int *fd_p);
+
+/* ZeroMQ's name for one of the scheduler's connections, padded with zeros. */
+struct sv_route {
+    uint8_t length, bytes[15];
+};
+
+/* Neither waits. For a member's socket, route and fd_p are NULL. Sending returns false if the
+ * connection has closed, and receiving if there is no message. One that is not JSON gives NULL. */
+bool sv_socket_send(struct sv_socket *socket, const struct sv_route *route, const char *text);
+bool sv_socket_receive(struct sv_socket *socket, struct sv_route *route, int *fd_p,
+                       json_t **message_p);
 
 void sv_key_pair_derive(const struct sv_settings *settings, enum sv_role role,
                         struct sv_key_pair *pair);

@@ -41,7 +41,7 @@ START_TEST(there_is_a_place_for_each_missing_member_and_the_oldest_go_first)
     struct sv_node_opts opts = rig_opts(WORKERS, 0);
     opts.heartbeat_ms = 2 * RIG_LONG_MS;
     struct sv_scheduler *scheduler = rig_scheduler(&opts);
-    int fds[SV_LOBBY_PLACES + WORKERS + EXTRA];
+    int fds[SV_MAX_PENDING + WORKERS + EXTRA];
     for (size_t i = 0; i < SV_COUNT_OF(fds); i++)
         fds[i] = knock(&opts);
     for (size_t i = 0; i < SV_COUNT_OF(fds); i++)
@@ -140,6 +140,6 @@ END_TEST
 
 int main(void)
 {
-    return SUITE_RUN("lobby", there_is_a_place_for_each_missing_member_and_the_oldest_go_first,
+    return SUITE_RUN("pending", there_is_a_place_for_each_missing_member_and_the_oldest_go_first,
                      a_handshake_that_stalls_is_ended, a_recorded_join_cannot_be_played_again);
 }
