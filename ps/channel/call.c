@@ -3,16 +3,16 @@
 #include <shardvan/task.h>
 #include <string.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
 /* Without the lock, since it may ask the GPU's driver. */
-static int check_contents(const struct sv_channel *channel, const struct sv_contents *contents)
+static int check_args(const struct sv_channel *channel, const struct sv_call_args *args)
 {
-    if ((contents->parcel_count > 0 && contents->parcels == NULL) ||
-        (contents->place_count > 0 && contents->places == NULL))
+    if ((args->parcel_count > 0 && args->parcels == NULL) ||
+        (args->place_count > 0 && args->places == NULL))
         return sv_fail(SV_EINVAL, "an array is NULL, but its count is not 0");
-    for (size_t i = 0; i < contents->parcel_count; i++) {
-        const struct sv_parcel *parcel = &contents->parcels[i];
+    for (size_t i = 0; i < args->parcel_count; i++) {
+        const struct sv_parcel *parcel = &args->parcels[i];
         struct sv_parcel_record record;
         uint64_t bytes;
         if (sv_parcel_read(parcel, &record, &bytes) != SV_OK ||
@@ -21,54 +21,54 @@ static int check_contents(const struct sv_channel *channel, const struct sv_cont
             return sv_fail_within("the tensor with key %" PRIu64, parcel->key);
     }
     int status = SV_OK;
-    for (size_t i = 0; i < contents->place_count && status == SV_OK; i++)
-        status = sv_place_check(channel, &contents->places[i]);
+    for (size_t i = 0; i < args->place_count && status == SV_OK; i++)
+        status = sv_place_check(channel, &args->places[i]);
     return status;
 }
 
 /* What a call and an answer have in common, before the lock. */
-static int begin(const struct sv_channel *channel, const struct sv_contents *contents, void *stream,
-                 struct sv_order *head)
+static int begin(const struct sv_channel *channel, const struct sv_call_args *args, void *stream,
+                 struct sv_command *head)
 {
     head->called_ns = sv_monotonic_ns();
-    int status = check_contents(channel, contents);
+    int status = check_args(channel, args);
     if (status == SV_OK && channel->gpu != NULL && stream != SV_NO_STREAM)
         status = channel->gpu->ops->stream_captures(channel->gpu, stream, &head->captured);
     return status;
 }
 
-static int write_order(struct sv_channel *channel, const struct sv_order *head,
-                       const struct sv_contents *contents, struct sv_order **order_p)
+static int write_command(struct sv_channel *channel, const struct sv_command *head,
+                         const struct sv_call_args *args, struct sv_command **command_p)
 {
-    struct sv_order *order;
-    int status = sv_order_take(channel, &order);
+    struct sv_command *command;
+    int status = sv_command_take(channel, &command);
     if (status != SV_OK)
         return status;
-    order->slot = head->slot;
-    order->first = head->first;
-    order->last = head->last;
-    order->captured = head->captured;
-    order->blind = head->blind;
-    order->called_ns = head->called_ns;
-    status = sv_order_write(channel, order, contents);
+    command->slot = head->slot;
+    command->first = head->first;
+    command->last = head->last;
+    command->captured = head->captured;
+    command->deferred = head->deferred;
+    command->called_ns = head->called_ns;
+    status = sv_command_write(channel, command, args);
     if (status == SV_OK)
-        *order_p = order;
+        *command_p = command;
     else
-        sv_order_spare(channel, order);
+        sv_command_spare(channel, command);
     return status;
 }
 
-static int dispatch(struct sv_channel *channel, struct sv_order *order, void *stream)
+static int dispatch(struct sv_channel *channel, struct sv_command *command, void *stream)
 {
     size_t count;
-    const struct sv_listed_copy *copies = sv_order_copies(order, &count);
+    const struct sv_listed_copy *copies = sv_command_copies(command, &count);
     if (channel->gpu != NULL &&
-        (stream != SV_NO_STREAM || count > 0 || order->blind || !channel->is_server))
-        return sv_stream_post(channel, order, stream);
+        (stream != SV_NO_STREAM || count > 0 || command->deferred || !channel->is_server))
+        return sv_stream_post(channel, command, stream);
     for (size_t i = 0; i < count; i++)
         memcpy(copies[i].to, copies[i].from, copies[i].bytes);
-    sv_order_send(channel, order, order->called_ns);
-    sv_order_spare(channel, order);
+    sv_command_send(channel, command, command->called_ns);
+    sv_command_spare(channel, command);
     return channel->failed ? sv_fail_with(channel->error) : SV_OK;
 }
 
@@ -80,9 +80,9 @@ static int await_turn(struct sv_channel *channel, int slot, void *stream, bool c
         status = channel->gpu != NULL && stream != SV_NO_STREAM
                      ? sv_stream_wait(channel, slot, stream, captured)
                      : sv_slot_wait(channel, slot, SV_WAIT_DEFAULT);
-    for (int i = 0; status == SV_OK && channel->any_ended && i < channel->partner_count; i++) {
-        if (channel->partners[i].ended) {
-            sv_fail_with(channel->partners[i].why_ended);
+    for (int i = 0; status == SV_OK && channel->any_ended && i < channel->peer_count; i++) {
+        if (channel->peers[i].ended) {
+            sv_fail_with(channel->peers[i].why_ended);
             status = sv_channel_fail(channel);
         }
     }
@@ -93,42 +93,42 @@ int sv_channel_call(struct sv_channel *channel, int slot, const struct sv_parcel
                     size_t parcel_count, const struct sv_place *places, size_t place_count,
                     void *stream)
 {
-    struct sv_contents contents = { parcels, parcel_count, places, place_count };
-    struct sv_order head = { .slot = slot, .last = channel->partner_count - 1 }, *order;
+    struct sv_call_args args = { parcels, parcel_count, places, place_count };
+    struct sv_command head = { .slot = slot, .last = channel->peer_count - 1 }, *command;
     int status = channel->is_server ? sv_fail(SV_EINVAL, "a server answers, and cannot call")
-                                    : begin(channel, &contents, stream, &head);
+                                    : begin(channel, &args, stream, &head);
     if (status != SV_OK)
         return sv_channel_describe(channel, slot, status);
     status = sv_channel_enter(channel, slot);
     if (status == SV_OK)
-        status = write_order(channel, &head, &contents, &order);
+        status = write_command(channel, &head, &args, &command);
     if (status != SV_OK)
         return sv_channel_leave(channel, slot, status);
 
     bool waits = channel->slots[slot].called;
     status = await_turn(channel, slot, stream, head.captured);
     if (status == SV_OK) {
-        order->called_ns = waits ? sv_monotonic_ns() : order->called_ns;
+        command->called_ns = waits ? sv_monotonic_ns() : command->called_ns;
         channel->slots[slot].called = true;
-        channel->slots[slot].may_copy = order->may_copy;
-        status = dispatch(channel, order, stream);
+        channel->slots[slot].may_copy = command->may_copy;
+        status = dispatch(channel, command, stream);
     } else {
-        sv_order_spare(channel, order);
+        sv_command_spare(channel, command);
     }
     return sv_channel_leave(channel, slot, status);
 }
 
-static int check_owed(const struct sv_channel *channel, const struct sv_order *head)
+static int check_unanswered(const struct sv_channel *channel, const struct sv_command *head)
 {
     for (int i = head->first; i <= head->last; i++) {
-        const struct sv_partner *partner = &channel->partners[i];
-        if (!partner->tracks[head->slot].owed)
+        const struct sv_channel_peer *peer = &channel->peers[i];
+        if (!peer->mailboxes[head->slot].unanswered)
             return sv_fail(SV_EINVAL,
                            "no request of " SV_PEER_FORMAT " awaits an answer: it has been "
                            "answered already, or not been waited for",
-                           SV_PEER_ARGS(partner->peer));
+                           SV_PEER_ARGS(peer->id));
     }
-    if (head->captured && !head->blind)
+    if (head->captured && !head->deferred)
         return sv_fail(SV_EINVAL, "an answer in a graph must follow sv_channel_wait_stream");
     return SV_OK;
 }
@@ -136,26 +136,26 @@ static int check_owed(const struct sv_channel *channel, const struct sv_order *h
 int sv_channel_answer(struct sv_channel *channel, int slot, int worker,
                       const struct sv_parcel *parcels, size_t parcel_count, void *stream)
 {
-    struct sv_contents contents = { .parcels = parcels, .parcel_count = parcel_count };
-    struct sv_order head = { .slot = slot }, *order;
+    struct sv_call_args args = { .parcels = parcels, .parcel_count = parcel_count };
+    struct sv_command head = { .slot = slot }, *command;
     int status = channel->is_server ? sv_channel_select(channel, worker, &head.first, &head.last)
                                     : sv_fail(SV_EINVAL, "a worker calls, and cannot answer");
     if (status == SV_OK)
-        status = begin(channel, &contents, stream, &head);
+        status = begin(channel, &args, stream, &head);
     if (status != SV_OK)
         return sv_channel_describe(channel, slot, status);
     status = sv_channel_enter(channel, slot);
     if (status == SV_OK) {
-        head.blind = channel->slots[slot].by_stream;
-        status = check_owed(channel, &head);
+        head.deferred = channel->slots[slot].by_stream;
+        status = check_unanswered(channel, &head);
     }
     if (status == SV_OK)
-        status = write_order(channel, &head, &contents, &order);
+        status = write_command(channel, &head, &args, &command);
     if (status == SV_OK) {
         for (int i = head.first; i <= head.last; i++)
-            channel->partners[i].tracks[slot].owed = false;
-        channel->slots[slot].owed -= head.last - head.first + 1;
-        status = dispatch(channel, order, stream);
+            channel->peers[i].mailboxes[slot].unanswered = false;
+        channel->slots[slot].unanswered -= head.last - head.first + 1;
+        status = dispatch(channel, command, stream);
     }
     return sv_channel_leave(channel, slot, status);
 }

@@ -1,5 +1,5 @@
-/* What every operation on a channel begins and ends with, and finding its partners. */
-#include "ps/channel/channel.h"
+/* What every operation on a channel begins and ends with, and finding its peers. */
+#include "ps/channel/internal.h"
 
 int sv_channel_check_slot(const struct sv_channel *channel, int slot)
 {
@@ -16,7 +16,7 @@ int sv_channel_enter(struct sv_channel *channel, int slot)
 
 int sv_channel_leave(struct sv_channel *channel, int slot, int status)
 {
-    /* Over mapped memory, what a partner sends arrives whether or not this engine runs. */
+    /* Over mapped memory, what a peer sends arrives whether or not this engine runs. */
     if (status == SV_OK && channel->all_map && channel->watched == 0 && !channel->waits_by_stream)
         sv_runtime_unlock_briefly(channel->runtime);
     else
@@ -32,30 +32,31 @@ int sv_channel_describe(const struct sv_channel *channel, int slot, int status)
                               : sv_fail_within("channel \"%s\", slot %d", channel->name, slot);
 }
 
-struct sv_partner *sv_partner_of(const struct sv_channel *channel, sv_peer_id peer)
+struct sv_channel_peer *sv_channel_find_peer(const struct sv_channel *channel, sv_peer_id peer)
 {
-    int low = 0, high = channel->partner_count;
+    int low = 0, high = channel->peer_count;
     while (high - low > 1) {
         int middle = (low + high) / 2;
-        *(channel->partners[middle].peer <= peer ? &low : &high) = middle;
+        *(channel->peers[middle].id <= peer ? &low : &high) = middle;
     }
-    return channel->partners[low].peer == peer ? &channel->partners[low] : NULL;
+    return channel->peers[low].id == peer ? &channel->peers[low] : NULL;
 }
 
 int sv_channel_select(const struct sv_channel *channel, int rank, int *first_p, int *last_p)
 {
     if (rank == SV_EVERY) {
         *first_p = 0;
-        *last_p = channel->partner_count - 1;
+        *last_p = channel->peer_count - 1;
         return SV_OK;
     }
-    enum sv_role role = sv_peer_role(channel->partners[0].peer);
-    struct sv_partner *partner =
-        rank >= 0 && rank < SV_MAX_RANKS ? sv_partner_of(channel, sv_peer(role, rank)) : NULL;
-    if (partner == NULL)
+    enum sv_role role = sv_peer_role(channel->peers[0].id);
+    struct sv_channel_peer *peer = rank >= 0 && rank < SV_MAX_RANKS
+                                       ? sv_channel_find_peer(channel, sv_peer(role, rank))
+                                       : NULL;
+    if (peer == NULL)
         return sv_fail(SV_EINVAL, "%s %d is not in the channel, which has %s", sv_role_name(role),
                        rank, channel->definition);
-    *first_p = *last_p = (int)(partner - channel->partners);
+    *first_p = *last_p = (int)(peer - channel->peers);
     return SV_OK;
 }
 
@@ -80,10 +81,10 @@ void sv_channel_drop_holds(struct sv_channel *channel)
     sv_buffer_free(&channel->holds);
 }
 
-bool sv_partner_reaches(const struct sv_partner *partner, const struct sv_span *span)
+bool sv_channel_peer_reaches(const struct sv_channel_peer *peer, const struct sv_span *span)
 {
-    return span->region != NULL && span->region->on_gpu == partner->wire->region->on_gpu &&
-           sv_link_reaches(partner->link, span->region);
+    return span->region != NULL && span->region->on_gpu == peer->wire->region->on_gpu &&
+           sv_link_reaches(peer->link, span->region);
 }
 
 int sv_channel_status(struct sv_channel *channel)

@@ -1,27 +1,27 @@
-/* Closing one end of a channel, and getting its memory back from the partners. */
+/* Closing one end of a channel, and getting its memory back from the peers. */
 #include <stdlib.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 #include "src/base/interrupt.h"
 
-static bool holds_memory(const struct sv_partner *partner)
+static bool holds_memory(const struct sv_channel_peer *peer)
 {
-    return partner->offered && !partner->released;
+    return peer->offered && !peer->released;
 }
 
-static bool is_busy(const struct sv_partner *partner)
+static bool is_busy(const struct sv_channel_peer *peer)
 {
-    bool busy = holds_memory(partner) && sv_link_up(partner->link);
-    for (int slot = 0; slot < partner->channel->depth; slot++)
-        busy |= partner->tracks[slot].writing > 0;
+    bool busy = holds_memory(peer) && sv_link_up(peer->link);
+    for (int slot = 0; slot < peer->channel->depth; slot++)
+        busy |= peer->mailboxes[slot].writing > 0;
     return busy;
 }
 
 static bool is_quiet(void *argument)
 {
     const struct sv_channel *channel = argument;
-    for (int i = 0; i < channel->partner_count; i++)
-        if (is_busy(&channel->partners[i]))
+    for (int i = 0; i < channel->peer_count; i++)
+        if (is_busy(&channel->peers[i]))
             return false;
     return true;
 }
@@ -29,51 +29,51 @@ static bool is_quiet(void *argument)
 static bool is_cut_off(void *argument)
 {
     const struct sv_channel *channel = argument;
-    for (int i = 0; i < channel->partner_count; i++) {
-        const struct sv_partner *partner = &channel->partners[i];
-        if (!partner->maps && (holds_memory(partner) || is_busy(partner)))
+    for (int i = 0; i < channel->peer_count; i++) {
+        const struct sv_channel_peer *peer = &channel->peers[i];
+        if (!peer->maps && (holds_memory(peer) || is_busy(peer)))
             return false;
     }
     return true;
 }
 
-/* Returns whether the caller's places are out of the partner's reach. */
-static bool take_back(struct sv_partner *partner)
+/* Returns whether the caller's places are out of the peer's reach. */
+static bool take_back(struct sv_channel_peer *peer)
 {
     bool is_back = true;
-    partner->own->on_loan = partner->wire->on_loan = true;
-    for (int slot = 0; slot < partner->channel->depth; slot++) {
-        const struct sv_track *track = &partner->tracks[slot];
-        for (uint32_t i = 0; i < track->berth_count; i++)
-            is_back &= sv_span_take_back(&track->berths[i].span);
+    peer->local->on_loan = peer->wire->on_loan = true;
+    for (int slot = 0; slot < peer->channel->depth; slot++) {
+        const struct sv_mailbox *mailbox = &peer->mailboxes[slot];
+        for (uint32_t i = 0; i < mailbox->recv_count; i++)
+            is_back &= sv_span_take_back(&mailbox->recvs[i].span);
     }
     return is_back;
 }
 
-/* Cutting a link stops a partner's writes, but not its use of what it has mapped. */
+/* Cutting a link stops a peer's writes, but not its use of what it has mapped. */
 static int recall_memory(struct sv_channel *channel)
 {
-    uint64_t timeout_ms = channel->hub->member->settings.timeout_ms;
+    uint64_t timeout_ms = channel->table->member->settings.timeout_ms;
     sv_runtime_wait(channel->runtime, is_quiet, channel, sv_deadline_ns(timeout_ms));
-    for (int i = 0; i < channel->partner_count; i++) {
-        struct sv_partner *partner = &channel->partners[i];
-        if (partner->maps || !is_busy(partner))
+    for (int i = 0; i < channel->peer_count; i++) {
+        struct sv_channel_peer *peer = &channel->peers[i];
+        if (peer->maps || !is_busy(peer))
             continue;
         sv_error_init(sv_error_last(), SV_EPEERLOST,
                       SV_PEER_FORMAT " did not answer the closing of a channel",
-                      SV_PEER_ARGS(partner->peer));
-        sv_error_blame(sv_error_last(), partner->peer);
-        sv_link_close(partner->link, sv_error_last());
+                      SV_PEER_ARGS(peer->id));
+        sv_error_blame(sv_error_last(), peer->id);
+        sv_link_close(peer->link, sv_error_last());
     }
     sv_runtime_wait(channel->runtime, is_cut_off, channel, SV_NEVER);
 
     int status = SV_OK;
-    for (int i = 0; i < channel->partner_count; i++) {
-        if (!holds_memory(&channel->partners[i]) || take_back(&channel->partners[i]))
+    for (int i = 0; i < channel->peer_count; i++) {
+        if (!holds_memory(&channel->peers[i]) || take_back(&channel->peers[i]))
             continue;
         if (status == SV_OK)
             status = sv_fail(SV_EPEERLOST, "its GPU buffers are still on loan to");
-        sv_error_blame(sv_error_last(), channel->partners[i].peer);
+        sv_error_blame(sv_error_last(), channel->peers[i].id);
     }
     if (status != SV_OK) {
         sv_error_append_blamed(sv_error_last());
@@ -83,38 +83,38 @@ static int recall_memory(struct sv_channel *channel)
     return status;
 }
 
-static void partner_free(struct sv_partner *partner)
+static void peer_free(struct sv_channel_peer *peer)
 {
-    struct sv_channel *channel = partner->channel;
+    struct sv_channel *channel = peer->channel;
     for (int slot = 0; slot < channel->depth; slot++)
-        sv_track_drop_berths(&partner->tracks[slot]);
-    sv_partner_drop_areas(partner);
-    sv_error_free(partner->why_ended);
-    free(partner->tracks);
+        sv_mailbox_drop_recvs(&peer->mailboxes[slot]);
+    sv_channel_peer_drop_areas(peer);
+    sv_error_free(peer->why_ended);
+    free(peer->mailboxes);
 }
 
 static void free_locked(struct sv_channel *channel)
 {
-    struct sv_hub *hub = channel->hub;
+    struct sv_hub *table = channel->table;
     if (channel->prev != NULL)
-        DL_DELETE(hub->channels, channel);
-    for (int i = 0; i < channel->partner_count; i++)
-        partner_free(&channel->partners[i]);
+        DL_DELETE(table->channels, channel);
+    for (int i = 0; i < channel->peer_count; i++)
+        peer_free(&channel->peers[i]);
     for (size_t i = 0; i < channel->place_count * (size_t)channel->depth; i++)
-        sv_span_close(hub->member, &channel->place_spans[i]);
+        sv_span_close(table->member, &channel->place_spans[i]);
     sv_allocation_free(channel->transport, channel->signals);
     sv_allocation_free(channel->transport, channel->gpu_lists);
     sv_parking_remove(channel->runtime, &channel->parking);
     sv_channel_drop_holds(channel);
     if (channel->gpu != NULL)
         sv_transport_trim(channel->transport);
-    sv_orders_free(channel);
+    sv_commands_free(channel);
     free(channel->trace);
     free(channel->place_spans);
     free(channel->places);
     free(channel->slots);
-    free(channel->partners);
-    free(channel->fellows);
+    free(channel->peers);
+    free(channel->own_ranks);
     sv_error_free(channel->error);
     free(channel->definition);
     free(channel->name);
@@ -124,9 +124,9 @@ static void free_locked(struct sv_channel *channel)
 void sv_channel_keep_memory(struct sv_channel *channel)
 {
     sv_runtime_lock(channel->runtime);
-    for (int i = 0; i < channel->partner_count; i++)
-        if (channel->partners[i].own != NULL)
-            channel->partners[i].own->on_loan = true;
+    for (int i = 0; i < channel->peer_count; i++)
+        if (channel->peers[i].own != NULL)
+            channel->peers[i].own->on_loan = true;
     sv_runtime_unlock(channel->runtime);
 }
 
@@ -147,7 +147,7 @@ static bool has_work_left(const struct sv_channel *channel)
         const struct sv_slot *slot = &channel->slots[i];
         if (slot->pending > 0 ||
             (!channel->is_server && slot->by_stream && !slot->called && !slot->open &&
-             channel->partners[0].tracks[i].turn != SV_TURN_OURS))
+             channel->peers[0].mailboxes[i].turn != SV_TURN_OURS))
             return true;
     }
     return false;
@@ -204,8 +204,8 @@ int sv_channel_close(struct sv_channel *channel)
 
     sv_runtime_lock(runtime);
     channel->closing = true;
-    for (int i = 0; i < channel->partner_count; i++)
-        sv_partner_tell(&channel->partners[i]);
+    for (int i = 0; i < channel->peer_count; i++)
+        sv_channel_peer_tell(&channel->peers[i]);
     int status = sv_channel_describe(channel, SV_NO_SLOT, recall_memory(channel));
     if (status != SV_OK)
         sv_error_copy(&before, sv_error_last());

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 #include "src/base/opts.h"
 
 #define MAX_TRACE_CALLS 1000000
@@ -73,26 +73,26 @@ static int write_definition(struct sv_channel *channel, const struct sv_channel_
     return fclose(text) == 0 ? SV_OK : sv_fail_memory();
 }
 
-static int make_partners(struct sv_channel *channel, const struct side *side)
+static int make_peers(struct sv_channel *channel, const struct side *side)
 {
-    channel->partners = calloc((size_t)side->count, sizeof(*channel->partners));
+    channel->peers = calloc((size_t)side->count, sizeof(*channel->peers));
     channel->slots = calloc((size_t)channel->depth, sizeof(*channel->slots));
-    if (channel->partners == NULL || channel->slots == NULL)
+    if (channel->peers == NULL || channel->slots == NULL)
         return sv_fail_memory();
     for (int rank = 0; rank < side->job_count; rank++) {
         if (!side->has[rank])
             continue;
-        struct sv_track *tracks = calloc((size_t)channel->depth, sizeof(*tracks));
-        if (tracks == NULL)
+        struct sv_mailbox *mailboxes = calloc((size_t)channel->depth, sizeof(*mailboxes));
+        if (mailboxes == NULL)
             return sv_fail_memory();
-        struct sv_partner *partner = &channel->partners[channel->partner_count++];
-        *partner = (struct sv_partner){ .channel = channel,
-                                        .peer = sv_peer(side->role, rank),
-                                        .tracks = tracks };
+        struct sv_channel_peer *peer = &channel->peers[channel->peer_count++];
+        *peer = (struct sv_channel_peer){ .channel = channel,
+                                          .id = sv_peer(side->role, rank),
+                                          .mailboxes = mailboxes };
         for (int slot = 0; slot < channel->depth; slot++) {
-            tracks[slot].partner = partner;
-            tracks[slot].slot = slot;
-            tracks[slot].turn = channel->is_server ? SV_TURN_THEIRS : SV_TURN_OURS;
+            mailboxes[slot].peer = peer;
+            mailboxes[slot].slot = slot;
+            mailboxes[slot].turn = channel->is_server ? SV_TURN_THEIRS : SV_TURN_OURS;
         }
     }
     return SV_OK;
@@ -100,7 +100,7 @@ static int make_partners(struct sv_channel *channel, const struct side *side)
 
 static int define_members(struct sv_channel *channel, const struct sv_channel_opts *opts)
 {
-    const struct sv_member *member = channel->hub->member;
+    const struct sv_member *member = channel->table->member;
     struct side sides[] = { { SV_ROLE_WORKER, .job_count = member->workers },
                             { SV_ROLE_SERVER, .job_count = member->servers } };
     int status = side_read(&sides[SV_ROLE_WORKER], opts->workers, opts->worker_count);
@@ -112,8 +112,8 @@ static int define_members(struct sv_channel *channel, const struct sv_channel_op
         status = sv_fail(SV_EINVAL, SV_PEER_FORMAT " is not in the channel, which has %s",
                          SV_PEER_ARGS(sv_member_self(member)), channel->definition);
     if (status == SV_OK)
-        status = make_partners(channel, &sides[!member->settings.role]);
-    channel->fellows = sides[member->settings.role].has;
+        status = make_peers(channel, &sides[!member->settings.role]);
+    channel->own_ranks = sides[member->settings.role].has;
     free(sides[!member->settings.role].has);
     return status;
 }
@@ -124,7 +124,7 @@ static int copy_places(struct sv_channel *channel, const struct sv_channel_opts 
         return SV_OK;
     if (!channel->is_server)
         return sv_fail(SV_EINVAL, "a worker gives its places to sv_channel_call, not here");
-    if (opts->places == NULL || opts->place_count > SV_MAX_PARCELS * (size_t)channel->partner_count)
+    if (opts->places == NULL || opts->place_count > SV_MAX_PARCELS * (size_t)channel->peer_count)
         return sv_fail(SV_EINVAL, "place_count is %zu; give up to %d places for each worker",
                        opts->place_count, SV_MAX_PARCELS);
     size_t count = opts->place_count * (size_t)channel->depth;
@@ -166,7 +166,7 @@ static uint64_t stride_for(uint64_t capacity_bytes)
 
 int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *given)
 {
-    struct sv_member *member = channel->hub->member;
+    struct sv_member *member = channel->table->member;
     struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
     int status = sv_opts_read(&opts, given, "SV_CHANNEL_OPTS_INIT");
     if (status == SV_OK)
@@ -187,7 +187,7 @@ int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *
         status = copy_places(channel, &opts);
     if (status != SV_OK || opts.trace_calls == 0)
         return status;
-    channel->trace_capacity = opts.trace_calls * (uint64_t)channel->partner_count;
+    channel->trace_capacity = opts.trace_calls * (uint64_t)channel->peer_count;
     channel->trace = calloc(channel->trace_capacity, sizeof(*channel->trace));
     return channel->trace != NULL ? SV_OK : sv_fail_memory();
 }

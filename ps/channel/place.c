@@ -1,7 +1,7 @@
-/* Checking the places that tensors land in, and cutting them into a berth for each partner. */
+/* Checking the places that tensors land in, and cutting them into a recv for each peer. */
 #include <inttypes.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
 int sv_place_check(const struct sv_channel *channel, const struct sv_place *place)
 {
@@ -21,33 +21,33 @@ int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, 
         return SV_OK;
     if (data == NULL)
         return sv_fail(SV_EINVAL, "its data is NULL");
-    return sv_memory_check(channel->hub->member->gpu, "channel", "its data", data, bytes,
+    return sv_memory_check(channel->table->member->gpu, "channel", "its data", data, bytes,
                            channel->gpu != NULL);
 }
 
-int sv_berth_admit(const struct sv_partner *partner, const struct sv_berth *berths, size_t count,
-                   uint64_t key)
+int sv_recv_buffer_admit(const struct sv_channel_peer *peer, const struct sv_recv_buffer *recvs,
+                         size_t count, uint64_t key)
 {
     if (count == SV_MAX_PARCELS)
         return sv_fail(SV_EINVAL, "there are more than %d places for " SV_PEER_FORMAT,
-                       SV_MAX_PARCELS, SV_PEER_ARGS(partner->peer));
+                       SV_MAX_PARCELS, SV_PEER_ARGS(peer->id));
     for (size_t i = 0; i < count; i++)
-        if (berths[i].target.key == key)
+        if (recvs[i].target.key == key)
             return sv_fail(SV_EINVAL, "key %" PRIu64 " from " SV_PEER_FORMAT " has two places", key,
-                           SV_PEER_ARGS(partner->peer));
+                           SV_PEER_ARGS(peer->id));
     return SV_OK;
 }
 
-struct sv_berth sv_berth_make(int slot, const struct sv_place *place, struct sv_span whole,
-                              int index)
+struct sv_recv_buffer sv_recv_buffer_make(int slot, const struct sv_place *place,
+                                          struct sv_span whole, int index)
 {
     uint64_t skipped = (uint64_t)index * place->bytes;
-    struct sv_berth berth = { .span = whole };
+    struct sv_recv_buffer recv = { .span = whole };
     if (skipped > 0)
-        berth.span.data += skipped;
-    berth.target = (struct sv_target){ .key = place->key,
-                                       .bytes = place->bytes,
-                                       .slot = (uint64_t)slot,
-                                       .offset = whole.offset + skipped };
-    return berth;
+        recv.span.data += skipped;
+    recv.target = (struct sv_target){ .key = place->key,
+                                      .bytes = place->bytes,
+                                      .slot = (uint64_t)slot,
+                                      .offset = whole.offset + skipped };
+    return recv;
 }

@@ -1,8 +1,8 @@
-/* Reading the letters that arrive: where each tensor lies, and where it belongs. */
+/* Reading the messages that arrive: where each tensor lies, and where it belongs. */
 #include <inttypes.h>
 #include <string.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
 static int measure(const struct sv_parcel_record *record, uint64_t *bytes_p)
 {
@@ -32,20 +32,20 @@ int sv_parcel_read(const struct sv_parcel *parcel, struct sv_parcel_record *reco
     return SV_OK;
 }
 
-/* What is left of a letter's inline tensors. */
+/* What is left of a message's inline tensors. */
 struct payload {
     const char *data;
     uint64_t bytes;
 };
 
 /* Where the tensor lies now, or NULL if the record lies about that. */
-static const char *locate(const struct sv_partner *partner, const struct sv_parcel_record *record,
+static const char *locate(const struct sv_channel_peer *peer, const struct sv_parcel_record *record,
                           uint64_t bytes, char *in_area, struct payload *payload)
 {
-    if (record->route == SV_ROUTE_LENT) {
-        if (partner->channel->is_server || record->slab >= partner->slab_count)
+    if (record->route == SV_ROUTE_SLAB) {
+        if (peer->channel->is_server || record->slab >= peer->slab_count)
             return NULL;
-        const struct sv_lent_slab *slab = &partner->slabs[record->slab];
+        const struct sv_shared_slab *slab = &peer->slabs[record->slab];
         return sv_range_fits(record->slab_offset, bytes, slab->bytes)
                    ? slab->data + record->slab_offset
                    : NULL;
@@ -53,43 +53,43 @@ static const char *locate(const struct sv_partner *partner, const struct sv_parc
     if (record->route != SV_ROUTE_INLINE)
         return record->route == SV_ROUTE_AREA ? in_area : NULL;
     uint64_t padded = sv_round_up(bytes, 8);
-    if (padded > payload->bytes || partner->wire->region->on_gpu)
+    if (padded > payload->bytes || peer->wire->region->on_gpu)
         return NULL;
     memcpy(in_area, payload->data, bytes);
     *payload = (struct payload){ payload->data + padded, payload->bytes - padded };
     return in_area;
 }
 
-static bool take_parcel(struct sv_track *track, const struct sv_parcel_record *record,
+static bool take_parcel(struct sv_mailbox *mailbox, const struct sv_parcel_record *record,
                         struct payload *payload)
 {
-    const struct sv_partner *partner = track->partner;
-    const struct sv_channel *channel = partner->channel;
-    const struct sv_berth *berth = NULL;
-    for (uint32_t i = 0; i < track->berth_count && berth == NULL; i++)
-        if (track->berths[i].target.key == record->key)
-            berth = &track->berths[i];
+    const struct sv_channel_peer *peer = mailbox->peer;
+    const struct sv_channel *channel = peer->channel;
+    const struct sv_recv_buffer *recv = NULL;
+    for (uint32_t i = 0; i < mailbox->recv_count && recv == NULL; i++)
+        if (mailbox->recvs[i].target.key == record->key)
+            recv = &mailbox->recvs[i];
     uint64_t bytes;
     if (measure(record, &bytes) != SV_OK ||
         !sv_range_fits(record->offset, bytes, channel->in_stride) ||
-        (berth != NULL && bytes > berth->target.bytes))
+        (recv != NULL && bytes > recv->target.bytes))
         return false;
 
-    if (berth != NULL && record->route == SV_ROUTE_PLACE &&
-        sv_span_check_attached(&berth->span) != SV_OK)
-        sv_channel_fail(partner->channel);
-    uint64_t offset = (uint64_t)track->slot * channel->in_stride + record->offset;
-    char *home = berth != NULL ? berth->span.data : partner->own->data + offset;
-    if (berth == NULL || record->route != SV_ROUTE_PLACE) {
-        const char *from = locate(partner, record, bytes, partner->wire->data + offset, payload);
+    if (recv != NULL && record->route == SV_ROUTE_PLACE &&
+        sv_span_check_attached(&recv->span) != SV_OK)
+        sv_channel_fail(peer->channel);
+    uint64_t offset = (uint64_t)mailbox->slot * channel->in_stride + record->offset;
+    char *home = recv != NULL ? recv->span.data : peer->local->data + offset;
+    if (recv == NULL || record->route != SV_ROUTE_PLACE) {
+        const char *from = locate(peer, record, bytes, peer->wire->data + offset, payload);
         if (from == NULL)
             return false;
         if (from != home && bytes > 0)
-            track->copies[track->copy_count++] = (struct sv_listed_copy){ home, from, bytes };
+            mailbox->copies[mailbox->copy_count++] = (struct sv_listed_copy){ home, from, bytes };
     }
-    struct sv_parcel *parcel = &track->parcels[track->parcel_count++];
+    struct sv_parcel *parcel = &mailbox->parcels[mailbox->parcel_count++];
     parcel->key = record->key;
-    parcel->peer = sv_peer_rank(partner->peer);
+    parcel->peer = sv_peer_rank(peer->id);
     parcel->dtype = (enum sv_dtype)record->dtype;
     parcel->axes = (int)record->shape.axes;
     memcpy(parcel->shape, record->shape.size, sizeof(parcel->shape));
@@ -97,14 +97,14 @@ static bool take_parcel(struct sv_track *track, const struct sv_parcel_record *r
     return true;
 }
 
-static void stamp(struct sv_track *track, const struct sv_letter_record *record)
+static void stamp(struct sv_mailbox *mailbox, const struct sv_message_record *record)
 {
-    struct sv_channel *channel = track->partner->channel;
-    struct sv_timing *timing = &track->timing;
+    struct sv_channel *channel = mailbox->peer->channel;
+    struct sv_timing *timing = &mailbox->timing;
     uint64_t seen_ns = sv_monotonic_ns();
     channel->active_ns = sv_clock_from_monotonic_ns(seen_ns);
     /* Over mapped memory it was there once it was sent, by the same clock, however late we look. */
-    uint64_t now_ns = track->partner->maps ? sv_min(record->sent_ns, seen_ns) : seen_ns;
+    uint64_t now_ns = mailbox->peer->maps ? sv_min(record->sent_ns, seen_ns) : seen_ns;
     if (channel->is_server) {
         *timing = (struct sv_timing){ .call = timing->call + 1,
                                       .called_ns = record->stamps_ns[0],
@@ -119,103 +119,102 @@ static void stamp(struct sv_track *track, const struct sv_letter_record *record)
     }
 }
 
-static bool read_letter(struct sv_partner *partner, const struct sv_letter_record *record,
-                        size_t bytes)
+static bool read_message(struct sv_channel_peer *peer, const struct sv_message_record *record,
+                         size_t bytes)
 {
-    const struct sv_channel *channel = partner->channel;
-    if (bytes < sizeof(*record) || !partner->ready || record->slot >= (uint32_t)channel->depth ||
+    const struct sv_channel *channel = peer->channel;
+    if (bytes < sizeof(*record) || !peer->ready || record->slot >= (uint32_t)channel->depth ||
         sv_max(record->parcel_count, record->target_count) > SV_MAX_PARCELS)
         return false;
     size_t listed_bytes = sizeof(*record) + record->parcel_count * sizeof(record->parcels[0]) +
                           record->target_count * sizeof(struct sv_target);
-    struct sv_track *track = &partner->tracks[record->slot];
-    if (listed_bytes > bytes || track->turn != SV_TURN_THEIRS || track->has_letter)
+    struct sv_mailbox *mailbox = &peer->mailboxes[record->slot];
+    if (listed_bytes > bytes || mailbox->turn != SV_TURN_THEIRS || mailbox->has_message)
         return false;
     struct payload payload = { (const char *)record + listed_bytes, bytes - listed_bytes };
-    track->parcel_count = track->copy_count = 0;
+    mailbox->parcel_count = mailbox->copy_count = 0;
     for (uint32_t i = 0; i < record->parcel_count; i++)
-        if (!take_parcel(track, &record->parcels[i], &payload))
+        if (!take_parcel(mailbox, &record->parcels[i], &payload))
             return false;
     if (!channel->is_server)
         return true;
     const struct sv_target *targets = (const void *)(record->parcels + record->parcel_count);
-    for (track->target_count = 0; track->target_count < record->target_count; targets++) {
+    for (mailbox->target_count = 0; mailbox->target_count < record->target_count; targets++) {
         if (!sv_target_valid(targets))
             return false;
-        track->targets[track->target_count++] = *targets;
+        mailbox->targets[mailbox->target_count++] = *targets;
     }
     return true;
 }
 
 /* A NIC writes to the pages that a place had when it was registered. */
-static int check_places(const struct sv_track *track)
+static int check_places(const struct sv_mailbox *mailbox)
 {
-    for (uint32_t i = 0; i < track->berth_count; i++) {
-        const struct sv_berth *berth = &track->berths[i];
-        const struct sv_region *region = berth->span.region;
-        if (berth->target.region.direct && track->partner->channel->gpu == NULL &&
+    for (uint32_t i = 0; i < mailbox->recv_count; i++) {
+        const struct sv_recv_buffer *recv = &mailbox->recvs[i];
+        const struct sv_region *region = recv->span.region;
+        if (recv->target.region.direct && mailbox->peer->channel->gpu == NULL &&
             sv_region_known_to(region, SV_VAN_RDMA) && sv_region_remapped(region))
             return sv_fail(SV_EINVAL,
                            "the place for key %" PRIu64 " has been freed or remapped; keep its "
                            "memory as it is while the channel uses it",
-                           berth->target.key);
+                           recv->target.key);
     }
     return SV_OK;
 }
 
-int sv_letter_take(struct sv_partner *partner, const void *data, size_t bytes)
+int sv_message_take(struct sv_channel_peer *peer, const void *data, size_t bytes)
 {
-    const struct sv_letter_record *record = data;
-    if (!read_letter(partner, record, bytes))
+    const struct sv_message_record *record = data;
+    if (!read_message(peer, record, bytes))
         return sv_record_refuse(SV_RECORD_LETTER, bytes);
-    struct sv_track *track = &partner->tracks[record->slot];
-    stamp(track, record);
-    if (!partner->maps &&
-        (check_places(track) != SV_OK ||
-         sv_region_flush(partner->channel->transport, partner->wire->region) != SV_OK))
-        sv_channel_fail(partner->channel);
-    track->has_letter = true;
-    sv_track_settle(track);
+    struct sv_mailbox *mailbox = &peer->mailboxes[record->slot];
+    stamp(mailbox, record);
+    if (!peer->maps && (check_places(mailbox) != SV_OK ||
+                        sv_region_flush(peer->channel->transport, peer->wire->region) != SV_OK))
+        sv_channel_fail(peer->channel);
+    mailbox->has_message = true;
+    sv_mailbox_settle(mailbox);
     return SV_OK;
 }
 
-/* One pass may find the letters of several partners, in any order. */
-static void list_arrival(struct sv_channel *channel, struct sv_track *track)
+/* One pass may find the messages of several peers, in any command. */
+static void list_arrival(struct sv_channel *channel, struct sv_mailbox *mailbox)
 {
-    struct sv_track *older = channel->arrivals != NULL ? channel->arrivals->prev : NULL;
+    struct sv_mailbox *older = channel->arrivals != NULL ? channel->arrivals->prev : NULL;
     while (channel->is_server && older != NULL &&
-           older->timing.arrived_ns > track->timing.arrived_ns)
+           older->timing.arrived_ns > mailbox->timing.arrived_ns)
         older = older != channel->arrivals ? older->prev : NULL;
-    DL_APPEND_ELEM(channel->arrivals, older, track);
+    DL_APPEND_ELEM(channel->arrivals, older, mailbox);
 }
 
-void sv_track_settle(struct sv_track *track)
+void sv_mailbox_settle(struct sv_mailbox *mailbox)
 {
-    struct sv_channel *channel = track->partner->channel;
-    if (!track->has_letter || track->writing > 0 || channel->failed)
+    struct sv_channel *channel = mailbox->peer->channel;
+    if (!mailbox->has_message || mailbox->writing > 0 || channel->failed)
         return;
-    track->has_letter = false;
-    track->turn = SV_TURN_ARRIVED;
-    list_arrival(channel, track);
-    if (++channel->slots[track->slot].arrived == channel->partner_count && channel->gpu != NULL)
-        sv_gate_open(channel, track->slot);
+    mailbox->has_message = false;
+    mailbox->turn = SV_TURN_ARRIVED;
+    list_arrival(channel, mailbox);
+    if (++channel->slots[mailbox->slot].arrived == channel->peer_count && channel->gpu != NULL)
+        sv_gate_open(channel, mailbox->slot);
 }
 
-void sv_track_take(struct sv_track *track)
+void sv_mailbox_take(struct sv_mailbox *mailbox)
 {
-    struct sv_channel *channel = track->partner->channel;
-    DL_DELETE(channel->arrivals, track);
-    track->turn = SV_TURN_OURS;
-    channel->slots[track->slot].arrived--;
-    sv_track_drop_berths(track);
+    struct sv_channel *channel = mailbox->peer->channel;
+    DL_DELETE(channel->arrivals, mailbox);
+    mailbox->turn = SV_TURN_OURS;
+    channel->slots[mailbox->slot].arrived--;
+    sv_mailbox_drop_recvs(mailbox);
 }
 
-void sv_track_drop_berths(struct sv_track *track)
+void sv_mailbox_drop_recvs(struct sv_mailbox *mailbox)
 {
-    if (track->partner->channel->is_server)
+    if (mailbox->peer->channel->is_server)
         return;
-    for (; track->berth_count > 0; track->berth_count--) {
-        struct sv_user_buffer *allocation = track->berths[track->berth_count - 1].span.allocation;
+    for (; mailbox->recv_count > 0; mailbox->recv_count--) {
+        struct sv_user_buffer *allocation = mailbox->recvs[mailbox->recv_count - 1].span.allocation;
         if (allocation != NULL)
             allocation->users--;
     }

@@ -4,14 +4,14 @@
  *     ASK         ------>                once more, without shares_gpu, if it cannot map the offer
  *                 <------    OFFER
  *     OFFER       ------>
- *     LETTER      <----->    LETTER      in turns, in each slot
+ *     MESSAGE      <----->    MESSAGE      in turns, in each slot
  *     END         <----->    END         either begins */
 #ifndef SV_PS_CHANNEL_RECORDS_H
 #define SV_PS_CHANNEL_RECORDS_H
 
 #include "ps/peer/protocol.h"
 
-struct sv_ask_record {
+struct sv_channel_open_record {
     uint64_t channel;
     uint64_t shares_gpu; /* it would map the server's GPU memory */
     char text[];         /* the name and the definition, each with its NUL */
@@ -25,7 +25,7 @@ struct sv_target {
 };
 
 /* A server's targets follow, and then the keys of the slabs that it lends answers from. */
-struct sv_offer_record {
+struct sv_channel_offer_record {
     uint64_t channel;
     uint64_t shares_gpu;
     uint64_t target_count, slab_count;
@@ -36,8 +36,8 @@ struct sv_offer_record {
 enum sv_parcel_route {
     SV_ROUTE_PLACE,  /* it has been written to its place */
     SV_ROUTE_AREA,   /* or to the receiver's area */
-    SV_ROUTE_INLINE, /* it is in the letter, padded to 8 */
-    SV_ROUTE_LENT,   /* it is in a slab of the sender's, for the receiver to copy */
+    SV_ROUTE_INLINE, /* it is in the message, padded to 8 */
+    SV_ROUTE_SLAB,   /* it is in a slab of the sender's, for the receiver to copy */
 };
 
 struct sv_parcel_record {
@@ -50,7 +50,7 @@ struct sv_parcel_record {
 };
 
 /* A request or an answer. A request's targets follow the parcels, and then the inline tensors. */
-struct sv_letter_record {
+struct sv_message_record {
     uint64_t channel;
     uint32_t slot;
     uint16_t parcel_count, target_count;
@@ -59,8 +59,8 @@ struct sv_letter_record {
     struct sv_parcel_record parcels[];
 };
 
-/* No more letters will come. A fault follows. */
-struct sv_end_record {
+/* No more messages will come. A fault follows. */
+struct sv_channel_end_record {
     uint64_t channel;
     uint64_t released; /* nor will the sender touch the receiver's memory; else another END comes */
 };

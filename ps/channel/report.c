@@ -1,13 +1,13 @@
 /* What channels wait for, as `shardvan status` tells it. An age is the time since the channel last
  * sent or received, which it keeps anyway. */
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
 static bool is_awaited(const struct sv_channel *channel, int index)
 {
     const struct sv_slot *slot = &channel->slots[index];
     return slot->awaited ||
-           (slot->by_stream && !slot->open && slot->arrived < channel->partner_count &&
-            channel->partners[0].tracks[index].turn != SV_TURN_OURS);
+           (slot->by_stream && !slot->open && slot->arrived < channel->peer_count &&
+            channel->peers[0].mailboxes[index].turn != SV_TURN_OURS);
 }
 
 /* Returns whether it is to be listed, and then the last error has its beginning. */
@@ -27,7 +27,7 @@ static void report_channel(const struct sv_channel *channel, struct sv_waits *wa
                            uint64_t now_ns)
 {
     const struct sv_wait wait = { "channel", channel->name, 0, channel->active_ns };
-    if (channel->ready_count < channel->partner_count) {
+    if (channel->ready_count < channel->peer_count) {
         if (admit(channel, SV_NO_SLOT, waits, now_ns)) {
             sv_channel_append_unopened(channel);
             sv_waits_list(waits, &wait, sv_error_last(), now_ns);
@@ -48,9 +48,10 @@ static void report_channel(const struct sv_channel *channel, struct sv_waits *wa
     }
 }
 
-void sv_hub_report(const struct sv_hub *hub, struct sv_waits *waits, uint64_t now_ns)
+void sv_hub_report(const struct sv_hub *table, struct sv_waits *waits, uint64_t now_ns)
 {
-    for (const struct sv_channel *channel = hub->channels; channel != NULL; channel = channel->next)
+    for (const struct sv_channel *channel = table->channels; channel != NULL;
+         channel = channel->next)
         if (!channel->failed && !channel->closing)
             report_channel(channel, waits, now_ns);
 }

@@ -1,7 +1,7 @@
-/* Sending an order's letters: the tensors first, then the record that tells of them. */
+/* Sending a command's messages: the tensors first, then the record that tells of them. */
 #include <string.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
 /* Over mapped memory, only what is too small to be worth cache misses of its own. */
 #define MAPPED_INLINE_BYTES 128
@@ -10,13 +10,13 @@ static void on_written(struct sv_move *move, const struct sv_error *error)
 {
     int status = sv_fail_with(error);
     struct sv_write *write = SV_CONTAINER_OF(move, struct sv_write, move);
-    struct sv_track *track = write->track;
+    struct sv_mailbox *mailbox = write->mailbox;
     if (write->allocation != NULL)
         write->allocation->users--;
-    track->writing--;
-    if (status != SV_OK && sv_link_up(track->partner->link))
-        sv_channel_fail(track->partner->channel);
-    sv_track_settle(track);
+    mailbox->writing--;
+    if (status != SV_OK && sv_link_up(mailbox->peer->link))
+        sv_channel_fail(mailbox->peer->channel);
+    sv_mailbox_settle(mailbox);
 }
 
 /* The program may have freed a buffer that a graph still names. Its slab stays, on a GPU. */
@@ -28,151 +28,153 @@ static struct sv_user_buffer *borrow(const struct sv_channel *channel, const str
     return span->allocation;
 }
 
-static int transfer(struct sv_track *track, const struct sv_load *load, struct sv_write *write)
+static int transfer(struct sv_mailbox *mailbox, const struct sv_send_buffer *send,
+                    struct sv_write *write)
 {
-    struct sv_partner *partner = track->partner;
-    const struct sv_key *key = &partner->area;
-    uint64_t offset = partner->area_offset + (uint64_t)track->slot * partner->channel->out_stride +
-                      load->record.offset;
-    if (load->target != SV_UNSET) {
-        key = &track->targets[load->target].region;
-        offset = track->targets[load->target].offset;
+    struct sv_channel_peer *peer = mailbox->peer;
+    const struct sv_key *key = &peer->area;
+    uint64_t offset = peer->area_offset + (uint64_t)mailbox->slot * peer->channel->out_stride +
+                      send->record.offset;
+    if (send->target != SV_UNSET) {
+        key = &mailbox->targets[send->target].region;
+        offset = mailbox->targets[send->target].offset;
     }
-    if (partner->maps) {
-        char *region = sv_link_map(partner->link, key);
+    if (peer->maps) {
+        char *region = sv_link_map(peer->link, key);
         if (region == NULL || key->on_gpu)
             return sv_fail(SV_ENOMEM,
                            "cannot map the memory of " SV_PEER_FORMAT "; raise ulimit -n",
-                           SV_PEER_ARGS(partner->peer));
-        memcpy(region + offset, load->from.data, load->from.bytes);
+                           SV_PEER_ARGS(peer->id));
+        memcpy(region + offset, send->from.data, send->from.bytes);
         return SV_OK;
     }
     write->key = *key;
-    write->track = track;
-    write->allocation = borrow(partner->channel, &load->from);
-    struct sv_move_spec spec = { .local = load->from.region,
+    write->mailbox = mailbox;
+    write->allocation = borrow(peer->channel, &send->from);
+    struct sv_move_spec spec = { .local = send->from.region,
                                  .remote = &write->key,
-                                 .stripes = { .run_bytes = load->from.bytes,
+                                 .stripes = { .run_bytes = send->from.bytes,
                                               .rows = 1,
-                                              .local_offset = load->from.offset,
+                                              .local_offset = send->from.offset,
                                               .remote_offset = offset },
                                  .write = true };
-    track->writing++;
-    sv_link_move(partner->link, &write->move, &spec, on_written);
+    mailbox->writing++;
+    sv_link_move(peer->link, &write->move, &spec, on_written);
     return SV_OK;
 }
 
 /* Returns the bytes that are to ride in the record, or an error. */
-static int64_t send_loads(struct sv_track *track, const struct sv_letter *letter)
+static int64_t send_tensors(struct sv_mailbox *mailbox, const struct sv_message *message)
 {
-    const struct sv_partner *partner = track->partner;
-    bool may_inline = letter->bytes <= (partner->maps ? MAPPED_INLINE_BYTES : SV_INLINE_BYTES) &&
-                      !partner->wire->region->on_gpu && !partner->area.on_gpu;
+    const struct sv_channel_peer *peer = mailbox->peer;
+    bool may_inline = message->bytes <= (peer->maps ? MAPPED_INLINE_BYTES : SV_INLINE_BYTES) &&
+                      !peer->wire->region->on_gpu && !peer->area.on_gpu;
     size_t count, inline_bytes = 0;
-    struct sv_load *loads = sv_letter_loads(letter, &count);
+    struct sv_send_buffer *sends = sv_message_sends(message, &count);
     for (size_t i = 0; i < count; i++) {
-        struct sv_load *load = &loads[i];
-        if (load->record.route == SV_ROUTE_LENT)
+        struct sv_send_buffer *send = &sends[i];
+        if (send->record.route == SV_ROUTE_SLAB)
             continue;
-        if (may_inline && load->from.bytes > 0) {
-            load->record.route = SV_ROUTE_INLINE;
-            inline_bytes += sv_round_up(load->from.bytes, 8);
+        if (may_inline && send->from.bytes > 0) {
+            send->record.route = SV_ROUTE_INLINE;
+            inline_bytes += sv_round_up(send->from.bytes, 8);
             continue;
         }
-        load->record.route = load->target != SV_UNSET ? SV_ROUTE_PLACE : SV_ROUTE_AREA;
-        if (!partner->shares_gpu && load->from.bytes > 0 &&
-            transfer(track, load, &track->writes[i]) != SV_OK)
+        send->record.route = send->target != SV_UNSET ? SV_ROUTE_PLACE : SV_ROUTE_AREA;
+        if (!peer->shares_gpu && send->from.bytes > 0 &&
+            transfer(mailbox, send, &mailbox->writes[i]) != SV_OK)
             return sv_error_status();
     }
     return (int64_t)inline_bytes;
 }
 
-static void write_record(const struct sv_track *track, const struct sv_letter *letter,
+static void write_record(const struct sv_mailbox *mailbox, const struct sv_message *message,
                          size_t inline_bytes, uint64_t sent_ns)
 {
-    const struct sv_timing *timing = &track->timing;
-    size_t count, berth_count;
-    const struct sv_load *loads = sv_letter_loads(letter, &count);
-    const struct sv_berth *berths = sv_letter_berths(letter, &berth_count);
-    struct sv_letter_record *record =
-        sv_link_record(track->partner->link, SV_RECORD_LETTER,
+    const struct sv_timing *timing = &mailbox->timing;
+    size_t count, recv_count;
+    const struct sv_send_buffer *sends = sv_message_sends(message, &count);
+    const struct sv_recv_buffer *recvs = sv_message_recvs(message, &recv_count);
+    struct sv_message_record *record =
+        sv_link_record(mailbox->peer->link, SV_RECORD_LETTER,
                        sizeof(*record) + count * sizeof(record->parcels[0]) +
-                           berth_count * sizeof(struct sv_target) + inline_bytes);
+                           recv_count * sizeof(struct sv_target) + inline_bytes);
     if (record == NULL)
         return;
-    bool is_answer = track->partner->channel->is_server;
-    *record = (struct sv_letter_record){
-        .channel = track->partner->id,
-        .slot = (uint32_t)track->slot,
+    bool is_answer = mailbox->peer->channel->is_server;
+    *record = (struct sv_message_record){
+        .channel = mailbox->peer->channel_id,
+        .slot = (uint32_t)mailbox->slot,
         .parcel_count = (uint16_t)count,
-        .target_count = (uint16_t)berth_count,
+        .target_count = (uint16_t)recv_count,
         .stamps_ns = { is_answer ? timing->arrived_ns : timing->called_ns,
                        is_answer ? timing->taken_ns : timing->started_ns, timing->answered_ns },
         .sent_ns = sent_ns,
     };
     struct sv_target *targets = (void *)(record->parcels + count);
-    for (size_t i = 0; i < berth_count; i++)
-        targets[i] = berths[i].target;
-    char *payload = (char *)(targets + berth_count);
+    for (size_t i = 0; i < recv_count; i++)
+        targets[i] = recvs[i].target;
+    char *payload = (char *)(targets + recv_count);
     for (size_t i = 0; i < count; i++) {
-        record->parcels[i] = loads[i].record;
-        if (loads[i].record.route != SV_ROUTE_INLINE)
+        record->parcels[i] = sends[i].record;
+        if (sends[i].record.route != SV_ROUTE_INLINE)
             continue;
-        uint64_t padded = sv_round_up(loads[i].from.bytes, 8);
+        uint64_t padded = sv_round_up(sends[i].from.bytes, 8);
         memset(payload + padded - 8, 0, 8);
-        memcpy(payload, loads[i].from.data, loads[i].from.bytes);
+        memcpy(payload, sends[i].from.data, sends[i].from.bytes);
         payload += padded;
     }
 }
 
-static void begin_call(struct sv_track *track, const struct sv_letter *letter, uint64_t called_ns,
-                       uint64_t started_ns)
+static void begin_call(struct sv_mailbox *mailbox, const struct sv_message *message,
+                       uint64_t called_ns, uint64_t started_ns)
 {
     size_t count;
-    const struct sv_berth *berths = sv_letter_berths(letter, &count);
+    const struct sv_recv_buffer *recvs = sv_message_recvs(message, &count);
     for (size_t i = 0; i < count; i++) {
-        track->berths[i] = berths[i];
-        track->berths[i].span.allocation = borrow(track->partner->channel, &berths[i].span);
+        mailbox->recvs[i] = recvs[i];
+        mailbox->recvs[i].span.allocation = borrow(mailbox->peer->channel, &recvs[i].span);
     }
-    track->berth_count = (uint32_t)count;
-    if (track->partner->channel->gpu != NULL)
-        track->since_ns = sv_now_ns();
-    track->timing = (struct sv_timing){ .call = track->timing.call + 1,
-                                        .called_ns = called_ns,
-                                        .started_ns = started_ns };
+    mailbox->recv_count = (uint32_t)count;
+    if (mailbox->peer->channel->gpu != NULL)
+        mailbox->since_ns = sv_now_ns();
+    mailbox->timing = (struct sv_timing){ .call = mailbox->timing.call + 1,
+                                          .called_ns = called_ns,
+                                          .started_ns = started_ns };
 }
 
-static int send_letter(struct sv_track *track, struct sv_order *order, uint64_t reached_ns)
+static int send_message(struct sv_mailbox *mailbox, struct sv_command *command, uint64_t reached_ns)
 {
-    struct sv_partner *partner = track->partner;
-    struct sv_channel *channel = partner->channel;
-    struct sv_letter *letter = &order->letters[partner - channel->partners];
-    track->turn = SV_TURN_THEIRS;
+    struct sv_channel_peer *peer = mailbox->peer;
+    struct sv_channel *channel = peer->channel;
+    struct sv_message *message = &command->messages[peer - channel->peers];
+    mailbox->turn = SV_TURN_THEIRS;
     if (channel->is_server) {
-        track->timing.answered_ns = reached_ns;
-        sv_timing_finish(track);
+        mailbox->timing.answered_ns = reached_ns;
+        sv_timing_finish(mailbox);
     } else {
-        begin_call(track, letter, order->captured ? reached_ns : order->called_ns, reached_ns);
+        begin_call(mailbox, message, command->captured ? reached_ns : command->called_ns,
+                   reached_ns);
     }
-    if (partner->ended || !sv_link_up(partner->link))
+    if (peer->ended || !sv_link_up(peer->link))
         return SV_OK;
-    int64_t inline_bytes = send_loads(track, letter);
+    int64_t inline_bytes = send_tensors(mailbox, message);
     if (inline_bytes < 0)
         return (int)inline_bytes;
     uint64_t sent_ns = sv_monotonic_ns();
     channel->active_ns = sv_clock_from_monotonic_ns(sent_ns);
     if (!channel->is_server)
-        track->timing.sent_ns = sent_ns;
-    write_record(track, letter, (size_t)inline_bytes, sent_ns);
+        mailbox->timing.sent_ns = sent_ns;
+    write_record(mailbox, message, (size_t)inline_bytes, sent_ns);
     return SV_OK;
 }
 
-void sv_order_send(struct sv_channel *channel, struct sv_order *order, uint64_t reached_ns)
+void sv_command_send(struct sv_channel *channel, struct sv_command *command, uint64_t reached_ns)
 {
-    for (int i = order->first; i <= order->last && !channel->failed; i++) {
-        if (send_letter(&channel->partners[i].tracks[order->slot], order, reached_ns) != SV_OK)
+    for (int i = command->first; i <= command->last && !channel->failed; i++) {
+        if (send_message(&channel->peers[i].mailboxes[command->slot], command, reached_ns) != SV_OK)
             sv_channel_fail(channel);
-        /* This partner should not wait through the copy for the next. */
+        /* This peer should not wait through the copy for the next. */
         sv_links_flush(channel->transport);
     }
     sv_channel_review(channel);

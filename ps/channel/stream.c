@@ -2,7 +2,7 @@
 #include <shardvan/task.h>
 #include <string.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
 /* After its spin, the engine looks at the flags this often: the less, the longer it has idled. */
 #define MIN_LOOK_NS (50 * SV_NS_PER_US)
@@ -16,7 +16,8 @@
 static bool slot_parks(struct sv_channel *channel, int index)
 {
     struct sv_slot *slot = &channel->slots[index];
-    bool wait_came_last = slot->by_stream && (channel->is_server ? slot->owed > 0 : !slot->called);
+    bool wait_came_last =
+        slot->by_stream && (channel->is_server ? slot->unanswered > 0 : !slot->called);
     slot->parked &= slot->pending > 0 || (wait_came_last && !slot->open);
     return slot->parked;
 }
@@ -35,11 +36,11 @@ static enum sv_parked parking_state(struct sv_parking *parking)
 int sv_streams_open(struct sv_channel *channel)
 {
     sv_parking_add(channel->runtime, &channel->parking, parking_state);
-    uint64_t partners = (uint64_t)channel->partner_count;
+    uint64_t peers = (uint64_t)channel->peer_count;
     uint64_t head_bytes =
-        sv_round_up(sizeof(union sv_gate) + partners * sizeof(uint32_t), SIGNAL_ALIGN);
+        sv_round_up(sizeof(union sv_gate) + peers * sizeof(uint32_t), SIGNAL_ALIGN);
     uint64_t list_bytes = sv_round_up(sizeof(struct sv_copy_list) +
-                                          partners * SV_MAX_PARCELS * sizeof(struct sv_listed_copy),
+                                          peers * SV_MAX_PARCELS * sizeof(struct sv_listed_copy),
                                       SIGNAL_ALIGN);
     struct sv_allocation *block;
     int status = sv_allocation_new(channel->transport, SV_HEAP_GPU,
@@ -79,29 +80,29 @@ int sv_stream_copy(struct sv_gpu *gpu, void *stream, const struct sv_listed_copy
     return status;
 }
 
-int sv_stream_post(struct sv_channel *channel, struct sv_order *order, void *stream)
+int sv_stream_post(struct sv_channel *channel, struct sv_command *command, void *stream)
 {
     struct sv_gpu *gpu = channel->gpu;
-    struct sv_slot *slot = &channel->slots[order->slot];
-    bool single = order->last - order->first + 1 < channel->partner_count;
+    struct sv_slot *slot = &channel->slots[command->slot];
+    bool single = command->last - command->first + 1 < channel->peer_count;
     stream = stream != SV_NO_STREAM ? stream : channel->stream;
     channel->has_streamed = true;
     channel->answers_singly |= single;
-    channel->just_captured = order->captured && !channel->is_server ? slot : NULL;
-    channel->active_ns = sv_clock_from_monotonic_ns(order->called_ns);
+    channel->just_captured = command->captured && !channel->is_server ? slot : NULL;
+    channel->active_ns = sv_clock_from_monotonic_ns(command->called_ns);
     channel->watched++;
-    slot->pending += !order->captured;
+    slot->pending += !command->captured;
     sv_runtime_unlock(channel->runtime);
 
     size_t count;
-    const struct sv_listed_copy *copies = sv_order_copies(order, &count);
+    const struct sv_listed_copy *copies = sv_command_copies(command, &count);
     int status = sv_stream_copy(gpu, stream, copies, count);
-    if (status == SV_OK && single && order->blind)
+    if (status == SV_OK && single && command->deferred)
         status = gpu->ops->stream_set_flag(gpu, stream, &slot->gate->low, 0);
     if (status == SV_OK)
         status = gpu->ops->stream_set_flag(gpu, stream,
-                                           single ? &slot->flags[order->first] : &slot->gate->low,
-                                           order->number << 1);
+                                           single ? &slot->flags[command->first] : &slot->gate->low,
+                                           command->number << 1);
     sv_runtime_lock(channel->runtime);
     return status == SV_OK ? SV_OK : sv_channel_fail(channel);
 }
@@ -113,19 +114,19 @@ static void begin_wait(struct sv_channel *channel, int index)
     slot->by_stream = true;
     channel->has_streamed = channel->waits_by_stream = true;
     channel->review_at_ns = channel->is_server ? SV_NEVER : 0;
-    for (int i = 0; channel->is_server && i < channel->partner_count; i++) {
-        channel->partners[i].tracks[index].owed = true;
-        slot->owed++;
+    for (int i = 0; channel->is_server && i < channel->peer_count; i++) {
+        channel->peers[i].mailboxes[index].unanswered = true;
+        slot->unanswered++;
     }
     sv_channel_review(channel);
 }
 
-/* Whether an engine of this process may have to make a CUDA call, on which a peer's letter could in
- * turn depend. */
+/* Whether an engine of this process may have to make a CUDA call, on which a peer's message could
+ * in turn depend. */
 static bool must_not_park(const struct sv_channel *channel)
 {
-    struct sv_hub *hub = channel->hub;
-    return sv_process_serves_on_gpu() || (hub->needs_gpu != NULL && hub->needs_gpu(hub));
+    struct sv_hub *table = channel->table;
+    return sv_process_serves_on_gpu() || (table->needs_gpu != NULL && table->needs_gpu(table));
 }
 
 int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool captured)
@@ -154,7 +155,7 @@ int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool cap
                                             SV_GATE_OPEN | SV_GATE_FAILED);
     if (status == SV_OK && may_copy)
         status = sv_copy_list_gpu(gpu, stream, slot->list, slot->gpu_list,
-                                  channel->in_bytes * (uint64_t)channel->partner_count);
+                                  channel->in_bytes * (uint64_t)channel->peer_count);
     sv_runtime_lock(channel->runtime);
     return status == SV_OK ? SV_OK : sv_channel_fail(channel);
 }
@@ -180,21 +181,21 @@ void sv_gate_open(struct sv_channel *channel, int index)
 {
     struct sv_slot *slot = &channel->slots[index];
     uint64_t count = 0;
-    for (int i = 0; i < channel->partner_count; i++) {
-        const struct sv_track *track = &channel->partners[i].tracks[index];
-        memcpy(slot->list->copies + count, track->copies,
-               track->copy_count * sizeof(track->copies[0]));
-        count += track->copy_count;
+    for (int i = 0; i < channel->peer_count; i++) {
+        const struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[index];
+        memcpy(slot->list->copies + count, mailbox->copies,
+               mailbox->copy_count * sizeof(mailbox->copies[0]));
+        count += mailbox->copy_count;
     }
     slot->list->count = count;
     slot->open = true;
     __atomic_store_n(&slot->gate->low, SV_GATE_OPEN, __ATOMIC_RELEASE);
-    for (int i = 0; i < channel->partner_count; i++) {
-        struct sv_track *track = &channel->partners[i].tracks[index];
+    for (int i = 0; i < channel->peer_count; i++) {
+        struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[index];
         if (channel->is_server)
-            track->timing.taken_ns = sv_monotonic_ns();
+            mailbox->timing.taken_ns = sv_monotonic_ns();
         else
-            sv_timing_finish(track);
+            sv_timing_finish(mailbox);
     }
 }
 
@@ -213,30 +214,30 @@ void sv_gates_fail(struct sv_channel *channel)
     }
 }
 
-/* The stream has passed the gate, if the order follows a wait there. Only now is it known whether
+/* The stream has passed the gate, if the command follows a wait there. Only now is it known whether
  * the program has kept its turn, and whether an answer fits. */
-static int take_turn(struct sv_channel *channel, struct sv_order *order)
+static int take_turn(struct sv_channel *channel, struct sv_command *command)
 {
-    struct sv_slot *slot = &channel->slots[order->slot];
-    if (slot->open && (order->blind || !channel->is_server)) {
+    struct sv_slot *slot = &channel->slots[command->slot];
+    if (slot->open && (command->deferred || !channel->is_server)) {
         slot->open = false;
-        for (int i = 0; i < channel->partner_count; i++)
-            sv_track_take(&channel->partners[i].tracks[order->slot]);
+        for (int i = 0; i < channel->peer_count; i++)
+            sv_mailbox_take(&channel->peers[i].mailboxes[command->slot]);
     }
     int status = SV_OK;
-    for (int i = order->first; i <= order->last && status == SV_OK; i++) {
-        const struct sv_track *track = &channel->partners[i].tracks[order->slot];
-        if (track->turn != SV_TURN_OURS)
+    for (int i = command->first; i <= command->last && status == SV_OK; i++) {
+        const struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[command->slot];
+        if (mailbox->turn != SV_TURN_OURS)
             status = sv_fail(SV_EINVAL, "its stream or graph %s twice, with no wait between",
                              channel->is_server ? "answered" : "called");
-        else if (order->blind)
-            status = sv_letter_aim(&order->letters[i], track);
+        else if (command->deferred)
+            status = sv_message_aim(&command->messages[i], mailbox);
     }
     if (status == SV_OK)
         return SV_OK;
-    sv_peer_id self = sv_member_self(channel->hub->member);
+    sv_peer_id self = sv_member_self(channel->table->member);
     sv_error_init(sv_error_last(), SV_EMISMATCH, "at " SV_PEER_FORMAT ", in slot %d, %s",
-                  SV_PEER_ARGS(self), order->slot, sv_last_error());
+                  SV_PEER_ARGS(self), command->slot, sv_last_error());
     sv_error_blame(sv_error_last(), self);
     return sv_channel_fail(channel);
 }
@@ -247,19 +248,19 @@ static bool look_at(struct sv_channel *channel, uint32_t *flag)
     uint32_t number = __atomic_load_n(flag, __ATOMIC_ACQUIRE) >> 1;
     if (number == 0 || channel->failed)
         return false;
-    struct sv_order *order = sv_order_find(channel, number);
+    struct sv_command *command = sv_command_find(channel, number);
     uint64_t reached_ns = sv_monotonic_ns();
-    int status = take_turn(channel, order);
+    int status = take_turn(channel, command);
     __atomic_store_n(flag, 0, __ATOMIC_RELEASE); /* after the verdict, for sv_streams_quiet */
     if (status == SV_OK)
-        sv_order_send(channel, order, reached_ns);
+        sv_command_send(channel, command, reached_ns);
     if (!channel->is_server)
         channel->review_at_ns =
             sv_min(channel->review_at_ns, sv_clock_from_monotonic_ns(reached_ns) + SV_NS_PER_MS);
-    if (!order->captured) {
-        channel->slots[order->slot].pending--;
+    if (!command->captured) {
+        channel->slots[command->slot].pending--;
         channel->watched--;
-        sv_order_spare(channel, order);
+        sv_command_spare(channel, command);
     }
     return true;
 }
@@ -269,7 +270,7 @@ bool sv_streams_quiet(const struct sv_channel *channel)
     uint32_t raised = 0;
     for (int i = 0; i < channel->depth; i++) {
         const struct sv_slot *slot = &channel->slots[i];
-        for (int j = 0; channel->is_server && j < channel->partner_count; j++)
+        for (int j = 0; channel->is_server && j < channel->peer_count; j++)
             raised |= __atomic_load_n(&slot->flags[j], __ATOMIC_ACQUIRE);
         raised |= __atomic_load_n(&slot->gate->low, __ATOMIC_ACQUIRE) >> 1;
         raised |= __atomic_load_n(&slot->gate->failed, __ATOMIC_ACQUIRE);
@@ -295,16 +296,16 @@ static void review_draining(struct sv_channel *channel, uint64_t now_ns, uint64_
 /* A stream has no timeout of its own. */
 static void review_deadlines(struct sv_channel *channel, uint64_t now_ns)
 {
-    uint64_t timeout_ms = channel->hub->member->settings.timeout_ms;
+    uint64_t timeout_ms = channel->table->member->settings.timeout_ms;
     channel->review_at_ns = SV_NEVER;
     if (channel->draining_since_ns != 0)
         review_draining(channel, now_ns, timeout_ms);
     for (int slot = 0; !channel->is_server && slot < channel->depth && !channel->failed; slot++) {
-        const struct sv_track *track = &channel->partners[0].tracks[slot];
+        const struct sv_mailbox *mailbox = &channel->peers[0].mailboxes[slot];
         if (!channel->slots[slot].by_stream || channel->slots[slot].open ||
-            track->turn == SV_TURN_OURS)
+            mailbox->turn == SV_TURN_OURS)
             continue;
-        uint64_t waited_ms = (now_ns - track->since_ns) / SV_NS_PER_MS;
+        uint64_t waited_ms = (now_ns - mailbox->since_ns) / SV_NS_PER_MS;
         if (waited_ms >= timeout_ms) {
             sv_slot_explain(channel, slot, timeout_ms);
             sv_error_append(sv_error_last(), " in slot %d", slot);
@@ -321,7 +322,7 @@ bool sv_streams_poll(struct sv_channel *channel)
     bool worked = false;
     for (int i = 0; i < channel->depth && channel->watched > 0; i++) {
         worked |= look_at(channel, &channel->slots[i].gate->low);
-        for (int j = 0; channel->answers_singly && j < channel->partner_count; j++)
+        for (int j = 0; channel->answers_singly && j < channel->peer_count; j++)
             worked |= look_at(channel, &channel->slots[i].flags[j]);
     }
     uint64_t now_ns = sv_now_ns();

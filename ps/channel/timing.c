@@ -1,19 +1,19 @@
 /* The stages of finished calls. */
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 #include "src/base/opts.h"
 
 /* A worker's call on a GPU is finished when the gate opens, and again if the host waits for it. */
-void sv_timing_finish(struct sv_track *track)
+void sv_timing_finish(struct sv_mailbox *mailbox)
 {
-    struct sv_channel *channel = track->partner->channel;
-    struct sv_timing *timing = &track->last_timing;
-    bool again = timing->call == track->timing.call;
-    int own = channel->hub->member->rank, other = sv_peer_rank(track->partner->peer);
-    *timing = track->timing;
+    struct sv_channel *channel = mailbox->peer->channel;
+    struct sv_timing *timing = &mailbox->last_timing;
+    bool again = timing->call == mailbox->timing.call;
+    int own = channel->table->member->rank, other = sv_peer_rank(mailbox->peer->id);
+    *timing = mailbox->timing;
     timing->size = sizeof(*timing);
     timing->worker = channel->is_server ? other : own;
     timing->server = channel->is_server ? own : other;
-    timing->slot = track->slot;
+    timing->slot = mailbox->slot;
     timing->queue_ns = sv_ns_between(timing->arrived_ns, timing->taken_ns);
     timing->server_ns = sv_ns_between(timing->taken_ns, timing->answered_ns);
     timing->network_ns = sv_ns_between(timing->queue_ns + timing->server_ns,
@@ -36,9 +36,9 @@ int sv_channel_timing(struct sv_channel *channel, int slot, int peer, struct sv_
     if (status != SV_OK)
         return sv_channel_describe(channel, slot, status);
     sv_runtime_lock(channel->runtime);
-    const struct sv_timing *latest = &channel->partners[first].tracks[slot].last_timing;
+    const struct sv_timing *latest = &channel->peers[first].mailboxes[slot].last_timing;
     for (int i = first + 1; i <= last; i++) {
-        const struct sv_timing *other = &channel->partners[i].tracks[slot].last_timing;
+        const struct sv_timing *other = &channel->peers[i].mailboxes[slot].last_timing;
         latest = came_ns(channel, other) > came_ns(channel, latest) ? other : latest;
     }
     status = latest->call > 0 ? sv_opts_write(timing, latest, "{ sizeof(struct sv_timing) }")

@@ -2,14 +2,14 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
-/* In the trace, this end is the process, and each of its tracks is a thread. */
+/* In the trace, this end is the process, and each of its mailboxes is a thread. */
 static int thread_of(const struct sv_channel *channel, int slot, int rank)
 {
-    enum sv_role role = sv_peer_role(channel->partners[0].peer);
-    return slot * channel->partner_count +
-           (int)(sv_partner_of(channel, sv_peer(role, rank)) - channel->partners);
+    enum sv_role role = sv_peer_role(channel->peers[0].id);
+    return slot * channel->peer_count +
+           (int)(sv_channel_find_peer(channel, sv_peer(role, rank)) - channel->peers);
 }
 
 static bool add_name(json_t *events, json_int_t process, const char *kind, int thread, json_t *name)
@@ -23,11 +23,11 @@ static bool add_names(const struct sv_channel *channel, json_t *events, json_int
 {
     bool added = add_name(events, process, "process_name", 0,
                           json_sprintf(SV_PEER_FORMAT, SV_PEER_ARGS((sv_peer_id)process)));
-    for (int i = 0; added && i < channel->depth * channel->partner_count; i++) {
-        sv_peer_id peer = channel->partners[i % channel->partner_count].peer;
-        added = add_name(events, process, "thread_name", i,
-                         json_sprintf("slot %d, " SV_PEER_FORMAT, i / channel->partner_count,
-                                      SV_PEER_ARGS(peer)));
+    for (int i = 0; added && i < channel->depth * channel->peer_count; i++) {
+        sv_peer_id peer = channel->peers[i % channel->peer_count].id;
+        added = add_name(
+            events, process, "thread_name", i,
+            json_sprintf("slot %d, " SV_PEER_FORMAT, i / channel->peer_count, SV_PEER_ARGS(peer)));
     }
     return added;
 }
@@ -94,7 +94,7 @@ int sv_channel_save_trace(struct sv_channel *channel, const char *path)
                               : sv_fail(SV_EINVAL, "the path of the trace is NULL");
     if (status != SV_OK)
         return sv_channel_describe(channel, SV_NO_SLOT, status);
-    json_int_t process = sv_member_self(channel->hub->member);
+    json_int_t process = sv_member_self(channel->table->member);
     json_t *events = json_array();
     bool added = add_names(channel, events, process);
     for (uint64_t i = 0; added && i < count; i++)

@@ -1,9 +1,9 @@
-/* Waiting for letters on the host. */
+/* Waiting for messages on the host. */
 #include <inttypes.h>
 #include <shardvan/task.h>
 #include <string.h>
 
-#include "ps/channel/channel.h"
+#include "ps/channel/internal.h"
 
 struct awaited {
     const struct sv_channel *channel;
@@ -12,14 +12,13 @@ struct awaited {
 
 static bool is_whole(const struct sv_channel *channel, int slot)
 {
-    return channel->slots[slot].pending == 0 &&
-           channel->slots[slot].arrived == channel->partner_count;
+    return channel->slots[slot].pending == 0 && channel->slots[slot].arrived == channel->peer_count;
 }
 
 /* A worker that has had its answers and closed must not cost the others theirs. */
 static bool is_hopeless(const struct sv_channel *channel, int slot)
 {
-    const struct sv_partner *loss = sv_slot_loss(channel, slot);
+    const struct sv_channel_peer *loss = sv_slot_loss(channel, slot);
     for (int i = 0; loss != NULL && loss->closed && channel->is_server && i < channel->depth; i++)
         if (channel->slots[i].pending > 0)
             return false;
@@ -41,7 +40,7 @@ static bool await(struct sv_channel *channel, bool (*ready)(void *), void *argum
     if (ready(argument))
         return true;
     if (*timeout_ms_p == SV_WAIT_DEFAULT)
-        *timeout_ms_p = channel->hub->member->settings.timeout_ms;
+        *timeout_ms_p = channel->table->member->settings.timeout_ms;
     channel->waiters++;
     bool in_time =
         sv_runtime_wait(channel->runtime, ready, argument, sv_deadline_ns(*timeout_ms_p));
@@ -57,12 +56,11 @@ void sv_slot_explain(const struct sv_channel *channel, int slot, uint64_t waited
 
 void sv_slot_append_missing(const struct sv_channel *channel, int slot)
 {
-    const struct sv_partner *missing = NULL;
-    for (int i = 0; i < channel->partner_count; i++) {
-        if (channel->partners[i].tracks[slot].turn == SV_TURN_THEIRS &&
-            !channel->partners[i].closed) {
-            missing = missing != NULL ? missing : &channel->partners[i];
-            sv_error_blame(sv_error_last(), channel->partners[i].peer);
+    const struct sv_channel_peer *missing = NULL;
+    for (int i = 0; i < channel->peer_count; i++) {
+        if (channel->peers[i].mailboxes[slot].turn == SV_TURN_THEIRS && !channel->peers[i].closed) {
+            missing = missing != NULL ? missing : &channel->peers[i];
+            sv_error_blame(sv_error_last(), channel->peers[i].id);
         }
     }
     if (missing == NULL) {
@@ -71,30 +69,30 @@ void sv_slot_append_missing(const struct sv_channel *channel, int slot)
         return;
     }
     sv_error_append_blamed(sv_error_last());
-    uint64_t call = missing->tracks[slot].timing.call;
+    uint64_t call = missing->mailboxes[slot].timing.call;
     if (!channel->is_server) {
         sv_error_append(sv_error_last(), " had not answered call %" PRIu64, call);
         return;
     }
     sv_error_append(sv_error_last(), " had not made call %" PRIu64, call + 1);
     for (int other = 0; other < channel->depth; other++) {
-        if (missing->tracks[other].turn == SV_TURN_ARRIVED) {
+        if (missing->mailboxes[other].turn == SV_TURN_ARRIVED) {
             sv_error_append(sv_error_last(), "; " SV_PEER_FORMAT " waits in slot %d instead",
-                            SV_PEER_ARGS(missing->peer), other);
+                            SV_PEER_ARGS(missing->id), other);
             return;
         }
     }
 }
 
-/* With the lock let go: the tracks are this thread's now. */
+/* With the lock let go: the mailboxes are this thread's now. */
 static int copy_on_gpu(struct sv_channel *channel, int slot, int first, int last)
 {
     struct sv_gpu *gpu = channel->gpu;
     int status = SV_OK;
     sv_runtime_unlock(channel->runtime);
     for (int i = first; i <= last && status == SV_OK; i++) {
-        const struct sv_track *track = &channel->partners[i].tracks[slot];
-        status = sv_stream_copy(gpu, channel->stream, track->copies, track->copy_count);
+        const struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
+        status = sv_stream_copy(gpu, channel->stream, mailbox->copies, mailbox->copy_count);
     }
     if (status == SV_OK)
         status = gpu->ops->stream_sync(gpu, channel->stream);
@@ -102,20 +100,20 @@ static int copy_on_gpu(struct sv_channel *channel, int slot, int first, int last
     return status == SV_OK ? SV_OK : sv_channel_fail(channel);
 }
 
-/* Take these partners' letters, and bring their tensors to where they are read. */
+/* Take these peers' messages, and bring their tensors to where they are read. */
 static int collect(struct sv_channel *channel, int slot, int first, int last)
 {
     uint32_t copies = 0;
     if (channel->gpu != NULL)
         sv_gate_close(channel, slot);
     for (int i = first; i <= last; i++) {
-        struct sv_track *track = &channel->partners[i].tracks[slot];
-        copies += track->copy_count;
-        for (uint32_t j = 0; channel->gpu == NULL && j < track->copy_count; j++)
-            memcpy(track->copies[j].to, track->copies[j].from, track->copies[j].bytes);
-        sv_track_take(track);
-        track->owed = channel->is_server;
-        channel->slots[slot].owed += channel->is_server;
+        struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
+        copies += mailbox->copy_count;
+        for (uint32_t j = 0; channel->gpu == NULL && j < mailbox->copy_count; j++)
+            memcpy(mailbox->copies[j].to, mailbox->copies[j].from, mailbox->copies[j].bytes);
+        sv_mailbox_take(mailbox);
+        mailbox->unanswered = channel->is_server;
+        channel->slots[slot].unanswered += channel->is_server;
     }
     channel->slots[slot].called = false;
     int status =
@@ -123,12 +121,12 @@ static int collect(struct sv_channel *channel, int slot, int first, int last)
 
     uint64_t now_ns = sv_monotonic_ns();
     for (int i = first; i <= last; i++) {
-        struct sv_track *track = &channel->partners[i].tracks[slot];
+        struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
         if (channel->is_server) {
-            track->timing.taken_ns = now_ns;
+            mailbox->timing.taken_ns = now_ns;
         } else {
-            track->timing.collected_ns = now_ns;
-            sv_timing_finish(track);
+            mailbox->timing.collected_ns = now_ns;
+            sv_timing_finish(mailbox);
         }
     }
     return status;
@@ -138,9 +136,9 @@ int sv_slot_check_wait(const struct sv_channel *channel, int slot)
 {
     if (!channel->is_server && !channel->slots[slot].called)
         return sv_fail(SV_EINVAL, "there is no call to wait for");
-    if (channel->slots[slot].owed > 0)
+    if (channel->slots[slot].unanswered > 0)
         return sv_fail(SV_EINVAL, "%d of its requests have yet to be answered",
-                       channel->slots[slot].owed);
+                       channel->slots[slot].unanswered);
     return SV_OK;
 }
 
@@ -161,7 +159,7 @@ int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
     if (sv_slot_await(channel, slot, timeout_ms) != SV_OK)
         return SV_ETIMEDOUT;
     if (!channel->failed && is_whole(channel, slot))
-        return collect(channel, slot, 0, channel->partner_count - 1);
+        return collect(channel, slot, 0, channel->peer_count - 1);
     if (!channel->failed)
         sv_fail_with(sv_slot_loss(channel, slot)->why_ended);
     return sv_channel_fail(channel);
@@ -178,16 +176,16 @@ int sv_channel_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
 }
 
 /* A worker whose end is news, or else the last one if all have ended, or else NULL. */
-static struct sv_partner *departed(const struct sv_channel *channel)
+static struct sv_channel_peer *departed(const struct sv_channel *channel)
 {
     bool all = channel->any_ended;
-    for (int i = 0; channel->any_ended && i < channel->partner_count; i++) {
-        struct sv_partner *partner = &channel->partners[i];
-        if (partner->ended && !partner->closed && !partner->reported)
-            return partner;
-        all &= partner->ended;
+    for (int i = 0; channel->any_ended && i < channel->peer_count; i++) {
+        struct sv_channel_peer *peer = &channel->peers[i];
+        if (peer->ended && !peer->closed && !peer->reported)
+            return peer;
+        all &= peer->ended;
     }
-    return all && channel->arrivals == NULL ? &channel->partners[channel->partner_count - 1] : NULL;
+    return all && channel->arrivals == NULL ? &channel->peers[channel->peer_count - 1] : NULL;
 }
 
 static bool any_has_news(void *argument)
@@ -199,9 +197,9 @@ static bool any_has_news(void *argument)
 void sv_channel_append_silent(const struct sv_channel *channel)
 {
     sv_error_append(sv_error_last(), " no request had come from");
-    for (int i = 0; i < channel->partner_count; i++)
-        if (!channel->partners[i].ended)
-            sv_error_blame(sv_error_last(), channel->partners[i].peer);
+    for (int i = 0; i < channel->peer_count; i++)
+        if (!channel->peers[i].ended)
+            sv_error_blame(sv_error_last(), channel->peers[i].id);
     sv_error_append_blamed(sv_error_last());
 }
 
@@ -216,7 +214,7 @@ static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p
     }
     if (channel->failed)
         return sv_fail_with(channel->error);
-    struct sv_partner *gone = departed(channel);
+    struct sv_channel_peer *gone = departed(channel);
     if (gone != NULL && (gone->closed || gone->reported))
         return sv_fail(SV_ECLOSED, "no worker is left");
     if (gone != NULL) {
@@ -224,12 +222,12 @@ static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p
         sv_fail_with(gone->why_ended);
         return sv_error_last()->status = SV_EPEERLOST;
     }
-    const struct sv_track *track = channel->arrivals;
-    int index = (int)(track->partner - channel->partners);
-    int status = collect(channel, track->slot, index, index);
+    const struct sv_mailbox *mailbox = channel->arrivals;
+    int index = (int)(mailbox->peer - channel->peers);
+    int status = collect(channel, mailbox->slot, index, index);
     if (status == SV_OK) {
-        *slot_p = track->slot;
-        *worker_p = sv_peer_rank(track->partner->peer);
+        *slot_p = mailbox->slot;
+        *worker_p = sv_peer_rank(mailbox->peer->id);
     }
     return status;
 }
@@ -251,16 +249,16 @@ int sv_channel_received(struct sv_channel *channel, int slot, int peer,
     if (status != SV_OK)
         return sv_channel_describe(channel, slot, status);
     sv_runtime_lock(channel->runtime);
-    const struct sv_track *track = &channel->partners[first].tracks[slot];
+    const struct sv_mailbox *mailbox = &channel->peers[first].mailboxes[slot];
     bool passed = channel->slots[slot].by_stream && channel->slots[slot].open;
-    if (track->timing.call > 0 && (track->turn == SV_TURN_OURS || passed)) {
-        *parcels_p = track->parcels;
-        *count_p = track->parcel_count;
+    if (mailbox->timing.call > 0 && (mailbox->turn == SV_TURN_OURS || passed)) {
+        *parcels_p = mailbox->parcels;
+        *count_p = mailbox->parcel_count;
     } else if (channel->failed) {
         status = sv_fail_with(channel->error);
     } else {
         status = sv_fail(SV_EINVAL, "nothing from " SV_PEER_FORMAT " has been waited for",
-                         SV_PEER_ARGS(track->partner->peer));
+                         SV_PEER_ARGS(mailbox->peer->id));
     }
     return sv_channel_leave(channel, slot, status);
 }

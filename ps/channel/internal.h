@@ -1,14 +1,14 @@
 /* One end of a channel: what the files of the exchange share. All of it is under the transport's
  * lock, but no call that puts work on a GPU stream is, because a full stream blocks such calls.
  *
- * The two ends are alike. Each peer is a partner, each partner has a track in each slot, and the
- * ends of a track send a letter in turns: its tensors, written straight to their places, and then
- * one record. So the answer is the credit, and nothing can be overwritten or overflow. A tensor
- * that the van cannot take from its buffer, or bring to its place, passes through the partner's
+ * The two ends are alike. Each peer is a peer, each peer has a mailbox in each slot, and the
+ * ends of a mailbox send a message in turns: its tensors, written straight to their places, and
+ * then one record. So the answer is the credit, and nothing can be overwritten or overflow. A
+ * tensor that the van cannot take from its buffer, or bring to its place, passes through the peer's
  * areas, which are made and registered when the channel opens.
  *
- * A call or an answer is first written down as an order. On the host it is sent at once. On a GPU
- * the caller's stream makes the order's copies and stores its number to a flag, and the engine
+ * A call or an answer is first written down as a command. On the host it is sent at once. On a GPU
+ * the caller's stream makes the command's copies and stores its number to a flag, and the engine
  * sends it then. A graph stores the same number in each replay. In the other direction the stream
  * waits at its slot's gate, then fetches the list of copies that the engine has left, for a kernel.
  * So the engine never needs the GPU to release a stream, and no queue that streams share can
@@ -17,8 +17,8 @@
  *
  * A worker and a server whose GPUs share memory have all copies made by the worker's stream: the
  * server lends its answer. Two processes on one GPU would otherwise take turns for each copy. */
-#ifndef SV_PS_CHANNEL_CHANNEL_H
-#define SV_PS_CHANNEL_CHANNEL_H
+#ifndef SV_PS_CHANNEL_INTERNAL_H
+#define SV_PS_CHANNEL_INTERNAL_H
 
 #include <utlist.h>
 
@@ -32,7 +32,7 @@
 #define SV_NO_SLOT INT32_MIN
 
 /* The arguments of a call or an answer. */
-struct sv_contents {
+struct sv_call_args {
     const struct sv_parcel *parcels;
     size_t parcel_count;
     const struct sv_place *places;
@@ -40,100 +40,100 @@ struct sv_contents {
 };
 
 /* A place of this end's. */
-struct sv_berth {
+struct sv_recv_buffer {
     struct sv_target target;
     struct sv_span span;
 };
 
 /* A tensor on its way out. */
-struct sv_load {
+struct sv_send_buffer {
     struct sv_parcel_record record;
     struct sv_span from;
-    int target; /* among the track's, or SV_UNSET */
+    int target; /* among the mailbox's, or SV_UNSET */
 };
 
-/* One partner's share of an order. */
-struct sv_letter {
-    struct sv_buffer loads, berths;
+/* One peer's share of a command. */
+struct sv_message {
+    struct sv_buffer sends, recvs;
     uint64_t bytes, padded_bytes;
 };
 
-struct sv_order {
+struct sv_command {
     uint32_t number; /* from 1 */
     int slot;
-    int first, last; /* the partners that it goes to */
+    int first, last; /* the peers that it goes to */
     bool captured;
-    bool blind;    /* an answer to requests that had not come when it was written */
+    bool deferred; /* an answer to requests that had not come when it was written */
     bool may_copy; /* a call whose answers may have to be copied to their places */
     uint64_t called_ns;
     struct sv_buffer copies; /* sv_listed_copy: to be made before it is sent */
-    struct sv_order *next;   /* among the spare ones */
-    struct sv_letter letters[];
+    struct sv_command *next; /* among the spare ones */
+    struct sv_message messages[];
 };
 
 struct sv_write {
     struct sv_move move;
     struct sv_key key;
-    struct sv_track *track;
+    struct sv_mailbox *mailbox;
     struct sv_user_buffer *allocation;
 };
 
 enum sv_turn {
     SV_TURN_THEIRS,
-    SV_TURN_ARRIVED, /* ours, but no wait has taken the letter yet */
+    SV_TURN_ARRIVED, /* ours, but no wait has taken the message yet */
     SV_TURN_OURS,
 };
 
-struct sv_track {
-    struct sv_partner *partner;
+struct sv_mailbox {
+    struct sv_channel_peer *peer;
     int slot;
     enum sv_turn turn;
-    bool has_letter; /* it counts as arrived once this end's own writes have ended too */
-    bool owed;       /* by the server's program, whose streams may be far behind it */
+    bool has_message; /* it counts as arrived once this end's own writes have ended too */
+    bool unanswered;  /* by the server's program, whose streams may be far behind it */
     uint32_t writing;
-    uint32_t parcel_count, copy_count, berth_count, target_count;
-    struct sv_track *prev, *next; /* among the channel's arrivals */
+    uint32_t parcel_count, copy_count, recv_count, target_count;
+    struct sv_mailbox *prev, *next; /* among the channel's arrivals */
     uint64_t since_ns; /* when a call on a GPU started, by sv_now_ns; for its stream's deadline */
     struct sv_timing timing, last_timing; /* by sv_monotonic_ns */
     struct sv_parcel parcels[SV_MAX_PARCELS];
     struct sv_listed_copy copies[SV_MAX_PARCELS]; /* that bring them to where they are read */
-    struct sv_berth berths[SV_MAX_PARCELS];       /* a server's stay; a worker's are the call's */
-    struct sv_target targets[SV_MAX_PARCELS];     /* the partner's, likewise */
+    struct sv_recv_buffer recvs[SV_MAX_PARCELS];  /* a server's stay; a worker's are the call's */
+    struct sv_target targets[SV_MAX_PARCELS];     /* the peer's, likewise */
     char *target_data[SV_MAX_PARCELS];            /* where they are mapped, on a shared GPU */
     struct sv_write writes[SV_MAX_PARCELS];
 };
 
 /* A slab of GPU memory that a server lends answers from. */
-struct sv_lent_slab {
+struct sv_shared_slab {
     char *data; /* in this process */
     uint64_t bytes;
 };
 
-struct sv_partner {
+struct sv_channel_peer {
     struct sv_channel *channel;
-    sv_peer_id peer;
+    sv_peer_id id;
     struct sv_link *link;
-    uint64_t id; /* in records; 0 until the worker has asked */
+    uint64_t channel_id; /* in records; 0 until the worker has asked */
     bool maps, shares_gpu;
     bool offered, ready;
     /* Each is an area for what comes in, then one for what goes out. The first is in this end's
      * memory. The second is what the van reaches: the same block, or pinned host memory. */
-    struct sv_allocation *own, *wire;
-    struct sv_key area; /* the partner's */
+    struct sv_allocation *local, *wire;
+    struct sv_key area; /* the peer's */
     uint64_t area_offset;
     char *area_data; /* where that is mapped, on a shared GPU */
-    struct sv_lent_slab *slabs;
+    struct sv_shared_slab *slabs;
     size_t slab_count;
-    struct sv_track *tracks; /* by slot */
+    struct sv_mailbox *mailboxes; /* by slot */
 
-    bool ended, closed, released; /* by its END or death; in good order; as in END */
+    bool ended, closed, released; /* by its END or death; in good command; as in END */
     bool reported;                /* sv_channel_wait_any has told of its end */
     bool told, told_released;     /* of this end's END */
     const struct sv_error *why_ended;
 };
 
 /* Pinned. A stream waits for SV_GATE_OPEN or SV_GATE_FAILED. One store of the low half both closes
- * the gate and gives the engine an order's number, and cannot undo a failure. */
+ * the gate and gives the engine a command's number, and cannot undo a failure. */
 union sv_gate {
     uint64_t word;
     struct {
@@ -144,47 +144,47 @@ union sv_gate {
 #define SV_GATE_FAILED (UINT64_C(1) << 32)
 
 struct sv_slot {
-    int arrived;    /* tracks in SV_TURN_ARRIVED */
-    int owed;       /* tracks that are */
-    int pending;    /* orders, not captured, that their streams have yet to reach */
+    int arrived;    /* mailboxes in SV_TURN_ARRIVED */
+    int unanswered; /* mailboxes that are */
+    int pending;    /* commands, not captured, that their streams have yet to reach */
     bool called;    /* by the worker's program, which has not waited since */
     bool awaited;   /* a thread is in sv_slot_wait */
     bool by_stream; /* its last wait was sv_channel_wait_stream */
     bool parked;    /* a stream was given a wait at its closed gate, and may still be there */
-    bool open;      /* the gate is, for the letters that are there now */
+    bool open;      /* the gate is, for the messages that are there now */
     bool may_copy;  /* after the gate */
     union sv_gate *gate;
-    uint32_t *flags;           /* pinned, by partner: for the numbers of answers to one worker */
+    uint32_t *flags;           /* pinned, by peer: for the numbers of answers to one worker */
     struct sv_copy_list *list; /* pinned */
     void *gpu_list;            /* where the stream fetches that to */
 };
 
 struct sv_channel {
-    struct sv_hub *hub;
+    struct sv_hub *table;
     struct sv_runtime *runtime;
     struct sv_transport *transport;
     struct sv_gpu *gpu; /* NULL for host memory */
     char *name, *definition;
     bool is_server, all_map;
-    int depth, partner_count, ready_count;
+    int depth, peer_count, ready_count;
     uint64_t in_bytes, out_bytes;   /* capacities */
     uint64_t in_stride, out_stride; /* of a slot's part of an area */
-    struct sv_partner *partners;    /* by rising rank */
-    bool *fellows;                  /* by rank: the channel's ends of this one's role */
+    struct sv_channel_peer *peers;  /* by rising rank */
+    bool *own_ranks;                /* by rank: the channel's ends of this one's role */
     struct sv_slot *slots;
-    struct sv_track *arrivals; /* oldest first */
-    struct sv_place *places;   /* a server's, as given */
+    struct sv_mailbox *arrivals; /* oldest first */
+    struct sv_place *places;     /* a server's, as given */
     struct sv_span *place_spans;
     size_t place_count; /* of each slot */
 
-    struct sv_buffer holds;  /* pointers to the counters that sv_channel_hold has raised */
-    struct sv_buffer orders; /* pointers, by number */
-    struct sv_order *spare_orders;
+    struct sv_buffer holds;    /* pointers to the counters that sv_channel_hold has raised */
+    struct sv_buffer commands; /* pointers, by number */
+    struct sv_command *spare_commands;
     struct sv_allocation *signals; /* the gates, flags and lists */
     uint64_t *ones;                /* among them: a word that holds no wait */
     struct sv_allocation *gpu_lists;
     void *stream;                        /* for callers that give none */
-    int watched;                         /* orders that a stream may reach at any time */
+    int watched;                         /* commands that a stream may reach at any time */
     const struct sv_slot *just_captured; /* of the last call, if that went into a graph */
     bool has_streamed, waits_by_stream, answers_singly;
     bool has_graph; /* a wait has been captured */
@@ -208,29 +208,32 @@ static inline struct sv_span sv_allocation_span(const struct sv_allocation *bloc
                              .offset = block->offset + offset };
 }
 
-static inline struct sv_load *sv_letter_loads(const struct sv_letter *letter, size_t *count_p)
+static inline struct sv_send_buffer *sv_message_sends(const struct sv_message *message,
+                                                      size_t *count_p)
 {
-    *count_p = sv_buffer_bytes(&letter->loads) / sizeof(struct sv_load);
-    return (void *)sv_buffer_data(&letter->loads);
+    *count_p = sv_buffer_bytes(&message->sends) / sizeof(struct sv_send_buffer);
+    return (void *)sv_buffer_data(&message->sends);
 }
 
-static inline struct sv_berth *sv_letter_berths(const struct sv_letter *letter, size_t *count_p)
+static inline struct sv_recv_buffer *sv_message_recvs(const struct sv_message *message,
+                                                      size_t *count_p)
 {
-    *count_p = sv_buffer_bytes(&letter->berths) / sizeof(struct sv_berth);
-    return (void *)sv_buffer_data(&letter->berths);
+    *count_p = sv_buffer_bytes(&message->recvs) / sizeof(struct sv_recv_buffer);
+    return (void *)sv_buffer_data(&message->recvs);
 }
 
-static inline struct sv_listed_copy *sv_order_copies(const struct sv_order *order, size_t *count_p)
+static inline struct sv_listed_copy *sv_command_copies(const struct sv_command *command,
+                                                       size_t *count_p)
 {
-    *count_p = sv_buffer_bytes(&order->copies) / sizeof(struct sv_listed_copy);
-    return (void *)sv_buffer_data(&order->copies);
+    *count_p = sv_buffer_bytes(&command->copies) / sizeof(struct sv_listed_copy);
+    return (void *)sv_buffer_data(&command->copies);
 }
 
 /* Of all its slices. */
 static inline uint64_t sv_place_bytes(const struct sv_channel *channel,
                                       const struct sv_place *place)
 {
-    return place->bytes * (place->peer == SV_EVERY ? (uint64_t)channel->partner_count : 1);
+    return place->bytes * (place->peer == SV_EVERY ? (uint64_t)channel->peer_count : 1);
 }
 
 static inline uint64_t sv_ns_between(uint64_t from_ns, uint64_t to_ns)
@@ -245,15 +248,16 @@ int sv_channel_enter(struct sv_channel *channel, int slot);
 int sv_channel_describe(const struct sv_channel *channel, int slot, int status);
 int sv_channel_leave(struct sv_channel *channel, int slot, int status);
 int sv_channel_check_slot(const struct sv_channel *channel, int slot);
-/* The partners that a rank or SV_EVERY stands for. */
+/* The peers that a rank or SV_EVERY stands for. */
 int sv_channel_select(const struct sv_channel *channel, int rank, int *first_p, int *last_p);
-struct sv_partner *sv_partner_of(const struct sv_channel *channel, sv_peer_id peer); /* or NULL */
+struct sv_channel_peer *sv_channel_find_peer(const struct sv_channel *channel,
+                                             sv_peer_id peer); /* or NULL */
 /* Keep memory that a stream or a graph may use at any later time: raise its count of users, once,
  * until the channel closes. NULL is ignored. */
 int sv_channel_hold(struct sv_channel *channel, uint64_t *users);
 void sv_channel_drop_holds(struct sv_channel *channel);
 /* Whether the van takes tensors straight from this span. */
-bool sv_partner_reaches(const struct sv_partner *partner, const struct sv_span *span);
+bool sv_channel_peer_reaches(const struct sv_channel_peer *peer, const struct sv_span *span);
 
 /* define.c, which needs no lock. A channel that it has begun is closed in the usual way. */
 int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *opts);
@@ -261,50 +265,52 @@ int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *
 /* place.c, which needs none either. */
 int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes);
 int sv_place_check(const struct sv_channel *channel, const struct sv_place *place);
-/* A berth for the slice of this index, in a place that lies in `whole`. */
-struct sv_berth sv_berth_make(int slot, const struct sv_place *place, struct sv_span whole,
-                              int index);
+/* A recv for the slice of this index, in a place that lies in `whole`. */
+struct sv_recv_buffer sv_recv_buffer_make(int slot, const struct sv_place *place,
+                                          struct sv_span whole, int index);
 /* Whether one for this key may follow these. */
-int sv_berth_admit(const struct sv_partner *partner, const struct sv_berth *berths, size_t count,
-                   uint64_t key);
+int sv_recv_buffer_admit(const struct sv_channel_peer *peer, const struct sv_recv_buffer *recvs,
+                         size_t count, uint64_t key);
 
 /* open.c. Adds who has not opened it to the last error. */
 void sv_channel_append_unopened(const struct sv_channel *channel);
 
 /* handshake.c */
 int sv_handshake_begin(struct sv_channel *channel);
-int sv_handshake_take_ask(struct sv_hub *hub, struct sv_link *link, const void *data, size_t bytes);
-int sv_handshake_take_offer(struct sv_partner *partner, const void *data, size_t bytes);
-void sv_asks_drop(struct sv_hub *hub, sv_peer_id peer, uint64_t id); /* all of the peer's for 0 */
-void sv_partner_drop_areas(struct sv_partner *partner);
+int sv_handshake_take_open(struct sv_hub *table, struct sv_link *link, const void *data,
+                           size_t bytes);
+int sv_handshake_take_offer(struct sv_channel_peer *peer, const void *data, size_t bytes);
+void sv_handshake_drop_opens(struct sv_hub *table, sv_peer_id peer,
+                             uint64_t id); /* all of the peer's for 0 */
+void sv_channel_peer_drop_areas(struct sv_channel_peer *peer);
 bool sv_target_valid(const struct sv_target *target);
 
 /* pool.c */
-int sv_order_take(struct sv_channel *channel, struct sv_order **order_p);
-struct sv_order *sv_order_find(const struct sv_channel *channel, uint32_t number);
-void sv_order_spare(struct sv_channel *channel, struct sv_order *order);
-int sv_orders_reserve(struct sv_channel *channel);
-void sv_orders_free(struct sv_channel *channel);
+int sv_command_take(struct sv_channel *channel, struct sv_command **command_p);
+struct sv_command *sv_command_find(const struct sv_channel *channel, uint32_t number);
+void sv_command_spare(struct sv_channel *channel, struct sv_command *command);
+int sv_commands_reserve(struct sv_channel *channel);
+void sv_commands_free(struct sv_channel *channel);
 
-/* order.c */
-/* For an order that has its slot, its partners and `blind`. */
-int sv_order_write(struct sv_channel *channel, struct sv_order *order,
-                   const struct sv_contents *contents);
-/* Find each load's target. Fails if the letter does not fit the partner's places. */
-int sv_letter_aim(struct sv_letter *letter, const struct sv_track *track);
-/* Fill in its target's region. Returns whether the partner can write there. */
-bool sv_berth_offer(const struct sv_partner *partner, struct sv_berth *berth);
+/* command.c */
+/* For a command that has its slot, its peers and `deferred`. */
+int sv_command_write(struct sv_channel *channel, struct sv_command *command,
+                     const struct sv_call_args *args);
+/* Find each send's target. Fails if the message does not fit the peer's places. */
+int sv_message_aim(struct sv_message *message, const struct sv_mailbox *mailbox);
+/* Fill in its target's region. Returns whether the peer can write there. */
+bool sv_recv_buffer_offer(const struct sv_channel_peer *peer, struct sv_recv_buffer *recv);
 
-/* send.c. The order's copies have been made, and it is its turn. A fault fails the channel. */
-void sv_order_send(struct sv_channel *channel, struct sv_order *order, uint64_t reached_ns);
+/* send.c. The command's copies have been made, and it is its turn. A fault fails the channel. */
+void sv_command_send(struct sv_channel *channel, struct sv_command *command, uint64_t reached_ns);
 
 /* receive.c */
 int sv_parcel_read(const struct sv_parcel *parcel, struct sv_parcel_record *record,
                    uint64_t *bytes_p);
-int sv_letter_take(struct sv_partner *partner, const void *data, size_t bytes);
-void sv_track_settle(struct sv_track *track);      /* to SV_TURN_ARRIVED, if it is time */
-void sv_track_take(struct sv_track *track);        /* from there to SV_TURN_OURS */
-void sv_track_drop_berths(struct sv_track *track); /* if they are a call's */
+int sv_message_take(struct sv_channel_peer *peer, const void *data, size_t bytes);
+void sv_mailbox_settle(struct sv_mailbox *mailbox);     /* to SV_TURN_ARRIVED, if it is time */
+void sv_mailbox_take(struct sv_mailbox *mailbox);       /* from there to SV_TURN_OURS */
+void sv_mailbox_drop_recvs(struct sv_mailbox *mailbox); /* if they are a call's */
 
 /* wait.c */
 int sv_slot_check_wait(const struct sv_channel *channel, int slot);
@@ -317,7 +323,7 @@ void sv_channel_append_silent(const struct sv_channel *channel);
 
 /* stream.c. Posting and waiting let go of the lock meanwhile, and copying does not need it. */
 int sv_streams_open(struct sv_channel *channel);
-int sv_stream_post(struct sv_channel *channel, struct sv_order *order, void *stream);
+int sv_stream_post(struct sv_channel *channel, struct sv_command *command, void *stream);
 int sv_stream_wait(struct sv_channel *channel, int slot, void *stream, bool captured);
 int sv_stream_copy(struct sv_gpu *gpu, void *stream, const struct sv_listed_copy *copies,
                    size_t count);
@@ -331,12 +337,12 @@ bool sv_streams_quiet(const struct sv_channel *channel);
 /* end.c */
 int sv_channel_fail(struct sv_channel *channel);     /* with the last error; raises the first one */
 void sv_channel_hang_up(struct sv_channel *channel); /* as it closes; takes the lock */
-void sv_partner_end(struct sv_partner *partner);     /* with the last error */
-void sv_partner_tell(struct sv_partner *partner);    /* that this end sends it no more */
-int sv_partner_take_end(struct sv_partner *partner, const void *data, size_t bytes);
-/* A partner that has ended, and that the slot would wait for in vain; or NULL. */
-struct sv_partner *sv_slot_loss(const struct sv_channel *channel, int slot);
-/* Fail the channel if its opening, a call or a stream waits for a partner that has ended. */
+void sv_channel_peer_end(struct sv_channel_peer *peer);  /* with the last error */
+void sv_channel_peer_tell(struct sv_channel_peer *peer); /* that this end sends it no more */
+int sv_channel_peer_take_end(struct sv_channel_peer *peer, const void *data, size_t bytes);
+/* A peer that has ended, and that the slot would wait for in vain; or NULL. */
+struct sv_channel_peer *sv_slot_loss(const struct sv_channel *channel, int slot);
+/* Fail the channel if its opening, a call or a stream waits for a peer that has ended. */
 void sv_channel_review(struct sv_channel *channel);
 
 /* close.c. Both take the lock. From the first on, a stream that waits in vain fails the channel.
@@ -345,6 +351,6 @@ void sv_channel_begin_draining(struct sv_channel *channel);
 int sv_channel_drain(struct sv_channel *channel);
 
 /* timing.c */
-void sv_timing_finish(struct sv_track *track);
+void sv_timing_finish(struct sv_mailbox *mailbox);
 
 #endif
