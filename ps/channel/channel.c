@@ -1,6 +1,14 @@
 /* What every operation on a channel begins and ends with, and finding its peers. */
 #include "ps/channel/internal.h"
 
+void sv_channel_set_state(struct sv_channel *channel, enum sv_channel_state state)
+{
+    static const char *const names[] = { "opening", "open", "failed", "closing" };
+    sv_assert(state > channel->state && (state >= SV_CHANNEL_FAILED) == (channel->error != NULL));
+    channel->state = state;
+    sv_channel_debug(channel, "%s", names[state]);
+}
+
 int sv_channel_check_slot(const struct sv_channel *channel, int slot)
 {
     if (slot < 0 || slot >= channel->depth)
@@ -11,13 +19,16 @@ int sv_channel_check_slot(const struct sv_channel *channel, int slot)
 int sv_channel_enter(struct sv_channel *channel, int slot)
 {
     sv_runtime_lock(channel->runtime);
-    return channel->failed ? sv_fail_with(channel->error) : sv_channel_check_slot(channel, slot);
+    sv_assert(channel->state == SV_CHANNEL_OPEN || channel->state == SV_CHANNEL_FAILED);
+    return has_failed(channel) ? sv_fail_with(channel->error)
+                               : sv_channel_check_slot(channel, slot);
 }
 
 int sv_channel_leave(struct sv_channel *channel, int slot, int status)
 {
     /* Over mapped memory, what a peer sends arrives whether or not this engine runs. */
-    if (status == SV_OK && channel->all_map && channel->watched == 0 && !channel->waits_by_stream)
+    if (status == SV_OK && channel->all_map && channel->watched == 0 &&
+        channel->stream_use < SV_STREAMS_WAIT)
         sv_runtime_unlock_briefly(channel->runtime);
     else
         sv_runtime_unlock(channel->runtime);
@@ -32,14 +43,14 @@ int sv_channel_describe(const struct sv_channel *channel, int slot, int status)
                               : sv_fail_within("channel \"%s\", slot %d", channel->name, slot);
 }
 
-struct sv_channel_peer *sv_channel_find_peer(const struct sv_channel *channel, sv_peer_id peer)
+struct sv_channel_peer *sv_channel_find_peer(const struct sv_channel *channel, sv_peer_id id)
 {
     int low = 0, high = channel->peer_count;
     while (high - low > 1) {
         int middle = (low + high) / 2;
-        *(channel->peers[middle].id <= peer ? &low : &high) = middle;
+        *(channel->peers[middle].id <= id ? &low : &high) = middle;
     }
-    return channel->peers[low].id == peer ? &channel->peers[low] : NULL;
+    return channel->peers[low].id == id ? &channel->peers[low] : NULL;
 }
 
 int sv_channel_select(const struct sv_channel *channel, int rank, int *first_p, int *last_p)
@@ -64,8 +75,9 @@ int sv_channel_hold(struct sv_channel *channel, uint64_t *users)
 {
     if (users == NULL)
         return SV_OK;
-    uint64_t **holds = (void *)sv_buffer_data(&channel->holds);
-    for (size_t i = 0; i < sv_buffer_bytes(&channel->holds) / sizeof(users); i++)
+    size_t count;
+    uint64_t **holds = items_of(&channel->holds, sizeof(*holds), &count);
+    for (size_t i = 0; i < count; i++)
         if (holds[i] == users)
             return SV_OK;
     int status = sv_buffer_append(&channel->holds, &users, sizeof(users));
@@ -75,25 +87,9 @@ int sv_channel_hold(struct sv_channel *channel, uint64_t *users)
 
 void sv_channel_drop_holds(struct sv_channel *channel)
 {
-    uint64_t **holds = (void *)sv_buffer_data(&channel->holds);
-    for (size_t i = 0; i < sv_buffer_bytes(&channel->holds) / sizeof(*holds); i++)
+    size_t count;
+    uint64_t **holds = items_of(&channel->holds, sizeof(*holds), &count);
+    for (size_t i = 0; i < count; i++)
         --*holds[i];
     sv_buffer_free(&channel->holds);
-}
-
-bool sv_channel_peer_reaches(const struct sv_channel_peer *peer, const struct sv_span *span)
-{
-    return span->region != NULL && span->region->on_gpu == peer->wire->region->on_gpu &&
-           sv_link_reaches(peer->link, span->region);
-}
-
-int sv_channel_status(struct sv_channel *channel)
-{
-    if (channel->gpu != NULL && sv_streams_quiet(channel))
-        return SV_OK;
-    sv_runtime_lock(channel->runtime);
-    if (channel->has_streamed && !channel->failed)
-        sv_streams_poll(channel); /* what the caller's stream has done counts */
-    return sv_channel_leave(channel, SV_NO_SLOT,
-                            channel->failed ? sv_fail_with(channel->error) : SV_OK);
 }

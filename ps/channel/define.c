@@ -5,17 +5,17 @@
 #include <string.h>
 
 #include "ps/channel/internal.h"
-#include "src/base/opts.h"
 
 #define MAX_TRACE_CALLS 1000000
 #define MAX_SPIN_US (UINT64_C(1) << 50) /* for ever, and no overflow in nanoseconds */
 #define DEFAULT_SPIN_US 10000
 
+/* The channel's members of one role. */
 struct side {
     enum sv_role role;
     int count;
-    bool *has; /* by rank */
-    int job_count;
+    bool *has;     /* by rank */
+    int job_count; /* of that role in the whole job */
 };
 
 static int side_read(struct side *side, const int *ranks, int count)
@@ -92,7 +92,7 @@ static int make_peers(struct sv_channel *channel, const struct side *side)
         for (int slot = 0; slot < channel->depth; slot++) {
             mailboxes[slot].peer = peer;
             mailboxes[slot].slot = slot;
-            mailboxes[slot].turn = channel->is_server ? SV_TURN_THEIRS : SV_TURN_OURS;
+            mailboxes[slot].state = channel->is_server ? SV_MAILBOX_EMPTY : SV_MAILBOX_TAKEN;
         }
     }
     return SV_OK;
@@ -100,7 +100,7 @@ static int make_peers(struct sv_channel *channel, const struct side *side)
 
 static int define_members(struct sv_channel *channel, const struct sv_channel_opts *opts)
 {
-    const struct sv_member *member = channel->table->member;
+    const struct sv_member *member = channel->member;
     struct side sides[] = { { SV_ROLE_WORKER, .job_count = member->workers },
                             { SV_ROLE_SERVER, .job_count = member->servers } };
     int status = side_read(&sides[SV_ROLE_WORKER], opts->workers, opts->worker_count);
@@ -118,7 +118,7 @@ static int define_members(struct sv_channel *channel, const struct sv_channel_op
     return status;
 }
 
-static int copy_places(struct sv_channel *channel, const struct sv_channel_opts *opts)
+static int define_places(struct sv_channel *channel, const struct sv_channel_opts *opts)
 {
     if (opts->place_count == 0)
         return SV_OK;
@@ -128,16 +128,11 @@ static int copy_places(struct sv_channel *channel, const struct sv_channel_opts 
         return sv_fail(SV_EINVAL, "place_count is %zu; give up to %d places for each worker",
                        opts->place_count, SV_MAX_PARCELS);
     size_t count = opts->place_count * (size_t)channel->depth;
-    channel->places = calloc(count, sizeof(*channel->places));
     channel->place_spans = calloc(count, sizeof(*channel->place_spans));
-    if (channel->places == NULL || channel->place_spans == NULL)
+    if (channel->place_spans == NULL)
         return sv_fail_memory();
-    memcpy(channel->places, opts->places, count * sizeof(*channel->places));
-    channel->place_count = opts->place_count;
-    int status = SV_OK;
-    for (size_t i = 0; i < count && status == SV_OK; i++)
-        status = sv_place_check(channel, &channel->places[i]);
-    return status;
+    channel->place_count = count;
+    return sv_places_check(channel, opts->places, count);
 }
 
 static int check_numbers(const struct sv_member *member, const struct sv_channel_opts *opts)
@@ -159,35 +154,33 @@ static int check_numbers(const struct sv_member *member, const struct sv_channel
     return member->gpu == NULL ? sv_memory_check(NULL, "", "", NULL, 0, opts->memory) : SV_OK;
 }
 
+/* A message of this capacity, with each tensor aligned. */
 static uint64_t stride_for(uint64_t capacity_bytes)
 {
     return sv_round_up(capacity_bytes, SV_PARCEL_ALIGN) + SV_MAX_PARCELS * SV_PARCEL_ALIGN;
 }
 
-int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *given)
+int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *opts)
 {
-    struct sv_member *member = channel->table->member;
-    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
-    int status = sv_opts_read(&opts, given, "SV_CHANNEL_OPTS_INIT");
-    if (status == SV_OK)
-        status = check_numbers(member, &opts);
+    const struct sv_member *member = channel->member;
+    int status = check_numbers(member, opts);
     if (status != SV_OK)
         return status;
-    channel->gpu = opts.memory == SV_MEMORY_GPU ? member->gpu : NULL;
+    channel->gpu = opts->memory == SV_MEMORY_GPU ? member->gpu : NULL;
     channel->is_server = member->settings.role == SV_ROLE_SERVER;
-    channel->depth = opts.depth;
-    channel->in_bytes = channel->is_server ? opts.request_bytes : opts.answer_bytes;
-    channel->out_bytes = channel->is_server ? opts.answer_bytes : opts.request_bytes;
+    channel->depth = opts->depth;
+    channel->in_bytes = channel->is_server ? opts->request_bytes : opts->answer_bytes;
+    channel->out_bytes = channel->is_server ? opts->answer_bytes : opts->request_bytes;
     channel->in_stride = stride_for(channel->in_bytes);
     channel->out_stride = stride_for(channel->out_bytes);
     channel->spin_ns =
-        sv_min(opts.spin_us != 0 ? opts.spin_us : DEFAULT_SPIN_US, MAX_SPIN_US) * SV_NS_PER_US;
-    status = define_members(channel, &opts);
+        sv_min(opts->spin_us != 0 ? opts->spin_us : DEFAULT_SPIN_US, MAX_SPIN_US) * SV_NS_PER_US;
+    status = define_members(channel, opts);
     if (status == SV_OK)
-        status = copy_places(channel, &opts);
-    if (status != SV_OK || opts.trace_calls == 0)
+        status = define_places(channel, opts);
+    if (status != SV_OK || opts->trace_calls == 0)
         return status;
-    channel->trace_capacity = opts.trace_calls * (uint64_t)channel->peer_count;
+    channel->trace_capacity = opts->trace_calls * (uint64_t)channel->peer_count;
     channel->trace = calloc(channel->trace_capacity, sizeof(*channel->trace));
     return channel->trace != NULL ? SV_OK : sv_fail_memory();
 }

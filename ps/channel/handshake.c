@@ -9,15 +9,36 @@
     (sizeof(struct sv_message_record) + SV_INLINE_BYTES +                                          \
      SV_MAX_PARCELS * (sizeof(struct sv_parcel_record) + sizeof(struct sv_target) + 8))
 
+/* A worker's OPEN, which a server keeps until its program opens a channel of that name. */
 struct sv_pending_open {
     struct sv_link *link;
     uint64_t id;
     bool shares_gpu;
     struct sv_pending_open *prev, *next;
-    char text[];
+    char text[]; /* as in the record */
 };
 
-void sv_channel_peer_drop_areas(struct sv_channel_peer *peer)
+static void set_stage(struct sv_channel_peer *peer, enum sv_opening_stage stage)
+{
+    static const char *const names[] = { "new", "requested", "offered", "done" };
+    sv_assert(peer->channel->state == SV_CHANNEL_OPENING && peer->stage != SV_OPENING_DONE);
+    peer->stage = stage;
+    sv_channel_debug(peer->channel, "the opening with " SV_PEER_FORMAT " is %s",
+                     SV_PEER_ARGS(peer->id), names[stage]);
+}
+
+/* Tie the peer to the link and the id that an OPEN goes on or has come with. */
+static void bind_peer(struct sv_channel_peer *peer, struct sv_link *link, uint64_t id,
+                      bool shares_gpu)
+{
+    peer->link = link;
+    peer->channel_id = id;
+    peer->maps = sv_link_maps(link);
+    peer->shares_gpu = shares_gpu && peer->maps && peer->channel->gpu != NULL;
+    set_stage(peer, SV_OPENING_REQUESTED);
+}
+
+void sv_channel_drop_areas(struct sv_channel_peer *peer)
 {
     struct sv_transport *transport = peer->channel->transport;
     if (peer->wire != peer->local)
@@ -29,7 +50,7 @@ void sv_channel_peer_drop_areas(struct sv_channel_peer *peer)
     peer->slab_count = 0;
 }
 
-/* For a link that is up. shares_gpu is what the worker would like, and becomes what is so. */
+/* The link is up. This clears shares_gpu if the worker cannot map the areas. */
 static int make_areas(struct sv_channel_peer *peer)
 {
     struct sv_channel *channel = peer->channel;
@@ -43,7 +64,6 @@ static int make_areas(struct sv_channel_peer *peer)
     if (status != SV_OK)
         return status;
     peer->wire = peer->local;
-    peer->shares_gpu &= channel->gpu != NULL;
     if (peer->shares_gpu && !channel->is_server)
         return SV_OK;
     bool may_reach = channel->gpu == NULL || !peer->maps || peer->shares_gpu;
@@ -62,10 +82,11 @@ static int make_areas(struct sv_channel_peer *peer)
     return status;
 }
 
+/* Share every slab that the server's GPU heap has now, and keep them until the channel closes. */
 static int list_slabs(struct sv_channel_peer *peer)
 {
     struct sv_transport *transport = peer->channel->transport;
-    size_t count = 1; /* its own areas lie in one */
+    size_t count = 1; /* there is at least the slab of the areas */
     while (sv_heap_slab(transport, SV_HEAP_GPU, count) != NULL)
         count++;
     peer->slabs = calloc(count, sizeof(*peer->slabs));
@@ -73,7 +94,7 @@ static int list_slabs(struct sv_channel_peer *peer)
         return sv_fail_memory();
     for (; peer->slab_count < count; peer->slab_count++) {
         struct sv_region *slab = sv_heap_slab(transport, SV_HEAP_GPU, peer->slab_count);
-        if (sv_channel_hold(peer->channel, &slab->holds) != SV_OK)
+        if (sv_channel_hold(peer->channel, sv_region_holds(slab)) != SV_OK)
             return sv_error_status();
         peer->slabs[peer->slab_count] = (struct sv_shared_slab){ slab->base, slab->bytes };
     }
@@ -87,7 +108,7 @@ static void offer_places(struct sv_channel_peer *peer, struct sv_target *targets
         struct sv_mailbox *mailbox = &peer->mailboxes[slot];
         channel->slots[slot].may_copy |= peer->wire != peer->local;
         for (uint32_t i = 0; i < mailbox->recv_count; i++) {
-            channel->slots[slot].may_copy |= !sv_recv_buffer_offer(peer, &mailbox->recvs[i]);
+            channel->slots[slot].may_copy |= !sv_recv_offer(peer, &mailbox->recvs[i]);
             *targets++ = mailbox->recvs[i].target;
         }
     }
@@ -96,17 +117,17 @@ static void offer_places(struct sv_channel_peer *peer, struct sv_target *targets
 static int send_offer(struct sv_channel_peer *peer)
 {
     struct sv_channel *channel = peer->channel;
-    bool lends = channel->is_server && peer->shares_gpu;
-    int status = lends ? list_slabs(peer) : SV_OK;
+    bool shares_slabs = channel->is_server && peer->shares_gpu;
+    int status = shares_slabs ? list_slabs(peer) : SV_OK;
     if (status != SV_OK)
         return status;
     struct sv_channel_offer_record head = { .channel = peer->channel_id,
                                             .shares_gpu = peer->shares_gpu,
-                                            .slab_count = lends ? peer->slab_count : 0,
+                                            .slab_count = shares_slabs ? peer->slab_count : 0,
                                             .area_offset = peer->wire->offset };
     for (int slot = 0; slot < channel->depth; slot++)
         head.target_count += peer->mailboxes[slot].recv_count;
-    if (lends || !peer->shares_gpu)
+    if (shares_slabs || !peer->shares_gpu)
         sv_link_offer(peer->link, peer->wire->region, &head.area);
     struct sv_channel_offer_record *record =
         sv_link_record(peer->link, SV_RECORD_OFFER,
@@ -120,7 +141,7 @@ static int send_offer(struct sv_channel_peer *peer)
     struct sv_key *slabs = (void *)(targets + head.target_count);
     for (size_t i = 0; i < head.slab_count; i++)
         sv_link_offer(peer->link, sv_heap_slab(channel->transport, SV_HEAP_GPU, i), &slabs[i]);
-    peer->offered = true;
+    set_stage(peer, SV_OPENING_OFFERED);
     return SV_OK;
 }
 
@@ -138,117 +159,99 @@ static void send_open(struct sv_channel_peer *peer)
     memcpy(record->text + name_bytes, channel->definition, rest_bytes);
 }
 
-static int fail_mismatch(const struct sv_channel *channel, const struct sv_pending_open *ask,
-                         const char *definition)
+static void refuse_mismatch(struct sv_channel *channel, const struct sv_pending_open *open,
+                            const char *definition)
 {
-    sv_peer_id self = sv_member_self(channel->table->member), peer = sv_link_peer(ask->link);
-    sv_error_init(sv_error_last(), SV_EMISMATCH,
-                  SV_PEER_FORMAT " gives it %s, but " SV_PEER_FORMAT " gives it %s",
-                  SV_PEER_ARGS(peer), definition, SV_PEER_ARGS(self), channel->definition);
-    sv_error_blame(sv_error_last(), peer);
-    sv_error_blame(sv_error_last(), self);
-    struct sv_channel_end_record end = { .channel = ask->id, .released = true };
-    sv_fault_send(ask->link, SV_RECORD_END, &end, sizeof(end));
-    return SV_EMISMATCH;
+    sv_peer_id self = sv_member_self(channel->member), worker = sv_link_peer(open->link);
+    struct sv_error *error = sv_error_blaming(
+        worker, SV_EMISMATCH, SV_PEER_FORMAT " gives it %s, but " SV_PEER_FORMAT " gives it %s",
+        SV_PEER_ARGS(worker), definition, SV_PEER_ARGS(self), channel->definition);
+    struct sv_channel_end_record end = { .channel = open->id, .released = true };
+    sv_fail_with(sv_error_blame(error, self));
+    sv_fault_send(open->link, SV_RECORD_END, &end, sizeof(end));
+    sv_channel_fail(channel, error);
 }
 
-/* Returns false if the ask is for another channel, or for a later one of this name. */
-static bool answer_open(struct sv_channel *channel, const struct sv_pending_open *ask)
+/* Returns false if the OPEN is for another channel, or for a later one of this name. */
+static bool answer_open(struct sv_channel *channel, const struct sv_pending_open *open)
 {
-    struct sv_channel_peer *peer = sv_channel_find_peer(channel, sv_link_peer(ask->link));
-    if (strcmp(ask->text, channel->name) != 0 || channel->failed ||
-        channel->ready_count == channel->peer_count ||
-        (peer != NULL && (peer->ready || peer->ended)))
+    struct sv_channel_peer *peer = sv_channel_find_peer(channel, sv_link_peer(open->link));
+    if (strcmp(open->text, channel->name) != 0 || channel->state != SV_CHANNEL_OPENING ||
+        (peer != NULL && (peer->stage == SV_OPENING_DONE || peer->presence != SV_PRESENCE_HERE)))
         return false;
-    const char *definition = ask->text + strlen(ask->text) + 1;
-    int status = SV_OK;
+    const char *definition = open->text + strlen(open->text) + 1;
     if (peer == NULL || strcmp(definition, channel->definition) != 0) {
-        status = fail_mismatch(channel, ask, definition);
-    } else {
-        sv_channel_peer_drop_areas(peer);
-        peer->offered = false;
-        peer->link = ask->link;
-        peer->channel_id = ask->id;
-        peer->maps = sv_link_maps(ask->link);
-        peer->shares_gpu = ask->shares_gpu && peer->maps;
-        status = make_areas(peer);
-        if (status == SV_OK)
-            status = send_offer(peer);
+        refuse_mismatch(channel, open, definition);
+        return true;
     }
-    if (status != SV_OK)
-        sv_channel_fail(channel);
+    sv_channel_drop_areas(peer); /* of an offer that the worker could not map */
+    bind_peer(peer, open->link, open->id, open->shares_gpu);
+    if (make_areas(peer) != SV_OK || send_offer(peer) != SV_OK)
+        sv_channel_fail(channel, sv_error_caught());
     return true;
 }
 
 static void answer_opens(struct sv_channel *channel)
 {
-    struct sv_pending_open *ask, *next;
-    DL_FOREACH_SAFE(channel->table->opens, ask, next) {
-        if (answer_open(channel, ask)) {
-            DL_DELETE(channel->table->opens, ask);
-            free(ask);
+    struct sv_pending_open *open, *next;
+    DL_FOREACH_SAFE(channel->table->opens, open, next) {
+        if (answer_open(channel, open)) {
+            DL_DELETE(channel->table->opens, open);
+            free(open);
         }
     }
 }
 
-int sv_handshake_begin(struct sv_channel *channel)
+int sv_channel_begin_handshake(struct sv_channel *channel)
 {
     struct sv_hub *table = channel->table;
     uint64_t id = ++table->last_id;
-    int status = SV_OK;
-    for (int i = 0; i < channel->peer_count && status == SV_OK; i++) {
+    for (int i = 0; i < channel->peer_count; i++) {
         struct sv_channel_peer *peer = &channel->peers[i];
-        status = table->reach(table, sv_peer_rank(peer->id), &peer->link);
-        if (status != SV_OK || channel->is_server)
-            continue;
-        peer->channel_id = id;
-        peer->maps = sv_link_maps(peer->link);
-        peer->shares_gpu = peer->maps && channel->gpu != NULL;
-        send_open(peer);
+        int status = table->reach(table, sv_peer_rank(peer->id), &peer->link);
+        if (status != SV_OK)
+            return status;
+        if (!channel->is_server) {
+            bind_peer(peer, peer->link, id, true);
+            send_open(peer);
+        }
     }
-    if (status == SV_OK)
-        answer_opens(channel);
-    return status;
+    answer_opens(channel);
+    return SV_OK;
 }
 
-int sv_handshake_take_open(struct sv_hub *table, struct sv_link *link, const void *data,
-                           size_t bytes)
+int sv_channel_take_open(struct sv_hub *table, struct sv_link *link, const void *data, size_t bytes)
 {
     const struct sv_channel_open_record *record = data;
     size_t text_bytes = bytes - sv_min(bytes, sizeof(*record));
     if (table->member->settings.role != SV_ROLE_SERVER || text_bytes == 0 ||
         record->text[text_bytes - 1] != '\0' || strlen(record->text) + 1 == text_bytes)
         return sv_record_refuse(SV_RECORD_ASK, bytes);
-    struct sv_pending_open *ask = malloc(sizeof(*ask) + text_bytes);
-    if (ask == NULL)
+    struct sv_pending_open *open = malloc(sizeof(*open) + text_bytes);
+    if (open == NULL)
         return sv_fail_memory();
-    *ask = (struct sv_pending_open){ .link = link,
-                                     .id = record->channel,
-                                     .shares_gpu = record->shares_gpu };
-    memcpy(ask->text, record->text, text_bytes);
-    DL_APPEND(table->opens, ask);
+    *open = (struct sv_pending_open){ .link = link,
+                                      .id = record->channel,
+                                      .shares_gpu = record->shares_gpu };
+    memcpy(open->text, record->text, text_bytes);
+    DL_APPEND(table->opens, open);
     for (struct sv_channel *channel = table->channels; channel != NULL; channel = channel->next)
         answer_opens(channel);
     return SV_OK;
 }
 
-void sv_handshake_drop_opens(struct sv_hub *table, sv_peer_id peer, uint64_t id)
+void sv_channel_drop_opens(struct sv_hub *table, sv_peer_id worker, uint64_t id)
 {
-    struct sv_pending_open *ask, *next;
-    DL_FOREACH_SAFE(table->opens, ask, next) {
-        if (sv_link_peer(ask->link) == peer && (id == 0 || ask->id == id)) {
-            DL_DELETE(table->opens, ask);
-            free(ask);
+    struct sv_pending_open *open, *next;
+    DL_FOREACH_SAFE(table->opens, open, next) {
+        if (sv_link_peer(open->link) == worker && (id == 0 || open->id == id)) {
+            DL_DELETE(table->opens, open);
+            free(open);
         }
     }
 }
 
-bool sv_target_valid(const struct sv_target *target)
-{
-    return !target->region.direct ||
-           sv_range_fits(target->offset, target->bytes, target->region.bytes);
-}
-
+/* Returns false if the record is malformed, or comes out of turn. */
 static bool read_offer(struct sv_channel_peer *peer, const struct sv_channel_offer_record *record,
                        size_t bytes)
 {
@@ -256,27 +259,24 @@ static bool read_offer(struct sv_channel_peer *peer, const struct sv_channel_off
     if (bytes < sizeof(*record) || record->target_count > bytes || record->slab_count > bytes ||
         bytes != sizeof(*record) + record->target_count * sizeof(struct sv_target) +
                      record->slab_count * sizeof(struct sv_key) ||
-        peer->ready || (record->shares_gpu && !peer->shares_gpu))
+        peer->stage == SV_OPENING_DONE || (record->shares_gpu && !peer->shares_gpu))
         return false;
     peer->area = record->area;
     peer->area_offset = record->area_offset;
     for (int slot = 0; slot < channel->depth; slot++)
         peer->mailboxes[slot].target_count = 0;
     const struct sv_target *targets = (const void *)(record + 1);
-    for (uint64_t i = 0; i < record->target_count; i++) {
-        if (targets[i].slot >= (uint64_t)channel->depth || !sv_target_valid(&targets[i]))
+    for (uint64_t i = 0; i < record->target_count; i++)
+        if (targets[i].slot >= (uint64_t)channel->depth ||
+            !sv_mailbox_add_target(&peer->mailboxes[targets[i].slot], &targets[i]))
             return false;
-        struct sv_mailbox *mailbox = &peer->mailboxes[targets[i].slot];
-        if (mailbox->target_count == SV_MAX_PARCELS)
-            return false;
-        mailbox->targets[mailbox->target_count++] = targets[i];
-    }
     return (channel->is_server && peer->shares_gpu) ||
            sv_range_fits(record->area_offset, (uint64_t)channel->depth * channel->out_stride,
                          record->area.bytes);
 }
 
-/* The worker's streams and graphs use it, even after the server has gone. */
+/* The mapping is held, since the worker's streams and graphs use it even after the server has gone.
+ */
 static char *map_and_hold(struct sv_channel_peer *peer, const struct sv_key *key)
 {
     char *data = sv_link_map(peer->link, key);
@@ -286,7 +286,7 @@ static char *map_and_hold(struct sv_channel_peer *peer, const struct sv_key *key
     return data;
 }
 
-/* Everything is mapped now, because mapping later might wait behind a stream that waits. */
+/* Everything is mapped now, because mapping later might have to wait for a parked stream. */
 static bool map_offer(struct sv_channel_peer *peer, const struct sv_channel_offer_record *record)
 {
     char *area = map_and_hold(peer, &record->area);
@@ -316,7 +316,7 @@ static bool map_offer(struct sv_channel_peer *peer, const struct sv_channel_offe
     return true;
 }
 
-int sv_handshake_take_offer(struct sv_channel_peer *peer, const void *data, size_t bytes)
+int sv_channel_take_offer(struct sv_channel_peer *peer, const void *data, size_t bytes)
 {
     struct sv_channel *channel = peer->channel;
     const struct sv_channel_offer_record *record = data;
@@ -325,22 +325,24 @@ int sv_handshake_take_offer(struct sv_channel_peer *peer, const void *data, size
     if (!channel->is_server) {
         peer->shares_gpu = record->shares_gpu;
         if (peer->shares_gpu && !map_offer(peer, record)) {
-            sv_channel_peer_drop_areas(peer);
+            sv_channel_drop_areas(peer);
             peer->shares_gpu = false;
             send_open(peer);
             return SV_OK;
         }
         if (make_areas(peer) != SV_OK || send_offer(peer) != SV_OK) {
-            sv_channel_fail(channel);
+            sv_channel_fail(channel, sv_error_caught());
             return SV_OK;
         }
     }
-    sv_log(&channel->table->member->settings.log, SV_LOG_INFO,
-           "channel \"%s\" to " SV_PEER_FORMAT ": %s", channel->name, SV_PEER_ARGS(peer->id),
+    sv_log(&channel->member->settings.log, SV_LOG_INFO, "channel \"%s\" to " SV_PEER_FORMAT ": %s",
+           channel->name, SV_PEER_ARGS(peer->id),
            peer->shares_gpu            ? "through shared GPU memory"
            : peer->wire != peer->local ? "staged through host memory"
                                        : "direct");
-    peer->ready = true;
-    channel->ready_count++;
+    set_stage(peer, SV_OPENING_DONE);
+    channel->all_map &= peer->maps;
+    if (++channel->opened_count == channel->peer_count)
+        sv_channel_set_state(channel, SV_CHANNEL_OPEN);
     return SV_OK;
 }

@@ -1,22 +1,6 @@
-/* One end of a channel: what the files of the exchange share. All of it is under the transport's
- * lock, but no call that puts work on a GPU stream is, because a full stream blocks such calls.
+/* One end of a channel: the state that the files of this folder share. channel.h has the design.
  *
- * The two ends are alike. Each peer is a peer, each peer has a mailbox in each slot, and the
- * ends of a mailbox send a message in turns: its tensors, written straight to their places, and
- * then one record. So the answer is the credit, and nothing can be overwritten or overflow. A
- * tensor that the van cannot take from its buffer, or bring to its place, passes through the peer's
- * areas, which are made and registered when the channel opens.
- *
- * A call or an answer is first written down as a command. On the host it is sent at once. On a GPU
- * the caller's stream makes the command's copies and stores its number to a flag, and the engine
- * sends it then. A graph stores the same number in each replay. In the other direction the stream
- * waits at its slot's gate, then fetches the list of copies that the engine has left, for a kernel.
- * So the engine never needs the GPU to release a stream, and no queue that streams share can
- * deadlock it. Where the process has other work that does need the GPU, the host waits for the
- * gate to open before the stream is given its wait.
- *
- * A worker and a server whose GPUs share memory have all copies made by the worker's stream: the
- * server lends its answer. Two processes on one GPU would otherwise take turns for each copy. */
+ * The runtime's lock guards all of it. A function here needs that lock unless it says otherwise. */
 #ifndef SV_PS_CHANNEL_INTERNAL_H
 #define SV_PS_CHANNEL_INTERNAL_H
 
@@ -31,7 +15,18 @@
 #define SV_PARCEL_ALIGN 256
 #define SV_NO_SLOT INT32_MIN
 
-/* The arguments of a call or an answer. */
+#define sv_channel_debug(channel, format, ...)                                                     \
+    sv_debug(&(channel)->member->settings.log, "channel \"%s\": " format, (channel)->name,         \
+             __VA_ARGS__)
+
+/* The same for a change that every call makes. Only builds with assertions pay for the test. */
+#ifdef SV_ASSERTIONS
+#define sv_call_debug sv_channel_debug
+#else
+#define sv_call_debug(...) ((void)0)
+#endif
+
+/* The arrays of a call or an answer. */
 struct sv_call_args {
     const struct sv_parcel *parcels;
     size_t parcel_count;
@@ -39,199 +34,262 @@ struct sv_call_args {
     size_t place_count;
 };
 
-/* A place of this end's. */
+/* One peer's slice of one of this end's places. */
 struct sv_recv_buffer {
     struct sv_target target;
     struct sv_span span;
 };
 
-/* A tensor on its way out. */
+/* A tensor that goes to one peer. */
 struct sv_send_buffer {
     struct sv_parcel_record record;
     struct sv_span from;
-    int target; /* among the mailbox's, or SV_UNSET */
+    int target; /* an index into the mailbox's targets, or SV_UNSET for the peer's area */
 };
 
-/* One peer's share of a command. */
+/* A request or an answer for one peer. Only a request has receive buffers. */
 struct sv_message {
-    struct sv_buffer sends, recvs;
-    uint64_t bytes, padded_bytes;
+    struct sv_buffer sends, recvs; /* of sv_send_buffer and sv_recv_buffer */
+    uint64_t bytes, padded_bytes;  /* of its tensors; the second rounds each to SV_PARCEL_ALIGN */
 };
 
-struct sv_command {
-    uint32_t number; /* from 1 */
+/* What the program has asked for in a call or an answer, apart from the tensors. */
+struct sv_command_head {
     int slot;
-    int first, last; /* the peers that it goes to */
-    bool captured;
-    bool deferred; /* an answer to requests that had not come when it was written */
-    bool may_copy; /* a call whose answers may have to be copied to their places */
+    int first, last; /* the indices of the peers that it goes to */
+    bool captured;   /* it is in a graph, and so is sent at each replay */
+    bool deferred;   /* it follows a stream's wait, so it answers requests that are not known yet */
     uint64_t called_ns;
-    struct sv_buffer copies; /* sv_listed_copy: to be made before it is sent */
-    struct sv_command *next; /* among the spare ones */
-    struct sv_message messages[];
 };
 
-struct sv_write {
+/* A call or an answer that has been checked and recorded, so that the engine can send it. */
+struct sv_command {
+    struct sv_command_head head;
+    uint32_t number;              /* from 1; a stream rings a doorbell with it */
+    bool may_copy;                /* the answers to this call may land outside their places */
+    struct sv_buffer copies;      /* of sv_listed_copy, to be made before it is sent */
+    struct sv_command *next;      /* in the channel's pool */
+    struct sv_message messages[]; /* by peer */
+};
+
+/* A send buffer that the van is writing to the peer. */
+struct sv_channel_write {
     struct sv_move move;
     struct sv_key key;
     struct sv_mailbox *mailbox;
-    struct sv_user_buffer *allocation;
+    struct sv_user_buffer *allocation; /* kept from sv_free until the write ends; or NULL */
 };
 
-enum sv_turn {
-    SV_TURN_THEIRS,
-    SV_TURN_ARRIVED, /* ours, but no wait has taken the message yet */
-    SV_TURN_OURS,
+/* A mailbox goes through these in a circle. A worker's begins as TAKEN, and a server's as EMPTY. */
+enum sv_mailbox_state {
+    SV_MAILBOX_EMPTY,    /* the peer sends next */
+    SV_MAILBOX_RECEIVED, /* its message has come, but writes of this end's last one are unfinished
+                          */
+    SV_MAILBOX_READY,    /* a wait can take the message */
+    SV_MAILBOX_TAKEN,    /* a wait has taken it, and this end sends next */
 };
 
+/* The exchange with one peer in one slot. It holds at most one message from that peer. */
 struct sv_mailbox {
     struct sv_channel_peer *peer;
     int slot;
-    enum sv_turn turn;
-    bool has_message; /* it counts as arrived once this end's own writes have ended too */
-    bool unanswered;  /* by the server's program, whose streams may be far behind it */
-    uint32_t writing;
+    enum sv_mailbox_state state;
+    bool unanswered;  /* the server's program has waited and not answered; its stream may lag */
+    uint32_t writing; /* unfinished writes */
     uint32_t parcel_count, copy_count, recv_count, target_count;
-    struct sv_mailbox *prev, *next; /* among the channel's arrivals */
+    struct sv_mailbox *prev, *next; /* among the channel's arrivals, while READY */
     uint64_t since_ns; /* when a call on a GPU started, by sv_now_ns; for its stream's deadline */
-    struct sv_timing timing, last_timing; /* by sv_monotonic_ns */
-    struct sv_parcel parcels[SV_MAX_PARCELS];
-    struct sv_listed_copy copies[SV_MAX_PARCELS]; /* that bring them to where they are read */
-    struct sv_recv_buffer recvs[SV_MAX_PARCELS];  /* a server's stay; a worker's are the call's */
-    struct sv_target targets[SV_MAX_PARCELS];     /* the peer's, likewise */
-    char *target_data[SV_MAX_PARCELS];            /* where they are mapped, on a shared GPU */
-    struct sv_write writes[SV_MAX_PARCELS];
+    struct sv_timing timing, last_timing;         /* of the current and the last finished call */
+    struct sv_parcel parcels[SV_MAX_PARCELS];     /* the tensors that have come */
+    struct sv_listed_copy copies[SV_MAX_PARCELS]; /* that bring them to where the program reads */
+    struct sv_recv_buffer recvs[SV_MAX_PARCELS];  /* a server's for good, a worker's for one call */
+    struct sv_target targets[SV_MAX_PARCELS];     /* the peer's receive buffers */
+    char *target_data[SV_MAX_PARCELS];            /* where a worker has mapped those on the GPU */
+    struct sv_channel_write writes[SV_MAX_PARCELS];
 };
 
-/* A slab of GPU memory that a server lends answers from. */
+/* A slab of a server's GPU heap that its worker has mapped, and copies answers from. */
 struct sv_shared_slab {
     char *data; /* in this process */
     uint64_t bytes;
 };
 
+enum sv_opening_stage {
+    SV_OPENING_NEW,
+    SV_OPENING_REQUESTED, /* the worker's OPEN has been sent or taken, so the id is known */
+    SV_OPENING_OFFERED,   /* the peer has the keys of this end's memory */
+    SV_OPENING_DONE,      /* and this end has the peer's */
+};
+
+/* Whether the peer's end of the channel is still there. */
+enum sv_presence {
+    SV_PRESENCE_HERE,
+    SV_PRESENCE_CLOSED,   /* it has been closed in good order */
+    SV_PRESENCE_LOST,     /* it has failed, or its process or its link has */
+    SV_PRESENCE_REPORTED, /* lost, and sv_channel_wait_any has said so */
+};
+
+/* Which END this end has sent to a peer, or no longer needs to send. */
+enum sv_end_sent {
+    SV_END_NONE,
+    SV_END_HOLDING, /* without `released` */
+    SV_END_RELEASED,
+};
+
+/* What one channel keeps about one member of the other role. */
 struct sv_channel_peer {
     struct sv_channel *channel;
     sv_peer_id id;
-    struct sv_link *link;
-    uint64_t channel_id; /* in records; 0 until the worker has asked */
-    bool maps, shares_gpu;
-    bool offered, ready;
-    /* Each is an area for what comes in, then one for what goes out. The first is in this end's
-     * memory. The second is what the van reaches: the same block, or pinned host memory. */
+    struct sv_link *link; /* that the channel opened on; it does not move to a later one */
+    uint64_t channel_id;  /* which begins each record; 0 while SV_OPENING_NEW */
+    enum sv_opening_stage stage;
+    enum sv_presence presence;
+    enum sv_end_sent end_sent;
+    bool maps;       /* the link maps the peer's memory, as shm does */
+    bool shares_gpu; /* the worker has mapped the server's GPU memory */
+    bool released;   /* the peer will not touch this end's memory again */
+    /* Each holds the incoming area, then the outgoing one. `local` is in the channel's kind of
+     * memory. `wire` is what the van reaches: the same allocation, or a twin in host memory. */
     struct sv_allocation *local, *wire;
-    struct sv_key area; /* the peer's */
+    struct sv_key area; /* the region of the peer's incoming area */
     uint64_t area_offset;
-    char *area_data; /* where that is mapped, on a shared GPU */
+    char *area_data; /* where a worker has mapped that area on the GPU */
     struct sv_shared_slab *slabs;
     size_t slab_count;
-    struct sv_mailbox *mailboxes; /* by slot */
-
-    bool ended, closed, released; /* by its END or death; in good command; as in END */
-    bool reported;                /* sv_channel_wait_any has told of its end */
-    bool told, told_released;     /* of this end's END */
-    const struct sv_error *why_ended;
+    struct sv_mailbox *mailboxes;     /* by slot */
+    const struct sv_error *why_ended; /* NULL while SV_PRESENCE_HERE */
 };
 
-/* Pinned. A stream waits for SV_GATE_OPEN or SV_GATE_FAILED. One store of the low half both closes
- * the gate and gives the engine a command's number, and cannot undo a failure. */
-union sv_gate {
-    uint64_t word;
-    struct {
-        uint32_t low, failed;
-    };
+/* Where the program is in a slot. Its streams and the mailboxes may be many calls behind. */
+enum sv_slot_state {
+    SV_SLOT_IDLE,
+    SV_SLOT_CALLED,  /* the worker has called, and has not waited since */
+    SV_SLOT_WAITING, /* a thread waits for the slot's messages */
 };
-#define SV_GATE_OPEN UINT64_C(1)
-#define SV_GATE_FAILED (UINT64_C(1) << 32)
 
 struct sv_slot {
-    int arrived;    /* mailboxes in SV_TURN_ARRIVED */
-    int unanswered; /* mailboxes that are */
+    enum sv_slot_state state;
+    int ready;      /* mailboxes that are READY; the doorbell is open while all of them are */
+    int unanswered; /* mailboxes whose request awaits the program's answer */
     int pending;    /* commands, not captured, that their streams have yet to reach */
-    bool called;    /* by the worker's program, which has not waited since */
-    bool awaited;   /* a thread is in sv_slot_wait */
-    bool by_stream; /* its last wait was sv_channel_wait_stream */
-    bool parked;    /* a stream was given a wait at its closed gate, and may still be there */
-    bool open;      /* the gate is, for the messages that are there now */
-    bool may_copy;  /* after the gate */
-    union sv_gate *gate;
-    uint32_t *flags;           /* pinned, by peer: for the numbers of answers to one worker */
-    struct sv_copy_list *list; /* pinned */
-    void *gpu_list;            /* where the stream fetches that to */
+    bool by_stream; /* its last wait was on a stream */
+    bool parked;    /* a stream was given a wait at its closed doorbell, and may still be there */
+    bool may_copy;  /* a stream must run the copy list after its wait */
+    /* Pinned. The engine opens `bell` for a stream's wait. A stream rings it with the number of a
+     * call or of an answer to all, and rings a worker's own for an answer to that one alone. */
+    union sv_doorbell *bell, *peer_bells;
+    struct sv_copy_list *list; /* pinned: the copies of all its mailboxes */
+    void *gpu_list;            /* where the stream fetches that list to */
+};
+
+enum sv_channel_state {
+    SV_CHANNEL_OPENING,
+    SV_CHANNEL_OPEN,
+    SV_CHANNEL_FAILED,  /* for good; cancelling and closing lead here too */
+    SV_CHANNEL_CLOSING, /* failed, and no stream of this process uses it any more */
+};
+
+/* The most that the program has done with streams. Each stage may include those before it. */
+enum sv_stream_use {
+    SV_STREAMS_UNUSED,
+    SV_STREAMS_SEND,
+    SV_STREAMS_WAIT,
+    SV_STREAMS_WAIT_IN_GRAPH, /* nothing tells when a graph is launched */
 };
 
 struct sv_channel {
     struct sv_hub *table;
+    struct sv_member *member;
     struct sv_runtime *runtime;
     struct sv_transport *transport;
     struct sv_gpu *gpu; /* NULL for host memory */
-    char *name, *definition;
-    bool is_server, all_map;
-    int depth, peer_count, ready_count;
-    uint64_t in_bytes, out_bytes;   /* capacities */
-    uint64_t in_stride, out_stride; /* of a slot's part of an area */
+    enum sv_channel_state state;
+    const struct sv_error *error; /* why it has failed, or NULL */
+    char *name;
+    char *definition; /* the options that all ends must agree on, as text */
+    bool is_server;
+    bool all_map;   /* every peer's link maps memory */
+    bool any_ended; /* some peer is no longer SV_PRESENCE_HERE */
+    int depth, peer_count;
+    int opened_count;               /* peers at SV_OPENING_DONE */
+    uint64_t in_bytes, out_bytes;   /* the capacities of a message */
+    uint64_t in_stride, out_stride; /* of a slot's share of an area */
     struct sv_channel_peer *peers;  /* by rising rank */
-    bool *own_ranks;                /* by rank: the channel's ends of this one's role */
+    bool *own_ranks;                /* by rank: which members of this end's role are in it */
     struct sv_slot *slots;
-    struct sv_mailbox *arrivals; /* oldest first */
-    struct sv_place *places;     /* a server's, as given */
-    struct sv_span *place_spans;
-    size_t place_count; /* of each slot */
+    struct sv_mailbox *arrivals; /* the READY mailboxes, oldest first */
+    struct sv_span *place_spans; /* a server's places, slot after slot */
+    size_t place_count;          /* of all slots */
 
     struct sv_buffer holds;    /* pointers to the counters that sv_channel_hold has raised */
-    struct sv_buffer commands; /* pointers, by number */
-    struct sv_command *spare_commands;
-    struct sv_allocation *signals; /* the gates, flags and lists */
-    uint64_t *ones;                /* among them: a word that holds no wait */
-    struct sv_allocation *gpu_lists;
+    struct sv_buffer commands; /* pointers to all of them, by number */
+    struct sv_command *pool;   /* those that are not in use */
+
+    enum sv_stream_use stream_use;
+    struct sv_allocation *pinned;        /* the slots' doorbells and copy lists */
+    struct sv_allocation *gpu_lists;     /* the slots' gpu_list */
+    union sv_doorbell *open_bell;        /* always open, so a stream's wait at it passes at once */
     void *stream;                        /* for callers that give none */
     int watched;                         /* commands that a stream may reach at any time */
     const struct sv_slot *just_captured; /* of the last call, if that went into a graph */
-    bool has_streamed, waits_by_stream, answers_singly;
-    bool has_graph; /* a wait has been captured */
-    struct sv_parking parking;
+    bool answers_singly;                 /* a stream has been given an answer to one worker */
+    enum sv_parked parked;
 
-    int waiters;
-    uint64_t spin_ns, active_ns, review_at_ns;
-    bool failed, closing, any_ended;
+    int waiters;                /* threads that wait for messages */
+    uint64_t spin_ns;           /* how long the engine polls after active_ns */
+    uint64_t active_ns;         /* when it last sent or received */
+    uint64_t review_at_ns;      /* when to look at the streams' deadlines next */
     uint64_t draining_since_ns; /* when closing began to wait for its streams; else 0 */
-    const struct sv_error *error;
 
-    struct sv_timing *trace; /* a ring */
+    struct sv_timing *trace; /* a ring of the latest calls, or NULL */
     uint64_t trace_capacity, traced;
     struct sv_channel *prev, *next;
 };
 
-static inline struct sv_span sv_allocation_span(const struct sv_allocation *block, uint64_t offset)
+static inline bool has_failed(const struct sv_channel *channel)
 {
-    return (struct sv_span){ .data = block->data + offset,
-                             .region = block->region,
-                             .offset = block->offset + offset };
+    return channel->state >= SV_CHANNEL_FAILED;
 }
 
-static inline struct sv_send_buffer *sv_message_sends(const struct sv_message *message,
-                                                      size_t *count_p)
+/* Whether every peer's message is there to be taken. */
+static inline bool is_full(const struct sv_channel *channel, int slot)
 {
-    *count_p = sv_buffer_bytes(&message->sends) / sizeof(struct sv_send_buffer);
-    return (void *)sv_buffer_data(&message->sends);
+    return channel->slots[slot].ready == channel->peer_count;
 }
 
-static inline struct sv_recv_buffer *sv_message_recvs(const struct sv_message *message,
-                                                      size_t *count_p)
+/* Whether the slot's last wait was on a stream, and lacks some message. */
+static inline bool stream_lacks_messages(const struct sv_channel *channel, int slot)
 {
-    *count_p = sv_buffer_bytes(&message->recvs) / sizeof(struct sv_recv_buffer);
-    return (void *)sv_buffer_data(&message->recvs);
+    return channel->slots[slot].by_stream && !is_full(channel, slot) &&
+           channel->peers[0].mailboxes[slot].state != SV_MAILBOX_TAKEN;
 }
 
-static inline struct sv_listed_copy *sv_command_copies(const struct sv_command *command,
-                                                       size_t *count_p)
+static inline void set_slot_state(struct sv_channel *channel, int slot, enum sv_slot_state state)
 {
-    *count_p = sv_buffer_bytes(&command->copies) / sizeof(struct sv_listed_copy);
-    return (void *)sv_buffer_data(&command->copies);
+    sv_assert(state != SV_SLOT_CALLED || !channel->is_server);
+    channel->slots[slot].state = state;
+    sv_call_debug(channel, "slot %d is %s", slot,
+                  ((const char *[]){ "idle", "called", "waiting" })[state]);
+}
+
+static inline void advance_mailbox(struct sv_mailbox *mailbox, enum sv_mailbox_state state)
+{
+    sv_assert(state == (mailbox->state + 1) % (SV_MAILBOX_TAKEN + 1));
+    mailbox->state = state;
+    sv_call_debug(mailbox->peer->channel, "in slot %d, the mailbox of " SV_PEER_FORMAT " is %s",
+                  mailbox->slot, SV_PEER_ARGS(mailbox->peer->id),
+                  ((const char *[]){ "empty", "received", "ready", "taken" })[state]);
+}
+
+/* The items of an array that grows, such as a message's sends, and their number. */
+static inline void *items_of(const struct sv_buffer *buffer, size_t item_bytes, size_t *count_p)
+{
+    *count_p = sv_buffer_bytes(buffer) / item_bytes;
+    return sv_buffer_data(buffer);
 }
 
 /* Of all its slices. */
-static inline uint64_t sv_place_bytes(const struct sv_channel *channel,
-                                      const struct sv_place *place)
+static inline uint64_t place_bytes(const struct sv_channel *channel, const struct sv_place *place)
 {
     return place->bytes * (place->peer == SV_EVERY ? (uint64_t)channel->peer_count : 1);
 }
@@ -241,116 +299,139 @@ static inline uint64_t sv_ns_between(uint64_t from_ns, uint64_t to_ns)
     return to_ns - sv_min(from_ns, to_ns);
 }
 
+/* Each file below calls only those above it. */
+
 /* channel.c */
-/* Lock, whatever the result, and check the slot and the channel's health. */
+void sv_channel_set_state(struct sv_channel *channel, enum sv_channel_state state);
+/* Take the lock, whatever the result, and check the channel's health and the slot. */
 int sv_channel_enter(struct sv_channel *channel, int slot);
-/* Name the channel and the slot, or SV_NO_SLOT, in the error if status is one. Leaving unlocks. */
-int sv_channel_describe(const struct sv_channel *channel, int slot, int status);
+/* Unlock, and return status as sv_channel_describe does. */
 int sv_channel_leave(struct sv_channel *channel, int slot, int status);
+/* Pass a call's status up. An error gets the channel's name, and the slot unless it is SV_NO_SLOT.
+ * This and the next three need no lock. */
+int sv_channel_describe(const struct sv_channel *channel, int slot, int status);
 int sv_channel_check_slot(const struct sv_channel *channel, int slot);
-/* The peers that a rank or SV_EVERY stands for. */
+/* The indices of the peers that a rank or SV_EVERY stands for. */
 int sv_channel_select(const struct sv_channel *channel, int rank, int *first_p, int *last_p);
-struct sv_channel_peer *sv_channel_find_peer(const struct sv_channel *channel,
-                                             sv_peer_id peer); /* or NULL */
+/* NULL if that member is no peer of this end. */
+struct sv_channel_peer *sv_channel_find_peer(const struct sv_channel *channel, sv_peer_id id);
 /* Keep memory that a stream or a graph may use at any later time: raise its count of users, once,
  * until the channel closes. NULL is ignored. */
 int sv_channel_hold(struct sv_channel *channel, uint64_t *users);
 void sv_channel_drop_holds(struct sv_channel *channel);
-/* Whether the van takes tensors straight from this span. */
-bool sv_channel_peer_reaches(const struct sv_channel_peer *peer, const struct sv_span *span);
 
-/* define.c, which needs no lock. A channel that it has begun is closed in the usual way. */
-int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *opts);
-
-/* place.c, which needs none either. */
+/* place.c. Only offering needs the lock. */
 int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes);
-int sv_place_check(const struct sv_channel *channel, const struct sv_place *place);
-/* A recv for the slice of this index, in a place that lies in `whole`. */
-struct sv_recv_buffer sv_recv_buffer_make(int slot, const struct sv_place *place,
-                                          struct sv_span whole, int index);
-/* Whether one for this key may follow these. */
-int sv_recv_buffer_admit(const struct sv_channel_peer *peer, const struct sv_recv_buffer *recvs,
-                         size_t count, uint64_t key);
-
-/* open.c. Adds who has not opened it to the last error. */
-void sv_channel_append_unopened(const struct sv_channel *channel);
-
-/* handshake.c */
-int sv_handshake_begin(struct sv_channel *channel);
-int sv_handshake_take_open(struct sv_hub *table, struct sv_link *link, const void *data,
-                           size_t bytes);
-int sv_handshake_take_offer(struct sv_channel_peer *peer, const void *data, size_t bytes);
-void sv_handshake_drop_opens(struct sv_hub *table, sv_peer_id peer,
-                             uint64_t id); /* all of the peer's for 0 */
-void sv_channel_peer_drop_areas(struct sv_channel_peer *peer);
-bool sv_target_valid(const struct sv_target *target);
+int sv_places_check(const struct sv_channel *channel, const struct sv_place *places, size_t count);
+/* The slice of this index, in a place whose span is `whole`. */
+struct sv_recv_buffer sv_place_slice(const struct sv_place *place, struct sv_span whole, int slot,
+                                     int index);
+/* Whether a peer that has these receive buffers may be given one more, for this key. */
+int sv_recv_admit(const struct sv_channel_peer *peer, const struct sv_recv_buffer *recvs,
+                  size_t count, uint64_t key);
+/* Fill in its target's region. Returns whether the peer can write there. */
+bool sv_recv_offer(const struct sv_channel_peer *peer, struct sv_recv_buffer *recv);
 
 /* pool.c */
-int sv_command_take(struct sv_channel *channel, struct sv_command **command_p);
-struct sv_command *sv_command_find(const struct sv_channel *channel, uint32_t number);
-void sv_command_spare(struct sv_channel *channel, struct sv_command *command);
 int sv_commands_reserve(struct sv_channel *channel);
 void sv_commands_free(struct sv_channel *channel);
+struct sv_command *sv_command_take(struct sv_channel *channel); /* NULL without memory */
+struct sv_command *sv_command_find(const struct sv_channel *channel, uint32_t number);
+void sv_command_recycle(struct sv_channel *channel, struct sv_command *command);
 
-/* command.c */
-/* For a command that has its slot, its peers and `deferred`. */
-int sv_command_write(struct sv_channel *channel, struct sv_command *command,
-                     const struct sv_call_args *args);
-/* Find each send's target. Fails if the message does not fit the peer's places. */
-int sv_message_aim(struct sv_message *message, const struct sv_mailbox *mailbox);
-/* Fill in its target's region. Returns whether the peer can write there. */
-bool sv_recv_buffer_offer(const struct sv_channel_peer *peer, struct sv_recv_buffer *recv);
+/* timing.c: the mailbox's current call has finished. */
+void sv_timing_finish(struct sv_mailbox *mailbox);
 
-/* send.c. The command's copies have been made, and it is its turn. A fault fails the channel. */
-void sv_command_send(struct sv_channel *channel, struct sv_command *command, uint64_t reached_ns);
+/* report.c */
+/* The error of a wait that has timed out, as sv_error_new makes one. It names the peers that the
+ * slot lacks. For SV_NO_SLOT it names those that have not opened the channel, or else not called.
+ */
+#define sv_channel_timeout(channel, slot, waited_ms)                                               \
+    sv_channel_explain(channel, slot,                                                              \
+                       sv_error_new(SV_ETIMEDOUT, "after %g s,", (double)(waited_ms) / 1000))
+struct sv_error *sv_channel_explain(const struct sv_channel *channel, int slot,
+                                    struct sv_error *error);
+void sv_channel_report(const struct sv_channel *channel, struct sv_waits *waits, uint64_t now_ns);
 
-/* receive.c */
-int sv_parcel_read(const struct sv_parcel *parcel, struct sv_parcel_record *record,
-                   uint64_t *bytes_p);
-int sv_message_take(struct sv_channel_peer *peer, const void *data, size_t bytes);
-void sv_mailbox_settle(struct sv_mailbox *mailbox);     /* to SV_TURN_ARRIVED, if it is time */
-void sv_mailbox_take(struct sv_mailbox *mailbox);       /* from there to SV_TURN_OURS */
-void sv_mailbox_drop_recvs(struct sv_mailbox *mailbox); /* if they are a call's */
-
-/* wait.c */
-int sv_slot_check_wait(const struct sv_channel *channel, int slot);
-int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms);
-int sv_slot_await(struct sv_channel *channel, int slot, uint64_t timeout_ms); /* takes nothing */
-void sv_slot_explain(const struct sv_channel *channel, int slot, uint64_t waited_ms);
-/* Add to the last error whom a wait for the slot, or for any request, lacks. */
-void sv_slot_append_missing(const struct sv_channel *channel, int slot);
-void sv_channel_append_silent(const struct sv_channel *channel);
-
-/* stream.c. Posting and waiting let go of the lock meanwhile, and copying does not need it. */
-int sv_streams_open(struct sv_channel *channel);
-int sv_stream_post(struct sv_channel *channel, struct sv_command *command, void *stream);
-int sv_stream_wait(struct sv_channel *channel, int slot, void *stream, bool captured);
-int sv_stream_copy(struct sv_gpu *gpu, void *stream, const struct sv_listed_copy *copies,
-                   size_t count);
-void sv_gate_open(struct sv_channel *channel, int slot);
-void sv_gate_close(struct sv_channel *channel, int slot); /* for a wait on the host */
-void sv_gates_fail(struct sv_channel *channel);
-bool sv_streams_poll(struct sv_channel *channel);
-/* Without the lock: whether the channel has not failed, and no flag is up that could fail it. */
-bool sv_streams_quiet(const struct sv_channel *channel);
+/* doorbells.c, for a channel on a GPU. */
+int sv_channel_doorbells_open(struct sv_channel *channel);
+/* Tell the runtime whether streams are parked at them, after anything that may change that. */
+void sv_channel_note_parked(struct sv_channel *channel);
+/* The slot is full: publish its copies, and let its stream pass. */
+void sv_slot_release_stream(struct sv_channel *channel, int slot);
+/* Release every stream for good, with nothing to copy. */
+void sv_channel_doorbells_fail(struct sv_channel *channel);
+/* Without the lock: whether the channel has not failed, and no stream has rung since. */
+bool sv_channel_doorbells_quiet(const struct sv_channel *channel);
+/* Without the lock: put copies on a stream. */
+int sv_channel_copy(struct sv_gpu *gpu, void *stream, const struct sv_listed_copy *copies,
+                    size_t count);
 
 /* end.c */
-int sv_channel_fail(struct sv_channel *channel);     /* with the last error; raises the first one */
-void sv_channel_hang_up(struct sv_channel *channel); /* as it closes; takes the lock */
-void sv_channel_peer_end(struct sv_channel_peer *peer);  /* with the last error */
-void sv_channel_peer_tell(struct sv_channel_peer *peer); /* that this end sends it no more */
-int sv_channel_peer_take_end(struct sv_channel_peer *peer, const void *data, size_t bytes);
-/* A peer that has ended, and that the slot would wait for in vain; or NULL. */
-struct sv_channel_peer *sv_slot_loss(const struct sv_channel *channel, int slot);
+/* Release the channel's waits and streams, and tell its peers. Only the first error counts. */
+void sv_channel_fail(struct sv_channel *channel, const struct sv_error *error);
+/* Take the lock again after GPU calls. Their error, if any, fails the channel and is returned. */
+int sv_channel_relock(struct sv_channel *channel, const struct sv_error *error);
 /* Fail the channel if its opening, a call or a stream waits for a peer that has ended. */
 void sv_channel_review(struct sv_channel *channel);
 
-/* close.c. Both take the lock. From the first on, a stream that waits in vain fails the channel.
- * The second lets the streams finish, and says if one was released without its tensors. */
+void sv_channel_peer_end(struct sv_channel_peer *peer, const struct sv_error *why);
+void sv_channel_send_end(struct sv_channel_peer *peer); /* if the peer lacks one */
+int sv_channel_take_end(struct sv_channel_peer *peer, const void *data, size_t bytes);
+
+/* receive.c */
+/* Without the lock: check a caller's parcel, and give its record and its size. */
+int sv_parcel_read(const struct sv_parcel *parcel, struct sv_parcel_record *record,
+                   uint64_t *bytes_p);
+/* Add a target that the peer has sent. Returns false if it is malformed, or one too many. */
+bool sv_mailbox_add_target(struct sv_mailbox *mailbox, const struct sv_target *target);
+int sv_channel_take_message(struct sv_channel_peer *peer, const void *data, size_t bytes);
+void sv_mailbox_settle(struct sv_mailbox *mailbox);     /* from RECEIVED to READY, if it is time */
+void sv_mailbox_take(struct sv_mailbox *mailbox);       /* from READY to TAKEN */
+void sv_mailbox_drop_recvs(struct sv_mailbox *mailbox); /* a worker's; a server keeps its own */
+
+/* command.c */
+/* Check the arguments against the channel's state, and record them in a command from the pool. */
+int sv_command_record(struct sv_channel *channel, const struct sv_command_head *head,
+                      const struct sv_call_args *args, struct sv_command **command_p);
+/* Find each send buffer's target. Fails if the message does not fit the peer's places. */
+int sv_message_match(struct sv_message *message, const struct sv_mailbox *mailbox);
+
+/* send.c. The command's copies have been made, and its mailboxes are TAKEN. An error fails the
+ * channel, and a channel that has failed sends nothing. */
+void sv_command_send(struct sv_channel *channel, struct sv_command *command, uint64_t reached_ns);
+
+/* wait.c. Waits let go of the lock meanwhile. */
+int sv_slot_check_wait(const struct sv_channel *channel, int slot);
+/* Until the slot is full or never will be. Takes nothing, and fails only by timing out. */
+int sv_slot_await(struct sv_channel *channel, int slot, uint64_t timeout_ms);
+int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms);
+
+/* watch.c: send the commands that streams have reached, and enforce the streams' deadlines. Returns
+ * whether it did anything. */
+bool sv_channel_watch_streams(struct sv_channel *channel);
+
+/* stream.c. Both let go of the lock meanwhile, because a full stream blocks GPU calls. */
+int sv_stream_post(struct sv_channel *channel, struct sv_command *command, void *stream);
+int sv_stream_wait(struct sv_channel *channel, int slot, void *stream, bool captured);
+
+/* handshake.c */
+int sv_channel_begin_handshake(struct sv_channel *channel);
+int sv_channel_take_open(struct sv_hub *table, struct sv_link *link, const void *data,
+                         size_t bytes);
+int sv_channel_take_offer(struct sv_channel_peer *peer, const void *data, size_t bytes);
+/* Forget a worker's pending OPEN of this id, or all of them for 0. */
+void sv_channel_drop_opens(struct sv_hub *table, sv_peer_id worker, uint64_t id);
+void sv_channel_drop_areas(struct sv_channel_peer *peer);
+
+/* define.c, without the lock. If this fails, the channel is closed in the usual way. */
+int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *opts);
+
+/* close.c: the first steps of sv_channel_close, which take the lock and may be repeated. From the
+ * first on, a stream that waits in vain fails the channel. The second lets the streams finish, and
+ * fails if one was released without its tensors. The third fails the channel with SV_ECLOSED. */
 void sv_channel_begin_draining(struct sv_channel *channel);
 int sv_channel_drain(struct sv_channel *channel);
-
-/* timing.c */
-void sv_timing_finish(struct sv_mailbox *mailbox);
+void sv_channel_hang_up(struct sv_channel *channel);
 
 #endif

@@ -3,113 +3,92 @@
 #include <string.h>
 
 #include "ps/channel/internal.h"
+#include "src/base/opts.h"
 
-/* An end that has opened the channel may have left already. The others then need only a moment. */
-#define GONE_GRACE_MS 1000
+/* A member that has left may have opened the channel first. The others then need only a moment. */
+#define LEFT_GRACE_MS 1000
 
-static int open_place(struct sv_channel *channel, size_t index)
+/* Give one of a server's places a region, and each of its workers a slice of it. */
+static int open_place(struct sv_channel *channel, const struct sv_place *place, int slot,
+                      struct sv_span *span)
 {
-    const struct sv_place *place = &channel->places[index];
-    struct sv_span *span = &channel->place_spans[index];
-    *span = (struct sv_span){ .data = place->data, .bytes = sv_place_bytes(channel, place) };
-    int first, last, slot = (int)(index / channel->place_count);
+    *span = (struct sv_span){ .data = place->data, .bytes = place_bytes(channel, place) };
+    int first, last;
     int status = sv_channel_select(channel, place->peer, &first, &last);
     if (status == SV_OK)
-        status = sv_span_open(channel->table->member, span, channel->gpu != NULL, false);
+        status = sv_span_open(channel->member, span, channel->gpu != NULL, false);
     if (status != SV_OK)
         return status;
     sv_region_keep(channel->transport, span->region);
     for (int i = first; i <= last && status == SV_OK; i++) {
         struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
-        status =
-            sv_recv_buffer_admit(mailbox->peer, mailbox->recvs, mailbox->recv_count, place->key);
+        status = sv_recv_admit(mailbox->peer, mailbox->recvs, mailbox->recv_count, place->key);
         if (status == SV_OK)
-            mailbox->recvs[mailbox->recv_count++] =
-                sv_recv_buffer_make(slot, place, *span, i - first);
+            mailbox->recvs[mailbox->recv_count++] = sv_place_slice(place, *span, slot, i - first);
     }
     return status;
 }
 
-static bool has_opened(void *argument)
+static bool is_past_opening(void *channel)
 {
-    const struct sv_channel *channel = argument;
-    return channel->failed || channel->ready_count == channel->peer_count;
+    return ((const struct sv_channel *)channel)->state != SV_CHANNEL_OPENING;
 }
 
-void sv_channel_append_unopened(const struct sv_channel *channel)
+/* The rank of a member of the channel that has this end's role and has left the job, or SV_UNSET.
+ * No link leads to such a member, so only the scheduler tells of it. */
+static int departed_rank(const struct sv_channel *channel)
 {
-    for (int i = 0; i < channel->peer_count; i++)
-        if (!channel->peers[i].ready)
-            sv_error_blame(sv_error_last(), channel->peers[i].id);
-    sv_error_append_blamed(sv_error_last());
-    sv_error_append(sv_error_last(), " had not opened a channel of this name, or had failed to%s",
-                    channel->is_server ? "" : "; a built-in server never does (see --server-cmd)");
-}
-
-static int fail_unopened(const struct sv_channel *channel, uint64_t timeout_ms)
-{
-    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
-    sv_channel_append_unopened(channel);
-    return SV_ETIMEDOUT;
-}
-
-/* The rank of an end of this one's role that has gone, or SV_UNSET. No link tells of those. */
-static int gone_fellow(const struct sv_channel *channel)
-{
-    const struct sv_member *member = channel->table->member;
+    const struct sv_member *member = channel->member;
     for (int rank = 0; rank < (channel->is_server ? member->servers : member->workers); rank++)
         if (channel->own_ranks[rank] && member->cards[member->settings.role][rank].is_gone)
             return rank;
     return SV_UNSET;
 }
 
-static bool has_opened_or_lost_a_fellow(void *channel)
+static bool is_wait_over(void *channel)
 {
-    return has_opened(channel) || gone_fellow(channel) != SV_UNSET;
+    return is_past_opening(channel) || departed_rank(channel) != SV_UNSET;
 }
 
 static int await_opening(struct sv_channel *channel)
 {
-    const struct sv_settings *settings = &channel->table->member->settings;
-    if (!sv_runtime_wait(channel->runtime, has_opened_or_lost_a_fellow, channel,
+    const struct sv_settings *settings = &channel->member->settings;
+    if (!sv_runtime_wait(channel->runtime, is_wait_over, channel,
                          sv_deadline_ns(settings->timeout_ms)))
-        return fail_unopened(channel, settings->timeout_ms);
-    int rank = gone_fellow(channel);
-    if (sv_runtime_wait(channel->runtime, has_opened, channel, sv_deadline_ns(GONE_GRACE_MS)))
+        return sv_fail_with(sv_channel_timeout(channel, SV_NO_SLOT, settings->timeout_ms));
+    int rank = departed_rank(channel);
+    if (sv_runtime_wait(channel->runtime, is_past_opening, channel, sv_deadline_ns(LEFT_GRACE_MS)))
         return SV_OK;
     sv_peer_id gone = sv_peer(settings->role, rank);
-    sv_error_init(sv_error_last(), SV_EPEERLOST,
-                  SV_PEER_FORMAT ", which is in it, has died or left the job", SV_PEER_ARGS(gone));
-    sv_error_blame(sv_error_last(), gone);
-    return SV_EPEERLOST;
+    return sv_fail_with(sv_error_blaming(
+        gone, SV_EPEERLOST, SV_PEER_FORMAT ", which is in it, has died or left the job",
+        SV_PEER_ARGS(gone)));
 }
 
-static int open_locked(struct sv_channel *channel)
+static int open_locked(struct sv_channel *channel, const struct sv_channel_opts *opts)
 {
-    struct sv_hub *table = channel->table;
-    for (struct sv_channel *other = table->channels; other != NULL; other = other->next)
+    struct sv_channel *other;
+    DL_FOREACH(channel->table->channels, other)
         if (strcmp(other->name, channel->name) == 0)
             return sv_fail(SV_EINVAL, "this node has one of that name open already");
-    DL_APPEND(table->channels, channel);
+    DL_APPEND(channel->table->channels, channel);
     int status = sv_commands_reserve(channel);
     if (status == SV_OK && channel->gpu != NULL)
-        status = sv_streams_open(channel);
-    for (size_t i = 0; i < channel->place_count * (size_t)channel->depth && status == SV_OK; i++)
-        status = open_place(channel, i);
+        status = sv_channel_doorbells_open(channel);
+    for (size_t i = 0; i < channel->place_count && status == SV_OK; i++)
+        status = open_place(channel, &opts->places[i], (int)(i / opts->place_count),
+                            &channel->place_spans[i]);
     if (status == SV_OK)
-        status = sv_handshake_begin(channel);
+        status = sv_channel_begin_handshake(channel);
     if (status == SV_OK)
         status = await_opening(channel);
-    /* A peer that was ready may have failed since, which the first operation will tell. */
-    if (status != SV_OK || channel->ready_count < channel->peer_count)
-        return sv_channel_fail(channel);
-    channel->all_map = true;
-    for (int i = 0; i < channel->peer_count; i++)
-        channel->all_map &= channel->peers[i].maps;
-    return SV_OK;
+    if (status != SV_OK)
+        sv_channel_fail(channel, sv_error_caught());
+    /* If all have opened it, a failure since then is for the first operation to report. */
+    return channel->opened_count == channel->peer_count ? SV_OK : sv_fail_with(channel->error);
 }
 
-int sv_hub_open_channel(struct sv_hub *table, const char *name, const struct sv_channel_opts *opts,
+int sv_hub_open_channel(struct sv_hub *table, const char *name, const struct sv_channel_opts *given,
                         struct sv_channel **channel_p)
 {
     if (sv_name_check(name, "channel") != SV_OK)
@@ -118,24 +97,28 @@ int sv_hub_open_channel(struct sv_hub *table, const char *name, const struct sv_
     if (channel == NULL)
         return sv_fail_memory();
     *channel = (struct sv_channel){ .table = table,
+                                    .member = table->member,
                                     .runtime = table->member->runtime,
                                     .transport = table->member->transport,
                                     .name = strdup(name),
+                                    .all_map = true,
                                     .active_ns = sv_now_ns(),
                                     .review_at_ns = SV_NEVER };
-    int status = channel->name != NULL ? sv_channel_define(channel, opts) : sv_fail_memory();
+    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
+    int status = channel->name != NULL ? sv_opts_read(&opts, given, "SV_CHANNEL_OPTS_INIT")
+                                       : sv_fail_memory();
+    if (status == SV_OK)
+        status = sv_channel_define(channel, &opts);
     if (status == SV_OK) {
         sv_runtime_lock(channel->runtime);
-        status = open_locked(channel);
+        status = open_locked(channel, &opts);
         sv_runtime_unlock(channel->runtime);
     }
     if (status == SV_OK) {
         *channel_p = channel;
         return SV_OK;
     }
-    struct sv_error why;
-    sv_error_prefix(sv_error_last(), "cannot open the channel \"%s\"", name);
-    sv_error_copy(&why, sv_error_last());
+    struct sv_error *error = sv_error_caught();
     sv_channel_close(channel);
-    return sv_fail_with(&why);
+    return sv_fail_with(sv_error_prefix(error, "cannot open the channel \"%s\"", name));
 }

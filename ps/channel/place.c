@@ -1,19 +1,7 @@
-/* Checking the places that tensors land in, and cutting them into a recv for each peer. */
+/* Checking the places that tensors land in, and cutting them into receive buffers. */
 #include <inttypes.h>
 
 #include "ps/channel/internal.h"
-
-int sv_place_check(const struct sv_channel *channel, const struct sv_place *place)
-{
-    int first, last;
-    int status = sv_channel_select(channel, place->peer, &first, &last);
-    if (status == SV_OK && place->bytes > SV_MAX_CAPACITY_BYTES)
-        status = sv_fail(SV_EINVAL, "it has %" PRIu64 " bytes, and the limit is %" PRIu64,
-                         place->bytes, SV_MAX_CAPACITY_BYTES);
-    if (status == SV_OK)
-        status = sv_channel_check_buffer(channel, place->data, sv_place_bytes(channel, place));
-    return status == SV_OK ? SV_OK : sv_fail_within("the place for key %" PRIu64, place->key);
-}
 
 int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes)
 {
@@ -21,12 +9,43 @@ int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, 
         return SV_OK;
     if (data == NULL)
         return sv_fail(SV_EINVAL, "its data is NULL");
-    return sv_memory_check(channel->table->member->gpu, "channel", "its data", data, bytes,
+    return sv_memory_check(channel->member->gpu, "channel", "its data", data, bytes,
                            channel->gpu != NULL);
 }
 
-int sv_recv_buffer_admit(const struct sv_channel_peer *peer, const struct sv_recv_buffer *recvs,
-                         size_t count, uint64_t key)
+int sv_places_check(const struct sv_channel *channel, const struct sv_place *places, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        const struct sv_place *place = &places[i];
+        int first, last;
+        int status = sv_channel_select(channel, place->peer, &first, &last);
+        if (status == SV_OK && place->bytes > SV_MAX_CAPACITY_BYTES)
+            status = sv_fail(SV_EINVAL, "it has %" PRIu64 " bytes, and the limit is %" PRIu64,
+                             place->bytes, SV_MAX_CAPACITY_BYTES);
+        if (status == SV_OK)
+            status = sv_channel_check_buffer(channel, place->data, place_bytes(channel, place));
+        if (status != SV_OK)
+            return sv_fail_within("the place for key %" PRIu64, place->key);
+    }
+    return SV_OK;
+}
+
+struct sv_recv_buffer sv_place_slice(const struct sv_place *place, struct sv_span whole, int slot,
+                                     int index)
+{
+    uint64_t skipped = (uint64_t)index * place->bytes;
+    struct sv_recv_buffer recv = { .span = whole };
+    if (skipped > 0) /* an empty place may be NULL */
+        recv.span.data += skipped;
+    recv.target = (struct sv_target){ .key = place->key,
+                                      .bytes = place->bytes,
+                                      .slot = (uint64_t)slot,
+                                      .offset = whole.offset + skipped };
+    return recv;
+}
+
+int sv_recv_admit(const struct sv_channel_peer *peer, const struct sv_recv_buffer *recvs,
+                  size_t count, uint64_t key)
 {
     if (count == SV_MAX_PARCELS)
         return sv_fail(SV_EINVAL, "there are more than %d places for " SV_PEER_FORMAT,
@@ -38,16 +57,13 @@ int sv_recv_buffer_admit(const struct sv_channel_peer *peer, const struct sv_rec
     return SV_OK;
 }
 
-struct sv_recv_buffer sv_recv_buffer_make(int slot, const struct sv_place *place,
-                                          struct sv_span whole, int index)
+bool sv_recv_offer(const struct sv_channel_peer *peer, struct sv_recv_buffer *recv)
 {
-    uint64_t skipped = (uint64_t)index * place->bytes;
-    struct sv_recv_buffer recv = { .span = whole };
-    if (skipped > 0)
-        recv.span.data += skipped;
-    recv.target = (struct sv_target){ .key = place->key,
-                                      .bytes = place->bytes,
-                                      .slot = (uint64_t)slot,
-                                      .offset = whole.offset + skipped };
-    return recv;
+    /* A worker that shares the server's GPU memory fetches its answers itself. */
+    bool fetches = peer->shares_gpu && !peer->channel->is_server;
+    struct sv_region *region = recv->span.region;
+    recv->target.region = (struct sv_key){ 0 };
+    if (!fetches && region != NULL && region->on_gpu == peer->wire->region->on_gpu)
+        sv_link_offer(peer->link, region, &recv->target.region);
+    return recv->target.region.direct;
 }

@@ -3,29 +3,26 @@
 
 #include "ps/channel/internal.h"
 
-int sv_command_take(struct sv_channel *channel, struct sv_command **command_p)
+struct sv_command *sv_command_take(struct sv_channel *channel)
 {
-    struct sv_command *command = channel->spare_commands;
+    struct sv_command *command = channel->pool;
     if (command != NULL) {
-        channel->spare_commands = command->next;
-        *command_p = command;
-        return SV_OK;
+        channel->pool = command->next;
+        return command;
     }
-    command =
-        calloc(1, sizeof(*command) + (size_t)channel->peer_count * sizeof(command->messages[0]));
-    struct sv_command **entry =
-        command != NULL ? sv_buffer_grow(&channel->commands, sizeof(void *)) : NULL;
-    if (entry == NULL) {
+    command = calloc(1, sizeof(*command) + (size_t)channel->peer_count * sizeof(struct sv_message));
+    if (command == NULL ||
+        sv_buffer_append(&channel->commands, &command, sizeof(void *)) != SV_OK) {
         free(command);
-        return sv_fail_memory();
+        return NULL;
     }
     command->number = (uint32_t)(sv_buffer_bytes(&channel->commands) / sizeof(void *));
-    *command_p = *entry = command;
-    return SV_OK;
+    return command;
 }
 
 struct sv_command *sv_command_find(const struct sv_channel *channel, uint32_t number)
 {
+    sv_assert(number >= 1 && number <= sv_buffer_bytes(&channel->commands) / sizeof(void *));
     return ((struct sv_command **)(void *)sv_buffer_data(&channel->commands))[number - 1];
 }
 
@@ -34,36 +31,36 @@ static void empty(struct sv_buffer *buffer)
     sv_buffer_consume(buffer, sv_buffer_bytes(buffer));
 }
 
-void sv_command_spare(struct sv_channel *channel, struct sv_command *command)
+void sv_command_recycle(struct sv_channel *channel, struct sv_command *command)
 {
-    for (int i = command->first; i <= command->last; i++) {
+    for (int i = command->head.first; i <= command->head.last; i++) {
         struct sv_message *message = &command->messages[i];
         empty(&message->sends);
         empty(&message->recvs);
         message->bytes = message->padded_bytes = 0;
     }
     empty(&command->copies);
-    LL_PREPEND(channel->spare_commands, command);
+    command->may_copy = false;
+    LL_PREPEND(channel->pool, command);
 }
 
-/* Host memory needs one command. A stream needs one more for each that it is behind its program. */
+/* One command of the largest size is all that host memory needs. A stream needs one more for each
+ * call that it is behind its program. */
 int sv_commands_reserve(struct sv_channel *channel)
 {
-    struct sv_command *command;
-    int status = sv_command_take(channel, &command);
-    if (status != SV_OK)
-        return status;
+    struct sv_command *command = sv_command_take(channel);
+    if (command == NULL)
+        return sv_fail_memory();
     size_t most = SV_MAX_PARCELS;
-    status = sv_buffer_reserve(&command->copies,
-                               (size_t)channel->peer_count * most * sizeof(struct sv_listed_copy));
+    int status = sv_buffer_reserve(&command->copies, (size_t)channel->peer_count * most *
+                                                         sizeof(struct sv_listed_copy));
     for (int i = 0; i < channel->peer_count && status == SV_OK; i++) {
-        status =
-            sv_buffer_reserve(&command->messages[i].sends, most * sizeof(struct sv_send_buffer));
+        struct sv_message *message = &command->messages[i];
+        status = sv_buffer_reserve(&message->sends, most * sizeof(struct sv_send_buffer));
         if (status == SV_OK && !channel->is_server)
-            status = sv_buffer_reserve(&command->messages[i].recvs,
-                                       most * sizeof(struct sv_recv_buffer));
+            status = sv_buffer_reserve(&message->recvs, most * sizeof(struct sv_recv_buffer));
     }
-    sv_command_spare(channel, command);
+    sv_command_recycle(channel, command);
     return status;
 }
 

@@ -38,7 +38,8 @@ struct payload {
     uint64_t bytes;
 };
 
-/* Where the tensor lies now, or NULL if the record lies about that. */
+/* Where a tensor that is not in its place lies now, or NULL if the record is malformed. An inline
+ * one is first copied to in_area. */
 static const char *locate(const struct sv_channel_peer *peer, const struct sv_parcel_record *record,
                           uint64_t bytes, char *in_area, struct payload *payload)
 {
@@ -77,7 +78,7 @@ static bool take_parcel(struct sv_mailbox *mailbox, const struct sv_parcel_recor
 
     if (recv != NULL && record->route == SV_ROUTE_PLACE &&
         sv_span_check_attached(&recv->span) != SV_OK)
-        sv_channel_fail(peer->channel);
+        sv_channel_fail(peer->channel, sv_error_caught());
     uint64_t offset = (uint64_t)mailbox->slot * channel->in_stride + record->offset;
     char *home = recv != NULL ? recv->span.data : peer->local->data + offset;
     if (recv == NULL || record->route != SV_ROUTE_PLACE) {
@@ -103,33 +104,45 @@ static void stamp(struct sv_mailbox *mailbox, const struct sv_message_record *re
     struct sv_timing *timing = &mailbox->timing;
     uint64_t seen_ns = sv_monotonic_ns();
     channel->active_ns = sv_clock_from_monotonic_ns(seen_ns);
-    /* Over mapped memory it was there once it was sent, by the same clock, however late we look. */
+    /* Over mapped memory a message is there once it is sent, and both ends have the same clock. */
     uint64_t now_ns = mailbox->peer->maps ? sv_min(record->sent_ns, seen_ns) : seen_ns;
     if (channel->is_server) {
         *timing = (struct sv_timing){ .call = timing->call + 1,
-                                      .called_ns = record->stamps_ns[0],
-                                      .started_ns = record->stamps_ns[1],
+                                      .called_ns = record->request.called_ns,
+                                      .started_ns = record->request.started_ns,
                                       .sent_ns = record->sent_ns,
                                       .arrived_ns = now_ns };
     } else {
-        timing->arrived_ns = record->stamps_ns[0];
-        timing->taken_ns = record->stamps_ns[1];
-        timing->answered_ns = record->stamps_ns[2];
+        timing->arrived_ns = record->answer.arrived_ns;
+        timing->taken_ns = record->answer.taken_ns;
+        timing->answered_ns = record->answer.answered_ns;
         timing->returned_ns = now_ns;
     }
 }
 
+bool sv_mailbox_add_target(struct sv_mailbox *mailbox, const struct sv_target *target)
+{
+    if (mailbox->target_count == SV_MAX_PARCELS ||
+        (target->region.direct &&
+         !sv_range_fits(target->offset, target->bytes, target->region.bytes)))
+        return false;
+    mailbox->targets[mailbox->target_count++] = *target;
+    return true;
+}
+
+/* Returns false if the record is malformed, or comes out of turn. */
 static bool read_message(struct sv_channel_peer *peer, const struct sv_message_record *record,
                          size_t bytes)
 {
     const struct sv_channel *channel = peer->channel;
-    if (bytes < sizeof(*record) || !peer->ready || record->slot >= (uint32_t)channel->depth ||
+    if (bytes < sizeof(*record) || peer->stage != SV_OPENING_DONE ||
+        record->slot >= (uint32_t)channel->depth ||
         sv_max(record->parcel_count, record->target_count) > SV_MAX_PARCELS)
         return false;
     size_t listed_bytes = sizeof(*record) + record->parcel_count * sizeof(record->parcels[0]) +
                           record->target_count * sizeof(struct sv_target);
     struct sv_mailbox *mailbox = &peer->mailboxes[record->slot];
-    if (listed_bytes > bytes || mailbox->turn != SV_TURN_THEIRS || mailbox->has_message)
+    if (listed_bytes > bytes || mailbox->state != SV_MAILBOX_EMPTY)
         return false;
     struct payload payload = { (const char *)record + listed_bytes, bytes - listed_bytes };
     mailbox->parcel_count = mailbox->copy_count = 0;
@@ -139,11 +152,9 @@ static bool read_message(struct sv_channel_peer *peer, const struct sv_message_r
     if (!channel->is_server)
         return true;
     const struct sv_target *targets = (const void *)(record->parcels + record->parcel_count);
-    for (mailbox->target_count = 0; mailbox->target_count < record->target_count; targets++) {
-        if (!sv_target_valid(targets))
+    for (mailbox->target_count = 0; mailbox->target_count < record->target_count; targets++)
+        if (!sv_mailbox_add_target(mailbox, targets))
             return false;
-        mailbox->targets[mailbox->target_count++] = *targets;
-    }
     return true;
 }
 
@@ -154,7 +165,7 @@ static int check_places(const struct sv_mailbox *mailbox)
         const struct sv_recv_buffer *recv = &mailbox->recvs[i];
         const struct sv_region *region = recv->span.region;
         if (recv->target.region.direct && mailbox->peer->channel->gpu == NULL &&
-            sv_region_known_to(region, SV_VAN_RDMA) && sv_region_remapped(region))
+            sv_region_on_nic(region) && sv_region_remapped(region))
             return sv_fail(SV_EINVAL,
                            "the place for key %" PRIu64 " has been freed or remapped; keep its "
                            "memory as it is while the channel uses it",
@@ -163,7 +174,7 @@ static int check_places(const struct sv_mailbox *mailbox)
     return SV_OK;
 }
 
-int sv_message_take(struct sv_channel_peer *peer, const void *data, size_t bytes)
+int sv_channel_take_message(struct sv_channel_peer *peer, const void *data, size_t bytes)
 {
     const struct sv_message_record *record = data;
     if (!read_message(peer, record, bytes))
@@ -172,13 +183,13 @@ int sv_message_take(struct sv_channel_peer *peer, const void *data, size_t bytes
     stamp(mailbox, record);
     if (!peer->maps && (check_places(mailbox) != SV_OK ||
                         sv_region_flush(peer->channel->transport, peer->wire->region) != SV_OK))
-        sv_channel_fail(peer->channel);
-    mailbox->has_message = true;
+        sv_channel_fail(peer->channel, sv_error_caught());
+    advance_mailbox(mailbox, SV_MAILBOX_RECEIVED);
     sv_mailbox_settle(mailbox);
     return SV_OK;
 }
 
-/* One pass may find the messages of several peers, in any command. */
+/* A server sorts them by time, since one pass may find several workers' requests in any order. */
 static void list_arrival(struct sv_channel *channel, struct sv_mailbox *mailbox)
 {
     struct sv_mailbox *older = channel->arrivals != NULL ? channel->arrivals->prev : NULL;
@@ -191,21 +202,21 @@ static void list_arrival(struct sv_channel *channel, struct sv_mailbox *mailbox)
 void sv_mailbox_settle(struct sv_mailbox *mailbox)
 {
     struct sv_channel *channel = mailbox->peer->channel;
-    if (!mailbox->has_message || mailbox->writing > 0 || channel->failed)
+    if (mailbox->state != SV_MAILBOX_RECEIVED || mailbox->writing > 0 || has_failed(channel))
         return;
-    mailbox->has_message = false;
-    mailbox->turn = SV_TURN_ARRIVED;
+    advance_mailbox(mailbox, SV_MAILBOX_READY);
     list_arrival(channel, mailbox);
-    if (++channel->slots[mailbox->slot].arrived == channel->peer_count && channel->gpu != NULL)
-        sv_gate_open(channel, mailbox->slot);
+    if (++channel->slots[mailbox->slot].ready == channel->peer_count && channel->gpu != NULL)
+        sv_slot_release_stream(channel, mailbox->slot);
 }
 
 void sv_mailbox_take(struct sv_mailbox *mailbox)
 {
     struct sv_channel *channel = mailbox->peer->channel;
     DL_DELETE(channel->arrivals, mailbox);
-    mailbox->turn = SV_TURN_OURS;
-    channel->slots[mailbox->slot].arrived--;
+    advance_mailbox(mailbox, SV_MAILBOX_TAKEN);
+    sv_assert(channel->slots[mailbox->slot].ready > 0);
+    channel->slots[mailbox->slot].ready--;
     sv_mailbox_drop_recvs(mailbox);
 }
 

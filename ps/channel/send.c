@@ -1,25 +1,28 @@
-/* Sending a command's messages: the tensors first, then the record that tells of them. */
+/* Sending a command's messages: the tensors first, then the record that describes them. */
 #include <string.h>
 
 #include "ps/channel/internal.h"
 
-/* Over mapped memory, only what is too small to be worth cache misses of its own. */
+/* Over mapped memory, tensors ride in the record only if they are too small to be worth cache
+ * misses of their own. */
 #define MAPPED_INLINE_BYTES 128
 
 static void on_written(struct sv_move *move, const struct sv_error *error)
 {
-    int status = sv_fail_with(error);
-    struct sv_write *write = SV_CONTAINER_OF(move, struct sv_write, move);
+    struct sv_channel_write *write = SV_CONTAINER_OF(move, struct sv_channel_write, move);
     struct sv_mailbox *mailbox = write->mailbox;
     if (write->allocation != NULL)
         write->allocation->users--;
+    sv_assert(mailbox->writing > 0);
     mailbox->writing--;
-    if (status != SV_OK && sv_link_up(mailbox->peer->link))
-        sv_channel_fail(mailbox->peer->channel);
+    /* A link that is going down ends the peer, which may not fail the channel. */
+    if (error != NULL && sv_link_up(mailbox->peer->link))
+        sv_channel_fail(mailbox->peer->channel, error);
     sv_mailbox_settle(mailbox);
 }
 
-/* The program may have freed a buffer that a graph still names. Its slab stays, on a GPU. */
+/* Keep sv_free off a host buffer. On a GPU the channel holds the whole slab instead, because the
+ * program may have freed a buffer that a graph still names. */
 static struct sv_user_buffer *borrow(const struct sv_channel *channel, const struct sv_span *span)
 {
     if (channel->gpu != NULL || span->allocation == NULL)
@@ -29,7 +32,7 @@ static struct sv_user_buffer *borrow(const struct sv_channel *channel, const str
 }
 
 static int transfer(struct sv_mailbox *mailbox, const struct sv_send_buffer *send,
-                    struct sv_write *write)
+                    struct sv_channel_write *write)
 {
     struct sv_channel_peer *peer = mailbox->peer;
     const struct sv_key *key = &peer->area;
@@ -70,7 +73,7 @@ static int64_t send_tensors(struct sv_mailbox *mailbox, const struct sv_message 
     bool may_inline = message->bytes <= (peer->maps ? MAPPED_INLINE_BYTES : SV_INLINE_BYTES) &&
                       !peer->wire->region->on_gpu && !peer->area.on_gpu;
     size_t count, inline_bytes = 0;
-    struct sv_send_buffer *sends = sv_message_sends(message, &count);
+    struct sv_send_buffer *sends = items_of(&message->sends, sizeof(*sends), &count);
     for (size_t i = 0; i < count; i++) {
         struct sv_send_buffer *send = &sends[i];
         if (send->record.route == SV_ROUTE_SLAB)
@@ -93,24 +96,24 @@ static void write_record(const struct sv_mailbox *mailbox, const struct sv_messa
 {
     const struct sv_timing *timing = &mailbox->timing;
     size_t count, recv_count;
-    const struct sv_send_buffer *sends = sv_message_sends(message, &count);
-    const struct sv_recv_buffer *recvs = sv_message_recvs(message, &recv_count);
+    const struct sv_send_buffer *sends = items_of(&message->sends, sizeof(*sends), &count);
+    const struct sv_recv_buffer *recvs = items_of(&message->recvs, sizeof(*recvs), &recv_count);
     struct sv_message_record *record =
         sv_link_record(mailbox->peer->link, SV_RECORD_LETTER,
                        sizeof(*record) + count * sizeof(record->parcels[0]) +
                            recv_count * sizeof(struct sv_target) + inline_bytes);
     if (record == NULL)
         return;
-    bool is_answer = mailbox->peer->channel->is_server;
-    *record = (struct sv_message_record){
-        .channel = mailbox->peer->channel_id,
-        .slot = (uint32_t)mailbox->slot,
-        .parcel_count = (uint16_t)count,
-        .target_count = (uint16_t)recv_count,
-        .stamps_ns = { is_answer ? timing->arrived_ns : timing->called_ns,
-                       is_answer ? timing->taken_ns : timing->started_ns, timing->answered_ns },
-        .sent_ns = sent_ns,
-    };
+    *record = (struct sv_message_record){ .channel = mailbox->peer->channel_id,
+                                          .slot = (uint32_t)mailbox->slot,
+                                          .parcel_count = (uint16_t)count,
+                                          .target_count = (uint16_t)recv_count,
+                                          .sent_ns = sent_ns };
+    if (mailbox->peer->channel->is_server)
+        record->answer =
+            (struct sv_answer_times){ timing->arrived_ns, timing->taken_ns, timing->answered_ns };
+    else
+        record->request = (struct sv_request_times){ timing->called_ns, timing->started_ns };
     struct sv_target *targets = (void *)(record->parcels + count);
     for (size_t i = 0; i < recv_count; i++)
         targets[i] = recvs[i].target;
@@ -129,8 +132,9 @@ static void write_record(const struct sv_mailbox *mailbox, const struct sv_messa
 static void begin_call(struct sv_mailbox *mailbox, const struct sv_message *message,
                        uint64_t called_ns, uint64_t started_ns)
 {
+    sv_assert(mailbox->recv_count == 0);
     size_t count;
-    const struct sv_recv_buffer *recvs = sv_message_recvs(message, &count);
+    const struct sv_recv_buffer *recvs = items_of(&message->recvs, sizeof(*recvs), &count);
     for (size_t i = 0; i < count; i++) {
         mailbox->recvs[i] = recvs[i];
         mailbox->recvs[i].span.allocation = borrow(mailbox->peer->channel, &recvs[i].span);
@@ -148,15 +152,16 @@ static int send_message(struct sv_mailbox *mailbox, struct sv_command *command, 
     struct sv_channel_peer *peer = mailbox->peer;
     struct sv_channel *channel = peer->channel;
     struct sv_message *message = &command->messages[peer - channel->peers];
-    mailbox->turn = SV_TURN_THEIRS;
+    sv_assert(mailbox->writing == 0);
+    advance_mailbox(mailbox, SV_MAILBOX_EMPTY);
     if (channel->is_server) {
         mailbox->timing.answered_ns = reached_ns;
         sv_timing_finish(mailbox);
     } else {
-        begin_call(mailbox, message, command->captured ? reached_ns : command->called_ns,
+        begin_call(mailbox, message, command->head.captured ? reached_ns : command->head.called_ns,
                    reached_ns);
     }
-    if (peer->ended || !sv_link_up(peer->link))
+    if (peer->presence != SV_PRESENCE_HERE || !sv_link_up(peer->link))
         return SV_OK;
     int64_t inline_bytes = send_tensors(mailbox, message);
     if (inline_bytes < 0)
@@ -171,10 +176,11 @@ static int send_message(struct sv_mailbox *mailbox, struct sv_command *command, 
 
 void sv_command_send(struct sv_channel *channel, struct sv_command *command, uint64_t reached_ns)
 {
-    for (int i = command->first; i <= command->last && !channel->failed; i++) {
-        if (send_message(&channel->peers[i].mailboxes[command->slot], command, reached_ns) != SV_OK)
-            sv_channel_fail(channel);
-        /* This peer should not wait through the copy for the next. */
+    const struct sv_command_head *head = &command->head;
+    for (int i = head->first; i <= head->last && !has_failed(channel); i++) {
+        if (send_message(&channel->peers[i].mailboxes[head->slot], command, reached_ns) != SV_OK)
+            sv_channel_fail(channel, sv_error_caught());
+        /* Send now, so that this peer does not wait while the next one's tensors are copied. */
         sv_links_flush(channel->transport);
     }
     sv_channel_review(channel);

@@ -1,14 +1,14 @@
-/* The stages of finished calls. */
+/* The times of the stages of finished calls. */
 #include "ps/channel/internal.h"
 #include "src/base/opts.h"
 
-/* A worker's call on a GPU is finished when the gate opens, and again if the host waits for it. */
+/* A worker's call on a GPU finishes when its doorbell opens, and again if the host waits for it. */
 void sv_timing_finish(struct sv_mailbox *mailbox)
 {
     struct sv_channel *channel = mailbox->peer->channel;
     struct sv_timing *timing = &mailbox->last_timing;
     bool again = timing->call == mailbox->timing.call;
-    int own = channel->table->member->rank, other = sv_peer_rank(mailbox->peer->id);
+    int own = channel->member->rank, other = sv_peer_rank(mailbox->peer->id);
     *timing = mailbox->timing;
     timing->size = sizeof(*timing);
     timing->worker = channel->is_server ? other : own;

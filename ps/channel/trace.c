@@ -94,7 +94,7 @@ int sv_channel_save_trace(struct sv_channel *channel, const char *path)
                               : sv_fail(SV_EINVAL, "the path of the trace is NULL");
     if (status != SV_OK)
         return sv_channel_describe(channel, SV_NO_SLOT, status);
-    json_int_t process = sv_member_self(channel->table->member);
+    json_int_t process = sv_member_self(channel->member);
     json_t *events = json_array();
     bool added = add_names(channel, events, process);
     for (uint64_t i = 0; added && i < count; i++)

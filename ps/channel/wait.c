@@ -1,90 +1,23 @@
 /* Waiting for messages on the host. */
-#include <inttypes.h>
 #include <shardvan/task.h>
 #include <string.h>
 
 #include "ps/channel/internal.h"
 
-struct awaited {
-    const struct sv_channel *channel;
-    int slot;
-};
-
-static bool is_whole(const struct sv_channel *channel, int slot)
+static int await(struct sv_channel *channel, int slot, bool (*is_over)(void *), void *argument,
+                 uint64_t timeout_ms)
 {
-    return channel->slots[slot].pending == 0 && channel->slots[slot].arrived == channel->peer_count;
-}
-
-/* A worker that has had its answers and closed must not cost the others theirs. */
-static bool is_hopeless(const struct sv_channel *channel, int slot)
-{
-    const struct sv_channel_peer *loss = sv_slot_loss(channel, slot);
-    for (int i = 0; loss != NULL && loss->closed && channel->is_server && i < channel->depth; i++)
-        if (channel->slots[i].pending > 0)
-            return false;
-    return loss != NULL;
-}
-
-static bool slot_has_news(void *argument)
-{
-    const struct awaited *awaited = argument;
-    const struct sv_channel *channel = awaited->channel;
-    return channel->failed || is_whole(channel, awaited->slot) ||
-           is_hopeless(channel, awaited->slot);
-}
-
-/* *timeout_ms_p becomes the time that was allowed. */
-static bool await(struct sv_channel *channel, bool (*ready)(void *), void *argument,
-                  uint64_t *timeout_ms_p)
-{
-    if (ready(argument))
-        return true;
-    if (*timeout_ms_p == SV_WAIT_DEFAULT)
-        *timeout_ms_p = channel->table->member->settings.timeout_ms;
+    if (is_over(argument))
+        return SV_OK;
+    if (timeout_ms == SV_WAIT_DEFAULT)
+        timeout_ms = channel->member->settings.timeout_ms;
     channel->waiters++;
-    bool in_time =
-        sv_runtime_wait(channel->runtime, ready, argument, sv_deadline_ns(*timeout_ms_p));
+    bool in_time = sv_runtime_wait(channel->runtime, is_over, argument, sv_deadline_ns(timeout_ms));
     channel->waiters--;
-    return in_time;
+    return in_time ? SV_OK : sv_fail_with(sv_channel_timeout(channel, slot, timeout_ms));
 }
 
-void sv_slot_explain(const struct sv_channel *channel, int slot, uint64_t waited_ms)
-{
-    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s,", (double)waited_ms / 1000);
-    sv_slot_append_missing(channel, slot);
-}
-
-void sv_slot_append_missing(const struct sv_channel *channel, int slot)
-{
-    const struct sv_channel_peer *missing = NULL;
-    for (int i = 0; i < channel->peer_count; i++) {
-        if (channel->peers[i].mailboxes[slot].turn == SV_TURN_THEIRS && !channel->peers[i].closed) {
-            missing = missing != NULL ? missing : &channel->peers[i];
-            sv_error_blame(sv_error_last(), channel->peers[i].id);
-        }
-    }
-    if (missing == NULL) {
-        sv_error_append(sv_error_last(), " this end's own stream had not reached its last %s",
-                        channel->is_server ? "answer" : "call");
-        return;
-    }
-    sv_error_append_blamed(sv_error_last());
-    uint64_t call = missing->mailboxes[slot].timing.call;
-    if (!channel->is_server) {
-        sv_error_append(sv_error_last(), " had not answered call %" PRIu64, call);
-        return;
-    }
-    sv_error_append(sv_error_last(), " had not made call %" PRIu64, call + 1);
-    for (int other = 0; other < channel->depth; other++) {
-        if (missing->mailboxes[other].turn == SV_TURN_ARRIVED) {
-            sv_error_append(sv_error_last(), "; " SV_PEER_FORMAT " waits in slot %d instead",
-                            SV_PEER_ARGS(missing->id), other);
-            return;
-        }
-    }
-}
-
-/* With the lock let go: the mailboxes are this thread's now. */
+/* The lock is let go meanwhile: these mailboxes are TAKEN, so only this thread uses them. */
 static int copy_on_gpu(struct sv_channel *channel, int slot, int first, int last)
 {
     struct sv_gpu *gpu = channel->gpu;
@@ -92,20 +25,19 @@ static int copy_on_gpu(struct sv_channel *channel, int slot, int first, int last
     sv_runtime_unlock(channel->runtime);
     for (int i = first; i <= last && status == SV_OK; i++) {
         const struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
-        status = sv_stream_copy(gpu, channel->stream, mailbox->copies, mailbox->copy_count);
+        status = sv_channel_copy(gpu, channel->stream, mailbox->copies, mailbox->copy_count);
     }
     if (status == SV_OK)
         status = gpu->ops->stream_sync(gpu, channel->stream);
-    sv_runtime_lock(channel->runtime);
-    return status == SV_OK ? SV_OK : sv_channel_fail(channel);
+    return sv_channel_relock(channel, sv_error_of(status));
 }
 
-/* Take these peers' messages, and bring their tensors to where they are read. */
+/* Take these peers' messages, and bring their tensors to where the program reads them. */
 static int collect(struct sv_channel *channel, int slot, int first, int last)
 {
     uint32_t copies = 0;
-    if (channel->gpu != NULL)
-        sv_gate_close(channel, slot);
+    if (channel->gpu != NULL && is_full(channel, slot))
+        sv_doorbell_close(channel->slots[slot].bell);
     for (int i = first; i <= last; i++) {
         struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
         copies += mailbox->copy_count;
@@ -115,7 +47,6 @@ static int collect(struct sv_channel *channel, int slot, int first, int last)
         mailbox->unanswered = channel->is_server;
         channel->slots[slot].unanswered += channel->is_server;
     }
-    channel->slots[slot].called = false;
     int status =
         copies > 0 && channel->gpu != NULL ? copy_on_gpu(channel, slot, first, last) : SV_OK;
 
@@ -134,7 +65,7 @@ static int collect(struct sv_channel *channel, int slot, int first, int last)
 
 int sv_slot_check_wait(const struct sv_channel *channel, int slot)
 {
-    if (!channel->is_server && !channel->slots[slot].called)
+    if (!channel->is_server && channel->slots[slot].state == SV_SLOT_IDLE)
         return sv_fail(SV_EINVAL, "there is no call to wait for");
     if (channel->slots[slot].unanswered > 0)
         return sv_fail(SV_EINVAL, "%d of its requests have yet to be answered",
@@ -142,15 +73,48 @@ int sv_slot_check_wait(const struct sv_channel *channel, int slot)
     return SV_OK;
 }
 
+/* Whether the messages are there, and are those that follow the program's last command. */
+static bool can_collect(const struct sv_channel *channel, int slot)
+{
+    return channel->slots[slot].pending == 0 && is_full(channel, slot);
+}
+
+/* Why the slot will never be full, or NULL. */
+static const struct sv_error *why_hopeless(const struct sv_channel *channel, int slot)
+{
+    const struct sv_error *why = NULL;
+    for (int i = 0; channel->any_ended && i < channel->peer_count; i++) {
+        const struct sv_channel_peer *peer = &channel->peers[i];
+        /* Peers tend to close because another has died, so a death is the better reason. */
+        if (peer->why_ended != NULL && peer->mailboxes[slot].state == SV_MAILBOX_EMPTY &&
+            (why == NULL || why->status == SV_ECLOSED))
+            why = peer->why_ended;
+    }
+    /* A worker that has had its answers and closed must not cost the others theirs. */
+    bool has_closed = why != NULL && why->status == SV_ECLOSED;
+    for (int i = 0; has_closed && channel->is_server && i < channel->depth; i++)
+        if (channel->slots[i].pending > 0)
+            return NULL;
+    return why;
+}
+
+/* The argument is any of the slot's mailboxes. */
+static bool is_slot_wait_over(void *argument)
+{
+    const struct sv_mailbox *mailbox = argument;
+    const struct sv_channel *channel = mailbox->peer->channel;
+    return has_failed(channel) || can_collect(channel, mailbox->slot) ||
+           why_hopeless(channel, mailbox->slot) != NULL;
+}
+
 int sv_slot_await(struct sv_channel *channel, int slot, uint64_t timeout_ms)
 {
-    channel->slots[slot].awaited = true;
-    bool in_time = await(channel, slot_has_news, &(struct awaited){ channel, slot }, &timeout_ms);
-    channel->slots[slot].awaited = false;
-    if (in_time)
-        return SV_OK;
-    sv_slot_explain(channel, slot, timeout_ms);
-    return SV_ETIMEDOUT;
+    set_slot_state(channel, slot, SV_SLOT_WAITING);
+    int status =
+        await(channel, slot, is_slot_wait_over, &channel->peers[0].mailboxes[slot], timeout_ms);
+    set_slot_state(channel, slot,
+                   status == SV_OK || channel->is_server ? SV_SLOT_IDLE : SV_SLOT_CALLED);
+    return status;
 }
 
 int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
@@ -158,11 +122,10 @@ int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
     channel->slots[slot].by_stream = false;
     if (sv_slot_await(channel, slot, timeout_ms) != SV_OK)
         return SV_ETIMEDOUT;
-    if (!channel->failed && is_whole(channel, slot))
+    if (!has_failed(channel) && can_collect(channel, slot))
         return collect(channel, slot, 0, channel->peer_count - 1);
-    if (!channel->failed)
-        sv_fail_with(sv_slot_loss(channel, slot)->why_ended);
-    return sv_channel_fail(channel);
+    sv_channel_fail(channel, why_hopeless(channel, slot));
+    return sv_fail_with(channel->error);
 }
 
 int sv_channel_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
@@ -175,52 +138,41 @@ int sv_channel_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
     return sv_channel_leave(channel, slot, status);
 }
 
-/* A worker whose end is news, or else the last one if all have ended, or else NULL. */
+/* A worker whose loss has yet to be reported; or any worker, if all have ended and have left no
+ * request; or else NULL. */
 static struct sv_channel_peer *departed(const struct sv_channel *channel)
 {
     bool all = channel->any_ended;
     for (int i = 0; channel->any_ended && i < channel->peer_count; i++) {
-        struct sv_channel_peer *peer = &channel->peers[i];
-        if (peer->ended && !peer->closed && !peer->reported)
-            return peer;
-        all &= peer->ended;
+        if (channel->peers[i].presence == SV_PRESENCE_LOST)
+            return &channel->peers[i];
+        all &= channel->peers[i].presence != SV_PRESENCE_HERE;
     }
-    return all && channel->arrivals == NULL ? &channel->peers[channel->peer_count - 1] : NULL;
+    return all && channel->arrivals == NULL ? &channel->peers[0] : NULL;
 }
 
-static bool any_has_news(void *argument)
+static bool is_any_wait_over(void *argument)
 {
     const struct sv_channel *channel = argument;
-    return channel->failed || channel->arrivals != NULL || departed(channel) != NULL;
-}
-
-void sv_channel_append_silent(const struct sv_channel *channel)
-{
-    sv_error_append(sv_error_last(), " no request had come from");
-    for (int i = 0; i < channel->peer_count; i++)
-        if (!channel->peers[i].ended)
-            sv_error_blame(sv_error_last(), channel->peers[i].id);
-    sv_error_append_blamed(sv_error_last());
+    return has_failed(channel) || channel->arrivals != NULL || departed(channel) != NULL;
 }
 
 static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p, int *worker_p)
 {
-    if (!channel->is_server || channel->waits_by_stream)
+    if (!channel->is_server || channel->stream_use >= SV_STREAMS_WAIT)
         return sv_fail(SV_EINVAL, "sv_channel_wait_any is for a server that waits on the host");
-    if (!await(channel, any_has_news, channel, &timeout_ms)) {
-        sv_error_init(sv_error_last(), SV_ETIMEDOUT, "after %g s,", (double)timeout_ms / 1000);
-        sv_channel_append_silent(channel);
+    if (await(channel, SV_NO_SLOT, is_any_wait_over, channel, timeout_ms) != SV_OK)
         return SV_ETIMEDOUT;
-    }
-    if (channel->failed)
+    if (has_failed(channel))
         return sv_fail_with(channel->error);
     struct sv_channel_peer *gone = departed(channel);
-    if (gone != NULL && (gone->closed || gone->reported))
+    if (gone != NULL && gone->presence != SV_PRESENCE_LOST)
         return sv_fail(SV_ECLOSED, "no worker is left");
     if (gone != NULL) {
-        gone->reported = true;
-        sv_fail_with(gone->why_ended);
-        return sv_error_last()->status = SV_EPEERLOST;
+        gone->presence = SV_PRESENCE_REPORTED;
+        struct sv_error *loss = sv_error_clone(gone->why_ended);
+        loss->status = SV_EPEERLOST;
+        return sv_fail_with(loss);
     }
     const struct sv_mailbox *mailbox = channel->arrivals;
     int index = (int)(mailbox->peer - channel->peers);
@@ -250,11 +202,11 @@ int sv_channel_received(struct sv_channel *channel, int slot, int peer,
         return sv_channel_describe(channel, slot, status);
     sv_runtime_lock(channel->runtime);
     const struct sv_mailbox *mailbox = &channel->peers[first].mailboxes[slot];
-    bool passed = channel->slots[slot].by_stream && channel->slots[slot].open;
-    if (mailbox->timing.call > 0 && (mailbox->turn == SV_TURN_OURS || passed)) {
+    bool stream_may_read = channel->slots[slot].by_stream && is_full(channel, slot);
+    if (mailbox->timing.call > 0 && (mailbox->state == SV_MAILBOX_TAKEN || stream_may_read)) {
         *parcels_p = mailbox->parcels;
         *count_p = mailbox->parcel_count;
-    } else if (channel->failed) {
+    } else if (has_failed(channel)) {
         status = sv_fail_with(channel->error);
     } else {
         status = sv_fail(SV_EINVAL, "nothing from " SV_PEER_FORMAT " has been waited for",
