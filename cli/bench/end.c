@@ -11,7 +11,7 @@
 
 #include "cli/bench/payload.h"
 #include "src/base/util.h"
-#include "src/kernels/reduce.h"
+#include "src/device/gpu.h"
 
 enum {
     KEY = 1,
@@ -111,15 +111,15 @@ static int run_kernel(struct sv_bench_end *end, void *stream)
 {
     struct sv_operand in = { end->operands, 0, SV_FLOAT32 };
     struct sv_operand out = { (float *)end->operands + KERNEL_FLOATS, 0, SV_FLOAT32 };
-    return sv_reduce_gpu(end->memory.gpu, stream,
-                         &(struct sv_reduction){ .dtype = SV_FLOAT32,
-                                                 .op = SV_OP_SUM,
-                                                 .rows = 1,
-                                                 .run = KERNEL_FLOATS,
-                                                 .in_count = 1,
-                                                 .out_count = 1,
-                                                 .in = &in,
-                                                 .out = &out });
+    return end->memory.gpu->ops->reduce(end->memory.gpu, stream,
+                                        &(struct sv_reduction){ .dtype = SV_FLOAT32,
+                                                                .op = SV_OP_SUM,
+                                                                .rows = 1,
+                                                                .run = KERNEL_FLOATS,
+                                                                .in_count = 1,
+                                                                .out_count = 1,
+                                                                .in = &in,
+                                                                .out = &out });
 }
 
 static int put_on_stream(struct sv_bench_end *end, int slot)
@@ -293,7 +293,7 @@ static int capture(struct sv_bench_end *end, int slot)
 static int open_streams(struct sv_bench_end *end)
 {
     struct sv_gpu *gpu = end->memory.gpu;
-    int rc = end->options->kernel ? sv_reduce_gpu_load(gpu) : SV_OK;
+    int rc = end->options->kernel ? gpu->ops->load_kernels(gpu) : SV_OK;
     if (rc == SV_OK && end->options->kernel)
         rc = sv_bench_alloc(&end->memory, sizeof(float) * 2 * KERNEL_FLOATS, &end->operands);
     for (int slot = 0; rc == SV_OK && slot < end->options->depth; slot++) {

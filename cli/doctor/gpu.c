@@ -86,7 +86,7 @@ static int load_nccl(void *version_p)
 {
     struct sv_nccl *nccl;
     int rc = sv_nccl_open(NULL, &nccl);
-    return rc == SV_OK ? sv_nccl_version(nccl, version_p) : rc;
+    return rc == SV_OK ? sv_gpu_backend->nccl->version(nccl, version_p) : rc;
 }
 
 static void check_nccl(struct sv_doctor *doctor)

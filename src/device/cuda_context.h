@@ -51,6 +51,12 @@ int sv_cuda_leave(struct sv_cuda_visit *visit, int rc);
 int sv_cuda_check(const struct sv_gpu *gpu, const char *call, cudaError_t result);
 int sv_cuda_check_driver(const struct sv_cuda *cuda, const char *call, CUresult result);
 
+/* cuda_launch.c: the ops load_kernels, reduce and copy_list. */
+int sv_cuda_load_kernels(struct sv_gpu *gpu);
+int sv_cuda_reduce(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction);
+int sv_cuda_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list, void *room,
+                      uint64_t usual_bytes);
+
 #define SV_CUDA(gpu, call, ...) sv_cuda_check(gpu, #call, call(__VA_ARGS__))
 #define SV_CUDA_DRIVER(cuda, call, ...) sv_cuda_check_driver(cuda, #call, (cuda)->call(__VA_ARGS__))
 

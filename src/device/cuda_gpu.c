@@ -9,7 +9,9 @@
 
 #include "src/base/error.h"
 #include "src/base/util.h"
+#include "src/device/config.h"
 #include "src/device/cuda_context.h"
+#include "src/device/nccl.h"
 
 _Static_assert(sizeof(cudaIpcMemHandle_t) == SV_GPU_IPC_BYTES, "an IPC handle fits exactly");
 
@@ -27,11 +29,12 @@ _Static_assert(sizeof(cudaIpcMemHandle_t) == SV_GPU_IPC_BYTES, "an IPC handle fi
  * error stays as it is, since the caller may be unwinding from it. */
 #define RELEASE(gpu, call, handle)                                                                 \
     do {                                                                                           \
-        struct sv_error earlier = *sv_error_last();                                                \
+        struct sv_error earlier;                                                                   \
+        sv_error_save(&earlier);                                                                   \
         struct sv_cuda_visit visit;                                                                \
         if ((handle) != NULL && sv_cuda_enter(gpu, &visit) == SV_OK)                               \
             (void)sv_cuda_leave(&visit, SV_CUDA(gpu, call, handle));                               \
-        *sv_error_last() = earlier;                                                                \
+        sv_fail_with(&earlier);                                                                    \
     } while (0)
 
 static void cuda_close(struct sv_gpu *gpu)
@@ -361,7 +364,57 @@ static int cuda_event_test(struct sv_gpu *gpu, void *event)
     RETURN_ON_GPU(gpu, test_event(visit.cuda, event));
 }
 
-static const struct sv_gpu_ops cuda_ops = {
+/* CUDA writes upper case and may pad the domain to eight digits; sysfs pads it to four. */
+static int read_bus_id(struct sv_gpu *gpu)
+{
+    char text[SV_GPU_BUS_ID_BYTES] = "";
+    int rc = SV_CUDA(gpu, cudaDeviceGetPCIBusId, text, sizeof(text) - 1, gpu->index);
+    if (rc != SV_OK)
+        return rc;
+    const char separators[] = "::.";
+    unsigned long fields[sizeof(separators)];
+    char *at = text, *end;
+    for (size_t i = 0; i < SV_COUNT_OF(fields); i++, at = end + 1) {
+        fields[i] = strtoul(at, &end, 16);
+        if (end == at || *end != separators[i])
+            return sv_fail(SV_EDEVICE,
+                           "cudaDeviceGetPCIBusId gave \"%s\" for GPU %d, which is not "
+                           "domain:bus:device.function",
+                           text, gpu->index);
+    }
+    snprintf(gpu->bus_id, sizeof(gpu->bus_id), "%04lx:%02lx:%02lx.%lx", fields[0], fields[1],
+             fields[2], fields[3]);
+    return SV_OK;
+}
+
+static int cuda_open(int index, struct sv_gpu **gpu_p)
+{
+    struct sv_gpu gpu = { .ops = &sv_cuda_ops, .index = index };
+    int count = 0;
+    if (SV_CUDA(&gpu, cudaGetDeviceCount, &count) != SV_OK)
+        return sv_fail(SV_ENODEV,
+                       "%s; check that nvidia-smi lists a GPU and a driver for CUDA %d or later, "
+                       "and that CUDA_VISIBLE_DEVICES does not hide it",
+                       sv_last_error(), CUDART_VERSION / 1000);
+    if (index < 0 || index >= count)
+        return sv_fail(SV_ENODEV,
+                       "there is no GPU %d: this process sees %d, numbered from 0; check "
+                       "SHARDVAN_GPU and CUDA_VISIBLE_DEVICES",
+                       index, count);
+    int rc = read_bus_id(&gpu);
+    if (rc != SV_OK)
+        return rc;
+    struct sv_cuda *cuda = calloc(1, sizeof(*cuda));
+    if (cuda == NULL)
+        return sv_fail_memory();
+    cuda->gpu = gpu;
+    pthread_mutex_init(&cuda->mutex, NULL);
+    *gpu_p = &cuda->gpu;
+    return SV_OK;
+}
+
+const struct sv_gpu_ops sv_cuda_ops = {
+    .open = cuda_open,
     .close = cuda_close,
     .alloc = cuda_alloc,
     .free = cuda_free,
@@ -391,53 +444,10 @@ static const struct sv_gpu_ops cuda_ops = {
     .event_close = cuda_event_close,
     .event_record = cuda_event_record,
     .event_test = cuda_event_test,
+    .load_kernels = sv_cuda_load_kernels,
+    .reduce = sv_cuda_reduce,
+    .copy_list = sv_cuda_copy_list,
+#ifdef SV_HAVE_NCCL
+    .nccl = &sv_cuda_nccl_ops,
+#endif
 };
-
-/* CUDA writes upper case and may pad the domain to eight digits; sysfs pads it to four. */
-static int read_bus_id(struct sv_gpu *gpu)
-{
-    char text[SV_GPU_BUS_ID_BYTES] = "";
-    int rc = SV_CUDA(gpu, cudaDeviceGetPCIBusId, text, sizeof(text) - 1, gpu->index);
-    if (rc != SV_OK)
-        return rc;
-    const char separators[] = "::.";
-    unsigned long fields[sizeof(separators)];
-    char *at = text, *end;
-    for (size_t i = 0; i < SV_COUNT_OF(fields); i++, at = end + 1) {
-        fields[i] = strtoul(at, &end, 16);
-        if (end == at || *end != separators[i])
-            return sv_fail(SV_EDEVICE,
-                           "cudaDeviceGetPCIBusId gave \"%s\" for GPU %d, which is not "
-                           "domain:bus:device.function",
-                           text, gpu->index);
-    }
-    snprintf(gpu->bus_id, sizeof(gpu->bus_id), "%04lx:%02lx:%02lx.%lx", fields[0], fields[1],
-             fields[2], fields[3]);
-    return SV_OK;
-}
-
-int sv_gpu_open(int index, struct sv_gpu **gpu_p)
-{
-    struct sv_gpu gpu = { .ops = &cuda_ops, .index = index };
-    int count = 0;
-    if (SV_CUDA(&gpu, cudaGetDeviceCount, &count) != SV_OK)
-        return sv_fail(SV_ENODEV,
-                       "%s; check that nvidia-smi lists a GPU and a driver for CUDA %d or later, "
-                       "and that CUDA_VISIBLE_DEVICES does not hide it",
-                       sv_last_error(), CUDART_VERSION / 1000);
-    if (index < 0 || index >= count)
-        return sv_fail(SV_ENODEV,
-                       "there is no GPU %d: this process sees %d, numbered from 0; check "
-                       "SHARDVAN_GPU and CUDA_VISIBLE_DEVICES",
-                       index, count);
-    int rc = read_bus_id(&gpu);
-    if (rc != SV_OK)
-        return rc;
-    struct sv_cuda *cuda = calloc(1, sizeof(*cuda));
-    if (cuda == NULL)
-        return sv_fail_memory();
-    cuda->gpu = gpu;
-    pthread_mutex_init(&cuda->mutex, NULL);
-    *gpu_p = &cuda->gpu;
-    return SV_OK;
-}

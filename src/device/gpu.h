@@ -1,4 +1,5 @@
-/* One GPU, behind a table of ops. CUDA is the only backend.
+/* One GPU, behind a table of ops that also has its kernels and its collective library. CUDA is the
+ * only backend; tests put in a stand-in.
  *
  * Every op runs on this GPU and restores the caller's current one. An op that fails returns
  * SV_EDEVICE or SV_ENOMEM, naming the call. Streams and events are the backend's own handles. */
@@ -8,6 +9,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#include "src/kernels/copy_list.h"
+#include "src/kernels/reduce.h"
 
 #define SV_GPU_BUS_ID_BYTES 32
 #define SV_GPU_IPC_BYTES 64
@@ -34,6 +38,7 @@ struct sv_gpu_copy {
 };
 
 struct sv_gpu_ops {
+    int (*open)(int index, struct sv_gpu **gpu_p); /* see sv_gpu_open */
     void (*close)(struct sv_gpu *gpu);
 
     int (*alloc)(struct sv_gpu *gpu, uint64_t bytes, void **data_p);
@@ -80,7 +85,31 @@ struct sv_gpu_ops {
     int (*event_record)(struct sv_gpu *gpu, void *event, void *stream);
     /* SV_EAGAIN, without touching the last error, until the work before the record is done. */
     int (*event_test)(struct sv_gpu *gpu, void *event);
+
+    /* Load the kernels of the next two now: loading one later could block behind a parked stream.
+     */
+    int (*load_kernels)(struct sv_gpu *gpu);
+    /* Put a reduction on a stream. Its operands are in memory that the GPU can address; any number
+     * of them is allowed, and the arrays may be reused on return. */
+    int (*reduce)(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction);
+    /* Launch kernels, which may be captured, that make the copies that the list holds when they
+     * run. The list is pinned and aligned to 256. It is first fetched to `room`, GPU memory of its
+     * size, because thread blocks that read one place across PCIe take 1.5 us each, in turn.
+     * usual_bytes, about the sum of the copies, sizes the grid. */
+    int (*copy_list)(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list, void *room,
+                     uint64_t usual_bytes);
+
+    const struct sv_nccl_ops *nccl; /* NULL in a build without NCCL */
 };
+
+#define sv_reduce_gpu_load(gpu) (gpu)->ops->load_kernels(gpu)
+#define sv_reduce_gpu(gpu, ...) (gpu)->ops->reduce(gpu, __VA_ARGS__)
+#define sv_copy_list_gpu(gpu, ...) (gpu)->ops->copy_list(gpu, __VA_ARGS__)
+
+/* The table that opens GPUs: sv_cuda_ops, or NULL in a build without CUDA. A test may replace it
+ * before it opens any. */
+extern const struct sv_gpu_ops *sv_gpu_backend;
+extern const struct sv_gpu_ops sv_cuda_ops;
 
 /* Reads the bus id of GPU index, whichever GPU is current, and creates no context yet.
  * Returns: SV_ENODEV if the build has no CUDA, the machine no driver, or there is no such GPU. */

@@ -91,23 +91,7 @@ static int load(struct sv_nccl *nccl)
     return SV_OK;
 }
 
-int sv_nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p)
-{
-    struct sv_nccl *nccl = calloc(1, sizeof(*nccl));
-    if (nccl == NULL)
-        return sv_fail_memory();
-    nccl->gpu = gpu;
-    pthread_mutex_init(&nccl->mutex, NULL);
-    int rc = load(nccl);
-    if (rc != SV_OK) {
-        sv_nccl_close(nccl);
-        return rc;
-    }
-    *nccl_p = nccl;
-    return SV_OK;
-}
-
-int sv_nccl_version(struct sv_nccl *nccl, int *version_p)
+static int nccl_version(struct sv_nccl *nccl, int *version_p)
 {
     ncclResult_t result = nccl->ncclGetVersion(version_p);
     if (result != ncclSuccess)
@@ -167,17 +151,18 @@ static int pause_until(struct sv_nccl *nccl, uint64_t since_ns, uint64_t deadlin
 }
 
 /* A failure leaves nothing else to try. */
-void sv_nccl_abort(struct sv_nccl *nccl)
+static void nccl_abort(struct sv_nccl *nccl)
 {
     pthread_mutex_lock(&nccl->mutex);
     ncclComm_t comm = nccl->comm;
     nccl->comm = NULL;
     pthread_mutex_unlock(&nccl->mutex);
-    struct sv_error earlier = *sv_error_last();
+    struct sv_error earlier;
+    sv_error_save(&earlier);
     struct sv_cuda_visit visit;
     if (comm != NULL && sv_cuda_enter(nccl->gpu, &visit) == SV_OK)
         (void)sv_cuda_leave(&visit, status_of(nccl, nccl->ncclCommAbort(comm)));
-    *sv_error_last() = earlier;
+    sv_fail_with(&earlier);
 }
 
 /* See a call through. */
@@ -208,7 +193,7 @@ static int leave_comm(struct sv_nccl *nccl, struct sv_cuda_visit *visit, ncclRes
     return sv_cuda_leave(visit, await(nccl, result, sv_deadline_ns(nccl->timeout_ms)));
 }
 
-int sv_nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES])
+static int nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES])
 {
     struct sv_cuda_visit visit;
     int rc = sv_cuda_enter(nccl->gpu, &visit);
@@ -217,8 +202,8 @@ int sv_nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES])
     return rc == SV_OK ? SV_OK : sv_fail_within("ncclGetUniqueId failed");
 }
 
-int sv_nccl_reduce_scatter(struct sv_nccl *nccl, const void *in, void *out, uint64_t count,
-                           enum sv_dtype dtype, enum sv_op op, void *stream)
+static int nccl_reduce_scatter(struct sv_nccl *nccl, const void *in, void *out, uint64_t count,
+                               enum sv_dtype dtype, enum sv_op op, void *stream)
 {
     if ((unsigned)dtype >= SV_DTYPE_COUNT || (unsigned)op >= SV_OP_COUNT ||
         dtypes[dtype].name == NULL || ops[op].name == NULL)
@@ -238,8 +223,8 @@ int sv_nccl_reduce_scatter(struct sv_nccl *nccl, const void *in, void *out, uint
     return SV_OK;
 }
 
-int sv_nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t bytes,
-                       void *stream)
+static int nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t bytes,
+                           void *stream)
 {
     struct sv_cuda_visit visit;
     int rc = enter_comm(nccl, &visit);
@@ -250,7 +235,7 @@ int sv_nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t
     return rc == SV_OK ? SV_OK : sv_fail_within("ncclAllGather of %" PRIu64 " bytes failed", bytes);
 }
 
-int sv_nccl_check(struct sv_nccl *nccl)
+static int nccl_check(struct sv_nccl *nccl)
 {
     ncclResult_t state;
     int rc = read_state(nccl, &state);
@@ -271,7 +256,7 @@ static int await_stream(struct sv_nccl *nccl, void *stream, uint64_t deadline_ns
         return rc;
     rc = gpu->ops->event_record(gpu, event, stream);
     while (rc == SV_OK && (rc = gpu->ops->event_test(gpu, event)) == SV_EAGAIN) {
-        rc = sv_nccl_check(nccl);
+        rc = nccl_check(nccl);
         if (rc == SV_OK)
             rc = pause_until(nccl, since_ns, deadline_ns);
     }
@@ -289,14 +274,14 @@ static int warm_up(struct sv_nccl *nccl, int rank, int size, uint64_t deadline_n
     char *mine = (char *)all + (uint64_t)rank * WARM_UP_BYTES;
     rc = gpu->ops->stream_open(gpu, &stream);
     if (rc == SV_OK)
-        rc = sv_nccl_reduce_scatter(nccl, all, mine, WARM_UP_BYTES / sizeof(float), SV_FLOAT32,
-                                    SV_OP_SUM, stream);
+        rc = nccl_reduce_scatter(nccl, all, mine, WARM_UP_BYTES / sizeof(float), SV_FLOAT32,
+                                 SV_OP_SUM, stream);
     if (rc == SV_OK)
-        rc = sv_nccl_all_gather(nccl, mine, all, WARM_UP_BYTES, stream);
+        rc = nccl_all_gather(nccl, mine, all, WARM_UP_BYTES, stream);
     if (rc == SV_OK)
         rc = await_stream(nccl, stream, deadline_ns);
     if (rc != SV_OK)
-        sv_nccl_abort(nccl); /* or freeing would wait for its kernels */
+        nccl_abort(nccl); /* or freeing would wait for its kernels */
     gpu->ops->stream_close(gpu, stream);
     gpu->ops->free(gpu, all);
     return rc;
@@ -315,8 +300,8 @@ static int init_comm(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], i
     return SV_OK;
 }
 
-int sv_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int rank, int size,
-                 uint64_t timeout_ms)
+static int nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int rank, int size,
+                     uint64_t timeout_ms)
 {
     if (rank < 0 || rank >= size || nccl->comm != NULL)
         return sv_fail(SV_EINVAL, "cannot join NCCL as rank %d of %d%s", rank, size,
@@ -333,17 +318,45 @@ int sv_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int r
     nccl->is_joining = false;
     if (rc == SV_OK)
         return SV_OK;
-    sv_nccl_abort(nccl);
+    nccl_abort(nccl);
     return sv_fail_within("cannot join NCCL as rank %d of %d", rank, size);
 }
 
-void sv_nccl_close(struct sv_nccl *nccl)
+static void nccl_close(struct sv_nccl *nccl)
 {
     if (nccl == NULL)
         return;
-    sv_nccl_abort(nccl);
+    nccl_abort(nccl);
     pthread_mutex_destroy(&nccl->mutex);
     if (nccl->library != NULL)
         dlclose(nccl->library);
     free(nccl);
 }
+
+static int nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p)
+{
+    struct sv_nccl *nccl = calloc(1, sizeof(*nccl));
+    if (nccl == NULL)
+        return sv_fail_memory();
+    nccl->gpu = gpu;
+    pthread_mutex_init(&nccl->mutex, NULL);
+    int rc = load(nccl);
+    if (rc != SV_OK) {
+        nccl_close(nccl);
+        return rc;
+    }
+    *nccl_p = nccl;
+    return SV_OK;
+}
+
+const struct sv_nccl_ops sv_cuda_nccl_ops = {
+    .open = nccl_open,
+    .version = nccl_version,
+    .make_id = nccl_make_id,
+    .join = nccl_join,
+    .reduce_scatter = nccl_reduce_scatter,
+    .all_gather = nccl_all_gather,
+    .check = nccl_check,
+    .abort = nccl_abort,
+    .close = nccl_close,
+};

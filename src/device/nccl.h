@@ -1,7 +1,8 @@
-/* NCCL communicators. The library is loaded at run time; a copy that the process already has is
- * preferred. Calls restore the caller's current GPU, and errors name the call, op and dtype.
+/* NCCL communicators, as `nccl` in a GPU's ops. The library is loaded at run time; a copy that the
+ * process already has is preferred. Calls restore the caller's current GPU, and errors name the
+ * call, op and dtype.
  *
- * Threads: one at a time, except for sv_nccl_abort. */
+ * Threads: one at a time, except for `abort`. */
 #ifndef SV_DEVICE_NCCL_H
 #define SV_DEVICE_NCCL_H
 
@@ -13,41 +14,57 @@
 
 struct sv_nccl;
 
-/* Load NCCL for one communicator on gpu. Returns SV_ENODEV if it cannot be loaded. */
+/* Load NCCL for one communicator on gpu. Returns SV_ENODEV if it cannot be loaded. gpu may be NULL
+ * to ask only for the version, through sv_gpu_backend. */
 int sv_nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p);
 
-/* The release that was loaded, such as 22105 for 2.21.5. The gpu of sv_nccl_open may be NULL. */
-int sv_nccl_version(struct sv_nccl *nccl, int *version_p);
+struct sv_nccl_ops {
+    int (*open)(struct sv_gpu *gpu, struct sv_nccl **nccl_p); /* see sv_nccl_open */
 
-/* Rank 0 makes the id, and every rank joins with it. */
-int sv_nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES]);
+    /* The release that was loaded, such as 22105 for 2.21.5. */
+    int (*version)(struct sv_nccl *nccl, int *version_p);
 
-/* Collective. Also runs each kind of call once, so that later ones find their connections made
- * and their kernels loaded. Gives up with SV_ETIMEDOUT if a rank does not come, or on an
- * interrupt. */
-int sv_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int rank, int size,
-                 uint64_t timeout_ms);
+    /* Rank 0 makes the id, and every rank joins with it. */
+    int (*make_id)(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES]);
 
-/* After an error from the next two, their work may still start until sv_nccl_abort has returned. */
+    /* Collective. Also runs each kind of call once, so that later ones find their connections made
+     * and their kernels loaded. Gives up with SV_ETIMEDOUT if a rank does not come, or on an
+     * interrupt. */
+    int (*join)(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int rank, int size,
+                uint64_t timeout_ms);
 
-/* in holds size * count elements and out count. On return the work is on the stream.
- * SV_OP_AVG only sums: the server divides, once, by the writers of all hosts. */
-int sv_nccl_reduce_scatter(struct sv_nccl *nccl, const void *in, void *out, uint64_t count,
-                           enum sv_dtype dtype, enum sv_op op, void *stream);
+    /* After an error from the next two, their work may still start until `abort` has returned. */
 
-/* in holds bytes and out size * bytes. On return the work is on the stream. */
-int sv_nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint64_t bytes,
-                       void *stream);
+    /* in holds size * count elements and out count. On return the work is on the stream.
+     * SV_OP_AVG only sums: the server divides, once, by the writers of all hosts. */
+    int (*reduce_scatter)(struct sv_nccl *nccl, const void *in, void *out, uint64_t count,
+                          enum sv_dtype dtype, enum sv_op op, void *stream);
 
-/* The communicator's asynchronous error, if it has one. */
-int sv_nccl_check(struct sv_nccl *nccl);
+    /* in holds bytes and out size * bytes. On return the work is on the stream. */
+    int (*all_gather)(struct sv_nccl *nccl, const void *in, void *out, uint64_t bytes,
+                      void *stream);
 
-/* End the communicator's kernels, even if a rank is dead, and fail its calls from now on. Once it
- * has joined, any thread may do this. It then frees GPU memory, and so waits for every other kernel
- * of the process: abort each communicator that may be stuck on a thread of its own. */
-void sv_nccl_abort(struct sv_nccl *nccl);
+    /* The communicator's asynchronous error, if it has one. */
+    int (*check)(struct sv_nccl *nccl);
 
-/* Abort it, unless that has been done, and free it. NULL is ignored. */
-void sv_nccl_close(struct sv_nccl *nccl);
+    /* End the communicator's kernels, even if a rank is dead, and fail its calls from now on. Once
+     * it has joined, any thread may do this. It then frees GPU memory, and so waits for every other
+     * kernel of the process: abort each communicator that may be stuck on a thread of its own. */
+    void (*abort)(struct sv_nccl *nccl);
+
+    /* Abort it, unless that has been done, and free it. NULL is ignored. */
+    void (*close)(struct sv_nccl *nccl);
+};
+
+extern const struct sv_nccl_ops sv_cuda_nccl_ops;
+
+#define sv_nccl_version(...) sv_gpu_backend->nccl->version(__VA_ARGS__)
+#define sv_nccl_make_id(...) sv_gpu_backend->nccl->make_id(__VA_ARGS__)
+#define sv_nccl_join(...) sv_gpu_backend->nccl->join(__VA_ARGS__)
+#define sv_nccl_reduce_scatter(...) sv_gpu_backend->nccl->reduce_scatter(__VA_ARGS__)
+#define sv_nccl_all_gather(...) sv_gpu_backend->nccl->all_gather(__VA_ARGS__)
+#define sv_nccl_check(...) sv_gpu_backend->nccl->check(__VA_ARGS__)
+#define sv_nccl_abort(...) sv_gpu_backend->nccl->abort(__VA_ARGS__)
+#define sv_nccl_close(...) sv_gpu_backend->nccl->close(__VA_ARGS__)
 
 #endif

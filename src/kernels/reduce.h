@@ -13,7 +13,6 @@
 #include <stdbool.h>
 
 #include "src/base/optimizer.h"
-#include "src/device/gpu.h"
 
 SV_BEGIN_DECLS
 
@@ -74,13 +73,6 @@ const char *sv_isa_name(enum sv_isa isa);
 
 /* Reduce on the calling thread. */
 void sv_reduce_cpu(enum sv_isa isa, const struct sv_reduction *reduction);
-
-/* Load the kernels now: loading one later could block behind a stream that waits. */
-int sv_reduce_gpu_load(struct sv_gpu *gpu);
-
-/* Put the reduction on a stream. Operands are in memory that gpu can address; any number of them
- * is allowed, and the arrays may be reused on return. */
-int sv_reduce_gpu(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction);
 
 SV_END_DECLS
 

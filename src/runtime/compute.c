@@ -73,7 +73,7 @@ static int copy_by_kernel(struct sv_runtime *runtime, const struct sv_copy *copy
                                       .out = &to,
                                       .bypass_cache = copy->to_cold };
     if (copy->by_kernel)
-        return sv_reduce_gpu(runtime->gpu, stream, &reduction);
+        return runtime->gpu->ops->reduce(runtime->gpu, stream, &reduction);
     sv_runtime_reduce(runtime, &reduction, true);
     return SV_OK;
 }

@@ -16,7 +16,6 @@ enum {
     SLOW_US = 200000,
 };
 
-__typeof__(sv_gpu_open) __real_sv_gpu_open, __wrap_sv_gpu_open;
 __typeof__(sv_echo_post) __real_sv_echo_post, __wrap_sv_echo_post;
 __typeof__(sv_echo_path) __real_sv_echo_path, __wrap_sv_echo_path;
 
@@ -33,7 +32,7 @@ static bool is_link_fault(const char *name, const struct sv_group *alone, int se
     return is_fault(fault);
 }
 
-int __wrap_sv_gpu_open(int index, struct sv_gpu **gpu_p)
+static int open_gpu(int index, struct sv_gpu **gpu_p)
 {
     static _Atomic int refusals;
     while (is_fault("hang"))
@@ -42,7 +41,15 @@ int __wrap_sv_gpu_open(int index, struct sv_gpu **gpu_p)
         raise(SIGKILL);
     if (is_fault("no-ipc"))
         fake_gpu_refuse_ipc(&refusals);
-    return index < GPUS ? __real_sv_gpu_open(index, gpu_p) : sv_fail(SV_ENODEV, "no such GPU");
+    return index < GPUS ? fake_gpu_ops.open(index, gpu_p) : sv_fail(SV_ENODEV, "no such GPU");
+}
+
+__attribute__((constructor)) static void use_faulty_gpus(void)
+{
+    static struct sv_gpu_ops ops;
+    ops = fake_gpu_ops;
+    ops.open = open_gpu;
+    sv_gpu_backend = &ops;
 }
 
 int __wrap_sv_echo_post(struct sv_group *alone, int server, enum sv_memory memory, const void *in,

@@ -41,7 +41,7 @@ int rig_load_nccl(struct sv_gpu *gpu)
     struct sv_nccl *nccl;
     int status = sv_nccl_open(gpu, &nccl);
     if (status == SV_OK)
-        sv_nccl_close(nccl);
+        sv_gpu_backend->nccl->close(nccl);
     return status;
 }
 

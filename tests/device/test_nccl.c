@@ -29,7 +29,7 @@ static struct sv_nccl *open_with_id(struct rig *rig, int rank, int size, struct 
     struct sv_nccl *nccl;
     assert_ok(sv_nccl_open(rig->gpu, &nccl));
     if (rank == 0)
-        assert_ok(sv_nccl_make_id(nccl, shared->id));
+        assert_ok(sv_gpu_backend->nccl->make_id(nccl, shared->id));
     rig_meet(&shared->met, size);
     return nccl;
 }
@@ -78,8 +78,8 @@ static void check_all_reduce(struct rig *rig, struct sv_nccl *nccl, int rank, in
     uint64_t bytes = COUNT * sv_dtype_size(dtype);
     void *all = rig_upload(rig, terms[rank], size * bytes), *mine;
     assert_ok(rig->ops->alloc(rig->gpu, bytes, &mine));
-    assert_ok(sv_nccl_reduce_scatter(nccl, all, mine, COUNT, dtype, op, rig->stream));
-    assert_ok(sv_nccl_all_gather(nccl, mine, all, bytes, rig->stream));
+    assert_ok(sv_gpu_backend->nccl->reduce_scatter(nccl, all, mine, COUNT, dtype, op, rig->stream));
+    assert_ok(sv_gpu_backend->nccl->all_gather(nccl, mine, all, bytes, rig->stream));
     rig_copy(rig, result, all, size * bytes);
     ck_assert_msg(memcmp(result, expected, size * bytes) == 0, "the %s of %s is wrong on rank %d",
                   sv_op_name(op), sv_dtype_name(dtype), rank);
@@ -92,17 +92,19 @@ static void reduce_everything(int rank, int size, void *page)
     struct shared *shared = page;
     struct rig rig;
     struct sv_nccl *nccl = open_with_id(&rig, rank, size, shared);
-    assert_ok(sv_nccl_join(nccl, shared->id, rank, size, JOIN_TIMEOUT_MS));
+    assert_ok(sv_gpu_backend->nccl->join(nccl, shared->id, rank, size, JOIN_TIMEOUT_MS));
     for (enum sv_dtype dtype = SV_FLOAT32; sv_dtype_reducible(dtype); dtype++)
         for (enum sv_op op = SV_OP_SUM; op < SV_OP_COPY; op++)
             check_all_reduce(&rig, nccl, rank, size, dtype, op);
-    assert_fails(sv_nccl_reduce_scatter(nccl, NULL, NULL, 1, SV_BOOL, SV_OP_SUM, rig.stream),
-                 SV_EINVAL, "sum of bool");
-    assert_fails(sv_nccl_reduce_scatter(nccl, NULL, NULL, 1, SV_INT32, SV_OP_COPY, rig.stream),
-                 SV_EINVAL, "copy of int32");
-    assert_ok(sv_nccl_check(nccl));
+    assert_fails(
+        sv_gpu_backend->nccl->reduce_scatter(nccl, NULL, NULL, 1, SV_BOOL, SV_OP_SUM, rig.stream),
+        SV_EINVAL, "sum of bool");
+    assert_fails(
+        sv_gpu_backend->nccl->reduce_scatter(nccl, NULL, NULL, 1, SV_INT32, SV_OP_COPY, rig.stream),
+        SV_EINVAL, "copy of int32");
+    assert_ok(sv_gpu_backend->nccl->check(nccl));
     rig_meet(&shared->met, 2 * size);
-    sv_nccl_close(nccl);
+    sv_gpu_backend->nccl->close(nccl);
     rig_close(&rig);
 }
 
@@ -123,11 +125,12 @@ static void miss_the_last_rank(int rank, int size, void *page)
     struct shared *shared = page;
     struct rig rig;
     struct sv_nccl *nccl = open_with_id(&rig, rank, size, shared);
-    assert_fails(sv_nccl_join(nccl, shared->id, rank, size + 1, 2000), SV_ETIMEDOUT,
+    assert_fails(sv_gpu_backend->nccl->join(nccl, shared->id, rank, size + 1, 2000), SV_ETIMEDOUT,
                  "within 2000 ms");
-    assert_fails(sv_nccl_all_gather(nccl, NULL, NULL, 1, rig.stream), SV_EDEVICE, "given up");
+    assert_fails(sv_gpu_backend->nccl->all_gather(nccl, NULL, NULL, 1, rig.stream), SV_EDEVICE,
+                 "given up");
     rig_meet(&shared->met, 2 * size);
-    sv_nccl_close(nccl);
+    sv_gpu_backend->nccl->close(nccl);
     rig_close(&rig);
 }
 
@@ -144,18 +147,18 @@ static void lose_a_rank(int rank, int size, void *page)
     struct sv_nccl *nccl = open_with_id(&rig, rank, size, shared);
     void *data;
     assert_ok(rig.ops->alloc(rig.gpu, size * SV_MIB, &data));
-    assert_ok(sv_nccl_join(nccl, shared->id, rank, size, JOIN_TIMEOUT_MS));
+    assert_ok(sv_gpu_backend->nccl->join(nccl, shared->id, rank, size, JOIN_TIMEOUT_MS));
     rig_meet(&shared->met, 2 * size);
     if (rank == 0)
-        assert_ok(sv_nccl_all_gather(nccl, data, data, SV_MIB, rig.stream));
+        assert_ok(sv_gpu_backend->nccl->all_gather(nccl, data, data, SV_MIB, rig.stream));
     rig_meet(&shared->met, 3 * size);
     if (rank != 0)
         return;
     uint64_t deadline_ns = sv_deadline_ns(20000);
-    while (sv_nccl_check(nccl) == SV_OK && sv_now_ns() < deadline_ns)
+    while (sv_gpu_backend->nccl->check(nccl) == SV_OK && sv_now_ns() < deadline_ns)
         usleep(1000);
-    assert_fails(sv_nccl_check(nccl), SV_EDEVICE, "ncclCommGetAsyncError");
-    sv_nccl_close(nccl);
+    assert_fails(sv_gpu_backend->nccl->check(nccl), SV_EDEVICE, "ncclCommGetAsyncError");
+    sv_gpu_backend->nccl->close(nccl);
     assert_ok(rig.ops->stream_sync(rig.gpu, rig.stream));
     rig.ops->free(rig.gpu, data);
     rig_close(&rig);

@@ -43,7 +43,7 @@ static void fill(char *data, uint64_t bytes, uint64_t *seed)
 static struct bench bench_open(void)
 {
     struct bench b = { .rig = rig_open(), .seed = 1 };
-    assert_ok(sv_reduce_gpu_load(b.rig.gpu));
+    assert_ok(b.rig.gpu->ops->load_kernels(b.rig.gpu));
     b.list = rig_pinned(&b.rig, LIST_BYTES);
     b.room = rig_upload(&b.rig, b.list, LIST_BYTES);
     b.signals = rig_pinned(&b.rig, sizeof(*b.signals));
@@ -120,7 +120,7 @@ static void check(struct bench *b, uint64_t usual_bytes)
 
 static void run(struct bench *b, uint64_t usual_bytes)
 {
-    assert_ok(sv_copy_list_gpu(b->rig.gpu, b->rig.stream, b->list, b->room, usual_bytes));
+    assert_ok(b->rig.gpu->ops->copy_list(b->rig.gpu, b->rig.stream, b->list, b->room, usual_bytes));
     check(b, usual_bytes);
 }
 
@@ -161,7 +161,7 @@ static void enqueue_behind_wait(struct bench *b)
 {
     struct rig *rig = &b->rig;
     assert_ok(rig->ops->stream_wait_bits(rig->gpu, rig->stream, &b->signals->go, 1));
-    assert_ok(sv_copy_list_gpu(rig->gpu, rig->stream, b->list, b->room, ANSWER_BYTES));
+    assert_ok(rig->gpu->ops->copy_list(rig->gpu, rig->stream, b->list, b->room, ANSWER_BYTES));
     assert_ok(rig->ops->stream_set_flag(rig->gpu, rig->stream, &b->signals->done, 1));
 }
 

@@ -10,7 +10,7 @@ static void check_on_gpu(struct rig *rig, struct reduce_case *c)
     char *arena = rig_upload(rig, c->arena, c->bytes);
     case_move(c, c->arena, arena);
     fesetround(c->seed % 7 == 0 ? FE_UPWARD : FE_TONEAREST);
-    assert_ok(sv_reduce_gpu(rig->gpu, rig->stream, &c->reduction));
+    assert_ok(rig->gpu->ops->reduce(rig->gpu, rig->stream, &c->reduction));
     fesetround(FE_TONEAREST);
     memset(&c->stepping, 0, sizeof(c->stepping));
     memset(c->in, 0, sizeof(c->in));
@@ -50,8 +50,9 @@ START_TEST(a_custom_step_is_refused)
 {
     struct rig rig = rig_open();
     const struct sv_stepping custom = { .rule = { .kind = SV_CUSTOM, .update = "lion" } };
-    assert_fails(sv_reduce_gpu(rig.gpu, rig.stream, &(struct sv_reduction){ .stepping = &custom }),
-                 SV_EINVAL, "\"lion\" cannot run on a GPU");
+    assert_fails(
+        rig.gpu->ops->reduce(rig.gpu, rig.stream, &(struct sv_reduction){ .stepping = &custom }),
+        SV_EINVAL, "\"lion\" cannot run on a GPU");
     rig_close(&rig);
 }
 END_TEST
@@ -78,7 +79,7 @@ START_TEST(a_run_beyond_4_gib_is_reduced_to_its_end)
         rig_copy(&rig, (int32_t *)data + places[i], &(int32_t){ 21 }, sizeof(int32_t));
     struct sv_operand in[] = { { data, 0, SV_INT32 }, { data, 0, SV_INT32 } };
     struct sv_reduction twice = { SV_INT32, SV_OP_SUM, 1, 1, run, 2, 1, in, in, false, NULL };
-    assert_ok(sv_reduce_gpu(rig.gpu, rig.stream, &twice));
+    assert_ok(rig.gpu->ops->reduce(rig.gpu, rig.stream, &twice));
     for (size_t i = 0; i < SV_COUNT_OF(places); i++) {
         int32_t sum;
         rig_copy(&rig, &sum, (int32_t *)data + places[i], sizeof(sum));
@@ -100,17 +101,17 @@ START_TEST(loaded_kernels_launch_behind_a_stream_that_waits)
         in[i] = (struct sv_operand){ data, 0, SV_INT32 };
     struct sv_reduction all = { SV_INT32, SV_OP_SUM, 1,    1,     1,   SV_COUNT_OF(in),
                                 1,        in,        &out, false, NULL };
-    assert_ok(sv_reduce_gpu_load(rig.gpu));
+    assert_ok(rig.gpu->ops->load_kernels(rig.gpu));
     assert_ok(rig.ops->pin(rig.gpu, flag, sizeof(flag)));
     assert_ok(rig.ops->stream_wait_flag(rig.gpu, rig.stream, (uint32_t *)flag, 1));
-    assert_ok(sv_reduce_gpu(rig.gpu, rig.stream, &all));
+    assert_ok(rig.gpu->ops->reduce(rig.gpu, rig.stream, &all));
     const struct sv_stepping sgd = { .rule.kind = SV_SGD,
                                      .number = 1,
                                      .weights = { data, 0, SV_FLOAT32 } };
     const struct sv_operand gradient = { data + 1, 0, SV_FLOAT32 };
     const struct sv_reduction step = { SV_FLOAT32, SV_OP_SUM, 1,    1,     1,   1,
                                        0,          &gradient, NULL, false, &sgd };
-    assert_ok(sv_reduce_gpu(rig.gpu, rig.stream, &step));
+    assert_ok(rig.gpu->ops->reduce(rig.gpu, rig.stream, &step));
     flag[0] = 1;
     rig_copy(&rig, &sum, data + 1, sizeof(sum));
     ck_assert_int_eq(sum, 3 * CASE_MAX_OPERANDS);

@@ -10,8 +10,7 @@ foreach van, suite : long_suite_of_van
 endforeach
 
 if have_cuda
-  wrapped = ['cudaGetDeviceCount', 'cudaGetDevice', 'cudaDeviceGetPCIBusId', 'sv_gpu_open',
-    'sv_reduce_gpu_load']
+  wrapped = ['cudaGetDeviceCount', 'cudaGetDevice', 'cudaDeviceGetPCIBusId']
   test('nearest-nic', executable('test_nearest_nic', 'test_nearest_nic.c', dependencies: job_rig,
     link_args: '-Wl,--wrap=' + ',--wrap='.join(wrapped)), suite: 'rdma', timeout: 300)
 endif

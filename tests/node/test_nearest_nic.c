@@ -22,9 +22,6 @@ static const char *const bus_ids[] = { "0000:1B:00.0", "0000:2B:00.0", "000A:2B:
 cudaError_t __wrap_cudaGetDeviceCount(int *count);
 cudaError_t __wrap_cudaGetDevice(int *index);
 cudaError_t __wrap_cudaDeviceGetPCIBusId(char *text, int bytes, int index);
-int __wrap_sv_gpu_open(int index, struct sv_gpu **gpu_p);
-int __real_sv_gpu_open(int index, struct sv_gpu **gpu_p);
-int __wrap_sv_reduce_gpu_load(struct sv_gpu *gpu);
 
 cudaError_t __wrap_cudaGetDeviceCount(int *count)
 {
@@ -45,21 +42,15 @@ cudaError_t __wrap_cudaDeviceGetPCIBusId(char *text, int bytes, int index)
 }
 
 /* The library finds the bus id; the memory is the fake GPU's. */
-int __wrap_sv_gpu_open(int index, struct sv_gpu **gpu_p)
+static int open_gpu(int index, struct sv_gpu **gpu_p)
 {
     struct sv_gpu *real;
-    int status = __real_sv_gpu_open(index, &real);
+    int status = sv_cuda_ops.open(index, &real);
     if (status != SV_OK)
         return status;
     *gpu_p = fake_gpu_open(index);
     memcpy((*gpu_p)->bus_id, real->bus_id, sizeof(real->bus_id));
     real->ops->close(real);
-    return SV_OK;
-}
-
-int __wrap_sv_reduce_gpu_load(struct sv_gpu *gpu)
-{
-    (void)gpu;
     return SV_OK;
 }
 
@@ -184,6 +175,7 @@ int main(void)
     if (sent_packets("rxe0") < 0 || sent_packets("rxe1") < 0)
         return suite_skip("it needs the Soft-RoCE NICs of scripts/rdma-vm --nics 2");
     job_van = "rdma";
+    sv_gpu_backend = &(struct sv_gpu_ops){ .open = open_gpu };
     return SUITE_RUN("nearest_nic",
                      gpu_3_in_another_domain_sends_through_its_own_nic_while_gpu_0_is_current);
 }

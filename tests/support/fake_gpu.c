@@ -354,8 +354,9 @@ static bool run_launch(void *argument)
     return true;
 }
 
-void fake_gpu_reduce(void *stream, const struct sv_reduction *reduction)
+static int fake_reduce(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction)
 {
+    (void)gpu;
     struct launch launch = { .reduction = *reduction };
     if (reduction->in_count + reduction->out_count > MAX_OPERANDS)
         abort();
@@ -368,6 +369,7 @@ void fake_gpu_reduce(void *stream, const struct sv_reduction *reduction)
         memcpy(launch.operands + reduction->in_count, reduction->out,
                reduction->out_count * sizeof(struct sv_operand));
     fake_gpu_enqueue(stream, run_launch, &launch, sizeof(launch));
+    return SV_OK;
 }
 
 static void *reach(const void *data, uint64_t bytes)
@@ -393,12 +395,28 @@ static bool run_list(void *argument)
     return true;
 }
 
-void fake_gpu_copy_list(void *stream, const struct sv_copy_list *list, const void *room)
+static int fake_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list,
+                          void *room, uint64_t usual_bytes)
 {
+    (void)gpu, (void)usual_bytes;
     if (!lies_in(&allocations, room, SV_COPY_LIST_MIN_BYTES))
         abort();
     require_pinned("a list", list, SV_COPY_LIST_MIN_BYTES, SV_COPY_LIST_MIN_BYTES);
     fake_gpu_enqueue(stream, run_list, &list, sizeof(list));
+    return SV_OK;
+}
+
+static int fake_load_kernels(struct sv_gpu *gpu)
+{
+    (void)gpu;
+    fake_gpu_stall();
+    return SV_OK;
+}
+
+static int fake_open(int index, struct sv_gpu **gpu_p)
+{
+    *gpu_p = fake_gpu_open(index);
+    return SV_OK;
 }
 
 static void fake_close(struct sv_gpu *gpu)
@@ -406,7 +424,8 @@ static void fake_close(struct sv_gpu *gpu)
     free(gpu);
 }
 
-static const struct sv_gpu_ops fake_ops = {
+const struct sv_gpu_ops fake_gpu_ops = {
+    .open = fake_open,
     .close = fake_close,
     .alloc = fake_alloc,
     .free = fake_free,
@@ -436,12 +455,16 @@ static const struct sv_gpu_ops fake_ops = {
     .event_close = fake_event_close,
     .event_record = fake_event_record,
     .event_test = fake_event_test,
+    .load_kernels = fake_load_kernels,
+    .reduce = fake_reduce,
+    .copy_list = fake_copy_list,
+    .nccl = &fake_nccl_ops,
 };
 
 struct sv_gpu *fake_gpu_open(int index)
 {
     struct sv_gpu *gpu = must(malloc(sizeof(*gpu)));
-    *gpu = (struct sv_gpu){ .ops = &fake_ops, .index = index };
+    *gpu = (struct sv_gpu){ .ops = &fake_gpu_ops, .index = index };
     snprintf(gpu->bus_id, sizeof(gpu->bus_id), "fa4e:%02x:00.0", index);
     return gpu;
 }

@@ -13,8 +13,10 @@
 
 #include <sys/types.h>
 
-#include "src/kernels/copy_list.h"
-#include "src/kernels/reduce.h"
+#include "src/device/gpu.h"
+
+/* Its kernels abort if they are given host memory that is not pinned. */
+extern const struct sv_gpu_ops fake_gpu_ops;
 
 /* Close it with its `close` op. IPC handles open in other processes of the same user. */
 struct sv_gpu *fake_gpu_open(int index);
@@ -34,11 +36,5 @@ void *fake_gpu_bytes(const void *data);
 /* Put a call on a stream, to be repeated until it returns true. It gets a copy of argument. */
 void fake_gpu_enqueue(void *stream, bool (*run)(void *argument), const void *argument,
                       size_t bytes);
-
-/* sv_reduce_gpu for a fake GPU. It aborts if an operand is host memory that is not pinned. */
-void fake_gpu_reduce(void *stream, const struct sv_reduction *reduction);
-
-/* sv_copy_list_gpu for a fake GPU. It aborts likewise, and if the list is not pinned. */
-void fake_gpu_copy_list(void *stream, const struct sv_copy_list *list, const void *room);
 
 #endif

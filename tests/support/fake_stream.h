@@ -1,11 +1,11 @@
-/* Between the stand-in GPU's two files: the ops on streams, graphs and events. */
+/* Between the stand-in GPU's files: the ops on streams, graphs and events, and its NCCL. */
 #ifndef SV_TESTS_SUPPORT_FAKE_STREAM_H
 #define SV_TESTS_SUPPORT_FAKE_STREAM_H
 
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "src/device/gpu.h"
+#include "src/device/nccl.h"
 
 static inline void *must(void *pointer)
 {
@@ -38,5 +38,7 @@ int fake_event_open(struct sv_gpu *gpu, void **event_p);
 void fake_event_close(struct sv_gpu *gpu, void *event);
 int fake_event_record(struct sv_gpu *gpu, void *event, void *stream);
 int fake_event_test(struct sv_gpu *gpu, void *event);
+
+extern const struct sv_nccl_ops fake_nccl_ops;
 
 #endif

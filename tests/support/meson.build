@@ -1,5 +1,6 @@
 # What the tests of several folders share.
-suite_lib = static_library('suite', 'stop.c', 'suite.c', 'fake_gpu.c', 'fake_stream.c',
+suite_lib = static_library('suite', 'stop.c', 'suite.c', 'fake_gpu.c', 'fake_nccl.c',
+  'fake_stream.c',
   'guest.c', dependencies: [internal, check])
 testing = declare_dependency(link_with: suite_lib, dependencies: [internal, check])
 if get_option('b_sanitize') == 'thread'

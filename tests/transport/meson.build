@@ -1,4 +1,4 @@
-rig = declare_dependency(dependencies: testing, link_args: '-Wl,--wrap=sv_reduce_gpu',
+rig = declare_dependency(dependencies: testing,
   link_with: static_library('transport-rig', 'node.c', 'rig.c', dependencies: testing))
 
 conformance = executable('test_transport', 'test_transport.c', 'test_links.c', 'test_moves.c',

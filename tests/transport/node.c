@@ -13,15 +13,10 @@
 
 static atomic_ulong kernels;
 
-int __real_sv_reduce_gpu(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction);
-int __wrap_sv_reduce_gpu(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction);
-int __wrap_sv_reduce_gpu(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction)
+static int count_kernel(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction)
 {
     kernels++;
-    if (rig_setup.real_gpu)
-        return __real_sv_reduce_gpu(gpu, stream, reduction);
-    fake_gpu_reduce(stream, reduction);
-    return SV_OK;
+    return (rig_setup.real_gpu ? sv_gpu_backend : &fake_gpu_ops)->reduce(gpu, stream, reduction);
 }
 
 struct copies node_copies(const struct node *node)
@@ -276,8 +271,12 @@ int node_open(struct node *node, const struct rig_setup *setup, bool far, int si
         status = sv_gpu_open(0, &node->gpu);
     else
         node->gpu = fake_gpu_open(0);
-    if (status == SV_OK)
-        status = node->gpu->ops->stream_open(node->gpu, &node->stream);
+    if (status != SV_OK)
+        return status;
+    node->gpu_ops = *node->gpu->ops;
+    node->gpu_ops.reduce = count_kernel;
+    node->gpu->ops = &node->gpu_ops;
+    status = node->gpu->ops->stream_open(node->gpu, &node->stream);
     if (status == SV_OK)
         status = sv_runtime_open(&node->settings, node->gpu, &node->runtime);
     struct sv_transport_config config = { &node->settings, setup->host, node->gpu,

@@ -58,6 +58,7 @@ struct obituary {
 struct node {
     struct sv_settings settings;
     struct sv_gpu *gpu;
+    struct sv_gpu_ops gpu_ops; /* its own, but counting kernels */
     void *stream;
     struct sv_runtime *runtime;
     struct sv_poller poller;

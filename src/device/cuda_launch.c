@@ -2,7 +2,7 @@
 #include "src/base/error.h"
 #include "src/base/util.h"
 #include "src/device/cuda_context.h"
-#include "src/kernels/copy_list.h"
+
 #include "src/kernels/float_mode.h"
 #include "src/kernels/gpu_job.h"
 
@@ -105,7 +105,7 @@ static int launch_reduction(struct sv_gpu *gpu, void *stream, const struct sv_re
     return launch(gpu, stream, kernel, job.rows * job.row_groups, &job);
 }
 
-int sv_reduce_gpu(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction)
+int sv_cuda_reduce(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction)
 {
     if (reduction->stepping != NULL && reduction->stepping->rule.kind == SV_CUSTOM)
         return sv_fail(SV_EINVAL, "the custom update \"%s\" cannot run on a GPU",
@@ -140,8 +140,8 @@ static int launch_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_li
     return SV_CUDA(gpu, cudaLaunchKernel, sv_gpu_list_kernel(), grid, block, arguments, 0, stream);
 }
 
-int sv_copy_list_gpu(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list, void *room,
-                     uint64_t usual_bytes)
+int sv_cuda_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list, void *room,
+                      uint64_t usual_bytes)
 {
     struct sv_cuda_visit visit;
     int rc = sv_cuda_enter(gpu, &visit);
@@ -166,7 +166,7 @@ static int load_kernels(struct sv_gpu *gpu)
     return SV_OK;
 }
 
-int sv_reduce_gpu_load(struct sv_gpu *gpu)
+int sv_cuda_load_kernels(struct sv_gpu *gpu)
 {
     struct sv_cuda_visit visit;
     int rc = sv_cuda_enter(gpu, &visit);
