@@ -23,7 +23,8 @@ struct sv_optimizer read_optimizer(const Optimizer &given)
              beta2,
              eps,
              update.c_str(),
-             states };
+             states,
+             0 };
 }
 
 namespace
