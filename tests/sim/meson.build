@@ -30,3 +30,7 @@ schedules = executable('schedules', 'schedule/buffers.c', 'schedule/job.c', 'sch
   'schedule/operations.c', 'schedule/pass.c', 'schedule/server.c', 'schedule/worker.c',
   dependencies: simulation)
 test('sim-schedules', schedules, args: ['1', '200'], suite: 'job', timeout: 300)
+test('sim-replay', executable('test_replay', 'test_replay.c', dependencies: testing),
+  args: schedules, suite: 'job', timeout: 120)
+test('sim-cluster', executable('test_cluster', 'test_cluster.c', dependencies: simulation),
+  suite: 'job', timeout: 300)

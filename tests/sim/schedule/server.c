@@ -20,9 +20,14 @@ struct sv_channel_opts channel_opts(void)
     return opts;
 }
 
+static int is_ending(void *server)
+{
+    return ((const struct server *)server)->is_ending;
+}
+
 static int answer_batch(struct sv_server *server, struct sv_channel *channel, int slot)
 {
-    int status = sv_channel_wait(channel, slot, SV_WAIT_FOREVER);
+    int status = sv_channel_wait(channel, slot, SV_WAIT_DEFAULT);
     for (int worker = 0; worker < job.workers && status == SV_OK; worker++) {
         const struct sv_parcel *request;
         size_t count;
@@ -41,6 +46,7 @@ static void *serve_channels(void *argument)
 {
     const struct server *server = argument;
     struct sv_channel_opts opts = channel_opts();
+    sv_set_interrupt(is_ending, argument);
     while (!server->is_ending) {
         struct sv_channel *channel = NULL;
         int status = sv_server_channel_open(server->server, "calls", &opts, &channel);
