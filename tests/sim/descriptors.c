@@ -87,8 +87,10 @@ int __real_fcntl64(int fd, int command, ...);
 
 REPLACE(int, close, (int fd))
 {
-    if (fd < FIRST_FD)
+    if (fd < FIRST_FD) {
+        sim_file_set_locked(fd, false);
         return __real_close(fd);
+    }
     struct descriptor *descriptor = find(fd);
     struct watch *watch, *next;
     LL_FOREACH_SAFE(descriptor->watches, watch, next)
@@ -132,6 +134,8 @@ REPLACE(int, fcntl64, (int fd, int command, ...))
 {
     if (fd >= FIRST_FD)
         return command == F_DUPFD_CLOEXEC ? open_descriptor(0) : 0;
+    if (command == F_OFD_SETLK)
+        sim_file_set_locked(fd, true);
     va_list arguments;
     va_start(arguments, command);
     void *argument = va_arg(arguments, void *);

@@ -100,6 +100,12 @@ void sim_end_nap(struct sim_thread *thread);
 void sim_descriptor_set(int fd, bool readable);
 bool sim_descriptor_is_readable(int fd);
 
+/* ---- files.c ---- */
+
+/* Note whether a real descriptor holds a lock, which sim_files_end releases by closing it. */
+void sim_file_set_locked(int fd, bool is_locked);
+void sim_files_end(struct sim_process *process);
+
 /* ---- network.c ---- */
 
 #define SIM_NIC_PREFIX "sim_" /* and its index, as the name of a device */

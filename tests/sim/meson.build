@@ -7,6 +7,7 @@ endif
 simulated = {
   'descriptors.c': '''close read write fcntl64 eventfd eventfd_read eventfd_write timerfd_create
     timerfd_settime epoll_create1 epoll_ctl epoll_wait poll ppoll''',
+  'files.c': 'flock fsync',
   'host.c': '''gethostname getpid tgkill getifaddrs randombytes_buf randombytes_random
     sv_core_count sv_thread_room sv_memory_room sv_remap_watch sv_nic_choose''',
   'pthread.c': '''pthread_create pthread_join pthread_self pthread_setname_np sched_yield

@@ -333,6 +333,7 @@ static void end_process(struct sim_process *process)
     process->ended = true;
     sim_vans_end(process);
     sim_sockets_end(process);
+    sim_files_end(process);
     sim_notify(NULL);
 }
 

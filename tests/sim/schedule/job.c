@@ -55,6 +55,7 @@ static void draw_job(uint64_t seed)
     job.local_reduce = draw(&generator, 0, 2) == 0 ? "on" : "off";
     job.embeds = draw(&generator, 0, 4) == 0;
     job.has_channel = !job.embeds && draw(&generator, 0, 1) == 0;
+    job.has_checkpoints = draw(&generator, 0, 2) == 0;
     for (int i = 0; i < SUM_TENSORS; i++)
         job.sum_counts[i] = draw_count(&generator);
     for (int i = 0; i < SET_TENSORS; i++)
@@ -220,8 +221,9 @@ static void run_job(void *unused)
     sim_wait_for(scheduler);
 }
 
-uint64_t schedule_run(uint64_t seed, bool verbose)
+uint64_t schedule_run(uint64_t seed, const char *folder, bool verbose)
 {
+    job.folder = folder;
     draw_job(seed);
     struct sim_opts opts = { .seed = seed,
                              .hosts = job.hosts,

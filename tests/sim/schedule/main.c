@@ -3,6 +3,7 @@
  * Usage: schedules [-v] FIRST [COUNT]
  * One seed runs in this process, for a debugger, and prints the hash of its trace. -v prints the
  * trace and the members' logs, which does not change the run. */
+#include <ftw.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,19 +18,43 @@ enum {
     MAX_FAILURES = 20,
 };
 
+static char folder[32];
+
+static void make_folder(void)
+{
+    strcpy(folder, "/tmp/shardvan-schedule-XXXXXX");
+    if (mkdtemp(folder) == NULL) {
+        perror("cannot make a folder for checkpoints");
+        exit(2);
+    }
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+static void remove_folder(void)
+{
+    nftw(folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+}
+
 static bool passes(uint64_t seed, bool verbose)
 {
     int status;
+    make_folder();
     pid_t child = fork();
     if (child == 0) {
         alarm(REAL_LIMIT_S);
-        schedule_run(seed, verbose);
+        schedule_run(seed, folder, verbose);
         _exit(EXIT_SUCCESS);
     }
     if (child < 0 || waitpid(child, &status, 0) != child) {
         perror("cannot run a schedule");
         exit(2);
     }
+    remove_folder();
     if (WIFSIGNALED(status))
         fprintf(stderr, "seed %" PRIu64 ": %s\n", seed, strsignal(WTERMSIG(status)));
     return status == 0;
@@ -53,7 +78,9 @@ int main(int argc, char **argv)
         return 2;
     }
     if (given == 1) {
-        dprintf(STDOUT_FILENO, "%016" PRIx64 "\n", schedule_run(first, verbose));
+        make_folder(); /* which a failure leaves for inspection */
+        dprintf(STDOUT_FILENO, "%016" PRIx64 "\n", schedule_run(first, folder, verbose));
+        remove_folder();
         _exit(
             EXIT_SUCCESS); /* killed members have freed nothing, which a leak check would report */
     }

@@ -261,12 +261,31 @@ static void check_set_pull(struct worker *worker, const struct operation *operat
                     operation->kind->name);
 }
 
+static int start_checkpoint(struct worker *worker, bool loads, struct sv_task **task_p)
+{
+    struct sv_checkpoint_opts opts = SV_CHECKPOINT_OPTS_INIT;
+    opts.prefix = "saved/";
+    return (loads ? sv_node_load : sv_node_save)(worker->node, job.folder, &opts, task_p);
+}
+
+static int run_checkpoint(struct worker *worker, bool loads)
+{
+    struct sv_task *task;
+    int status = start_checkpoint(worker, loads, &task);
+    return status == SV_OK ? sv_task_finish(task) : status;
+}
+
+static int post_save(struct worker *worker, struct operation *operation)
+{
+    bool may_save = worker->has_saved && !worker->must_restore; /* not beside a load */
+    return may_save ? start_checkpoint(worker, false, &operation->task) : SV_OK;
+}
+
 static int assign_weights(struct worker *worker)
 {
     struct buffer *zeros = buffer_open(worker, job.weight_count);
     struct sv_task *task;
     ramp_fill(zeros->data, zeros->count, (struct ramp){ 0 });
-    job.has_stepped &= worker->pass != job.pass;
     int status = sv_assign(worker->weights, zeros->data, zeros->count * sizeof(float), &task);
     if (status == SV_OK)
         status = sv_task_finish(task);
@@ -274,10 +293,21 @@ static int assign_weights(struct worker *worker)
     return status == SV_OK ? sv_tensor_set_steps(worker->weights, 0) : status;
 }
 
+static int restore_weights(struct worker *worker)
+{
+    job.has_stepped &= worker->pass != job.pass;
+    if (worker->has_saved)
+        return run_checkpoint(worker, true);
+    int status = assign_weights(worker);
+    if (status == SV_OK && job.has_checkpoints && (status = run_checkpoint(worker, false)) == SV_OK)
+        job.has_saved = true;
+    return status;
+}
+
 /* The gradient is the same in every pass, so the momentum equals it, unless it has been lost. */
 static int post_step(struct worker *worker, struct operation *operation)
 {
-    int status = worker->must_assign ? assign_weights(worker) : SV_OK;
+    int status = worker->must_restore ? restore_weights(worker) : SV_OK;
     if (status != SV_OK)
         return status;
     return post_push_pull(worker, operation, worker->weights, input(0, 0, worker->rank, 0));
@@ -402,15 +432,20 @@ static int post_chain(struct worker *worker, struct operation *operation)
     collective.in = collective.out = add_input(worker, operation, collective.count, ramp)->data;
     int status = sv_group_post(worker->groups[0], &collective, &operation->earlier);
     collective.op = SV_OP_MAX;
-    return status == SV_OK ? sv_group_post(worker->groups[0], &collective, &operation->task)
-                           : status;
+    if (status == SV_OK)
+        status = sv_group_post(worker->groups[0], &collective, &operation->task);
+    operation->was_chained = status == SV_OK && sv_task_test(operation->earlier) == SV_EAGAIN;
+    return status;
 }
 
 static void check_chain(struct worker *worker, const struct operation *operation)
 {
-    /* A task that had failed before the next was posted does not fail that one. */
-    if (!job.has_faults)
+    int status = sv_task_test(operation->earlier);
+    if (status == SV_OK)
         check_sum(worker, operation);
+    else if (operation->was_chained)
+        sim_fail("a collective succeeded, though the one that makes its input gives %s",
+                 sv_status_name(status));
 }
 
 /* Each worker sends to the next. */
@@ -487,16 +522,17 @@ static int call_servers(struct worker *worker, struct operation *operation)
 }
 
 const struct operation_kind operation_kinds[OPERATION_KINDS] = {
-    { "a sum", post_sum, check_sum, .may_be_cancelled = true },
-    { "a sharded sum", post_sharded_sum, check_sharded_sum, .may_be_cancelled = true },
-    { "a sum in a new tensor", post_temporary_sum, check_sum, .may_be_cancelled = true },
-    { "a push", post_push, check_push, .may_be_cancelled = true },
-    { "a pull", post_pull, check_pull, .may_be_cancelled = true },
-    { "a set's push", post_set_push, check_set_push, .may_be_cancelled = true },
-    { "a set's pull", post_set_pull, check_set_pull, .may_be_cancelled = true },
-    { "a step", post_step, check_step, .may_be_cancelled = true },
-    { "a collective", post_collective, check_collective, .may_be_cancelled = true },
-    { "a second collective", post_collective, check_collective, .may_be_cancelled = true },
+    { "a sum", post_sum, check_sum, .cancelled = FOR_ALL },
+    { "a sharded sum", post_sharded_sum, check_sharded_sum, .cancelled = FOR_ALL },
+    { "a sum in a new tensor", post_temporary_sum, check_sum, .cancelled = FOR_ALL },
+    { "a push", post_push, check_push, .cancelled = FOR_ALL },
+    { "a pull", post_pull, check_pull, .cancelled = FOR_SOME },
+    { "a set's push", post_set_push, check_set_push, .cancelled = FOR_ALL },
+    { "a set's pull", post_set_pull, check_set_pull, .cancelled = FOR_SOME },
+    { "a step", post_step, check_step, .cancelled = FOR_ALL },
+    { "a save", .post = post_save },
+    { "a collective", post_collective, check_collective, .cancelled = FOR_SOME },
+    { "a second collective", post_collective, check_collective, .cancelled = FOR_SOME },
     { "a chain of collectives", post_chain, .check = check_chain },
     { "a send", .post = post_send },
     { "a receive", post_receive, check_receive, .follows = true },

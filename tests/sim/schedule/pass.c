@@ -1,5 +1,6 @@
 /* One worker's part of a pass: posting its operations, cancelling some, and ending them all. */
-#include <stddef.h>
+#include <stdlib.h>
+#include <utlist.h>
 
 #include "tests/sim/schedule/schedule.h"
 #include "tests/support/suite.h"
@@ -19,21 +20,28 @@ struct pass {
     bool has_failed;
 };
 
+/* What a task's callback has heard, and what the task itself has given. */
+struct ending {
+    int calls, heard, result;
+    struct ending *next;
+};
+
 /* Every worker draws the same operations, in the same order. */
 static void draw_operations(struct pass *pass)
 {
     uint64_t generator = job.seed * MAX_PASSES + (uint64_t)pass->worker->pass;
     generator = random_next(&generator);
-    uint64_t start = random_next(&generator), choice = 0;
+    uint64_t start = random_next(&generator) % OPERATION_KINDS, choice = 0;
+    start -= operation_kinds[start].follows;
     bool is_in = false;
     for (uint64_t i = 0; i < OPERATION_KINDS; i++) {
-        const struct operation_kind *kind = &operation_kinds[(start % 11 + i) % OPERATION_KINDS];
+        const struct operation_kind *kind = &operation_kinds[(start + i) % OPERATION_KINDS];
         if (!kind->follows) {
             is_in = random_next(&generator) % KINDS_PER_OPERATION == 0;
             choice = random_next(&generator);
         }
         uint64_t canceller = random_next(&generator) % (OPERATIONS_PER_CANCEL * job.workers);
-        bool is_cancelled = kind->may_be_cancelled && canceller < (uint64_t)job.workers;
+        bool is_cancelled = kind->cancelled != NEVER && canceller < (uint64_t)job.workers;
         if (is_in)
             pass->operations[pass->count++] =
                 (struct operation){ kind, choice, .canceller = is_cancelled ? (int)canceller : -1 };
@@ -65,6 +73,33 @@ static void free_operation(struct worker *worker, struct operation *operation)
     retire_buffers(worker, operation);
 }
 
+static void hear_end(void *argument, int status)
+{
+    struct ending *ending = argument;
+    ending->calls++;
+    ending->heard = status;
+}
+
+static void watch_end(struct worker *worker, struct operation *operation)
+{
+    operation->ending = sim_alloc(sizeof(*operation->ending));
+    operation->ending->result = SV_EAGAIN;
+    LL_PREPEND(worker->endings, operation->ending);
+    sim_must(sv_task_on_end(operation->task, hear_end, operation->ending));
+}
+
+void endings_check(struct worker *worker)
+{
+    struct ending *ending, *next;
+    LL_FOREACH_SAFE(worker->endings, ending, next) {
+        if (ending->calls != 1 || ending->heard == SV_EAGAIN ||
+            (ending->result != SV_EAGAIN && ending->result != ending->heard))
+            sim_fail("a task gave %s, and its callback ran %d times, last with %s",
+                     sv_status_name(ending->result), ending->calls, sv_status_name(ending->heard));
+        free(ending);
+    }
+}
+
 static void post(struct pass *pass, struct operation *operation)
 {
     sim_note("posts %s", operation->kind->name);
@@ -73,16 +108,32 @@ static void post(struct pass *pass, struct operation *operation)
         return;
     if (operation->task == NULL) {
         retire_buffers(pass->worker, operation);
-    } else if (operation->canceller == pass->worker->rank) {
+        return;
+    }
+    if (sim_random(2) == 0)
+        watch_end(pass->worker, operation);
+    if (operation->canceller == pass->worker->rank) {
         sim_sleep(sim_random(CANCEL_WITHIN_NS));
         sim_note("cancels %s", operation->kind->name);
         sv_task_cancel(operation->task);
     }
 }
 
+static void compare_with_others(int pass, const struct operation_kind *kind, int status)
+{
+    int *seen = &job.results[pass][kind - operation_kinds];
+    if (kind->cancelled == FOR_ALL && !job.has_faults && *seen != 0 && *seen != 1 - status)
+        sim_fail("%s gives %s here, and %s on another worker", kind->name, sv_status_name(status),
+                 sv_status_name(1 - *seen));
+    *seen = 1 - status;
+}
+
 static void end(struct pass *pass, struct operation *operation, int status)
 {
     note_result(pass, operation, status);
+    compare_with_others(pass->worker->pass, operation->kind, status);
+    if (operation->ending != NULL)
+        operation->ending->result = status;
     if (status == SV_OK && operation->kind->check != NULL)
         operation->kind->check(pass->worker, operation);
     if (operation->earlier == NULL)

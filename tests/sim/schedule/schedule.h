@@ -22,6 +22,7 @@ enum {
     SET_WRITERS = 2,
     CHANNEL_DEPTH = 2,
     CHANNEL_FLOATS = 3000,
+    OPERATION_KINDS = 15,
 };
 
 /* The versions of a tensor or set, as far as any worker has seen them. */
@@ -36,25 +37,28 @@ struct job {
     uint64_t seed;
     int hosts, nics, rails, workers, servers, threads;
     const char *van, *local_reduce;
-    bool embeds, has_channel;
+    bool embeds, has_channel, has_checkpoints;
     uint64_t sum_counts[SUM_TENSORS], stored_count, set_counts[SET_TENSORS], weight_count;
 
-    int pass;       /* the last that workers have agreed on */
+    const char *folder; /* for checkpoints */
+    int pass;           /* the last that workers have agreed on */
     int pass_limit; /* they pause after this one, so that a fault's slow effects cost no passes */
     bool has_faults;
     bool is_calm;      /* the last fault and its effects are over */
     bool has_finished; /* some worker has ended its last pass */
     bool is_over;      /* the scheduler has ended */
     bool has_stepped;  /* since the weights were last assigned or lost */
+    bool has_saved;    /* the folder has a checkpoint */
     struct history stored, set;
+    int results[MAX_PASSES][OPERATION_KINDS]; /* 1 minus a worker's status; 0 until there is one */
 };
 
 /* ---- job.c ---- */
 
 extern struct job job;
 
-/* Returns the hash of the trace. */
-uint64_t schedule_run(uint64_t seed, bool verbose);
+/* folder is empty, and its name has the same length in every run. Returns the trace's hash. */
+uint64_t schedule_run(uint64_t seed, const char *folder, bool verbose);
 
 /* The options of the calling process's member. */
 struct sv_node_opts member_opts(int rank);
@@ -73,13 +77,14 @@ uint64_t draw_count(uint64_t *generator);
 struct worker {
     struct sv_node *node;
     int rank, pass;
-    bool must_assign; /* the weights, before this pass's step, as all have agreed */
+    bool must_restore, has_saved; /* the weights, as all have agreed for this pass */
     struct sv_tensor *sums[SUM_TENSORS], *stored, *weights, *set_tensors[SET_TENSORS];
     struct sv_tensor *temporary;
     struct sv_set *set;
     struct sv_group *groups[2]; /* all workers; and all but worker 0, in reverse order */
     struct sv_channel *channel;
     struct buffer *retired;
+    struct ending *endings;
 };
 
 /* These return true if the member has ended with the job, and false if it has to be restarted. */
@@ -131,6 +136,8 @@ struct operation {
     int canceller;   /* the worker that cancels it, or -1 */
     struct sv_task *task;
     struct sv_task *earlier; /* one that task has to follow, with the same buffers */
+    bool was_chained;        /* earlier still ran when task had been posted */
+    struct ending *ending;   /* if the task has a callback */
     struct buffer *buffers[2];
     uint64_t newest; /* for a pull: the version that was known to exist when it was posted */
 };
@@ -140,13 +147,14 @@ struct operation_kind {
     /* Leaves the task NULL if this worker has no part, or has done it. */
     int (*post)(struct worker *worker, struct operation *operation);
     void (*check)(struct worker *worker, const struct operation *operation); /* after a success */
-    bool may_be_cancelled;
+    enum {
+        NEVER,
+        FOR_SOME, /* a cancel may leave some workers with a result */
+        FOR_ALL,  /* it fails on all workers or on none */
+    } cancelled;
     bool follows; /* it is posted whenever the kind before it is, with the same choice */
 };
 
-enum {
-    OPERATION_KINDS = 14
-};
 extern const struct operation_kind operation_kinds[OPERATION_KINDS];
 
 enum outcome {
@@ -157,5 +165,8 @@ enum outcome {
 
 /* Run the worker's part of its current pass, and recover if that fails. */
 enum outcome pass_run(struct worker *worker);
+
+/* Once the node has left: check that each task's callback has run once, with the task's result. */
+void endings_check(struct worker *worker);
 
 #endif

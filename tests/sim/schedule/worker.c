@@ -43,7 +43,7 @@ static int open_tensors(struct worker *worker)
     opts.keep = 1;
     opts.optimizer = &sgd;
     if (status == SV_OK)
-        status = open_tensor(worker, "weights", job.weight_count, opts, &worker->weights);
+        status = open_tensor(worker, "saved/weights", job.weight_count, opts, &worker->weights);
     return status == SV_OK ? open_set(worker) : status;
 }
 
@@ -73,7 +73,7 @@ bool worker_recover(struct worker *worker)
 /* Agree on the next pass's number, and on whether the job goes on. */
 static int agree(struct worker *worker, bool *goes_on_p)
 {
-    int64_t values[] = { job.pass + 1, !job.has_stepped, *goes_on_p };
+    int64_t values[] = { job.pass + 1, *goes_on_p, !job.has_stepped, job.has_saved };
     struct sv_collective highest = SV_COLLECTIVE_INIT;
     struct sv_task *task;
     highest.dtype = SV_INT64;
@@ -86,8 +86,9 @@ static int agree(struct worker *worker, bool *goes_on_p)
     if (values[0] <= worker->pass || values[0] > job.pass + 1 || values[0] >= MAX_PASSES)
         sim_fail("after pass %d, the workers agree on pass %d", worker->pass, (int)values[0]);
     worker->pass = (int)values[0];
-    worker->must_assign = values[1] != 0;
-    *goes_on_p = values[2] != 0;
+    *goes_on_p = values[1] != 0;
+    worker->must_restore = values[2] != 0;
+    worker->has_saved = values[3] != 0;
     job.pass = (int)sv_max(job.pass, worker->pass);
     sim_notify(NULL);
     sim_note("begins pass %d", worker->pass);
@@ -139,6 +140,7 @@ bool worker_run(int rank)
     sv_node_leave(worker.node);
     sv_node_end_embedded(worker.node, is_done);
     buffers_check(&worker, 0);
+    endings_check(&worker);
     sv_node_close(worker.node);
     return is_done;
 }
