@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "ps/control/client/internal.h"
-#include "src/base/util.h"
 
 enum {
     MAX_KEY_BYTES = 1024

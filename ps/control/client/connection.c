@@ -13,7 +13,6 @@
 
 #include "ps/control/client/internal.h"
 #include "src/base/interrupt.h"
-#include "src/base/util.h"
 
 enum {
     ANSWER_MS = 1000, /* for an answer that the scheduler can give at once */
@@ -45,7 +44,7 @@ struct sv_connection {
 
     /* The thread's own. */
     struct sv_socket socket;
-    struct sv_awake_clock clock;
+    uint64_t now_ns, woke_ns; /* the sum of sv_awake_ns, and its last call */
     uint64_t heartbeat_ms, heard_ns, ping_ns, dial_ns;
     int refusals;
 
@@ -114,7 +113,7 @@ static void receive(struct sv_connection *conn)
 {
     json_t *message;
     while (conn->state == CONNECTED && sv_socket_receive(&conn->socket, NULL, NULL, &message)) {
-        conn->heard_ns = conn->clock.now_ns;
+        conn->heard_ns = conn->now_ns;
         if (message == NULL)
             lose_scheduler(conn, false, "sent a message that cannot be read");
         else if (sv_wire_is(message, "welcome"))
@@ -156,7 +155,7 @@ static void read_events(struct sv_connection *conn)
     while (conn->state != FAILED &&
            (event = sv_socket_event(&conn->socket, &(int){ 0 })) != SV_SOCKET_QUIET) {
         if (event == SV_SOCKET_ADMITTED) {
-            conn->heard_ns = conn->clock.now_ns;
+            conn->heard_ns = conn->now_ns;
             set_state(conn, CONNECTED, NULL);
         } else if (event == SV_SOCKET_CLOSED && conn->state == DIALING) {
             handshake_failed(conn);
@@ -170,12 +169,12 @@ static void read_events(struct sv_connection *conn)
 
 static void beat(struct sv_connection *conn)
 {
-    if ((conn->clock.now_ns - conn->heard_ns) / SV_NS_PER_MS >= conn->heartbeat_ms) {
+    if ((conn->now_ns - conn->heard_ns) / SV_NS_PER_MS >= conn->heartbeat_ms) {
         char how[64];
         snprintf(how, sizeof(how), SV_SILENT_FORMAT, (double)conn->heartbeat_ms / 1000);
         lose_scheduler(conn, false, how);
-    } else if (conn->clock.now_ns - conn->ping_ns >= sv_beat_ns(conn->heartbeat_ms)) {
-        conn->ping_ns = conn->clock.now_ns;
+    } else if (conn->now_ns - conn->ping_ns >= sv_beat_ns(conn->heartbeat_ms)) {
+        conn->ping_ns = conn->now_ns;
         sv_socket_send(&conn->socket, NULL, "{\"type\":\"ping\"}");
     }
 }
@@ -206,7 +205,7 @@ static void *run(void *argument)
         uint64_t beat_ns = sv_beat_ns(conn->heartbeat_ms);
         sv_socket_wait(&conn->socket, conn->wake_fd,
                        conn->state == IDLE ? REDIAL_MS * SV_NS_PER_MS : beat_ns);
-        sv_awake_clock_advance(&conn->clock, beat_ns);
+        conn->now_ns += sv_awake_ns(&conn->woke_ns, beat_ns);
         read_events(conn);
         receive(conn);
         if (conn->state == CONNECTED)

@@ -9,33 +9,17 @@
  * does not know of it (SV_ARRIVAL_PLAIN) is turned back with an error. */
 #include "ps/control/scheduler/internal.h"
 
-static bool is_gone_worker(const struct sv_rank_slot *slot)
+static bool is_late(const struct sv_rank_slot *slot)
 {
-    return sv_rank_is_gone(slot) && slot->member->role == SV_ROLE_WORKER;
-}
-
-static bool is_gone_server(const struct sv_rank_slot *slot)
-{
-    return sv_rank_is_gone(slot) && slot->member->role == SV_ROLE_SERVER;
-}
-
-static bool is_lost_worker(const struct sv_rank_slot *slot)
-{
-    return sv_rank_is_lost(slot) && slot->member->role == SV_ROLE_WORKER;
-}
-
-static bool is_late_worker(const struct sv_rank_slot *slot)
-{
-    return slot->member->role == SV_ROLE_WORKER && !sv_rank_is_gone(slot) &&
-           slot->member->barrier == SV_BARRIER_AWAY;
+    return !sv_rank_is_gone(slot) && slot->member->barrier == SV_BARRIER_AWAY;
 }
 
 /* Workers tend to leave because one has died, so the dead alone are blamed if there are any. */
 static struct sv_error *explain_broken(struct sv_error *error, const struct sv_world *world)
 {
     sv_error_init(error, SV_EPEERLOST, "it needs every worker, but ");
-    if (sv_missing_append_gone(error, world, is_lost_worker) == 0)
-        sv_missing_append_gone(error, world, is_gone_worker);
+    if (sv_missing_append_gone(error, world, SV_ROLE_WORKER, sv_rank_is_lost) == 0)
+        sv_missing_append_gone(error, world, SV_ROLE_WORKER, sv_rank_is_gone);
     return error;
 }
 
@@ -143,7 +127,7 @@ int sv_barrier_enter(struct sv_job *job, const struct sv_job_request *request)
                                     "peer", (json_int_t)sv_job_peer(member), "cause",
                                     (json_int_t)member->cause));
     if (member->barrier == SV_BARRIER_AWAY)
-        member->arrived_ns = job->clock.now_ns;
+        member->arrived_ns = job->now_ns;
     set_state(job, member, SV_BARRIER_WAITING);
     member->barrier_id = request->id;
     member->arrival = (enum sv_arrival)arrival;
@@ -166,10 +150,11 @@ bool sv_barrier_expire(struct sv_job *job, const struct sv_job_request *request,
 void sv_barrier_append_missing(struct sv_error *error, const struct sv_job *job,
                                const struct sv_world *world)
 {
-    if (find_recovering(world) != NULL && (sv_missing_append(error, world, sv_rank_is_gone) > 0 ||
-                                           sv_missing_append(error, &job->own, is_gone_server) > 0))
+    if (find_recovering(world) != NULL &&
+        (sv_missing_append(error, world, SV_BOTH_ROLES, sv_rank_is_gone) > 0 ||
+         sv_missing_append(error, &job->own, SV_ROLE_SERVER, sv_rank_is_gone) > 0))
         sv_error_append(error, " had not been restarted");
-    else if (sv_missing_append(error, world, is_late_worker) > 0)
+    else if (sv_missing_append(error, world, SV_ROLE_WORKER, is_late) > 0)
         sv_error_append(error, " had not reached it; every worker must call it equally often");
 }
 

@@ -107,8 +107,8 @@ struct sv_job {
     const struct sv_error *outcome; /* why it was abandoned or ended badly, or NULL */
     struct sv_settings settings;
     char where[SV_WHERE_BYTES];
-    struct sv_awake_clock clock;
-    uint64_t beat_ns; /* the shortest time between any member's heartbeats */
+    uint64_t now_ns, woke_ns; /* the sum of sv_awake_ns, and its last call */
+    uint64_t beat_ns;         /* the shortest time between any member's heartbeats */
 
     struct sv_socket socket;
     struct sv_dict pending; /* connections that have sent no message, by descriptor */
@@ -161,10 +161,12 @@ int sv_job_answer(struct sv_job *job, const struct sv_job_request *request,
                   json_t *results); /* replies, and returns SV_OK */
 
 /* missing.c. The first two add to the error's text the ranks that pass the test, blame them, and
- * return their number; the second says how each one went. */
+ * return their number; the second says how each one went. roles is a role, or SV_BOTH_ROLES. */
+#define SV_BOTH_ROLES (-1)
 typedef bool sv_rank_test(const struct sv_rank_slot *slot);
-int sv_missing_append(struct sv_error *error, const struct sv_world *world, sv_rank_test *test);
-int sv_missing_append_gone(struct sv_error *error, const struct sv_world *world,
+int sv_missing_append(struct sv_error *error, const struct sv_world *world, int roles,
+                      sv_rank_test *test);
+int sv_missing_append_gone(struct sv_error *error, const struct sv_world *world, int roles,
                            sv_rank_test *test);
 /* Fill in and return why a world has not formed in time, or why a job that is over takes nobody. */
 struct sv_error *sv_missing_from_join(struct sv_error *error, const struct sv_job *job,

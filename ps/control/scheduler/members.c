@@ -24,7 +24,7 @@ int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
     member->route = request->route;
     member->fd = request->fd;
     member->join_id = request->id;
-    member->heard_ns = job->clock.now_ns;
+    member->heard_ns = job->now_ns;
     int rc = sv_dict_add(&job->members, member, &member->route, sizeof(member->route));
     if (rc != SV_OK)
         return rc;
@@ -91,7 +91,7 @@ static void announce(struct sv_job *job, struct sv_job_member *member)
     if (!is_own || job->own.members != NULL)
         return;
     struct sv_error *why = sv_error_new(SV_EPEERLOST, "the job ended badly: ");
-    int lost = sv_missing_append_gone(why, &job->own, sv_rank_is_lost);
+    int lost = sv_missing_append_gone(why, &job->own, SV_BOTH_ROLES, sv_rank_is_lost);
     sv_job_set_state(job, SV_JOB_OVER, lost > 0 ? why : NULL);
 }
 
@@ -149,7 +149,7 @@ void sv_members_sweep(struct sv_job *job)
     SV_DICT_EACH(member, &job->members) {
         if (member->hung_up)
             sv_members_remove(job, member, SV_JOB_MEMBER_LOST, SV_DIED);
-        else if ((job->clock.now_ns - member->heard_ns) / SV_NS_PER_MS >= member->heartbeat_ms)
+        else if ((job->now_ns - member->heard_ns) / SV_NS_PER_MS >= member->heartbeat_ms)
             drop_silent(job, member);
     }
 }

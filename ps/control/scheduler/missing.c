@@ -38,24 +38,29 @@ static int append_role(struct sv_error *error, const struct sv_world *world, enu
     return count;
 }
 
-int sv_missing_append(struct sv_error *error, const struct sv_world *world, sv_rank_test *test)
+int sv_missing_append(struct sv_error *error, const struct sv_world *world, int roles,
+                      sv_rank_test *test)
 {
     /* Those that wait for a rank will take the lowest free slots. */
     int unranked[2] = { 0, 0 };
     for (const struct sv_job_member *member = world->members; member; member = member->next)
         unranked[member->role] += member->rank == SV_UNSET;
-    int workers = append_role(error, world, SV_ROLE_WORKER, test, unranked[SV_ROLE_WORKER], "");
-    return workers + append_role(error, world, SV_ROLE_SERVER, test, unranked[SV_ROLE_SERVER],
-                                 workers > 0 ? " and " : "");
+    int count = 0;
+    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++)
+        if (roles == SV_BOTH_ROLES || roles == (int)role)
+            count +=
+                append_role(error, world, role, test, unranked[role], count > 0 ? " and " : "");
+    return count;
 }
 
-int sv_missing_append_gone(struct sv_error *error, const struct sv_world *world, sv_rank_test *test)
+int sv_missing_append_gone(struct sv_error *error, const struct sv_world *world, int roles,
+                           sv_rank_test *test)
 {
     int count = 0;
     for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
         for (int rank = 0; rank < world->size[role]; rank++) {
             const struct sv_rank_slot *slot = &world->ranks[role][rank];
-            if (!test(slot))
+            if ((roles != SV_BOTH_ROLES && roles != (int)role) || !test(slot))
                 continue;
             if (count < MAX_GONE)
                 sv_error_append(error, "%s" SV_PEER_FORMAT " (%s) %s", count > 0 ? "; " : "",
@@ -89,10 +94,10 @@ struct sv_error *sv_missing_from_join(struct sv_error *error, const struct sv_jo
         world = &job->own;
     }
     /* One that gave up was most likely waiting for the same absentees, so they come first. */
-    if (sv_missing_append(error, world, never_taken) > 0) {
+    if (sv_missing_append(error, world, SV_BOTH_ROLES, never_taken) > 0) {
         sv_error_append(error, " had not joined");
     } else {
-        sv_missing_append(error, world, vacated);
+        sv_missing_append(error, world, SV_BOTH_ROLES, vacated);
         sv_error_append(error, " had joined, but then gave up or died");
     }
     sv_error_append(error, "; start every process of the %s, or raise SHARDVAN_TIMEOUT",

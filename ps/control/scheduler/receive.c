@@ -86,7 +86,7 @@ bool sv_job_serve_one(struct sv_job *job)
     request.id = sv_wire_int(request.body, "id");
     request.member = sv_dict_find(&job->members, &request.route, sizeof(request.route));
     if (request.member != NULL)
-        request.member->heard_ns = job->clock.now_ns;
+        request.member->heard_ns = job->now_ns;
     if (dispatch(job, &request) != SV_OK)
         sv_job_reply_error(job, &request.route, request.id, sv_error_caught());
     json_decref(request.body);

@@ -23,7 +23,7 @@ static json_t *group_name(const struct sv_world *world)
 static json_t *describe_world(const struct sv_world *world)
 {
     struct sv_error empty = { 0 };
-    int missing = sv_missing_append(&empty, world, is_empty);
+    int missing = sv_missing_append(&empty, world, SV_BOTH_ROLES, is_empty);
     return json_pack("{si so si si sb sI so so}", "party", world->number, "group",
                      group_name(world), "workers", world->size[SV_ROLE_WORKER], "servers",
                      world->size[SV_ROLE_SERVER], "formed", world->state == SV_WORLD_FORMED,
@@ -37,7 +37,7 @@ static json_t *describe_member(const struct sv_job *job, const struct sv_job_mem
                                const struct sv_error *barrier)
 {
     const struct sv_world *world = member->world;
-    uint64_t now_ns = job->clock.now_ns;
+    uint64_t now_ns = job->now_ns;
     bool gone = member->state >= SV_JOB_MEMBER_LEFT;
     const char *state = sv_job_member_states[member->state];
     json_t *object = json_pack("{si so ss so so si ss so sb so}", "party", world->number, "group",

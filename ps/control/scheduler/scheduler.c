@@ -59,13 +59,13 @@ static void *run(void *argument)
         uint64_t now_ns = sv_now_ns();
         uint64_t sleep_ns = sv_min(job->beat_ns, sv_max(job->form_by_ns, now_ns) - now_ns);
         sv_socket_wait(&job->socket, job->wake_fd, job->hang_ups ? 0 : sleep_ns);
-        sv_awake_clock_advance(&job->clock, job->beat_ns);
+        job->now_ns += sv_awake_ns(&job->woke_ns, job->beat_ns);
         sv_job_read_events(job);
         int served = 0;
         while (served < BATCH && sv_job_serve_one(job))
             served++;
-        if ((job->hang_ups && served < BATCH) || job->clock.now_ns - swept_ns >= job->beat_ns) {
-            swept_ns = job->clock.now_ns;
+        if ((job->hang_ups && served < BATCH) || job->now_ns - swept_ns >= job->beat_ns) {
+            swept_ns = job->now_ns;
             sv_members_sweep(job);
         }
         sv_job_thin_pending(job);
@@ -83,7 +83,15 @@ static int start_listening(struct sv_scheduler *scheduler)
     const struct sv_settings *settings = &scheduler->job.settings;
     const char *host = settings->scheduler_host;
     struct sv_address address;
-    int rc = sv_address_to_listen(settings, &address);
+    int rc = sv_address_resolve(settings, &address);
+    /* The host's own name, which is loopback here; see ps/control/wire/address.c. */
+    bool is_own_name = rc == SV_OK && address.loopback && address.wildcard;
+    if (is_own_name && settings->has_secret)
+        rc = sv_address_set_all(&address);
+    else if (is_own_name)
+        sv_log(&settings->log, SV_LOG_WARN,
+               "%s is %s here, which other hosts cannot reach; for them, set SHARDVAN_SECRET", host,
+               address.numeric);
     if (rc != SV_OK)
         return rc;
     if (!address.loopback && !settings->has_secret)
@@ -96,14 +104,6 @@ static int start_listening(struct sv_scheduler *scheduler)
     if (rc == SV_OK)
         sv_address_format(host, port, scheduler->address);
     return rc;
-}
-
-static int require_descriptors(const struct sv_settings *settings)
-{
-    int members = settings->workers + settings->servers;
-    if (sv_descriptors_require(members) != SV_OK)
-        return sv_fail_within("the scheduler has %d members", members);
-    return SV_OK;
 }
 
 static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
@@ -167,8 +167,9 @@ int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **sch
     int rc = job_init(&scheduler->job, opts);
     if (rc == SV_OK)
         rc = start_listening(scheduler);
-    if (rc == SV_OK)
-        rc = require_descriptors(&scheduler->job.settings);
+    int members = sv_world_vacancies(&scheduler->job.own);
+    if (rc == SV_OK && sv_descriptors_require(members) != SV_OK)
+        rc = sv_fail_within("the scheduler has %d members", members);
     if (rc == SV_OK)
         rc = sv_thread_start(&scheduler->thread, "sv-scheduler", run, scheduler);
     if (rc != SV_OK) {

@@ -71,7 +71,7 @@ int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, cons
     *waiter = (struct sv_table_waiter){
         .member = request->member, .id = request->id, .lack = lack, .entry = entry
     };
-    waiter->since_ns = job->clock.now_ns;
+    waiter->since_ns = job->now_ns;
     DL_APPEND(entry->waiters, waiter);
     DL_APPEND2(request->member->waiters, waiter, member_prev, member_next);
     return SV_OK;
@@ -148,7 +148,7 @@ static void append_gone(struct sv_error *error, const struct sv_world *world)
     if (sv_world_vacancies(world) == 0)
         return;
     sv_error_append(error, "; ");
-    sv_missing_append_gone(error, world, sv_rank_is_gone);
+    sv_missing_append_gone(error, world, SV_BOTH_ROLES, sv_rank_is_gone);
 }
 
 bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request, struct sv_error *why)

@@ -4,7 +4,6 @@
 #include "ps/control/client/client.h"
 #include "ps/control/wire/wire.h"
 #include "src/base/thread.h"
-#include "src/base/util.h"
 
 struct survey {
     pthread_mutex_t lock;

@@ -89,19 +89,6 @@ int sv_address_resolve(const struct sv_settings *settings, struct sv_address *ad
     return rc;
 }
 
-int sv_address_to_listen(const struct sv_settings *settings, struct sv_address *address)
-{
-    int rc = sv_address_resolve(settings, address);
-    if (rc != SV_OK || !address->loopback || !address->wildcard)
-        return rc;
-    if (settings->has_secret)
-        return sv_address_set_all(address);
-    sv_log(&settings->log, SV_LOG_WARN,
-           "%s is %s here, which other hosts cannot reach; for them, set SHARDVAN_SECRET",
-           settings->scheduler_host, address->numeric);
-    return SV_OK;
-}
-
 bool sv_address_has_zeromq(const struct sv_address *address)
 {
     int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);

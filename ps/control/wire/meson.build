@@ -1,1 +1,1 @@
-sources += files('address.c', 'heartbeat.c', 'socket.c', 'wire.c')
+sources += files('address.c', 'socket.c', 'wire.c')

@@ -12,7 +12,6 @@
 #include "src/base/descriptors.h"
 #include "src/base/fork.h"
 #include "src/base/thread.h"
-#include "src/base/util.h"
 
 #define MONITOR_ENDPOINT "inproc://monitor"
 #define ZAP_ENDPOINT "inproc://zeromq.zap.01"

@@ -39,6 +39,7 @@
 #include <sodium.h>
 
 #include "src/base/settings.h"
+#include "src/base/util.h"
 
 #define SV_WIRE_VERSION 4
 #define SV_WIRE_MAX_BYTES (1 << 20) /* of a request */
@@ -87,9 +88,6 @@ struct sv_address {
 /* A name with several addresses gives its first IPv4 one, so that both ends pick the same. */
 int sv_address_resolve(const struct sv_settings *settings, struct sv_address *address);
 
-/* The same, for the scheduler to listen at. */
-int sv_address_to_listen(const struct sv_settings *settings, struct sv_address *address);
-
 /* Fill in all but the text, from an IPv4 or IPv6 address. */
 int sv_address_set(struct sv_address *address, const struct sockaddr *given);
 
@@ -104,19 +102,25 @@ bool sv_address_has_zeromq(const struct sv_address *address);
 
 /* ---- Heartbeats ---- */
 
-/* A clock for measuring a peer's silence. It leaves out time in which its own thread did not run,
- * because then the silence proves nothing. */
-struct sv_awake_clock {
-    uint64_t now_ns, read_ns;
-};
-
-/* For a thread that meant to come back within beat_ns. */
-void sv_awake_clock_advance(struct sv_awake_clock *clock, uint64_t beat_ns);
-
+#define SV_BEATS 8 /* heartbeats in the silence that counts as death */
 #define SV_SILENT_FORMAT "was silent for %g s"
 
 /* The time between heartbeats, if a silence of heartbeat_ms counts as death. */
-uint64_t sv_beat_ns(uint64_t heartbeat_ms);
+static inline uint64_t sv_beat_ns(uint64_t heartbeat_ms)
+{
+    const uint64_t hour_ms = 3600000;
+    return sv_min(heartbeat_ms, hour_ms) * SV_NS_PER_MS / SV_BEATS;
+}
+
+/* The time since the last call, for a thread that meant to come back within beat_ns. Silences are
+ * measured in sums of this, which leave out time in which the thread did not run: then a silence
+ * proves nothing. */
+static inline uint64_t sv_awake_ns(uint64_t *last_call_ns, uint64_t beat_ns)
+{
+    uint64_t before_ns = *last_call_ns;
+    *last_call_ns = sv_now_ns();
+    return sv_min(*last_call_ns - before_ns, 2 * beat_ns);
+}
 
 /* ---- Sockets ----
  *
