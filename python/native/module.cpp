@@ -1,6 +1,10 @@
 /* The module: its exceptions, and the binding of a member. */
 #include "python/native/native.h"
 
+extern "C" {
+#include "src/base/settings.h"
+}
+
 namespace
 {
 
@@ -101,9 +105,15 @@ Value parsed(const char *what, const char *text)
     return value;
 }
 
-/* Python reads text with the parsers that read variables and flags. */
-void bind_parsers(nb::module_ &module)
+/* Python reads settings with the library's own parsers, defaults and table of launchers. */
+void bind_settings(nb::module_ &module)
 {
+    module.attr("default_timeout_ms") = SV_DEFAULT_TIMEOUT_MS;
+    module.def("launcher_variables", []() -> nb::object {
+        const sv_launcher *launcher = sv_launcher_find();
+        return launcher != nullptr ? nb::object(nb::make_tuple(launcher->rank, launcher->count))
+                                   : nb::none();
+    });
     module.def("parse_ms", parsed<uint64_t, sv_parse_seconds>);
     module.def("parse_size", parsed<uint64_t, sv_parse_size>);
     module.def("parse_device", parsed<int, sv_parse_device>);
@@ -180,7 +190,7 @@ NB_MODULE(_native, module)
              })
         .def("get", get)
         .def("stats", stats);
-    bind_parsers(module);
+    bind_settings(module);
     bind_borrowing(module);
     bind_buffers(module);
     bind_layouts(module);

@@ -21,16 +21,7 @@ from . import _arguments, _clock, _native
 from ._errors import Error, Invalid, PeerLost, Timeout
 from ._member import variable
 
-# The variables of a rank and of the count, in the order in which the library reads them.
-_LAUNCHERS = [
-    ("SHARDVAN_RANK", "SHARDVAN_WORKERS"),
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-]
 _LOOPBACK = "127.0.0.1"
-_DEFAULT_TIMEOUT = "120"
 
 
 def _number(name: str) -> int:
@@ -49,7 +40,8 @@ def _process_group() -> Any:
 def own_place(rank: int | None, size: int | None) -> tuple[int, int]:
     """This process's rank and the count of its like: as given, else by its launcher, else alone."""
     found = 0, 1
-    names = next((pair for pair in _LAUNCHERS if all(map(variable, pair))), None)
+    own = "SHARDVAN_RANK", "SHARDVAN_WORKERS"
+    names = own if all(map(variable, own)) else _native.launcher_variables()
     if names is not None:
         found = _number(names[0]), _number(names[1])
     elif (distributed := _process_group()) is not None:
@@ -64,7 +56,8 @@ def _seconds(timeout: float | None) -> float:
     """The deadline of waits, as the library will read it."""
     if timeout is not None:
         return _arguments.milliseconds(timeout) / 1000
-    text = variable("SHARDVAN_TIMEOUT") or _DEFAULT_TIMEOUT
+    if (text := variable("SHARDVAN_TIMEOUT")) is None:
+        return _native.default_timeout_ms / 1000
     if (milliseconds := _native.parse_ms("SHARDVAN_TIMEOUT", text)) == 0:
         raise Invalid(f'SHARDVAN_TIMEOUT is "{text}"; it must be more than 0 seconds')
     return milliseconds / 1000

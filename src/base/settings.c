@@ -15,10 +15,7 @@
 #include "src/base/util.h"
 #include "src/base/variables.h"
 
-enum {
-    DEFAULT_TIMEOUT_MS = 120000,
-    DEFAULT_HEARTBEAT_MS = 20000,
-};
+#define DEFAULT_HEARTBEAT_MS 20000
 
 static const char *const van_names[] = {
     [SV_VAN_SHM] = "shm",
@@ -29,9 +26,7 @@ static const char *const van_names[] = {
 };
 
 /* Innermost first: torchrun runs under mpirun or srun, and mpirun inside a Slurm allocation. */
-static const struct {
-    const char *rank, *count;
-} launchers[] = {
+static const struct sv_launcher launchers[] = {
     { "RANK", "WORLD_SIZE" },
     { "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE" },
     { "PMI_RANK", "PMI_SIZE" },
@@ -59,6 +54,14 @@ static struct source variable(const char *name)
 bool sv_variable_is_set(const char *name)
 {
     return variable(name).text != NULL;
+}
+
+const struct sv_launcher *sv_launcher_find(void)
+{
+    for (size_t i = 0; i < SV_COUNT_OF(launchers); i++)
+        if (sv_variable_is_set(launchers[i].rank) && sv_variable_is_set(launchers[i].count))
+            return &launchers[i];
+    return NULL;
 }
 
 static struct source choose(const char *option_name, const char *option, const char *name)
@@ -166,16 +169,14 @@ static int read_place(const struct sv_node_opts *opts, struct sv_settings *setti
         return rc;
 
     struct source rank = variable("SHARDVAN_RANK"), workers = variable("SHARDVAN_WORKERS");
+    const struct sv_launcher *launcher = sv_launcher_find();
     if (process_role != (int)settings->role) {
         rank.text = NULL;
-    } else if (settings->role == SV_ROLE_WORKER && rank.text == NULL && opts->rank == SV_UNSET) {
-        for (size_t i = 0; i < SV_COUNT_OF(launchers) && rank.text == NULL; i++) {
-            struct source count = variable(launchers[i].count);
-            if (count.text != NULL)
-                rank = variable(launchers[i].rank);
-            if (rank.text != NULL && workers.text == NULL)
-                workers = count;
-        }
+    } else if (settings->role == SV_ROLE_WORKER && rank.text == NULL && opts->rank == SV_UNSET &&
+               launcher != NULL) {
+        rank = variable(launcher->rank);
+        if (workers.text == NULL)
+            workers = variable(launcher->count);
     }
 
     /* For a group that attaches, the variable describes the job that it was launched as. */
@@ -341,7 +342,7 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
         .rank = SV_UNSET,
         .sysfs = "/sys",
         .log.level = SV_LOG_WARN,
-        .timeout_ms = DEFAULT_TIMEOUT_MS,
+        .timeout_ms = SV_DEFAULT_TIMEOUT_MS,
         .heartbeat_ms = DEFAULT_HEARTBEAT_MS,
     };
     default_host_id(found.host_id);
