@@ -40,6 +40,23 @@ def test_alone_it_is_a_job_of_one():
     run_processes([(work, {})])
 
 
+def test_the_innermost_launcher_that_sets_both_variables_gives_the_rank():
+    def work():
+        for variables, place in [
+            ({"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "6", "RANK": "1"}, "5 of 6"),
+            ({"PMI_RANK": "4", "PMI_SIZE": "5"}, "4 of 5"),
+            ({"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}, "3 of 4"),
+            ({"WORLD_SIZE": " "}, "3 of 4"),
+            ({"WORLD_SIZE": "3"}, "1 of 3"),
+            ({"SHARDVAN_RANK": "0", "SHARDVAN_WORKERS": "2"}, "0 of 2"),
+        ]:
+            os.environ.update(variables)
+            with pytest.raises(sv.Invalid, match=f"this is worker {place}, but nothing says"):
+                sv.init()
+
+    run_processes([(work, {})])
+
+
 def test_jobs_follow_and_overlap_each_other_and_a_process_group():
     def work():
         if os.environ["RANK"] == "0":
