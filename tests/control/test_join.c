@@ -148,6 +148,54 @@ START_TEST(a_scheduler_needs_its_counts_and_a_free_port)
 }
 END_TEST
 
+/* While this is set, the scheduler stays in one batch of messages. */
+static atomic_bool one_batch;
+__typeof__(sv_socket_receive) __real_sv_socket_receive, __wrap_sv_socket_receive;
+
+bool __wrap_sv_socket_receive(struct sv_socket *socket, struct sv_route *route, int *fd_p,
+                              json_t **message_p)
+{
+    while (!__real_sv_socket_receive(socket, route, fd_p, message_p)) {
+        if (route == NULL || !one_batch)
+            return false;
+        sleep_ms(1);
+    }
+    return true;
+}
+
+static json_t *join_request(int rank)
+{
+    return json_pack("{ss si si si si si ss si si s{}}", "type", "join", "version", SV_WIRE_VERSION,
+                     "role", SV_ROLE_WORKER, "rank", rank, "workers", 2, "servers", 0, "host", "",
+                     "heartbeat_ms", RIG_LONG_MS, "join_timeout_ms", RIG_LONG_MS, "card");
+}
+
+START_TEST(a_job_that_forms_just_after_an_early_loss_can_end_well)
+{
+    struct sv_node_opts opts = rig_opts(2, 0);
+    struct sv_scheduler *scheduler = rig_scheduler(&opts);
+    struct sv_settings settings;
+    struct sv_connection *first, *second;
+    assert_ok(sv_settings_read(&opts, SV_ROLE_WORKER, &settings));
+    assert_ok(sv_connection_open(&settings, NULL, NULL, &first));
+    assert_ok(sv_connection_open(&settings, NULL, NULL, &second));
+    assert_ok(sv_connection_call(second, json_pack("{ss}", "type", "leave"), NULL));
+    sv_connection_tell(first, join_request(0));
+    await_joined(scheduler, SV_ROLE_WORKER, 1);
+
+    one_batch = true;
+    assert_ok(sv_connection_call(first, json_pack("{ss}", "type", "leave"), NULL));
+    sv_connection_tell(first, join_request(0));
+    assert_ok(sv_connection_call(second, join_request(1), NULL));
+    one_batch = false;
+
+    sv_connection_close(first);
+    sv_connection_close(second);
+    assert_ok(sv_scheduler_wait(scheduler));
+    sv_scheduler_close(scheduler);
+}
+END_TEST
+
 int main(void)
 {
     return SUITE_RUN(
@@ -156,5 +204,6 @@ int main(void)
         wrong_members_are_refused_and_the_job_goes_on, another_protocol_version_is_refused,
         a_timeout_lists_the_missing_and_frees_the_rank, a_timeout_says_when_no_scheduler_answered,
         the_scheduler_gives_up_counting_from_the_first_join,
-        a_scheduler_needs_its_counts_and_a_free_port);
+        a_scheduler_needs_its_counts_and_a_free_port,
+        a_job_that_forms_just_after_an_early_loss_can_end_well);
 }
