@@ -155,11 +155,11 @@ static uint64_t inject_fault(void)
     uint64_t ns = sim_random(sim_random(3) == 0 ? 10 * PASS_NS : 2 * HEARTBEAT_NS);
     uint64_t kind = sim_random(100);
     job.has_faults = true;
-    if (kind < 40) {
+    if (kind < 35) {
         sim_kill(victim);
-    } else if (kind < 70) {
+    } else if (kind < 62) {
         sim_cut_link(sim_random(2) == 0 ? PASS_NS / 10 : HEARTBEAT_NS / 2);
-    } else if (kind < 80) {
+    } else if (kind < 72) {
         sim_cut_nic(host, (int)sim_random((uint64_t)job.nics), ns);
     } else if (kind < 92) {
         sim_stall(victim, ns);
@@ -172,26 +172,28 @@ static uint64_t inject_fault(void)
     return ns;
 }
 
-static bool has_reached(void *pass)
+static bool has_posted(void *posts)
 {
-    return job.pass >= *(int *)pass || job.is_over;
+    return job.posts >= *(int *)posts || job.pass >= job.pass_limit || job.is_over;
 }
 
 static void allow_passes(int count)
 {
-    job.pass_limit = (int)sv_max(job.pass_limit, job.pass + count);
+    job.pass_limit = job.pass + count;
     sim_notify(NULL);
 }
 
-/* A fault comes in the middle of a later pass, or else during the recovery from the last. */
+/* A fault comes soon after a later post, or else during the recovery from the last fault. */
 static void await_moment(bool is_first)
 {
-    int passes = 1 + (int)sim_random(is_first ? 4 : 2);
+    uint64_t within_ns = 4 * PASS_NS;
     if (is_first || sim_random(2) == 0) {
-        allow_passes(passes + 1);
-        sim_await("a pass", has_reached, &(int){ job.pass + passes }, SV_NEVER);
+        int posts = 1 + (int)sim_random((uint64_t)job.workers * (is_first ? 12 : 6));
+        allow_passes(2 * PASSES_AFTER_FAULT);
+        sim_await("a post", has_posted, &(int){ job.posts + posts }, SV_NEVER);
+        within_ns = PASS_NS / 4;
     }
-    sim_sleep(sim_random(PASS_NS << 2 >> sim_random(6)));
+    sim_sleep(sim_random(within_ns >> sim_random(7)));
 }
 
 static void run_job(void *unused)

@@ -423,18 +423,24 @@ static void check_collective(struct worker *worker, const struct operation *oper
     }
 }
 
-/* A sum and then a maximum in one buffer, which in any other order give another result. */
+/* A sum, in place or not, and then a maximum in place of its input. In any other order, the sum has
+ * another result. */
 static int post_chain(struct worker *worker, struct operation *operation)
 {
     struct sv_collective collective = SV_COLLECTIVE_INIT;
     collective.count = choose_count(operation);
     struct ramp ramp = input(worker->pass, operation->choice, worker->rank, 0);
-    collective.in = collective.out = add_input(worker, operation, collective.count, ramp)->data;
+    float *in = add_input(worker, operation, collective.count, ramp)->data;
+    bool is_in_place = choose(operation, 1, 2) == 0;
+    collective.in = in;
+    collective.out = is_in_place ? in : add_buffer(worker, operation, collective.count)->data;
     int status = sv_group_post(worker->groups[0], &collective, &operation->earlier);
     collective.op = SV_OP_MAX;
+    collective.out = in;
     if (status == SV_OK)
         status = sv_group_post(worker->groups[0], &collective, &operation->task);
-    operation->was_chained = status == SV_OK && sv_task_test(operation->earlier) == SV_EAGAIN;
+    operation->was_chained =
+        status == SV_OK && is_in_place && sv_task_test(operation->earlier) == SV_EAGAIN;
     return status;
 }
 
@@ -443,8 +449,8 @@ static void check_chain(struct worker *worker, const struct operation *operation
     int status = sv_task_test(operation->earlier);
     if (status == SV_OK)
         check_sum(worker, operation);
-    else if (operation->was_chained)
-        sim_fail("a collective succeeded, though the one that makes its input gives %s",
+    else if (status == SV_EAGAIN || operation->was_chained)
+        sim_fail("a collective succeeded, though the one that it has to follow gives %s",
                  sv_status_name(status));
 }
 

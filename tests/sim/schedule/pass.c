@@ -110,6 +110,8 @@ static void post(struct pass *pass, struct operation *operation)
         retire_buffers(pass->worker, operation);
         return;
     }
+    job.posts++;
+    sim_notify(NULL);
     if (sim_random(2) == 0)
         watch_end(pass->worker, operation);
     if (operation->canceller == pass->worker->rank) {

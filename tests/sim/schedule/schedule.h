@@ -43,6 +43,7 @@ struct job {
     const char *folder; /* for checkpoints */
     int pass;           /* the last that workers have agreed on */
     int pass_limit; /* they pause after this one, so that a fault's slow effects cost no passes */
+    int posts;      /* of operations, by all workers */
     bool has_faults;
     bool is_calm;      /* the last fault and its effects are over */
     bool has_finished; /* some worker has ended its last pass */
@@ -136,7 +137,7 @@ struct operation {
     int canceller;   /* the worker that cancels it, or -1 */
     struct sv_task *task;
     struct sv_task *earlier; /* one that task has to follow, with the same buffers */
-    bool was_chained;        /* earlier still ran when task had been posted */
+    bool was_chained;        /* earlier makes its input, and still ran after the post */
     struct ending *ending;   /* if the task has a callback */
     struct buffer *buffers[2];
     uint64_t newest; /* for a pull: the version that was known to exist when it was posted */
