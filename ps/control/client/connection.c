@@ -30,7 +30,7 @@ enum state {
 struct call {
     json_int_t id;
     json_t *reply;
-    struct call *prev, *next;
+    struct call *next;
 };
 
 struct sv_connection {
@@ -100,7 +100,7 @@ static void deliver(struct sv_connection *conn, json_t *reply)
     struct call *call;
     json_int_t id = sv_wire_int(reply, "id");
     pthread_mutex_lock(&conn->lock);
-    DL_SEARCH_SCALAR(conn->calls, call, id, id);
+    LL_SEARCH_SCALAR(conn->calls, call, id, id);
     if (call != NULL && call->reply == NULL)
         call->reply = reply;
     else
@@ -242,13 +242,13 @@ static int post(struct sv_connection *conn, json_t *message, json_int_t id)
 static int exchange(struct sv_connection *conn, struct call *call, json_t *message,
                     uint64_t timeout_ms)
 {
+    LL_PREPEND(conn->calls, call);
     int rc = post(conn, message, call->id);
     uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
-    DL_APPEND(conn->calls, call);
     while (rc == SV_OK && call->reply == NULL && conn->state != FAILED &&
            sv_cond_wait_interruptibly(&conn->changed, &conn->lock, deadline_ns))
         continue;
-    DL_DELETE(conn->calls, call);
+    LL_DELETE(conn->calls, call);
     return rc;
 }
 
@@ -270,8 +270,7 @@ int sv_connection_call(struct sv_connection *conn, json_t *request, json_t **rep
     return sv_connection_call_within(conn, request, conn->settings->timeout_ms, reply_p);
 }
 
-/* After the timeout it asks the scheduler to reply at once, with an error that says who is missing.
- */
+/* After the timeout it asks the scheduler for an error at once, which says who is missing. */
 int sv_connection_call_within(struct sv_connection *conn, json_t *request, uint64_t timeout_ms,
                               json_t **reply_p)
 {

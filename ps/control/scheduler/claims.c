@@ -245,8 +245,7 @@ static int place(struct sv_job *job, const struct sv_job_request *request,
     job->last_claim++;
     sv_debug(&job->settings.log, "claim %lld: provisional", (json_int_t)claim->id);
     choose_servers(job, claim, body);
-    /* If faster workers have deleted its set, it comes before any claim that they have made since.
-     */
+    /* If faster workers have deleted its set, it comes before the claims they have made since. */
     if (claim->set != NULL && claim->uses != NULL)
         DL_PREPEND2(named->claims, claim, prev[SV_IN_NAME], next[SV_IN_NAME]);
     else
@@ -414,9 +413,7 @@ int sv_claims_list(struct sv_job *job, const struct sv_job_request *request)
     }
     json_t *results =
         json_pack("{so sI sb}", "tensors", page, "after", after, "more", tensor != NULL);
-    if (results == NULL)
-        return sv_fail_memory();
-    return sv_job_answer(job, request, results);
+    return results != NULL ? sv_job_answer(job, request, results) : sv_fail_memory();
 }
 
 bool sv_claims_are_stored(const struct sv_job *job)

@@ -72,8 +72,7 @@ static const struct pending *choose(const struct sv_job *job)
 }
 
 /* ZeroMQ's thread may close the descriptor at any time, and any thread may then get its number. It
- * reports that first, so a copy is of this connection if no such report has come since it was made.
- */
+ * reports that first, so a copy is of this connection if no such report has followed it. */
 static void drop(struct sv_job *job, struct pending chosen)
 {
     bool copied = dup3(chosen.fd, job->spare_fd, O_CLOEXEC) >= 0;

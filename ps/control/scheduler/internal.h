@@ -250,6 +250,11 @@ sv_job_handler sv_relay_status, sv_relay_report;
 /* receive.c */
 bool sv_job_serve_one(struct sv_job *job); /* returns false if there is no message */
 
+static inline bool sv_rank_is_empty(const struct sv_rank_slot *slot)
+{
+    return slot->member == NULL;
+}
+
 static inline bool sv_rank_is_gone(const struct sv_rank_slot *slot)
 {
     return slot->member != NULL && slot->member->state >= SV_JOB_MEMBER_LEFT;

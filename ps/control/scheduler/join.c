@@ -112,7 +112,7 @@ static int read_member(const struct sv_job *job, const json_t *join, struct sv_j
     member->peer_info = json_incref(json_object_get(join, "card"));
     if ((role != SV_ROLE_WORKER && role != SV_ROLE_SERVER) || heartbeat_ms <= 0 ||
         member->peer_info == NULL)
-        return sv_fail(SV_EPROTO, "the request to join lacks a role, a heartbeat or a card");
+        return sv_fail(SV_EPROTO, "the request to join lacks a role, a heartbeat or a peer info");
     char *host = sv_wire_to_bytes(json_object_get(join, "host"), NULL);
     if (host == NULL)
         return sv_error_status();

@@ -52,8 +52,7 @@ int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
     return SV_OK;
 }
 
-/* With a join timeout that may have no end, the others would wait for ever for one that has gone.
- */
+/* With a join timeout that may have no end, the others would wait for ever for this member. */
 static void abandon_job(struct sv_job *job, const struct sv_job_member *member)
 {
     const char *kind = sv_role_name(member->role);

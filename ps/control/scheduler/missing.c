@@ -80,11 +80,6 @@ static bool never_taken(const struct sv_rank_slot *slot)
     return slot->member == NULL && !slot->vacated;
 }
 
-static bool vacated(const struct sv_rank_slot *slot)
-{
-    return slot->member == NULL && slot->vacated;
-}
-
 struct sv_error *sv_missing_from_join(struct sv_error *error, const struct sv_job *job,
                                       const struct sv_world *world, uint64_t after_ms)
 {
@@ -93,11 +88,11 @@ struct sv_error *sv_missing_from_join(struct sv_error *error, const struct sv_jo
         sv_error_append(error, "the job itself had not formed: ");
         world = &job->own;
     }
-    /* One that gave up was most likely waiting for the same absentees, so they come first. */
+    /* One that gave up most likely waited for those that never came, so they are blamed first. */
     if (sv_missing_append(error, world, SV_BOTH_ROLES, never_taken) > 0) {
         sv_error_append(error, " had not joined");
     } else {
-        sv_missing_append(error, world, SV_BOTH_ROLES, vacated);
+        sv_missing_append(error, world, SV_BOTH_ROLES, sv_rank_is_empty);
         sv_error_append(error, " had joined, but then gave up or died");
     }
     sv_error_append(error, "; start every process of the %s, or raise SHARDVAN_TIMEOUT",

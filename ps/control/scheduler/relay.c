@@ -10,11 +10,6 @@ static json_t *route_value(const struct sv_route *route)
     return sv_wire_from_bytes(route, sizeof(*route));
 }
 
-static bool is_empty(const struct sv_rank_slot *slot)
-{
-    return slot->member == NULL;
-}
-
 static json_t *group_name(const struct sv_world *world)
 {
     return sv_report_text(world->number > 0 ? world->name : NULL);
@@ -23,7 +18,7 @@ static json_t *group_name(const struct sv_world *world)
 static json_t *describe_world(const struct sv_world *world)
 {
     struct sv_error empty = { 0 };
-    int missing = sv_missing_append(&empty, world, SV_BOTH_ROLES, is_empty);
+    int missing = sv_missing_append(&empty, world, SV_BOTH_ROLES, sv_rank_is_empty);
     return json_pack("{si so si si sb sI so so}", "party", world->number, "group",
                      group_name(world), "workers", world->size[SV_ROLE_WORKER], "servers",
                      world->size[SV_ROLE_SERVER], "formed", world->state == SV_WORLD_FORMED,
@@ -31,8 +26,7 @@ static json_t *describe_world(const struct sv_world *world)
                      "missing_text", sv_report_text(missing > 0 ? empty.text : NULL));
 }
 
-/* barrier says whom the world's barrier waits for, which is too costly to work out for each member.
- */
+/* barrier says whom the world's barrier waits for: too costly to work out for each member. */
 static json_t *describe_member(const struct sv_job *job, const struct sv_job_member *member,
                                const struct sv_error *barrier)
 {

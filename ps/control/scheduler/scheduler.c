@@ -99,10 +99,9 @@ static int start_listening(struct sv_scheduler *scheduler)
                        "the scheduler needs a job secret to listen at %s, beyond loopback; set "
                        "SHARDVAN_SECRET to the same random text for every process of the job",
                        address.text);
-    unsigned port;
+    unsigned port = 0;
     rc = sv_socket_listen(&scheduler->job.socket, settings, &address, &port);
-    if (rc == SV_OK)
-        sv_address_format(host, port, scheduler->address);
+    sv_address_format(host, port, scheduler->address);
     return rc;
 }
 

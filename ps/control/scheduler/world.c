@@ -44,8 +44,7 @@ void sv_world_clear(struct sv_world *world)
     }
 }
 
-/* A group's name serves only to bring its workers together, and is free again once it has formed.
- */
+/* A group's name serves only to bring its workers together, and is free once it has formed. */
 int sv_world_find_or_add(struct sv_job *job, const char *name, int workers,
                          struct sv_world **world_p)
 {

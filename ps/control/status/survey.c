@@ -54,43 +54,33 @@ static void on_message(void *context, json_t *message)
     pthread_mutex_unlock(&survey->lock);
 }
 
-static int ask(struct survey *survey, const struct sv_settings *settings, json_t **reply_p)
-{
-    struct sv_connection *connection;
-    int rc = sv_connection_open(settings, on_message, survey, &connection);
-    if (rc != SV_OK)
-        return rc;
-    rc = sv_connection_call(
-        connection, json_pack("{ss si}", "type", "status", "version", SV_WIRE_VERSION), reply_p);
-    uint64_t deadline_ns = sv_deadline_ns(settings->timeout_ms);
-    pthread_mutex_lock(&survey->lock);
-    while (rc == SV_OK && json_object_size(survey->awaited) > 0 &&
-           sv_cond_wait_until(&survey->changed, &survey->lock, deadline_ns))
-        continue;
-    pthread_mutex_unlock(&survey->lock);
-    sv_connection_close(connection);
-    return rc;
-}
-
 int sv_survey(const struct sv_settings *settings, json_t **status_p)
 {
-    struct survey survey = { .worlds = json_array(),
+    struct survey survey = { .lock = PTHREAD_MUTEX_INITIALIZER,
+                             .worlds = json_array(),
                              .members = json_array(),
                              .awaited = json_object() };
-    pthread_mutex_init(&survey.lock, NULL);
     sv_cond_init(&survey.changed);
+    struct sv_connection *connection = NULL;
     json_t *reply = NULL;
-    int rc = survey.awaited != NULL ? ask(&survey, settings, &reply) : sv_fail_memory();
-    json_t *status = json_pack("{sO so so}", "scheduler", json_object_get(reply, "scheduler"),
-                               "parties", survey.worlds, "members", survey.members);
+    int rc = survey.awaited != NULL ? sv_connection_open(settings, on_message, &survey, &connection)
+                                    : sv_fail_memory();
+    if (rc == SV_OK)
+        rc = sv_connection_call(
+            connection, json_pack("{ss si}", "type", "status", "version", SV_WIRE_VERSION), &reply);
+    uint64_t deadline_ns = sv_deadline_ns(settings->timeout_ms);
+    pthread_mutex_lock(&survey.lock);
+    while (rc == SV_OK && json_object_size(survey.awaited) > 0 &&
+           sv_cond_wait_until(&survey.changed, &survey.lock, deadline_ns))
+        continue;
+    pthread_mutex_unlock(&survey.lock);
+    sv_connection_close(connection);
+
+    *status_p = json_pack("{sO so so}", "scheduler", json_object_get(reply, "scheduler"), "parties",
+                          survey.worlds, "members", survey.members);
     json_decref(reply);
     json_decref(survey.awaited);
     pthread_cond_destroy(&survey.changed);
     pthread_mutex_destroy(&survey.lock);
-    if (rc != SV_OK)
-        return rc;
-    if (status == NULL)
-        return sv_fail_memory();
-    *status_p = status;
-    return SV_OK;
+    return rc == SV_OK && *status_p == NULL ? sv_fail_memory() : rc;
 }

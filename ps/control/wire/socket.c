@@ -255,8 +255,7 @@ void sv_socket_wait(struct sv_socket *socket, int wake_fd, uint64_t timeout_ns)
             continue;
 }
 
-/* Whether fd has the scheduler's port at the right end. ZeroMQ may have closed it since its event.
- */
+/* Whether fd has the scheduler's port at the right end. ZeroMQ may have closed it meanwhile. */
 static bool is_ours(int fd, const void *context)
 {
     const struct sv_socket *socket = context;

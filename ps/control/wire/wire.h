@@ -22,15 +22,19 @@
  *     welcome  heartbeat_ms                    the join is accepted
  *     roster   party, job_workers, barriers, epoch, and the peer infos of workers and servers
  *     gone     peer, in_order, how
- *     recover  peer, cause, epoch              peer waits at a barrier that begins epoch or a later
- * one epoch    epoch, and peer and card if it begins with that peer's restart vacant   stores,
- * failed                  before the "gone" of the job's last worker deleted  claims all their
- * workers have deleted them end      in_order, how                   the scheduler serves this
- * member no longer Anyone with the secret may ask for "status" (version -> scheduler). A "party"
- * and a "member" for each come before the reply. The members get a "question" (for), and each sends
- * a "report" (for) at once and another with its report, which the asker gets with "from" as in
- * "member". Users' text and values travel as base64, since they need not be UTF-8. The "version" of
- * join and the form of an error stay the same in every release. */
+ *     recover  peer, cause, epoch              peer waits to begin that epoch, or a later one
+ *     epoch    epoch, and peer and card if it begins with that peer's restart
+ *     vacant   stores, failed                  before the "gone" of the job's last worker
+ *     deleted  claims                          all their workers have deleted them
+ *     end      in_order, how                   the scheduler serves this member no longer
+ *
+ * Anyone with the secret may ask for "status" (version -> scheduler). Before the reply come a
+ * "party" for each world and a "member" for each member. The members get a "question" (for). Each
+ * sends a "report" (for) at once, and another with its report, which the asker gets with "from" as
+ * in "member".
+ *
+ * Users' text and values travel as base64, since they need not be UTF-8. The "version" of join and
+ * the form of an error stay the same in every release. */
 #ifndef SV_PS_CONTROL_WIRE_WIRE_H
 #define SV_PS_CONTROL_WIRE_WIRE_H
 
