@@ -20,6 +20,7 @@ struct member {
     struct sim_process *process;
     pthread_t keeper;
     bool is_done;
+    bool is_abandoned; /* its process is stalled, and is to be replaced without being killed */
 };
 
 struct job job;
@@ -27,6 +28,8 @@ struct job job;
 static struct member members[MAX_WORKERS + MAX_SERVERS];
 static int member_count;
 static struct sim_process *scheduler;
+static struct sim_process *abandoned[MAX_FAULTS];
+static int abandoned_count;
 
 uint64_t draw_count(uint64_t *generator)
 {
@@ -119,6 +122,12 @@ static void run_member(void *argument)
     member->is_done = (member->role == SV_ROLE_WORKER ? worker_run : server_run)(member->rank);
 }
 
+static bool needs_process(void *argument)
+{
+    const struct member *member = argument;
+    return sim_has_ended(member->process) || member->is_abandoned;
+}
+
 /* A launcher, which starts a member again until it has ended with the job. */
 static void *keep(void *argument)
 {
@@ -131,7 +140,8 @@ static void *keep(void *argument)
          pause_ns = sv_min(8 * pause_ns, HEARTBEAT_NS / 4)) {
         sim_sleep(sim_random(pause_ns));
         member->process = sim_spawn(place, name, run_member, member);
-        sim_wait_for(member->process);
+        member->is_abandoned = false;
+        sim_await(name, needs_process, member, SV_NEVER);
     }
     return NULL;
 }
@@ -147,22 +157,32 @@ static void start_members(enum sv_role role, int count)
 
 /* ---- Faults ---- */
 
+/* The job drops a member that stalls for long. Its successor may then join before it wakes. */
+static void stall(struct member *member, uint64_t ns)
+{
+    sim_stall(member->process, ns);
+    if (ns > HEARTBEAT_NS * 3 / 2 && sim_random(2) == 0) {
+        abandoned[abandoned_count++] = member->process;
+        member->is_abandoned = true;
+    }
+}
+
 /* Returns how long it lasts. */
 static uint64_t inject_fault(void)
 {
-    struct sim_process *victim = members[sim_random((uint64_t)member_count)].process;
+    struct member *victim = &members[sim_random((uint64_t)member_count)];
     int host = (int)sim_random((uint64_t)job.hosts);
     uint64_t ns = sim_random(sim_random(3) == 0 ? 10 * PASS_NS : 2 * HEARTBEAT_NS);
     uint64_t kind = sim_random(100);
     job.has_faults = true;
     if (kind < 35) {
-        sim_kill(victim);
+        sim_kill(victim->process);
     } else if (kind < 62) {
         sim_cut_link(sim_random(2) == 0 ? PASS_NS / 10 : HEARTBEAT_NS / 2);
     } else if (kind < 72) {
         sim_cut_nic(host, (int)sim_random((uint64_t)job.nics), ns);
     } else if (kind < 92) {
-        sim_stall(victim, ns);
+        stall(victim, ns);
     } else if (kind < 99) {
         sim_cut_host(host, ns);
     } else {
@@ -215,6 +235,8 @@ static void run_job(void *unused)
             await_moment(false);
     }
     sim_sleep(sv_max(end_ns, sim_now_ns()) - sim_now_ns());
+    for (int i = 0; i < abandoned_count; i++)
+        sim_wait_for(abandoned[i]);
     sim_note("has no more faults");
     job.is_calm = true;
     sim_notify(NULL);

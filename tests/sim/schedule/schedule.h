@@ -44,6 +44,7 @@ struct job {
     int pass;           /* the last that workers have agreed on */
     int pass_limit; /* they pause after this one, so that a fault's slow effects cost no passes */
     int posts;      /* of operations, by all workers */
+    int starts[MAX_WORKERS]; /* how many processes each worker has had */
     bool has_faults;
     bool is_calm;      /* the last fault and its effects are over */
     bool has_finished; /* some worker has ended its last pass */
@@ -78,6 +79,7 @@ uint64_t draw_count(uint64_t *generator);
 struct worker {
     struct sv_node *node;
     int rank, pass;
+    int start;                    /* job.starts for its rank, until it is replaced */
     bool must_restore, has_saved; /* the weights, as all have agreed for this pass */
     struct sv_tensor *sums[SUM_TENSORS], *stored, *weights, *set_tensors[SET_TENSORS];
     struct sv_tensor *temporary;

@@ -95,10 +95,11 @@ static int agree(struct worker *worker, bool *goes_on_p)
     return SV_OK;
 }
 
-static bool may_go_on(void *unused)
+static bool may_go_on(void *argument)
 {
-    (void)unused;
-    return job.pass < job.pass_limit || job.is_calm || job.is_over;
+    const struct worker *worker = argument;
+    bool is_replaced = worker->start != job.starts[worker->rank];
+    return job.pass < job.pass_limit || job.is_calm || job.is_over || is_replaced;
 }
 
 /* The job ends once every worker has had a clean pass that began in the calm. */
@@ -106,7 +107,7 @@ static bool run_passes(struct worker *worker)
 {
     bool goes_on = true;
     for (int failures = 0; failures < MAX_FAILURES_WHEN_CALM;) {
-        sim_await("the next fault", may_go_on, NULL, SV_NEVER);
+        sim_await("the next fault", may_go_on, worker, SV_NEVER);
         bool is_calm = job.is_calm;
         enum outcome outcome;
         if (agree(worker, &goes_on) != SV_OK)
@@ -125,7 +126,7 @@ static bool run_passes(struct worker *worker)
 
 bool worker_run(int rank)
 {
-    struct worker worker = { .rank = rank };
+    struct worker worker = { .rank = rank, .start = ++job.starts[rank] };
     struct sv_node_opts opts = member_opts(rank);
     opts.embed = job.embeds ? "server" : "none";
     if (vet_joining(sv_node_open(&opts, &worker.node)) != SV_OK)
