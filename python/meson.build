@@ -14,7 +14,8 @@ nanobind_lib = static_library('nanobind', nanobind_dir / 'src/nb_combined.cpp',
   override_options: ['cpp_std=c++17', 'warning_level=0'], pic: true)
 
 python.extension_module('_native',
-  files('native/borrow.cpp', 'native/buffer.cpp', 'native/exchange.cpp', 'native/layout.cpp',
+  files('native/borrow.cpp', 'native/buffer.cpp', 'native/due.cpp',
+    'native/exchange.cpp', 'native/layout.cpp',
     'native/linger.cpp', 'native/member.cpp', 'native/module.cpp', 'native/seal.cpp',
     'native/store.cpp', 'native/training.cpp'),
   cpp_args: nanobind_args,

@@ -193,6 +193,7 @@ NB_MODULE(_native, module)
     bind_settings(module);
     bind_borrowing(module);
     bind_buffers(module);
+    bind_due(module);
     bind_layouts(module);
     bind_lingering(module);
     bind_sealing(module);

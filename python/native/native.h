@@ -195,8 +195,12 @@ template <typename Type> int count_of(const std::optional<std::vector<Type>> &li
 /* Bytes as a NumPy array or a PyTorch tensor that keeps owner alive. */
 nb::object view_bytes(void *data, size_t bytes, int gpu, bool for_torch, nb::handle owner);
 
+/* For sv_task_on_end: have the Python callback of this number run. It needs no GIL. */
+void make_due(void *number, int status);
+
 void bind_borrowing(nb::module_ &module);
 void bind_buffers(nb::module_ &module);
+void bind_due(nb::module_ &module);
 void bind_layouts(nb::module_ &module);
 void bind_lingering(nb::module_ &module);
 void bind_sealing(nb::module_ &module);

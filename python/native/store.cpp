@@ -256,6 +256,12 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
                  self.member->run(
                      [&] { return sv_task_wait_stream(self.task, from_handle<void>(stream)); });
              })
+        .def("on_end",
+             [](Task &self, Handle number) {
+                 self.member->run([&] {
+                     return sv_task_on_end(self.task, make_due, from_handle<void>(number));
+                 });
+             })
         .def("stop",
              [](Task &self) {
                  self.member->attempt(

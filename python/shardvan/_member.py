@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
-from . import _arguments, _arrays, _clock, _linger, _native
+from . import _arguments, _arrays, _callbacks, _clock, _linger, _native
 from ._arguments import Shape, Time
 from ._arrays import Array, DType
 from ._errors import Invalid, is_failure
@@ -169,6 +169,7 @@ def forget(*members: Member) -> None:
 def _close_all() -> None:
     failing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     with ExitStack() as closing:
+        closing.callback(_callbacks.await_all)
         for member in list(_open):
             closing.callback(member._close_once, failing)
 

@@ -1,12 +1,13 @@
 """Operations in flight."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import _arguments, _arrays, _native
+from . import _arguments, _arrays, _callbacks, _native
 from ._arrays import Stream
-from ._errors import Closed, Error, Timeout
+from ._errors import Closed, Error, Invalid, Timeout
 
 
 class Task:
@@ -66,6 +67,21 @@ class Task:
         releases it too, and the next call on that group or tensor raises it.
         """
         self._native.wait_stream(_arrays.stream_handle(stream, self._running.gpu))
+
+    def on_end(self, callback: Callable[["Task"], object]) -> None:
+        """Have `callback(task)` run once when the task has ended; `done` then gives the result.
+
+        It runs on a thread of shardvan's, in no order with other callbacks, and may post, wait or
+        block. An exception in it is printed.
+        """
+        if not callable(callback):
+            raise Invalid(f"on_end needs a function, not {type(callback).__name__}")
+        number = _callbacks.add(lambda: callback(self))
+        try:
+            self._native.on_end(number)
+        except BaseException:
+            _callbacks.withdraw(number)
+            raise
 
     def cancel(self) -> None:
         """Ask the task to end soon. A cancelled push fails that round for the other writers too."""

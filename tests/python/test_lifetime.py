@@ -178,7 +178,12 @@ forever(lambda: node.empty(1))
 forever(lambda: time.sleep(0.05) or sv.Node(scheduler="127.0.0.1:PORT"))
 time.sleep(0.2)
 """
+CALLBACKS = """
+task.on_end(lambda _: threading.Event().wait())
+task.on_end(lambda _: time.sleep(0.1) or print("called", file=sys.stderr))
+"""
 ENDINGS = {
+    "callbacks": (CALLBACKS, 0, "called"),
     "without close": ("", 0, ""),
     "exception": ("1 / 0", 1, "ZeroDivisionError: division by zero"),
     "sys.exit": ("with node: sys.exit(3)", 3, ""),

@@ -322,6 +322,33 @@ def summed(group=None):
     return total.item()
 
 
+def test_futures_share_their_threads_and_keep_the_groups_timeout():
+    def work():
+        dist.init_process_group("shardvan")
+        rank, node = dist.get_rank(), shardvan.torch.node()
+        brief = dist.new_group()
+        brief.set_timeout(timedelta(seconds=0.5))
+        if rank == 1:
+            node.get("go")
+        before, chained = threading.active_count(), torch.ones(2, 2)
+        # All but the first of the transposed sums are deferred, and the barrier follows them.
+        tensors = [torch.ones(1) for _ in range(20)] + [chained.t()] * 5
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        futures = [work.get_future() for work in [*works, dist.barrier(async_op=True)]]
+        if rank == 0:
+            assert threading.active_count() <= before + 2  # for callbacks, and for deferred posts
+            assert not any(future.done() for future in futures)
+            node.put("go", b"")
+        torch.futures.wait_all(futures)
+        assert all(tensor.item() == 2 for tensor in tensors[:20]) and chained.eq(32).all()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="timed out after 0.5 s.*worker 1"):
+                dist.all_reduce(tensors[0], group=brief, async_op=True).get_future().wait()
+        dist.barrier()
+
+    ranks.run_ranks(work, 2)
+
+
 def test_a_new_group_can_follow_a_destroyed_one():
     def work():
         store, rank, size = next(dist.rendezvous("env://"))  # as torchrun's, it outlives them

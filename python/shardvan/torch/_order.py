@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
-from .. import _clock
+from .. import _callbacks, _clock, _native
 from .._errors import Cancelled, Closed, Error, Timeout
 from .._task import Task
 from ._staging import Staging
@@ -57,6 +57,7 @@ class Call:
     _after: Sequence[Call] = ()  # must succeed before this is posted
     _follows: Sequence[Call] = ()  # must succeed before this does
     _posted: threading.Event | None = None  # if it was deferred
+    _watchers: Sequence[int] = ()  # callbacks that are due once it has been posted
 
     def __init__(self, order: Order, lane: Hashable, staging: Staging, posts: list[Post]) -> None:
         self.order, self.lane = order, lane
@@ -89,14 +90,21 @@ class Call:
         self._after = ()
         if not self._staging.copies:
             hidden.pop(self, None)
+        with self._lock:
+            self._leave_queue()
+
+    def _leave_queue(self) -> None:
         if self._posted is not None:
             self._posted.set()
+        for number in self._watchers:
+            _native.make_due(number)
+        self._watchers = ()
 
     @staticmethod
     def _raise_failure_of(earlier: Call) -> None:
         if earlier.error is not None:
             earlier.unlist()
-            raise _like(earlier.error, f"an earlier call has failed: {earlier.error}")
+            raise like(earlier.error, f"an earlier call has failed: {earlier.error}")
 
     def unlist(self) -> None:
         _listed.pop(self, None)
@@ -107,7 +115,7 @@ class Call:
         self._staging, self._posts, self._tasks = _NO_TENSORS, [], []
         self._after = self._follows = ()
         if self._posted is not None:
-            self._posted.set()
+            self._leave_queue()
 
     def _succeed(self) -> None:
         with self._lock:
@@ -147,6 +155,25 @@ class Call:
             self.fail(error)
         return self.has_ended
 
+    def on_progress(self, callback: Callable[[], None], deadline: float) -> None:
+        """Have the callback run once `poll` would get further than now, or at the deadline."""
+        self._watch(_callbacks.add(callback, deadline))
+
+    def _watch(self, number: int) -> None:
+        with self._lock:
+            if self._posted is not None and not self._posted.is_set():
+                self._watchers = (*self._watchers, number)
+                return
+            tasks, follows = self._tasks, self._follows
+        with suppress(Error):
+            for task in tasks:
+                if not task.done():
+                    return task._native.on_end(number)
+            for earlier in follows:
+                if not earlier.has_ended:
+                    return earlier._watch(number)
+        _native.make_due(number)
+
     def _first_awaited(self) -> Call:
         """The start of the chain of calls that this one waits for, which may be very long."""
         call = self
@@ -175,7 +202,7 @@ class Call:
             self.fail(error)
 
 
-def _like(error: Error, text: str) -> Error:
+def like(error: Error, text: str) -> Error:
     made = type(error)(text)
     made.status, made.workers, made.servers = error.status, error.workers, error.servers
     return made
@@ -183,7 +210,7 @@ def _like(error: Error, text: str) -> Error:
 
 def _as_error(cause: BaseException) -> Error:
     if isinstance(cause, Error):
-        return _like(cause, str(cause))  # without the traceback, whose frames hold tensors
+        return like(cause, str(cause))  # without the traceback, whose frames hold tensors
     kind = Error if isinstance(cause, Exception) else Cancelled
     return kind(f"the call was ended by {cause!r}")
 
@@ -226,7 +253,7 @@ class Order:
 
     def _check_open(self, lane: Hashable) -> None:
         if (refusal := self.refusals.get(lane)) is not None:
-            raise _like(refusal, str(refusal))
+            raise like(refusal, str(refusal))
 
     def start(
         self, lane: Hashable, staging: Staging, posts: list[Post], is_barrier: bool = False
@@ -286,7 +313,7 @@ class Order:
     def skip(self, lane: Hashable, cause: Error) -> None:
         """A deferred call will never be posted, so the lane's next would meet the wrong one."""
         text = f"the group is out of step with its other members, so make a new one: {cause}"
-        self.refusals.setdefault(lane, _like(cause, text))
+        self.refusals.setdefault(lane, like(cause, text))
 
     def close(self, why: str) -> None:
         """End every call. Those whose tasks have succeeded keep their results."""

@@ -50,6 +50,14 @@ class Work(dist.Work):
             raise call.error
         return self._outputs
 
+    def _time_out(self, call: Call) -> None:
+        """End a call that nobody has waited for. The shortest wait, of 1 ms, says who is late."""
+        try:
+            call.await_end(0)
+        except Timeout as error:
+            text = str(error).replace("after 0.001 s", f"after {self._seconds:g} s", 1)
+            call.fail(_order.like(error, text))
+
     @staticmethod
     def _end_by(call: Call, deadline: float) -> None:
         """The caller of a blocking call has no handle, so whatever ends the wait ends the call."""
@@ -84,7 +92,7 @@ class Work(dist.Work):
         if call is None or call.poll():
             return True
         if call.lane is _order.COLLECTIVES and _clock.now() > self._began + self._seconds:
-            self._end_by(call, 0)
+            self._time_out(call)
         return call.has_ended
 
     def exception(self) -> Error | None:
@@ -100,7 +108,7 @@ class Work(dist.Work):
         return self._finish()
 
     def get_future(self) -> torch.futures.Future[Any]:
-        """A future of the outputs. Each has its own thread, since callbacks may wait for others."""
+        """A future of the outputs. It fails once the call's timeout has passed from now."""
         if self._future is None:
             devices = list({tensor.device for tensor in self._outputs if tensor.is_cuda})
             start: torch.futures.Future[None] = torch.futures.Future(devices=list(devices))
@@ -109,14 +117,27 @@ class Work(dist.Work):
             if self._call is None or self._call.has_ended:
                 start.set_result(None)
             else:
-                _order.start_thread("shardvan-future", lambda: _complete(start, devices))
+                self._complete_later(self._call, start, devices, _clock.now() + self._seconds)
         return self._future
 
+    def _complete_later(
+        self,
+        call: Call,
+        start: torch.futures.Future[None],
+        devices: list[torch.device],
+        deadline: float,
+    ) -> None:
+        def look() -> None:
+            for device in devices:
+                torch.cuda.set_device(device)  # or this thread would start CUDA on GPU 0
+            if not call.poll() and _clock.now() >= deadline:
+                self._time_out(call)
+            if call.has_ended:
+                start.set_result(None)
+            else:
+                self._complete_later(call, start, devices, deadline)
 
-def _complete(start: torch.futures.Future[None], devices: list[torch.device]) -> None:
-    for device in devices:
-        torch.cuda.set_device(device)  # or this thread would start CUDA on GPU 0
-    start.set_result(None)
+        call.on_progress(look, deadline)
 
 
 def register() -> None:
