@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "tests/sim/internal.h"
 #include "tests/support/suite.h"
@@ -147,5 +146,5 @@ void sim_fail(const char *format, ...)
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
     print(text);
-    _exit(EXIT_FAILURE);
+    quick_exit(EXIT_FAILURE);
 }

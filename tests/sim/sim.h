@@ -30,7 +30,7 @@ struct sim_opts {
  * Returns: the hash of the trace, which covers every turn of a thread, packet and note. */
 uint64_t sim_run(const struct sim_opts *opts, void (*main)(void *), void *argument);
 
-/* Print the seed, the time and the text, and end the real process with status 1. */
+/* Print the seed, the time and the text, and end the real process by quick_exit, with status 1. */
 _Noreturn void sim_fail(const char *format, ...) SV_PRINTF(1);
 
 #define sim_must(call)                                                                             \

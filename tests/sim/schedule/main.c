@@ -78,10 +78,10 @@ int main(int argc, char **argv)
         return 2;
     }
     if (given == 1) {
-        make_folder(); /* which a failure leaves for inspection */
+        make_folder();
+        at_quick_exit(remove_folder);
         dprintf(STDOUT_FILENO, "%016" PRIx64 "\n", schedule_run(first, folder, verbose));
-        remove_folder();
-        _exit(
+        quick_exit(
             EXIT_SUCCESS); /* killed members have freed nothing, which a leak check would report */
     }
     for (; done < count && failures < MAX_FAILURES; done++) {

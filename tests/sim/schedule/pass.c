@@ -1,5 +1,6 @@
 /* One worker's part of a pass: posting its operations, cancelling some, and ending them all. */
 #include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
 #include "tests/sim/schedule/schedule.h"
@@ -52,6 +53,10 @@ static void note_result(struct pass *pass, const struct operation *operation, in
 {
     if (status == SV_ECANCELED && operation->canceller >= 0 && !job.has_faults)
         return;
+    /* The job frees the groups and tensors that only a dropped worker still has. */
+    if (status == SV_EINVAL && job.has_faults && strstr(sv_last_error(), "deleted") != NULL &&
+        sv_node_delete(pass->worker->node, "no such key") != SV_OK)
+        status = SV_ENOJOB;
     pass->has_failed |= vet(status, operation->kind->name) != SV_OK;
     job.has_stepped &= status != SV_EVERSION;
 }
