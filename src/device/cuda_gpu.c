@@ -187,50 +187,29 @@ static int cuda_stream_sync(struct sv_gpu *gpu, void *stream)
     RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamSynchronize, stream));
 }
 
-static int wait_flag(struct sv_cuda *cuda, void *stream, uint32_t *flag, uint32_t value)
-{
-    void *mapped;
-    int rc = SV_CUDA(&cuda->gpu, cudaHostGetDevicePointer, &mapped, flag, 0);
-    if (rc != SV_OK)
-        return rc;
-    return SV_CUDA_DRIVER(cuda, cuStreamWaitValue32, stream, (CUdeviceptr)mapped, value,
-                          CU_STREAM_WAIT_VALUE_GEQ);
-}
+/* The status of a stream's operation on a word of pinned host memory, within RETURN_ON_GPU. */
+#define ON_WORD(call, word, ...)                                                                   \
+    (SV_CUDA(gpu, cudaHostGetDevicePointer, &mapped, word, 0) != SV_OK                             \
+         ? sv_error_status()                                                                       \
+         : SV_CUDA_DRIVER(visit.cuda, call, stream, (CUdeviceptr)mapped, __VA_ARGS__))
 
 static int cuda_stream_wait_flag(struct sv_gpu *gpu, void *stream, uint32_t *flag, uint32_t value)
 {
-    RETURN_ON_GPU(gpu, wait_flag(visit.cuda, stream, flag, value));
-}
-
-static int wait_bits(struct sv_cuda *cuda, void *stream, uint64_t *word, uint64_t bits)
-{
     void *mapped;
-    int rc = SV_CUDA(&cuda->gpu, cudaHostGetDevicePointer, &mapped, word, 0);
-    if (rc != SV_OK)
-        return rc;
-    return SV_CUDA_DRIVER(cuda, cuStreamWaitValue64, stream, (CUdeviceptr)mapped, bits,
-                          CU_STREAM_WAIT_VALUE_AND);
+    RETURN_ON_GPU(gpu, ON_WORD(cuStreamWaitValue32, flag, value, CU_STREAM_WAIT_VALUE_GEQ));
 }
 
 static int cuda_stream_wait_bits(struct sv_gpu *gpu, void *stream, uint64_t *word, uint64_t bits)
 {
-    RETURN_ON_GPU(gpu, wait_bits(visit.cuda, stream, word, bits));
+    void *mapped;
+    RETURN_ON_GPU(gpu, ON_WORD(cuStreamWaitValue64, word, bits, CU_STREAM_WAIT_VALUE_AND));
 }
 
 /* By default a system-wide fence comes before the store. */
-static int set_flag(struct sv_cuda *cuda, void *stream, uint32_t *flag, uint32_t value)
-{
-    void *mapped;
-    int rc = SV_CUDA(&cuda->gpu, cudaHostGetDevicePointer, &mapped, flag, 0);
-    if (rc != SV_OK)
-        return rc;
-    return SV_CUDA_DRIVER(cuda, cuStreamWriteValue32, stream, (CUdeviceptr)mapped, value,
-                          CU_STREAM_WRITE_VALUE_DEFAULT);
-}
-
 static int cuda_stream_set_flag(struct sv_gpu *gpu, void *stream, uint32_t *flag, uint32_t value)
 {
-    RETURN_ON_GPU(gpu, set_flag(visit.cuda, stream, flag, value));
+    void *mapped;
+    RETURN_ON_GPU(gpu, ON_WORD(cuStreamWriteValue32, flag, value, CU_STREAM_WRITE_VALUE_DEFAULT));
 }
 
 /* A capture that an error has spoilt still runs nothing. */

@@ -99,7 +99,7 @@ static int nccl_version(struct sv_nccl *nccl, int *version_p)
     return SV_OK;
 }
 
-/* The caller puts the call's name in front. */
+/* Turn NCCL's result into a status. The caller prefixes the error with the call's name. */
 static int status_of(struct sv_nccl *nccl, ncclResult_t result)
 {
     if (result == ncclSuccess)
@@ -150,7 +150,7 @@ static int pause_until(struct sv_nccl *nccl, uint64_t since_ns, uint64_t deadlin
     return SV_OK;
 }
 
-/* A failure leaves nothing else to try. */
+/* A failure of the abort is ignored, since there is nothing else to try. */
 static void nccl_abort(struct sv_nccl *nccl)
 {
     pthread_mutex_lock(&nccl->mutex);
@@ -165,7 +165,7 @@ static void nccl_abort(struct sv_nccl *nccl)
     sv_fail_with(&earlier);
 }
 
-/* See a call through. */
+/* Wait until a call that returned this result is no longer in progress. */
 static int await(struct sv_nccl *nccl, ncclResult_t result, uint64_t deadline_ns)
 {
     uint64_t since_ns = sv_now_ns();

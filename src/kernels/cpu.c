@@ -151,8 +151,8 @@ static void copy_to_each(enum sv_isa isa, const struct sv_reduction *r, uint64_t
         walk_rows(isa, &one, begin, end);
 }
 
-void sv_reduce_cpu_part(enum sv_isa isa, const struct sv_reduction *reduction, uint64_t begin,
-                        uint64_t end)
+void sv_reduce_cpu_range(enum sv_isa isa, const struct sv_reduction *reduction, uint64_t begin,
+                         uint64_t end)
 {
     if (begin == end || !sv_has_effect(reduction))
         return;
@@ -167,5 +167,5 @@ void sv_reduce_cpu_part(enum sv_isa isa, const struct sv_reduction *reduction, u
 
 void sv_reduce_cpu(enum sv_isa isa, const struct sv_reduction *reduction)
 {
-    sv_reduce_cpu_part(isa, reduction, 0, reduction->rows * reduction->run);
+    sv_reduce_cpu_range(isa, reduction, 0, reduction->rows * reduction->run);
 }

@@ -32,7 +32,7 @@ void sv_step_custom(sv_cpu_kernels *kernels, const struct sv_cpu_job *job, uint6
                     uint64_t begin, uint64_t end);
 
 /* Reduce the elements from begin to end, counted through the rows. */
-void sv_reduce_cpu_part(enum sv_isa isa, const struct sv_reduction *reduction, uint64_t begin,
-                        uint64_t end);
+void sv_reduce_cpu_range(enum sv_isa isa, const struct sv_reduction *reduction, uint64_t begin,
+                         uint64_t end);
 
 #endif

@@ -12,7 +12,7 @@
 #include <semaphore.h>
 #include <stdlib.h>
 
-#include "src/base/error.h"
+#include "src/base/log.h"
 #include "src/base/thread.h"
 #include "src/base/util.h"
 #include "src/kernels/cpu.h"
@@ -71,18 +71,18 @@ static bool take_piece(struct sv_reducers *reducers)
     do {
         if (piece == reducers->posted)
             return false;
-        /* Read first: once the piece is taken, its place may be filled again. */
+        /* Read the job first: once the piece is taken, its entry in the queue may be reused. */
         job = atomic_load_explicit(&reducers->queue[piece % QUEUE_PIECES], memory_order_relaxed);
     } while (!atomic_compare_exchange_weak(&reducers->taken, &piece, piece + 1));
     const struct sv_reduction *reduction = &job->reduction;
     uint64_t begin = (piece - job->first_piece) * job->piece_elements;
     uint64_t end = sv_min(begin + job->piece_elements, reduction->rows * reduction->run);
-    sv_reduce_cpu_part(sv_isa_for(reduction), reduction, begin, end);
+    sv_reduce_cpu_range(sv_isa_for(reduction), reduction, begin, end);
     job->unfinished--;
     return true;
 }
 
-/* One turn of a loop that waits. Returns the time. */
+/* For a loop that spins: yield the core now and then. Returns the time. */
 static uint64_t relax(uint64_t *yield_at_ns)
 {
     uint64_t now_ns = sv_now_ns();
@@ -203,6 +203,7 @@ void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job, i
     uint64_t pieces = sv_round_up(sv_div_up(bytes, MAX_PIECE_BYTES), waiting > 0 ? 1 : threads);
     job->piece_elements = sv_round_up(sv_div_up(elements, pieces), PIECE_UNIT);
     pieces = sv_div_up(elements, job->piece_elements);
+    sv_assert(pieces > 0);
     job->first_piece = reducers->posted;
     atomic_store_explicit(&job->unfinished, pieces, memory_order_relaxed);
     reducers->wanted = (int)sv_min(waiting + pieces, most);

@@ -1,6 +1,6 @@
 /* Threads that share reductions in host memory with their caller. They sleep when there is none.
  *
- * Threads: one caller at a time. It counts among every number of threads here. */
+ * Threads: one caller at a time. Every count of threads here includes the caller's. */
 #ifndef SV_KERNELS_REDUCERS_H
 #define SV_KERNELS_REDUCERS_H
 
@@ -26,8 +26,8 @@ static inline bool sv_reduce_job_done(const struct sv_reduce_job *job)
 int sv_reducers_open(int threads, struct sv_reducers **reducers_p);
 void sv_reducers_close(struct sv_reducers *reducers); /* once every job is done; ignores NULL */
 
-/* Queue a job, or do a small one at once. Jobs run side by side, and end in any order. Only the
- * caller's help makes sure that one ends. */
+/* Queue a job, or do a small one at once. Jobs run side by side, and end in any order. A job is
+ * sure to end only if the caller keeps calling sv_reducers_help. */
 void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job, int max_threads);
 
 /* Do the next piece of the queue, or else wait a moment for those under way. */

@@ -1,6 +1,7 @@
 /* The progress engine: who makes passes, and how they sleep.
  *
- * A thread that waits drives the engine itself, so a result reaches it with no hand-over. Further
+ * The thread that makes passes is the driver. One that waits drives the engine itself,
+ * so a result reaches it with no hand-over. Further
  * waiters follow on a condition variable. The background thread drives when nobody waits; a
  * waiter takes over by removing events_fd from that thread's epoll set, which does not wake it.
  *
@@ -55,9 +56,10 @@ static bool pass(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;
     const struct sv_poller *poller;
+    sv_assert(!engine->in_pass); /* no callback waits or unlocks */
     engine->wake_at_ns = SV_NEVER;
     engine->awake_until_ns = 0;
-    engine->visited = true;
+    engine->visited = engine->in_pass = true;
     bool worked = false;
     LL_FOREACH(runtime->pollers, poller)
         worked |= poller->ops->receive != NULL && poller->ops->receive(poller->context);
@@ -67,6 +69,7 @@ static bool pass(struct sv_runtime *runtime)
     worked |= sv_reducings_poll(runtime);
     LL_FOREACH(runtime->pollers, poller)
         worked |= poller->ops->send != NULL && poller->ops->send(poller->context);
+    engine->in_pass = false;
     if (worked && engine->followers > 0)
         pthread_cond_broadcast(&engine->passed);
     return worked;
@@ -127,10 +130,11 @@ static void start_lease(struct sv_engine *engine)
 static void review_lease(struct sv_engine *engine)
 {
     uint64_t ticks;
+    sv_assert(engine->detached || engine->waiter == SV_WAITER_NONE);
     if (!engine->leased || read(engine->lease_fd, &ticks, sizeof(ticks)) < 0)
         return;
     engine->leased = false;
-    if (engine->waiter_drives || !engine->detached)
+    if (engine->waiter != SV_WAITER_NONE || !engine->detached)
         return;
     if (engine->visited)
         start_lease(engine);
@@ -148,8 +152,8 @@ static void hand_over(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;
     bool worked = pass(runtime);
-    if (engine->waiter_drives) {
-        if (engine->waiter_sleeps)
+    if (engine->waiter != SV_WAITER_NONE) {
+        if (engine->waiter == SV_WAITER_SLEEPS)
             wake(engine);
         return;
     }
@@ -173,7 +177,7 @@ static void note_work(struct sv_runtime *runtime, uint64_t now_ns)
     engine->worked_at_ns = now_ns;
 }
 
-/* What follows a driver's pass. Returns true when the engine is armed and the caller should sleep.
+/* Spin or yield after a driver's pass. Returns true if it has armed, and the caller should sleep.
  */
 static bool pace(struct sv_runtime *runtime, struct driver *driver, bool worked)
 {
@@ -201,11 +205,12 @@ static void *run_background(void *argument)
     struct sv_runtime *runtime = argument;
     struct sv_engine *engine = &runtime->engine;
     pthread_mutex_lock(&engine->mutex);
-    while (!engine->stopping) {
+    while (engine->state == SV_ENGINE_RUNNING) {
         struct driver driver = { .busy_at_ns = sv_now_ns() };
         review_lease(engine);
         engine->background_awake = true;
-        while (!engine->stopping && !engine->detached && !pace(runtime, &driver, pass(runtime)))
+        while (engine->state == SV_ENGINE_RUNNING && !engine->detached &&
+               !pace(runtime, &driver, pass(runtime)))
             continue;
         engine->background_awake = false;
         pthread_mutex_unlock(&engine->mutex);
@@ -221,18 +226,19 @@ static void sleep_as_waiter(struct sv_engine *engine, uint64_t timeout_ns)
 {
     struct pollfd events = { .fd = engine->events_fd, .events = POLLIN };
     struct timespec timeout = sv_timespec(timeout_ns);
-    engine->waiter_sleeps = true;
+    engine->waiter = SV_WAITER_SLEEPS;
     pthread_mutex_unlock(&engine->mutex);
     ppoll(&events, 1, &timeout, NULL);
     pthread_mutex_lock(&engine->mutex);
-    engine->waiter_sleeps = false;
+    sv_assert(engine->waiter == SV_WAITER_SLEEPS && engine->detached);
+    engine->waiter = SV_WAITER_DRIVES;
 }
 
 static bool wait_until(struct sv_runtime *runtime, bool (*ready)(void *), void *argument,
                        uint64_t deadline_ns)
 {
     struct sv_engine *engine = &runtime->engine;
-    while (engine->waiter_drives && !ready(argument)) {
+    while (engine->waiter != SV_WAITER_NONE && !ready(argument)) {
         wake(engine); /* for what this thread queued */
         engine->followers++;
         bool in_time = sv_cond_wait_until(&engine->passed, &engine->mutex, deadline_ns);
@@ -244,7 +250,7 @@ static bool wait_until(struct sv_runtime *runtime, bool (*ready)(void *), void *
         return true;
 
     set_detached(engine, true);
-    engine->waiter_drives = true;
+    engine->waiter = SV_WAITER_DRIVES;
     struct driver driver;
     driver.now_ns = driver.busy_at_ns = sv_now_ns();
     while (!ready(argument) && driver.now_ns < deadline_ns) {
@@ -252,7 +258,7 @@ static bool wait_until(struct sv_runtime *runtime, bool (*ready)(void *), void *
         if (!ready(argument) && pace(runtime, &driver, worked) && driver.now_ns < deadline_ns)
             sleep_as_waiter(engine, deadline_ns - driver.now_ns);
     }
-    engine->waiter_drives = false;
+    engine->waiter = SV_WAITER_NONE;
     if (engine->followers > 0)
         pthread_cond_broadcast(&engine->passed);
     return ready(argument);
@@ -294,7 +300,7 @@ void sv_runtime_lock(struct sv_runtime *runtime)
 void sv_runtime_unlock(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;
-    if (engine->running) {
+    if (engine->state == SV_ENGINE_RUNNING) {
         struct sv_error before;
         sv_error_save(&before);
         hand_over(runtime);
@@ -315,8 +321,9 @@ void sv_runtime_unlock_briefly(struct sv_runtime *runtime)
     LL_FOREACH(runtime->pollers, poller)
         flushed &= poller->ops->flush == NULL || poller->ops->flush(poller->context);
     sv_fail_with(&before);
-    if (!flushed || !engine->running || engine->waiter_drives || engine->followers > 0 ||
-        engine->background_awake || runtime->fences != NULL || runtime->reducings != NULL) {
+    if (!flushed || engine->state != SV_ENGINE_RUNNING || engine->waiter != SV_WAITER_NONE ||
+        engine->followers > 0 || engine->background_awake || runtime->fences != NULL ||
+        runtime->reducings != NULL) {
         sv_runtime_unlock(runtime);
         return;
     }
@@ -368,6 +375,7 @@ static bool watch(int epoll_fd, int fd)
 void sv_poller_add(struct sv_runtime *runtime, struct sv_poller *poller,
                    const struct sv_poller_ops *ops, void *context)
 {
+    sv_assert(runtime->engine.state == SV_ENGINE_NEW);
     *poller = (struct sv_poller){ .ops = ops, .context = context };
     LL_APPEND(runtime->pollers, poller);
 }
@@ -402,8 +410,13 @@ int sv_engine_start(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;
     pthread_mutex_lock(&engine->mutex);
+    sv_assert(engine->state == SV_ENGINE_NEW);
     int status = sv_thread_start(&engine->thread, "sv-engine", run_background, runtime);
-    engine->running = engine->background_awake = status == SV_OK;
+    if (status == SV_OK) {
+        engine->state = SV_ENGINE_RUNNING;
+        engine->background_awake = true;
+        sv_debug(&runtime->settings->log, "engine: running");
+    }
     pthread_mutex_unlock(&engine->mutex);
     return status;
 }
@@ -412,18 +425,19 @@ void sv_runtime_stop(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;
     sv_runtime_lock(runtime);
-    bool was_running = engine->running;
-    engine->running = false;
-    engine->stopping = true;
+    bool was_running = engine->state == SV_ENGINE_RUNNING;
+    engine->state = SV_ENGINE_STOPPED;
     pthread_mutex_unlock(&engine->mutex);
     if (was_running) {
         eventfd_write(engine->stop_fd, 1);
         pthread_join(engine->thread, NULL);
+        sv_debug(&runtime->settings->log, "engine: stopped");
     }
 }
 
 void sv_engine_close(struct sv_engine *engine)
 {
+    sv_assert(engine->waiter == SV_WAITER_NONE && engine->followers == 0);
     const int fds[] = { engine->background_fd, engine->events_fd, engine->wake_fd,
                         engine->stop_fd,       engine->timer_fd,  engine->lease_fd };
     for (size_t i = 0; i < SV_COUNT_OF(fds); i++)

@@ -1,5 +1,4 @@
 /* The runtime's GPU streams, and callbacks for work that finishes on any stream. */
-#include <string.h>
 
 #include "src/runtime/internal.h"
 
@@ -28,20 +27,16 @@ void sv_runtime_sync_streams(struct sv_runtime *runtime)
 
 static void *take_spare_event(struct sv_runtime *runtime)
 {
-    void *event = NULL;
-    if (sv_buffer_bytes(&runtime->spare_events) > 0) {
-        memcpy(&event, sv_buffer_data(&runtime->spare_events), sizeof(event));
-        sv_buffer_consume(&runtime->spare_events, sizeof(event));
-    }
+    if (sv_buffer_bytes(&runtime->spare_events) == 0)
+        return NULL;
+    void *event = *(void **)sv_buffer_data(&runtime->spare_events);
+    sv_buffer_consume(&runtime->spare_events, sizeof(event));
     return event;
 }
 
 static void spare_event(struct sv_runtime *runtime, void *event)
 {
-    void **place = sv_buffer_grow(&runtime->spare_events, sizeof(event));
-    if (place != NULL)
-        *place = event;
-    else
+    if (sv_buffer_append(&runtime->spare_events, &event, sizeof(event)) != SV_OK)
         runtime->gpu->ops->event_close(runtime->gpu, event);
 }
 
@@ -52,18 +47,15 @@ void sv_streams_close(struct sv_runtime *runtime)
     for (void *event; (event = take_spare_event(runtime)) != NULL;)
         gpu->ops->event_close(gpu, event);
     sv_buffer_free(&runtime->spare_events);
-    for (int kind = 0; kind < SV_STREAM_COUNT; kind++) {
+    for (int kind = 0; kind < SV_STREAM_COUNT; kind++)
         if (runtime->streams[kind] != NULL)
             gpu->ops->stream_close(gpu, runtime->streams[kind]);
-        runtime->streams[kind] = NULL;
-    }
 }
 
 int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *stream,
                    sv_fence_done *done)
 {
     struct sv_gpu *gpu = runtime->gpu;
-    fence->done = done;
     fence->stream = stream;
     fence->event = take_spare_event(runtime);
     int status = fence->event != NULL ? SV_OK : gpu->ops->event_open(gpu, &fence->event);
@@ -74,6 +66,7 @@ int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *str
         gpu->ops->event_close(gpu, fence->event);
         return status;
     }
+    fence->done = done;
     DL_APPEND(runtime->fences, fence);
     sv_runtime_note_launch(runtime);
     sv_runtime_wake_at(runtime, sv_now_ns() + POLL_NS);
@@ -82,6 +75,8 @@ int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *str
 
 void sv_fence_cancel(struct sv_runtime *runtime, struct sv_fence *fence)
 {
+    sv_assert(fence->done != NULL); /* it is pending */
+    fence->done = NULL;
     DL_DELETE(runtime->fences, fence);
     spare_event(runtime, fence->event);
 }
@@ -114,8 +109,9 @@ bool sv_fences_poll(struct sv_runtime *runtime)
     int status;
     for (struct sv_fence *fence; (fence = first_finished(runtime, &status)) != NULL;) {
         const struct sv_error *error = sv_error_of(status);
+        sv_fence_done *done = fence->done;
         sv_fence_cancel(runtime, fence);
-        fence->done(fence, error);
+        done(fence, error);
         worked = true;
     }
     if (runtime->fences != NULL)

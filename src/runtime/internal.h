@@ -9,21 +9,44 @@
 #include "src/base/buffer.h"
 #include "src/runtime/runtime.h"
 
+enum sv_engine_state {
+    SV_ENGINE_NEW,
+    SV_ENGINE_RUNNING, /* the background thread exists, and an unlock makes a pass */
+    SV_ENGINE_STOPPED,
+};
+
+/* What the one waiter that makes passes is doing. */
+enum sv_waiter_state {
+    SV_WAITER_NONE,
+    SV_WAITER_DRIVES,
+    SV_WAITER_SLEEPS,
+};
+
 struct sv_engine {
     pthread_mutex_t mutex;
-    pthread_cond_t passed; /* for waiters that do not drive */
-    atomic_int contenders;
+    atomic_int contenders; /* threads that want the mutex, to which a driver gives way */
+    pthread_cond_t passed; /* signalled after work, for the followers */
+    int followers;         /* waiters that leave the passes to another */
+    enum sv_engine_state state;
+    enum sv_waiter_state waiter;
+    pthread_t thread; /* the background thread */
+    bool background_awake;
+    bool in_pass;
+
     int events_fd;     /* epoll: the watched descriptors, wake_fd and timer_fd */
     int background_fd; /* epoll: stop_fd, lease_fd, and events_fd unless it is detached */
     int wake_fd, timer_fd, stop_fd, lease_fd;
-    uint64_t wake_at_ns, timer_ns, awake_until_ns, yield_at_ns;
+    bool woken;        /* wake_fd has been written under the lock */
+    atomic_bool poked; /* wake_fd has been written without it */
+    bool detached;     /* events_fd does not wake the background thread */
+    bool leased;       /* lease_fd is ticking */
+    bool visited;      /* a pass has been made since the lease was last renewed */
+
+    uint64_t wake_at_ns, awake_until_ns; /* what the pollers have asked for since this pass began */
+    uint64_t timer_ns;                   /* the monotonic time that timer_fd is set to */
+    uint64_t yield_at_ns;                /* an idle driver keeps its core until then */
     uint64_t worked_at_ns, spin_ns; /* when a driver last found work; how long it looks for more */
     uint64_t recent_ns;             /* a driver's last look at the clock; 0 once it may be asleep */
-    int followers;
-    bool running, stopping, waiter_drives, waiter_sleeps, background_awake, woken;
-    atomic_bool poked; /* wake_fd has been written without the lock */
-    bool detached, leased, visited;
-    pthread_t thread;
 };
 
 struct sv_runtime {
@@ -38,7 +61,6 @@ struct sv_runtime {
     void *streams[SV_STREAM_COUNT];
     struct sv_fence *fences;
     struct sv_buffer spare_events;
-    struct sv_parking *parkings;
     struct sv_doorbell_pool *pool; /* of those that are lent; NULL until the first is */
     int parked[SV_PARKED_YES + 1]; /* how many doorbells are in each state but SV_PARKED_NO */
     bool serves_on_gpu;            /* it is a server's, and has launched GPU work */
@@ -52,7 +74,8 @@ void sv_engine_close(struct sv_engine *engine);
 /* callback.c */
 void sv_callbacks_close(struct sv_runtime *runtime);
 
-/* compute.c. Helps with those under way, and ends the finished. Returns whether there were any. */
+/* compute.c. Works on the queued reductions and ends the finished. Returns whether there were any.
+ */
 bool sv_reducings_poll(struct sv_runtime *runtime);
 
 /* fence.c */
@@ -60,6 +83,8 @@ void sv_streams_close(struct sv_runtime *runtime);
 
 /* doorbell.c */
 void sv_doorbells_close(struct sv_runtime *runtime);
+
+/* parking.c */
 void sv_runtime_count_gpu(const struct sv_runtime *runtime, int change); /* 1, or -1 */
 void sv_runtime_note_launch(struct sv_runtime *runtime);
 

@@ -1,1 +1,2 @@
-sources += files('callback.c', 'compute.c', 'doorbell.c', 'engine.c', 'fence.c', 'runtime.c')
+sources += files('callback.c', 'compute.c', 'doorbell.c', 'engine.c', 'fence.c',
+  'parking.c', 'runtime.c')

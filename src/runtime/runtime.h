@@ -274,17 +274,8 @@ enum sv_parked {
  * starts and must end as SV_PARKED_NO, and changes it only through this call. */
 void sv_parked_set(struct sv_runtime *runtime, enum sv_parked *state, enum sv_parked parked);
 
-/* Something that parks streams. No pass releases GPU memory unless all say SV_PARKED_NO. */
-struct sv_parking {
-    enum sv_parked (*state)(struct sv_parking *parking);
-    struct sv_parking *prev, *next;
-};
-
-/* Removing ignores one that is zeroed and was never added. */
-void sv_parking_add(struct sv_runtime *runtime, struct sv_parking *parking,
-                    enum sv_parked (*state)(struct sv_parking *parking));
-void sv_parking_remove(struct sv_runtime *runtime, struct sv_parking *parking);
-enum sv_parked sv_runtime_parked(struct sv_runtime *runtime);
+/* The worst state of any doorbell. No pass releases GPU memory unless it is SV_PARKED_NO. */
+enum sv_parked sv_runtime_parked(const struct sv_runtime *runtime);
 
 /* Before giving the runtime GPU work: wait while a stream is parked, for the node's timeout. */
 int sv_runtime_await_streams(struct sv_runtime *runtime);

@@ -133,7 +133,7 @@ START_TEST(a_stream_waits_until_its_flag_is_reached)
     *flag = UINT32_MAX - 1;
     assert_ok(rig.ops->stream_wait_flag(rig.gpu, rig.stream, (uint32_t *)flag, 2));
     assert_ok(rig.ops->event_record(rig.gpu, event, rig.stream));
-    sv_error_init(sv_error_last(), SV_EINVAL, "an earlier error");
+    (void)sv_fail(SV_EINVAL, "an earlier error");
     for (int step = 0; step < 4; step++, ++*flag) {
         usleep(20000);
         assert_fails(rig.ops->event_test(rig.gpu, event), SV_EAGAIN, "an earlier error");
