@@ -7,12 +7,13 @@ the job as a group of workers, which moves no tensors and makes no links.
 from contextlib import ExitStack, suppress
 
 import shardvan as sv
+from shardvan._errors import blaming
 
 from ._settings import Settings
 
 
-class Circle:
-    """The instances of some roles: all of them, or those with this one's index."""
+class _Barrier:
+    """A barrier of some roles' instances: all of them, or those with this one's index."""
 
     def __init__(self, settings: Settings, roles: tuple[str, ...], all_instances: bool) -> None:
         self._members = [
@@ -38,27 +39,28 @@ class Circle:
             if not gone:
                 raise
             names = " and ".join(f"{role} {rank}" for role, rank in gone)
-            named = sv.PeerLost(f"{names} died or exited before a barrier or stop")
-            named.workers = [rank for role, rank in gone if role == "worker"]
-            named.servers = [rank for role, rank in gone if role == "server"]
-            raise named from error
+            raise blaming(
+                sv.PeerLost(f"{names} died or exited before a barrier or stop"),
+                [rank for role, rank in gone if role == "worker"],
+                [rank for role, rank in gone if role == "server"],
+            ) from error
 
 
 class Barriers:
-    """All that this process can be in. They form at once, so that any later death is noticed."""
+    """Every barrier that this process can be in. All form at once, to notice any later death."""
 
     def __init__(self, settings: Settings, closing: ExitStack) -> None:
         self._role = settings.role
-        self._circles: dict[tuple[bool, bool], Circle] = {}
+        self._barriers: dict[tuple[bool, bool], _Barrier] = {}
         for both in (True, False):
             roles = ("worker", "server") if both else (settings.role,)
             for all_instances in (True, False):
                 if all_instances or settings.group_size > 1:
-                    circle = Circle(settings, roles, all_instances)
-                    closing.enter_context(circle.node)
-                self._circles[both, all_instances] = circle
-        self.table = self._circles[True, True].node
+                    barrier = _Barrier(settings, roles, all_instances)
+                    closing.enter_context(barrier.node)
+                self._barriers[both, all_instances] = barrier
+        self.table = self._barriers[True, True].node
 
     def wait(self, servers: bool = True, workers: bool = True, all_instances: bool = True) -> None:
         if servers if self._role == "server" else workers:
-            self._circles[servers and workers, all_instances].wait()
+            self._barriers[servers and workers, all_instances].wait()

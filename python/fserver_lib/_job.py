@@ -49,17 +49,17 @@ def _reminder(address: str | None) -> Iterator[None]:
 class Process:
     def __init__(self) -> None:
         self._role = ""
-        self._end: Worker | Server | sv.Scheduler | None = None
+        self._part: Worker | Server | sv.Scheduler | None = None
         self._barriers: Barriers | None = None
         self._closing = ExitStack()
 
     def join(self, settings: Settings) -> None:
-        if self._end is not None:
+        if self._part is not None:
             raise sv.Invalid("init has been called already; call stop first")
         options = _member_options(settings)
         self._role = settings.role
         if settings.role == "scheduler":
-            self._end = self._closing.enter_context(sv.Scheduler(**options))
+            self._part = self._closing.enter_context(sv.Scheduler(**options))
             return
         with ExitStack() as closing:
             with _reminder(options["scheduler"]):
@@ -69,40 +69,40 @@ class Process:
             if member.gpu is not None:
                 torch.cuda.set_device(member.gpu)
             workers, servers = settings.ranks("worker"), settings.ranks("server")
-            end: Worker | Server
+            part: Worker | Server
             if isinstance(member, sv.Node):
-                end = Worker(member, servers, barriers.table)
+                part = Worker(member, servers, barriers.table)
             else:
-                end = Server(member, workers, servers, barriers.table)
+                part = Server(member, workers, servers, barriers.table)
             barriers.wait()
-            self._end, self._barriers, self._closing = end, barriers, closing.pop_all()
+            self._part, self._barriers, self._closing = part, barriers, closing.pop_all()
 
     def leave(self) -> None:
-        end, barriers, self._end, self._barriers = self._end, self._barriers, None, None
+        part, barriers, self._part, self._barriers = self._part, self._barriers, None, None
         with self._closing:
-            if isinstance(end, sv.Scheduler):
-                end.wait()
-            elif end is not None and barriers is not None:
-                end.finish()
+            if isinstance(part, sv.Scheduler):
+                part.wait()
+            elif part is not None and barriers is not None:
+                part.finish()
                 barriers.wait()
 
     def _refusal(self, role: str) -> sv.Error:
-        if self._end is None:
+        if self._part is None:
             return sv.Closed("this process is not in a job; call init first")
         return sv.Invalid(f"that call is for a {role}, but DMLC_ROLE is {self._role}")
 
     def barrier(self, servers: bool, workers: bool, all_instances: bool) -> None:
-        if self._end is None:
+        if self._part is None:
             raise self._refusal("member")
         if self._barriers is not None:
             self._barriers.wait(servers, workers, all_instances)
 
     def worker(self) -> Worker:
-        if not isinstance(self._end, Worker):
+        if not isinstance(self._part, Worker):
             raise self._refusal("worker")
-        return self._end
+        return self._part
 
     def server(self) -> Server:
-        if not isinstance(self._end, Server):
+        if not isinstance(self._part, Server):
             raise self._refusal("server")
-        return self._end
+        return self._part

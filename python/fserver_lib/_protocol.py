@@ -1,6 +1,6 @@
 """What a worker and its servers agree on.
 
-Each worker has a channel of its own to its servers. When a call does not fit, it puts the plan of
+Each worker has a channel of its own to its servers. When a call does not fit, it puts the spec of
 a larger one in the key-value table, where a thread of each server waits to open the other end. So
 growing needs nothing of a server's program or of other workers, and calls in flight stay where
 they are.
@@ -22,14 +22,18 @@ import numpy as np
 import shardvan as sv
 import torch
 
-MAX_TENSORS = 63  # of a request or an answer, beside the one with OWN_KEY
-OWN_KEY = (1 << 64) - 1  # of a header; in an answer, it asks for a channel with the latest places
+MAX_TENSORS = 63  # of a request or an answer, beside its header
+# An answer has this key only to ask the worker for a new channel, which gets the latest places.
+HEADER_KEY = (1 << 64) - 1
 LAST_SLOT = 0
 CONFIRMED = "/confirmed"
+# The kinds of message: a request in a shared or a reserved slot, and a channel's last message.
 CALL, RESERVED_CALL, MOVE, STOP = range(4)
 
 
-class Plan(NamedTuple):
+class Spec(NamedTuple):
+    """The options of a channel, which its worker chooses."""
+
     depth: int
     request_bytes: int
     answer_bytes: int
@@ -47,14 +51,14 @@ def replacement_name(worker: int, server: int, number: int) -> str:
 
 
 def await_value(table: sv.Node, key: str) -> bytes:
-    """With no deadline."""
+    """Wait for an entry of the job's key-value table, with no deadline."""
     while True:
         with suppress(sv.Timeout):
             return table.get(key)
 
 
-def note(numbers: tuple[int, ...] = ()) -> object:
-    """An empty array has no bytes to move, on a GPU either, so numbers ride in its shape."""
+def numbers_array(numbers: tuple[int, ...] = ()) -> object:
+    """An empty array whose shape carries the numbers. It has no bytes, so it suits any device."""
     return np.empty((0, *numbers), np.uint8)
 
 
@@ -69,7 +73,7 @@ def check_tensors(tensors: Sequence[object], what: str) -> None:
 
 
 def fill(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    """The program may have made its tensor in inference mode, which is for one thread only."""
+    """Copy into a tensor of the program's, even one that another thread made in inference mode."""
     with torch.inference_mode():
         tensor.copy_(source)
 

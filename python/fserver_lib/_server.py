@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import queue
 import threading
 from collections.abc import Sequence
@@ -11,25 +10,29 @@ from contextlib import suppress
 import shardvan as sv
 import torch
 from shardvan import _arguments, _arrays, _exchange
+from shardvan._arguments import LONGEST_MS
 
 from . import _protocol
-from ._protocol import CALL, MAX_TENSORS, MOVE, OWN_KEY, RESERVED_CALL, Plan
+from ._protocol import CALL, HEADER_KEY, MAX_TENSORS, MOVE, RESERVED_CALL, Spec
 
 Request = tuple[int, list[torch.Tensor], list[int]]
 Batch = list[Request]
 
-_FOREVER_MS = _arguments.milliseconds(math.inf)
 _KEPT_VIEWS = 4096
 
 
-class _Lane:
-    def __init__(self, channel: sv.Channel, generation: int, gpu: int | None, edition: int) -> None:
+class _End:
+    """This server's end of one of a worker's channels, which are numbered by generation."""
+
+    def __init__(
+        self, channel: sv.Channel, generation: int, gpu: int | None, slices_version: int
+    ) -> None:
         self.channel, self.generation, self.gpu = channel, generation, gpu
-        self.edition = edition  # of the registered slices when it opened
+        self.slices_version = slices_version  # the peer's, when the channel opened
         self.views: dict[tuple[object, ...], torch.Tensor] = {}
 
     def tensor(self, slot: int, parcel: _exchange.Listed) -> torch.Tensor:
-        """Views are kept, since making one is slow. The program may reshape its own alias."""
+        """Views are cached, since making one is slow. The program gets an alias, to reshape."""
         view = self.views.get(parcel[1:])
         if view is None:
             if len(self.views) == _KEPT_VIEWS:
@@ -39,76 +42,77 @@ class _Lane:
         return view.detach()
 
 
-class _Caller:
+class _Peer:
     """One worker, as its server sees it."""
 
     def __init__(self, server: sv.Server, rank: int, servers: range, table: sv.Node) -> None:
         self.rank = rank
-        self.slices: dict[int, torch.Tensor] = {}  # of bytes, by key
-        self.edition = 0
+        self.slices: dict[int, torch.Tensor] = {}  # the registered buffers, as bytes, by key
+        self.slices_version = 0  # counts their changes
         self.ready: Request | None = None  # taken for a batch that is not whole yet
         self._server, self._servers, self._table = server, servers, table
         self._replacements = 0
-        self._opened: queue.SimpleQueue[tuple[int, _Lane | sv.Error]] = queue.SimpleQueue()
-        self._lane: _Lane | None = None
+        self._opened: queue.SimpleQueue[tuple[int, _End | sv.Error]] = queue.SimpleQueue()
+        self._end: _End | None = None
         self._generation = self._taken = 0
+        # Requests that have overtaken an earlier one, by number: their slots and parcels.
         self._early: dict[int, tuple[int, list[_exchange.Listed]]] = {}
-        self._retired: list[_Lane] = []
-        threading.Thread(target=self._follow, name="fserver", daemon=True).start()
+        self._retired: list[_End] = []
+        threading.Thread(target=self._open_channels, name="fserver", daemon=True).start()
 
-    def _open(self, generation: int, plan: Plan) -> _Lane:
-        gpu = self._server.gpu if plan.on_gpu else None
-        edition, slices = self.edition, list(self.slices.items())
+    def _open(self, generation: int, spec: Spec) -> _End:
+        gpu = self._server.gpu if spec.on_gpu else None
+        slices_version, slices = self.slices_version, list(self.slices.items())
         on_gpu = gpu is not None
         usable = [(key, part) for key, part in slices if len(part) and part.is_cuda == on_gpu]
         channel = self._server.channel(
             _protocol.channel_name(self.rank, generation),
-            depth=plan.depth,
-            request_bytes=plan.request_bytes,
-            answer_bytes=plan.answer_bytes,
+            depth=spec.depth,
+            request_bytes=spec.request_bytes,
+            answer_bytes=spec.answer_bytes,
             workers=[self.rank],
             servers=self._servers,
             device="cpu" if gpu is None else "cuda",
-            into=[dict(usable[-MAX_TENSORS:])] * plan.depth,
+            into=[dict(usable[-MAX_TENSORS:])] * spec.depth,
         )
-        return _Lane(channel, generation, gpu, edition)
+        return _End(channel, generation, gpu, slices_version)
 
-    def _follow(self) -> None:
-        """Open each channel that the worker plans. Without the table, it can plan no more."""
+    def _open_channels(self) -> None:
+        """Open each channel that the worker announces, until the table is gone."""
         with suppress(sv.Error):
             for generation in itertools.count():
                 name = _protocol.channel_name(self.rank, generation)
-                plan = _protocol.await_value(self._table, name)
+                spec = _protocol.await_value(self._table, name)
                 try:
-                    self._opened.put((generation, self._open(generation, Plan(*json.loads(plan)))))
+                    self._opened.put((generation, self._open(generation, Spec(*json.loads(spec)))))
                 except sv.Error as error:
                     self._opened.put((generation, error))
 
-    def _current(self) -> _Lane:
-        """The worker skips the generations that it has failed to open."""
-        while self._lane is None:
+    def _current(self) -> _End:
+        """The channel that the worker calls on now. It skips those that it has failed to open."""
+        while self._end is None:
             generation, opened = self._opened.get()
             if generation == self._generation:
                 if isinstance(opened, sv.Error):
                     self._opened.put((generation, opened))
                     raise opened
-                self._lane = opened
-        return self._lane
+                self._end = opened
+        return self._end
 
     def _close_retired(self, closed_below: int) -> None:
-        """Only after the worker, for whom closing would wait, and once no tensor points there."""
-        for lane in list(self._retired):
-            if lane.generation < closed_below and lane.channel._close_if_unused():
-                self._retired.remove(lane)
+        """Close old channels that no tensor points into, once the worker has closed its ends."""
+        for end in list(self._retired):
+            if end.generation < closed_below and end.channel._close_if_unused():
+                self._retired.remove(end)
 
-    def take(self) -> tuple[_Lane, int, int, int, list[_exchange.Listed]]:
-        """The next request's lane, slot, kind, count of answering tensors, and parcels."""
+    def take(self) -> tuple[_End, int, int, int, list[_exchange.Listed]]:
+        """The next request's channel end, slot, kind, count of answering tensors, and parcels."""
         while True:
-            lane = self._current()
-            native = lane.channel._native
+            end = self._current()
+            native = end.channel._native
             while self._taken not in self._early:
                 try:
-                    slot, _ = native.wait_any(_FOREVER_MS)
+                    slot, _ = native.wait_any(LONGEST_MS)
                 except sv.Closed as error:
                     if self._server._native.closed:
                         raise
@@ -124,10 +128,10 @@ class _Caller:
             if self._retired:
                 self._close_retired(closed_below)
             if kind != MOVE:
-                return lane, slot, kind, detail, parcels[1:]
-            lane.views.clear()
-            self._retired.append(lane)
-            self._lane, self._generation = None, detail
+                return end, slot, kind, detail, parcels[1:]
+            end.views.clear()
+            self._retired.append(end)
+            self._end, self._generation = None, detail
 
     def redirect(self) -> None:
         """Return once the worker's next call will go to a channel with the latest slices."""
@@ -160,24 +164,24 @@ class _Caller:
 class Server:
     def __init__(self, server: sv.Server, workers: range, servers: range, table: sv.Node) -> None:
         self._gpu = server.gpu
-        self._callers = [_Caller(server, rank, servers, table) for rank in workers]
+        self._peers = [_Peer(server, rank, servers, table) for rank in workers]
         self._lock = threading.Lock()  # for taking requests
         self._taken = 0
-        self._owed: dict[int, tuple[_Caller, _Lane, int, int]] = {}
+        self._unanswered: dict[int, tuple[_Peer, _End, int, int]] = {}
 
-    def _take(self, caller: _Caller) -> Request:
-        lane, slot, kind, answers, parcels = caller.take()
+    def _take(self, peer: _Peer) -> Request:
+        end, slot, kind, answers, parcels = peer.take()
         comm_id, self._taken = self._taken, self._taken + 1
         tensors, keys = [], []
         for parcel in parcels:
-            key, tensor = parcel[0], lane.tensor(slot, parcel)
-            if key in caller.slices:
-                tensor = caller.place(key, tensor)
+            key, tensor = parcel[0], end.tensor(slot, parcel)
+            if key in peer.slices:
+                tensor = peer.place(key, tensor)
             elif answers == 0 or kind != RESERVED_CALL:
                 tensor = tensor.clone()
             tensors.append(tensor)
             keys.append(key)
-        self._owed[comm_id] = caller, lane, slot, answers
+        self._unanswered[comm_id] = peer, end, slot, answers
         if answers == 0:  # a program need not respond to a call that only pushes
             self.respond([], comm_id)
         return comm_id, tensors, keys
@@ -185,31 +189,31 @@ class Server:
     def get_batch(self) -> Batch:
         with self._lock:
             batch = []
-            for caller in self._callers:
-                caller.ready = caller.ready or self._take(caller)
-                batch.append(caller.ready)
-            for caller in self._callers:
-                caller.ready = None
+            for peer in self._peers:
+                peer.ready = peer.ready or self._take(peer)
+                batch.append(peer.ready)
+            for peer in self._peers:
+                peer.ready = None
             return batch
 
     def respond(self, tensors: Sequence[torch.Tensor], comm_id: int) -> None:
         _protocol.check_tensors(tensors, "the response")
-        owed = self._owed.get(comm_id)
-        if owed is None:
+        unanswered = self._unanswered.get(comm_id)
+        if unanswered is None:
             if not tensors and comm_id in range(self._taken):
                 return
             raise sv.Invalid(f"comm_id {comm_id!r} is not of a request that awaits any tensors")
-        caller, lane, slot, answers = owed
+        peer, end, slot, answers = unanswered
         if len(tensors) != answers:
             count = f"{answers} tensors from this server, but the response has {len(tensors)}"
-            raise caller.blame(sv.Invalid(f"pulls {count}"))
+            raise peer.blame(sv.Invalid(f"pulls {count}"))
         answer: dict[int, object] = {}
         for index, tensor in enumerate(tensors):
-            answer[index] = _protocol.fitted(tensor, lane.gpu)
-        if lane.edition != caller.edition:
-            answer[OWN_KEY] = _protocol.note()
-        lane.channel.answer(answer, slot=slot)
-        del self._owed[comm_id]
+            answer[index] = _protocol.fitted(tensor, end.gpu)
+        if end.slices_version != peer.slices_version:
+            answer[HEADER_KEY] = _protocol.numbers_array()
+        end.channel.answer(answer, slot=slot)
+        del self._unanswered[comm_id]
 
     def register(self, tensor: torch.Tensor, workers: Sequence[int], keys: Sequence[int]) -> None:
         _protocol.check_tensors([tensor], "the buffer")
@@ -219,27 +223,27 @@ class Server:
             raise sv.Invalid(f"the buffer must be contiguous, and divide into {len(keys)} slices")
         if tensor.is_cuda and tensor.device.index != self._gpu:
             raise sv.Invalid(f"the buffer is on {tensor.device}, which is not STEPMESH_GPU")
-        last = len(self._callers) - 1
-        callers = [self._callers[_arguments.integer(rank, "a rank", 0, last)] for rank in workers]
-        keys = [_arguments.integer(key, "a key", 0, OWN_KEY - 1) for key in keys]
-        if len(set(zip(callers, keys, strict=True))) < len(keys):
+        last = len(self._peers) - 1
+        peers = [self._peers[_arguments.integer(rank, "a rank", 0, last)] for rank in workers]
+        keys = [_arguments.integer(key, "a key", 0, HEADER_KEY - 1) for key in keys]
+        if len(set(zip(peers, keys, strict=True))) < len(keys):
             raise sv.Invalid("a worker's key is given twice; each has one slice")
         whole = tensor.new_empty(0, dtype=torch.uint8)
         if tensor.numel() > 0:
             whole = tensor.detach().view(-1).view(torch.uint8)
         parts = whole.view(len(keys), len(whole) // max(len(keys), 1))
         redirected = set()
-        for caller, key, part in zip(callers, keys, parts, strict=True):
-            old = caller.slices.get(key)
+        for peer, key, part in zip(peers, keys, parts, strict=True):
+            old = peer.slices.get(key)
             if old is None or (old.data_ptr(), len(old)) != (part.data_ptr(), len(part)):
-                caller.slices[key] = part
-                caller.edition += 1
+                peer.slices[key] = part
+                peer.slices_version += 1
                 if old is not None:
-                    redirected.add(caller)
-        for caller in redirected:
-            caller.redirect()
+                    redirected.add(peer)
+        for peer in redirected:
+            peer.redirect()
 
     def finish(self) -> None:
-        """Answers go only when their streams reach them."""
+        """Before stopping: an answer is sent only when its stream reaches it."""
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import shardvan as sv
 from shardvan import _arguments
-from shardvan._member import variable
+from shardvan._member import integer_variable, variable
 
 _ROLES = ("worker", "server", "scheduler")
 _WITH_RDMA = ("on", "ibverbs", "ucx", "fabric", "multivan")
@@ -19,7 +19,7 @@ _WITHOUT_RDMA = ("off", "zmq")
 class Settings(NamedTuple):
     role: str
     rank: int  # among all instances of the role, as shardvan counts
-    workers: int  # instances too
+    workers: int  # the counts are of instances too
     servers: int
     group_size: int
     gpu: int
@@ -38,7 +38,7 @@ def adopt_launch() -> None:
     address, role = variable("SHARDVAN_SCHEDULER"), variable("SHARDVAN_ROLE")
     if address is None or role is None or variable("DMLC_PS_ROOT_URI"):
         return
-    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    host, _, port = address.removeprefix("tcp://").rpartition(":")  # IPv6 keeps its brackets
     gpu = str(_gpu("SHARDVAN_GPU"))
     adopted = {
         "DMLC_ROLE": role,
@@ -64,11 +64,8 @@ def _text(name: str) -> str:
 def _number(name: str, low: int | None, default: int | None = None) -> int:
     if default is not None and variable(name) is None:
         return default
-    value = _text(name)
-    try:
-        number = int(value)
-    except ValueError:
-        raise sv.Invalid(f"{name} is {value!r}, which is not an integer") from None
+    _text(name)  # refuses one that is not set
+    number = integer_variable(name)
     if low is not None and number < low:
         raise sv.Invalid(f"{name} is {number}; it must be at least {low}")
     return number
@@ -79,7 +76,7 @@ def _choice(name: str, choices: tuple[str, ...], default: str) -> str:
 
 
 def _gpu(name: str) -> int:
-    """0 if it names none."""
+    """The index of the GPU that a variable names, or 0 if it names none."""
     return max(_arguments.device(variable(name) or 0, name), 0)
 
 
@@ -103,9 +100,9 @@ def _nics_of(interface: str) -> str | None:
 
 
 def _options() -> sv.Options:
-    """A SHARDVAN_ variable goes before its StepMesh counterpart."""
+    """A SHARDVAN_ variable overrides its StepMesh counterpart."""
     host, port = _text("DMLC_PS_ROOT_URI").strip("[]"), _number("DMLC_PS_ROOT_PORT", 1)
-    options: sv.Options = {"scheduler": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}
+    options: sv.Options = {"scheduler": _arguments.join_address(host, port)}
     rdma = _choice("DMLC_ENABLE_RDMA", _WITH_RDMA + _WITHOUT_RDMA, "on")
     if rdma in _WITHOUT_RDMA and variable("SHARDVAN_VAN") is None:
         options["van"] = "tcp"

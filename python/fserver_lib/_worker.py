@@ -10,17 +10,17 @@ from numbers import Real
 import shardvan as sv
 import torch
 from shardvan import _arguments
+from shardvan._exchange import MAX_DEPTH
 
 from . import _protocol
-from ._protocol import CALL, LAST_SLOT, MAX_TENSORS, MOVE, OWN_KEY, RESERVED_CALL, STOP, Plan
+from ._protocol import CALL, HEADER_KEY, LAST_SLOT, MAX_TENSORS, MOVE, RESERVED_CALL, STOP, Spec
 
-_HANDLERS = 128  # set aside for each call, whose tensors have one each
+_HANDLERS = 128  # the numbers that each call reserves, since each of its tensors has a handler
 _KEPT_TRACES = 4096
 _MIN_BYTES = 1 << 16
-_MAX_DEPTH = 256
-_GLANCE_MS = 1
-_MIN_RESERVED, _MAX_RESERVED = 4, 128  # slots of a channel
-_RESERVED_BYTES = 1 << 28  # between those counts, what the reserved slots may take
+_TRY_MS = 1
+_MIN_RESERVED, _MAX_RESERVED = 4, 128  # reserved slots of a channel
+_RESERVED_BYTES = 1 << 28  # the memory that they may take, within those two counts
 _REMEMBERED_KEYS = 4096
 
 Keys = tuple[int, ...]
@@ -35,14 +35,16 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
     return any(size > 1 and stride == 0 for size, stride in axes)
 
 
-class _Lane:
-    def __init__(self, channel: sv.Channel, plan: Plan, generation: int) -> None:
-        self.channel, self.plan, self.generation = channel, plan, generation
-        self.free = list(range(plan.depth - 1, LAST_SLOT, -1))  # the last freed is still in cache
+class _End:
+    """This worker's end of one of its channels, which are numbered by generation."""
+
+    def __init__(self, channel: sv.Channel, spec: Spec, generation: int) -> None:
+        self.channel, self.spec, self.generation = channel, spec, generation
+        self.free = list(range(spec.depth - 1, LAST_SLOT, -1))  # the last freed is still in cache
         self.reserved: dict[Keys, list[int]] = {}  # the free slots that only these keys use
-        fitting = _RESERVED_BYTES // max(plan.request_bytes + plan.answer_bytes, 1)
+        fitting = _RESERVED_BYTES // max(spec.request_bytes + spec.answer_bytes, 1)
         self.reservable = min(max(fitting, _MIN_RESERVED), _MAX_RESERVED)
-        self.outdated = False
+        self.outdated = False  # a server has registered buffers since it opened
 
     def free_for(self, keys: Keys) -> list[int]:
         return self.reserved.get(keys) or self.free
@@ -55,89 +57,89 @@ class _Lane:
 
 
 class _Call:
-    __slots__ = ("arrived", "copies", "handlers", "lane", "lock", "pool", "slot")
+    __slots__ = ("arrived", "copies", "handlers", "end", "lock", "pool", "slot")
 
     def __init__(
         self,
-        lane: _Lane,
+        end: _End,
         pool: list[int],
         slot: int,
         handlers: int,
         copies: list[tuple[torch.Tensor, torch.Tensor]],
     ) -> None:
-        self.lane, self.handlers = lane, handlers
-        self.pool, self.slot = pool, slot  # the slot goes back to those free ones
+        self.end, self.handlers = end, handlers
+        self.pool, self.slot = pool, slot  # the list of free slots that the slot returns to
         self.copies = copies  # each pull tensor that a channel cannot fill, with its stand-in
         self.lock = threading.Lock()
-        self.arrived = False  # a channel reports that only once
+        self.arrived = False  # its answers have; the channel can be waited for only once
 
 
 class Worker:
     def __init__(self, node: sv.Node, servers: range, table: sv.Node) -> None:
         self._node, self._servers = node, servers
-        self._lock = threading.RLock()  # for sending, and for opening and closing lanes
-        self._sent = self._planned = 0
-        self._closed_below = 0  # the generation of the oldest open lane
+        self._lock = threading.RLock()  # for sending, and for opening and closing ends
+        self._sent = self._next_generation = 0
+        self._closed_below = 0  # the generation of the oldest open end
         self._pending: dict[int, _Call] = {}
         self._finished: dict[int, tuple[int, tuple[int, ...]]] = {}
-        self._retired: list[_Lane] = []
+        self._retired: list[_End] = []
         self._seen: set[Keys] = set()
-        self._lane = self._open(Plan(1, 0, 0, False))
+        self._end = self._open(Spec(1, 0, 0, False))
         for server in servers:
             threading.Thread(
-                target=self._follow, args=(server, table), name="fserver", daemon=True
+                target=self._watch_replacements, args=(server, table), name="fserver", daemon=True
             ).start()
 
-    def _follow(self, server: int, table: sv.Node) -> None:
+    def _watch_replacements(self, server: int, table: sv.Node) -> None:
         """Leave the channel whenever the server replaces a buffer that it may write to."""
         with suppress(sv.Error):
             for number in itertools.count():
                 name = _protocol.replacement_name(self._node.rank, server, number)
                 _protocol.await_value(table, name)
                 with self._lock:
-                    self._lane.outdated = True
+                    self._end.outdated = True
                 table.put(name + _protocol.CONFIRMED, b"")
 
-    def _open(self, plan: Plan) -> _Lane:
-        generation = self._planned
+    def _open(self, spec: Spec) -> _End:
+        generation = self._next_generation
         name = _protocol.channel_name(self._node.rank, generation)
-        self._node.put(name, json.dumps(plan).encode())
-        self._planned += 1
+        self._node.put(name, json.dumps(spec).encode())
+        self._next_generation += 1
         channel = self._node.channel(
             name,
-            depth=plan.depth,
-            request_bytes=plan.request_bytes,
-            answer_bytes=plan.answer_bytes,
+            depth=spec.depth,
+            request_bytes=spec.request_bytes,
+            answer_bytes=spec.answer_bytes,
             workers=[self._node.rank],
             servers=self._servers,
-            device="cuda" if plan.on_gpu else "cpu",
+            device="cuda" if spec.on_gpu else "cpu",
         )
-        return _Lane(channel, plan, generation)
+        return _End(channel, spec, generation)
 
     def _header(self, kind: int, detail: int) -> dict[int, object]:
-        return {OWN_KEY: _protocol.note((self._sent, kind, detail, self._closed_below))}
+        return {HEADER_KEY: _protocol.numbers_array((self._sent, kind, detail, self._closed_below))}
 
     def _send_last(self, kind: int, detail: int = 0) -> None:
-        self._lane.channel.call(self._header(kind, detail), slot=LAST_SLOT, stream=sv.NO_STREAM)
+        self._end.channel.call(self._header(kind, detail), slot=LAST_SLOT, stream=sv.NO_STREAM)
         self._sent += 1
 
     def _make_room(self, keys: Keys, request_bytes: int, answer_bytes: int, on_gpu: bool) -> None:
-        lane = self._lane
-        if not lane.free_for(keys):  # the program may never wait
+        end = self._end
+        if not end.free_for(keys):  # the program may never wait
             for number, call in list(self._pending.items()):
-                if call.lane is lane and not self._glance(number, call):
+                if call.end is end and not self._try_collect(number, call):
                     break
-        plan = Plan(
-            lane.plan.depth if lane.free_for(keys) else min(2 * lane.plan.depth, _MAX_DEPTH),
-            _capacity(lane.plan.request_bytes, request_bytes),
-            _capacity(lane.plan.answer_bytes, answer_bytes),
-            lane.plan.on_gpu or on_gpu,
+        spec = Spec(
+            end.spec.depth if end.free_for(keys) else min(2 * end.spec.depth, MAX_DEPTH),
+            _capacity(end.spec.request_bytes, request_bytes),
+            _capacity(end.spec.answer_bytes, answer_bytes),
+            end.spec.on_gpu or on_gpu,
         )
-        if plan != lane.plan or lane.outdated or not lane.free_for(keys):
-            larger = self._open(plan)
+        if spec != end.spec or end.outdated or not end.free_for(keys):
+            larger = self._open(spec)
             self._send_last(MOVE, larger.generation)
-            self._retired.append(lane)
-            self._lane = larger
+            self._retired.append(end)
+            self._end = larger
 
     def _check(
         self,
@@ -153,7 +155,7 @@ class Worker:
                 f"each tensor needs a key, but there are {len(keys)} for {len(pushed)} push "
                 f"tensors, and {len(pull_keys)} for {len(pulled)} pull tensors"
             )
-        if len({OWN_KEY, *keys}) != len(keys) + 1:
+        if len({HEADER_KEY, *keys}) != len(keys) + 1:
             raise sv.Invalid(f"push_keys is {keys}; they must differ, and be below 2**64 - 1")
         for key in pull_keys:
             if type(key) is not int or key < 0:
@@ -184,25 +186,25 @@ class Worker:
         answer_bytes = max(answers_bytes)
 
         with self._lock:
-            lane = self._lane
+            end = self._end
             if (
-                not lane.free_for(keys)
-                or lane.outdated
-                or request_bytes > lane.plan.request_bytes
-                or answer_bytes > lane.plan.answer_bytes
-                or on_gpu > lane.plan.on_gpu
+                not end.free_for(keys)
+                or end.outdated
+                or request_bytes > end.spec.request_bytes
+                or answer_bytes > end.spec.answer_bytes
+                or on_gpu > end.spec.on_gpu
             ):
                 self._make_room(keys, request_bytes, answer_bytes, on_gpu)
-                lane = self._lane
-            gpu = self._node.gpu if lane.plan.on_gpu else None
+                end = self._end
+            gpu = self._node.gpu if end.spec.on_gpu else None
             if keys in self._seen:
-                lane.reserve(keys)
+                end.reserve(keys)
             elif len(self._seen) < _REMEMBERED_KEYS:
                 self._seen.add(keys)
             else:
                 self._seen = {keys}
-            pool = lane.free_for(keys)
-            request = self._header(CALL if pool is lane.free else RESERVED_CALL, share)
+            pool = end.free_for(keys)
+            request = self._header(CALL if pool is end.free else RESERVED_CALL, share)
             places, copies = {}, []
             for index, tensor in enumerate(pushed):
                 request[keys[index]] = _protocol.fitted(tensor, gpu)
@@ -214,17 +216,17 @@ class Worker:
                         raise sv.Invalid(f"pull tensor {index} is expanded; pass its clone()")
                     copies.append((tensor.detach(), place.detach()))
             slot = pool[-1]  # other threads may free more meanwhile
-            lane.channel.call(request, places, slot=slot)
+            end.channel.call(request, places, slot=slot)
             pool.remove(slot)
             number, self._sent = self._sent, self._sent + 1
-            self._pending[number] = _Call(lane, pool, slot, len(pushed) + share, copies)
+            self._pending[number] = _Call(end, pool, slot, len(pushed) + share, copies)
         return number * _HANDLERS
 
     def _collect(self, number: int, call: _Call, timeout_ms: int) -> None:
         """With the call's lock. The slot is free only once all has been read from it."""
         if number not in self._pending:
             return
-        lane, native = call.lane, call.lane.channel._native
+        end, native = call.end, call.end.channel._native
         if not call.arrived:
             native.wait(call.slot, timeout_ms)
             call.arrived = True
@@ -232,32 +234,32 @@ class Worker:
             _protocol.fill(tensor, stand_in)
         for server in self._servers:
             answer = native.received(call.slot, server)
-            if answer and answer[-1][0] == OWN_KEY:
-                lane.outdated = True
+            if answer and answer[-1][0] == HEADER_KEY:
+                end.outdated = True
         self._finished[number] = call.handlers, native.timing(call.slot, -1)
         self._finished.pop(number - _KEPT_TRACES, None)
         del self._pending[number]
         call.pool.append(call.slot)
 
-    def _glance(self, number: int, call: _Call) -> bool:
+    def _try_collect(self, number: int, call: _Call) -> bool:
         """Collect a call that nobody waits for, if its answers are there."""
         if call.lock.acquire(blocking=False):
             try:
                 with suppress(sv.Timeout):
-                    self._collect(number, call, _GLANCE_MS)
+                    self._collect(number, call, _TRY_MS)
             finally:
                 call.lock.release()
         return number not in self._pending
 
-    def _close_retired(self, reached: _Lane) -> None:
-        """Servers that have answered on a lane have read the last message of all before it."""
+    def _close_retired(self, reached: _End) -> None:
+        """Servers that have answered on a channel have read the last message of all before it."""
         with self._lock:
             while self._retired and self._retired[0].generation < reached.generation:
-                lane = self._retired[0]
-                if len(lane.free) + sum(map(len, lane.reserved.values())) < lane.plan.depth - 1:
+                end = self._retired[0]
+                if len(end.free) + sum(map(len, end.reserved.values())) < end.spec.depth - 1:
                     return
                 self._retired.pop(0).channel.close()
-                self._closed_below = lane.generation + 1
+                self._closed_below = end.generation + 1
 
     def _number(self, handler: int) -> int:
         return (
@@ -276,10 +278,10 @@ class Worker:
             self._collect(number, call, timeout_ms)
         # Some programs wait only for the last of their calls.
         for earlier, other in list(self._pending.items()):
-            if earlier > number or not self._glance(earlier, other):
+            if earlier > number or not self._try_collect(earlier, other):
                 break
         if self._retired:
-            self._close_retired(call.lane)
+            self._close_retired(call.end)
 
     def _record(self, handler: int) -> tuple[int, tuple[int, ...] | None]:
         """A call's count of handlers, and its timing once it has finished."""
@@ -304,6 +306,6 @@ class Worker:
         return request + answer
 
     def finish(self) -> None:
-        """A server that is gone is reported by the barrier that follows."""
+        """Tell the servers of the stop. If one is gone, the barrier that follows says so."""
         with self._lock, suppress(sv.Error):
             self._send_last(STOP)

@@ -72,7 +72,7 @@ struct Torch {
     nb::handle to_dlpack; /* for a release that lacks that */
 } torch;
 
-void meet_torch(nb::handle module)
+void load_torch(nb::handle module)
 {
     nb::object type = module.attr("Tensor"), to_dlpack = module.attr("_C").attr("_to_dlpack");
     nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -83,14 +83,14 @@ void meet_torch(nb::handle module)
               to_dlpack.release() };
 }
 
-/* PyTorch is not imported for this. */
+/* If the program has not imported PyTorch, nothing is a tensor, and this does not import it. */
 bool is_tensor(nb::handle source)
 {
     if (!torch.tensor_type.is_valid()) {
         nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), NAME(torch).ptr());
         if (!module.is_valid() || !nb::hasattr(module, NAME(Tensor)))
             return false;
-        meet_torch(module);
+        load_torch(module);
     }
     return PyType_IsSubtype(Py_TYPE(source.ptr()),
                             reinterpret_cast<PyTypeObject *>(torch.tensor_type.ptr())) != 0;
@@ -219,7 +219,7 @@ void refuse_if(const Fault &fault, const char *name)
         raise_own(SV_EINVAL, name + (" " + fault));
 }
 
-/* For a member with that GPU. */
+/* `gpu` is the member's. `name` is what an error calls the array. */
 Buffer borrow(nb::handle source, const char *name, bool writes, int gpu)
 {
     Buffer buffer;
@@ -229,7 +229,7 @@ Buffer borrow(nb::handle source, const char *name, bool writes, int gpu)
     return buffer;
 }
 
-/* Nothing, where borrow would refuse it. */
+/* As borrow, for a tensor of PyTorch's, but it returns nothing in place of raising. */
 std::optional<Buffer> try_tensor(nb::handle tensor, int gpu)
 {
     Buffer buffer;

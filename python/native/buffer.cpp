@@ -53,7 +53,7 @@ nb::object allocate(Member &member, size_t bytes, int gpu, bool for_torch)
     return view_bytes(holding->data, bytes, gpu, for_torch, owner);
 }
 
-Holding *enrol(Member &member, const Buffer &buffer)
+Holding *register_buffer(Member &member, const Buffer &buffer)
 {
     member.run([&] {
         return member.server == nullptr
@@ -93,5 +93,5 @@ void bind_buffers(nb::module_ &module)
         check(self.release());
     });
     module.def("allocate", allocate);
-    module.def("register", enrol, nb::rv_policy::take_ownership);
+    module.def("register", register_buffer, nb::rv_policy::take_ownership);
 }

@@ -27,9 +27,9 @@ struct Channel {
     {
         if (closing)
             raise_own(SV_ECLOSED, "this end of the channel has been closed");
-        struct Counted {
+        struct CountedCall {
             int &count;
-            ~Counted()
+            ~CountedCall()
             {
                 count--;
             }
@@ -135,7 +135,7 @@ nb::tuple wait_any(Channel &self, uint64_t timeout_ms)
     return nb::make_tuple(slot, worker);
 }
 
-/* key, dtype, shape, address and size in bytes of each */
+/* For each tensor: its key, dtype, shape, address and size in bytes. */
 nb::list received(Channel &self, int slot, int peer)
 {
     const struct sv_parcel *parcels = nullptr;

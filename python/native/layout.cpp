@@ -53,7 +53,7 @@ Made from_boxes(int axes, const std::vector<Box> &given, int op)
     return made;
 }
 
-/* Flat with an alignment, else owned. */
+/* Flat layouts if there is an alignment, and else owned ones. */
 std::vector<Made> for_list(const std::vector<int> &ranks, const Sizes &sizes,
                            std::optional<uint64_t> alignment)
 {

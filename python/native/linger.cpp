@@ -69,7 +69,7 @@ void before_exit(int status, void *)
     }
 }
 
-/* Takes the scheduler from hosted. */
+/* It takes over the scheduler of `hosted`, which may be NULL. */
 std::shared_ptr<Lingering> linger(Member &member, Member *hosted, uint64_t exit_patience_ms)
 {
     auto lingering = std::make_shared<Lingering>();
@@ -100,7 +100,7 @@ bool wait(Lingering &self, uint64_t timeout_ms)
     return true;
 }
 
-/* Handlers run last first, so this one comes before those of CUDA and the other libraries. */
+/* Exit handlers run in reverse order, so this one precedes those of CUDA and other libraries. */
 void watch_exit()
 {
     if (on_exit(before_exit, nullptr) != 0)

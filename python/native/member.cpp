@@ -48,10 +48,10 @@ bool Member::is_inherited() const
 
 bool Member::is_called_here() const
 {
-    const Visit *visit = Visit::innermost;
-    while (visit != nullptr && visit->member != this)
-        visit = visit->outer;
-    return visit != nullptr;
+    const CallScope *scope = CallScope::innermost;
+    while (scope != nullptr && scope->member != this)
+        scope = scope->outer;
+    return scope != nullptr;
 }
 
 struct sv_node *Member::worker() const
@@ -93,19 +93,19 @@ void Member::leave_if_idle()
     calls--;
 }
 
-thread_local const Member::Visit *Member::Visit::innermost;
+thread_local const Member::CallScope *Member::CallScope::innermost;
 
-void Member::Visit::watch(const Visit *visit)
+void Member::CallScope::watch(const CallScope *scope)
 {
-    innermost = visit;
-    if (visit != nullptr && visit->interruptible)
-        sv_set_interrupt(is_interrupted, visit->member);
+    innermost = scope;
+    if (scope != nullptr && scope->interruptible)
+        sv_set_interrupt(is_interrupted, scope->member);
     else
         sv_set_interrupt(nullptr, nullptr);
 }
 
-Member::Visit::Visit(Member *visited, bool may_interrupt)
-    : member(visited), outer(innermost), interruptible(may_interrupt)
+Member::CallScope::CallScope(Member *called, bool may_interrupt)
+    : member(called), outer(innermost), interruptible(may_interrupt)
 {
     if (member->is_inherited())
         raise_own(SV_EINVAL, "a forked child cannot use its parent's node; open one in the child");
@@ -115,14 +115,14 @@ Member::Visit::Visit(Member *visited, bool may_interrupt)
     watch(this);
 }
 
-Member::Visit::~Visit()
+Member::CallScope::~CallScope()
 {
     watch(outer);
     member->calls--;
     member->leave_if_idle();
 }
 
-void Member::Visit::finish(int status) const
+void Member::CallScope::finish(int status) const
 {
     if (PyErr_Occurred() != nullptr)
         throw nb::python_error();

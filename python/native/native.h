@@ -33,8 +33,9 @@ inline void check(int status)
         raise_last(status);
 }
 
-/* Run what may ask for the GIL. An interpreter that is ending unwinds such a thread by force, which
- * C++ does not survive; so the thread sleeps until the process ends. call holds no objects. */
+/* Run a call that may ask for the GIL. An interpreter that is ending unwinds such a thread by
+ * force, which C++ does not survive, so the thread sleeps until the process ends. The call must
+ * hold no Python objects. */
 template <typename Call> auto or_sleep(Call &&call)
 {
     try {
@@ -46,7 +47,7 @@ template <typename Call> auto or_sleep(Call &&call)
     }
 }
 
-/* Its scope runs without the GIL. */
+/* Releases the GIL for as long as it lives. */
 struct Released {
     static inline thread_local PyThreadState *state;
 
@@ -73,7 +74,7 @@ struct Buffer {
     enum sv_dtype dtype = SV_UINT8;
     int gpu = SV_UNSET;         /* for host memory */
     nb::ndarray<nb::ro> array;  /* what keeps the memory, unless it is PyTorch's */
-    nb::object tensor, storage; /* a tensor can let go of its storage */
+    nb::object tensor, storage; /* the storage is held too, since a tensor can be given another */
 
     enum sv_memory memory() const
     {
@@ -104,8 +105,8 @@ struct Member {
     Member();
     Member(const Member &) = delete;
     ~Member();
-    bool is_inherited() const;      /* by a forked child, which must leave it alone */
-    bool is_called_here() const;    /* by this thread, which then runs a signal's handler */
+    bool is_inherited() const;      /* whether this is a forked child, which must not use it */
+    bool is_called_here() const;    /* whether this thread's signal handler interrupts a call */
     struct sv_node *worker() const; /* needs no GIL */
     void close();
     void end_embedded() const;
@@ -114,13 +115,13 @@ struct Member {
     /* Run a C call without the GIL. Its waits end early on a signal, or if the member closes. */
     template <typename Call> int attempt(Call &&call, bool interruptible = true)
     {
-        Visit visit(this, interruptible);
+        CallScope scope(this, interruptible);
         int status;
         {
             Released released;
             status = call();
         }
-        visit.finish(status);
+        scope.finish(status);
         return status;
     }
 
@@ -139,15 +140,16 @@ struct Member {
     }
 
   private:
-    struct Visit {
-        static thread_local const Visit *innermost;
+    /* One call on the member, from start to end. A signal's handler may nest another inside it. */
+    struct CallScope {
+        static thread_local const CallScope *innermost;
         Member *member;
-        const Visit *outer;
+        const CallScope *outer;
         bool interruptible;
-        Visit(Member *visited, bool may_interrupt);
-        ~Visit();
+        CallScope(Member *called, bool may_interrupt);
+        ~CallScope();
         void finish(int status) const;
-        static void watch(const Visit *visit);
+        static void watch(const CallScope *scope);
     };
 };
 

@@ -67,7 +67,7 @@ Tensor open_state(Member &self, const Tensor &tensor, const char *name)
     return { self, state };
 }
 
-/* Without metadata, it is a load. */
+/* Start a save, or without metadata a load. */
 Started start(Member &self, const nb::bytes &folder, const std::optional<std::string> &metadata,
               struct sv_checkpoint_opts opts)
 {

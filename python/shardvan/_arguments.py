@@ -32,7 +32,7 @@ def op_code(op: str) -> int:
 
 
 def choice(value: Any, what: str, choices: Sequence[str]) -> str:
-    """The one of choices that a word means, in any case: True means "on", for one."""
+    """The choice that a word names, ignoring case. True stands for "on", and so on."""
     return _native.parse_choice(what, text(str(value), what), choices)
 
 
@@ -73,7 +73,7 @@ def ranks(values: Iterable[SupportsIndex] | None) -> list[int] | None:
 
 
 def milliseconds(seconds: Time | None, what: str = "the time") -> int:
-    """0 stands for the node's default."""
+    """A time for the library, at least 1. None gives 0, which stands for the node's default."""
     if seconds is None:
         return 0
     if isinstance(seconds, str):
@@ -90,7 +90,7 @@ def milliseconds(seconds: Time | None, what: str = "the time") -> int:
 
 
 def deadline_ms(time: Time, what: str) -> int:
-    """For a setting, where 0 could mean either "at once" or "never"."""
+    """A setting's time. It refuses 0, which could mean either "at once" or "never"."""
     read = _native.parse_ms(what, text(time, what)) if isinstance(time, str) else time
     if read in (0, timedelta(0)):
         raise Invalid(f"{what} is {time!r}; it must be more than 0 seconds, or inf")
@@ -105,6 +105,16 @@ def text(value: str, what: str) -> str:
     except UnicodeError:
         raise Invalid(f"{what} is {value!r}, which has no UTF-8") from None
     return value
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """The host and the port of "host:port", "[host]:port" or "tcp://host:port"."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    return host.strip("[]"), port
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def path(value: PathName, what: str) -> bytes:

@@ -1,7 +1,8 @@
 """The library's clock, for deadlines. It leaves out time in which the process was stopped."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from . import _native
@@ -12,7 +13,7 @@ now = _native.now
 
 @contextmanager
 def held() -> Iterator[None]:
-    """For waits before a node is open. An open node holds the clock itself."""
+    """Keep the clock running, for a wait before a node is open. An open node does so itself."""
     _native.hold_clock()
     try:
         yield
@@ -25,13 +26,23 @@ def left(deadline: float) -> float:
 
 
 def left_ms(deadline: float) -> int:
-    """For a native wait, to which 0 would mean the node's default."""
+    """The time left for a native wait: at least 1, since 0 would mean the node's default."""
     left = (deadline - now()) * 1000
     return 1 if left < 1 else round(left) if left < LONGEST_MS else LONGEST_MS
 
 
+def poll_until(condition: Callable[[], bool], seconds: float, longest_pause: float) -> bool:
+    """Whether the condition comes true in time. The pauses between its tests grow from 1 ms."""
+    deadline, pause = now() + seconds, 0.0005
+    while not condition():
+        if now() >= deadline:
+            return False
+        time.sleep(pause := min(2 * pause, longest_pause))
+    return True
+
+
 def await_event(event: threading.Event, deadline: float) -> bool:
-    """Python's own timeout counts a stop, so it may end early."""
+    """Whether the event is set in time. Python's own timeout would count a stop of the process."""
     while not event.wait(left(deadline)):
         if now() >= deadline:
             return False

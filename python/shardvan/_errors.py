@@ -57,13 +57,18 @@ _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 
 def is_failure(error: BaseException | None) -> bool:
-    """Whether a `with` block that ends on this has not done its work, so that peers should know."""
+    """Whether this exception at the end of a `with` block is a failure to tell peers of."""
     if isinstance(error, SystemExit):
         return bool(error.code)
     return error is not None and not isinstance(error, Closed)
 
 
+def blaming(error: Error, workers: Sequence[int], servers: Sequence[int] = ()) -> Error:
+    error.workers, error.servers = workers, servers
+    return error
+
+
 def from_status(status: str, text: bytes, workers: list[int], servers: list[int]) -> Error:
     error = _BY_STATUS.get(status, Error)(text.decode(errors="replace"))
-    error.status, error.workers, error.servers = status, workers, servers
-    return error
+    error.status = status
+    return blaming(error, workers, servers)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 Keyed = Mapping[int, Array] | Mapping[tuple[int, int], Array] | Mapping[Any, Array]
 Listed = tuple[int, int, tuple[int, ...], int, int]  # key, dtype, shape, address and bytes
 _EVERY = -1
-_MAX_DEPTH = 256
+MAX_DEPTH = 256
 
 
 class Timing(NamedTuple):
@@ -76,7 +75,7 @@ class Channel:
         trace_calls: int,
     ) -> None:
         self.name = _arguments.text(name, "the name")
-        self.depth = _arguments.integer(sizes[0], "depth", 1, _MAX_DEPTH)
+        self.depth = _arguments.integer(sizes[0], "depth", 1, MAX_DEPTH)
         self._member = member
         self._gpu = _arrays.device_gpu(device, member._gpu)
         worker_ranks, server_ranks = _arguments.ranks(workers), _arguments.ranks(servers)
@@ -89,7 +88,7 @@ class Channel:
         if into is not None and (len(by_slot) != self.depth or len(set(map(len, by_slot))) > 1):
             raise Invalid(f"into must have {self.depth} dicts of equal size, one for each slot")
         self._places = [place for slot in by_slot for place in slot]
-        # The last two messages of each slot and peer: a stream may not have passed the first.
+        # The arrays of the last two messages to each slot and peer. A stream may still use both.
         self._borrowed: dict[tuple[int, int], tuple[object, object]] = {}
         self._captured: list[object] = []
         self._answer_places: dict[int, list[_native.Parcel]] = {}
@@ -176,14 +175,15 @@ class Channel:
 
     def _view(self, slot: int, parcel: Listed, for_torch: bool) -> Array:
         _, dtype, shape, address, nbytes = parcel
-        # Not what was sent: that may be an earlier view, whose owner would hold the one before.
+        # The owner does not keep the arrays that were sent. Those may be earlier views, whose
+        # owners would form a chain that is never freed.
         owner = _Owner(self._member._native, self._places, self._answer_places.get(slot))
         self._owners.add(owner)
         raw = _native.view(address, nbytes, self._gpu, for_torch, owner)
         return _arrays.shaped(raw, _arrays.library_dtype(dtype, for_torch), shape)
 
     def _close_if_unused(self) -> bool:
-        """For a server whose workers have closed: close, unless that would keep the memory."""
+        """For a server whose workers have closed: close, unless a received array is still alive."""
         self._borrowed.clear()
         if len(self._owners) > 0:
             return False
@@ -218,9 +218,7 @@ class Channel:
         if self not in self._member._channels:
             return
         self._prepare_close(failing)
-        deadline = _clock.now() + 1
-        while self._native.calls > 0 and _clock.now() < deadline:
-            time.sleep(0.001)
+        _clock.poll_until(lambda: self._native.calls == 0, 1, 0.001)
         # If a signal's handler has interrupted this thread's own call, the node closes it later.
         # After an error it stays listed too, with the arrays that a stopped peer may still touch.
         with suppress(Closed):

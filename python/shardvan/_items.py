@@ -23,7 +23,7 @@ _SUM = _arguments.op_code("sum")
 
 
 def _op_code(op: Op, layout: Layout | None) -> int:
-    """The library cannot tell a "sum" that was asked for from its default."""
+    """Refuse an op that differs from the layout's. The library would take "sum" as no choice."""
     code = _arguments.op_code(op)
     if layout is not None and code != layout._native.op:
         raise Invalid(
@@ -196,7 +196,7 @@ class PushPull(Item):
 
 
 def checked(item: Item) -> _native.Item:
-    """The fields of an item of the user's, who may have made it long ago."""
+    """An item's fields. Its arrays are checked again, since it may have been made long ago."""
     if not isinstance(item, Item):
         raise Invalid(f"{item!r} is not a Push, Pull, PushPull or Assign")
     for buffer in item._fields[2], item._fields[4]:

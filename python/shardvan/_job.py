@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _arguments, _meeting
 from ._errors import Invalid
-from ._member import Options, forget, variable
+from ._member import Options, forget, integer_variable, variable
 from ._node import Node
 from ._service import Scheduler
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def _server_count(given: int | None, workers: int) -> int:
     if given is None:
-        given = _meeting._number("SHARDVAN_SERVERS") if variable("SHARDVAN_SERVERS") else workers
+        given = integer_variable("SHARDVAN_SERVERS") if variable("SHARDVAN_SERVERS") else workers
     if (count := _arguments.integer(given, "servers")) > workers:
         raise Invalid(f"servers is {count}, but each of {workers} workers hosts at most one")
     return count
@@ -37,7 +37,7 @@ def _join_timeout(options: Options) -> float | None:
 
 
 def _listening_address(given: str | None) -> str | None:
-    """Checked here, since the library knows it as the option scheduler."""
+    """It is checked here, because the library's error would name the option `scheduler`."""
     name, address = ("listen", given) if given else ("SHARDVAN_LISTEN", variable("SHARDVAN_LISTEN"))
     if address is not None:
         _, colon, port = _arguments.text(address, name).strip().rpartition(":")
@@ -53,7 +53,10 @@ def _new_secret(meeting: _meeting.Meeting) -> str | None:
 def _host(
     meeting: _meeting.Meeting, listen: str | None, servers: int, made: str | None, options: Options
 ) -> Node:
-    """Rank 0's count of servers holds for all, and so does the secret that it has made, if any."""
+    """Open a worker that hosts a server, and on rank 0 the scheduler too.
+
+    Rank 0's count of servers holds for all, and so does the secret that it has `made`, if any.
+    """
     options = {**options, "rank": meeting.rank, "workers": meeting.size, "servers": servers}
     options["embed"] = "server"
     options["secret"] = options.get("secret") or made
@@ -64,7 +67,7 @@ def _host(
             if invitation.listen is not None:
                 own: Options = {**options, "scheduler": invitation.listen, "rank": None}
                 scheduler = undoing.enter_context(Scheduler(**own))
-                invitation.port = scheduler.address.rpartition(":")[2]
+                invitation.port = _arguments.split_address(scheduler.address)[1]
         options["scheduler"], options["servers"] = invitation.address, invitation.servers
         options["secret"] = options["secret"] or invitation.secret
         node = Node(**options)

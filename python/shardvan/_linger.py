@@ -27,7 +27,7 @@ class _Hosted:
     exit_patience: float
 
     def ends_within(self, seconds: float) -> bool:
-        """In slices, between which Python runs its signal handlers."""
+        """It waits 100 ms at a time, so that Python can run its signal handlers."""
         deadline = _clock.now() + seconds
         while not self.native.wait(int(min(100, _clock.left(deadline) * 1000))):
             if _clock.now() >= deadline:
@@ -51,7 +51,7 @@ def begin(
 
 
 def await_briefly(hosted: _Hosted) -> None:
-    """The rest of closing. Ctrl-C ends what the node hosts at once."""
+    """The last step of closing a node: give what it hosts a moment to end. Ctrl-C ends that now."""
     may_be_failing = is_failure(sys.exc_info()[1]) or not threading.main_thread().is_alive()
     try:
         has_ended = hosted.ends_within(0 if may_be_failing else _GRACE)
@@ -65,14 +65,15 @@ def await_briefly(hosted: _Hosted) -> None:
 
 def await_job_at(address: str, any_host: bool) -> None:
     """Wait until this process's earlier job at that address is over, before a new one starts."""
+    port = _arguments.split_address(address)[1]
     for hosted in list(_hosted):
-        same_port = hosted.scheduler.rpartition(":")[2] == address.rpartition(":")[2]
+        same_port = _arguments.split_address(hosted.scheduler)[1] == port
         if hosted.scheduler == address or (any_host and same_port):
             hosted.ends_within(math.inf)
 
 
 def await_own_jobs() -> None:
-    """Wait until the earlier jobs are over for which an exit would wait without limit."""
+    """Wait for the end of the hosted jobs that an exit would wait for without limit."""
     for hosted in list(_hosted):
         if hosted.exit_patience == math.inf:
             hosted.ends_within(math.inf)

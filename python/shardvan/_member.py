@@ -8,7 +8,6 @@ import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
@@ -89,8 +88,15 @@ def _native_options(options: Mapping[str, Any]) -> dict[str, int | str]:
 
 
 def variable(name: str) -> str | None:
-    """As the library reads one: blank counts as unset."""
+    """An environment variable, as the library reads it: blank counts as unset."""
     return os.environ.get(name, "").strip() or None
+
+
+def integer_variable(name: str) -> int:
+    try:
+        return int(variable(name) or "")
+    except ValueError:
+        raise Invalid(f"{name} is {variable(name)!r}, which is not an integer") from None
 
 
 class Member:
@@ -127,15 +133,14 @@ class Member:
         if self._native.is_called_here():
             return
         # Other threads' waits notice within 100 ms, and the last of them leaves the job.
-        deadline = _clock.now() + 2
-        while self._native.calls > 0 and _clock.now() < deadline:
-            time.sleep(0.005)
+        _clock.poll_until(lambda: self._native.calls == 0, 2, 0.005)
 
     def _close_once(self, failing: bool) -> None:
         if self._pid != os.getpid():
             return
         if self._native.is_called_here():
-            # A signal's handler. The call beneath it must end first; a later close does the rest.
+            # This is a signal's handler, which has interrupted a call on the member. That call must
+            # end first, so a later close does the rest.
             self._close(failing)
             return
         with self._closing:
@@ -160,7 +165,7 @@ _open: dict[Member, None] = {}
 
 
 def forget(*members: Member) -> None:
-    """Leave it to their owner to close these."""
+    """Do not close these members at exit: they are closed already, or a node closes them."""
     for member in members:
         _open.pop(member, None)
 

@@ -50,7 +50,7 @@ class AdamW(Adam):
 
 @dataclass(frozen=True)
 class Update(Optimizer):
-    """The function of this `name` that servers written in C supply, and the numbers that it gets.
+    """An update function that a server written in C supplies under `name`, and its numbers.
 
     It keeps `states` numbers for each weight, which are "state0" and so on.
     """

@@ -162,7 +162,7 @@ class SetNotes:
     """What a node remembers of a set, until that is deleted."""
 
     held: int = 0  # the version that was acquired
-    weight_sync: Any = None  # shardvan.torch's
+    weight_sync: Any = None  # what shardvan.torch.publish and fetch keep between calls
 
 
 class TensorSet:

@@ -51,7 +51,7 @@ def run_job(work, serve, workers=1, servers=1, size=1, gpu=False, victim=None, *
 
 
 def open_channels():
-    return len(f._process._end._node._channels)
+    return len(f._process._part._node._channels)
 
 
 @pytest.mark.parametrize("rdma", ["ibverbs", "0"])
@@ -89,7 +89,7 @@ def test_any_sizes_and_depths(rdma):
                 assert [x.dtype for x in tensors] == [x.dtype for x in expected]
                 assert all(map(torch.equal, tensors, expected))
                 f.respond([x.mul_(server + 2) for x in tensors], comm_id)
-        assert len(f._process._end._callers[0]._server._channels) <= 4
+        assert len(f._process._part._peers[0]._server._channels) <= 4
 
     run_job(work, serve, 2, 2, DMLC_ENABLE_RDMA=rdma)
 
@@ -188,7 +188,7 @@ def test_registered_buffers_and_traces():
                     assert tensors[1].data_ptr() == late[worker].data_ptr()
                     assert (late[worker, :rows] == step + 10 * worker + 1).all()
                 if step >= 3:  # by now the channel itself puts it there
-                    channel = f._process._end._callers[worker]._lane.channel
+                    channel = f._process._part._peers[worker]._end.channel
                     assert channel.received(worker, slot=1)[2].ctypes.data == tensors[1].data_ptr()
             rows = (torch.arange(5.0).view(-1, 1) + step).repeat(1, 8)
             f.respond_vec(rows, [request[1][0] for request in batch], [r[0] for r in batch])

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import Error
+from .._errors import Error, blaming
 from .._group import Group
 from .._node import Node
 from . import _world
@@ -40,7 +40,7 @@ def digest(value: Any) -> bytes:
 
 
 def broadcast(group: Group, value: Any, root: int = 0) -> Any:
-    """The root's JSON value."""
+    """Give every member the root's JSON value."""
     text = bytearray(json.dumps(value).encode() if group.index == root else b"")
     size = np.array([len(text)], np.int64)
     finish(group.broadcast(size, root))
@@ -68,8 +68,7 @@ def _first_failure(group: Group, doing: str, error: Exception | None) -> Error |
     kind, text = broadcast(group, [type(error).__name__, str(error)], index)
     why = f" {text}".removeprefix(f" cannot {doing}:")
     failure = _KINDS.get(kind, Error)(f"worker {group.ranks[index]} failed to {doing}:{why}")
-    failure.workers = [group.ranks[index]]
-    return failure
+    return blaming(failure, [group.ranks[index]])
 
 
 @contextmanager

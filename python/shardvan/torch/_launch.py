@@ -13,16 +13,16 @@ from torch._C._distributed_c10d import Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import _rendezvous_handlers
 
-from .. import _linger
+from .. import _arguments, _linger
 from .._meeting import _address_toward, own_place, reachable_address
 from .._member import variable
 from . import _pytorch, _world
 
-Meetings = Iterator[tuple[Store, int, int]]
+Rendezvous = Iterator[tuple[Store, int, int]]
 
 
 def _host_store(host: str, size: int, timeout: timedelta) -> TCPStore:
-    """It has no authentication, so it listens at that address alone. PyTorch would use all."""
+    """A store has no authentication, so this one listens at one address, not at all of them."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family) as listener:
         port, descriptor = listener.getsockname()[1], listener.detach()
@@ -31,12 +31,12 @@ def _host_store(host: str, size: int, timeout: timedelta) -> TCPStore:
     )
 
 
-def _meet(timeout: timedelta) -> tuple[Store, int, int]:
+def _through_job(timeout: timedelta) -> tuple[Store, int, int]:
     """Rank 0 hosts PyTorch's store, whose address travels through the job's key-value table."""
     rank, size = own_place(None, None)
     device = _pytorch.argument("init_process_group", "device_id")
     node = _world.open_launched(rank, size, timeout, device)
-    scheduler = (node.scheduler or "").removeprefix("tcp://").rpartition(":")[0].strip("[]")
+    scheduler = _arguments.split_address(node.scheduler or "")[0]
     node.put(f"torch/host/{rank}", _address_toward(scheduler).encode())
     if rank != 0:
         host, port = node.get("torch/store").decode().split()
@@ -47,11 +47,11 @@ def _meet(timeout: timedelta) -> tuple[Store, int, int]:
     return store, rank, size
 
 
-def _rendezvous(usual: Callable[..., Meetings], url: str, **options: Any) -> Meetings:
+def _rendezvous(usual: Callable[..., Rendezvous], url: str, **options: Any) -> Rendezvous:
     if not dist.is_initialized():
         _linger.await_own_jobs()  # or this rank could reach the store of the world before
     if url.startswith("env:") and variable("SHARDVAN_SCHEDULER") and not variable("MASTER_ADDR"):
-        yield _meet(options.get("timeout", default_pg_timeout))
+        yield _through_job(options.get("timeout", default_pg_timeout))
     else:
         yield from usual(url, **options)
 

@@ -51,7 +51,7 @@ def _has_own_loader(module: nn.Module) -> bool:
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    """What a tensor and its detached copies have in common."""
+    """A key that is the same for a tensor and for its detached aliases."""
     if is_lazy(tensor) or tensor.layout is not torch.strided:
         return id(tensor)
     local = local_of(tensor)
@@ -77,7 +77,7 @@ class ModelState:
         self._own_names: dict[int, list[str]] = defaultdict(list)
         for key, param in model.named_parameters(remove_duplicate=False):
             self._own_names[id(param)].append(_unwrapped(model, key))
-        # For a load: the entries to unpack, those to leave out, and the way back.
+        # For a load: the entries to unpack, those to leave out, and the copies that `undo` needs.
         self._anew: list[str] = []
         self._absent: list[str] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -184,11 +184,13 @@ class ModelState:
         for name in self._absent:
             del state[self._keys[name]]
         for name in self._anew:
-            state[self._keys[name]] = unpack(loading.packed(name), self.entry(name), loading.room)
+            state[self._keys[name]] = unpack(
+                loading.packed(name), self.entry(name), loading.allocate
+            )
         metadata = copy.deepcopy(self._metadata)
         for path in metadata if loading.contents.format > 1 else ():
             packed = loading.contents.modules.get(_unwrapped(self._model, path))
-            metadata[path] = unpack(packed, None, loading.room) or dict(_USUAL_METADATA)
+            metadata[path] = unpack(packed, None, loading.allocate) or dict(_USUAL_METADATA)
         if metadata:
             vars(state)["_metadata"] = metadata
         return state

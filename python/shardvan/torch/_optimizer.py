@@ -23,12 +23,12 @@ _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable", "differ
 # begins with a dot.
 _REST = "optimizer/.state_dict"  # its other keys; or all of it, if its form is not the usual one
 _SHARED = "optimizer/.state"  # the keys of its "state" that are no parameter
-_ORDER = "optimizer/.parameters"  # their names by group, where those two may go by position
+_ORDER = "optimizer/.parameters"  # the parameters' names by group, if those two may use positions
 _EMPTY = ".group{}"  # stands for the parameters of a group that has none, by its index
 
 
 def _like(now: Any, saved: Any) -> Any:
-    """A hyperparameter stays a number, or stays the same tensor, which a CUDA graph may read."""
+    """A saved hyperparameter in its present form. A tensor is reused, as a graph may read it."""
     if isinstance(now, torch.Tensor) and isinstance(saved, int | float):
         return now.fill_(saved)
     if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor):
@@ -160,7 +160,7 @@ class OptimizerState:
 
     def prepare(self, loading: Loading) -> None:
         saved = loading.contents
-        if saved.format == 1:  # which had the attributes of any wrapper's `optim`
+        if saved.format == 1:  # that format saved the inner `optim` of any wrapper
             inner = getattr(self._outer, "optim", None)
             self._local = inner if isinstance(inner, Optimizer) else self._outer
         elif _has_own_methods(self._local):
@@ -188,13 +188,13 @@ class OptimizerState:
             self._unpack_states(loading)
 
     def _claim(self, tensor: torch.Tensor) -> bool:
-        """Whether it may be filled in place. State can begin as another name for some tensor."""
+        """Whether a state tensor may be filled in place: not if it is an alias of another."""
         place = memory_of(local := local_of(tensor)), local.storage_offset()
         is_free = place not in self._claimed and not self._model.has_tensor(tensor)
         self._claimed.add(place)
         return is_free
 
-    def _room(
+    def _allocate(
         self, loading: Loading, param: torch.Tensor, on_device: bool, name: str, now: Any
     ) -> torch.Tensor:
         """A tensor for a part of a parameter's state, where torch.optim would have put it."""
@@ -206,16 +206,16 @@ class OptimizerState:
             dtype = param.dtype
         fits = isinstance(now, torch.Tensor) and (now.shape, now.dtype) == (shape, dtype)
         if fits and not loading.may_fail and self._now is None and self._claim(now):
-            room = now
+            target = now
         elif is_step and not shape:
-            room = torch.zeros((), dtype=dtype, device=param.device if on_device else "cpu")
+            target = torch.zeros((), dtype=dtype, device=param.device if on_device else "cpu")
         elif is_lazy(param) or not shape:
-            room = torch.empty(shape, dtype=dtype, device=param.device)
+            target = torch.empty(shape, dtype=dtype, device=param.device)
         elif shape == param.shape:
-            room = torch.zeros_like(param, dtype=dtype)
+            target = torch.zeros_like(param, dtype=dtype)
         else:
-            room = param.new_zeros(shape, dtype=dtype)
-        return loading.targets.setdefault(name, room)
+            target = param.new_zeros(shape, dtype=dtype)
+        return loading.targets.setdefault(name, target)
 
     def _unpack_states(self, loading: Loading) -> dict[torch.Tensor, dict[str, Any]]:
         keys, states = defaultdict(list), {}
@@ -229,23 +229,26 @@ class OptimizerState:
                     f"optimizer/{self._saved_names[param]}",
                     self._local.state.get(param, {}),
                 )
-                room = functools.partial(self._room, loading, param, on_device)
+                allocate = functools.partial(self._allocate, loading, param, on_device)
                 if keys[owner]:
                     states[param] = {
-                        key: unpack(loading.packed(f"{owner}/{key}"), now.get(key), room)
+                        key: unpack(loading.packed(f"{owner}/{key}"), now.get(key), allocate)
                         for key in keys[owner]
                     }
         return states
 
     def _unpack_options(self, loading: Loading) -> list[dict[str, Any]]:
         return [
-            {key: unpack(packed, group.get(key), loading.room) for key, packed in options.items()}
+            {
+                key: unpack(packed, group.get(key), loading.allocate)
+                for key, packed in options.items()
+            }
             for group, options in zip(self._outer.param_groups, self._options, strict=True)
         ]
 
     def _unpack_rest(self, loading: Loading) -> list[Any]:
         return [
-            unpack(loading.packed(name), now, loading.room) if loading.has(name) else {}
+            unpack(loading.packed(name), now, loading.allocate) if loading.has(name) else {}
             for name, now in [(_REST, self._now), (_SHARED, self._local.state)]
         ]
 

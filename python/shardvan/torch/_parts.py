@@ -32,7 +32,7 @@ class Part(NamedTuple):
     layout: Layout
 
     def clip(self, start: Sequence[int], shape: Sequence[int]) -> Iterator[Box]:
-        """What its boxes have of that region. Their starts count from the region's."""
+        """Its boxes, cut down to that region. Their starts count from the region's start."""
         for box in self.boxes:
             strides = box.strides or ()
             low = [max(pair) for pair in zip(box.start, start, strict=True)]
@@ -43,7 +43,7 @@ class Part(NamedTuple):
                 yield Box(_minus(low, start), sizes, offset, strides)
 
     def within(self, start: Sequence[int], shape: Sequence[int]) -> "Part":
-        """What it has of that region, as a part of a tensor that is just the region."""
+        """Its elements in that region, as a part of a tensor that consists of the region alone."""
         if not (found := list(self.clip(start, shape))):
             return no_part(len(shape), self.array.dtype)
         # A van may register the whole array, so it spans no more than the boxes do.
@@ -69,12 +69,12 @@ def _dot(left: Sequence[int], right: Sequence[int]) -> int:
 
 @functools.cache
 def no_part(axes: int, dtype: torch.dtype) -> Part:
-    """That of a rank that holds nothing."""
+    """The part of a rank that holds nothing of a tensor."""
     return Part(torch.empty(0, dtype=dtype, device="cpu"), (), Layout.boxes([], axes=axes))
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """As integers, which compare bit for bit and have all of PyTorch's kernels."""
+    """The tensor as integers, which compare bit for bit and have all of PyTorch's kernels."""
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 

@@ -25,7 +25,7 @@ class Replicas(NamedTuple):
 
 
 def _checksum(part: Part, start: Sequence[int], shape: Sequence[int], form: Form) -> int:
-    """Of a region that lies within one of the part's boxes, in the dtype that is stored."""
+    """The checksum of a region that lies in one of the part's boxes, in the stored dtype."""
     checksum = 0
     for at, sizes in cut(shape, _CHUNK_BYTES // form.dtype.itemsize):
         box = next(part.clip([a + b for a, b in zip(start, at, strict=True)], sizes))

@@ -49,7 +49,7 @@ def _is_direct(tensor: Tensor, dtype: torch.dtype) -> bool:
     )
 
 
-def _room(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+def _allocate(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """Memory for the tensors end to end, and each one's place in it."""
     first = tensors[0]
     for tensor in tensors:
@@ -82,7 +82,7 @@ class Staging:
         self._reads += tensors
         if factor is None and len(tensors) == 1 and _is_direct(tensors[0], dtype):
             return tensors[0]
-        flat, places = _room(tensors, dtype)
+        flat, places = _allocate(tensors, dtype)
         self._fills += zip(places, tensors, strict=True)
         if factor is not None:
             self._scales.append((flat, factor))
@@ -94,7 +94,7 @@ class Staging:
         self._writes += tensors
         if len(tensors) == 1 and _is_direct(tensors[0], dtype):
             return tensors[0]
-        flat, places = _room(tensors, dtype)
+        flat, places = _allocate(tensors, dtype)
         self.copies += zip(tensors, places, strict=True)
         self.note_stream()
         return flat
@@ -124,11 +124,11 @@ class Staging:
             self._stream = torch.cuda.current_stream(on_gpu.device)
 
     def on_stream(self) -> torch.cuda.StreamContext | nullcontext[None]:
-        """The staged arrays may be used and freed only on the stream that allocated them."""
+        """Enter the caller's stream, since only that one may use and free the staged arrays."""
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def adopt_device(self) -> None:
-        """For a thread of shardvan's own, which would otherwise start CUDA on GPU 0."""
+        """Set the caller's device in a thread of shardvan's, or it would start CUDA on GPU 0."""
         if self._stream is not None:
             torch.cuda.set_device(self._stream.device)
 

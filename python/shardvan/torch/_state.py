@@ -80,7 +80,7 @@ class Loading:
             raise Invalid(f"{name}: it was not saved")
         return self.forms[name]
 
-    def room(self, name: str, now: Any) -> torch.Tensor:
+    def allocate(self, name: str, now: Any) -> torch.Tensor:
         """A new tensor of the saved shape and dtype, placed as `now` is, or else as it was."""
         if name in self.targets:
             return self.targets[name]
@@ -88,9 +88,9 @@ class Loading:
         if not isinstance(now, torch.Tensor) and place not in (None, "cuda"):
             now = self._parameter_named(str(place))
         if isinstance(now, DTensor):
-            room = torch.zeros_like(now, dtype=dtype)  # if its shape is another, that is refused
+            target = torch.zeros_like(now, dtype=dtype)  # if its shape is another, that is refused
         elif isinstance(now, torch.Tensor):
-            room = torch.empty(shape, dtype=dtype, device=now.device)
+            target = torch.empty(shape, dtype=dtype, device=now.device)
         else:
-            room = torch.empty(shape, dtype=dtype, device="cpu" if place is None else self._gpu)
-        return self.targets.setdefault(name, room)
+            target = torch.empty(shape, dtype=dtype, device="cpu" if place is None else self._gpu)
+        return self.targets.setdefault(name, target)

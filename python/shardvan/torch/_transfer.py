@@ -54,7 +54,7 @@ def memory_of(tensor: torch.Tensor) -> int:
 
 
 def finish(task: Task) -> None:
-    """Wait. However that ends, the caller may change the tensors afterwards."""
+    """Wait for the task, and cancel it if that fails, so that its tensors are free afterwards."""
     try:
         task.wait()
     except BaseException as error:
@@ -171,7 +171,7 @@ class Filling:
 
     def __init__(self, node: Node, verb: str) -> None:
         self._node, self._verb, self._reader = node, verb, layouts.Reader()
-        self.parts: dict[str, list[Part]] = {}  # a place that several keys share is in it once
+        self.parts: dict[str, list[Part]] = {}  # by key; a shared target is listed only once
         self.ties: list[Tie] = []
         self._places: dict[tuple[object, ...], tuple[str, Part]] = {}
         self._constants: list[tuple[torch.Tensor, int]] = []

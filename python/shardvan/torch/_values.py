@@ -17,8 +17,8 @@ import torch
 
 from .._errors import Invalid
 
-Room = Callable[[str, Any], torch.Tensor]
-"""Gives the tensor for a saved name. It is told what the job now has in that place, or None."""
+Allocate = Callable[[str, Any], torch.Tensor]
+"""Returns the tensor to fill for a saved name, given what the job has in that place, or None."""
 
 _SEQUENCES = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
@@ -126,37 +126,37 @@ class Packer:
         )
 
 
-def _unpack_list(parts: list[Any], now: Any, room: Room) -> list[Any]:
+def _unpack_list(parts: list[Any], now: Any, allocate: Allocate) -> list[Any]:
     nows = list(now) if isinstance(now, list | tuple | deque) and len(now) == len(parts) else None
-    return [unpack(part, nows and nows[at], room) for at, part in enumerate(parts)]
+    return [unpack(part, nows and nows[at], allocate) for at, part in enumerate(parts)]
 
 
-def _unpack_dict(pairs: list[Any], now: Any, room: Room) -> dict[Any, Any]:
+def _unpack_dict(pairs: list[Any], now: Any, allocate: Allocate) -> dict[Any, Any]:
     found, nows = {}, now if isinstance(now, dict) else {}
     for packed_key, item in pairs:
-        key = unpack(packed_key, None, room)
-        found[key] = unpack(item, nows.get(key), room)
+        key = unpack(packed_key, None, allocate)
+        found[key] = unpack(item, nows.get(key), allocate)
     return found
 
 
-def unpack(saved: Any, now: Any, room: Room) -> Any:
+def unpack(saved: Any, now: Any, allocate: Allocate) -> Any:
     """The value that was packed. `now` is the job's own, which shows where its tensors belong.
 
-    Call it once to learn through `room` which tensors to fill, and again when they are filled.
+    Call it once to learn through `allocate` which tensors to fill, and again when they are filled.
     """
     if isinstance(saved, list):
-        return _unpack_list(saved, now, room)
+        return _unpack_list(saved, now, allocate)
     if not isinstance(saved, dict):
         return saved
     for tag in saved.keys() & _SEQUENCES.keys():
-        return _SEQUENCES[tag](_unpack_list(saved[tag], now, room))
+        return _SEQUENCES[tag](_unpack_list(saved[tag], now, allocate))
     for tag in saved.keys() & _MAPPINGS.keys():
-        return _MAPPINGS[tag](_unpack_dict(saved[tag], now, room))
+        return _MAPPINGS[tag](_unpack_dict(saved[tag], now, allocate))
     for tag in saved.keys() & _BYTES.keys():
-        return _BYTES[tag](room(saved[tag], None).cpu().numpy().tobytes())
+        return _BYTES[tag](allocate(saved[tag], None).cpu().numpy().tobytes())
     match saved:
         case {"saved": name}:
-            return room(name, now)
+            return allocate(name, now)
         case {"int": text}:
             return int(text, 16)
         case {"float": text}:
@@ -164,11 +164,13 @@ def unpack(saved: Any, now: Any, room: Room) -> Any:
         case {"text": digits}:
             return bytes.fromhex(digits).decode(errors="surrogatepass")
         case {"complex": parts}:
-            return complex(*_unpack_list(parts, None, room))
+            return complex(*_unpack_list(parts, None, allocate))
         case {"tensor": numbers, "dtype": dtype}:
-            return torch.tensor(unpack(numbers, None, room), dtype=dtype_named(dtype), device="cpu")
+            return torch.tensor(
+                unpack(numbers, None, allocate), dtype=dtype_named(dtype), device="cpu"
+            )
         case {"array": name, "dtype": dtype, "shape": shape}:
-            return np.frombuffer(room(name, None).cpu().numpy(), dtype).reshape(shape).copy()
+            return np.frombuffer(allocate(name, None).cpu().numpy(), dtype).reshape(shape).copy()
         case {"scalar": digits, "dtype": dtype}:
             return np.frombuffer(bytes.fromhex(digits), dtype)[0]
         case {"dtype": dtype}:
@@ -176,12 +178,12 @@ def unpack(saved: Any, now: Any, room: Room) -> Any:
         case {"device": device}:
             return torch.device(device)
         case {"deque": parts, "limit": limit}:
-            return deque(_unpack_list(parts, now, room), limit)
+            return deque(_unpack_list(parts, now, allocate), limit)
         case {"defaultdict": pairs, "factory": factory}:
-            return defaultdict(_FACTORIES.get(factory), _unpack_dict(pairs, now, room))
+            return defaultdict(_FACTORIES.get(factory), _unpack_dict(pairs, now, allocate))
         case {"class": [module, path], "value": fields}:
             if (kind := _class_named(module, path)) is None:
                 raise Invalid(f"it holds a {module}.{path}; import that before the load")
-            fields = unpack(fields, now, room)
+            fields = unpack(fields, now, allocate)
             return kind(fields) if issubclass(kind, Enum) else kind._make(fields)
     raise Invalid(f"it holds a value of the unknown kind {list(saved)}; use a newer release")

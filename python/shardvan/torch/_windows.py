@@ -45,7 +45,8 @@ def _pieces(name: str, form: Form, elements: int) -> list[_Piece]:
     return [_Piece(name, form, *box) for box in cut(form.shape, elements)]
 
 
-def _plan(forms: Mapping[str, Form], limit: int) -> list[list[_Piece]]:
+def _pack(forms: Mapping[str, Form], limit: int) -> list[list[_Piece]]:
+    """Cut the tensors into pieces, and put those into windows of at most `limit` bytes."""
     windows, room = list[list[_Piece]](), -1
     for name, form in forms.items():
         for piece in _pieces(name, form, limit // form.dtype.itemsize):
@@ -64,7 +65,7 @@ def _limit(group: Group) -> int:
 
 @contextmanager
 def _stored(group: Group, pieces: Sequence[_Piece], doing: str) -> Iterator[list[Tensor]]:
-    """Opening a tensor is a request to the scheduler, so each worker opens only its share."""
+    """A window's stored tensors. Each opening asks the scheduler, so the workers share them out."""
     window = group.node.tensor_set(_SET, keep=1)
     try:
         with together(group, doing):
@@ -93,9 +94,9 @@ def write(
     metadata: Mapping[str, Any],
 ) -> None:
     """Save the tensors `forms`. The workers take turns to send those that are `everywhere`."""
-    node, plan, turn = group.node, _plan(forms, _limit(group)), 0
-    with closing(Windows(node, path, len(plan))) as windows:
-        for pieces in plan:
+    node, windows, turn = group.node, _pack(forms, _limit(group)), 0
+    with closing(Windows(node, path, len(windows))) as files:
+        for pieces in windows:
             with _stored(group, pieces, "save") as tensors:
                 with together(group, "save"):
                     assigns = []
@@ -110,14 +111,14 @@ def write(
                         assigns.append(Assign(tensor, part.array, part.layout))
                 with together(group, "save"):
                     finish(node.post(assigns))
-                last = pieces is plan[-1]
-                finish(windows.save(_placed(tensors, pieces), metadata if last else None))
+                last = pieces is windows[-1]
+                finish(files.save(_placed(tensors, pieces), metadata if last else None))
 
 
-def _plan_ties(
+def _pack_ties(
     pairs: Iterable[tuple[str, str]], forms: Mapping[str, Form], limit: int
 ) -> list[list[_Piece]]:
-    """Windows of the same piece of two tensors."""
+    """Windows that each have the same piece of two tied tensors, to compare them."""
     windows: list[list[_Piece]] = []
     for pair in pairs:
         elements = limit // sum(forms[name].dtype.itemsize for name in pair)
@@ -136,23 +137,24 @@ def read(
     node, doing = group.node, f"load {path}"
     overlapping = filling.overlapping()
     mine = [list(filling.parts), sorted(overlapping), [tie[:2] for tie in filling.ties]]
-    wishes, limit = distinct(group, mine).values(), _limit(group)
-    wanted, shared = ({name for each in wishes for name in each[at]} for at in (0, 1))
-    plan = _plan({name: form for name, form in forms.items() if name in wanted}, limit)
-    again = _plan({name: form for name, form in forms.items() if name in shared}, limit)
-    pairs = sorted({(first, second) for each in wishes for first, second in each[2]})
-    ties = _plan_ties(pairs, forms, limit)
-    checks = len(plan) > 1  # a single window is checked as it is read
-    if not plan:
+    requests, limit = distinct(group, mine).values(), _limit(group)
+    wanted, shared = ({name for each in requests for name in each[at]} for at in (0, 1))
+    windows = _pack({name: form for name, form in forms.items() if name in wanted}, limit)
+    # The tensors whose targets overlap are read a second time, to check what was filled.
+    again = _pack({name: form for name, form in forms.items() if name in shared}, limit)
+    pairs = sorted({(first, second) for each in requests for first, second in each[2]})
+    ties = _pack_ties(pairs, forms, limit)
+    checks = len(windows) > 1  # a single window is checked as it is read
+    if not windows:
         filling.begin()
         return
-    count = checks + len(ties) + len(plan) + len(again)
-    with closing(Windows(node, path, count, generation)) as windows:
+    count = checks + len(ties) + len(windows) + len(again)
+    with closing(Windows(node, path, count, generation)) as files:
         if checks:
-            finish(windows.load([(None, name, (), 0) for name in sorted(wanted)]))
+            finish(files.load([(None, name, (), 0) for name in sorted(wanted)]))
         for first, second in ties:
             with _stored(group, [first, second], doing) as tensors:
-                finish(windows.load(_placed(tensors, [first, second])))
+                finish(files.load(_placed(tensors, [first, second])))
                 with together(group, doing):
                     problems = [
                         tie.problem("saved")
@@ -161,9 +163,9 @@ def read(
                         and not tie.within(first.start, first.shape).holds(tensors[0], tensors[1])
                     ]
                     refuse(problems, doing)
-        for index, pieces in enumerate(plan + again):
+        for index, pieces in enumerate(windows + again):
             with _stored(group, pieces, doing) as tensors:
-                finish(windows.load(_placed(tensors, pieces)))
+                finish(files.load(_placed(tensors, pieces)))
                 with together(group, doing):
                     parts = [
                         (piece.name, tensor, part)
@@ -171,7 +173,7 @@ def read(
                         for part in map(piece.of, filling.parts.get(piece.name, ()))
                         if part.boxes
                     ]
-                    if index < len(plan):
+                    if index < len(windows):
                         pulls = [Pull(t, p.array, p.layout, convert=True) for _, t, p in parts]
                         filling.begin()
                         finish(node.post(pulls))

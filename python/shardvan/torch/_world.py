@@ -17,8 +17,7 @@ from .. import _job
 from .._arguments import Shape
 from .._errors import Closed, Invalid
 from .._group import Group
-from .._meeting import _number
-from .._member import Options, variable
+from .._member import Options, integer_variable, variable
 from .._node import Node
 
 
@@ -28,12 +27,12 @@ class _Shared:
 
     node: Node
     workers: dict[int, int]
-    """By PyTorch's global rank. Empty if new groups may not share the node."""
+    """Each worker's rank in the node, by PyTorch's global rank. Empty if it cannot be shared."""
     groups: list[Group] = field(default_factory=list)
 
 
 _nodes: list[_Shared] = []
-# Seconds for members of other jobs to finish their last calls. They may keep the group for ever.
+# How many seconds an exit waits for members of other jobs, which may keep their group for ever.
 _SIDE_PATIENCE = 10
 
 
@@ -51,7 +50,7 @@ def empty(shape: Shape, dtype: torch.dtype | None = None, device: Any = "cpu") -
 
 
 def _gpu(device: torch.device | None) -> int | None:
-    """A script may set its device only later, and then almost always to its local rank."""
+    """The GPU for a new node. A script that has chosen none yet is expected to use LOCAL_RANK."""
     if device is not None:
         return device.index
     if variable("SHARDVAN_GPU") is not None or not torch.cuda.is_available():
@@ -60,7 +59,8 @@ def _gpu(device: torch.device | None) -> int | None:
         return torch.cuda.current_device()
     if _nodes:
         return node().gpu
-    return _number("LOCAL_RANK") % torch.cuda.device_count() if variable("LOCAL_RANK") else 0
+    local_rank = integer_variable("LOCAL_RANK") if variable("LOCAL_RANK") else 0
+    return local_rank % torch.cuda.device_count()
 
 
 def _options(index: int, size: int, timeout: timedelta, device: torch.device | None) -> Options:

@@ -47,7 +47,7 @@ class _Union:
         self._firsts: dict[str, tuple[int, Any]] = {}
 
     def _agree(self, what: str, rank: int, value: Any) -> bool:
-        """Returns whether it is the first worker's."""
+        """Refuse a value that differs from an earlier worker's. Returns whether it is the first."""
         first, known = self._firsts.setdefault(what, (rank, value))
         if json.dumps(known) != json.dumps(value):
             raise _differing(what, first, rank)

@@ -46,7 +46,7 @@ _POLL_SECONDS = 0.1
 class _Known:
     """What a node has opened of one set. It goes when the set is deleted."""
 
-    published: tuple[Stored, list[Push]] | None = None  # this writer's keys, and pushes for others'
+    published: tuple[Stored, list[Push]] | None = None  # own keys; empty pushes for the rest
     options: dict[str, object] = field(default_factory=dict)  # of its first publish
     found: TensorSet | None = None
     stored: Stored = field(default_factory=dict)
@@ -214,7 +214,7 @@ def publish(
 def _find(node: Node, name: str, timeout: float | None) -> TensorSet:
     known = _known(node, name)
     if known.found is None:
-        if timeout is not None:  # find_set knows only the node's own
+        if timeout is not None:  # find_set would wait for the node's timeout instead
             deadline = _clock.now() + timeout
             while not any(tensor.name.startswith(f"{name}/") for tensor in node.tensors()):
                 if (left := deadline - _clock.now()) <= 0:
