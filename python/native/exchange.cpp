@@ -10,8 +10,6 @@ using namespace nb::literals;
 namespace
 {
 
-using Ranks = std::optional<std::vector<int>>;
-
 /* key, peer and array */
 using Parcels = std::vector<std::tuple<uint64_t, int, Buffer *>>;
 

@@ -170,6 +170,8 @@ template <typename Type> struct Part {
     }
 };
 
+using Ranks = std::optional<std::vector<int>>; /* none stands for all */
+
 /* An address, or a CUDA stream. */
 using Handle = uintptr_t;
 

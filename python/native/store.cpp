@@ -6,7 +6,6 @@ using namespace nb::literals;
 namespace
 {
 
-using Ranks = std::optional<std::vector<int>>;
 using Sizes = std::optional<std::vector<uint64_t>>;
 using Set = Counted<struct sv_set, sv_set_ref, sv_set_unref>;
 

@@ -10,8 +10,9 @@
 
 #include "python/native/native.h"
 
-/* While one lives, the references that Python lets go of are kept: a call that opens or lists
- * handles may return one that another thread deletes meanwhile. It is guarded by the GIL. */
+/* Marks a call that opens or lists handles. Such a call may return a handle that another thread
+ * deletes meanwhile, so while one runs, the references that Python drops are kept. The GIL guards
+ * this. */
 struct Opening {
     static inline int count;
 

@@ -6,7 +6,7 @@ import secrets
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from . import _arguments, _meeting
+from . import _arguments, _rendezvous
 from ._errors import Invalid
 from ._member import Options, forget, integer_variable, variable
 from ._node import Node
@@ -25,7 +25,7 @@ def _server_count(given: int | None, workers: int) -> int:
 
 
 def _join_timeout(options: Options) -> float | None:
-    """In seconds. Meeting through a store is part of forming the job."""
+    """In seconds. The rendezvous through a store is part of forming the job."""
     for what, time in (
         ("join_timeout", options.get("join_timeout")),
         ("SHARDVAN_JOIN_TIMEOUT", variable("SHARDVAN_JOIN_TIMEOUT")),
@@ -46,30 +46,34 @@ def _listening_address(given: str | None) -> str | None:
     return address
 
 
-def _new_secret(meeting: _meeting.Meeting) -> str | None:
-    return secrets.token_hex(32) if meeting.rank == 0 else None
+def _new_secret(rendezvous: _rendezvous.Rendezvous) -> str | None:
+    return secrets.token_hex(32) if rendezvous.rank == 0 else None
 
 
 def _host(
-    meeting: _meeting.Meeting, listen: str | None, servers: int, made: str | None, options: Options
+    rendezvous: _rendezvous.Rendezvous,
+    listen: str | None,
+    servers: int,
+    made: str | None,
+    options: Options,
 ) -> Node:
     """Open a worker that hosts a server, and on rank 0 the scheduler too.
 
     Rank 0's count of servers holds for all, and so does the secret that it has `made`, if any.
     """
-    options = {**options, "rank": meeting.rank, "workers": meeting.size, "servers": servers}
+    options = {**options, "rank": rendezvous.rank, "workers": rendezvous.size, "servers": servers}
     options["embed"] = "server"
     options["secret"] = options.get("secret") or made
     scheduler = None
     with ExitStack() as undoing:
         # The library does not embed this one, since the others must be told the port that it takes.
-        with _meeting.store_errors(), meeting.invite(listen, servers, made) as invitation:
-            if invitation.listen is not None:
-                own: Options = {**options, "scheduler": invitation.listen, "rank": None}
+        with _rendezvous.store_errors(), rendezvous.exchange(listen, servers, made) as info:
+            if info.listen is not None:
+                own: Options = {**options, "scheduler": info.listen, "rank": None}
                 scheduler = undoing.enter_context(Scheduler(**own))
-                invitation.port = _arguments.split_address(scheduler.address)[1]
-        options["scheduler"], options["servers"] = invitation.address, invitation.servers
-        options["secret"] = options["secret"] or invitation.secret
+                info.port = _arguments.split_address(scheduler.address)[1]
+        options["scheduler"], options["servers"] = info.address, info.servers
+        options["secret"] = options["secret"] or info.secret
         node = Node(**options)
         undoing.pop_all()
     if scheduler is not None:
@@ -95,13 +99,15 @@ def init(*, store: Any = None, listen: str | None = None, **options: Unpack[Opti
         return Node(**options)
     if options.get("attach") or variable("SHARDVAN_ATTACH"):
         raise Invalid("attaching to a job needs its address; set SHARDVAN_SCHEDULER")
-    rank, size = _meeting.own_place(options.get("rank"), options.get("workers"))
+    rank, size = _rendezvous.rank_and_size(options.get("rank"), options.get("workers"))
     listen = _listening_address(listen)
     restarts = variable("TORCHELASTIC_RESTART_COUNT")
-    meeting = _meeting.find(store, rank, size, _join_timeout(options), restarts)
+    rendezvous = _rendezvous.find(store, rank, size, _join_timeout(options), restarts)
     has_secret = bool(options.get("secret") or variable("SHARDVAN_SECRET"))
     servers = _server_count(options.get("servers"), size)
-    return _host(meeting, listen, servers, None if has_secret else _new_secret(meeting), options)
+    return _host(
+        rendezvous, listen, servers, None if has_secret else _new_secret(rendezvous), options
+    )
 
 
 def init_apart(store: Any, options: Options) -> Node:
@@ -109,9 +115,9 @@ def init_apart(store: Any, options: Options) -> Node:
 
     Its workers may belong to different jobs, so it takes neither address nor secret from theirs.
     """
-    rank, size = _meeting.own_place(options["rank"], options["workers"])
-    meeting = _meeting.find(store, rank, size, _join_timeout(options), None)
-    return _host(meeting, None, size, _new_secret(meeting), options)
+    rank, size = _rendezvous.rank_and_size(options["rank"], options["workers"])
+    rendezvous = _rendezvous.find(store, rank, size, _join_timeout(options), None)
+    return _host(rendezvous, None, size, _new_secret(rendezvous), options)
 
 
 def connect(address: str | None = None, /, **options: Unpack[Options]) -> Node:
@@ -120,7 +126,7 @@ def connect(address: str | None = None, /, **options: Unpack[Options]) -> Node:
     It needs that job's `secret`, or SHARDVAN_SECRET. The processes of one torchrun, mpirun, srun or
     `shardvan launch` attach together, under the name `attach`, and have their own ranks.
     """
-    rank, size = _meeting.own_place(options.get("rank"), options.get("workers"))
+    rank, size = _rendezvous.rank_and_size(options.get("rank"), options.get("workers"))
     options = {
         **options,
         "scheduler": address or options.get("scheduler"),

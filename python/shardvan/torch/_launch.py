@@ -14,11 +14,11 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from .. import _arguments, _linger
-from .._meeting import _address_toward, own_place, reachable_address
 from .._member import variable
+from .._rendezvous import address_toward, rank_and_size, reachable_address
 from . import _pytorch, _world
 
-Rendezvous = Iterator[tuple[Store, int, int]]
+Results = Iterator[tuple[Store, int, int]]
 
 
 def _host_store(host: str, size: int, timeout: timedelta) -> TCPStore:
@@ -33,11 +33,11 @@ def _host_store(host: str, size: int, timeout: timedelta) -> TCPStore:
 
 def _through_job(timeout: timedelta) -> tuple[Store, int, int]:
     """Rank 0 hosts PyTorch's store, whose address travels through the job's key-value table."""
-    rank, size = own_place(None, None)
+    rank, size = rank_and_size(None, None)
     device = _pytorch.argument("init_process_group", "device_id")
     node = _world.open_launched(rank, size, timeout, device)
     scheduler = _arguments.split_address(node.scheduler or "")[0]
-    node.put(f"torch/host/{rank}", _address_toward(scheduler).encode())
+    node.put(f"torch/host/{rank}", address_toward(scheduler).encode())
     if rank != 0:
         host, port = node.get("torch/store").decode().split()
         return TCPStore(host, int(port), size, False, timeout), rank, size
@@ -47,7 +47,7 @@ def _through_job(timeout: timedelta) -> tuple[Store, int, int]:
     return store, rank, size
 
 
-def _rendezvous(usual: Callable[..., Rendezvous], url: str, **options: Any) -> Rendezvous:
+def _handle(usual: Callable[..., Results], url: str, **options: Any) -> Results:
     if not dist.is_initialized():
         _linger.await_own_jobs()  # or this rank could reach the store of the world before
     if url.startswith("env:") and variable("SHARDVAN_SCHEDULER") and not variable("MASTER_ADDR"):
@@ -58,4 +58,4 @@ def _rendezvous(usual: Callable[..., Rendezvous], url: str, **options: Any) -> R
 
 def register() -> None:
     for scheme in "env", "tcp":
-        _rendezvous_handlers[scheme] = partial(_rendezvous, _rendezvous_handlers[scheme])
+        _rendezvous_handlers[scheme] = partial(_handle, _rendezvous_handlers[scheme])

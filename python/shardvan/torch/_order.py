@@ -19,7 +19,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 from .. import _callbacks, _clock, _native
-from .._errors import Cancelled, Closed, Error, Timeout
+from .._errors import Cancelled, Closed, Error, Timeout, blaming
 from .._task import Task
 from ._staging import Staging
 
@@ -56,7 +56,7 @@ class Call:
     error: Error | None = None
     _after: Sequence[Call] = ()  # must succeed before this is posted
     _follows: Sequence[Call] = ()  # must succeed before this does
-    _posted: threading.Event | None = None  # if it was deferred
+    _posted: threading.Event | None = None  # only if it was deferred: set once it is posted or ends
     _watchers: Sequence[int] = ()  # callbacks that are due once it has been posted
 
     def __init__(self, order: Order, lane: Hashable, staging: Staging, posts: list[Post]) -> None:
@@ -75,7 +75,7 @@ class Call:
             self._posts = []
 
     def _post_in_turn(self) -> None:
-        """In the lane's thread."""
+        """Wait for the calls that this one must follow, and post it. The lane's thread runs this."""
         try:
             for earlier in self._after:
                 while not self.has_ended and not earlier.has_ended:
@@ -204,8 +204,8 @@ class Call:
 
 def like(error: Error, text: str) -> Error:
     made = type(error)(text)
-    made.status, made.workers, made.servers = error.status, error.workers, error.servers
-    return made
+    made.status = error.status
+    return blaming(made, error.workers, error.servers)
 
 
 def _as_error(cause: BaseException) -> Error:
@@ -226,7 +226,7 @@ def _sweep() -> None:
 
 
 def _conflicts(staging: Staging) -> list[Call]:
-    """The calls that this one must follow, where the library cannot tell."""
+    """The calls that one with these tensors must follow, where the library cannot tell."""
     found, implied = [], set[Call]()
     for call, its in reversed((hidden if staging.is_direct else _listed).copy().items()):
         if call not in implied:
@@ -234,7 +234,7 @@ def _conflicts(staging: Staging) -> list[Call]:
                 continue
             if not call.poll() or call.error is not None:
                 found.append(call)
-        implied.update(call._after)  # which spares a long chain the comparisons
+        implied.update(call._after)  # so that the calls of a long chain are not all compared
     return found
 
 

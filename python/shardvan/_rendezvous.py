@@ -10,7 +10,6 @@ import json
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,17 +17,10 @@ from functools import cache
 from typing import Any
 
 from . import _arguments, _clock, _native
-from ._errors import Error, Invalid, PeerLost, Timeout
-from ._member import variable
+from ._errors import Error, Invalid, PeerLost, Timeout, blaming
+from ._member import integer_variable, variable
 
 _LOOPBACK = "127.0.0.1"
-
-
-def _number(name: str) -> int:
-    try:
-        return int(variable(name) or "")
-    except ValueError:
-        raise Invalid(f"{name} is {variable(name)!r}, which is not an integer") from None
 
 
 def _process_group() -> Any:
@@ -37,13 +29,13 @@ def _process_group() -> Any:
     return distributed if distributed is not None and distributed.is_initialized() else None
 
 
-def own_place(rank: int | None, size: int | None) -> tuple[int, int]:
-    """This process's rank and the count of its like: as given, else by its launcher, else alone."""
+def rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
+    """This process's rank and the number of workers: as given, by its launcher, or 0 and 1."""
     found = 0, 1
     own = "SHARDVAN_RANK", "SHARDVAN_WORKERS"
     names = own if all(map(variable, own)) else _native.launcher_variables()
     if names is not None:
-        found = _number(names[0]), _number(names[1])
+        found = integer_variable(names[0]), integer_variable(names[1])
     elif (distributed := _process_group()) is not None:
         found = distributed.get_rank(), distributed.get_world_size()
     if rank is None:
@@ -64,19 +56,9 @@ def _seconds(timeout: float | None) -> float:
 
 
 def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
-    """PyTorch's own waits would not answer Ctrl-C."""
+    """It polls, because PyTorch's own waits do not answer Ctrl-C."""
     with _clock.held():
-        deadline, pause = _clock.now() + seconds, 0.001
-        while not condition():
-            if _clock.now() >= deadline:
-                return False
-            time.sleep(pause := min(2 * pause, 0.1))
-    return True
-
-
-def _blaming(error: Error, workers: list[int]) -> Error:
-    error.workers = workers
-    return error
+        return _clock.poll_until(condition, seconds, 0.1)
 
 
 @contextmanager
@@ -89,7 +71,7 @@ def store_errors() -> Iterator[None]:
         raise Error(f"the workers cannot meet through PyTorch's store: {error}") from error
 
 
-def _address_toward(host: str) -> str:
+def address_toward(host: str) -> str:
     """This host's address on the route to another. Connecting a UDP socket sends nothing."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
@@ -101,31 +83,27 @@ def _address_toward(host: str) -> str:
 
 
 def _own_address(store: Any) -> str:
-    """This host's address, as far as the way to the store tells."""
+    """This host's address on the route to the store, or the best guess at it."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if host := getattr(store, "host", None) or variable("MASTER_ADDR"):
-        return _address_toward(host)
+        return address_toward(host)
     with suppress(Invalid):  # a container's name often does not resolve
-        return _address_toward(socket.gethostname())
+        return address_toward(socket.gethostname())
     return _LOOPBACK
 
 
 def reachable_address(hosts: list[str]) -> str:
-    """Rank 0's address for ranks with these, in order. Its own name may resolve to loopback."""
+    """An address of rank 0 that all reach, given each rank's. Rank 0's own may be loopback."""
     remote = [host for host in hosts if not ipaddress.ip_address(host).is_loopback]
     if not remote or len(set(hosts)) == 1:
         return _LOOPBACK
-    return _address_toward(next((host for host in remote if host != hosts[0]), remote[0]))
-
-
-def _joined(host: str, port: str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return address_toward(next((host for host in remote if host != hosts[0]), remote[0]))
 
 
 @dataclass
-class Invitation:
-    """Rank 0 gets `listen` and fills in `port`; afterwards all have the rest, as rank 0 gave it."""
+class JobInfo:
+    """What rank 0 tells the others. It alone gets `listen`, and fills in `port`."""
 
     servers: int
     secret: str | None
@@ -135,7 +113,7 @@ class Invitation:
 
 
 @dataclass
-class Meeting:
+class Rendezvous:
     rank: int
     size: int
     store: Any  # a torch.distributed.Store; None for a job of one
@@ -150,51 +128,51 @@ class Meeting:
             came = [self.store.check([key]) for key in self._worker_keys()]
             late = [rank for rank in range(self.size) if not came[rank]] or [0]
             who = f"worker{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
-            raise _blaming(Timeout(f"waited {self.seconds:g} s for {who} to begin the job"), late)
+            raise blaming(Timeout(f"waited {self.seconds:g} s for {who} to begin the job"), late)
         return [json.loads(self.store.get(key)) for key in keys]
 
-    def _hear(self, invitation: Invitation, keys: _native.KeyPair) -> None:
-        (news,) = self._await([self.prefix + "job"])
-        if news.get("late"):
-            raise _blaming(Timeout(news["error"]), news["late"])
-        if "error" in news:
-            raise _blaming(PeerLost(f"worker 0 cannot host the scheduler: {news['error']}"), [0])
-        invitation.address, invitation.servers = news["address"], news["servers"]
-        if news["is_sealed"]:
+    def _read_outcome(self, info: JobInfo, keys: _native.KeyPair) -> None:
+        (outcome,) = self._await([self.prefix + "job"])
+        if outcome.get("late"):
+            raise blaming(Timeout(outcome["error"]), outcome["late"])
+        if "error" in outcome:
+            raise blaming(PeerLost(f"worker 0 cannot host the scheduler: {outcome['error']}"), [0])
+        info.address, info.servers = outcome["address"], outcome["servers"]
+        if outcome["is_sealed"]:
             box = self.store.get(f"{self.prefix}secret/{self.rank}")
-            invitation.secret = keys.unseal(box).decode()
+            info.secret = keys.unseal(box).decode()
 
     @contextmanager
-    def invite(self, listen: str | None, servers: int, secret: str | None) -> Iterator[Invitation]:
+    def exchange(self, listen: str | None, servers: int, secret: str | None) -> Iterator[JobInfo]:
         """Rank 0 opens the scheduler inside the `with` block. If that fails, all ranks do."""
-        invitation, keys = Invitation(servers, secret), _native.KeyPair()
+        info, keys = JobInfo(servers, secret), _native.KeyPair()
         if self.store is not None:
             mine = {"host": _own_address(self.store), "key": keys.public_key.hex()}
             self.store.set(self._worker_keys()[self.rank], json.dumps(mine))
         if self.rank != 0:
-            yield invitation
-            self._hear(invitation, keys)
+            yield info
+            self._read_outcome(info, keys)
             return
-        news: dict[str, Any] = {"error": "it was interrupted"}
+        outcome: dict[str, Any] = {"error": "it was interrupted"}
         try:
             workers = [] if self.store is None else self._await(self._worker_keys())
-            host = (listen or "").removeprefix("tcp://").rpartition(":")[0].strip("[]")
+            host = _arguments.split_address(listen or "")[0]
             if host in ("", "*", "0.0.0.0", "::"):
                 host = reachable_address([worker["host"] for worker in workers])
-            invitation.listen = listen or _joined(host, "0")
-            yield invitation
-            invitation.address = _joined(host, invitation.port)
+            info.listen = listen or _arguments.join_address(host, "0")
+            yield info
+            info.address = _arguments.join_address(host, info.port)
             if secret is not None:
                 for rank in range(1, self.size):
                     box = _native.seal(secret.encode(), bytes.fromhex(workers[rank]["key"]))
                     self.store.set(f"{self.prefix}secret/{rank}", box)
-            news = {"address": invitation.address, "servers": servers, "is_sealed": bool(secret)}
+            outcome = {"address": info.address, "servers": servers, "is_sealed": bool(secret)}
         except Error as error:
-            news = {"error": str(error), "late": error.workers}
+            outcome = {"error": str(error), "late": error.workers}
             raise
         finally:
             if self.store is not None:
-                self.store.set(self.prefix + "job", json.dumps(news))
+                self.store.set(self.prefix + "job", json.dumps(outcome))
 
 
 def _is_listening(host: str, port: int) -> bool:
@@ -207,7 +185,7 @@ def _is_listening(host: str, port: int) -> bool:
 
 @cache
 def _tcp_store(host: str, port: int, serves: bool, pid: int) -> Any:
-    """It stays for this process's later jobs, and for workers that have yet to read from it."""
+    """The store is cached for this process's later jobs, and for workers that still read it."""
     try:
         distributed = importlib.import_module("torch.distributed")
     except ImportError:
@@ -223,24 +201,26 @@ def _default_store(rank: int, size: int, seconds: float) -> Any:
             f"this is worker {rank} of {size}, but nothing says where the others are; use torchrun "
             "or shardvan launch, or set SHARDVAN_SCHEDULER, or MASTER_ADDR and MASTER_PORT"
         )
-    port = _arguments.integer(_number("MASTER_PORT"), "MASTER_PORT", 1, 65535)
+    port = _arguments.integer(integer_variable("MASTER_PORT"), "MASTER_PORT", 1, 65535)
     serves = rank == 0 and variable("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if not serves and not _comes_true(lambda: _is_listening(host, port), seconds):
         why = f"waited {seconds:g} s for worker 0 at {host}:{port} (MASTER_ADDR and MASTER_PORT)"
-        raise _blaming(Timeout(why), [0])
+        raise blaming(Timeout(why), [0])
     return _tcp_store(host, port, serves, os.getpid())
 
 
-def find(store: Any, rank: int, size: int, timeout: float | None, restarts: str | None) -> Meeting:
-    """A store can outlive a job, so each rank counts its jobs there, and each has its own keys.
+def find(
+    store: Any, rank: int, size: int, timeout: float | None, restarts: str | None
+) -> Rendezvous:
+    """A store can outlive a job, so each rank counts its jobs there, and each job has its own keys.
 
-    So has each restart by torchrun, since the ranks of the one before may have counted unevenly.
+    Each restart by torchrun counts anew, since the earlier ranks may have counted unevenly.
     """
     if size == 1:
-        return Meeting(rank, size, None, "", 0)
+        return Rendezvous(rank, size, None, "", 0)
     seconds, run = _seconds(timeout), f"shardvan/{restarts or 0}"
     with store_errors():
         if store is None:
             store = _default_store(rank, size, seconds)
         job = store.add(f"{run}/jobs/{rank}", 1)
-    return Meeting(rank, size, store, f"{run}/{job}/", seconds)
+    return Rendezvous(rank, size, store, f"{run}/{job}/", seconds)
