@@ -75,7 +75,7 @@ class Call:
             self._posts = []
 
     def _post_in_turn(self) -> None:
-        """Wait for the calls that this one must follow, and post it. The lane's thread runs this."""
+        """In the lane's thread: wait for the calls that this one must follow, and post it."""
         try:
             for earlier in self._after:
                 while not self.has_ended and not earlier.has_ended:
