@@ -5,12 +5,10 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
-#include <sys/timerfd.h>
 #include <unistd.h>
-#include <utlist.h>
 
 #include "src/base/fork.h"
-#include "src/base/util.h"
+#include "transport/events.h"
 
 enum {
     /* At this pace a full queue of the kernel's is worked off within SV_VAN_GREETING_MS. */
@@ -29,18 +27,13 @@ struct caller {
 
 struct sv_door {
     struct sv_door_config config;
-    int events, listener, timer;
-    bool listening, ticking;
+    int events, listener;
+    struct sv_ticker ticker;
+    bool listening;
     bool starved, warned;   /* of descriptors: since the last tick, and since the last accept */
     struct caller *callers; /* oldest first */
     unsigned count;
 };
-
-static bool watch(int events, int fd, void *data)
-{
-    struct epoll_event event = { .events = EPOLLIN, .data.ptr = data };
-    return epoll_ctl(events, EPOLL_CTL_ADD, fd, &event) == 0;
-}
 
 /* Returns its socket. */
 static int release(struct sv_door *door, struct caller *caller)
@@ -113,7 +106,7 @@ static void take_callers(struct sv_door *door)
             return;
         }
         struct caller *caller = malloc(sizeof(*caller));
-        if (caller == NULL || !watch(door->events, socket, caller)) {
+        if (caller == NULL || !sv_epoll_add(door->events, socket, caller)) {
             starve(door, errno);
             free(caller);
             close(socket);
@@ -132,15 +125,12 @@ static void take_callers(struct sv_door *door)
 /* A listener that is not served stays readable, so it has to rest until there is room. */
 static void adjust(struct sv_door *door)
 {
-    bool listening = has_room(door), ticking = door->callers != NULL || door->starved;
+    bool listening = has_room(door);
     struct epoll_event event = { .events = listening ? EPOLLIN : 0, .data.ptr = &door->listener };
-    struct timespec period = { .tv_nsec = ticking ? TICK_MS * (long)SV_NS_PER_MS : 0 };
     if (listening != door->listening)
         epoll_ctl(door->events, EPOLL_CTL_MOD, door->listener, &event);
-    if (ticking != door->ticking)
-        timerfd_settime(door->timer, 0, &(struct itimerspec){ period, period }, NULL);
     door->listening = listening;
-    door->ticking = ticking;
+    sv_ticker_set(&door->ticker, door->callers != NULL || door->starved ? TICK_MS : 0);
 }
 
 void sv_door_serve(struct sv_door *door)
@@ -150,12 +140,11 @@ void sv_door_serve(struct sv_door *door)
     int count = epoll_wait(door->events, events, SV_COUNT_OF(events), 0);
     bool knocked = false;
     for (int i = 0; i < count; i++) {
-        uint64_t ticks;
         if (events[i].data.ptr == &door->listener)
             knocked = true;
-        else if (events[i].data.ptr != &door->timer)
+        else if (events[i].data.ptr != &door->ticker)
             hear(door, events[i].data.ptr);
-        else if (read(door->timer, &ticks, sizeof(ticks)) > 0)
+        else if (sv_ticker_take(&door->ticker))
             door->starved = false;
     }
     while (oldest_has_waited(door, SV_VAN_GREETING_MS))
@@ -172,15 +161,13 @@ int sv_door_open(const struct sv_door_config *config, int listener, struct sv_do
         close(listener);
         return sv_fail_memory();
     }
-    *door =
-        (struct sv_door){ .config = *config,
-                          .listener = listener,
-                          .listening = true,
-                          .events = epoll_create1(EPOLL_CLOEXEC),
-                          .timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC) };
-    if (!watch(door->events, listener, &door->listener) ||
-        !watch(door->events, door->timer, &door->timer) ||
-        !watch(config->van->fd, door->events, door)) {
+    *door = (struct sv_door){ .config = *config,
+                              .listener = listener,
+                              .listening = true,
+                              .events = epoll_create1(EPOLL_CLOEXEC) };
+    if (!sv_ticker_open(&door->ticker, door->events) ||
+        !sv_epoll_add(door->events, listener, &door->listener) ||
+        !sv_epoll_add(config->van->fd, door->events, door)) {
         int status = sv_fail_errno(errno, "cannot watch its listener (see ulimit -n)");
         sv_door_close(door);
         return status;
@@ -195,9 +182,8 @@ void sv_door_close(struct sv_door *door)
         return;
     while (door->callers != NULL)
         drop(door, door->callers, "this node is closing");
-    const int fds[] = { door->listener, door->timer, door->events };
-    for (size_t i = 0; i < SV_COUNT_OF(fds); i++)
-        if (fds[i] >= 0)
-            close(fds[i]);
+    close(door->listener);
+    sv_close_fd(door->ticker.fd);
+    sv_close_fd(door->events);
     free(door);
 }

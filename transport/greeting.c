@@ -1,7 +1,6 @@
 /* Greetings and replies. */
 #include "transport/greeting.h"
 
-#include <search.h>
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
@@ -62,7 +61,7 @@ int sv_doorman_open(struct sv_doorman *doorman, const uint8_t *job_key)
 
 void sv_doorman_close(struct sv_doorman *doorman)
 {
-    tdestroy(doorman->nonces, free);
+    sv_dict_free(&doorman->nonces, free);
 }
 
 void sv_greeting_make(const struct sv_doorman *doorman, sv_peer_id self, const char *salt,
@@ -74,23 +73,17 @@ void sv_greeting_make(const struct sv_doorman *doorman, sv_peer_id self, const c
     memcpy(greeting, &made, sizeof(made));
 }
 
-static int compare_nonces(const void *a, const void *b)
-{
-    return memcmp(a, b, NONCE_BYTES);
-}
-
 static int remember(struct sv_doorman *doorman, const uint8_t *nonce)
 {
-    if (tfind(nonce, &doorman->nonces, compare_nonces) != NULL)
+    if (sv_dict_find(&doorman->nonces, nonce, NONCE_BYTES) != NULL)
         return sv_fail(SV_EAUTH, "its greeting has been used before");
     void *copy = malloc(NONCE_BYTES);
     if (copy == NULL)
         return sv_fail_memory();
-    if (tsearch(memcpy(copy, nonce, NONCE_BYTES), &doorman->nonces, compare_nonces) == NULL) {
+    int status = sv_dict_add(&doorman->nonces, copy, memcpy(copy, nonce, NONCE_BYTES), NONCE_BYTES);
+    if (status != SV_OK)
         free(copy);
-        return sv_fail_memory();
-    }
-    return SV_OK;
+    return status;
 }
 
 int sv_greeting_check(struct sv_doorman *doorman, const uint8_t *greeting, uint8_t *reply,

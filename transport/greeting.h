@@ -6,6 +6,7 @@
 #ifndef SV_TRANSPORT_GREETING_H
 #define SV_TRANSPORT_GREETING_H
 
+#include "src/base/dict.h"
 #include "transport/van.h"
 
 #define SV_PROTOCOL_VERSION 4 /* of everything that a link carries */
@@ -14,7 +15,7 @@
 struct sv_doorman {
     const uint8_t *job_key;
     char salt[SV_SALT_CHARS + 1];
-    void *nonces; /* a search tree */
+    struct sv_dict nonces; /* that have been accepted */
 };
 
 int sv_doorman_open(struct sv_doorman *doorman, const uint8_t *job_key);

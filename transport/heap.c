@@ -278,9 +278,9 @@ void sv_allocation_free(struct sv_transport *transport, struct sv_allocation *bl
  * old pages. */
 static bool may_be_pinned(const struct sv_region *region)
 {
-    bool known = SV_CONTAINER_OF(region, struct sv_known_region, region)->pinned;
-    for (int kind = 0; kind < SV_VAN_COUNT; kind++)
-        known |= sv_region_known_to(region, (enum sv_van_kind)kind);
+    bool known = region->pinned;
+    for (size_t i = 0; i < SV_COUNT_OF(region->van_states); i++)
+        known |= region->van_states[i] != NULL;
     return known;
 }
 

@@ -2,7 +2,6 @@
 #ifndef SV_TRANSPORT_INTERNAL_H
 #define SV_TRANSPORT_INTERNAL_H
 
-#include <uthash.h>
 #include <utlist.h>
 
 #include "src/base/buffer.h"
@@ -21,28 +20,38 @@ struct sv_stage_queue {
     uint32_t pieces; /* in flight */
 };
 
+/* A link only ever goes to a later state. */
+enum sv_link_state {
+    SV_LINK_CONNECTING, /* records may be queued, but nothing is offered or moved */
+    SV_LINK_UP,
+    SV_LINK_EXPIRING, /* still up, while the peer has until expires_ns to close its end */
+    SV_LINK_CLOSING,  /* in transport->closing, until the end of the pass */
+    SV_LINK_DOWN,
+};
+
 struct sv_link {
     struct sv_transport *transport;
     struct sv_van_link *wire; /* NULL once down */
     const struct sv_van_ops *ops;
     sv_peer_id peer;
-    uint8_t greeting[SV_VAN_GREETING_BYTES];
+    enum sv_link_state state;
+    uint8_t greeting[SV_VAN_GREETING_BYTES]; /* that this end sent */
     struct sv_buffer outbox, inbox;
-    const struct sv_error *error; /* set from the moment that it is closing, or expiring */
-    bool up, closing, mendable, on_loan, unsent;
-    uint64_t expires_ns;   /* or 0 */
-    struct sv_move *asked; /* the peer is making these */
-    uint64_t next_cookie;
+    const struct sv_error *error; /* set from SV_LINK_EXPIRING on */
+    bool mendable, on_loan;       /* see sv_link_mendable and sv_link_on_loan */
+    bool unsent;                  /* it is in transport->unsent */
+    uint64_t expires_ns;
+    struct sv_move *asked; /* moves that the peer has been asked to make */
+    uint64_t next_cookie;  /* names the next of those in its answer */
     /* This side's moves and the peer's wait apart, or each could hold what the other needs. */
     struct sv_stage_queue stage[2];
     struct sv_link *next, *next_unsent, *next_closing;
 };
 
-struct sv_known_region {
-    struct sv_region region;
-    bool pinned;
-    UT_hash_handle hh;
-};
+static inline bool sv_link_ended(const struct sv_link *link)
+{
+    return link->state >= SV_LINK_CLOSING;
+}
 
 struct sv_heap {
     struct sv_slab *slabs;
@@ -55,28 +64,39 @@ struct sv_transport {
     const struct sv_log *log;
     sv_peer_id self;
     struct sv_doorman doorman;
-    uint64_t quiet_until_ns; /* about refusals */
-    struct sv_nic_choice nic;
-    struct sv_van *vans[SV_VAN_COUNT];
-    char addresses[SV_VAN_COUNT][SV_ADDRESS_BYTES];
+    uint64_t quiet_until_ns; /* until then, refused links are logged only for debugging */
+    struct sv_nic_choice nics;
+    struct sv_van *vans; /* those that are open, in the order of their kinds */
+    bool has_nics;       /* one of them uses NICs */
+    char addresses[SV_VAN_COUNT][SV_ADDRESS_BYTES]; /* empty for a van that is not open */
     struct sv_runtime *runtime;
     struct sv_poller poller;
-    struct sv_link *links, *unsent, *closing;
-    int expiring; /* links */
-    struct sv_known_region *regions;
+    struct sv_link *links, *closing;
+    struct sv_link *unsent; /* links with records that the van has yet to take */
+    int expiring;           /* the number of links in SV_LINK_EXPIRING */
+    struct sv_dict regions; /* by id */
     uint64_t last_region_id;
     struct sv_heap heaps[SV_HEAP_COUNT];
-    struct sv_move *ended; /* their `done` is due */
+    struct sv_move *ended; /* moves whose `done` has yet to run */
     uint64_t staged_bytes;
     bool trim_due;
     uint64_t tidied_ns, tidy_pause_ns;
 };
 
+/* vans.c */
+int sv_vans_open(struct sv_transport *transport);
+
 /* link.c */
 extern const struct sv_van_events sv_link_events;
 /* The van has failed. */
 void sv_link_break(struct sv_link *link, const struct sv_error *why);
+/* This side cannot go on with the link. The fault is changed so that it names the peer. */
+void sv_link_abort(struct sv_link *link, struct sv_error *fault);
+/* Take the closing links down. Returns whether there were any. */
 bool sv_links_reap(struct sv_transport *transport);
+
+/* records.c */
+void sv_link_on_message(void *context, struct sv_van_link *wire, const void *data, size_t bytes);
 
 /* region.c */
 struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id);

@@ -106,16 +106,22 @@ static bool try_mapped(struct sv_move *move)
     return true;
 }
 
-static void on_transferred(struct sv_transfer *transfer, int status)
+/* End a move whose bytes were written by a NIC or by the peer, and not by a copy of this side's. */
+static void end_landed(struct sv_move *move)
+{
+    int status = move->write ? SV_OK : sv_region_flush(move->link->transport, move->transfer.local);
+    sv_move_end(move, sv_error_of(status));
+}
+
+static void on_transferred(struct sv_transfer *transfer, const struct sv_error *error)
 {
     struct sv_move *move = SV_CONTAINER_OF(transfer, struct sv_move, transfer);
-    if (status != SV_OK) {
-        sv_link_break(move->link, sv_error_caught());
-        status = sv_fail_with(sv_link_error(move->link));
-    } else if (!move->write) {
-        status = sv_region_flush(move->link->transport, transfer->local);
+    if (error == NULL) {
+        end_landed(move);
+        return;
     }
-    sv_move_end(move, sv_error_of(status));
+    sv_link_break(move->link, error);
+    sv_move_end(move, sv_link_error(move->link));
 }
 
 static bool try_direct(struct sv_move *move)
@@ -127,7 +133,7 @@ static bool try_direct(struct sv_move *move)
     move->transfer.done = on_transferred;
     int status = (move->write ? link->ops->write : link->ops->read)(link->wire, &move->transfer);
     if (status != SV_OK)
-        on_transferred(&move->transfer, status);
+        on_transferred(&move->transfer, sv_error_caught());
     return true;
 }
 
@@ -160,8 +166,8 @@ static int check_move(const struct sv_move *move)
     const struct sv_transfer *transfer = &move->transfer;
     const struct sv_stripes *stripes = &transfer->stripes;
     if (!sv_link_up(move->link))
-        return move->link->closing ? sv_fail_with(sv_link_error(move->link))
-                                   : sv_fail(SV_EINVAL, "a move came before its link was up");
+        return sv_link_ended(move->link) ? sv_fail_with(sv_link_error(move->link))
+                                         : sv_fail(SV_EINVAL, "a move came before its link was up");
     if (stripes->rows == 0 || stripes->run_bytes == 0 ||
         (stripes->rows > 1 &&
          sv_min(stripes->local_stride, stripes->remote_stride) < stripes->run_bytes))
@@ -293,15 +299,13 @@ static int take_answer(struct sv_link *link, const struct served_record *record,
     if (move == NULL)
         return sv_fail(SV_EPROTO, "it answered a request that was not made");
     DL_DELETE(link->asked, move);
-    int status = record->status == SV_OK ? SV_OK : sv_status_of_failure(record->status);
-    if (status != SV_OK) {
-        sv_error_init(sv_error_last(), status, SV_PEER_FORMAT " could not copy its buffer: %.*s",
-                      SV_PEER_ARGS(link->peer), (int)text_bytes, record->text);
-        sv_error_blame(sv_error_last(), link->peer);
-    } else if (!move->write) {
-        status = sv_region_flush(link->transport, move->transfer.local);
-    }
-    sv_move_end(move, sv_error_of(status));
+    if (record->status == SV_OK)
+        end_landed(move);
+    else
+        sv_move_end(move,
+                    sv_error_blaming(link->peer, sv_status_of_failure(record->status),
+                                     SV_PEER_FORMAT " could not copy its buffer: %.*s",
+                                     SV_PEER_ARGS(link->peer), (int)text_bytes, record->text));
     return SV_OK;
 }
 

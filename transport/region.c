@@ -10,38 +10,35 @@ int sv_region_open(struct sv_transport *transport, void *base, uint64_t bytes, b
 {
     if (on_gpu && transport->config.gpu == NULL)
         return sv_fail(SV_ENODEV, "this node has no GPU; set SHARDVAN_GPU or the gpu option");
-    struct sv_known_region *known = malloc(sizeof(*known));
-    if (known == NULL)
+    struct sv_region *region = malloc(sizeof(*region));
+    if (region == NULL)
         return sv_fail_memory();
-    *known = (struct sv_known_region){ .region = { .id = ++transport->last_region_id,
-                                                   .base = base,
-                                                   .bytes = bytes,
-                                                   .on_gpu = on_gpu,
-                                                   .read_only = read_only,
-                                                   .memfd = -1 } };
-    HASH_ADD(hh, transport->regions, region.id, sizeof(known->region.id), known);
-    if (known->hh.tbl == NULL) {
-        free(known);
-        return sv_fail_memory();
-    }
-    *region_p = &known->region;
-    return SV_OK;
+    *region = (struct sv_region){ .id = ++transport->last_region_id,
+                                  .base = base,
+                                  .bytes = bytes,
+                                  .on_gpu = on_gpu,
+                                  .read_only = read_only,
+                                  .memfd = -1 };
+    int status = sv_dict_add(&transport->regions, region, &region->id, sizeof(region->id));
+    if (status == SV_OK)
+        *region_p = region;
+    else
+        free(region);
+    return status;
 }
 
 void sv_region_close(struct sv_transport *transport, struct sv_region *region)
 {
     if (region == NULL)
         return;
-    struct sv_known_region *known = SV_CONTAINER_OF(region, struct sv_known_region, region);
-    for (int kind = 0; kind < SV_VAN_COUNT; kind++)
-        if (sv_region_known_to(region, (enum sv_van_kind)kind))
-            transport->vans[kind]->ops->forget(transport->vans[kind], region);
-    if (known->pinned)
+    for (struct sv_van *van = transport->vans; van != NULL; van = van->next)
+        if (*sv_van_state(van, region) != NULL)
+            van->ops->forget(van, region);
+    if (region->pinned)
         transport->config.gpu->ops->unpin(transport->config.gpu, region->base);
     sv_remap_unwatch(region->watch);
     free(region->detached_pages);
-    HASH_DEL(transport->regions, known);
-    free(known);
+    free(sv_dict_remove(&transport->regions, &region->id, sizeof(region->id)));
 }
 
 void sv_region_keep(struct sv_transport *transport, struct sv_region *region)
@@ -52,15 +49,14 @@ void sv_region_keep(struct sv_transport *transport, struct sv_region *region)
     if (!needs_watch)
         return;
     struct sv_error before;
-    sv_error_copy(&before, sv_error_last());
+    sv_error_save(&before);
     region->unwatched = sv_remap_watch(region->base, region->bytes, &region->watch) != SV_OK;
-    if (region->unwatched && transport->vans[SV_VAN_RDMA] != NULL &&
-        !atomic_flag_test_and_set(&warned))
+    if (region->unwatched && transport->has_nics && !atomic_flag_test_and_set(&warned))
         sv_log(transport->log, SV_LOG_WARN,
                "cannot watch the buffer at %p for remapping (%s), so the NIC does not keep it "
                "registered, which is slower; use sv_alloc, or allow the system call userfaultfd",
                (void *)region->base, sv_last_error());
-    sv_error_copy(sv_error_last(), &before);
+    sv_fail_with(&before);
 }
 
 bool sv_region_remapped(const struct sv_region *region)
@@ -80,7 +76,7 @@ bool sv_region_is_shared(const struct sv_region *region)
 
 bool sv_region_on_nic(const struct sv_region *region)
 {
-    return sv_region_known_to(region, SV_VAN_RDMA);
+    return region->on_nic;
 }
 
 uint64_t *sv_region_holds(struct sv_region *region)
@@ -90,23 +86,20 @@ uint64_t *sv_region_holds(struct sv_region *region)
 
 struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id)
 {
-    struct sv_known_region *known;
-    HASH_FIND(hh, transport->regions, &id, sizeof(id), known);
-    return known != NULL ? &known->region : NULL;
+    return sv_dict_find(&transport->regions, &id, sizeof(id));
 }
 
 int sv_region_pin(struct sv_transport *transport, struct sv_region *region)
 {
-    struct sv_known_region *known = SV_CONTAINER_OF(region, struct sv_known_region, region);
     struct sv_gpu *gpu = transport->config.gpu;
-    int status = known->pinned ? SV_OK : gpu->ops->pin(gpu, region->base, region->bytes);
-    known->pinned = status == SV_OK;
+    int status = region->pinned ? SV_OK : gpu->ops->pin(gpu, region->base, region->bytes);
+    region->pinned = status == SV_OK;
     return status;
 }
 
 int sv_region_flush(struct sv_transport *transport, struct sv_region *region)
 {
-    if (!region->on_gpu || !sv_region_known_to(region, SV_VAN_RDMA))
+    if (!region->on_gpu || !region->on_nic)
         return SV_OK;
     return transport->config.gpu->ops->flush_nic_writes(transport->config.gpu);
 }

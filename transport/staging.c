@@ -32,8 +32,8 @@ static void piece_free(struct piece *piece, const struct sv_error *error)
 {
     struct sv_move *whole = piece->whole;
     sv_error_keep(&whole->error, error);
-    if (piece->block != NULL)
-        piece->block->on_loan = error != NULL && sv_link_on_loan(whole->link);
+    if (error != NULL && sv_link_on_loan(whole->link))
+        sv_allocation_abandon(piece->block);
     sv_allocation_free(whole->link->transport, piece->block);
     free(piece);
     queue_of(whole)->pieces--;

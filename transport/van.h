@@ -26,27 +26,25 @@
 #define SV_VAN_KEY_BYTES 80
 #define SV_VAN_TRANSFER_BYTES 120
 
-/* Local memory that transfers may use. The transport owns it; a van fills in only its own state. */
+/* Local memory that transfers may use. The transport owns it. A van sets only its own state and
+ * on_nic, and the layers above read only the first five fields. */
 struct sv_region {
     uint64_t id; /* never reused within a transport */
     char *base;
     uint64_t bytes;
     bool on_gpu;
     bool read_only; /* peers may not write it, and its pages may be mapped read-only */
+
     bool lasting;   /* a slab, used again and again; else the buffer of one task */
     bool unwatched; /* lasting, but a change of its pages would go unnoticed: no NIC may keep it */
+    bool pinned;    /* by sv_region_pin */
+    bool on_nic;    /* a van has given it to a NIC, whose writes may need a flush */
     struct sv_remap_watch *watch; /* on the caller's lasting host memory; else NULL */
     int memfd;                    /* the file that a host slab maps from its start; else -1 */
     uint64_t holds;               /* a GPU slab stays while this is above 0, even if it is empty */
     bool *detached_pages;         /* of a host slab that has any (detach.h); else NULL */
-    void *van_state[SV_VAN_COUNT];
-    struct sv_rails_twins *twins; /* more of the rdma van's state, where it has several rails */
+    void *van_states[SV_VAN_COUNT + SV_MAX_RAILS]; /* see sv_van_state */
 };
-
-static inline bool sv_region_known_to(const struct sv_region *region, enum sv_van_kind kind)
-{
-    return region->van_state[kind] != NULL || (kind == SV_VAN_RDMA && region->twins != NULL);
-}
 
 /* A peer's region, as it travels in messages. Valid only on the link that it was made for. */
 struct sv_key {
@@ -82,16 +80,17 @@ struct sv_transfer {
     struct sv_region *local;
     const struct sv_key *remote;
     struct sv_stripes stripes;
-    /* Runs exactly once, when the van has let go of the local memory. If status is not SV_OK the
-     * last error says why, and the link is down or about to be reported so. */
-    void (*done)(struct sv_transfer *transfer, int status);
+    /* Runs exactly once, when the van has let go of the local memory. With an error, the link is
+     * down or about to be reported so. */
+    void (*done)(struct sv_transfer *transfer, const struct sv_error *error);
     _Alignas(8) char van_room[SV_VAN_TRANSFER_BYTES]; /* so that a van need not allocate */
 };
 
 /* The first member of a van's own link struct. */
 struct sv_van_link {
     struct sv_van *van;
-    void *owner; /* the transport's */
+    void *owner;                             /* belongs to whoever opened the van */
+    struct sv_van_link *due_prev, *due_next; /* see events.h */
 };
 
 /* The first member of a van's own struct. */
@@ -100,7 +99,18 @@ struct sv_van {
     int fd;                             /* readable, after `arm`, when `progress` has work */
     char address[SV_VAN_ADDRESS_BYTES]; /* what a peer gives to `connect` */
     bool needs_tidying;                 /* `tidy` may find something to do */
+    struct sv_van_link *due;            /* see events.h */
+
+    /* Set by whoever opened it. */
+    unsigned state_index;
+    struct sv_van *next;
 };
+
+/* What this van keeps for a region, such as its registration. It starts as NULL. */
+static inline void **sv_van_state(const struct sv_van *van, struct sv_region *region)
+{
+    return &region->van_states[van->state_index];
+}
 
 struct sv_van_events {
     /* A peer asks for a link. If this returns true, it has set link->owner, the van sends reply,
@@ -111,10 +121,10 @@ struct sv_van_events {
     bool (*answered)(void *context, struct sv_van_link *link, const uint8_t *reply);
     /* data is valid until this returns. */
     void (*message)(void *context, struct sv_van_link *link, const void *data, size_t bytes);
-    /* The link failed or the peer closed it; the last error says how. Runs at most once, after
+    /* The link failed or the peer closed it. Runs at most once, after
      * the messages that had arrived. The link then waits for `disconnect`. SV_ETIMEDOUT means that
      * the peer has had all the time that it gets, so no new link is tried. */
-    void (*down)(void *context, struct sv_van_link *link);
+    void (*down)(void *context, struct sv_van_link *link, const struct sv_error *why);
     /* The region with this id, or NULL, for a van that answers the peer's reads and writes itself.
      * A region is closed only after the peer has said that it is done, or after `disconnect`. */
     struct sv_region *(*find)(void *context, uint64_t id);
@@ -128,14 +138,18 @@ struct sv_van_config {
     const struct sv_log *log;
     const char *host; /* tcp: the numeric address to listen at */
     const struct sv_settings *settings;
-    const struct sv_nic_choice *nics; /* rdma: all the rails */
-    const char *nic;                  /* one rail's verbs device */
+    const struct sv_nic_choice *nics; /* for a van that uses NICs: those chosen for this member */
+    const struct sv_van_ops *rail;    /* for the same: the van that drives one of them */
+    const char *nic;                  /* for the van of one rail: its verbs device */
     int nic_port;
     struct sv_gpu *gpu; /* or NULL */
 };
 
 struct sv_van_ops {
     enum sv_van_kind kind;
+    /* It runs over config->nics. A host may lack those, so unless the settings ask for this van or
+     * name a NIC, the member goes on without it if it cannot open. */
+    bool uses_nics;
 
     /* Listens at once. config is copied; what it points to outlives the van. */
     int (*open)(const struct sv_van_config *config, struct sv_van **van_p);
@@ -164,7 +178,7 @@ struct sv_van_ops {
     /* Whether the van reaches this region, as either end of a transfer. If it does and key is not
      * NULL, it fills in key->van for the peer. It registers the region on first use. */
     bool (*offer)(struct sv_van_link *link, struct sv_region *region, struct sv_key *key);
-    /* Undo whatever `offer` did to a region that is known to the van. */
+    /* Undo what `offer` did to a region whose state it has set. Needless if it never sets one. */
     void (*forget)(struct sv_van *van, struct sv_region *region);
 
     /* Optional, as a pair. The van has accepted both regions, and the stripes lie inside them. Any
@@ -183,7 +197,12 @@ struct sv_van_ops {
     void (*tidy)(struct sv_van *van);
 };
 
-/* sv_rdma_van_ops drives one NIC. The transport reaches it only through sv_rails_van_ops. */
 extern const struct sv_van_ops sv_shm_van_ops, sv_rails_van_ops, sv_rdma_van_ops, sv_tcp_van_ops;
+
+/* The vans that transports open. A test may put its own here while no transport is opening. */
+extern struct sv_van_table {
+    const struct sv_van_ops *kinds[SV_VAN_COUNT];
+    const struct sv_van_ops *rail; /* drives one NIC, under a van that uses NICs */
+} sv_vans;
 
 #endif

@@ -55,7 +55,7 @@ static void on_moved(struct sv_move *move, const struct sv_error *error)
 static void make_passes(void)
 {
     for (int i = 0; i < PASSES; i++) {
-        sv_tcp_van_ops.arm(trial.transport->vans[SV_VAN_TCP]); /* so that it looks at its sockets */
+        sv_tcp_van_ops.arm(trial.transport->vans); /* so that it looks at its sockets */
         sv_runtime_pass(trial.runtime);
     }
 }

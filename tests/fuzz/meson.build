@@ -8,7 +8,7 @@ targets = {
   'scheduler': [[], ['sv_socket_listen', 'sv_socket_wait', 'sv_socket_event', 'sv_socket_close',
     'zmq_send', 'zmq_recv', 'zmq_msg_recv', 'zmq_msg_get']],
   'server': [['script.c', 'server_seeds.c', 'stand_in_van.c'],
-    scripted + ['sv_shm_van_ops', 'sv_transport_open', 'sv_allocation_new', 'sv_allocation_free',
+    scripted + ['sv_transport_open', 'sv_allocation_new', 'sv_allocation_free',
       'sv_allocation_new_pages', 'sv_allocation_discard', 'sv_pages_prepare', 'sv_shard_write',
       'sv_checkpoint_open']],
   'tcp': [[], []],

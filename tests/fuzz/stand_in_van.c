@@ -26,7 +26,7 @@ struct held {
     struct held *prev, *next;
 };
 
-extern struct sv_van_ops __wrap_sv_shm_van_ops;
+static struct sv_van_ops ops;
 static struct sv_van van;
 static struct mapping *mappings;
 static struct pending *pendings;
@@ -35,7 +35,7 @@ static struct held *blocks;
 static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
 {
     (void)config;
-    van = (struct sv_van){ .ops = &__wrap_sv_shm_van_ops, .fd = eventfd(0, EFD_CLOEXEC) };
+    van = (struct sv_van){ .ops = &ops, .fd = eventfd(0, EFD_CLOEXEC) };
     *van_p = &van;
     return SV_OK;
 }
@@ -59,14 +59,14 @@ static void van_close(struct sv_van *base)
     }
 }
 
-static void finish(struct pending *pending, int status)
+static void finish(struct pending *pending, const struct sv_error *error)
 {
     struct sv_transfer *transfer = pending->transfer;
     const struct sv_stripes *stripes = &transfer->stripes;
     DL_DELETE(pendings, pending);
     uint64_t end = sv_stripes_end(stripes, stripes->local_offset, stripes->local_stride);
     fuzz_touch(transfer->local->base + stripes->local_offset, end - stripes->local_offset);
-    transfer->done(transfer, status);
+    transfer->done(transfer, error);
 }
 
 static bool van_progress(struct sv_van *base)
@@ -74,7 +74,7 @@ static bool van_progress(struct sv_van *base)
     (void)base;
     bool worked = pendings != NULL;
     while (pendings != NULL)
-        finish(pendings, SV_OK);
+        finish(pendings, NULL);
     return worked;
 }
 
@@ -89,7 +89,7 @@ static void van_disconnect(struct sv_van_link *link)
     struct pending *pending, *next;
     DL_FOREACH_SAFE(pendings, pending, next)
         if (pending->link == link)
-            finish(pending, sv_fail(SV_EPEERLOST, "the link was closed"));
+            finish(pending, sv_error_new(SV_EPEERLOST, "the link was closed"));
     free(link);
 }
 
@@ -124,7 +124,7 @@ static char *van_map(struct sv_van_link *link, const struct sv_key *key, bool pi
     return mapping->data;
 }
 
-struct sv_van_ops __wrap_sv_shm_van_ops = {
+static struct sv_van_ops ops = {
     .kind = SV_VAN_SHM,
     .open = van_open,
     .close = van_close,
@@ -137,8 +137,9 @@ struct sv_van_ops __wrap_sv_shm_van_ops = {
 
 void stand_in_van_choose(bool maps)
 {
-    __wrap_sv_shm_van_ops.map = maps ? van_map : NULL;
-    __wrap_sv_shm_van_ops.read = __wrap_sv_shm_van_ops.write = maps ? NULL : van_transfer;
+    ops.map = maps ? van_map : NULL;
+    ops.read = ops.write = maps ? NULL : van_transfer;
+    sv_vans.kinds[SV_VAN_SHM] = &ops;
 }
 
 struct sv_link *stand_in_van_accept(struct sv_transport *transport, sv_peer_id peer)

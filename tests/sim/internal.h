@@ -138,6 +138,9 @@ uint64_t sim_control_arrival_ns(int from_host, int to_host);
 
 void sim_vans_end(struct sim_process *process);
 void sim_sockets_end(struct sim_process *process);
-void sim_vans_check_paths(void); /* break the links whose path is down */
+void sim_vans_check_paths(void);
+void sim_vans_install(void);
+    /* in place of the real ones, except for the rails van */ /* break the links whose path is down
+                                                               */
 
 #endif

@@ -14,7 +14,6 @@ simulated = {
     pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_cond_wait
     pthread_cond_timedwait pthread_cond_broadcast pthread_cond_signal sem_init sem_post sem_wait
     clock_gettime nanosleep usleep''',
-  'van.c': 'sv_shm_van_ops sv_rdma_van_ops sv_tcp_van_ops',
   'zeromq.c': '''zmq_ctx_new zmq_ctx_term zmq_socket zmq_close zmq_setsockopt zmq_getsockopt
     zmq_socket_monitor zmq_bind zmq_connect zmq_send zmq_recv zmq_poll zmq_msg_init zmq_msg_close
     zmq_msg_data zmq_msg_size zmq_msg_more zmq_msg_get zmq_msg_recv''',
@@ -25,7 +24,7 @@ foreach file, calls : simulated
 endforeach
 simulation = declare_dependency(dependencies: testing, link_args: wraps,
   link_whole: static_library('simulation', 'events.c', 'network.c', 'regions.c', 'threads.c',
-    simulated.keys(), dependencies: testing))
+    'van.c', simulated.keys(), dependencies: testing))
 
 schedules = executable('schedules', 'schedule/buffers.c', 'schedule/job.c', 'schedule/main.c',
   'schedule/operations.c', 'schedule/pass.c', 'schedule/server.c', 'schedule/worker.c',

@@ -6,7 +6,8 @@
 
 #define WORTH_REGISTERING_BYTES (256 * SV_KIB) /* as in the rdma van */
 
-/* A region's van_state, and what its keys point to. It outlives the region, to tell of late use. */
+/* A region's state in its van, and what its keys point to. It outlives the region, to tell of late
+ * use. */
 struct registration {
     const struct sim_van *van;
     char *base;
@@ -47,11 +48,12 @@ static struct registration *register_region(struct sim_van *van, const struct sv
 bool sim_region_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key)
 {
     struct sim_van *van = sim_van_of(link);
-    void **state = &region->van_state[van->kind];
+    void **state = sv_van_state(link->van, region);
     if (!accepts(link, region))
         return false;
     if (*state == NULL)
         *state = register_region(van, region);
+    region->on_nic |= van->kind == SV_VAN_RDMA;
     if (key != NULL)
         memcpy(key->van, state, sizeof(*state));
     return true;
@@ -59,7 +61,7 @@ bool sim_region_offer(struct sv_van_link *link, struct sv_region *region, struct
 
 void sim_region_forget(struct sv_van *van, struct sv_region *region)
 {
-    void **state = &region->van_state[SV_CONTAINER_OF(van, struct sim_van, base)->kind];
+    void **state = sv_van_state(van, region);
     ((struct registration *)*state)->is_closed = true;
     *state = NULL;
 }
@@ -96,7 +98,7 @@ void sim_transfer_copy(const struct sv_transfer *transfer, bool is_write, uint64
 {
     const struct sv_stripes *stripes = &transfer->stripes;
     char *here =
-        reach(transfer->local->van_state[local->kind], local,
+        reach(*sv_van_state(&local->base, transfer->local), local,
               sv_stripes_end(stripes, stripes->local_offset, stripes->local_stride), !is_write);
     char *there =
         reach(registration_of(transfer->remote), remote,

@@ -262,7 +262,7 @@ static void end_transfer(struct end *end, struct delivery *delivery, const struc
     delivery->transfer = NULL;
     if (delivery->to == NULL)
         free(delivery);
-    transfer->done(transfer, sv_fail_with(error));
+    transfer->done(transfer, error);
 }
 
 static void fail_transfers(struct end *end, const char *reason)
@@ -320,8 +320,7 @@ static void take_hang_up(struct end *end, const struct delivery *hang_up)
         return;
     }
     end->state = DOWN;
-    sv_fail_with(sv_error_new(hang_up->status, "%s", reason));
-    config->events->down(config->context, &end->base);
+    config->events->down(config->context, &end->base, sv_error_new(hang_up->status, "%s", reason));
     fail_transfers(end, reason);
 }
 
@@ -477,22 +476,22 @@ static int open_van(const struct sv_van_ops *ops, const struct sv_van_config *co
     return SV_OK;
 }
 
-extern const struct sv_van_ops __wrap_sv_shm_van_ops, __wrap_sv_rdma_van_ops, __wrap_sv_tcp_van_ops;
+static const struct sv_van_ops shm_ops, rdma_ops, tcp_ops;
 
 static int open_shm(const struct sv_van_config *config, struct sv_van **van_p)
 {
-    return open_van(&__wrap_sv_shm_van_ops, config, 0, van_p);
+    return open_van(&shm_ops, config, 0, van_p);
 }
 
 static int open_rdma(const struct sv_van_config *config, struct sv_van **van_p)
 {
     int nic = (int)strtol(config->nic + strlen(SIM_NIC_PREFIX), NULL, 10);
-    return open_van(&__wrap_sv_rdma_van_ops, config, nic, van_p);
+    return open_van(&rdma_ops, config, nic, van_p);
 }
 
 static int open_tcp(const struct sv_van_config *config, struct sv_van **van_p)
 {
-    return open_van(&__wrap_sv_tcp_van_ops, config, 0, van_p);
+    return open_van(&tcp_ops, config, 0, van_p);
 }
 
 /* These three concern GPU memory alone. */
@@ -519,7 +518,7 @@ static void no_tidy(struct sv_van *van)
     .disconnect = van_disconnect, .send = van_send, .offer = sim_region_offer,                     \
     .forget = sim_region_forget
 
-const struct sv_van_ops __wrap_sv_shm_van_ops = {
+static const struct sv_van_ops shm_ops = {
     COMMON_OPS,
     .kind = SV_VAN_SHM,
     .open = open_shm,
@@ -528,12 +527,19 @@ const struct sv_van_ops __wrap_sv_shm_van_ops = {
     .peer_maps = no_peer_maps,
     .tidy = no_tidy,
 };
-const struct sv_van_ops __wrap_sv_rdma_van_ops = {
+static const struct sv_van_ops rdma_ops = {
     COMMON_OPS, .kind = SV_VAN_RDMA, .open = open_rdma, .read = van_read, .write = van_write,
 };
-const struct sv_van_ops __wrap_sv_tcp_van_ops = {
+static const struct sv_van_ops tcp_ops = {
     COMMON_OPS, .kind = SV_VAN_TCP, .open = open_tcp, .read = van_read, .write = van_write,
 };
+
+void sim_vans_install(void)
+{
+    sv_vans.kinds[SV_VAN_SHM] = &shm_ops;
+    sv_vans.kinds[SV_VAN_TCP] = &tcp_ops;
+    sv_vans.rail = &rdma_ops;
+}
 
 /* ---- Faults ---- */
 

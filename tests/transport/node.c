@@ -215,8 +215,7 @@ static int on_record(void *context, struct sv_link *link, uint32_t type, const v
             abort();
         break;
     case ASK_CUT:
-        sv_error_init(sv_error_last(), SV_ECANCELED, "cut on request");
-        sv_link_close(link, sv_error_last());
+        sv_link_close(link, sv_error_new(SV_ECANCELED, "cut on request"));
         break;
     case ANSWER:
         memcpy(&node->answer, data, sv_min(bytes, sizeof(node->answer)));

@@ -286,8 +286,7 @@ START_TEST(receives_that_links_take_with_them_are_replaced)
         receives_to_lose++;
         sv_link_send(rig->link, ASK_COUNT, NULL, 0);
         rig_await(rig, &receives_lost, receives_to_lose);
-        sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-        sv_link_close(rig->link, sv_error_last());
+        sv_link_close(rig->link, sv_error_new(SV_ECANCELED, "cut by the test"));
         rig_await(rig, &rig->near.downs, receives_lost);
         rig_far_obituary(rig);
         rig->link = rig_connect(rig);
@@ -364,8 +363,7 @@ START_TEST(gid_is_found_again_at_another_index)
 {
     struct rig *rig = rig_start();
     int before = query(NEAR).ah_attr.grh.sgid_index;
-    sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-    sv_link_close(rig->link, sv_error_last());
+    sv_link_close(rig->link, sv_error_new(SV_ECANCELED, "cut by the test"));
     rig_await(rig, &rig->near.downs, 1);
     rig_far_obituary(rig);
     guest_shell(

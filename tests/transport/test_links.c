@@ -83,8 +83,7 @@ START_TEST(many_links_are_busy_at_once)
     sv_runtime_unlock(rig->near.runtime);
     sv_runtime_lock(rig->near.runtime);
     for (int i = 1; i < link_count; i += 2) {
-        sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-        sv_link_close(links[i], sv_error_last());
+        sv_link_close(links[i], sv_error_new(SV_ECANCELED, "cut by the test"));
     }
     rig_await(rig, &rig->near.downs, link_count / 2);
     rig_await(rig, &rig->near.echoes, 2 * link_count + link_count / 2);
@@ -164,8 +163,7 @@ START_TEST(closing_ends_pending_moves_once_and_tells_the_peer)
     start_pending(rig, &far, moves, &ends);
     sv_runtime_unlock(rig->near.runtime);
     sv_runtime_lock(rig->near.runtime);
-    sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-    sv_link_close(rig->link, sv_error_last());
+    sv_link_close(rig->link, sv_error_new(SV_ECANCELED, "cut by the test"));
     rig_await(rig, &rig->near.downs, 1);
     ck_assert_uint_eq(ends, PENDING);
     assert_ok(node_hash_buffer(&rig->near, &at_close));
@@ -196,8 +194,7 @@ START_TEST(closing_in_mid_transfer_lets_go_of_the_memory)
         rig_move(rig, &moves[i], &far, (struct sv_stripes){ each, 1, i * each, 0, i * each, 0 },
                  i % 2, &ends);
     rig_await(rig, &moves[0].ends, 1);
-    sv_error_init(sv_error_last(), SV_ECANCELED, "cut by the test");
-    sv_link_close(rig->link, sv_error_last());
+    sv_link_close(rig->link, sv_error_new(SV_ECANCELED, "cut by the test"));
     rig_await(rig, &rig->near.downs, 1);
     assert_ok(node_hash_buffer(&rig->near, &at_close));
     ck_assert_int_eq(rig_far_obituary(rig).status, SV_EPEERLOST);

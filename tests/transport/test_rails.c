@@ -130,8 +130,7 @@ static void link_up(struct rig *rig, int strands)
         ck_assert_int_le(strands_of(rig), strands);
         if (strands_of(rig) == strands)
             return;
-        sv_error_init(sv_error_last(), SV_ECANCELED, "it has too few strands");
-        sv_link_close(rig->link, sv_error_last());
+        sv_link_close(rig->link, sv_error_new(SV_ECANCELED, "it has too few strands"));
         rig_far_obituary(rig);
     }
 }
@@ -260,9 +259,9 @@ static bool on_answered(void *context, struct sv_van_link *link, const uint8_t *
     return true;
 }
 
-static void on_down(void *context, struct sv_van_link *link)
+static void on_down(void *context, struct sv_van_link *link, const struct sv_error *why)
 {
-    (void)link;
+    (void)link, (void)why;
     ((struct knock *)context)->ended = true;
 }
 

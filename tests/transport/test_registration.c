@@ -95,7 +95,7 @@ static void check(struct sv_region region, const char *fail, bool accepted, cons
     failing = fail;
     ck_assert_int_eq(sv_rdma_van_ops.offer(&link, &region, NULL), accepted);
     ck_assert_int_eq(sv_rdma_van_ops.offer(&link, &region, &key), accepted);
-    if (region.van_state[SV_VAN_RDMA] != NULL)
+    if (*sv_van_state(&van.base, &region) != NULL)
         sv_rdma_van_ops.forget(&van.base, &region);
     ck_assert_str_eq(calls, expected);
     if (!accepted)
@@ -136,7 +136,7 @@ START_TEST(gpu_memory_tells_its_path_or_why_it_has_none)
     assert_fails(sv_rdma_register(&van, &region, &found, &by_dmabuf), SV_EDEVICE, "nvidia-peermem");
     assert_error_says("dma-buf: no dma-buf");
 
-    sv_error_init(sv_error_last(), SV_ECANCELED, "an earlier error");
+    (void)sv_fail(SV_ECANCELED, "an earlier error");
     check(region, "EP", false, "EP");
     ck_assert_str_eq(sv_last_error(), "an earlier error");
 }

@@ -35,7 +35,7 @@ void sv_rails_dial_close(struct sv_rails_link *link)
         return;
     for (int i = 0; i < link->dial->count; i++) {
         sv_rails_strand_close(&link->dial->probes[i]);
-        free(link->dial->probes[i].why_missed);
+        sv_error_free(link->dial->probes[i].why_missed);
     }
     free(link->dial);
     link->dial = NULL;
@@ -48,7 +48,7 @@ static void add_strand(struct sv_rails_link *link, const struct sv_rails_pair *p
             link->strands[i].pair.peer_rail == pair->peer_rail)
             return;
     link->strands[link->strand_count].pair = *pair;
-    link->strands[link->strand_count++].state = SV_RAILS_JOINING;
+    sv_rails_strand_set_state(&link->strands[link->strand_count++], SV_RAILS_JOINING);
 }
 
 static int greet(struct sv_rails_link *link, const struct sv_rails_strand *probe)
@@ -59,10 +59,10 @@ static int greet(struct sv_rails_link *link, const struct sv_rails_strand *probe
         if (!dial->probes[i].pair.suspect)
             add_strand(link, &dial->probes[i].pair);
     link->gathering = link->strand_count > 1;
-    link->strands[0].state = SV_RAILS_CARRYING;
+    sv_rails_strand_set_state(&link->strands[0], SV_RAILS_CARRYING);
     int rc = sv_rails_strand_connect(&link->strands[0], dial->greeting);
     if (rc != SV_OK)
-        link->strands[0].state = SV_RAILS_LOST;
+        sv_rails_strand_set_state(&link->strands[0], SV_RAILS_LOST);
     return rc;
 }
 
@@ -77,9 +77,9 @@ static struct sv_rails_strand *find_probe(struct sv_rails_dial *dial,
 
 static int give_up(struct sv_rails_dial *dial)
 {
-    const char *why = dial->probes[0].why_missed;
+    const struct sv_error *why = dial->probes[0].why_missed;
     return sv_fail(SV_EPEERLOST, "none of %d pairs of NICs connects; over %s: %s", dial->count,
-                   sv_rails_rail_of(&dial->probes[0])->name, why != NULL ? why : "no answer");
+                   sv_rails_rail_of(&dial->probes[0])->name, why != NULL ? why->text : "no answer");
 }
 
 /* Returns SV_EAGAIN while there is no primary, and hope of one. Each probe has the deadline of a
@@ -94,9 +94,9 @@ static int advance(struct sv_rails_link *link)
            (sv_now_ns() >= dial->next_ns ||
             dial->probes[dial->started - 1].state == SV_RAILS_MISSED)) {
         struct sv_rails_strand *probe = &dial->probes[dial->started++];
-        probe->state = SV_RAILS_PROBING;
+        sv_rails_strand_set_state(probe, SV_RAILS_PROBING);
         if (sv_rails_strand_connect(probe, sv_rails_probe) != SV_OK)
-            sv_rails_strand_miss(probe);
+            sv_rails_strand_miss(probe, sv_error_caught());
         dial->next_ns = sv_deadline_ns(PROBE_APART_MS);
     }
     if (find_probe(dial, SV_RAILS_PROBING) == NULL)
@@ -112,7 +112,7 @@ void sv_rails_dial_tend(struct sv_rails_link *link)
     if (rc == SV_EAGAIN)
         return;
     if (rc != SV_OK)
-        sv_rails_fail(&link->strands[0]);
+        sv_rails_fail(&link->strands[0], sv_error_caught());
     sv_rails_dial_close(link);
 }
 
@@ -146,10 +146,9 @@ int sv_rails_connect(struct sv_van *van, const char *address, const uint8_t *gre
     if (rc == SV_OK) {
         sv_rails_dial_close(link);
     } else if (rc != SV_EAGAIN) {
-        struct sv_error error;
-        sv_error_copy(&error, sv_error_last());
+        const struct sv_error *error = sv_error_caught();
         sv_rails_disconnect(&link->base);
-        return sv_fail_with(&error);
+        return sv_fail_with(error);
     }
     *link_p = &link->base;
     return SV_OK;

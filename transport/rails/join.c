@@ -2,7 +2,6 @@
  * and the transport's own, which opens one. */
 #include <sodium.h>
 #include <string.h>
-#include <utlist.h>
 
 #include "transport/rails/rails.h"
 
@@ -31,12 +30,12 @@ static bool has_secret(const uint8_t *greeting, const uint8_t *secret)
            0;
 }
 
-void sv_rails_strand_miss(struct sv_rails_strand *strand)
+void sv_rails_strand_miss(struct sv_rails_strand *strand, const struct sv_error *why)
 {
-    strand->state = SV_RAILS_MISSED;
-    strand->why_missed = strdup(sv_last_error());
+    sv_rails_strand_set_state(strand, SV_RAILS_MISSED);
+    sv_error_keep(&strand->why_missed, why);
     strand->warn_ns = sv_deadline_ns(WARN_AFTER_MS);
-    sv_rails_make_due(strand->link);
+    sv_due_add(&strand->link->base);
 }
 
 void sv_rails_join(struct sv_rails_strand *strand)
@@ -44,7 +43,7 @@ void sv_rails_join(struct sv_rails_strand *strand)
     uint8_t greeting[SV_VAN_GREETING_BYTES];
     make_join(strand->token, greeting);
     if (sv_rails_strand_connect(strand, greeting) != SV_OK)
-        sv_rails_strand_miss(strand);
+        sv_rails_strand_miss(strand, sv_error_caught());
 }
 
 /* A token is spent once its strand has had a wire. */
@@ -88,7 +87,7 @@ static struct sv_rails_strand *admit_link(struct sv_rails_rail *rail, const uint
     }
     link->strand_count = 1;
     link->strands[0].pair.rail = (uint8_t)(rail - van->rails);
-    link->strands[0].state = SV_RAILS_CARRYING;
+    sv_rails_strand_set_state(&link->strands[0], SV_RAILS_CARRYING);
     return &link->strands[0];
 }
 
@@ -116,19 +115,20 @@ bool sv_rails_on_answered(void *context, struct sv_van_link *wire, const uint8_t
     struct sv_rails_strand *strand = wire->owner;
     struct sv_rails_link *link = strand->link;
     const struct sv_van_config *config = &sv_rails_van_of(link->base.van)->config;
-    sv_rails_make_due(link);
+    sv_due_add(&link->base);
     if (strand->state == SV_RAILS_PROBING) {
-        strand->state = SV_RAILS_REACHED; /* whoever it is; the greeting will tell */
+        sv_rails_strand_set_state(strand,
+                                  SV_RAILS_REACHED); /* whoever it is; the greeting will tell */
         return false;
     }
     if (strand == &link->strands[0]) {
         if (!config->events->answered(config->context, &link->base, reply))
-            link->state = SV_RAILS_DOWN;
+            sv_rails_set_state(link, SV_RAILS_DOWN);
         return link->state != SV_RAILS_DOWN;
     }
     if (!has_secret(reply, strand->proof)) {
-        sv_error_init(sv_error_last(), SV_EAUTH, "the other end does not know this link");
-        sv_rails_strand_miss(strand);
+        sv_rails_strand_miss(strand,
+                             sv_error_new(SV_EAUTH, "the other end does not know this link"));
         return false;
     }
     sv_rails_owe(strand, SV_RAILS_HERE);

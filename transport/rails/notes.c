@@ -46,7 +46,7 @@ void sv_rails_owe(struct sv_rails_strand *strand, enum sv_rails_note note)
 {
     if (note > strand->owed)
         strand->owed = note;
-    sv_rails_make_due(strand->link);
+    sv_due_add(&strand->link->base);
 }
 
 bool sv_rails_speak(struct sv_rails_link *link)
@@ -82,7 +82,7 @@ static bool hello_fits(const struct sv_rails_link *link, const struct hello *hel
 static void expect_strand(struct sv_rails_strand *strand, const struct hello_strand *told)
 {
     strand->pair.rail = told->your_rail;
-    strand->state = SV_RAILS_JOINING;
+    sv_rails_strand_set_state(strand, SV_RAILS_JOINING);
     randombytes_buf(strand->token, sizeof(strand->token));
     randombytes_buf(strand->proof, sizeof(strand->proof));
 }
@@ -112,7 +112,7 @@ static int take_hello(struct sv_rails_link *link, const struct hello *hello, siz
         if (i > 0)
             (link->connector ? join_strand : expect_strand)(strand, &hello->strands[i]);
     }
-    sv_rails_make_due(link);
+    sv_due_add(&link->base);
     sv_rails_speak(link); /* so that the answer to the next message need not wait */
     return SV_OK;
 }
@@ -126,16 +126,16 @@ static int take_note(struct sv_rails_strand *strand, const struct note *note)
                        note->failed_strand);
     /* Each end trusts a strand once it has heard the other on it. */
     if (strand->state == SV_RAILS_JOINING) {
-        strand->state = SV_RAILS_CARRYING;
+        sv_rails_strand_set_state(strand, SV_RAILS_CARRYING);
         sv_rails_owe(strand, link->connector ? SV_RAILS_NO_NOTE : SV_RAILS_HERE);
     }
     if (note->kind == SV_RAILS_HERE)
         return SV_OK;
-    sv_error_init(sv_error_last(), SV_EPEERLOST,
-                  "the peer found it dead; check both NICs' ports and cables");
-    sv_rails_fail(&link->strands[note->failed_strand]);
-    link->strands[note->failed_strand].state =
-        SV_RAILS_LOST; /* no word of closing will come there */
+    struct sv_rails_strand *failed = &link->strands[note->failed_strand];
+    sv_rails_fail(
+        failed,
+        sv_error_new(SV_EPEERLOST, "the peer found it dead; check both NICs' ports and cables"));
+    sv_rails_strand_set_state(failed, SV_RAILS_LOST); /* its own van may never report that */
     link->confirmed = true;
     /* The end that was told waits for the other to close, lest its answer be lost. */
     if (note->kind == SV_RAILS_CUT)
@@ -162,7 +162,7 @@ void sv_rails_on_message(void *context, struct sv_van_link *wire, const void *da
     else
         rc = sv_fail(SV_EPROTO, "it sent a message over a rail that carries none");
     if (rc != SV_OK) {
-        sv_rails_fail(strand);
+        sv_rails_fail(strand, sv_error_caught());
         sv_rails_report(link);
     }
 }

@@ -18,15 +18,13 @@
 #define SV_TRANSPORT_RAILS_RAILS_H
 
 #include "src/base/buffer.h"
-#include "src/base/util.h"
+#include "transport/events.h"
 #include "transport/inet.h"
-#include "transport/van.h"
 
 #define SV_RAILS_MAX_PAIRS (SV_MAX_RAILS * SV_MAX_RAILS)
 #define SV_RAILS_PART_BYTES (64 * SV_KIB) /* the least that is worth a strand of its own */
 #define SV_RAILS_STRAND_KEY_BYTES 16
 #define SV_RAILS_SECRET_BYTES 16
-#define SV_RAILS_REASON_BYTES 512
 
 struct sv_rails_rail {
     struct sv_rails_van *owner;
@@ -68,12 +66,13 @@ struct sv_rails_strand {
     enum sv_rails_note owed;
     struct sv_rails_pair pair;
     char peer_nic[SV_NIC_NAME_BYTES];
-    char *why_missed; /* until that is logged, at warn_ns */
+    const struct sv_error *why_missed; /* until that is logged, at warn_ns */
     uint64_t warn_ns;
     /* The strand's greeting holds the token, and its reply the proof. */
     uint8_t token[SV_RAILS_SECRET_BYTES], proof[SV_RAILS_SECRET_BYTES];
 };
 
+/* A link only ever goes to a later state. */
 enum sv_rails_state {
     SV_RAILS_UP, /* or on its way there */
     SV_RAILS_FAILING,
@@ -96,12 +95,11 @@ struct sv_rails_link {
     unsigned turn;         /* which strand takes the next first part */
     struct sv_buffer held; /* messages that wait for striped writes */
 
-    int failed_strand, status;
-    bool confirmed; /* the peer was reached after that strand had failed */
-    char reason[SV_RAILS_REASON_BYTES];
+    int failed_strand;
+    bool confirmed;               /* the peer was reached after that strand had failed */
+    const struct sv_error *error; /* why it failed */
 
     struct sv_rails_link *prev, *next;
-    struct sv_rails_link *due_prev, *due_next; /* in van->due if due_prev is set */
 };
 
 struct sv_rails_van {
@@ -109,7 +107,7 @@ struct sv_rails_van {
     struct sv_van_config config;
     int rail_count;
     struct sv_rails_rail rails[SV_MAX_RAILS];
-    struct sv_rails_link *links, *due;
+    struct sv_rails_link *links;
     int timer;
     uint64_t tick_ns, timer_ns; /* the next tick, by sv_now_ns and as the timer has it */
     struct sv_rails_suspect *suspects;
@@ -135,8 +133,6 @@ static inline struct sv_rails_rail *sv_rails_rail_of(const struct sv_rails_stran
 }
 
 /* van.c */
-void sv_rails_make_due(struct sv_rails_link *link);
-void sv_rails_clear_due(struct sv_rails_link *link);
 /* Have every link tended no later than this. A link that is tended asks again. */
 void sv_rails_tick_at(struct sv_rails_link *link, uint64_t when_ns);
 
@@ -161,8 +157,8 @@ bool sv_rails_on_asked(void *context, struct sv_van_link *wire, const uint8_t *g
                        uint8_t *reply);
 bool sv_rails_on_answered(void *context, struct sv_van_link *wire, const uint8_t *reply);
 void sv_rails_join(struct sv_rails_strand *strand);
-/* The strand cannot connect, as the last error says. */
-void sv_rails_strand_miss(struct sv_rails_strand *strand);
+/* The strand cannot connect. */
+void sv_rails_strand_miss(struct sv_rails_strand *strand, const struct sv_error *why);
 
 /* notes.c */
 void sv_rails_on_message(void *context, struct sv_van_link *wire, const void *data, size_t bytes);
@@ -174,11 +170,13 @@ bool sv_rails_speak(struct sv_rails_link *link);
 struct sv_rails_link *sv_rails_link_open(struct sv_rails_van *van);
 void sv_rails_disconnect(struct sv_van_link *link);
 void sv_rails_describe(struct sv_van_link *link, char *text, size_t room);
-void sv_rails_on_down(void *context, struct sv_van_link *wire);
+void sv_rails_on_down(void *context, struct sv_van_link *wire, const struct sv_error *why);
+void sv_rails_set_state(struct sv_rails_link *link, enum sv_rails_state state);
+void sv_rails_strand_set_state(struct sv_rails_strand *strand, enum sv_rails_strand_state state);
 /* Close the strand's wire, if it has one. Not inside a rail's callback. */
 void sv_rails_strand_close(struct sv_rails_strand *strand);
-/* Make the link fail because of this strand and the last error, unless it already does. */
-void sv_rails_fail(struct sv_rails_strand *strand);
+/* Make the link fail because of this strand, unless it already does. */
+void sv_rails_fail(struct sv_rails_strand *strand, const struct sv_error *why);
 /* Tell the transport now. */
 void sv_rails_report(struct sv_rails_link *link);
 /* Returns whether the transport has something new to act on. */
@@ -187,8 +185,9 @@ bool sv_rails_tend(struct sv_rails_link *link);
 /* region.c */
 bool sv_rails_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key);
 void sv_rails_forget(struct sv_van *van, struct sv_region *region);
-/* The region as this strand's van knows it, registered on first use; or NULL if it declines. */
-struct sv_region *sv_rails_region_on(struct sv_rails_strand *strand, struct sv_region *region);
+/* `offer` on this strand's rail. */
+bool sv_rails_offer_on(struct sv_rails_strand *strand, struct sv_region *region,
+                       struct sv_key *key);
 bool sv_rails_key_has(const struct sv_key *key, int strand);
 void sv_rails_key_on(const struct sv_key *key, int strand, struct sv_key *strand_key);
 

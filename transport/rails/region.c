@@ -1,17 +1,13 @@
-/* Regions and keys over several rails.
- *
- * A rail's van keeps its state in the region, where there is room for one. The first rail has that
- * room, and each of the others is given a twin of the region. */
-#include <stdlib.h>
+/* Regions and keys over several rails. */
 #include <string.h>
 
 #include "transport/rails/rails.h"
 #include "transport/rdma/rdma.h"
 
-struct sv_rails_twins {
-    bool declined[SV_MAX_RAILS]; /* as a secondary, which is not asked twice */
-    struct sv_region regions[SV_MAX_RAILS - 1];
-};
+/* Each rail's van has its own state for a region. This van's state is a set of flags: that some
+ * rail has state to forget, and the rails that a secondary strand need not ask again. */
+#define HAS_RAIL_STATE 1U
+#define DECLINED_BY(rail) (2U << (rail))
 
 /* The primary's comes first, so that the whole key serves as the primary's. */
 struct key {
@@ -22,46 +18,26 @@ _Static_assert(sizeof(struct sv_rdma_key) <= SV_RAILS_STRAND_KEY_BYTES,
                "a rail's key fits its strand");
 _Static_assert(sizeof(struct key) <= SV_VAN_KEY_BYTES, "the key fits");
 
-static struct sv_region *twin_of(struct sv_region *region, int rail)
+bool sv_rails_offer_on(struct sv_rails_strand *strand, struct sv_region *region, struct sv_key *key)
 {
-    return rail == 0 ? region : &region->twins->regions[rail - 1];
-}
-
-static struct sv_region *offer_on(struct sv_rails_strand *strand, struct sv_region *region,
-                                  struct sv_key *key)
-{
-    int rail = strand->pair.rail;
-    bool primary = strand == &strand->link->strands[0];
-    if ((rail > 0 || !primary) && region->twins == NULL) {
-        region->twins = calloc(1, sizeof(*region->twins));
-        if (region->twins == NULL)
-            return NULL;
-    }
-    if (!primary && region->twins->declined[rail])
-        return NULL;
-    struct sv_region *twin = twin_of(region, rail);
-    if (twin != region && twin->van_state[SV_VAN_RDMA] == NULL) {
-        *twin = *region;
-        twin->van_state[SV_VAN_RDMA] = NULL;
-    }
+    void **state = sv_van_state(strand->link->base.van, region);
+    uintptr_t flags = (uintptr_t)*state;
+    uintptr_t declined = strand == &strand->link->strands[0] ? 0 : DECLINED_BY(strand->pair.rail);
+    if (flags & declined)
+        return false;
     /* A strand that is still joining has no wire, and a rail's keys hold for all its links. */
     struct sv_van_link any = { .van = sv_rails_rail_of(strand)->van };
-    if (any.van->ops->offer(&any, twin, key))
-        return twin;
-    if (!primary)
-        region->twins->declined[rail] = true;
-    return NULL;
-}
-
-struct sv_region *sv_rails_region_on(struct sv_rails_strand *strand, struct sv_region *region)
-{
-    return offer_on(strand, region, NULL);
+    bool accepted = any.van->ops->offer(&any, region, key);
+    if (*sv_van_state(any.van, region) != NULL)
+        flags |= HAS_RAIL_STATE;
+    *state = (void *)(accepted ? flags : flags | declined);
+    return accepted;
 }
 
 bool sv_rails_offer(struct sv_van_link *base, struct sv_region *region, struct sv_key *key)
 {
     struct sv_rails_link *link = sv_rails_link_of(base);
-    if (offer_on(&link->strands[0], region, key) == NULL)
+    if (!sv_rails_offer_on(&link->strands[0], region, key))
         return false;
     if (key == NULL || region->bytes < 2 * SV_RAILS_PART_BYTES)
         return true;
@@ -69,7 +45,7 @@ bool sv_rails_offer(struct sv_van_link *base, struct sv_region *region, struct s
     for (int i = 1; i < link->strand_count; i++) {
         struct sv_key one = { 0 };
         keys->has[i] = link->strands[i].state != SV_RAILS_MISSED &&
-                       offer_on(&link->strands[i], region, &one) != NULL;
+                       sv_rails_offer_on(&link->strands[i], region, &one);
         memcpy(keys->strands[i], one.van, SV_RAILS_STRAND_KEY_BYTES);
     }
     return true;
@@ -78,11 +54,10 @@ bool sv_rails_offer(struct sv_van_link *base, struct sv_region *region, struct s
 void sv_rails_forget(struct sv_van *base, struct sv_region *region)
 {
     struct sv_rails_van *van = sv_rails_van_of(base);
-    for (int i = 0; i < (region->twins != NULL ? van->rail_count : 1); i++)
-        if (twin_of(region, i)->van_state[SV_VAN_RDMA] != NULL)
-            van->rails[i].van->ops->forget(van->rails[i].van, twin_of(region, i));
-    free(region->twins);
-    region->twins = NULL;
+    for (int i = 0; i < van->rail_count; i++)
+        if (*sv_van_state(van->rails[i].van, region) != NULL)
+            van->rails[i].van->ops->forget(van->rails[i].van, region);
+    *sv_van_state(base, region) = NULL;
 }
 
 bool sv_rails_key_has(const struct sv_key *key, int strand)

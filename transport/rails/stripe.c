@@ -8,7 +8,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
-#include <utlist.h>
 
 #include "transport/rails/rails.h"
 
@@ -38,12 +37,6 @@ struct sv_rails_part {
 struct sv_rails_block {
     struct sv_rails_block *next;
     struct sv_rails_part parts[BLOCK_PARTS];
-};
-
-/* A strand that reaches both ends of a transfer. */
-struct route {
-    int strand;
-    struct sv_region *local, *sink; /* the sink only if a flush must follow */
 };
 
 struct held_header {
@@ -91,37 +84,35 @@ void sv_rails_stripes_close(struct sv_rails_van *van)
     sv_rails_forget(&van->base, &van->sink);
     if (van->sink.base != NULL)
         munmap(van->sink.base, SINK_BYTES);
-    if (van->sink.memfd >= 0)
-        close(van->sink.memfd);
+    sv_close_fd(van->sink.memfd);
     struct sv_rails_block *block, *next;
     LL_FOREACH_SAFE(van->blocks, block, next) {
         free(block);
     }
 }
 
-static void end_job(struct sv_rails_job *job, int status)
+static void end_job(struct sv_rails_job *job, const struct sv_error *error)
 {
     DL_DELETE(*job->list, job);
-    job->transfer->done(job->transfer, status);
+    job->transfer->done(job->transfer, error);
 }
 
 void sv_rails_end_jobs(struct sv_rails_link *link)
 {
-    while (link->jobs != NULL || link->striped_writes != NULL) {
-        sv_error_init(sv_error_last(), SV_EPEERLOST, "the rdma link was closed");
-        end_job(link->jobs != NULL ? link->jobs : link->striped_writes, SV_EPEERLOST);
-    }
+    while (link->jobs != NULL || link->striped_writes != NULL)
+        end_job(link->jobs != NULL ? link->jobs : link->striped_writes,
+                sv_error_new(SV_EPEERLOST, "the rdma link was closed"));
 }
 
 /* A part fails only when its strand is down or about to be reported so. */
-static void on_part_done(struct sv_transfer *transfer, int status)
+static void on_part_done(struct sv_transfer *transfer, const struct sv_error *error)
 {
     struct sv_rails_part *part = SV_CONTAINER_OF(transfer, struct sv_rails_part, transfer);
     struct sv_rails_job *job = part->job;
     give_part(sv_rails_van_of(job->link->base.van), part);
-    job->failed |= status != SV_OK;
+    job->failed |= error != NULL;
     if (--job->parts == 0 && !job->failed)
-        end_job(job, SV_OK);
+        end_job(job, NULL);
 }
 
 static void start_part(struct sv_rails_job *job, int strand, struct sv_region *local,
@@ -141,7 +132,7 @@ static void start_part(struct sv_rails_job *job, int strand, struct sv_region *l
     job->parts++;
     int rc = (write ? wire->van->ops->write : wire->van->ops->read)(wire, &part->transfer);
     if (rc != SV_OK)
-        on_part_done(&part->transfer, rc);
+        on_part_done(&part->transfer, sv_error_caught());
 }
 
 /* Long runs are cut lengthwise, and short ones are dealt out whole. */
@@ -168,25 +159,28 @@ static struct sv_stripes last_byte(const struct sv_stripes *part)
     return (struct sv_stripes){ .run_bytes = 1, .rows = 1, .remote_offset = end - 1 };
 }
 
-/* Strands take turns at being first, for transfers that have fewer parts than there are strands. */
-static int find_routes(struct sv_rails_link *link, struct sv_transfer *transfer, bool write,
-                       struct route *routes)
+/* Whether a part on this strand is followed by a read into the sink. */
+static bool needs_flush(int strand, bool write)
 {
+    return write && strand > 0;
+}
+
+/* List the strands that reach both ends of the transfer, and return their number. They take turns
+ * at being first, for transfers that have fewer parts than there are strands. */
+static int find_strands(struct sv_rails_link *link, struct sv_transfer *transfer, bool write,
+                        int *found)
+{
+    struct sv_region *sink = &sv_rails_van_of(link->base.van)->sink;
     uint64_t most = transfer->stripes.run_bytes * transfer->stripes.rows / SV_RAILS_PART_BYTES;
     unsigned first = most < 2 ? 0 : link->turn++;
     int count = 0;
     for (int i = 0; i < link->strand_count && (uint64_t)count < sv_max(most, 1); i++) {
-        struct route route = { .strand =
-                                   (int)((first + (unsigned)i) % (unsigned)link->strand_count) };
-        struct sv_rails_strand *strand = &link->strands[route.strand];
-        if (strand->state != SV_RAILS_CARRYING || !sv_rails_key_has(transfer->remote, route.strand))
-            continue;
-        bool flushed = write && route.strand > 0;
-        route.local = sv_rails_region_on(strand, transfer->local);
-        if (flushed)
-            route.sink = sv_rails_region_on(strand, &sv_rails_van_of(link->base.van)->sink);
-        if (route.local != NULL && (route.sink != NULL || !flushed))
-            routes[count++] = route;
+        int index = (int)((first + (unsigned)i) % (unsigned)link->strand_count);
+        struct sv_rails_strand *strand = &link->strands[index];
+        if (strand->state == SV_RAILS_CARRYING && sv_rails_key_has(transfer->remote, index) &&
+            sv_rails_offer_on(strand, transfer->local, NULL) &&
+            (!needs_flush(index, write) || sv_rails_offer_on(strand, sink, NULL)))
+            found[count++] = index;
     }
     return count;
 }
@@ -196,14 +190,15 @@ static int start(struct sv_rails_link *link, struct sv_transfer *transfer, bool 
     if (link->state == SV_RAILS_DOWN)
         return sv_fail(SV_EPEERLOST, "the rdma link is down");
     struct sv_van_link *primary = link->strands[0].wire;
-    if (link->strand_count == 1 && link->strands[0].pair.rail == 0)
+    if (link->strand_count == 1)
         return (write ? primary->van->ops->write : primary->van->ops->read)(primary, transfer);
 
-    struct route routes[SV_MAX_RAILS];
-    int count = link->state == SV_RAILS_UP ? find_routes(link, transfer, write, routes) : 0;
+    struct sv_rails_van *van = sv_rails_van_of(link->base.van);
+    int strands[SV_MAX_RAILS];
+    int count = link->state == SV_RAILS_UP ? find_strands(link, transfer, write, strands) : 0;
     bool striped_write = write && count > 1;
-    int rc = reserve_parts(sv_rails_van_of(link->base.van));
-    if (rc == SV_OK && striped_write && link->held.storage == NULL)
+    int rc = reserve_parts(van);
+    if (rc == SV_OK && striped_write && link->striped_write_count == 0)
         rc = sv_buffer_reserve(&link->held, HELD_BYTES);
     if (rc != SV_OK)
         return rc;
@@ -216,9 +211,9 @@ static int start(struct sv_rails_link *link, struct sv_transfer *transfer, bool 
     DL_APPEND(*job->list, job);
     for (int i = 0; i < count; i++) {
         struct sv_stripes part = share(transfer->stripes, (uint64_t)i, (uint64_t)count);
-        start_part(job, routes[i].strand, routes[i].local, part, write);
-        if (routes[i].sink != NULL)
-            start_part(job, routes[i].strand, routes[i].sink, last_byte(&part), false);
+        start_part(job, strands[i], transfer->local, part, write);
+        if (needs_flush(strands[i], write))
+            start_part(job, strands[i], &van->sink, last_byte(&part), false);
     }
     return SV_OK;
 }
@@ -250,7 +245,7 @@ bool sv_rails_send(struct sv_van_link *base, const void *data, size_t bytes)
     if (room == NULL)
         return false;
     memcpy(mempcpy(room, &header, sizeof(header)), data, bytes);
-    sv_rails_make_due(link);
+    sv_due_add(&link->base);
     return true;
 }
 

@@ -5,8 +5,6 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
-#include <unistd.h>
-#include <utlist.h>
 
 #include "transport/rails/rails.h"
 
@@ -31,16 +29,14 @@ static void van_close(struct sv_van *base)
     sv_rails_drop_suspects(van, SV_NEVER);
     for (int i = 0; i < van->rail_count; i++)
         van->rails[i].van->ops->close(van->rails[i].van);
-    if (van->timer >= 0)
-        close(van->timer);
-    if (base->fd >= 0)
-        close(base->fd);
+    sv_close_fd(van->timer);
+    sv_close_fd(base->fd);
     free(van);
 }
 
 static int watch(struct sv_rails_van *van, int fd)
 {
-    if (epoll_ctl(van->base.fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){ .events = EPOLLIN }) != 0)
+    if (!sv_epoll_add(van->base.fd, fd, NULL))
         return sv_fail_errno(errno, "cannot set up the rails' descriptors (see ulimit -n)");
     return SV_OK;
 }
@@ -53,7 +49,7 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
     config.context = rail;
     config.nic = nic->name;
     config.nic_port = nic->port;
-    int rc = sv_rdma_van_ops.open(&config, &rail->van);
+    int rc = config.rail->open(&config, &rail->van);
     if (rc != SV_OK)
         return rc;
     rc = sv_rails_find_subnet(rail);
@@ -64,6 +60,7 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
         return rc;
     }
     rail->owner = van;
+    rail->van->state_index = SV_VAN_COUNT + (unsigned)van->rail_count;
     if (nic->port == 1)
         snprintf(rail->name, sizeof(rail->name), "%s", nic->name);
     else
@@ -81,8 +78,7 @@ static int add_rails(struct sv_rails_van *van)
     const struct sv_nic_choice *nics = van->config.nics;
     const struct sv_error *errors[SV_MAX_RAILS] = { NULL };
     for (int i = 0; i < nics->rail_count; i++)
-        if (add_rail(van, &nics->rails[i]) != SV_OK)
-            sv_error_keep(&errors[i], sv_error_last());
+        sv_error_keep(&errors[i], sv_error_of(add_rail(van, &nics->rails[i])));
     int rc = van->rail_count > 0 ? SV_OK : sv_fail_with(errors[0]);
     for (int i = 0; i < nics->rail_count; i++) {
         if (rc == SV_OK && errors[i] != NULL)
@@ -117,20 +113,6 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     return SV_OK;
 }
 
-void sv_rails_make_due(struct sv_rails_link *link)
-{
-    if (link->due_prev == NULL)
-        DL_APPEND2(sv_rails_van_of(link->base.van)->due, link, due_prev, due_next);
-}
-
-void sv_rails_clear_due(struct sv_rails_link *link)
-{
-    if (link->due_prev == NULL)
-        return;
-    DL_DELETE2(sv_rails_van_of(link->base.van)->due, link, due_prev, due_next);
-    link->due_prev = NULL;
-}
-
 /* Setting the timer also makes it unreadable. */
 static void set_timer(struct sv_rails_van *van, uint64_t when_ns)
 {
@@ -157,16 +139,14 @@ static bool van_progress(struct sv_van *base)
     for (int i = 0; i < van->rail_count; i++)
         worked |= van->rails[i].van->ops->progress(van->rails[i].van);
 
-    struct sv_rails_link *link, *next;
     if (van->tick_ns != SV_NEVER && sv_now_ns() >= van->tick_ns) {
         set_timer(van, SV_NEVER);
-        DL_FOREACH(van->links, link) {
-            sv_rails_make_due(link);
-        }
+        for (struct sv_rails_link *link = van->links; link != NULL; link = link->next)
+            sv_due_add(&link->base);
     }
-    DL_FOREACH_SAFE2(van->due, link, next, due_next) {
-        worked |= sv_rails_tend(link);
-    }
+    struct sv_van_link *due, *next;
+    DL_FOREACH_SAFE2(base->due, due, next, due_next)
+        worked |= sv_rails_tend(sv_rails_link_of(due));
     return worked;
 }
 
@@ -184,6 +164,7 @@ static bool van_arm(struct sv_van *base)
 
 const struct sv_van_ops sv_rails_van_ops = {
     .kind = SV_VAN_RDMA,
+    .uses_nics = true,
     .open = van_open,
     .close = van_close,
     .progress = van_progress,

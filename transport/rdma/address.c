@@ -136,15 +136,15 @@ static int explain_no_address(const struct sv_rdma_van *van, const struct gid_ta
                                ? "librdmacm connects only from the GID of an IPoIB interface"
                                : "librdmacm connects only from a GID that is the IP address of an "
                                  "interface that is up");
-    sv_error_append(sv_error_last(), ". The port has these GIDs:");
+    struct sv_error *error = sv_error_append(sv_error_caught(), ". The port has these GIDs:");
     for (size_t i = 0; i < table->count; i++) {
         const struct ibv_gid_entry *entry = &table->entries[i];
         char text[INET6_ADDRSTRLEN];
-        sv_error_append(sv_error_last(), "%s %u is %s (%s)", i > 0 ? "," : "", entry->gid_index,
+        sv_error_append(error, "%s %u is %s (%s)", i > 0 ? "," : "", entry->gid_index,
                         inet_ntop(AF_INET6, entry->gid.raw, text, sizeof(text)),
                         sv_rdma_protocol_name(van, entry->gid_type));
     }
-    return SV_EINVAL;
+    return sv_fail_with(error);
 }
 
 static void explain_gid(struct sv_rdma_van *van, enum scope scope)

@@ -9,42 +9,35 @@ static struct sv_rdma_op *receive_of(const struct ibv_wc *completion)
 
 static struct sv_rdma_link *link_of(struct sv_rdma_van *van, const struct ibv_wc *completion)
 {
-    struct sv_rdma_link *link;
-    HASH_FIND(hh, van->by_qp, &completion->qp_num, sizeof(completion->qp_num), link);
-    return link;
+    return sv_dict_find(&van->by_qp, &completion->qp_num, sizeof(completion->qp_num));
 }
 
-static void fail(struct sv_rdma_link *link, enum ibv_wc_status status)
+static int fail_for(enum ibv_wc_status status)
 {
     const char *text = ibv_wc_status_str(status);
     switch (status) {
     case IBV_WC_WR_FLUSH_ERR:
-        sv_error_init(sv_error_last(), SV_EPEERLOST, "the connection was closed");
-        break;
+        return sv_fail(SV_EPEERLOST, "the connection was closed");
     case IBV_WC_RETRY_EXC_ERR:
-        sv_error_init(sv_error_last(), SV_EPEERLOST,
-                      "the peer's NIC does not answer (%s); check its host, the cables and the "
-                      "switches' MTU, or on a congested fabric raise SHARDVAN_RDMA_ACK_TIMEOUT",
-                      text);
-        break;
+        return sv_fail(SV_EPEERLOST,
+                       "the peer's NIC does not answer (%s); check its host, the cables and the "
+                       "switches' MTU, or on a congested fabric raise SHARDVAN_RDMA_ACK_TIMEOUT",
+                       text);
     case IBV_WC_REM_ACCESS_ERR:
         /* Keys and bounds were checked, and a dying process loses its regions before its link. */
-        sv_error_init(sv_error_last(), SV_EPEERLOST,
-                      "the peer's region is gone (%s); it is probably exiting", text);
-        break;
+        return sv_fail(SV_EPEERLOST, "the peer's region is gone (%s); it is probably exiting",
+                       text);
     default:
-        sv_error_init(sv_error_last(), SV_EDEVICE, "a work request failed: %s", text);
+        return sv_fail(SV_EDEVICE, "a work request failed: %s", text);
     }
-    sv_rdma_fail(link);
 }
 
 static void receive(struct sv_rdma_van *van, struct sv_rdma_link *link,
                     const struct sv_rdma_wire *wire, uint32_t bytes)
 {
     if (bytes < SV_RDMA_HEADER_BYTES || link->state == SV_RDMA_CONNECTING) {
-        sv_error_init(sv_error_last(), SV_EPROTO,
-                      "the peer sent a message of %u bytes out of place", bytes);
-        sv_rdma_fail(link);
+        sv_rdma_fail(link, sv_error_new(SV_EPROTO,
+                                        "the peer sent a message of %u bytes out of place", bytes));
         return;
     }
     if (link->state == SV_RDMA_ACCEPTED)
@@ -70,7 +63,7 @@ static void retire(struct sv_rdma_van *van, struct sv_rdma_link *link, uint64_t 
     if (link->queued != NULL || link->nudging)
         sv_rdma_make_due(link);
     while (lane->ops != NULL && (int32_t)(lane->ops->last - number) <= 0)
-        sv_rdma_op_end(&lane->ops, lane->ops, SV_OK);
+        sv_rdma_op_end(&lane->ops, lane->ops, NULL);
 }
 
 static void complete(struct sv_rdma_van *van, struct sv_rdma_link *link,
@@ -79,7 +72,7 @@ static void complete(struct sv_rdma_van *van, struct sv_rdma_link *link,
     struct sv_rdma_op *op = receive_of(completion);
     link->lively = true;
     if (completion->status != IBV_WC_SUCCESS) {
-        fail(link, completion->status);
+        sv_rdma_fail(link, sv_error_of(fail_for(completion->status)));
         link->spoilt |= op == NULL;
     } else if (op != NULL) {
         receive(van, link, &sv_rdma_slot_of(op)->wire, completion->byte_len);

@@ -1,10 +1,8 @@
 /* The life of an rdma link: connecting through librdmacm, greetings, failing and closing. */
 #include <errno.h>
 #include <sched.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <utlist.h>
 
 #include "transport/rdma/rdma.h"
 
@@ -38,10 +36,14 @@ struct event {
     };
 };
 
-/* Leave the list of the old state, and join that of the new. */
-static void settle(struct sv_rdma_link *link, enum sv_rdma_state state)
+/* The link also leaves the list of its old state, and joins that of the new. */
+static void set_state(struct sv_rdma_link *link, enum sv_rdma_state state)
 {
     struct sv_rdma_van *van = sv_rdma_van_of(link->base.van);
+    static const char *const names[] = { "connecting", "accepted", "up", "failing", "down" };
+    sv_assert(state > link->state && (state != SV_RDMA_FAILING || link->error != NULL));
+    sv_debug(van->config.log, "the rdma link from %s to %s is %s", van->config.nic, link->peer,
+             names[state]);
     if (link->state < SV_RDMA_UP)
         DL_DELETE(van->greeting, link);
     else if (link->state == SV_RDMA_FAILING)
@@ -49,7 +51,7 @@ static void settle(struct sv_rdma_link *link, enum sv_rdma_state state)
     if (state == SV_RDMA_FAILING)
         DL_APPEND(van->failing, link);
     link->state = state;
-    sv_rdma_clear_due(link);
+    sv_due_remove(&link->base);
 }
 
 static struct sv_rdma_link *link_open(struct sv_rdma_van *van, struct rdma_cm_id *id,
@@ -75,39 +77,37 @@ static struct sv_rdma_link *link_open(struct sv_rdma_van *van, struct rdma_cm_id
 
 void sv_rdma_link_up(struct sv_rdma_link *link)
 {
-    settle(link, SV_RDMA_UP);
+    set_state(link, SV_RDMA_UP);
     link->approved = true;
     sv_rdma_make_due(link); /* to send the grant */
 }
 
-void sv_rdma_fail(struct sv_rdma_link *link)
+void sv_rdma_fail(struct sv_rdma_link *link, const struct sv_error *why)
 {
     if (link->state >= SV_RDMA_FAILING)
         return;
     struct sv_rdma_van *van = sv_rdma_van_of(link->base.van);
-    link->status = sv_error_status();
-    snprintf(link->reason, sizeof(link->reason), "rdma link from %s to %s: %s", van->config.nic,
-             link->peer, sv_last_error());
-    settle(link, SV_RDMA_FAILING);
+    sv_error_keep(&link->error, sv_error_prefix(sv_error_clone(why), "rdma link from %s to %s",
+                                                van->config.nic, link->peer));
+    set_state(link, SV_RDMA_FAILING);
     sv_rdma_tick_soon(van);
 }
 
-/* The pair has been stopped. */
-static void end_ops(struct sv_rdma_link *link, const char *reason)
+static void end_ops(struct sv_rdma_link *link, const struct sv_error *error)
 {
     struct sv_rdma_op **lists[] = { &link->lanes[SV_RDMA_OUTBOUND].ops,
                                     &link->lanes[SV_RDMA_READS].ops, &link->queued };
-    for (size_t i = 0; i < SV_COUNT_OF(lists); i++) {
-        while (*lists[i] != NULL) {
-            sv_error_init(sv_error_last(), SV_EPEERLOST, "%s", reason);
-            sv_rdma_op_end(lists[i], *lists[i], SV_EPEERLOST);
-        }
-    }
+    sv_assert(link->state == SV_RDMA_DOWN && link->qp == NULL);
+    for (size_t i = 0; i < SV_COUNT_OF(lists); i++)
+        while (*lists[i] != NULL)
+            sv_rdma_op_end(lists[i], *lists[i], error);
 }
 
 static void hang_up(struct sv_rdma_link *link)
 {
-    settle(link, SV_RDMA_DOWN);
+    if (link->state == SV_RDMA_DOWN)
+        return;
+    set_state(link, SV_RDMA_DOWN);
     sv_rdma_pair_stop(link);
     sv_rdma_drop_completions(link);
     sv_rdma_pair_close(link);
@@ -141,10 +141,9 @@ void sv_rdma_disconnect(struct sv_van_link *base)
     struct sv_rdma_link *link = sv_rdma_link_of(base);
     linger(link);
     hang_up(link);
-    char reason[SV_NIC_NAME_BYTES + 32];
-    snprintf(reason, sizeof(reason), "the rdma link from %s was closed",
-             sv_rdma_van_of(base->van)->config.nic);
-    end_ops(link, reason);
+    end_ops(link, sv_error_new(SV_EPEERLOST, "the rdma link from %s was closed",
+                               sv_rdma_van_of(base->van)->config.nic));
+    sv_error_free(link->error);
     free(link);
 }
 
@@ -155,9 +154,8 @@ void sv_rdma_report_failures(struct sv_rdma_van *van)
         sv_rdma_pair_stop(link);
         sv_rdma_complete(van);
         hang_up(link);
-        sv_error_init(sv_error_last(), link->status, "%s", link->reason);
-        van->config.events->down(van->config.context, &link->base);
-        end_ops(link, link->reason);
+        van->config.events->down(van->config.context, &link->base, link->error);
+        end_ops(link, sv_error_new(SV_EPEERLOST, "%s", link->error->text));
     }
 }
 
@@ -263,7 +261,7 @@ static void take_request(struct sv_rdma_van *van, const struct event *event)
         rdma_reject(id, &reply, sizeof(reply));
         sv_rdma_disconnect(&link->base);
     } else if (accept_link(van, link, &event->cm.param.conn, &reply) != SV_OK) {
-        sv_rdma_fail(link);
+        sv_rdma_fail(link, sv_error_caught());
         rdma_reject(id, NULL, 0);
     }
 }
@@ -372,6 +370,6 @@ void sv_rdma_take_cm_events(struct sv_rdma_van *van)
             sv_log(van->config.log, SV_LOG_WARN, "the rdma listener on %s got %s", van->config.nic,
                    rdma_event_str(event.cm.event));
         else if (link->state < SV_RDMA_FAILING && take_link_event(van, link, &event) != SV_OK)
-            sv_rdma_fail(link);
+            sv_rdma_fail(link, sv_error_caught());
     }
 }

@@ -30,15 +30,16 @@ int sv_rdma_verbs_error(const struct sv_rdma_van *van, const char *call, int err
     uint64_t lockable = sv_rdma_lockable_bytes();
     /* With a limit of 0 the kernel says EPERM. */
     bool short_of_memory = errnum == ENOMEM || (errnum == EPERM && lockable == 0);
-    sv_error_init(sv_error_last(), short_of_memory ? SV_ENOMEM : SV_EDEVICE, "%s failed on %s: %s",
-                  call, van->config.nic, strerror_r(errnum, reason, sizeof(reason)));
+    struct sv_error *error =
+        sv_error_new(short_of_memory ? SV_ENOMEM : SV_EDEVICE, "%s failed on %s: %s", call,
+                     van->config.nic, strerror_r(errnum, reason, sizeof(reason)));
     if (short_of_memory && lockable != UINT64_MAX)
-        sv_error_append(sv_error_last(),
+        sv_error_append(error,
                         "; locked memory is limited to %" PRIu64 " KiB, so raise that: `ulimit -l "
                         "unlimited`, memlock in /etc/security/limits.conf, or `--ulimit "
                         "memlock=-1` for a container",
                         lockable / SV_KIB);
-    return sv_error_status();
+    return sv_fail_with(error);
 }
 
 static struct ibv_device *find_device(struct ibv_device **devices, int count, const char *name)
@@ -66,34 +67,28 @@ static void warn_of_unknown_devices(const struct sv_rdma_van *van, struct ibv_de
 }
 
 /* librdmacm has one context for the whole process, where vans would take each other's events. */
-static int open_device(struct sv_rdma_van *van)
+static int open_device(struct sv_rdma_van *van, struct ibv_device **devices, int count)
 {
-    int count = 0;
-    struct ibv_device **devices = ibv_get_device_list(&count);
+    if (count == 0)
+        return sv_fail(SV_ENODEV,
+                       "this host has no RDMA device; check that ibv_devices lists one (a "
+                       "container needs /dev/infiniband), or set SHARDVAN_VAN=tcp");
     struct ibv_device *device = find_device(devices, count, van->config.nic);
-    if (count == 0) {
-        sv_error_init(sv_error_last(), SV_ENODEV,
-                      "this host has no RDMA device; check that ibv_devices lists one (a "
-                      "container needs /dev/infiniband), or set SHARDVAN_VAN=tcp");
-    } else if (device == NULL) {
-        sv_error_init(sv_error_last(), SV_ENODEV,
-                      "there is no RDMA device \"%s\"; set SHARDVAN_NIC to one of:",
-                      van->config.nic != NULL ? van->config.nic : "");
+    if (device == NULL) {
+        struct sv_error *error =
+            sv_error_new(SV_ENODEV, "there is no RDMA device \"%s\"; set SHARDVAN_NIC to one of:",
+                         van->config.nic != NULL ? van->config.nic : "");
         for (int i = 0; i < count; i++)
-            sv_error_append(sv_error_last(), " %s", ibv_get_device_name(devices[i]));
-    } else {
-        warn_of_unknown_devices(van, devices, count);
-        van->verbs = ibv_open_device(device);
-        if (van->verbs == NULL) {
-            sv_rdma_verbs_error(van, "ibv_open_device", errno);
-            sv_error_append(sv_error_last(),
-                            "; check that this user may read and write /dev/infiniband/%s",
-                            device->dev_name);
-        }
+            sv_error_append(error, " %s", ibv_get_device_name(devices[i]));
+        return sv_fail_with(error);
     }
-    if (devices != NULL)
-        ibv_free_device_list(devices);
-    return van->verbs != NULL ? SV_OK : sv_error_status();
+    warn_of_unknown_devices(van, devices, count);
+    van->verbs = ibv_open_device(device);
+    if (van->verbs != NULL)
+        return SV_OK;
+    sv_rdma_verbs_error(van, "ibv_open_device", errno);
+    return sv_fail_adding("; check that this user may read and write /dev/infiniband/%s",
+                          device->dev_name);
 }
 
 bool sv_rdma_on_nic(const struct sv_rdma_van *van, const struct rdma_cm_id *id)
@@ -159,7 +154,11 @@ static void set_limits(struct sv_rdma_limits *limits, const struct ibv_device_at
 
 int sv_rdma_nic_open(struct sv_rdma_van *van)
 {
-    int rc = open_device(van);
+    int count = 0;
+    struct ibv_device **devices = ibv_get_device_list(&count);
+    int rc = open_device(van, devices, count);
+    if (devices != NULL)
+        ibv_free_device_list(devices);
     if (rc != SV_OK)
         return rc;
     struct ibv_device_attr device;

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <utlist.h>
 
 #include "transport/rdma/rdma.h"
 
@@ -57,7 +56,7 @@ void sv_rdma_slot_give(struct sv_rdma_van *van, struct sv_rdma_slot *slot)
     LL_PREPEND(van->free_slots, &slot->op);
 }
 
-void sv_rdma_post_receives(struct sv_rdma_van *van)
+int sv_rdma_post_receives(struct sv_rdma_van *van)
 {
     while (van->spent_receives != NULL) {
         struct ibv_recv_wr requests[BATCH], *refused = requests;
@@ -80,12 +79,14 @@ void sv_rdma_post_receives(struct sv_rdma_van *van)
         if (errnum != 0) {
             /* The queue has room, so the device is broken, and no link can count on it. */
             van->spent_receives = ops[refused - requests];
-            sv_rdma_verbs_error(van, "ibv_post_srq_recv", errnum);
-            sv_rdma_fail_all(van);
-            return;
+            const struct sv_error *error =
+                sv_error_of(sv_rdma_verbs_error(van, "ibv_post_srq_recv", errnum));
+            sv_rdma_fail_all(van, error);
+            return sv_fail_with(error);
         }
         van->spent_receives = op;
     }
+    return SV_OK;
 }
 
 void sv_rdma_receive_end(struct sv_rdma_van *van, struct sv_rdma_op *op)
@@ -107,8 +108,8 @@ static uint32_t count_missing_receives(const struct sv_rdma_van *van)
 static int grow_receives(struct sv_rdma_van *van, uint32_t wanted)
 {
     if (wanted > van->limits.receives)
-        return sv_fail(SV_ENOMEM, "%s has no room for more than %u links; use more NICs",
-                       van->config.nic, HASH_COUNT(van->by_qp));
+        return sv_fail(SV_ENOMEM, "%s has no room for more than %zu links; use more NICs",
+                       van->config.nic, sv_dict_count(&van->by_qp));
     while (van->slots < wanted + SEND_SLOTS) {
         int rc = add_block(van);
         if (rc != SV_OK)
@@ -121,8 +122,7 @@ static int grow_receives(struct sv_rdma_van *van, uint32_t wanted)
         slot->op = (struct sv_rdma_op){ .kind = SV_RDMA_RECEIVE };
         LL_PREPEND(van->spent_receives, &slot->op);
     }
-    sv_rdma_post_receives(van);
-    return van->spent_receives == NULL ? SV_OK : sv_error_status();
+    return sv_rdma_post_receives(van);
 }
 
 bool sv_rdma_poll(struct sv_rdma_van *van)
@@ -130,8 +130,7 @@ bool sv_rdma_poll(struct sv_rdma_van *van)
     int room = (int)sv_min(BATCH, van->limits.completions - van->polled_count);
     int count = ibv_poll_cq(van->cq, room, van->polled + van->polled_count);
     if (count < 0) {
-        sv_rdma_verbs_error(van, "ibv_poll_cq", EIO);
-        sv_rdma_fail_all(van);
+        sv_rdma_fail_all(van, sv_error_of(sv_rdma_verbs_error(van, "ibv_poll_cq", EIO)));
         return false;
     }
     van->polled_count += (uint32_t)count;
@@ -141,7 +140,7 @@ bool sv_rdma_poll(struct sv_rdma_van *van)
 /* The first links get deep windows; a thousand fit in 50 MiB of slots. */
 static uint32_t next_window(const struct sv_rdma_van *van)
 {
-    unsigned links = HASH_COUNT(van->by_qp);
+    size_t links = sv_dict_count(&van->by_qp);
     uint32_t window = links < 16 ? 16 : links < 64 ? 8 : links < 256 ? 4 : 2;
     return van->receives_promised < van->limits.receives / 4 ? window : 2;
 }
@@ -165,7 +164,7 @@ static int create_qp(struct sv_rdma_van *van, struct sv_rdma_link *link)
             van->limits.inline_bytes = sv_min(inline_bytes, attributes.cap.max_inline_data);
             return SV_OK;
         }
-        if (inline_bytes == 0 || van->by_qp != NULL)
+        if (inline_bytes == 0 || sv_dict_count(&van->by_qp) > 0)
             return sv_rdma_verbs_error(van, "ibv_create_qp", errno);
     }
 }
@@ -181,9 +180,8 @@ int sv_rdma_pair_open(struct sv_rdma_link *link)
     if (rc != SV_OK)
         return rc;
     link->qp_num = link->qp->qp_num;
-    HASH_ADD(hh, van->by_qp, qp_num, sizeof(link->qp_num), link);
-    if (link->hh.tbl == NULL)
-        return sv_fail_memory();
+    if (sv_dict_add(&van->by_qp, link, &link->qp_num, sizeof(link->qp_num)) != SV_OK)
+        return SV_ENOMEM;
     van->receives_promised = promised;
     link->window = link->owed = window;
     return sv_rdma_pair_move(link, IBV_QPS_INIT);
@@ -218,7 +216,7 @@ void sv_rdma_pair_close(struct sv_rdma_link *link)
     struct sv_rdma_van *van = sv_rdma_van_of(link->base.van);
     if (link->window == 0)
         return;
-    HASH_DELETE(hh, van->by_qp, link);
+    sv_dict_remove(&van->by_qp, &link->qp_num, sizeof(link->qp_num));
     van->receives_promised -= link->window + SV_RDMA_CREDIT_MESSAGES;
     van->requests -= link->requests;
     link->window = link->requests = 0;

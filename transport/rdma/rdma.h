@@ -23,11 +23,10 @@
 
 #include <net/if.h>
 #include <rdma/rdma_cma.h>
-#include <uthash.h>
 
-#include "src/base/util.h"
+#include "src/base/dict.h"
+#include "transport/events.h"
 #include "transport/inet.h"
-#include "transport/van.h"
 
 /* A message without data returns at least half a window, so no more than this many are unread. */
 #define SV_RDMA_CREDIT_MESSAGES 2
@@ -74,6 +73,7 @@ struct sv_rdma_key {
     uint32_t rkey;
 };
 
+/* A link only ever goes to a later state. */
 enum sv_rdma_state {
     SV_RDMA_CONNECTING,
     SV_RDMA_ACCEPTED, /* and waiting for the peer's first message */
@@ -109,19 +109,16 @@ struct sv_rdma_link {
     struct ibv_qp *qp;
     enum ibv_mtu mtu; /* like the next two: the most that both ends allow */
     uint8_t reads_out, reads_in;
-    uint32_t qp_num;
-    UT_hash_handle hh; /* in van->by_qp while window is set */
+    uint32_t qp_num; /* its key in van->by_qp, where it is while window is set */
     union sv_inet peer_inet;
     char peer[SV_VAN_ADDRESS_BYTES];
 
     struct sv_rdma_link *prev, *next; /* in van->greeting or van->failing, by state */
     uint64_t deadline_ns;
     uint8_t greeting[SV_VAN_GREETING_BYTES];
-    int status; /* why it fails */
-    char reason[480];
+    const struct sv_error *error; /* why it fails */
 
-    struct sv_rdma_link *due_prev, *due_next; /* in van->due if due_prev is set */
-    struct sv_rdma_op *queued;                /* not wholly posted */
+    struct sv_rdma_op *queued; /* not wholly posted */
     struct sv_rdma_lane lanes[SV_RDMA_LANES];
     uint32_t requests;   /* posted, and not retired */
     uint32_t last_words; /* the number of the last message with data */
@@ -168,8 +165,7 @@ struct sv_rdma_van {
     struct rdma_cm_id *listener;
     union sv_inet source; /* the NIC's address, with no port */
     char interface[IF_NAMESIZE];
-    int timer;
-    uint32_t tick_ms; /* the timer's period, or 0 */
+    struct sv_ticker ticker;
     uint64_t next_probe_ns;
     bool in_progress;
     uint64_t next_look_ns; /* at the descriptors */
@@ -189,10 +185,9 @@ struct sv_rdma_van {
     uint32_t slots, receives, receives_promised;
     uint64_t receives_posted, receives_taken, receives_ended; /* since the van opened */
 
-    struct sv_rdma_link *by_qp;
+    struct sv_dict by_qp;
     struct sv_rdma_link *greeting; /* not up yet, oldest first */
     struct sv_rdma_link *failing;
-    struct sv_rdma_link *due; /* may have something to post */
 
     bool fork_safe;
     bool told_host_failure, told_gpu_failure;
@@ -226,7 +221,7 @@ int sv_rdma_port_query(const struct sv_rdma_van *van, int status_if_down,
                        struct ibv_port_attr *port);
 /* The limit on locked memory, or UINT64_MAX. */
 uint64_t sv_rdma_lockable_bytes(void);
-/* Set the last error for a verbs call that failed with errnum, and return its status. */
+/* Fail for a verbs call that gave errnum. */
 int sv_rdma_verbs_error(const struct sv_rdma_van *van, const char *call, int errnum);
 
 /* address.c */
@@ -259,7 +254,7 @@ void sv_rdma_give_up(struct sv_rdma_van *van, const char *why);
 /* An error if the port is down or the device has failed. */
 int sv_rdma_check_usable(const struct sv_rdma_van *van);
 /* sv_rdma_fail for every link. */
-void sv_rdma_fail_all(struct sv_rdma_van *van);
+void sv_rdma_fail_all(struct sv_rdma_van *van, const struct sv_error *why);
 
 /* queues.c */
 int sv_rdma_queues_open(struct sv_rdma_van *van);
@@ -275,7 +270,8 @@ struct sv_rdma_slot *sv_rdma_slot_take(struct sv_rdma_van *van);
 void sv_rdma_slot_give(struct sv_rdma_van *van, struct sv_rdma_slot *slot);
 /* A receive has completed, and may be posted again. */
 void sv_rdma_receive_end(struct sv_rdma_van *van, struct sv_rdma_op *op);
-void sv_rdma_post_receives(struct sv_rdma_van *van);
+/* On an error it has also made every link fail. */
+int sv_rdma_post_receives(struct sv_rdma_van *van);
 /* Move a batch from the completion queue to van->polled. Returns whether there was any. */
 bool sv_rdma_poll(struct sv_rdma_van *van);
 
@@ -285,8 +281,8 @@ int sv_rdma_connect(struct sv_van *van, const char *address, const uint8_t *gree
 void sv_rdma_disconnect(struct sv_van_link *link);
 void sv_rdma_take_cm_events(struct sv_rdma_van *van);
 void sv_rdma_link_up(struct sv_rdma_link *link);
-/* Mark the link as failing because of the last error, unless it already is. */
-void sv_rdma_fail(struct sv_rdma_link *link);
+/* Mark the link as failing, unless it already is. */
+void sv_rdma_fail(struct sv_rdma_link *link, const struct sv_error *why);
 void sv_rdma_report_failures(struct sv_rdma_van *van);
 
 /* send.c */
@@ -295,12 +291,12 @@ bool sv_rdma_send(struct sv_van_link *link, const void *data, size_t bytes);
  * will end with a completion anyway. */
 void sv_rdma_nudge(struct sv_rdma_link *link);
 void sv_rdma_enqueue(struct sv_rdma_link *link, struct sv_rdma_op *op);
+/* A link that is up is due when it may have something to post. */
 void sv_rdma_make_due(struct sv_rdma_link *link);
-void sv_rdma_clear_due(struct sv_rdma_link *link);
 bool sv_rdma_can_post(const struct sv_rdma_van *van);
 void sv_rdma_post_due(struct sv_rdma_van *van);
 /* Take an op off a list, free it, and end its transfer if it has one. */
-void sv_rdma_op_end(struct sv_rdma_op **list, struct sv_rdma_op *op, int status);
+void sv_rdma_op_end(struct sv_rdma_op **list, struct sv_rdma_op *op, const struct sv_error *error);
 
 /* transfer.c */
 int sv_rdma_read(struct sv_van_link *link, struct sv_transfer *transfer);

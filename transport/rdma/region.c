@@ -83,7 +83,7 @@ int sv_rdma_check_room(struct sv_rdma_van *van)
 static struct ibv_mr *register_region(struct sv_rdma_van *van, const struct sv_region *region)
 {
     struct sv_error before;
-    sv_error_copy(&before, sv_error_last());
+    sv_error_save(&before);
     struct ibv_mr *mr = NULL;
     bool by_dmabuf, *told = region->on_gpu ? &van->told_gpu_failure : &van->told_host_failure;
     if (sv_rdma_register(van, region, &mr, &by_dmabuf) != SV_OK && !*told) {
@@ -93,14 +93,14 @@ static struct ibv_mr *register_region(struct sv_rdma_van *van, const struct sv_r
                "which is slower: %s",
                van->config.nic, region->bytes, region->on_gpu ? "GPU" : "host", sv_last_error());
     }
-    sv_error_copy(sv_error_last(), &before);
+    sv_fail_with(&before);
     return mr;
 }
 
 bool sv_rdma_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key)
 {
     struct sv_rdma_van *van = sv_rdma_van_of(link->van);
-    void **state = &region->van_state[SV_VAN_RDMA];
+    void **state = sv_van_state(link->van, region);
     if (*state == NULL) {
         bool private_pages = !region->on_gpu && region->memfd < 0;
         if ((!region->lasting && region->bytes < WORTH_REGISTERING_BYTES) ||
@@ -111,6 +111,7 @@ bool sv_rdma_offer(struct sv_van_link *link, struct sv_region *region, struct sv
         if (mr == NULL && region->lasting && !region->on_gpu)
             return false;
         *state = mr != NULL ? (void *)mr : van;
+        region->on_nic = true;
     }
     if (*state == van)
         return false;
@@ -126,7 +127,7 @@ bool sv_rdma_offer(struct sv_van_link *link, struct sv_region *region, struct sv
 
 void sv_rdma_forget(struct sv_van *van, struct sv_region *region)
 {
-    void **state = &region->van_state[SV_VAN_RDMA];
+    void **state = sv_van_state(van, region);
     if (*state != sv_rdma_van_of(van))
         ibv_dereg_mr(*state);
     *state = NULL;

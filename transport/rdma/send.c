@@ -4,7 +4,6 @@
  * queue are gathered, and ring the doorbell once. */
 #include <stdlib.h>
 #include <string.h>
-#include <utlist.h>
 
 #include "transport/rdma/rdma.h"
 
@@ -27,25 +26,17 @@ struct batch {
 
 void sv_rdma_make_due(struct sv_rdma_link *link)
 {
-    if (link->due_prev == NULL && link->state == SV_RDMA_UP)
-        DL_APPEND2(sv_rdma_van_of(link->base.van)->due, link, due_prev, due_next);
+    if (link->state == SV_RDMA_UP)
+        sv_due_add(&link->base);
 }
 
-void sv_rdma_clear_due(struct sv_rdma_link *link)
-{
-    if (link->due_prev == NULL)
-        return;
-    DL_DELETE2(sv_rdma_van_of(link->base.van)->due, link, due_prev, due_next);
-    link->due_prev = NULL;
-}
-
-void sv_rdma_op_end(struct sv_rdma_op **list, struct sv_rdma_op *op, int status)
+void sv_rdma_op_end(struct sv_rdma_op **list, struct sv_rdma_op *op, const struct sv_error *error)
 {
     DL_DELETE(*list, op);
     if (op->kind == SV_RDMA_SEND)
         sv_rdma_slot_give(sv_rdma_van_of(op->link->base.van), sv_rdma_slot_of(op));
     else
-        op->transfer->done(op->transfer, status);
+        op->transfer->done(op->transfer, error);
 }
 
 static struct sv_rdma_slot *make_message(struct sv_rdma_link *link, size_t bytes)
@@ -165,26 +156,26 @@ static void post_batch(struct sv_rdma_van *van, struct sv_rdma_link *link)
     struct ibv_send_wr *refused;
     int errnum = ibv_post_send(link->qp, batch.requests, &refused);
     while (batch.copied != NULL)
-        sv_rdma_op_end(&batch.copied, batch.copied, SV_OK);
+        sv_rdma_op_end(&batch.copied, batch.copied, NULL);
     if (errnum != 0) {
         /* That is what a pair does that the peer has just closed, on iWARP. */
         sv_rdma_verbs_error(van, "ibv_post_send", abs(errnum));
-        sv_error_init(sv_error_last(), SV_EPEERLOST, "%s", sv_last_error());
-        sv_rdma_fail(link);
+        sv_rdma_fail(link, sv_error_new(SV_EPEERLOST, "%s", sv_last_error()));
     }
 }
 
 bool sv_rdma_can_post(const struct sv_rdma_van *van)
 {
-    return van->due != NULL && van->requests < van->limits.sends;
+    return van->base.due != NULL && van->requests < van->limits.sends;
 }
 
 /* Links take turns, a batch each. One whose send queue is full is due again when it has room. */
 void sv_rdma_post_due(struct sv_rdma_van *van)
 {
     while (sv_rdma_can_post(van)) {
-        struct sv_rdma_link *link = van->due;
-        sv_rdma_clear_due(link);
+        struct sv_rdma_link *link = sv_rdma_link_of(van->base.due);
+        sv_assert(link->state == SV_RDMA_UP && link->requests <= van->limits.link_sends);
+        sv_due_remove(&link->base);
         struct sv_rdma_slot *slot = must_return_credits(link) ? make_message(link, 0) : NULL;
         if (slot != NULL)
             DL_PREPEND(link->queued, &slot->op); /* it has no data to keep in order */

@@ -23,7 +23,7 @@ void sv_rdma_cut(const struct sv_rdma_limits *limits, struct sv_rdma_op *op,
 {
     const struct sv_transfer *transfer = op->transfer;
     const struct sv_stripes *stripes = &transfer->stripes;
-    const struct ibv_mr *mr = transfer->local->van_state[SV_VAN_RDMA];
+    const struct ibv_mr *mr = *sv_van_state(op->link->base.van, transfer->local);
     struct sv_rdma_key key;
     memcpy(&key, transfer->remote->van, sizeof(key));
     bool writing = op->kind == SV_RDMA_WRITE;

@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
 
 #include "src/base/fork.h"
 #include "transport/rdma/rdma.h"
@@ -14,13 +12,7 @@
 #define LOOK_EVERY_NS (200 * SV_NS_PER_US)
 #define BACKLOG 1024
 
-enum source {
-    CONNECTIONS,
-    COMPLETIONS,
-    ALARMS,
-    TIMER,
-    SOURCES,
-};
+#define SOURCES 4 /* of events: completions, alarms, connections and the ticker */
 
 static void van_close(struct sv_van *base)
 {
@@ -34,27 +26,23 @@ static void van_close(struct sv_van *base)
     }
     if (van->verbs != NULL)
         ibv_close_device(van->verbs);
-    if (van->timer >= 0)
-        close(van->timer);
-    if (base->fd >= 0)
-        close(base->fd);
+    sv_dict_free(&van->by_qp, NULL);
+    sv_close_fd(van->ticker.fd);
+    sv_close_fd(base->fd);
     free(van);
 }
 
-static bool watch(struct sv_rdma_van *van, int fd, enum source source)
+static bool watch(struct sv_rdma_van *van, int fd, void *tag)
 {
-    struct epoll_event event = { .events = EPOLLIN, .data.u32 = source };
-    return fd >= 0 && fcntl(fd, F_SETFL, O_NONBLOCK) == 0 &&
-           epoll_ctl(van->base.fd, EPOLL_CTL_ADD, fd, &event) == 0;
+    return fcntl(fd, F_SETFL, O_NONBLOCK) == 0 && sv_epoll_add(van->base.fd, fd, tag);
 }
 
 static int start_listening(struct sv_rdma_van *van)
 {
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    if (van->base.fd >= 0)
-        van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-    if (!watch(van, van->timer, TIMER) || !watch(van, van->cm->fd, CONNECTIONS) ||
-        !watch(van, van->channel->fd, COMPLETIONS) || !watch(van, van->verbs->async_fd, ALARMS))
+    if (!sv_ticker_open(&van->ticker, van->base.fd) || !watch(van, van->cm->fd, van->cm) ||
+        !watch(van, van->channel->fd, van->channel) ||
+        !watch(van, van->verbs->async_fd, van->verbs))
         return sv_fail_errno(errno, "cannot set up the rdma van's descriptors");
     if (rdma_listen(van->listener, BACKLOG) != 0)
         return sv_rdma_verbs_error(van, "rdma_listen", errno);
@@ -67,7 +55,7 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     if (van == NULL)
         return sv_fail_memory();
     van->base.ops = &sv_rdma_van_ops;
-    van->base.fd = van->timer = -1;
+    van->base.fd = van->ticker.fd = -1;
     van->config = *config;
     int rc = sv_rdma_nic_open(van);
     if (rc == SV_OK)
@@ -93,25 +81,31 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     return SV_OK;
 }
 
+/* Whether the tag is among the events, which end with a zeroed one. */
+static bool is_ready(const struct epoll_event *events, const void *tag)
+{
+    while (events->data.ptr != NULL && events->data.ptr != tag)
+        events++;
+    return events->data.ptr == tag;
+}
+
 /* Returns whether there were connection events. */
 static bool look_at_descriptors(struct sv_rdma_van *van)
 {
-    struct epoll_event events[SOURCES];
-    bool ready[SOURCES] = { false };
-    for (int count = epoll_wait(van->base.fd, events, SOURCES, 0); count > 0; count--)
-        ready[events[count - 1].data.u32] = true;
+    struct epoll_event events[SOURCES + 1] = { { 0 } };
+    epoll_wait(van->base.fd, events, SOURCES, 0);
 
     struct ibv_cq *cq;
     void *context;
-    if (ready[COMPLETIONS] && ibv_get_cq_event(van->channel, &cq, &context) == 0)
+    if (is_ready(events, van->channel) && ibv_get_cq_event(van->channel, &cq, &context) == 0)
         ibv_ack_cq_events(cq, 1);
-    if (ready[ALARMS])
+    if (is_ready(events, van->verbs))
         sv_rdma_take_alarms(van);
-    if (ready[CONNECTIONS])
+    if (is_ready(events, van->cm))
         sv_rdma_take_cm_events(van);
-    if (ready[TIMER])
+    if (is_ready(events, &van->ticker))
         sv_rdma_tick(van);
-    return ready[CONNECTIONS];
+    return is_ready(events, van->cm);
 }
 
 static bool van_progress(struct sv_van *base)

@@ -1,8 +1,6 @@
 /* Noticing what no work request reports: the NIC's alarms, late greetings and silent links. */
 #include <errno.h>
 #include <sys/epoll.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
 
 #include "transport/rdma/rdma.h"
 
@@ -11,18 +9,9 @@ enum {
     PROBE_MS = 2000,
 };
 
-static void set_tick(struct sv_rdma_van *van, uint32_t period_ms)
-{
-    if (van->tick_ms == period_ms)
-        return;
-    struct timespec period = { period_ms / 1000, period_ms % 1000 * (long)SV_NS_PER_MS };
-    timerfd_settime(van->timer, 0, &(struct itimerspec){ period, period }, NULL);
-    van->tick_ms = period_ms;
-}
-
 void sv_rdma_tick_soon(struct sv_rdma_van *van)
 {
-    set_tick(van, QUICK_TICK_MS);
+    sv_ticker_set(&van->ticker, QUICK_TICK_MS);
 }
 
 /* A NIC finds out that its peer is out of reach only by sending, so a silent link is nudged.
@@ -33,7 +22,8 @@ static bool nudge_silent(struct sv_rdma_van *van, uint64_t now)
     bool probing = now >= van->next_probe_ns, any_unanswered = false;
     if (probing)
         van->next_probe_ns = now + (PROBE_MS - QUICK_TICK_MS) * SV_NS_PER_MS;
-    for (struct sv_rdma_link *link = van->by_qp; link != NULL; link = link->hh.next) {
+    struct sv_rdma_link *link;
+    SV_DICT_EACH(link, &van->by_qp) {
         bool unanswered = van->fabric == SV_RDMA_IWARP && link->state == SV_RDMA_UP && !link->heard;
         if (unanswered || (probing && !link->lively))
             sv_rdma_nudge(link);
@@ -45,29 +35,29 @@ static bool nudge_silent(struct sv_rdma_van *van, uint64_t now)
 
 void sv_rdma_tick(struct sv_rdma_van *van)
 {
-    uint64_t ticks;
-    if (read(van->timer, &ticks, sizeof(ticks)) < 0)
+    if (!sv_ticker_take(&van->ticker))
         return;
     uint64_t now = sv_now_ns();
-    while (van->greeting != NULL && van->greeting->deadline_ns <= now) {
-        sv_error_init(
-            sv_error_last(), SV_ETIMEDOUT,
-            "no greeting came in %d s; check with rping that the two NICs reach each other",
-            SV_VAN_GREETING_MS / 1000);
-        sv_rdma_fail(van->greeting);
-    }
+    while (van->greeting != NULL && van->greeting->deadline_ns <= now)
+        sv_rdma_fail(
+            van->greeting,
+            sv_error_new(
+                SV_ETIMEDOUT,
+                "no greeting came in %d s; check with rping that the two NICs reach each other",
+                SV_VAN_GREETING_MS / 1000));
     if (nudge_silent(van, now) || van->greeting != NULL)
-        set_tick(van, QUICK_TICK_MS);
+        sv_ticker_set(&van->ticker, QUICK_TICK_MS);
     else
-        set_tick(van, van->by_qp != NULL ? PROBE_MS : 0);
+        sv_ticker_set(&van->ticker, sv_dict_count(&van->by_qp) > 0 ? PROBE_MS : 0);
 }
 
-void sv_rdma_fail_all(struct sv_rdma_van *van)
+void sv_rdma_fail_all(struct sv_rdma_van *van, const struct sv_error *why)
 {
     while (van->greeting != NULL)
-        sv_rdma_fail(van->greeting);
-    for (struct sv_rdma_link *link = van->by_qp; link != NULL; link = link->hh.next)
-        sv_rdma_fail(link);
+        sv_rdma_fail(van->greeting, why);
+    struct sv_rdma_link *link;
+    SV_DICT_EACH(link, &van->by_qp)
+        sv_rdma_fail(link, why);
 }
 
 /* The descriptors of a device that is gone stay readable, and would keep the engine awake. */
@@ -76,8 +66,7 @@ void sv_rdma_give_up(struct sv_rdma_van *van, const char *why)
     van->broken = why;
     epoll_ctl(van->base.fd, EPOLL_CTL_DEL, van->verbs->async_fd, NULL);
     epoll_ctl(van->base.fd, EPOLL_CTL_DEL, van->channel->fd, NULL);
-    sv_rdma_check_usable(van);
-    sv_rdma_fail_all(van);
+    sv_rdma_fail_all(van, sv_error_of(sv_rdma_check_usable(van)));
 }
 
 int sv_rdma_check_usable(const struct sv_rdma_van *van)
@@ -98,7 +87,7 @@ static void take_alarm(struct sv_rdma_van *van, const struct ibv_async_event *ev
         /* The alarm may be an old one, from before the links that there are now. */
         if (event->element.port_num == van->config.nic_port && sv_rdma_check_usable(van) != SV_OK) {
             sv_log(van->config.log, SV_LOG_WARN, "%s", sv_last_error());
-            sv_rdma_fail_all(van);
+            sv_rdma_fail_all(van, sv_error_caught());
         }
         break;
     case IBV_EVENT_DEVICE_FATAL:
@@ -110,8 +99,8 @@ static void take_alarm(struct sv_rdma_van *van, const struct ibv_async_event *ev
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
         /* With shared receives, a pair that breaks while it only answers completes nothing. */
-        sv_error_init(sv_error_last(), SV_EPEERLOST, "the NIC broke off the connection (%s)", text);
-        sv_rdma_fail(event->element.qp->qp_context);
+        sv_rdma_fail(event->element.qp->qp_context,
+                     sv_error_new(SV_EPEERLOST, "the NIC broke off the connection (%s)", text));
         break;
     default:
         sv_log(van->config.log, SV_LOG_DEBUG, "%s reports: %s", van->config.nic, text);

@@ -10,9 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
-#include "src/base/util.h"
 #include "transport/shm/shm.h"
 
 #define GPU_ID_BIT (UINT64_C(1) << 63) /* keeps export ids apart from region ids */
@@ -34,57 +32,52 @@ _Static_assert(sizeof(struct shm_key) <= SV_VAN_KEY_BYTES, "the key fits");
 struct sv_shm_loan {
     uint64_t id;
     bool is_mapped; /* the peer has said so; only for GPU memory */
-    UT_hash_handle hh;
 };
 
 struct sv_shm_mapping {
     uint64_t id, bytes;
-    char *base; /* NULL if it could not be mapped, which is not tried again */
+    void *base; /* NULL if it could not be mapped, which is not tried again */
     bool pinned, pin_tried;
     uint64_t holds;
     struct sv_shm_mapping *next; /* among the van's orphans */
-    UT_hash_handle hh;
 };
 
 struct sv_shm_export {
     struct sv_gpu_allocation allocation;
     uint64_t id;      /* new after each recall, so that a late recall cannot undo a later loan */
-    uint64_t regions; /* that are open in it, and have it as their van_state */
+    uint64_t regions; /* that are open in it, and have it as their state */
     bool has_handle, is_reused;
     uint8_t handle[SV_GPU_IPC_BYTES];
-    UT_hash_handle hh;
 };
+
+/* A zeroed loan or mapping with this id, which is the first member of both; or NULL. */
+static void *add_item(struct sv_dict *dict, uint64_t id, size_t bytes)
+{
+    uint64_t *item = calloc(1, bytes);
+    if (item == NULL)
+        return NULL;
+    *item = id;
+    if (sv_dict_add(dict, item, item, sizeof(id)) == SV_OK)
+        return item;
+    free(item);
+    return NULL;
+}
 
 static struct sv_shm_loan *find_loan(struct sv_shm_link *link, uint64_t id)
 {
-    struct sv_shm_loan *loan;
-    HASH_FIND(hh, link->loans, &id, sizeof(id), loan);
-    return loan;
-}
-
-static void drop_loan(struct sv_shm_link *link, struct sv_shm_loan *loan)
-{
-    HASH_DEL(link->loans, loan);
-    free(loan);
+    return sv_dict_find(&link->loans, &id, sizeof(id));
 }
 
 static bool lend(struct sv_shm_link *link, uint64_t id, uint64_t bytes, int memfd)
 {
     if (find_loan(link, id) != NULL)
         return true;
-    struct sv_shm_loan *loan = calloc(1, sizeof(*loan));
-    if (loan == NULL)
+    if (add_item(&link->loans, id, sizeof(struct sv_shm_loan)) == NULL)
         return false;
-    loan->id = id;
-    HASH_ADD(hh, link->loans, id, sizeof(id), loan);
-    if (loan->hh.tbl == NULL) {
-        free(loan);
-        return false;
-    }
     struct sv_shm_packet packet = { .type = SV_SHM_SHARE, .id = id, .bytes = bytes };
     if (memfd < 0 || sv_shm_packet_send(link->socket, &packet, memfd) == SV_OK)
         return true;
-    drop_loan(link, loan);
+    free(sv_dict_remove(&link->loans, &id, sizeof(id)));
     return false;
 }
 
@@ -94,26 +87,24 @@ static void recall(struct sv_shm_van *van, uint64_t id)
     struct sv_shm_packet packet = { .type = SV_SHM_RECALL, .id = id };
     struct sv_shm_link *link;
     DL_FOREACH(van->links, link) {
-        struct sv_shm_loan *loan = find_loan(link, id);
-        if (loan != NULL) {
+        struct sv_shm_loan *loan = sv_dict_remove(&link->loans, &id, sizeof(id));
+        if (loan != NULL)
             sv_shm_packet_send(link->socket, &packet, -1);
-            drop_loan(link, loan);
-        }
+        free(loan);
     }
 }
 
 static void drop_export(struct sv_shm_van *van, struct sv_shm_export *export)
 {
     recall(van, export->id);
-    HASH_DEL(van->exports, export);
-    free(export);
+    free(sv_dict_remove(&van->exports, &export->allocation.id, sizeof(export->allocation.id)));
 }
 
 static void recall_freed_allocations(struct sv_shm_van *van)
 {
     struct sv_gpu *gpu = van->config.gpu;
-    struct sv_shm_export *export, *next;
-    HASH_ITER(hh, van->exports, export, next) {
+    struct sv_shm_export *export;
+    SV_DICT_EACH(export, &van->exports) {
         struct sv_gpu_allocation now;
         if (export->regions == 0 && gpu->ops->locate(gpu, export->allocation.base, &now) == SV_OK &&
             now.id != export->allocation.id)
@@ -127,8 +118,8 @@ static struct sv_shm_export *export_of(struct sv_shm_van *van, const void *data)
     struct sv_gpu_allocation allocation;
     if (gpu->ops->locate(gpu, data, &allocation) != SV_OK || allocation.gpu < 0)
         return NULL;
-    struct sv_shm_export *export;
-    HASH_FIND(hh, van->exports, &allocation.id, sizeof(allocation.id), export);
+    struct sv_shm_export *export =
+        sv_dict_find(&van->exports, &allocation.id, sizeof(allocation.id));
     if (export != NULL)
         return export;
     recall_freed_allocations(van); /* this one may have the address of one of them */
@@ -140,20 +131,19 @@ static struct sv_shm_export *export_of(struct sv_shm_van *van, const void *data)
     export->has_handle = gpu->ops->ipc_export(gpu, allocation.base, export->handle) == SV_OK;
     if (!export->has_handle)
         sv_log(van->config.log, SV_LOG_INFO, "staging a GPU buffer: %s", sv_last_error());
-    HASH_ADD(hh, van->exports, allocation.id, sizeof(allocation.id), export);
-    if (export->hh.tbl == NULL) {
-        free(export);
-        return NULL;
-    }
-    return export;
+    if (sv_dict_add(&van->exports, export, &export->allocation.id, sizeof(allocation.id)) == SV_OK)
+        return export;
+    free(export);
+    return NULL;
 }
 
 static bool offer_gpu_region(struct sv_shm_link *link, struct sv_region *region,
                              struct shm_key *key)
 {
-    struct sv_shm_export *export = region->van_state[SV_VAN_SHM];
+    void **state = sv_van_state(link->base.van, region);
+    struct sv_shm_export *export = *state;
     if (export == NULL) {
-        export = region->van_state[SV_VAN_SHM] = export_of(sv_shm_van_of(link), region->base);
+        export = *state = export_of(sv_shm_van_of(link), region->base);
         if (export == NULL)
             return false;
         export->regions++;
@@ -179,7 +169,7 @@ bool sv_shm_offer(struct sv_van_link *base, struct sv_region *region, struct sv_
     } else {
         if (region->memfd < 0 || !lend(link, region->id, region->bytes, region->memfd))
             return false;
-        region->van_state[SV_VAN_SHM] = van;
+        *sv_van_state(base->van, region) = van;
     }
     if (key != NULL)
         memcpy(key->van, &made, sizeof(made));
@@ -189,8 +179,8 @@ bool sv_shm_offer(struct sv_van_link *base, struct sv_region *region, struct sv_
 void sv_shm_forget(struct sv_van *base, struct sv_region *region)
 {
     struct sv_shm_van *van = (struct sv_shm_van *)base;
-    struct sv_shm_export *export = region->on_gpu ? region->van_state[SV_VAN_SHM] : NULL;
-    region->van_state[SV_VAN_SHM] = NULL;
+    struct sv_shm_export *export = region->on_gpu ? *sv_van_state(base, region) : NULL;
+    *sv_van_state(base, region) = NULL;
     if (export == NULL) {
         recall(van, region->id);
         return;
@@ -206,7 +196,8 @@ void sv_shm_forget(struct sv_van *base, struct sv_region *region)
 
 bool sv_shm_peer_maps(struct sv_van_link *link, const struct sv_region *region)
 {
-    const struct sv_shm_export *export = region->on_gpu ? region->van_state[SV_VAN_SHM] : NULL;
+    const struct sv_shm_export *export =
+        region->on_gpu ? region->van_states[link->van->state_index] : NULL;
     const struct sv_shm_loan *loan =
         export != NULL ? find_loan((struct sv_shm_link *)link, export->id) : NULL;
     return loan != NULL && loan->is_mapped;
@@ -214,22 +205,7 @@ bool sv_shm_peer_maps(struct sv_van_link *link, const struct sv_region *region)
 
 static struct sv_shm_mapping *find_mapping(struct sv_shm_link *link, uint64_t id)
 {
-    struct sv_shm_mapping *mapping;
-    HASH_FIND(hh, link->mappings, &id, sizeof(id), mapping);
-    return mapping;
-}
-
-static struct sv_shm_mapping *add_mapping(struct sv_shm_link *link, uint64_t id)
-{
-    struct sv_shm_mapping *mapping = calloc(1, sizeof(*mapping));
-    if (mapping == NULL)
-        return NULL;
-    mapping->id = id;
-    HASH_ADD(hh, link->mappings, id, sizeof(id), mapping);
-    if (mapping->hh.tbl != NULL)
-        return mapping;
-    free(mapping);
-    return NULL;
+    return sv_dict_find(&link->mappings, &id, sizeof(id));
 }
 
 static void unmap_now(struct sv_shm_van *van, struct sv_shm_mapping *mapping)
@@ -261,7 +237,8 @@ void sv_shm_tidy(struct sv_van *base)
     struct sv_shm_van *van = (struct sv_shm_van *)base;
     recall_freed_allocations(van);
     base->needs_tidying = false;
-    for (struct sv_shm_export *export = van->exports; export != NULL; export = export->hh.next)
+    const struct sv_shm_export *export;
+    SV_DICT_EACH(export, &van->exports)
         base->needs_tidying |= export->regions == 0;
     struct sv_shm_mapping *orphans = van->orphans, *mapping, *next;
     van->orphans = NULL;
@@ -274,12 +251,7 @@ void sv_shm_drop_memory(struct sv_shm_van *van)
     struct sv_shm_mapping *mapping, *next_mapping;
     LL_FOREACH_SAFE(van->orphans, mapping, next_mapping)
         unmap_now(van, mapping);
-    struct sv_shm_export *export = van->exports, *next;
-    HASH_CLEAR(hh, van->exports);
-    for (; export != NULL; export = next) {
-        next = export->hh.next;
-        free(export);
-    }
+    sv_dict_free(&van->exports, free);
 }
 
 uint64_t *sv_shm_mapping_holds(struct sv_van_link *base, const struct sv_key *key)
@@ -293,28 +265,20 @@ uint64_t *sv_shm_mapping_holds(struct sv_van_link *base, const struct sv_key *ke
 
 void sv_shm_drop_mappings(struct sv_shm_link *link)
 {
-    struct sv_shm_mapping *mapping = link->mappings, *next_mapping;
-    HASH_CLEAR(hh, link->mappings);
-    for (; mapping != NULL; mapping = next_mapping) {
-        next_mapping = mapping->hh.next;
+    struct sv_shm_mapping *mapping;
+    SV_DICT_EACH(mapping, &link->mappings)
         unmap(sv_shm_van_of(link), mapping);
-    }
-    struct sv_shm_loan *loan = link->loans, *next_loan;
-    HASH_CLEAR(hh, link->loans);
-    for (; loan != NULL; loan = next_loan) {
-        next_loan = loan->hh.next;
-        free(loan);
-    }
+    sv_dict_free(&link->mappings, NULL);
+    sv_dict_free(&link->loans, free);
 }
 
 static void map_slab(struct sv_shm_link *link, const struct sv_shm_packet *packet, int memfd)
 {
-    struct sv_shm_mapping *mapping = add_mapping(link, packet->id);
+    struct sv_shm_mapping *mapping = add_item(&link->mappings, packet->id, sizeof(*mapping));
     if (mapping == NULL)
         return;
-    mapping->base = sv_shm_map_file(memfd, packet->bytes);
     mapping->bytes = packet->bytes;
-    if (mapping->base == NULL)
+    if (sv_shm_map_file(memfd, packet->bytes, &mapping->base) != SV_OK)
         sv_log(sv_shm_van_of(link)->config.log, SV_LOG_WARN, "cannot map a peer's slab: %s",
                sv_last_error());
 }
@@ -328,15 +292,14 @@ int sv_shm_take_packets(struct sv_shm_link *link)
         if (packet.type == SV_SHM_SHARE && mapping == NULL && !(packet.id & GPU_ID_BIT)) {
             map_slab(link, &packet, memfd);
         } else if (packet.type == SV_SHM_RECALL && mapping != NULL) {
-            HASH_DEL(link->mappings, mapping);
+            sv_dict_remove(&link->mappings, &packet.id, sizeof(packet.id));
             unmap(sv_shm_van_of(link), mapping);
         } else if (packet.type == SV_SHM_MAPPED) {
             struct sv_shm_loan *loan = find_loan(link, packet.id);
             if (loan != NULL)
                 loan->is_mapped = true;
         }
-        if (memfd >= 0)
-            close(memfd);
+        sv_close_fd(memfd);
     }
     return status;
 }
@@ -344,7 +307,7 @@ int sv_shm_take_packets(struct sv_shm_link *link)
 static struct sv_shm_mapping *map_allocation(struct sv_shm_link *link, const struct shm_key *key)
 {
     const struct sv_van_config *config = &sv_shm_van_of(link)->config;
-    struct sv_shm_mapping *mapping = add_mapping(link, key->id);
+    struct sv_shm_mapping *mapping = add_item(&link->mappings, key->id, sizeof(*mapping));
     if (mapping == NULL)
         return NULL;
     void *base;
@@ -391,5 +354,5 @@ char *sv_shm_map(struct sv_van_link *base, const struct sv_key *key, bool pin)
         mapping->pin_tried = true; /* copies work without, more slowly */
         mapping->pinned = gpu->ops->pin(gpu, mapping->base, mapping->bytes) == SV_OK;
     }
-    return mapping->base + given.offset;
+    return (char *)mapping->base + given.offset;
 }

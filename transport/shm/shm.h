@@ -6,10 +6,9 @@
 #ifndef SV_TRANSPORT_SHM_SHM_H
 #define SV_TRANSPORT_SHM_SHM_H
 
-#include <uthash.h>
-#include <utlist.h>
-
+#include "src/base/dict.h"
 #include "transport/door.h"
+#include "transport/events.h"
 #include "transport/shm/ring.h"
 
 enum sv_shm_packet_type {
@@ -27,6 +26,7 @@ struct sv_shm_packet {
     uint8_t greeting[SV_VAN_GREETING_BYTES];
 };
 
+/* A link only ever goes to a later state. */
 enum sv_shm_state {
     SV_SHM_ENTERING, /* its greeting is being checked */
     SV_SHM_AWAITING_REPLY,
@@ -41,8 +41,8 @@ struct sv_shm_link {
     bool same_process;
     bool blocked; /* a send found the ring full */
     struct sv_shm_ring *rings, *in, *out;
-    struct sv_shm_loan *loans;       /* what the peer has been given */
-    struct sv_shm_mapping *mappings; /* what it has given */
+    struct sv_dict loans;    /* by id: this side's memory that the peer has been given */
+    struct sv_dict mappings; /* by id: the peer's memory that this side has been given */
     struct sv_shm_link *prev, *next;
 };
 
@@ -54,7 +54,7 @@ struct sv_shm_van {
     unsigned passes;
     struct sv_shm_link *links;
     struct sv_shm_mapping *orphans; /* to be unmapped once that is safe */
-    struct sv_shm_export *exports;  /* GPU allocations */
+    struct sv_dict exports;         /* GPU allocations, by the driver's id */
     uint64_t last_export_id;
 };
 
@@ -70,8 +70,8 @@ int sv_shm_packet_receive(int socket, struct sv_shm_packet *packet, int *fd_p);
 int sv_shm_listen(char *address, int *socket_p);
 int sv_shm_connect(const char *address, int *socket_p);
 bool sv_shm_same_process(int socket);
-/* Map the start of a peer's file, or return NULL with the last error set. */
-void *sv_shm_map_file(int memfd, uint64_t bytes);
+/* Map the start of a peer's file. */
+int sv_shm_map_file(int memfd, uint64_t bytes, void **base_p);
 
 /* mapping.c */
 bool sv_shm_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key);

@@ -59,8 +59,7 @@ int sv_shm_packet_receive(int socket, struct sv_shm_packet *packet, int *fd_p)
         *fd_p = fd;
         return SV_OK;
     }
-    if (fd >= 0)
-        close(fd);
+    sv_close_fd(fd);
     return sv_fail(SV_EPROTO, "it sent a packet of the wrong size");
 }
 
@@ -96,25 +95,20 @@ int sv_shm_listen(char *address, int *socket_p)
 int sv_shm_connect(const char *address, int *socket_p)
 {
     int status = open_socket(address, false, socket_p);
-    if (status != SV_OK)
-        sv_error_append(sv_error_last(),
-                        "; it has exited, or is on another host or in another network namespace");
-    return status;
+    if (status == SV_OK)
+        return SV_OK;
+    return sv_fail_adding("; it has exited, or is on another host or in another network namespace");
 }
 
-void *sv_shm_map_file(int memfd, uint64_t bytes)
+int sv_shm_map_file(int memfd, uint64_t bytes, void **base_p)
 {
     struct stat file;
-    void *base = NULL;
     if (memfd < 0)
-        sv_error_init(sv_error_last(), SV_ESYSTEM,
-                      "this process has run out of descriptors; raise ulimit -n");
-    else if (fstat(memfd, &file) == 0 && (uint64_t)file.st_size < bytes)
-        sv_error_init(sv_error_last(), SV_EPROTO,
-                      "the memory that it shares is shorter than it says");
-    else if ((base = sv_pages_map(memfd, bytes)) == NULL)
-        (void)sv_fail_errno(errno, "cannot map shared memory");
-    return base;
+        return sv_fail(SV_ESYSTEM, "this process has run out of descriptors; raise ulimit -n");
+    if (fstat(memfd, &file) == 0 && (uint64_t)file.st_size < bytes)
+        return sv_fail(SV_EPROTO, "the memory that it shares is shorter than it says");
+    *base_p = sv_pages_map(memfd, bytes);
+    return *base_p != NULL ? SV_OK : sv_fail_errno(errno, "cannot map shared memory");
 }
 
 bool sv_shm_same_process(int socket)

@@ -17,6 +17,15 @@ enum {
     EVENTS_PER_PASS = 64,
 };
 
+static void set_state(struct sv_shm_link *link, enum sv_shm_state state)
+{
+    static const char *const names[] = { "accepting", "awaiting its reply", "up", "down" };
+    sv_assert(state > link->state && (state != SV_SHM_UP || link->rings != NULL));
+    sv_debug(sv_shm_van_of(link)->config.log, "the shm socket %d is %s", link->socket,
+             names[state]);
+    link->state = state;
+}
+
 static void ring_doorbell(struct sv_shm_link *link, atomic_bool *sleeps)
 {
     /* If this fails the peer has packets to wake it already, or is gone. */
@@ -28,8 +37,7 @@ static int link_open(struct sv_shm_van *van, int socket, enum sv_shm_state state
                      struct sv_shm_link **link_p)
 {
     struct sv_shm_link *link = malloc(sizeof(*link));
-    struct epoll_event event = { .events = EPOLLIN, .data.ptr = link };
-    if (link == NULL || epoll_ctl(van->base.fd, EPOLL_CTL_ADD, socket, &event) != 0) {
+    if (link == NULL || !sv_epoll_add(van->base.fd, socket, link)) {
         int status = sv_fail_errno(errno, "cannot add a link");
         free(link);
         close(socket);
@@ -46,9 +54,10 @@ static int link_open(struct sv_shm_van *van, int socket, enum sv_shm_state state
 
 static void link_mute(struct sv_shm_link *link)
 {
-    if (link->state != SV_SHM_DOWN)
-        epoll_ctl(link->base.van->fd, EPOLL_CTL_DEL, link->socket, NULL);
-    link->state = SV_SHM_DOWN;
+    if (link->state == SV_SHM_DOWN)
+        return;
+    epoll_ctl(link->base.van->fd, EPOLL_CTL_DEL, link->socket, NULL);
+    set_state(link, SV_SHM_DOWN);
 }
 
 static void shm_disconnect(struct sv_van_link *base)
@@ -62,25 +71,6 @@ static void shm_disconnect(struct sv_van_link *base)
     close(link->socket);
     DL_DELETE(sv_shm_van_of(link)->links, link);
     free(link);
-}
-
-static bool take_messages(struct sv_shm_link *link, unsigned limit);
-
-static void link_fail(struct sv_shm_link *link)
-{
-    const struct sv_van_config *config = &sv_shm_van_of(link)->config;
-    if (link->base.owner == NULL) {
-        shm_disconnect(&link->base);
-        return;
-    }
-    if (link->state == SV_SHM_UP) {
-        struct sv_error why;
-        sv_error_copy(&why, sv_error_last());
-        take_messages(link, SV_SHM_RING_BYTES / SV_SHM_LINE_BYTES);
-        sv_fail_with(&why);
-    }
-    link_mute(link);
-    config->events->down(config->context, &link->base);
 }
 
 static bool take_messages(struct sv_shm_link *link, unsigned limit)
@@ -103,14 +93,29 @@ static bool take_messages(struct sv_shm_link *link, unsigned limit)
     return taken > 0;
 }
 
+static void link_fail(struct sv_shm_link *link, const struct sv_error *why)
+{
+    const struct sv_van_config *config = &sv_shm_van_of(link)->config;
+    if (link->base.owner == NULL) {
+        shm_disconnect(&link->base);
+        return;
+    }
+    if (link->state == SV_SHM_UP)
+        take_messages(link, SV_SHM_RING_BYTES / SV_SHM_LINE_BYTES);
+    link_mute(link);
+    config->events->down(config->context, &link->base, why);
+}
+
 static int map_rings(struct sv_shm_link *link, int memfd, bool accepted)
 {
-    link->rings = sv_shm_map_file(memfd, RINGS_BYTES);
-    if (link->rings == NULL)
-        return sv_error_status();
+    void *rings;
+    int status = sv_shm_map_file(memfd, RINGS_BYTES, &rings);
+    if (status != SV_OK)
+        return status;
+    link->rings = rings;
     link->in = &link->rings[accepted];
     link->out = &link->rings[!accepted];
-    link->state = SV_SHM_UP;
+    set_state(link, SV_SHM_UP);
     return SV_OK;
 }
 
@@ -120,7 +125,7 @@ static int answer_greeting(struct sv_shm_link *link, const uint8_t *greeting)
     struct sv_shm_packet reply = { .type = SV_SHM_REPLY };
     if (!config->events->asked(config->context, &link->base, greeting, reply.greeting)) {
         sv_shm_packet_send(link->socket, &reply, -1);
-        return SV_EAUTH;
+        return sv_fail(SV_EAUTH, "the link was refused");
     }
     int memfd = memfd_create("shardvan-rings", MFD_CLOEXEC);
     if (memfd < 0)
@@ -140,7 +145,7 @@ static void enter(struct sv_van *van, int socket, const void *hello)
     struct sv_shm_link *link;
     if (link_open((struct sv_shm_van *)van, socket, SV_SHM_ENTERING, &link) == SV_OK &&
         answer_greeting(link, packet->greeting) != SV_OK)
-        link_fail(link);
+        link_fail(link, sv_error_caught());
 }
 
 static int take_reply(struct sv_shm_link *link)
@@ -157,8 +162,7 @@ static int take_reply(struct sv_shm_link *link)
         status = map_rings(link, memfd, false);
     else
         link_mute(link);
-    if (memfd >= 0)
-        close(memfd);
+    sv_close_fd(memfd);
     return status;
 }
 
@@ -174,7 +178,7 @@ static bool check_sockets(struct sv_shm_van *van)
         struct sv_shm_link *link = events[i].data.ptr;
         int status = link->state == SV_SHM_UP ? sv_shm_take_packets(link) : take_reply(link);
         if (status != SV_OK && status != SV_EAGAIN)
-            link_fail(link);
+            link_fail(link, sv_error_caught());
     }
     return count > 0;
 }
@@ -256,8 +260,7 @@ static void shm_close(struct sv_van *base)
         shm_disconnect(&link->base);
     sv_shm_drop_memory(van);
     sv_door_close(van->door);
-    if (base->fd >= 0)
-        close(base->fd);
+    sv_close_fd(base->fd);
     free(van);
 }
 

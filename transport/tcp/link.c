@@ -4,9 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/timerfd.h>
 #include <unistd.h>
-#include <utlist.h>
 
 #include "src/base/fork.h"
 #include "transport/inet.h"
@@ -16,13 +14,13 @@
     "; if that process is running, set SHARDVAN_INTERFACE to a network that both hosts are on, "   \
     "or SHARDVAN_PORTS to a range that the firewall leaves open"
 
-static void set_ticking(struct sv_tcp_van *van, bool on)
+static void set_state(struct sv_tcp_link *link, enum sv_tcp_state state)
 {
-    if (van->ticking == on)
-        return;
-    struct timespec period = { .tv_nsec = on ? SV_TCP_TICK_MS * (long)SV_NS_PER_MS : 0 };
-    timerfd_settime(van->timer, 0, &(struct itimerspec){ period, period }, NULL);
-    van->ticking = on;
+    static const char *const names[] = { "dialing", "asking", "up", "down" };
+    sv_assert(state > link->state);
+    sv_debug(sv_tcp_van_of(link->base.van)->config.log, "the tcp socket to %s is %s", link->peer,
+             names[state]);
+    link->state = state;
 }
 
 void sv_tcp_watch(struct sv_tcp_link *link, uint32_t events)
@@ -56,7 +54,7 @@ static int link_open(struct sv_tcp_van *van, int fd, const union sv_inet *peer,
     sv_inet_format(peer, link->peer);
     DL_APPEND(van->live, link);
     van->links++;
-    set_ticking(van, true);
+    sv_ticker_set(&van->ticker, SV_TCP_TICK_MS);
     *link_p = link;
     return SV_OK;
 }
@@ -65,9 +63,9 @@ static void hang_up(struct sv_tcp_link *link)
 {
     if (link->state == SV_TCP_DOWN)
         return;
-    link->state = SV_TCP_DOWN;
+    set_state(link, SV_TCP_DOWN);
     DL_DELETE(sv_tcp_van_of(link->base.van)->live, link);
-    sv_tcp_clear_due(link);
+    sv_due_remove(&link->base);
     /* A child that has just been forked may hold the socket too; then close does neither. */
     epoll_ctl(link->base.van->fd, EPOLL_CTL_DEL, link->fd, NULL);
     shutdown(link->fd, SHUT_WR);
@@ -79,12 +77,10 @@ static void hang_up(struct sv_tcp_link *link)
 static void end_transfers(struct sv_tcp_link *link, const char *reason)
 {
     struct sv_tcp_frame **lists[] = { &link->reading, &link->written, &link->outbox };
-    for (size_t i = 0; i < SV_COUNT_OF(lists); i++) {
-        while (*lists[i] != NULL) {
-            sv_error_init(sv_error_last(), SV_EPEERLOST, "%s", reason);
-            sv_tcp_frame_end(link, lists[i], SV_EPEERLOST);
-        }
-    }
+    for (size_t i = 0; i < SV_COUNT_OF(lists); i++)
+        while (*lists[i] != NULL)
+            sv_tcp_frame_end(link, lists[i], sv_error_new(SV_EPEERLOST, "%s", reason));
+    sv_assert(link->messages == 0);
 }
 
 void sv_tcp_disconnect(struct sv_van_link *base)
@@ -98,15 +94,13 @@ void sv_tcp_disconnect(struct sv_van_link *base)
     free(link);
 }
 
-void sv_tcp_fail(struct sv_tcp_link *link)
+void sv_tcp_fail(struct sv_tcp_link *link, const struct sv_error *why)
 {
     const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
-    sv_error_prefix(sv_error_last(), "tcp link to %s", link->peer);
-    char reason[SV_ERROR_TEXT_BYTES];
-    memcpy(reason, sv_error_last()->text, sizeof(reason));
+    why = sv_error_prefix(sv_error_clone(why), "tcp link to %s", link->peer);
     hang_up(link);
-    config->events->down(config->context, &link->base);
-    end_transfers(link, reason);
+    config->events->down(config->context, &link->base, why);
+    end_transfers(link, why->text);
 }
 
 static int lost(const char *doing, int errnum)
@@ -118,9 +112,8 @@ static int lost(const char *doing, int errnum)
 
 static int cannot_connect(int errnum)
 {
-    int rc = lost("connect", errnum);
-    sv_error_append(sv_error_last(), UNREACHABLE);
-    return rc;
+    lost("connect", errnum);
+    return sv_fail_adding(UNREACHABLE);
 }
 
 int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *greeting,
@@ -152,8 +145,7 @@ int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *gree
 
 void sv_tcp_tick(struct sv_tcp_van *van)
 {
-    uint64_t ticks;
-    if (read(van->timer, &ticks, sizeof(ticks)) < 0)
+    if (!sv_ticker_take(&van->ticker))
         return;
     uint64_t now = sv_now_ns();
     struct sv_tcp_link *link, *next;
@@ -162,11 +154,11 @@ void sv_tcp_tick(struct sv_tcp_van *van)
         if (rc == SV_OK && link->state != SV_TCP_UP && link->deadline_ns <= now)
             rc = sv_fail(SV_ETIMEDOUT, "no greeting came in %d s", SV_VAN_GREETING_MS / 1000);
         if (rc != SV_OK && link->state != SV_TCP_UP)
-            sv_error_append(sv_error_last(), UNREACHABLE);
+            rc = sv_fail_adding(UNREACHABLE);
         if (rc != SV_OK)
-            sv_tcp_fail(link);
+            sv_tcp_fail(link, sv_error_caught());
     }
-    set_ticking(van, van->live != NULL);
+    sv_ticker_set(&van->ticker, van->live != NULL ? SV_TCP_TICK_MS : 0);
 }
 
 /* A new socket has room for a hello. If it could not connect, this is where that shows. */
@@ -206,7 +198,7 @@ void sv_tcp_enter(struct sv_van *van, int fd, const void *hello)
     if (!accepted)
         sv_tcp_disconnect(&link->base);
     else if (rc != SV_OK)
-        sv_tcp_fail(link);
+        sv_tcp_fail(link, sv_error_caught());
 }
 
 static int take_reply(struct sv_tcp_link *link)
@@ -217,7 +209,7 @@ static int take_reply(struct sv_tcp_link *link)
         return rc;
     bool accepted = link->hello.magic == SV_TCP_ACCEPT;
     if (accepted)
-        link->state = SV_TCP_UP;
+        set_state(link, SV_TCP_UP);
     if (config->events->answered(config->context, &link->base, link->hello.greeting))
         return accepted ? SV_OK : sv_fail(SV_EPEERLOST, "the peer refused it");
     hang_up(link);
@@ -245,11 +237,11 @@ void sv_tcp_greet(struct sv_tcp_link *link)
     int rc;
     if (link->state == SV_TCP_DIALING) {
         rc = send_hello(link, &link->hello);
-        link->state = SV_TCP_ASKING;
+        set_state(link, SV_TCP_ASKING);
         sv_tcp_watch(link, EPOLLIN);
     } else {
         rc = receive_reply(link);
     }
     if (rc != SV_OK)
-        sv_tcp_fail(link);
+        sv_tcp_fail(link, sv_error_caught());
 }

@@ -69,11 +69,7 @@ static int take_frame(struct sv_tcp_link *link, struct sv_tcp_header header, cha
         return rc == SV_OK ? sv_tcp_answer(link, payload) : rc;
     }
     if (header.kind == SV_TCP_ANSWER) {
-        const struct sv_transfer *transfer = link->reading->transfer;
-        const struct sv_stripes *stripes = &transfer->stripes;
-        link->landing =
-            sv_tcp_cursor_make(transfer->local->base + stripes->local_offset, stripes->run_bytes,
-                               stripes->rows, stripes->local_stride);
+        link->landing = sv_tcp_cursor_of(link->reading->transfer);
         link->landing_answer = true;
         return SV_OK;
     }
@@ -97,7 +93,7 @@ static int parse(struct sv_tcp_link *link)
         }
         if (link->landing_answer && link->landing.at == link->landing.end) {
             link->landing_answer = false;
-            sv_tcp_frame_end(link, &link->reading, SV_OK);
+            sv_tcp_frame_end(link, &link->reading, NULL);
         }
 
         struct sv_tcp_header header;
@@ -161,7 +157,7 @@ void sv_tcp_receive(struct sv_tcp_link *link)
 {
     for (uint64_t room = SV_TCP_TURN_BYTES; room > 0;) {
         if (receive_once(link, &room) != SV_OK) {
-            sv_tcp_fail(link);
+            sv_tcp_fail(link, sv_error_caught());
             return;
         }
         /* The peer can work on what the callbacks asked of it while we take in the rest. */

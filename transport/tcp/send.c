@@ -8,28 +8,14 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
-#include <utlist.h>
 
 #include "transport/tcp/tcp.h"
 
 _Static_assert(sizeof(struct sv_tcp_frame) + sizeof(struct sv_tcp_span) <= SV_VAN_TRANSFER_BYTES,
                "a frame fits its transfer");
 
-void sv_tcp_make_due(struct sv_tcp_link *link)
-{
-    if (link->due_prev == NULL)
-        DL_APPEND2(sv_tcp_van_of(link->base.van)->due, link, due_prev, due_next);
-}
-
-void sv_tcp_clear_due(struct sv_tcp_link *link)
-{
-    if (link->due_prev == NULL)
-        return;
-    DL_DELETE2(sv_tcp_van_of(link->base.van)->due, link, due_prev, due_next);
-    link->due_prev = NULL;
-}
-
-void sv_tcp_frame_end(struct sv_tcp_link *link, struct sv_tcp_frame **list, int status)
+void sv_tcp_frame_end(struct sv_tcp_link *link, struct sv_tcp_frame **list,
+                      const struct sv_error *error)
 {
     struct sv_tcp_frame *frame = *list;
     DL_DELETE(*list, frame);
@@ -39,7 +25,7 @@ void sv_tcp_frame_end(struct sv_tcp_link *link, struct sv_tcp_frame **list, int 
     else if (frame->header.kind == SV_TCP_ANSWER)
         free(frame);
     else
-        frame->transfer->done(frame->transfer, status);
+        frame->transfer->done(frame->transfer, error);
 }
 
 static size_t head_bytes(const struct sv_tcp_frame *frame)
@@ -84,7 +70,7 @@ static void advance(struct sv_tcp_link *link, uint64_t bytes)
             return;
 
         if (frame->transfer == NULL) {
-            sv_tcp_frame_end(link, &link->outbox, SV_OK);
+            sv_tcp_frame_end(link, &link->outbox, NULL);
             continue;
         }
         DL_DELETE(link->outbox, frame);
@@ -116,13 +102,15 @@ static void flush(struct sv_tcp_link *link)
 void sv_tcp_serve_due(struct sv_tcp_van *van)
 {
     /* Links that the callbacks make due again wait for the next call, or this might never end. */
-    struct sv_tcp_link *last = van->due != NULL ? van->due->due_prev : NULL;
-    for (struct sv_tcp_link *link = NULL; link != last;) {
-        link = van->due;
-        sv_tcp_clear_due(link);
+    struct sv_van_link *last = van->base.due != NULL ? van->base.due->due_prev : NULL;
+    for (struct sv_van_link *due = NULL; due != last;) {
+        due = van->base.due;
+        struct sv_tcp_link *link = sv_tcp_link_of(due);
+        sv_assert(link->state == SV_TCP_UP);
+        sv_due_remove(&link->base);
         flush(link);
         while (link->written != NULL)
-            sv_tcp_frame_end(link, &link->written, SV_OK);
+            sv_tcp_frame_end(link, &link->written, NULL);
     }
 }
 
@@ -137,10 +125,10 @@ static void enqueue(struct sv_tcp_link *link, void *room, struct sv_tcp_frame he
     bool first = link->outbox == NULL; /* else the link is due, or waits for room */
     DL_APPEND(link->outbox, frame);
     bool gathering = sv_tcp_van_of(link->base.van)->in_progress || head.header.kind == SV_TCP_WRITE;
-    if ((first || link->due_prev != NULL) && !gathering)
+    if ((first || sv_due_has(&link->base)) && !gathering)
         flush(link);
     if ((first && gathering) || link->written != NULL)
-        sv_tcp_make_due(link);
+        sv_due_add(&link->base);
 }
 
 bool sv_tcp_send(struct sv_van_link *base, const void *data, size_t bytes)
@@ -164,8 +152,7 @@ static int start(struct sv_tcp_link *link, enum sv_tcp_kind kind, struct sv_tran
                                 stripes->remote_stride, stripes->run_bytes, stripes->rows };
     struct sv_tcp_frame head = { .transfer = transfer, .header = { kind, sizeof(span) } };
     if (kind == SV_TCP_WRITE)
-        head.payload = sv_tcp_cursor_make(transfer->local->base + stripes->local_offset,
-                                          stripes->run_bytes, stripes->rows, stripes->local_stride);
+        head.payload = sv_tcp_cursor_of(transfer);
     enqueue(link, transfer->van_room, head, &span);
     return SV_OK;
 }

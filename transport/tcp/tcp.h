@@ -11,8 +11,8 @@
 
 #include <sys/uio.h>
 
-#include "src/base/util.h"
 #include "transport/door.h"
+#include "transport/events.h"
 
 /* What one link may move each way before the others get their turn. */
 #define SV_TCP_TURN_BYTES (4 * SV_MIB)
@@ -69,6 +69,7 @@ struct sv_tcp_frame {
 
 #define SV_TCP_MESSAGE_FRAME_BYTES (sizeof(struct sv_tcp_frame) + SV_VAN_MESSAGE_BYTES)
 
+/* A link only ever goes to a later state. */
 enum sv_tcp_state {
     SV_TCP_DIALING, /* the socket is connecting */
     SV_TCP_ASKING,  /* our hello is sent */
@@ -90,12 +91,11 @@ struct sv_tcp_link {
     struct sv_tcp_hello hello; /* ours while dialing, then the peer's */
     size_t hello_bytes;
 
-    struct sv_tcp_link *due_prev, *due_next; /* in van->due if due_prev is set */
-    struct sv_tcp_frame *outbox;             /* not wholly sent */
-    struct sv_tcp_frame *written;            /* writes whose `done` is yet to run */
-    struct sv_tcp_frame *reading;            /* reads that await their answer */
-    char *message_room;                      /* SV_TCP_QUEUED_MESSAGES frames */
-    uint32_t messages;                       /* a bit for each of those that is in the outbox */
+    struct sv_tcp_frame *outbox;  /* not wholly sent */
+    struct sv_tcp_frame *written; /* writes whose `done` is yet to run */
+    struct sv_tcp_frame *reading; /* reads that await their answer */
+    char *message_room;           /* SV_TCP_QUEUED_MESSAGES frames */
+    uint32_t messages;            /* a bit for each of those that is in the outbox */
     int send_errno;
 
     char *inbox; /* the start of frames that have not arrived whole */
@@ -109,11 +109,10 @@ struct sv_tcp_van {
     struct sv_van_config config;
     struct sv_door *door;
     int listener; /* until the door takes it */
-    int timer;
-    bool ticking, in_progress, armed;
+    struct sv_ticker ticker;
+    bool in_progress, armed;
     unsigned links, passes;
     struct sv_tcp_link *live;
-    struct sv_tcp_link *due; /* have frames to send or writes to end, with no event to wait for */
     struct iovec iovecs[SV_TCP_IOVECS];
 };
 
@@ -144,6 +143,14 @@ static inline struct iovec sv_tcp_cursor_take(struct sv_tcp_cursor *cursor, uint
     return run;
 }
 
+/* The local end of a read or write. */
+static inline struct sv_tcp_cursor sv_tcp_cursor_of(const struct sv_transfer *transfer)
+{
+    const struct sv_stripes *stripes = &transfer->stripes;
+    return sv_tcp_cursor_make(transfer->local->base + stripes->local_offset, stripes->run_bytes,
+                              stripes->rows, stripes->local_stride);
+}
+
 /* link.c */
 int sv_tcp_connect(struct sv_van *van, const char *address, const uint8_t *greeting,
                    struct sv_van_link **link_p);
@@ -153,8 +160,8 @@ void sv_tcp_tick(struct sv_tcp_van *van);
 /* Take the next step towards being up. */
 void sv_tcp_greet(struct sv_tcp_link *link);
 void sv_tcp_watch(struct sv_tcp_link *link, uint32_t events);
-/* Take the link down because of the last error. Only inside `progress`. */
-void sv_tcp_fail(struct sv_tcp_link *link);
+/* Take the link down and report it. Only inside `progress`. */
+void sv_tcp_fail(struct sv_tcp_link *link, const struct sv_error *why);
 
 /* pulse.c. Checking is for each tick, and fails once the peer's host has been silent too long. */
 bool sv_tcp_tune(int fd);
@@ -165,12 +172,11 @@ bool sv_tcp_send(struct sv_van_link *link, const void *data, size_t bytes);
 int sv_tcp_read(struct sv_van_link *link, struct sv_transfer *transfer);
 int sv_tcp_write(struct sv_van_link *link, struct sv_transfer *transfer);
 int sv_tcp_answer(struct sv_tcp_link *link, struct sv_tcp_cursor payload);
-void sv_tcp_make_due(struct sv_tcp_link *link);
-void sv_tcp_clear_due(struct sv_tcp_link *link);
-/* Send for each due link, and end the writes that have gone. */
+/* A link is due when it has frames to send or writes to end. Do that for each. */
 void sv_tcp_serve_due(struct sv_tcp_van *van);
 /* Take the first frame off one of a link's lists, and free it or end its transfer. */
-void sv_tcp_frame_end(struct sv_tcp_link *link, struct sv_tcp_frame **list, int status);
+void sv_tcp_frame_end(struct sv_tcp_link *link, struct sv_tcp_frame **list,
+                      const struct sv_error *error);
 
 /* receive.c */
 void sv_tcp_receive(struct sv_tcp_link *link);

@@ -2,8 +2,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
 
 #include "src/base/fork.h"
 #include "transport/inet.h"
@@ -19,18 +17,10 @@ static void tcp_close(struct sv_van *base)
 {
     struct sv_tcp_van *van = sv_tcp_van_of(base);
     sv_door_close(van->door);
-    int fds[] = { van->listener, van->timer, base->fd };
-    for (size_t i = 0; i < SV_COUNT_OF(fds); i++)
-        if (fds[i] >= 0)
-            close(fds[i]);
+    sv_close_fd(van->listener);
+    sv_close_fd(van->ticker.fd);
+    sv_close_fd(base->fd);
     free(van);
-}
-
-/* The descriptor's own address tells its events from those of links. */
-static bool watch(struct sv_tcp_van *van, int *fd)
-{
-    struct epoll_event event = { .events = EPOLLIN, .data.ptr = fd };
-    return *fd >= 0 && epoll_ctl(van->base.fd, EPOLL_CTL_ADD, *fd, &event) == 0;
 }
 
 /* SO_REUSEADDR keeps an earlier job's closed connections from using up a range. With it two
@@ -38,8 +28,7 @@ static bool watch(struct sv_tcp_van *van, int *fd)
 static int take_port(void *context, union sv_inet *inet)
 {
     struct sv_tcp_van *van = context;
-    if (van->listener >= 0)
-        close(van->listener);
+    sv_close_fd(van->listener);
     van->listener = sv_private_socket(inet->any.sa_family, SOCK_STREAM);
     int reuse = van->config.settings->first_port != 0;
     socklen_t bytes = sv_inet_bytes(inet);
@@ -56,9 +45,7 @@ static int take_port(void *context, union sv_inet *inet)
 static int listen_at(struct sv_tcp_van *van, union sv_inet *inet)
 {
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    if (van->base.fd >= 0)
-        van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
-    if (!watch(van, &van->timer))
+    if (!sv_ticker_open(&van->ticker, van->base.fd))
         return sv_fail_errno(errno, "cannot set up the tcp van's descriptors");
     int rc = sv_inet_take_port(van->config.settings, inet, take_port, van);
     if (rc != SV_OK)
@@ -81,7 +68,7 @@ static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
         return sv_fail_memory();
     van->base.ops = &sv_tcp_van_ops;
     van->config = *config;
-    van->listener = van->timer = -1;
+    van->listener = -1;
     int rc = listen_at(van, &inet);
     if (rc != SV_OK) {
         tcp_close(&van->base);
@@ -101,7 +88,7 @@ static void serve(struct sv_tcp_link *link, uint32_t events)
         return;
     }
     if (events & EPOLLOUT)
-        sv_tcp_make_due(link);
+        sv_due_add(&link->base);
     if (events & ~(uint32_t)EPOLLOUT)
         sv_tcp_receive(link);
 }
@@ -113,7 +100,7 @@ static bool tcp_progress(struct sv_van *base)
         return false;
     van->armed = false;
     van->in_progress = true;
-    bool worked = van->due != NULL;
+    bool worked = van->base.due != NULL;
     sv_tcp_serve_due(van);
 
     struct epoll_event events[EVENTS_PER_TURN];
@@ -121,7 +108,7 @@ static bool tcp_progress(struct sv_van *base)
     for (int i = 0; i < count; i++) {
         if (events[i].data.ptr == van->door)
             sv_door_serve(van->door);
-        else if (events[i].data.ptr == &van->timer)
+        else if (events[i].data.ptr == &van->ticker)
             sv_tcp_tick(van);
         else
             serve(events[i].data.ptr, events[i].events);
@@ -136,7 +123,7 @@ static bool tcp_arm(struct sv_van *base)
 {
     struct sv_tcp_van *van = sv_tcp_van_of(base);
     van->armed = true;
-    return van->due == NULL;
+    return van->base.due == NULL;
 }
 
 static bool tcp_offer(struct sv_van_link *link, struct sv_region *region, struct sv_key *key)
@@ -144,12 +131,6 @@ static bool tcp_offer(struct sv_van_link *link, struct sv_region *region, struct
     (void)link;
     (void)key; /* the id is enough */
     return !region->on_gpu;
-}
-
-static void tcp_forget(struct sv_van *van, struct sv_region *region)
-{
-    (void)van;
-    (void)region; /* `offer` leaves no state */
 }
 
 const struct sv_van_ops sv_tcp_van_ops = {
@@ -162,7 +143,6 @@ const struct sv_van_ops sv_tcp_van_ops = {
     .disconnect = sv_tcp_disconnect,
     .send = sv_tcp_send,
     .offer = tcp_offer,
-    .forget = tcp_forget,
     .read = sv_tcp_read,
     .write = sv_tcp_write,
 };

@@ -1,0 +1,39 @@
+/* Epoll sets and periodic timers. */
+#include "transport/events.h"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+bool sv_epoll_add(int epoll_fd, int fd, void *tag)
+{
+    struct epoll_event event = { .events = EPOLLIN, .data.ptr = tag };
+    return epoll_fd >= 0 && fd >= 0 && epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
+void sv_close_fd(int fd)
+{
+    if (fd >= 0)
+        close(fd);
+}
+
+bool sv_ticker_open(struct sv_ticker *ticker, int epoll_fd)
+{
+    *ticker = (struct sv_ticker){ timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), 0 };
+    return sv_epoll_add(epoll_fd, ticker->fd, ticker);
+}
+
+void sv_ticker_set(struct sv_ticker *ticker, uint32_t period_ms)
+{
+    if (ticker->period_ms == period_ms)
+        return;
+    struct timespec period = sv_timespec(period_ms * SV_NS_PER_MS);
+    timerfd_settime(ticker->fd, 0, &(struct itimerspec){ period, period }, NULL);
+    ticker->period_ms = period_ms;
+}
+
+bool sv_ticker_take(struct sv_ticker *ticker)
+{
+    uint64_t ticks;
+    return read(ticker->fd, &ticks, sizeof(ticks)) > 0;
+}

@@ -1,0 +1,46 @@
+/* What the event loops of the vans share: epoll sets, a periodic timer, and the due list. */
+#ifndef SV_TRANSPORT_EVENTS_H
+#define SV_TRANSPORT_EVENTS_H
+
+#include <utlist.h>
+
+#include "src/base/util.h"
+#include "transport/van.h"
+
+/* Have the set report this tag whenever fd is readable. If either descriptor is negative, it fails
+ * with the errno of the call that could not make it. */
+bool sv_epoll_add(int epoll_fd, int fd, void *tag);
+
+void sv_close_fd(int fd); /* ignores a negative one */
+
+struct sv_ticker {
+    int fd;
+    uint32_t period_ms; /* 0 while it is stopped */
+};
+
+/* It starts stopped, and is its own tag in the set. fd is for sv_close_fd even if this fails. */
+bool sv_ticker_open(struct sv_ticker *ticker, int epoll_fd);
+void sv_ticker_set(struct sv_ticker *ticker, uint32_t period_ms);
+/* Whether it has ticked since the last call. */
+bool sv_ticker_take(struct sv_ticker *ticker);
+
+/* A van's due list has the links with work that no event will announce, in the order of adding. */
+static inline bool sv_due_has(const struct sv_van_link *link)
+{
+    return link->due_prev != NULL;
+}
+
+static inline void sv_due_add(struct sv_van_link *link)
+{
+    if (!sv_due_has(link))
+        DL_APPEND2(link->van->due, link, due_prev, due_next);
+}
+
+static inline void sv_due_remove(struct sv_van_link *link)
+{
+    if (sv_due_has(link))
+        DL_DELETE2(link->van->due, link, due_prev, due_next);
+    link->due_prev = NULL;
+}
+
+#endif

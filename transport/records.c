@@ -1,0 +1,115 @@
+/* A link's stream of records, over a van's messages.
+ *
+ * Records queue in an outbox that each pass hands to the van in as few messages as it can, so
+ * senders never see back-pressure, and many records cost one wake-up of the peer. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "transport/internal.h"
+
+#define RECORD_ALIGN 8
+
+struct record_header {
+    uint32_t bytes; /* of the body, which is padded to RECORD_ALIGN */
+    uint32_t type;
+};
+
+int sv_link_reserve(struct sv_link *link, size_t bytes)
+{
+    int status = sv_fail_with(sv_link_error(link));
+    if (status == SV_OK)
+        status = sv_buffer_reserve(&link->outbox, bytes);
+    return status == SV_OK ? sv_buffer_reserve(&link->inbox, bytes + SV_VAN_MESSAGE_BYTES) : status;
+}
+
+void *sv_link_record(struct sv_link *link, uint32_t type, size_t bytes)
+{
+    if (sv_link_ended(link))
+        return NULL;
+    size_t padded = sv_round_up(bytes, RECORD_ALIGN);
+    struct record_header *header = NULL;
+    if (bytes > SV_MAX_RECORD_BYTES)
+        (void)sv_fail(SV_EPROTO, "a record of %zu bytes is above the limit of %" PRIu64, bytes,
+                      SV_MAX_RECORD_BYTES);
+    else
+        header = sv_buffer_grow(&link->outbox, sizeof(*header) + padded);
+    if (header == NULL) {
+        sv_link_abort(link, sv_error_caught());
+        return NULL;
+    }
+    *header = (struct record_header){ .bytes = (uint32_t)bytes, .type = type };
+    char *body = (char *)(header + 1);
+    memset(body + bytes, 0, padded - bytes);
+    if (!link->unsent) {
+        link->unsent = true;
+        LL_PREPEND2(link->transport->unsent, link, next_unsent);
+    }
+    return body;
+}
+
+void sv_link_send(struct sv_link *link, uint32_t type, const void *data, size_t bytes)
+{
+    void *body = sv_link_record(link, type, bytes);
+    if (body != NULL && bytes > 0)
+        memcpy(body, data, bytes);
+}
+
+size_t sv_link_backlog(const struct sv_link *link)
+{
+    return sv_link_ended(link) ? 0 : sv_buffer_bytes(&link->outbox);
+}
+
+bool sv_links_flush(struct sv_transport *transport)
+{
+    bool worked = false;
+    for (struct sv_link **at = &transport->unsent; *at != NULL;) {
+        struct sv_link *link = *at;
+        size_t bytes;
+        while ((bytes = sv_min(sv_buffer_bytes(&link->outbox), SV_VAN_MESSAGE_BYTES)) > 0 &&
+               !sv_link_ended(link) &&
+               link->ops->send(link->wire, sv_buffer_data(&link->outbox), bytes)) {
+            sv_buffer_consume(&link->outbox, bytes);
+            worked = true;
+        }
+        link->unsent = bytes > 0 && !sv_link_ended(link);
+        if (link->unsent)
+            at = &link->next_unsent;
+        else
+            *at = link->next_unsent;
+    }
+    return worked;
+}
+
+static int deliver_records(struct sv_link *link)
+{
+    const struct sv_transport_config *config = &link->transport->config;
+    while (!sv_link_ended(link) && sv_buffer_bytes(&link->inbox) >= sizeof(struct record_header)) {
+        const struct record_header *header = (const void *)sv_buffer_data(&link->inbox);
+        if (header->bytes > SV_MAX_RECORD_BYTES)
+            return sv_fail(SV_EPROTO, "it sent a record of %u bytes", header->bytes);
+        size_t whole = sizeof(*header) + sv_round_up(header->bytes, RECORD_ALIGN);
+        if (sv_buffer_bytes(&link->inbox) < whole)
+            break;
+        int status = header->type < SV_FIRST_RECORD_TYPE
+                         ? sv_move_record(link, header->type, header + 1, header->bytes)
+                         : config->events->record(config->context, link, header->type, header + 1,
+                                                  header->bytes);
+        if (status != SV_OK)
+            return status;
+        sv_buffer_consume(&link->inbox, whole);
+    }
+    return SV_OK;
+}
+
+void sv_link_on_message(void *context, struct sv_van_link *wire, const void *data, size_t bytes)
+{
+    (void)context;
+    struct sv_link *link = wire->owner;
+    if (sv_link_ended(link))
+        return;
+    void *tail = sv_buffer_grow(&link->inbox, bytes);
+    if (tail != NULL)
+        memcpy(tail, data, bytes);
+    if (tail == NULL || deliver_records(link) != SV_OK)
+        sv_link_abort(link, sv_error_caught());
+}
