@@ -13,8 +13,8 @@ struct sv_budget {
 /* The bytes of a slab that have pages. */
 uint64_t sv_budget_resident_bytes(const struct sv_region *slab);
 
-/* Give SV_ENOMEM if there is no room for a new slab of these bytes. Else *ample_p is the most that
- * one can take without coming near a limit. */
+/* Give SV_ENOMEM if there is no room for a new slab of these bytes. Else *ample_p is the largest
+ * slab that would not come near a limit. */
 int sv_budget_check(struct sv_budget budget, uint64_t bytes, uint64_t *ample_p);
 
 /* Make sure that a slab's bytes between two whole huge pages can be written, or give SV_ENOMEM.

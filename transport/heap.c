@@ -1,8 +1,8 @@
-/* Heaps: blocks cut from slabs that are shared and registered once.
+/* Heaps: allocations cut from slabs that are shared and registered once.
  *
- * A slab is a list of extents in address order, each a block or a hole. Slabs grow with the heap,
- * so their number, and that of descriptors and registrations, grows with its logarithm. The hole
- * freed or cut last is tried first, which keeps scratch memory in cache. */
+ * A slab is a list of extents in address order, each an allocation or a hole. Slabs grow with the
+ * heap, so their number, and that of descriptors and registrations, grows with its logarithm. The
+ * hole freed or cut last is tried first, which keeps scratch memory in cache. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -13,9 +13,9 @@
 #include "transport/internal.h"
 #include "transport/pages.h"
 
-#define BLOCK_ALIGN 256
+#define ALLOCATION_ALIGN 256
 #define MIN_SLAB_BYTES (4 * SV_MIB)
-#define LARGE_SCRATCH_SLAB_BYTES (32 * SV_MIB) /* they stay, so later, larger blocks should fit */
+#define LARGE_SCRATCH_SLAB_BYTES (32 * SV_MIB) /* these are never freed, so leave room */
 #define MAX_GROWTH_BYTES SV_GIB
 #define KEPT_BYTES (64 * SV_MIB) /* a heap this small keeps its empty slabs */
 
@@ -23,14 +23,14 @@ struct sv_slab {
     enum sv_heap_kind heap;
     struct sv_region *region;
     struct sv_extent *extents;
-    uint64_t claimed; /* host memory: blocks have reached this far, and there was room for them */
+    uint64_t claimed; /* the host had room for the slab's pages up to this offset */
     struct sv_slab *prev, *next;
 };
 
 struct sv_extent {
-    struct sv_allocation block;
-    uint64_t span; /* block.bytes with its padding */
-    uint64_t lead; /* the part of the padding that comes before block.offset */
+    struct sv_allocation allocation;
+    uint64_t span; /* allocation.bytes with its padding */
+    uint64_t lead; /* the part of the padding that comes before allocation.offset */
     struct sv_slab *slab;
     bool is_hole;
     struct sv_extent *prev, *next, *prev_hole, *next_hole;
@@ -95,7 +95,8 @@ static struct sv_budget budget_for(const struct sv_transport *transport, enum sv
     return budget;
 }
 
-/* The room that a slab had when it opened may be gone by the time that blocks reach its end. */
+/* The room that a slab had when it opened may be gone by the time that allocations reach its end.
+ */
 static int slab_claim(struct sv_transport *transport, struct sv_slab *slab, uint64_t end)
 {
     if (slab->heap == SV_HEAP_GPU || end <= slab->claimed)
@@ -188,21 +189,21 @@ static void slab_close(struct sv_transport *transport, struct sv_slab *slab)
 }
 
 int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t bytes,
-                      struct sv_allocation **block_p)
+                      struct sv_allocation **allocation_p)
 {
     if (bytes > INT64_MAX / 2)
         return sv_fail(SV_ENOMEM, "%" PRIu64 " bytes are more than any machine has", bytes);
     struct sv_heap *heap = &transport->heaps[kind];
-    uint64_t span = sv_round_up(sv_max(bytes, 1), BLOCK_ALIGN);
+    uint64_t span = sv_round_up(sv_max(bytes, 1), ALLOCATION_ALIGN);
     struct sv_extent *hole = heap->holes;
     while (hole != NULL && (hole->span < span || hole->slab->region->detached_pages != NULL))
         hole = hole->next_hole;
-    int status = hole != NULL ? slab_claim(transport, hole->slab, hole->block.offset + span)
+    int status = hole != NULL ? slab_claim(transport, hole->slab, hole->allocation.offset + span)
                               : slab_open(transport, kind, span);
     if (status != SV_OK)
         return status;
     hole = hole != NULL ? hole : heap->holes;
-    /* Or a run of allocations would each pass all the holes that are too small. */
+    /* Move the hole to the front, so that the next search skips the holes that are too small. */
     DL_DELETE2(heap->holes, hole, prev_hole, next_hole);
     DL_PREPEND2(heap->holes, hole, prev_hole, next_hole);
     struct sv_extent *extent = calloc(1, sizeof(*extent));
@@ -211,36 +212,37 @@ int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, ui
     struct sv_slab *slab = hole->slab;
     extent->slab = slab;
     extent->span = span;
-    extent->block = (struct sv_allocation){ .data = slab->region->base + hole->block.offset,
-                                            .bytes = bytes,
-                                            .region = slab->region,
-                                            .offset = hole->block.offset };
+    extent->allocation =
+        (struct sv_allocation){ .data = slab->region->base + hole->allocation.offset,
+                                .bytes = bytes,
+                                .region = slab->region,
+                                .offset = hole->allocation.offset };
     DL_PREPEND_ELEM(slab->extents, hole, extent);
-    hole->block.offset += span;
+    hole->allocation.offset += span;
     hole->span -= span;
     if (hole->span == 0) {
         DL_DELETE2(heap->holes, hole, prev_hole, next_hole);
         DL_DELETE(slab->extents, hole);
         free(hole);
     }
-    *block_p = &extent->block;
+    *allocation_p = &extent->allocation;
     return SV_OK;
 }
 
 int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
-                            struct sv_allocation **block_p)
+                            struct sv_allocation **allocation_p)
 {
     uint64_t page_bytes = (uint64_t)getpagesize();
-    int status =
-        sv_allocation_new(transport, SV_HEAP_HOST,
-                          sv_round_up(sv_min(bytes, INT64_MAX), page_bytes) + page_bytes, block_p);
+    int status = sv_allocation_new(transport, SV_HEAP_HOST,
+                                   sv_round_up(sv_min(bytes, INT64_MAX), page_bytes) + page_bytes,
+                                   allocation_p);
     if (status != SV_OK)
         return status;
-    struct sv_extent *extent = SV_CONTAINER_OF(*block_p, struct sv_extent, block);
-    extent->lead = sv_round_up(extent->block.offset, page_bytes) - extent->block.offset;
-    extent->block.data += extent->lead;
-    extent->block.offset += extent->lead;
-    extent->block.bytes = bytes;
+    struct sv_extent *extent = SV_CONTAINER_OF(*allocation_p, struct sv_extent, allocation);
+    extent->lead = sv_round_up(extent->allocation.offset, page_bytes) - extent->allocation.offset;
+    extent->allocation.data += extent->lead;
+    extent->allocation.offset += extent->lead;
+    extent->allocation.bytes = bytes;
     return SV_OK;
 }
 
@@ -248,21 +250,21 @@ static void absorb(struct sv_heap *heap, struct sv_extent *extent, struct sv_ext
 {
     if (neighbour == NULL || !neighbour->is_hole)
         return;
-    extent->block.offset = sv_min(extent->block.offset, neighbour->block.offset);
+    extent->allocation.offset = sv_min(extent->allocation.offset, neighbour->allocation.offset);
     extent->span += neighbour->span;
     DL_DELETE2(heap->holes, neighbour, prev_hole, next_hole);
     DL_DELETE(extent->slab->extents, neighbour);
     free(neighbour);
 }
 
-void sv_allocation_free(struct sv_transport *transport, struct sv_allocation *block)
+void sv_allocation_free(struct sv_transport *transport, struct sv_allocation *allocation)
 {
-    if (block == NULL || block->on_loan)
+    if (allocation == NULL || allocation->on_loan)
         return;
-    struct sv_extent *extent = SV_CONTAINER_OF(block, struct sv_extent, block);
+    struct sv_extent *extent = SV_CONTAINER_OF(allocation, struct sv_extent, allocation);
     struct sv_slab *slab = extent->slab;
     struct sv_heap *heap = &transport->heaps[slab->heap];
-    extent->block.offset -= extent->lead;
+    extent->allocation.offset -= extent->lead;
     absorb(heap, extent, extent->next);
     absorb(heap, extent, extent != slab->extents ? extent->prev : NULL);
     extent->is_hole = true;
@@ -284,12 +286,12 @@ static bool may_be_pinned(const struct sv_region *region)
     return known;
 }
 
-/* Give back the huge pages that the block touches, and that no other block does. */
+/* Give back the huge pages that the allocation touches, and that no other allocation does. */
 static void return_pages(const struct sv_extent *extent)
 {
     const struct sv_extent *before = extent != extent->slab->extents ? extent->prev : NULL;
-    uint64_t start = extent->block.offset - extent->lead, end = start + extent->span;
-    uint64_t free_start = before != NULL && before->is_hole ? before->block.offset : start;
+    uint64_t start = extent->allocation.offset - extent->lead, end = start + extent->span;
+    uint64_t free_start = before != NULL && before->is_hole ? before->allocation.offset : start;
     uint64_t free_end =
         end + (extent->next != NULL && extent->next->is_hole ? extent->next->span : 0);
     start = sv_max(start - start % SV_HUGE_PAGE_BYTES, sv_round_up(free_start, SV_HUGE_PAGE_BYTES));
@@ -298,16 +300,16 @@ static void return_pages(const struct sv_extent *extent)
         extent->slab->claimed = sv_min(extent->slab->claimed, start);
 }
 
-void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block)
+void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *allocation)
 {
-    if (block == NULL || block->on_loan)
+    if (allocation == NULL || allocation->on_loan)
         return;
-    const struct sv_extent *extent = SV_CONTAINER_OF(block, struct sv_extent, block);
-    bool on_gpu = block->region->on_gpu;
+    const struct sv_extent *extent = SV_CONTAINER_OF(allocation, struct sv_extent, allocation);
+    bool on_gpu = allocation->region->on_gpu;
     if (!on_gpu && transport->heaps[extent->slab->heap].bytes > MIN_SLAB_BYTES &&
-        !may_be_pinned(block->region))
+        !may_be_pinned(allocation->region))
         return_pages(extent);
-    sv_allocation_free(transport, block);
+    sv_allocation_free(transport, allocation);
     if (on_gpu)
         sv_transport_trim(transport);
     else if (transport->heaps[SV_HEAP_HOST].bytes > MIN_SLAB_BYTES)

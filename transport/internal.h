@@ -6,18 +6,18 @@
 
 #include "src/base/buffer.h"
 #include "src/topo/nic.h"
-#include "transport/greeting.h"
+#include "transport/handshake.h"
 #include "transport/transport.h"
 
 enum {
-    SV_RECORD_SERVE,  /* make this move for me; I cannot reach your region */
-    SV_RECORD_SERVED, /* its result */
+    SV_RECORD_SERVE,  /* asks the peer to make a move whose region only it can reach */
+    SV_RECORD_SERVED, /* the result of that move */
 };
 
 /* Moves that wait for scratch memory. */
 struct sv_stage_queue {
     struct sv_move *moves;
-    uint32_t pieces; /* in flight */
+    uint32_t pieces; /* those in flight, of all its moves */
 };
 
 /* A link only ever goes to a later state. */
@@ -31,18 +31,18 @@ enum sv_link_state {
 
 struct sv_link {
     struct sv_transport *transport;
-    struct sv_van_link *wire; /* NULL once down */
+    struct sv_van_link *wire; /* the van's own link; NULL once down */
     const struct sv_van_ops *ops;
     sv_peer_id peer;
     enum sv_link_state state;
-    uint8_t greeting[SV_VAN_GREETING_BYTES]; /* that this end sent */
+    uint8_t handshake[SV_VAN_HANDSHAKE_BYTES]; /* the one that this end sent */
     struct sv_buffer outbox, inbox;
     const struct sv_error *error; /* set from SV_LINK_EXPIRING on */
     bool mendable, on_loan;       /* see sv_link_mendable and sv_link_on_loan */
     bool unsent;                  /* it is in transport->unsent */
     uint64_t expires_ns;
-    struct sv_move *asked; /* moves that the peer has been asked to make */
-    uint64_t next_cookie;  /* names the next of those in its answer */
+    struct sv_move *asked;    /* moves that the peer has been asked to make */
+    uint64_t next_request_id; /* for the next of those */
     /* This side's moves and the peer's wait apart, or each could hold what the other needs. */
     struct sv_stage_queue stage[2];
     struct sv_link *next, *next_unsent, *next_closing;
@@ -63,7 +63,7 @@ struct sv_transport {
     struct sv_transport_config config;
     const struct sv_log *log;
     sv_peer_id self;
-    struct sv_doorman doorman;
+    struct sv_auth auth;
     uint64_t quiet_until_ns; /* until then, refused links are logged only for debugging */
     struct sv_nic_choice nics;
     struct sv_van *vans; /* those that are open, in the order of their kinds */

@@ -1,4 +1,4 @@
-/* The states of a link, from its greeting to `down`. */
+/* The states of a link, from its handshake to `down`. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,9 +47,9 @@ int sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_ki
     struct sv_link *link = link_new(transport, peer, van->ops);
     if (link == NULL)
         return sv_fail_memory();
-    sv_greeting_make(&transport->doorman, transport->self, address, link->greeting);
+    sv_handshake_make(&transport->auth, transport->self, address, link->handshake);
     struct sv_van_link *wire;
-    if (van->ops->connect(van, address + SV_SALT_CHARS + 1, link->greeting, &wire) != SV_OK) {
+    if (van->ops->connect(van, address + SV_SALT_CHARS + 1, link->handshake, &wire) != SV_OK) {
         free(link);
         return sv_fail_with(
             sv_error_blaming(peer, SV_EPEERLOST, "cannot reach " SV_PEER_FORMAT " over %s: %s",
@@ -197,12 +197,12 @@ bool sv_link_maps(const struct sv_link *link)
     return link->ops->map != NULL;
 }
 
-static bool on_asked(void *context, struct sv_van_link *wire, const uint8_t *greeting,
+static bool on_asked(void *context, struct sv_van_link *wire, const uint8_t *handshake,
                      uint8_t *reply)
 {
     struct sv_transport *transport = context;
     sv_peer_id peer;
-    if (sv_greeting_check(&transport->doorman, greeting, reply, &peer) != SV_OK) {
+    if (sv_handshake_check(&transport->auth, handshake, reply, &peer) != SV_OK) {
         /* Seldom at this level, or a stranger could fill the log. */
         bool quiet = sv_now_ns() < transport->quiet_until_ns;
         sv_log(transport->log, quiet ? SV_LOG_DEBUG : SV_LOG_WARN, "refused a %s link: %s",
@@ -223,7 +223,7 @@ static bool on_answered(void *context, struct sv_van_link *wire, const uint8_t *
 {
     struct sv_transport *transport = context;
     struct sv_link *link = wire->owner;
-    if (sv_greeting_check_reply(&transport->doorman, link->greeting, reply) != SV_OK) {
+    if (sv_handshake_check_reply(&transport->auth, link->handshake, reply) != SV_OK) {
         sv_link_break(link, sv_error_caught());
         return false;
     }

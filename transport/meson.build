@@ -1,6 +1,6 @@
 sources += files(
-  'budget.c', 'copy.c', 'detach.c', 'door.c', 'events.c', 'greeting.c', 'heap.c', 'inet.c',
-  'link.c', 'move.c', 'pages.c', 'records.c', 'region.c', 'remap.c', 'staging.c', 'transport.c',
+  'budget.c', 'copy.c', 'detach.c', 'events.c', 'handshake.c', 'heap.c', 'inet.c', 'link.c',
+  'listener.c', 'move.c', 'pages.c', 'records.c', 'region.c', 'remap.c', 'staging.c', 'transport.c',
   'vans.c',
 )
 subdir('rails')

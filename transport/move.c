@@ -20,14 +20,14 @@
 
 /* The stripes and `write` are as the region's owner sees them. */
 struct serve_record {
-    uint64_t cookie, region;
+    uint64_t request_id, region;
     uint64_t write;
     struct sv_stripes stripes;
     struct sv_key key;
 };
 
 struct served_record {
-    uint64_t cookie;
+    uint64_t request_id;
     int64_t status;
     char text[];
 };
@@ -149,7 +149,7 @@ static bool try_served(struct sv_move *move)
     sv_link_offer(link, transfer->local, &request.key);
     if (!request.key.direct)
         return false;
-    request.cookie = move->cookie = link->next_cookie++;
+    request.request_id = move->request_id = link->next_request_id++;
     request.stripes = (struct sv_stripes){ .run_bytes = own->run_bytes,
                                            .rows = own->rows,
                                            .local_offset = own->remote_offset,
@@ -249,7 +249,7 @@ void sv_link_move(struct sv_link *link, struct sv_move *move, const struct sv_mo
     sv_move_start(link, move);
 }
 
-static void answer(struct sv_link *link, uint64_t cookie, const struct sv_error *error)
+static void answer(struct sv_link *link, uint64_t request_id, const struct sv_error *error)
 {
     const char *text = error != NULL ? error->text : "";
     size_t text_bytes = strlen(text);
@@ -257,15 +257,15 @@ static void answer(struct sv_link *link, uint64_t cookie, const struct sv_error 
         sv_link_record(link, SV_RECORD_SERVED, sizeof(*record) + text_bytes);
     if (record == NULL)
         return;
-    *record =
-        (struct served_record){ .cookie = cookie, .status = error != NULL ? error->status : SV_OK };
+    *record = (struct served_record){ .request_id = request_id,
+                                      .status = error != NULL ? error->status : SV_OK };
     memcpy(record->text, text, text_bytes);
 }
 
 static void on_served(struct sv_move *move, const struct sv_error *error)
 {
     struct service *service = SV_CONTAINER_OF(move, struct service, move);
-    answer(move->link, move->cookie, error);
+    answer(move->link, move->request_id, error);
     free(service);
 }
 
@@ -280,7 +280,7 @@ static int serve(struct sv_link *link, const struct serve_record *request)
     service->key = request->key;
     struct sv_move_spec spec = { region, &service->key, request->stripes, request->write != 0 };
     sv_move_init(&service->move, &spec, on_served);
-    service->move.cookie = request->cookie;
+    service->move.request_id = request->request_id;
     service->move.for_peer = true;
     link->transport->staged_bytes += request->stripes.run_bytes * request->stripes.rows;
     sv_move_start(link, &service->move);
@@ -295,7 +295,7 @@ static int serve(struct sv_link *link, const struct serve_record *request)
 static int take_answer(struct sv_link *link, const struct served_record *record, size_t text_bytes)
 {
     struct sv_move *move;
-    DL_SEARCH_SCALAR(link->asked, move, cookie, record->cookie);
+    DL_SEARCH_SCALAR(link->asked, move, request_id, record->request_id);
     if (move == NULL)
         return sv_fail(SV_EPROTO, "it answered a request that was not made");
     DL_DELETE(link->asked, move);

@@ -2,7 +2,7 @@
  * pipelined through scratch memory.
  *
  * The move is cut into pieces, a few of them in flight per link. A piece of a write is copied
- * into a scratch block and then sent; a piece of a read is fetched and then copied out. */
+ * into a scratch allocation and then sent; a piece of a read is fetched and then copied out. */
 #include <stdlib.h>
 
 #include "transport/internal.h"
@@ -12,10 +12,10 @@
 
 struct piece {
     struct sv_move *whole;
-    struct sv_move move; /* between the block and the peer */
-    struct sv_copy copy; /* between the block and the local region */
+    struct sv_move move; /* between the allocation and the peer */
+    struct sv_copy copy; /* between the allocation and the local region */
     struct sv_fence fence;
-    struct sv_allocation *block;
+    struct sv_allocation *allocation;
 };
 
 static uint64_t total_bytes(const struct sv_move *move)
@@ -33,8 +33,8 @@ static void piece_free(struct piece *piece, const struct sv_error *error)
     struct sv_move *whole = piece->whole;
     sv_error_keep(&whole->error, error);
     if (error != NULL && sv_link_on_loan(whole->link))
-        sv_allocation_abandon(piece->block);
-    sv_allocation_free(whole->link->transport, piece->block);
+        sv_allocation_abandon(piece->allocation);
+    sv_allocation_free(whole->link->transport, piece->allocation);
     free(piece);
     queue_of(whole)->pieces--;
     if (--whole->pieces == 0)
@@ -89,21 +89,22 @@ static int piece_start(struct piece *piece)
     struct sv_transport *transport = whole->link->transport;
     struct sv_region *local = whole->transfer.local;
     struct sv_stripes part = cut(whole);
-    int status =
-        sv_allocation_new(transport, SV_HEAP_SCRATCH, part.rows * part.run_bytes, &piece->block);
+    int status = sv_allocation_new(transport, SV_HEAP_SCRATCH, part.rows * part.run_bytes,
+                                   &piece->allocation);
     if (status == SV_OK && local->on_gpu)
-        status = sv_region_pin(transport, piece->block->region);
+        status = sv_region_pin(transport, piece->allocation->region);
     if (status != SV_OK)
         return status;
 
     struct sv_copy_side user = sv_copy_side_of(local, part.local_offset, part.local_stride);
     struct sv_copy_side scratch =
-        sv_copy_side_of(piece->block->region, piece->block->offset, part.run_bytes);
+        sv_copy_side_of(piece->allocation->region, piece->allocation->offset, part.run_bytes);
     scratch.pinned = local->on_gpu;
     piece->copy = sv_copy_between(&user, &scratch, whole->write, part.run_bytes, part.rows);
-    part.local_offset = piece->block->offset;
+    part.local_offset = piece->allocation->offset;
     part.local_stride = part.run_bytes;
-    struct sv_move_spec spec = { piece->block->region, whole->transfer.remote, part, whole->write };
+    struct sv_move_spec spec = { piece->allocation->region, whole->transfer.remote, part,
+                                 whole->write };
     sv_move_init(&piece->move, &spec, on_moved);
     piece->move.for_peer = whole->for_peer;
     piece->move.is_piece = true;

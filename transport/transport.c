@@ -3,11 +3,11 @@
 
 #include "transport/internal.h"
 
-/* Nothing tells when the program frees GPU memory or a stream goes on, so the engine looks: this
- * often while it works, and this often while it idles. */
+/* Nothing tells when the program frees GPU memory or a stream goes on, so the transport checks:
+ * every BUSY_TIDY_NS while passes are made anyway, and every IDLE_TIDY_NS otherwise. */
 #define BUSY_TIDY_NS SV_NS_PER_MS
 #define IDLE_TIDY_NS (20 * SV_NS_PER_MS)
-/* A look costs a driver call for each allocation, so pause this many times as long as it took. */
+/* A check costs a driver call for each allocation, so pause this many times as long as it took. */
 #define TIDY_PAUSE_FACTOR 50
 
 void sv_transport_trim(struct sv_transport *transport)
@@ -89,7 +89,7 @@ int sv_transport_open(const struct sv_transport_config *config, struct sv_transp
     transport->config = *config;
     transport->log = &config->settings->log;
     transport->runtime = config->runtime;
-    int status = sv_doorman_open(&transport->doorman, config->settings->job_key);
+    int status = sv_auth_open(&transport->auth, config->settings->job_key);
     if (status == SV_OK)
         status = sv_vans_open(transport);
     if (status != SV_OK) {
@@ -146,7 +146,7 @@ void sv_transport_close(struct sv_transport *transport)
         sv_error_free(link->error);
         free(link);
     }
-    sv_doorman_close(&transport->doorman);
+    sv_auth_close(&transport->auth);
     free(transport);
 }
 

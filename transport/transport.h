@@ -45,7 +45,7 @@ int sv_transport_start(struct sv_transport *transport, sv_peer_id self);
 /* Stop the runtime, and close every link, with its `down` event. */
 void sv_transport_stop(struct sv_transport *transport);
 
-/* Stop, and free the links, heap blocks and regions that are left. NULL is ignored. */
+/* Stop, and free the links, heap allocations and regions that are left. NULL is ignored. */
 void sv_transport_close(struct sv_transport *transport);
 
 /* What a peer gives to sv_link_open, or NULL if that van is not open. */
@@ -63,11 +63,11 @@ int sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_ki
 /* Cut the link. `down` follows at the end of the pass. */
 void sv_link_close(struct sv_link *link, const struct sv_error *why);
 
-/* The same for a peer that is said to be gone. Only its own end's closing proves that it has let go
- * of what it has mapped, so a link that maps is given a moment for that. */
+/* The same for a peer that the scheduler says is gone. It has surely let go of this side's memory
+ * only once its end of the link closes, so a link that maps waits up to 300 ms for that. */
 void sv_link_expire(struct sv_link *link, const struct sv_error *why);
 
-/* Whether both greetings have passed, and it is not closing. Offers and moves need that. */
+/* Whether the handshake has succeeded, and it is not closing. Offers and moves need that. */
 bool sv_link_up(const struct sv_link *link);
 
 /* The link that was made before this one, or for NULL the newest. NULL after the oldest. */
@@ -160,7 +160,7 @@ uint64_t *sv_link_mapping_holds(struct sv_link *link, const struct sv_key *key);
 /* Whether the peer has said that it has this GPU region mapped, and so will ask for no copies. */
 bool sv_link_peer_maps(struct sv_link *link, const struct sv_region *region);
 
-/* --- The heap: memory that every van reaches at its best --- */
+/* --- The heap: memory that every van reaches without a copy --- */
 
 enum sv_heap_kind {
     SV_HEAP_HOST,
@@ -174,18 +174,20 @@ struct sv_allocation {
     uint64_t bytes;
     struct sv_region *region; /* the slab that it lies in */
     uint64_t offset;
-    bool on_loan; /* private: it has been abandoned */
+    bool on_loan; /* private; see sv_allocation_abandon */
 };
 
 int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                      struct sv_allocation **block_p);
-/* A host block that shares no page with another, so that detaching that one leaves it alone. */
+                      struct sv_allocation **allocation_p);
+/* A host allocation that shares no page with another, so that detaching that one leaves it alone.
+ */
 int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
-                            struct sv_allocation **block_p);
+                            struct sv_allocation **allocation_p);
 void sv_allocation_free(struct sv_transport *transport,
-                        struct sv_allocation *block); /* ignores NULL */
-/* The same for a block that will not be needed again soon: its host pages go back to the system. */
-void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block);
+                        struct sv_allocation *allocation); /* ignores NULL */
+/* The same for an allocation that will not be needed again soon: its host pages go back to the
+ * system. */
+void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *allocation);
 
 /* A peer may still touch the allocation (see sv_link_on_loan), so never reuse its memory: freeing
  * it then does nothing. NULL is ignored. */
@@ -220,7 +222,7 @@ struct sv_move {
     struct sv_link *link;
     struct sv_move *prev, *next;
     struct sv_fence fence;
-    uint64_t cookie, cut_bytes;
+    uint64_t request_id, cut_bytes;
     uint32_t pieces;
     bool write, for_peer, is_piece;
     const struct sv_error *error;

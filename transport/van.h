@@ -7,7 +7,7 @@
  * Threads:   one call at a time, from any thread. No op blocks on a peer.
  * Callbacks: events and `done` run only inside `progress`, except that `disconnect` ends the
  *            link's transfers. They may call any op but `progress`, `disconnect` and `close`.
- * Strangers: a link carries nothing until both greetings have been approved. */
+ * Strangers: a link carries nothing until both ends have approved the handshake. */
 #ifndef SV_TRANSPORT_VAN_H
 #define SV_TRANSPORT_VAN_H
 
@@ -21,8 +21,8 @@
 
 #define SV_VAN_ADDRESS_BYTES 256
 #define SV_VAN_MESSAGE_BYTES 8192
-#define SV_VAN_GREETING_BYTES 56 /* what a connection request holds on InfiniBand */
-#define SV_VAN_GREETING_MS 10000 /* a link that is not up by then is dropped */
+#define SV_VAN_HANDSHAKE_BYTES 56 /* what a connection request holds on InfiniBand */
+#define SV_VAN_HANDSHAKE_MS 10000 /* a link that is not up by then is dropped */
 #define SV_VAN_KEY_BYTES 80
 #define SV_VAN_TRANSFER_BYTES 120
 
@@ -86,7 +86,7 @@ struct sv_transfer {
     _Alignas(8) char van_room[SV_VAN_TRANSFER_BYTES]; /* so that a van need not allocate */
 };
 
-/* The first member of a van's own link struct. */
+/* The first member of a van's own link struct. It starts zeroed, but for `van`. */
 struct sv_van_link {
     struct sv_van *van;
     void *owner;                             /* belongs to whoever opened the van */
@@ -115,7 +115,8 @@ static inline void **sv_van_state(const struct sv_van *van, struct sv_region *re
 struct sv_van_events {
     /* A peer asks for a link. If this returns true, it has set link->owner, the van sends reply,
      * and messages may be offered at once. Otherwise the van sends reply and drops the link. */
-    bool (*asked)(void *context, struct sv_van_link *link, const uint8_t *greeting, uint8_t *reply);
+    bool (*asked)(void *context, struct sv_van_link *link, const uint8_t *handshake,
+                  uint8_t *reply);
     /* The reply to `connect`, whether the peer accepted or not. If this returns false the link
      * carries nothing, and waits for `disconnect`. */
     bool (*answered)(void *context, struct sv_van_link *link, const uint8_t *reply);
@@ -162,7 +163,7 @@ struct sv_van_ops {
      * and room to send count as work. The next `progress` disarms. */
     bool (*arm)(struct sv_van *van);
 
-    int (*connect)(struct sv_van *van, const char *address, const uint8_t *greeting,
+    int (*connect)(struct sv_van *van, const char *address, const uint8_t *handshake,
                    struct sv_van_link **link_p);
     /* Free the link. Its transfers end with SV_EPEERLOST. From the return on, neither the van nor
      * the peer's reads and writes touch local memory through it. */

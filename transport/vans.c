@@ -44,7 +44,7 @@ static int open_van(struct sv_transport *transport, const struct sv_van_ops *ops
     van->state_index = ops->kind;
     LL_APPEND(transport->vans, van);
     transport->has_nics |= ops->uses_nics;
-    snprintf(transport->addresses[ops->kind], SV_ADDRESS_BYTES, "%s/%s", transport->doorman.salt,
+    snprintf(transport->addresses[ops->kind], SV_ADDRESS_BYTES, "%s/%s", transport->auth.salt,
              van->address);
     return SV_OK;
 }

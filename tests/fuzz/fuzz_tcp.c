@@ -1,4 +1,4 @@
-/* A transport's tcp port: the greeting, the van's frames, the link's records and those of moves.
+/* A transport's tcp port: the handshake, the van's frames, the link's records and those of moves.
  *
  * The first 8 bytes of an input say at which of those layers the rest comes in. The transport has
  * a writable and a read-only region, and waits for a read and for a move that the peer serves. */
@@ -11,7 +11,7 @@
 #include "transport/tcp/tcp.h"
 
 enum layer {
-    GREETING,
+    HANDSHAKE,
     FRAMES,
     RECORDS,
     LAYERS
@@ -76,7 +76,7 @@ static int dial(const char *address)
 static void greet(int fd, const char *address, struct sv_region *local)
 {
     struct sv_tcp_hello hello = { .magic = SV_TCP_ASK };
-    sv_greeting_make(&trial.transport->doorman, 0, address, hello.greeting);
+    sv_handshake_make(&trial.transport->auth, 0, address, hello.handshake);
     send(fd, &hello, sizeof(hello), MSG_NOSIGNAL);
     while (trial.transport->links == NULL)
         make_passes();
@@ -125,17 +125,17 @@ bool fuzz_one(const uint8_t *data, size_t bytes)
     const char *address = sv_transport_address(trial.transport, SV_VAN_TCP);
     enum layer layer = data[0] % LAYERS;
     int fd = dial(address);
-    if (layer != GREETING)
+    if (layer != HANDSHAKE)
         greet(fd, address, regions[0]);
     deliver(fd, layer, data + sizeof(uint64_t), bytes - sizeof(uint64_t));
-    fuzz_assert(layer != GREETING || trial.transport->links == NULL);
+    fuzz_assert(layer != HANDSHAKE || trial.transport->links == NULL);
     bool taken = trial.records > 0 && !trial.down;
 
     sv_runtime_unlock(trial.runtime);
     close(fd);
     sv_transport_close(trial.transport);
     sv_runtime_close(trial.runtime);
-    fuzz_assert(layer == GREETING || trial.ended == SV_COUNT_OF(trial.moves));
+    fuzz_assert(layer == HANDSHAKE || trial.ended == SV_COUNT_OF(trial.moves));
     free(memory);
     return taken;
 }
@@ -169,7 +169,7 @@ static void add_message(struct sv_buffer *input)
 void fuzz_write_seeds(void)
 {
     struct sv_buffer input = { 0 };
-    WORDS(&input, GREETING, SV_TCP_ASK, 0x5653 | SV_PROTOCOL_VERSION << 16, 1, 2, 3, 4, 5, 6);
+    WORDS(&input, HANDSHAKE, SV_TCP_ASK, 0x5653 | SV_PROTOCOL_VERSION << 16, 1, 2, 3, 4, 5, 6);
     fuzz_seed("forged", FUZZ_REFUSED, &input);
 
     WORDS(&input, FRAMES);

@@ -6,7 +6,7 @@
 
 #include "tests/fuzz/fuzz.h"
 
-#define MOST_BLOCK_BYTES (4 * SV_MIB)
+#define MOST_ALLOCATION_BYTES (4 * SV_MIB)
 #define MOST_MAPPED_BYTES (64 * SV_KIB)
 
 struct mapping {
@@ -22,7 +22,7 @@ struct pending {
 };
 
 struct held {
-    struct sv_allocation block;
+    struct sv_allocation allocation;
     struct held *prev, *next;
 };
 
@@ -30,7 +30,7 @@ static struct sv_van_ops ops;
 static struct sv_van van;
 static struct mapping *mappings;
 static struct pending *pendings;
-static struct held *blocks;
+static struct held *allocations;
 
 static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
 {
@@ -40,19 +40,19 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     return SV_OK;
 }
 
-static void block_free(struct held *held)
+static void allocation_free(struct held *held)
 {
-    DL_DELETE(blocks, held);
-    free(held->block.data);
+    DL_DELETE(allocations, held);
+    free(held->allocation.data);
     free(held);
 }
 
-/* The real heap too frees the blocks that are left. */
+/* The real heap too frees the allocations that are left. */
 static void van_close(struct sv_van *base)
 {
     close(base->fd);
-    while (blocks != NULL)
-        block_free(blocks);
+    while (allocations != NULL)
+        allocation_free(allocations);
     for (struct mapping *next; mappings != NULL; mappings = next) {
         next = mappings->next;
         free(mappings);
@@ -144,53 +144,53 @@ void stand_in_van_choose(bool maps)
 
 struct sv_link *stand_in_van_accept(struct sv_transport *transport, sv_peer_id peer)
 {
-    uint8_t greeting[SV_VAN_GREETING_BYTES], reply[SV_VAN_GREETING_BYTES];
+    uint8_t handshake[SV_VAN_HANDSHAKE_BYTES], reply[SV_VAN_HANDSHAKE_BYTES];
     struct sv_van_link *link = calloc(1, sizeof(*link));
     fuzz_assert(link != NULL);
     link->van = &van;
-    sv_greeting_make(&transport->doorman, peer, transport->doorman.salt, greeting);
-    fuzz_assert(sv_link_events.asked(transport, link, greeting, reply));
+    sv_handshake_make(&transport->auth, peer, transport->auth.salt, handshake);
+    fuzz_assert(sv_link_events.asked(transport, link, handshake, reply));
     return link->owner;
 }
 
 int __wrap_sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                             struct sv_allocation **block_p);
+                             struct sv_allocation **allocation_p);
 int __wrap_sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
-                             struct sv_allocation **block_p)
+                             struct sv_allocation **allocation_p)
 {
     (void)heap;
-    if (bytes > MOST_BLOCK_BYTES)
+    if (bytes > MOST_ALLOCATION_BYTES)
         return sv_fail_memory();
     void *data;
     struct held *held = malloc(sizeof(*held));
     fuzz_assert(held != NULL && posix_memalign(&data, 256, bytes) == 0);
-    DL_APPEND(blocks, held);
-    struct sv_allocation *block = &held->block;
-    *block = (struct sv_allocation){ .data = data, .bytes = bytes };
-    fuzz_assert(sv_region_open(transport, data, bytes, false, false, &block->region) == SV_OK);
-    *block_p = block;
+    DL_APPEND(allocations, held);
+    struct sv_allocation *allocation = &held->allocation;
+    *allocation = (struct sv_allocation){ .data = data, .bytes = bytes };
+    fuzz_assert(sv_region_open(transport, data, bytes, false, false, &allocation->region) == SV_OK);
+    *allocation_p = allocation;
     return SV_OK;
 }
 
 int __wrap_sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
-                                   struct sv_allocation **block_p);
+                                   struct sv_allocation **allocation_p);
 int __wrap_sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
-                                   struct sv_allocation **block_p)
+                                   struct sv_allocation **allocation_p)
 {
-    return __wrap_sv_allocation_new(transport, SV_HEAP_HOST, bytes, block_p);
+    return __wrap_sv_allocation_new(transport, SV_HEAP_HOST, bytes, allocation_p);
 }
 
-void __wrap_sv_allocation_free(struct sv_transport *transport, struct sv_allocation *block);
-void __wrap_sv_allocation_free(struct sv_transport *transport, struct sv_allocation *block)
+void __wrap_sv_allocation_free(struct sv_transport *transport, struct sv_allocation *allocation);
+void __wrap_sv_allocation_free(struct sv_transport *transport, struct sv_allocation *allocation)
 {
-    if (block == NULL)
+    if (allocation == NULL)
         return;
-    sv_region_close(transport, block->region);
-    block_free(SV_CONTAINER_OF(block, struct held, block));
+    sv_region_close(transport, allocation->region);
+    allocation_free(SV_CONTAINER_OF(allocation, struct held, allocation));
 }
 
-void __wrap_sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block);
-void __wrap_sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *block)
+void __wrap_sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *allocation);
+void __wrap_sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *allocation)
 {
-    __wrap_sv_allocation_free(transport, block);
+    __wrap_sv_allocation_free(transport, allocation);
 }

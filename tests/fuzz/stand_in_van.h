@@ -1,4 +1,4 @@
-/* A van with no peer, in place of shm, and a heap whose every block the sanitizer guards.
+/* A van with no peer, in place of shm, and a heap whose every allocation the sanitizer guards.
  *
  * What is sent goes nowhere, reads and writes touch the local side alone, and mapping a key gives
  * new memory of just its size. */

@@ -9,7 +9,7 @@
 #include "ps/control/scheduler/scheduler.h"
 #include "tests/node/listeners.h"
 #include "tests/support/job.h"
-#include "transport/greeting.h"
+#include "transport/handshake.h"
 #include "transport/shm/shm.h"
 #include "transport/tcp/tcp.h"
 
@@ -21,7 +21,7 @@ enum {
     CROWD = 1000,
     SHOUTS = 20,
     ELEMENTS = 8192,
-    ZEROMQ_GREETING_BYTES = 64,
+    ZEROMQ_HANDSHAKE_BYTES = 64,
     PATIENCE_MS = 30000,
 };
 
@@ -80,7 +80,7 @@ static size_t hang_up(int fd, void *data, size_t room)
 static void assert_told_nothing(int fd, bool by_scheduler)
 {
     char heard[4096];
-    ck_assert_uint_le(hang_up(fd, heard, sizeof(heard)), by_scheduler ? ZEROMQ_GREETING_BYTES : 0);
+    ck_assert_uint_le(hang_up(fd, heard, sizeof(heard)), by_scheduler ? ZEROMQ_HANDSHAKE_BYTES : 0);
 }
 
 /* Half of the shouts at the scheduler begin as ZeroMQ does. */
@@ -101,21 +101,21 @@ static void shout(const struct listener *listener, bool at_scheduler, uint64_t s
 /* The refusal has the protocol's version, and is otherwise empty. */
 static void greet_with_wrong_secret(const struct listener *listener)
 {
-    static const uint8_t key[SV_JOB_KEY_BYTES], zeros[SV_VAN_GREETING_BYTES];
-    struct sv_doorman doorman;
+    static const uint8_t key[SV_JOB_KEY_BYTES], zeros[SV_VAN_HANDSHAKE_BYTES];
+    struct sv_auth auth;
     struct sv_tcp_hello hello[2] = { { .magic = SV_TCP_ASK } };
-    struct sv_shm_packet packet[2] = { { .type = SV_SHM_GREETING } };
+    struct sv_shm_packet packet[2] = { { .type = SV_SHM_HANDSHAKE } };
     bool local = listener->any.sa_family == AF_UNIX;
-    uint8_t *greeting = local ? packet->greeting : hello->greeting;
+    uint8_t *handshake = local ? packet->handshake : hello->handshake;
     void *data = local ? (void *)packet : hello;
     size_t bytes = local ? sizeof(*packet) : sizeof(*hello);
-    assert_ok(sv_doorman_open(&doorman, key));
-    sv_greeting_make(&doorman, 0, doorman.salt, greeting);
+    assert_ok(sv_auth_open(&auth, key));
+    sv_handshake_make(&auth, 0, auth.salt, handshake);
     int fd = knock(listener);
     ck_assert_int_eq(send(fd, data, bytes, MSG_NOSIGNAL), bytes);
     ck_assert(is_closed(fd, PATIENCE_MS));
     ck_assert_uint_eq(hang_up(fd, data, 2 * bytes), bytes);
-    ck_assert_mem_eq(greeting + sizeof(uint32_t), zeros, sizeof(zeros) - sizeof(uint32_t));
+    ck_assert_mem_eq(handshake + sizeof(uint32_t), zeros, sizeof(zeros) - sizeof(uint32_t));
 }
 
 static void join_and_read(struct sv_node_opts opts, const char *host, const char *van)
@@ -167,7 +167,7 @@ static void be_stranger(struct worker *worker)
     /* Every listener has now worked off its queue. */
     for (int i = 0; i < PROCESSES; i++)
         ck_assert_int_le(descriptors_count(pids[i]),
-                         OWN_DESCRIPTORS + (i == 0 ? SV_MAX_PENDING : 2 * SV_DOOR_PLACES));
+                         OWN_DESCRIPTORS + (i == 0 ? SV_MAX_PENDING : 2 * SV_LISTENER_MAX_PENDING));
     for (int at = 0; at < LISTENERS; at++) {
         ck_assert(is_closed(crowd[at][0], 0));
         for (int i = 0; i < CROWD; i++)

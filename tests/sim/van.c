@@ -1,4 +1,4 @@
-/* The test van's links: greetings, messages, transfers and failures. */
+/* The test van's links: handshakes, messages, transfers and failures. */
 #include "tests/sim/van.h"
 
 #include <stdio.h>
@@ -14,8 +14,8 @@ enum {
 };
 
 enum end_state {
-    UNASKED,  /* the listening end, before it has taken the greeting */
-    GREETING, /* the connecting end, before the reply */
+    UNASKED,   /* the listening end, before it has taken the handshake */
+    HANDSHAKE, /* the connecting end, before the reply */
     UP,
     DOWN,
     CLOSED,
@@ -277,11 +277,11 @@ static void come_up(struct end *end)
     van_at(end)->nic->counters.links += van_at(end)->kind != SV_VAN_SHM;
 }
 
-static void take_greeting(struct end *end, const uint8_t *greeting)
+static void take_handshake(struct end *end, const uint8_t *handshake)
 {
     const struct sv_van_config *config = &van_at(end)->config;
-    struct delivery *reply = delivery_new(REPLY, greeting, SV_VAN_GREETING_BYTES);
-    bool accepted = config->events->asked(config->context, &end->base, greeting, reply->data);
+    struct delivery *reply = delivery_new(REPLY, handshake, SV_VAN_HANDSHAKE_BYTES);
+    bool accepted = config->events->asked(config->context, &end->base, handshake, reply->data);
     reply->accepted = accepted;
     send_from(end, reply, reply->bytes);
     if (accepted)
@@ -330,7 +330,7 @@ static void take(struct delivery *delivery)
     sim_hash(delivery->kind);
     if (end->state < DOWN) {
         if (delivery->kind == GREET)
-            take_greeting(end, delivery->data);
+            take_handshake(end, delivery->data);
         else if (delivery->kind == REPLY)
             take_reply(end, delivery);
         else if (delivery->kind == MESSAGE)
@@ -371,7 +371,7 @@ static bool van_arm(struct sv_van *base)
     return !van->has_room && van->inbox == NULL;
 }
 
-static int van_connect(struct sv_van *base, const char *address, const uint8_t *greeting,
+static int van_connect(struct sv_van *base, const char *address, const uint8_t *handshake,
                        struct sv_van_link **link_p)
 {
     struct sim_van *van = SV_CONTAINER_OF(base, struct sim_van, base);
@@ -383,15 +383,15 @@ static int van_connect(struct sv_van *base, const char *address, const uint8_t *
         link->ends[i] = (struct end){ .base.van = &sides[i]->base,
                                       .link = link,
                                       .peer = &link->ends[!i],
-                                      .state = i == 0 ? GREETING : UNASKED,
+                                      .state = i == 0 ? HANDSHAKE : UNASKED,
                                       .credits = sim_opts.erratic ? 1 + sim_random(8) : CREDITS };
         LL_PREPEND(sides[i]->ends, &link->ends[i]);
     }
     if (van->kind != SV_VAN_SHM)
         LL_PREPEND(network_links, link);
     check_path(link);
-    send_from(link->ends, delivery_new(GREET, greeting, SV_VAN_GREETING_BYTES),
-              SV_VAN_GREETING_BYTES);
+    send_from(link->ends, delivery_new(GREET, handshake, SV_VAN_HANDSHAKE_BYTES),
+              SV_VAN_HANDSHAKE_BYTES);
     if (sides[1]->closed)
         close_end(&link->ends[1], false);
     *link_p = &link->ends[0].base;

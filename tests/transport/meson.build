@@ -3,11 +3,11 @@ rig = declare_dependency(dependencies: testing,
 
 conformance = executable('test_transport', 'test_transport.c', 'test_links.c', 'test_moves.c',
   link_args: '-Wl,--wrap=ibv_query_device', dependencies: rig)
-greetings = executable('test_greetings', 'test_greetings.c', dependencies: rig,
-  link_args: '-Wl,--wrap=sv_greeting_make,--wrap=sv_greeting_check_reply')
+handshakes = executable('test_handshakes', 'test_handshakes.c', dependencies: rig,
+  link_args: '-Wl,--wrap=sv_handshake_make,--wrap=sv_handshake_check_reply')
 foreach van, suite : {'shm': 'job', 'tcp': 'job', 'rdma': 'rdma'}
   test('transport-' + van, find_program('sh'), suite: suite, timeout: 600,
-    args: ['-c', '"$1" "$0" && exec "$2" "$0"', van, greetings, conformance])
+    args: ['-c', '"$1" "$0" && exec "$2" "$0"', van, handshakes, conformance])
   test('transport-' + van + '-gpu', conformance, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
 endforeach
 test('transport-rdma-cramped', conformance, args: ['rdma', 'cramped'], suite: ['rdma', 'long'],

@@ -73,14 +73,14 @@ static int copy(struct node *node, void *to, const void *from)
 static void close_buffer(struct node *node)
 {
     struct buffer *buffer = &node->buffer;
-    if (buffer->block != NULL)
-        sv_allocation_free(node->transport, buffer->block);
+    if (buffer->allocation != NULL)
+        sv_allocation_free(node->transport, buffer->allocation);
     else
         sv_region_close(node->transport, buffer->region);
-    if (buffer->allocation != NULL && on_gpu(buffer))
-        node->gpu->ops->free(node->gpu, buffer->allocation);
-    else if (buffer->allocation != NULL)
-        munmap(buffer->allocation, SKEW + buffer->bytes);
+    if (buffer->own_memory != NULL && on_gpu(buffer))
+        node->gpu->ops->free(node->gpu, buffer->own_memory);
+    else if (buffer->own_memory != NULL)
+        munmap(buffer->own_memory, SKEW + buffer->bytes);
     *buffer = (struct buffer){ 0 };
 }
 
@@ -88,12 +88,12 @@ static int allocate(struct node *node, struct buffer *buffer)
 {
     if (buffer->memory == SLAB || buffer->memory == GPU_SLAB) {
         int status = sv_allocation_new(node->transport, on_gpu(buffer) ? SV_HEAP_GPU : SV_HEAP_HOST,
-                                       buffer->bytes, &buffer->block);
+                                       buffer->bytes, &buffer->allocation);
         if (status != SV_OK)
             return status;
-        buffer->data = buffer->block->data;
-        buffer->region = buffer->block->region;
-        buffer->offset = buffer->block->offset;
+        buffer->data = buffer->allocation->data;
+        buffer->region = buffer->allocation->region;
+        buffer->offset = buffer->allocation->offset;
         return SV_OK;
     }
     void *memory = NULL;
@@ -104,8 +104,8 @@ static int allocate(struct node *node, struct buffer *buffer)
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == NULL || memory == MAP_FAILED)
         return sv_fail_memory();
-    buffer->allocation = memory;
-    buffer->data = buffer->allocation + SKEW;
+    buffer->own_memory = memory;
+    buffer->data = buffer->own_memory + SKEW;
     return sv_region_open(node->transport, buffer->data, buffer->bytes, on_gpu(buffer),
                           buffer->memory == READ_ONLY, &buffer->region);
 }
@@ -120,7 +120,7 @@ int node_open_buffer(struct node *node, enum memory memory, uint64_t bytes, uint
     char *contents = seeded_bytes(bytes, seed);
     status = copy(node, node->buffer.data, contents);
     free(contents);
-    if (memory == READ_ONLY && mprotect(node->buffer.allocation, SKEW + bytes, PROT_READ) != 0)
+    if (memory == READ_ONLY && mprotect(node->buffer.own_memory, SKEW + bytes, PROT_READ) != 0)
         abort();
     return status;
 }

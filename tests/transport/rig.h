@@ -35,8 +35,8 @@ struct buffer {
     enum memory memory;
     uint64_t bytes, offset; /* within the region */
     struct sv_region *region;
-    struct sv_allocation *block;
-    char *allocation, *data;
+    struct sv_allocation *allocation;
+    char *own_memory, *data;
 };
 
 struct far_buffer {

@@ -1,4 +1,4 @@
-/* Greetings, records, sleep and the end of a link, on whichever van. */
+/* Handshakes, records, sleep and the end of a link, on whichever van. */
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -70,7 +70,7 @@ START_TEST(many_links_are_busy_at_once)
     for (int i = 0; i < link_count; i++) {
         links[i] = rig_connect(rig);
         sv_link_send(links[i], ASK_ECHO, NULL, 0);
-        if (i % 16 == 15) /* or an emulated NIC is too slow for the greetings' deadline */
+        if (i % 16 == 15) /* or an emulated NIC is too slow for the handshakes' deadline */
             rig_await(rig, &rig->near.echoes, i + 1);
     }
     for (int i = 0; i < link_count; i++)

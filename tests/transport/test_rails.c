@@ -22,7 +22,7 @@
 static const char *driver; /* "rxe" or "siw" */
 static time_t skipped_s;
 static bool steals_join;
-static uint8_t stolen_join[SV_VAN_GREETING_BYTES];
+static uint8_t stolen_join[SV_VAN_HANDSHAKE_BYTES];
 
 int __real_clock_gettime(clockid_t clock, struct timespec *now);
 int __wrap_clock_gettime(clockid_t clock, struct timespec *now);
@@ -109,36 +109,35 @@ static const char *path_of(const struct rig *rig)
     return path;
 }
 
-static int strands_of(const struct rig *rig)
+static int lanes_of(const struct rig *rig)
 {
-    int strands = 1;
+    int lanes = 1;
     for (const char *at = path_of(rig); *at != '\0'; at++)
-        strands += *at == '+';
-    return strands;
+        lanes += *at == '+';
+    return lanes;
 }
 
-/* Make a link that has this many strands. On a slow machine it may be up before they are, and a
+/* Make a link that has this many lanes. On a slow machine it may be up before they are, and a
  * cable that has just been plugged in may serve only a later link. */
-static void link_up(struct rig *rig, int strands)
+static void link_up(struct rig *rig, int lanes)
 {
     for (uint64_t deadline_ns = sv_deadline_ns(RIG_PATIENCE_MS);;) {
         rig->link = rig_connect(rig);
         rig_ask(rig, ASK_COUNT, NULL, 0);
-        for (uint64_t end_ns = sv_deadline_ns(3000);
-             strands_of(rig) < strands && sv_now_ns() < end_ns;)
+        for (uint64_t end_ns = sv_deadline_ns(3000); lanes_of(rig) < lanes && sv_now_ns() < end_ns;)
             idle(rig, deadline_ns, "strands");
-        ck_assert_int_le(strands_of(rig), strands);
-        if (strands_of(rig) == strands)
+        ck_assert_int_le(lanes_of(rig), lanes);
+        if (lanes_of(rig) == lanes)
             return;
-        sv_link_close(rig->link, sv_error_new(SV_ECANCELED, "it has too few strands"));
+        sv_link_close(rig->link, sv_error_new(SV_ECANCELED, "it has too few lanes"));
         rig_far_obituary(rig);
     }
 }
 
-static struct rig *start(const char *near, const char *far, int strands)
+static struct rig *start(const char *near, const char *far, int lanes)
 {
     struct rig *rig = open_on(near, far);
-    link_up(rig, strands);
+    link_up(rig, lanes);
     return rig;
 }
 
@@ -222,9 +221,9 @@ START_TEST(record_waits_for_a_write_on_a_slow_rail)
 }
 END_TEST
 
-static void check_uneven(const char *near, const char *far, int strands)
+static void check_uneven(const char *near, const char *far, int lanes)
 {
-    struct rig *rig = start(near, far, strands);
+    struct rig *rig = start(near, far, lanes);
     check_move(rig, flat(300 * SV_KIB), true);
     check_move(rig, flat(300 * SV_KIB), false);
     rig_stop(rig);
@@ -265,8 +264,8 @@ static void on_down(void *context, struct sv_van_link *link, const struct sv_err
     ((struct knock *)context)->ended = true;
 }
 
-/* Whether one of the far node's two rails admits this greeting from a bare van. */
-static bool admits(struct rig *rig, int rail, const uint8_t *greeting)
+/* Whether one of the far node's two rails admits this handshake from a bare van. */
+static bool admits(struct rig *rig, int rail, const uint8_t *handshake)
 {
     static const struct sv_van_events events = { .answered = on_answered, .down = on_down };
     struct knock knock = { 0 };
@@ -283,7 +282,7 @@ static bool admits(struct rig *rig, int rail, const uint8_t *greeting)
     struct sv_van *van;
     struct sv_van_link *link;
     assert_ok(sv_rdma_van_ops.open(&config, &van));
-    assert_ok(van->ops->connect(van, rail == 0 ? first : second, greeting, &link));
+    assert_ok(van->ops->connect(van, rail == 0 ? first : second, handshake, &link));
     for (uint64_t deadline_ns = sv_deadline_ns(RIG_PATIENCE_MS); !knock.ended;) {
         if (!van->ops->progress(van))
             idle(rig, deadline_ns, "a reply");
@@ -293,7 +292,7 @@ static bool admits(struct rig *rig, int rail, const uint8_t *greeting)
     return knock.admitted;
 }
 
-START_TEST(token_admits_one_strand_once)
+START_TEST(token_admits_one_lane_once)
 {
     struct rig *rig = open_on("@0,@1", "@2,@3");
     capture_log();
@@ -304,14 +303,14 @@ START_TEST(token_admits_one_strand_once)
         idle(rig, deadline_ns, "a warning");
 
     /* Which rail of the far node waits for the token follows from the warning. */
-    int door = times_logged("to the peer's @3");
-    uint8_t wrong[SV_VAN_GREETING_BYTES];
+    int waiting = times_logged("to the peer's @3");
+    uint8_t wrong[SV_VAN_HANDSHAKE_BYTES];
     memcpy(wrong, stolen_join, sizeof(wrong));
     wrong[sizeof("sv-join") + 15] ^= 1;
-    ck_assert(!admits(rig, door, wrong));
-    ck_assert(!admits(rig, !door, stolen_join));
-    ck_assert(admits(rig, door, stolen_join));
-    ck_assert(!admits(rig, door, stolen_join));
+    ck_assert(!admits(rig, waiting, wrong));
+    ck_assert(!admits(rig, !waiting, stolen_join));
+    ck_assert(admits(rig, waiting, stolen_join));
+    ck_assert(!admits(rig, waiting, stolen_join));
 
     check_move(rig, flat(300 * SV_KIB), true);
     ck_assert_int_eq(times_logged(rail ? "without the rail from @1" : "without the rail from @0"),
@@ -454,7 +453,7 @@ static void check_cut(bool primary, enum place place, enum load load)
     rig->link = rig_connect(rig);
     rig_ask(rig, ASK_COUNT, NULL, 0);
     /* The pair would connect by now, but is suspect for half a minute. */
-    ck_assert(strands_of(rig) == 1 || sv_now_ns() - cut_ns > 30 * SV_NS_PER_S);
+    ck_assert(lanes_of(rig) == 1 || sv_now_ns() - cut_ns > 30 * SV_NS_PER_S);
     skipped_s += 30;
     link_up(rig, 2);
     check_striped(rig, flat(SV_MIB), true, 0, 1);
@@ -509,7 +508,7 @@ int main(int argc, char **argv)
     if (argc == 1)
         return SUITE_RUN("rails", large_moves_are_halved_and_small_ones_go_whole,
                          record_waits_for_a_write_on_a_slow_rail, one_rail_meets_two,
-                         two_rails_meet_one, four_rails_meet_three, token_admits_one_strand_once,
+                         two_rails_meet_one, four_rails_meet_three, token_admits_one_lane_once,
                          /* The last two leave other addresses behind. */
                          rails_pair_up_by_subnet, rail_that_cannot_open_is_left_out);
     if (strcmp(mode, "cuts") == 0)

@@ -53,7 +53,7 @@ START_TEST(silent_stranger_is_dropped_in_time)
     int fd = knock(rig);
     rig->link = rig_connect(rig); /* once this is up, the stranger before it has been accepted */
     ck_assert_uint_eq(rig_ask(rig, ASK_COUNT, NULL, 0), 0);
-    skipped_s += SV_VAN_GREETING_MS / 1000;
+    skipped_s += SV_VAN_HANDSHAKE_MS / 1000;
     assert_dropped_unanswered(fd);
     ck_assert_uint_eq(rig_ask(rig, ASK_COUNT, NULL, 0), 0);
     rig_stop(rig);
@@ -82,7 +82,7 @@ START_TEST(silent_listener_fails_the_link_in_time)
     struct rig *rig = rig_start();
     rig_stall_far(rig);
     struct sv_link *link = rig_connect(rig);
-    skipped_s += SV_VAN_GREETING_MS / 1000;
+    skipped_s += SV_VAN_HANDSHAKE_MS / 1000;
     rig_await(rig, &rig->near.downs, 1);
     assert_fails(sv_fail_with(sv_link_error(link)), SV_EPEERLOST, "no greeting came");
     rig_resume_far(rig);

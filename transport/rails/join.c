@@ -1,4 +1,4 @@
-/* The three greetings that a rail may get, and their replies: a probe, a strand that joins a link,
+/* The three handshakes that a rail may get, and their replies: a probe, a lane that joins a link,
  * and the transport's own, which opens one. */
 #include <sodium.h>
 #include <string.h>
@@ -8,129 +8,128 @@
 #define JOIN_WORD "sv-join"
 #define WARN_AFTER_MS 500 /* a peer that is only closing the link is worth no warning */
 
-/* Is its own reply, which is a refusal, so it costs the listener no queue pair. */
-const uint8_t sv_rails_probe[SV_VAN_GREETING_BYTES] = "sv-probe";
+/* A probe is refused, with itself as the reply, so it costs the listener no queue pair. */
+const uint8_t sv_rails_probe[SV_VAN_HANDSHAKE_BYTES] = "sv-probe";
 
 struct join {
     char word[sizeof(JOIN_WORD)];
     uint8_t secret[SV_RAILS_SECRET_BYTES];
-    uint8_t zeros[SV_VAN_GREETING_BYTES - sizeof(JOIN_WORD) - SV_RAILS_SECRET_BYTES];
+    uint8_t zeros[SV_VAN_HANDSHAKE_BYTES - sizeof(JOIN_WORD) - SV_RAILS_SECRET_BYTES];
 };
 
-static void make_join(const uint8_t *secret, uint8_t *greeting)
+static void make_join(const uint8_t *secret, uint8_t *handshake)
 {
     struct join join = { .word = JOIN_WORD };
     memcpy(join.secret, secret, sizeof(join.secret));
-    memcpy(greeting, &join, sizeof(join));
+    memcpy(handshake, &join, sizeof(join));
 }
 
-static bool has_secret(const uint8_t *greeting, const uint8_t *secret)
+static bool has_secret(const uint8_t *handshake, const uint8_t *secret)
 {
-    return sodium_memcmp(greeting + offsetof(struct join, secret), secret, SV_RAILS_SECRET_BYTES) ==
-           0;
+    return sodium_memcmp(handshake + offsetof(struct join, secret), secret,
+                         SV_RAILS_SECRET_BYTES) == 0;
 }
 
-void sv_rails_strand_miss(struct sv_rails_strand *strand, const struct sv_error *why)
+void sv_rails_lane_miss(struct sv_rails_lane *lane, const struct sv_error *why)
 {
-    sv_rails_strand_set_state(strand, SV_RAILS_MISSED);
-    sv_error_keep(&strand->why_missed, why);
-    strand->warn_ns = sv_deadline_ns(WARN_AFTER_MS);
-    sv_due_add(&strand->link->base);
+    sv_rails_lane_set_state(lane, SV_RAILS_MISSED);
+    sv_error_keep(&lane->why_missed, why);
+    lane->warn_ns = sv_deadline_ns(WARN_AFTER_MS);
+    sv_due_add(&lane->link->base);
 }
 
-void sv_rails_join(struct sv_rails_strand *strand)
+void sv_rails_join(struct sv_rails_lane *lane)
 {
-    uint8_t greeting[SV_VAN_GREETING_BYTES];
-    make_join(strand->token, greeting);
-    if (sv_rails_strand_connect(strand, greeting) != SV_OK)
-        sv_rails_strand_miss(strand, sv_error_caught());
+    uint8_t handshake[SV_VAN_HANDSHAKE_BYTES];
+    make_join(lane->token, handshake);
+    if (sv_rails_lane_connect(lane, handshake) != SV_OK)
+        sv_rails_lane_miss(lane, sv_error_caught());
 }
 
-/* A token is spent once its strand has had a wire. */
-static struct sv_rails_strand *find_strand(struct sv_rails_rail *rail, const uint8_t *greeting)
+/* The lane that awaits this token. A token admits only one connection. */
+static struct sv_rails_lane *find_lane(struct sv_rails_rail *rail, const uint8_t *handshake)
 {
     struct sv_rails_link *link;
     DL_FOREACH(rail->owner->links, link) {
-        for (int i = 1; i < link->strand_count && !link->connector && link->state == SV_RAILS_UP;
+        for (int i = 1; i < link->lane_count && !link->connector && link->state == SV_RAILS_UP;
              i++) {
-            struct sv_rails_strand *strand = &link->strands[i];
-            if (strand->state == SV_RAILS_JOINING && strand->wire == NULL &&
-                sv_rails_rail_of(strand) == rail && has_secret(greeting, strand->token))
-                return strand;
+            struct sv_rails_lane *lane = &link->lanes[i];
+            if (lane->state == SV_RAILS_JOINING && lane->wire == NULL &&
+                sv_rails_rail_of(lane) == rail && has_secret(handshake, lane->token))
+                return lane;
         }
     }
     return NULL;
 }
 
-static struct sv_rails_strand *admit_strand(struct sv_rails_rail *rail, const uint8_t *greeting,
-                                            uint8_t *reply)
+static struct sv_rails_lane *admit_lane(struct sv_rails_rail *rail, const uint8_t *handshake,
+                                        uint8_t *reply)
 {
-    struct sv_rails_strand *strand = find_strand(rail, greeting);
-    if (strand != NULL)
-        make_join(strand->proof, reply);
+    struct sv_rails_lane *lane = find_lane(rail, handshake);
+    if (lane != NULL)
+        make_join(lane->proof, reply);
     else
         sv_log(rail->owner->config.log, SV_LOG_DEBUG,
                "refused a rail on %s: its token is unknown or spent", rail->name);
-    return strand;
+    return lane;
 }
 
-static struct sv_rails_strand *admit_link(struct sv_rails_rail *rail, const uint8_t *greeting,
-                                          uint8_t *reply)
+static struct sv_rails_lane *admit_link(struct sv_rails_rail *rail, const uint8_t *handshake,
+                                        uint8_t *reply)
 {
     struct sv_rails_van *van = rail->owner;
     struct sv_rails_link *link = sv_rails_link_open(van);
     if (link == NULL)
         return NULL;
-    if (!van->config.events->asked(van->config.context, &link->base, greeting, reply)) {
+    if (!van->config.events->asked(van->config.context, &link->base, handshake, reply)) {
         sv_rails_disconnect(&link->base);
         return NULL;
     }
-    link->strand_count = 1;
-    link->strands[0].pair.rail = (uint8_t)(rail - van->rails);
-    sv_rails_strand_set_state(&link->strands[0], SV_RAILS_CARRYING);
-    return &link->strands[0];
+    link->lane_count = 1;
+    link->lanes[0].pair.rail = (uint8_t)(rail - van->rails);
+    sv_rails_lane_set_state(&link->lanes[0], SV_RAILS_CARRYING);
+    return &link->lanes[0];
 }
 
-bool sv_rails_on_asked(void *context, struct sv_van_link *wire, const uint8_t *greeting,
+bool sv_rails_on_asked(void *context, struct sv_van_link *wire, const uint8_t *handshake,
                        uint8_t *reply)
 {
-    struct sv_rails_strand *strand = NULL;
-    memset(reply, 0, SV_VAN_GREETING_BYTES);
-    if (memcmp(greeting, sv_rails_probe, sizeof(sv_rails_probe)) == 0)
+    struct sv_rails_lane *lane = NULL;
+    memset(reply, 0, SV_VAN_HANDSHAKE_BYTES);
+    if (memcmp(handshake, sv_rails_probe, sizeof(sv_rails_probe)) == 0)
         memcpy(reply, sv_rails_probe, sizeof(sv_rails_probe));
-    else if (memcmp(greeting, JOIN_WORD, sizeof(JOIN_WORD)) == 0)
-        strand = admit_strand(context, greeting, reply);
+    else if (memcmp(handshake, JOIN_WORD, sizeof(JOIN_WORD)) == 0)
+        lane = admit_lane(context, handshake, reply);
     else
-        strand = admit_link(context, greeting, reply);
-    if (strand == NULL)
+        lane = admit_link(context, handshake, reply);
+    if (lane == NULL)
         return false;
-    strand->wire = wire;
-    wire->owner = strand;
+    lane->wire = wire;
+    wire->owner = lane;
     return true;
 }
 
 bool sv_rails_on_answered(void *context, struct sv_van_link *wire, const uint8_t *reply)
 {
     (void)context;
-    struct sv_rails_strand *strand = wire->owner;
-    struct sv_rails_link *link = strand->link;
+    struct sv_rails_lane *lane = wire->owner;
+    struct sv_rails_link *link = lane->link;
     const struct sv_van_config *config = &sv_rails_van_of(link->base.van)->config;
     sv_due_add(&link->base);
-    if (strand->state == SV_RAILS_PROBING) {
-        sv_rails_strand_set_state(strand,
-                                  SV_RAILS_REACHED); /* whoever it is; the greeting will tell */
+    if (lane->state == SV_RAILS_PROBING) {
+        sv_rails_lane_set_state(lane,
+                                SV_RAILS_REACHED); /* the real handshake checks who answered */
         return false;
     }
-    if (strand == &link->strands[0]) {
+    if (lane == &link->lanes[0]) {
         if (!config->events->answered(config->context, &link->base, reply))
             sv_rails_set_state(link, SV_RAILS_DOWN);
         return link->state != SV_RAILS_DOWN;
     }
-    if (!has_secret(reply, strand->proof)) {
-        sv_rails_strand_miss(strand,
-                             sv_error_new(SV_EAUTH, "the other end does not know this link"));
+    if (!has_secret(reply, lane->proof)) {
+        sv_rails_lane_miss(lane, sv_error_new(SV_EAUTH, "the other end does not know this link"));
         return false;
     }
-    sv_rails_owe(strand, SV_RAILS_HERE);
+    sv_rails_owe(lane, SV_RAILS_HERE);
     return true;
 }

@@ -5,7 +5,7 @@
 
 #include "transport/rails/rails.h"
 
-#define FAREWELL_MS 5000 /* for the peer to hear which strand has failed, behind its transfers */
+#define FAREWELL_MS 5000 /* for the peer to hear which lane has failed, behind its transfers */
 
 struct sv_rails_link *sv_rails_link_open(struct sv_rails_van *van)
 {
@@ -15,7 +15,7 @@ struct sv_rails_link *sv_rails_link_open(struct sv_rails_van *van)
     link->base.van = &van->base;
     link->deadline_ns = SV_NEVER;
     for (int i = 0; i < SV_MAX_RAILS; i++)
-        link->strands[i].link = link;
+        link->lanes[i].link = link;
     DL_APPEND(van->links, link);
     return link;
 }
@@ -29,24 +29,23 @@ void sv_rails_set_state(struct sv_rails_link *link, enum sv_rails_state state)
     link->state = state;
 }
 
-void sv_rails_strand_set_state(struct sv_rails_strand *strand, enum sv_rails_strand_state state)
+void sv_rails_lane_set_state(struct sv_rails_lane *lane, enum sv_rails_lane_state state)
 {
     static const char *const names[] = { "unused", "probing",  "reached", "joining",
                                          "missed", "carrying", "lost" };
-    const struct sv_rails_rail *rail = sv_rails_rail_of(strand);
-    /* The peer may call a strand lost while it is joining, and then refuse it. */
-    sv_assert(state >= strand->state ||
-              (strand->state == SV_RAILS_LOST && state == SV_RAILS_MISSED));
+    const struct sv_rails_rail *rail = sv_rails_rail_of(lane);
+    /* The peer may call a lane lost while it is joining, and then refuse it. */
+    sv_assert(state >= lane->state || (lane->state == SV_RAILS_LOST && state == SV_RAILS_MISSED));
     sv_debug(rail->owner->config.log, "the lane on %s of the link %p is %s", rail->name,
-             (void *)strand->link, names[state]);
-    strand->state = state;
+             (void *)lane->link, names[state]);
+    lane->state = state;
 }
 
-void sv_rails_strand_close(struct sv_rails_strand *strand)
+void sv_rails_lane_close(struct sv_rails_lane *lane)
 {
-    if (strand->wire != NULL)
-        strand->wire->van->ops->disconnect(strand->wire);
-    strand->wire = NULL;
+    if (lane->wire != NULL)
+        lane->wire->van->ops->disconnect(lane->wire);
+    lane->wire = NULL;
 }
 
 void sv_rails_disconnect(struct sv_van_link *base)
@@ -55,11 +54,11 @@ void sv_rails_disconnect(struct sv_van_link *base)
     sv_rails_release(link);
     sv_rails_set_state(link, SV_RAILS_DOWN);
     sv_rails_dial_close(link);
-    for (int i = 0; i < link->strand_count; i++) {
-        sv_rails_strand_close(&link->strands[i]);
-        sv_error_free(link->strands[i].why_missed);
+    for (int i = 0; i < link->lane_count; i++) {
+        sv_rails_lane_close(&link->lanes[i]);
+        sv_error_free(link->lanes[i].why_missed);
     }
-    sv_rails_end_jobs(link);
+    sv_rails_end_splits(link);
     sv_due_remove(&link->base);
     DL_DELETE(sv_rails_van_of(base->van)->links, link);
     sv_buffer_free(&link->held);
@@ -67,11 +66,11 @@ void sv_rails_disconnect(struct sv_van_link *base)
     free(link);
 }
 
-static int count_strands(const struct sv_rails_link *link, enum sv_rails_strand_state state)
+static int count_lanes(const struct sv_rails_link *link, enum sv_rails_lane_state state)
 {
     int count = 0;
-    for (int i = 0; i < link->strand_count; i++)
-        count += link->strands[i].state == state;
+    for (int i = 0; i < link->lane_count; i++)
+        count += link->lanes[i].state == state;
     return count;
 }
 
@@ -79,21 +78,21 @@ void sv_rails_describe(struct sv_van_link *base, char *text, size_t room)
 {
     const struct sv_rails_link *link = sv_rails_link_of(base);
     text[0] = '\0';
-    for (int i = 0; i < link->strand_count; i++) {
+    for (int i = 0; i < link->lane_count; i++) {
         size_t used = strlen(text);
-        if (link->strands[i].state == SV_RAILS_CARRYING)
+        if (link->lanes[i].state == SV_RAILS_CARRYING)
             snprintf(text + used, room - used, "%s%s", used > 0 ? "+" : "",
-                     sv_rails_rail_of(&link->strands[i])->name);
+                     sv_rails_rail_of(&link->lanes[i])->name);
     }
 }
 
-void sv_rails_fail(struct sv_rails_strand *strand, const struct sv_error *why)
+void sv_rails_fail(struct sv_rails_lane *lane, const struct sv_error *why)
 {
-    struct sv_rails_link *link = strand->link;
+    struct sv_rails_link *link = lane->link;
     if (link->state != SV_RAILS_UP)
         return;
     sv_rails_set_state(link, SV_RAILS_FAILING);
-    link->failed_strand = (int)(strand - link->strands);
+    link->failed_lane = (int)(lane - link->lanes);
     sv_error_keep(&link->error, why);
     link->deadline_ns = sv_deadline_ns(FAREWELL_MS);
     sv_due_add(&link->base);
@@ -106,17 +105,17 @@ void sv_rails_report(struct sv_rails_link *link)
     sv_assert(link->state == SV_RAILS_FAILING);
     sv_rails_set_state(link, SV_RAILS_DOWN);
     struct sv_rails_van *van = sv_rails_van_of(link->base.van);
-    const struct sv_rails_strand *strand = &link->strands[link->failed_strand];
+    const struct sv_rails_lane *lane = &link->lanes[link->failed_lane];
     struct sv_error *error = sv_error_clone(link->error);
-    /* Without the peer's word, it may as well be the peer that has gone. */
+    /* Blame the rail only if the peer has answered on another; else the peer may have died. */
     if (link->confirmed) {
         sv_error_prefix(error, "the rail from %s to the peer's %s failed",
-                        sv_rails_rail_of(strand)->name, strand->peer_nic);
+                        sv_rails_rail_of(lane)->name, lane->peer_nic);
         sv_log(van->config.log, SV_LOG_WARN, "%s", error->text);
         if (link->connector)
-            sv_rails_suspect(van, &strand->pair);
-    } else if (strand->peer_nic[0] != '\0') {
-        sv_error_append(error, " (the peer's NIC is %s)", strand->peer_nic);
+            sv_rails_suspect(van, &lane->pair);
+    } else if (lane->peer_nic[0] != '\0') {
+        sv_error_append(error, " (the peer's NIC is %s)", lane->peer_nic);
     }
     van->config.events->down(van->config.context, &link->base, error);
 }
@@ -124,33 +123,34 @@ void sv_rails_report(struct sv_rails_link *link)
 void sv_rails_on_down(void *context, struct sv_van_link *wire, const struct sv_error *why)
 {
     (void)context;
-    struct sv_rails_strand *strand = wire->owner;
-    struct sv_rails_link *link = strand->link;
-    if (strand->state == SV_RAILS_PROBING || strand->state == SV_RAILS_JOINING) {
-        sv_rails_strand_miss(strand, why);
+    struct sv_rails_lane *lane = wire->owner;
+    struct sv_rails_link *link = lane->link;
+    if (lane->state == SV_RAILS_PROBING || lane->state == SV_RAILS_JOINING) {
+        sv_rails_lane_miss(lane, why);
         return;
     }
-    sv_rails_strand_set_state(strand, SV_RAILS_LOST);
-    for (int i = 0; i < link->strand_count && link->state == SV_RAILS_UP; i++)
-        sv_rails_owe(&link->strands[i], SV_RAILS_CUT);
-    sv_rails_fail(strand, why);
-    /* At once, for the rail is about to end transfers that went to it directly. */
-    if (count_strands(link, SV_RAILS_CARRYING) == 0)
+    sv_rails_lane_set_state(lane, SV_RAILS_LOST);
+    for (int i = 0; i < link->lane_count && link->state == SV_RAILS_UP; i++)
+        sv_rails_owe(&link->lanes[i], SV_RAILS_CUT);
+    sv_rails_fail(lane, why);
+    /* Report it at once, because the rail is about to fail transfers that were given to it whole.
+     */
+    if (count_lanes(link, SV_RAILS_CARRYING) == 0)
         sv_rails_report(link);
 }
 
-static void tend_missed(struct sv_rails_strand *strand)
+static void tend_missed(struct sv_rails_lane *lane)
 {
-    sv_rails_strand_close(strand);
-    if (sv_now_ns() < strand->warn_ns) {
-        sv_rails_tick_at(strand->link, strand->warn_ns);
+    sv_rails_lane_close(lane);
+    if (sv_now_ns() < lane->warn_ns) {
+        sv_rails_tick_at(lane->link, lane->warn_ns);
         return;
     }
-    sv_log(sv_rails_rail_of(strand)->owner->config.log, SV_LOG_WARN,
+    sv_log(sv_rails_rail_of(lane)->owner->config.log, SV_LOG_WARN,
            "a link goes on without the rail from %s to the peer's %s: %s",
-           sv_rails_rail_of(strand)->name, strand->peer_nic, strand->why_missed->text);
-    sv_error_free(strand->why_missed);
-    strand->why_missed = NULL;
+           sv_rails_rail_of(lane)->name, lane->peer_nic, lane->why_missed->text);
+    sv_error_free(lane->why_missed);
+    lane->why_missed = NULL;
 }
 
 /* Returns whether the wait has just ended. */
@@ -158,7 +158,7 @@ static bool gather(struct sv_rails_link *link)
 {
     if (!link->gathering || !link->heard_hello)
         return false;
-    link->gathering = count_strands(link, SV_RAILS_JOINING) > 0 && sv_now_ns() < link->deadline_ns;
+    link->gathering = count_lanes(link, SV_RAILS_JOINING) > 0 && sv_now_ns() < link->deadline_ns;
     if (link->gathering)
         sv_rails_tick_at(link, link->deadline_ns);
     return !link->gathering;
@@ -170,12 +170,12 @@ bool sv_rails_tend(struct sv_rails_link *link)
     if (link->dial != NULL)
         sv_rails_dial_tend(link);
     if (link->state == SV_RAILS_UP) {
-        for (int i = 1; i < link->strand_count; i++)
-            if (link->strands[i].why_missed != NULL)
-                tend_missed(&link->strands[i]);
+        for (int i = 1; i < link->lane_count; i++)
+            if (link->lanes[i].why_missed != NULL)
+                tend_missed(&link->lanes[i]);
         worked = gather(link);
     } else if (link->state == SV_RAILS_FAILING) {
-        worked = count_strands(link, SV_RAILS_CARRYING) == 0 || sv_now_ns() >= link->deadline_ns;
+        worked = count_lanes(link, SV_RAILS_CARRYING) == 0 || sv_now_ns() >= link->deadline_ns;
         if (worked)
             sv_rails_report(link);
         else

@@ -1,6 +1,6 @@
-/* Cutting transfers over a link's strands, and keeping messages behind the writes among them.
+/* Cutting transfers over a link's lanes, and keeping messages behind the writes among them.
  *
- * The primary's own order puts a message behind a write on the primary. On another strand, not even
+ * The primary's own order puts a message behind a write on the primary. On another lane, not even
  * the write's completion says that it has landed. So a read of its last byte follows it, which the
  * peer's NIC answers only after the write, and later messages are held until that is done. */
 #include <errno.h>
@@ -11,55 +11,56 @@
 
 #include "transport/rails/rails.h"
 
-#define BLOCK_PARTS 128
+#define POOL_PIECES 128
 #define SINK_BYTES 64
-#define CUT_ALIGN 256 /* parts of a run share no cache line, if the run starts on one */
+#define CUT_ALIGN 256 /* pieces of a run share no cache line, if the run starts on one */
 #define HELD_BYTES (8 * SV_VAN_MESSAGE_BYTES)
 
-/* A transfer, in its own van_room. One that has failed stays until `disconnect`. */
-struct sv_rails_job {
-    struct sv_rails_job *prev, *next, **list;
+/* A transfer that is split into pieces. It lies in the transfer's van_room. One that has failed
+ * stays until `disconnect`. */
+struct sv_rails_split {
+    struct sv_rails_split *prev, *next, **list;
     struct sv_rails_link *link;
     struct sv_transfer *transfer;
-    uint64_t number; /* of a striped write */
-    int parts;
+    uint64_t number; /* for a striped write: how many came before it */
+    int pieces;
     bool failed;
 };
-_Static_assert(sizeof(struct sv_rails_job) <= SV_VAN_TRANSFER_BYTES, "a job fits its transfer");
+_Static_assert(sizeof(struct sv_rails_split) <= SV_VAN_TRANSFER_BYTES, "a job fits its transfer");
 
-struct sv_rails_part {
+struct sv_rails_piece {
     struct sv_transfer transfer;
     struct sv_key key;
-    struct sv_rails_job *job;
-    struct sv_rails_part *next; /* while it is free */
+    struct sv_rails_split *split;
+    struct sv_rails_piece *next; /* while it is free */
 };
 
-struct sv_rails_block {
-    struct sv_rails_block *next;
-    struct sv_rails_part parts[BLOCK_PARTS];
+struct sv_rails_pool {
+    struct sv_rails_pool *next;
+    struct sv_rails_piece pieces[POOL_PIECES];
 };
 
 struct held_header {
     uint64_t after, bytes; /* the count of striped writes before it */
 };
 
-static void give_part(struct sv_rails_van *van, struct sv_rails_part *part)
+static void give_piece(struct sv_rails_van *van, struct sv_rails_piece *piece)
 {
-    LL_PREPEND(van->free_parts, part);
-    van->free_part_count++;
+    LL_PREPEND(van->free_pieces, piece);
+    van->free_piece_count++;
 }
 
-/* Have enough for any one transfer. */
-static int reserve_parts(struct sv_rails_van *van)
+/* Make sure that there are enough free pieces for any one transfer. */
+static int reserve_pieces(struct sv_rails_van *van)
 {
-    if (van->free_part_count >= 2 * SV_MAX_RAILS)
+    if (van->free_piece_count >= 2 * SV_MAX_RAILS)
         return SV_OK;
-    struct sv_rails_block *block = malloc(sizeof(*block));
-    if (block == NULL)
+    struct sv_rails_pool *pool = malloc(sizeof(*pool));
+    if (pool == NULL)
         return sv_fail_memory();
-    LL_PREPEND(van->blocks, block);
-    for (int i = 0; i < BLOCK_PARTS; i++)
-        give_part(van, &block->parts[i]);
+    LL_PREPEND(van->pools, pool);
+    for (int i = 0; i < POOL_PIECES; i++)
+        give_piece(van, &pool->pieces[i]);
     return SV_OK;
 }
 
@@ -76,7 +77,7 @@ int sv_rails_stripes_open(struct sv_rails_van *van)
         return sv_fail_errno(errno, "cannot make shared memory for the rails");
     van->sink =
         (struct sv_region){ .base = base, .bytes = SINK_BYTES, .lasting = true, .memfd = memfd };
-    return reserve_parts(van);
+    return reserve_pieces(van);
 }
 
 void sv_rails_stripes_close(struct sv_rails_van *van)
@@ -85,101 +86,101 @@ void sv_rails_stripes_close(struct sv_rails_van *van)
     if (van->sink.base != NULL)
         munmap(van->sink.base, SINK_BYTES);
     sv_close_fd(van->sink.memfd);
-    struct sv_rails_block *block, *next;
-    LL_FOREACH_SAFE(van->blocks, block, next) {
-        free(block);
+    struct sv_rails_pool *pool, *next;
+    LL_FOREACH_SAFE(van->pools, pool, next) {
+        free(pool);
     }
 }
 
-static void end_job(struct sv_rails_job *job, const struct sv_error *error)
+static void end_split(struct sv_rails_split *split, const struct sv_error *error)
 {
-    DL_DELETE(*job->list, job);
-    job->transfer->done(job->transfer, error);
+    DL_DELETE(*split->list, split);
+    split->transfer->done(split->transfer, error);
 }
 
-void sv_rails_end_jobs(struct sv_rails_link *link)
+void sv_rails_end_splits(struct sv_rails_link *link)
 {
-    while (link->jobs != NULL || link->striped_writes != NULL)
-        end_job(link->jobs != NULL ? link->jobs : link->striped_writes,
-                sv_error_new(SV_EPEERLOST, "the rdma link was closed"));
+    while (link->splits != NULL || link->striped_writes != NULL)
+        end_split(link->splits != NULL ? link->splits : link->striped_writes,
+                  sv_error_new(SV_EPEERLOST, "the rdma link was closed"));
 }
 
-/* A part fails only when its strand is down or about to be reported so. */
-static void on_part_done(struct sv_transfer *transfer, const struct sv_error *error)
+/* A piece fails only when its lane is down or about to be reported so. */
+static void on_piece_done(struct sv_transfer *transfer, const struct sv_error *error)
 {
-    struct sv_rails_part *part = SV_CONTAINER_OF(transfer, struct sv_rails_part, transfer);
-    struct sv_rails_job *job = part->job;
-    give_part(sv_rails_van_of(job->link->base.van), part);
-    job->failed |= error != NULL;
-    if (--job->parts == 0 && !job->failed)
-        end_job(job, NULL);
+    struct sv_rails_piece *piece = SV_CONTAINER_OF(transfer, struct sv_rails_piece, transfer);
+    struct sv_rails_split *split = piece->split;
+    give_piece(sv_rails_van_of(split->link->base.van), piece);
+    split->failed |= error != NULL;
+    if (--split->pieces == 0 && !split->failed)
+        end_split(split, NULL);
 }
 
-static void start_part(struct sv_rails_job *job, int strand, struct sv_region *local,
-                       struct sv_stripes stripes, bool write)
+static void start_piece(struct sv_rails_split *split, int lane, struct sv_region *local,
+                        struct sv_stripes stripes, bool write)
 {
-    struct sv_rails_van *van = sv_rails_van_of(job->link->base.van);
-    struct sv_van_link *wire = job->link->strands[strand].wire;
-    struct sv_rails_part *part = van->free_parts;
-    van->free_parts = part->next;
-    van->free_part_count--;
-    part->job = job;
-    part->transfer.local = local;
-    part->transfer.remote = &part->key;
-    part->transfer.stripes = stripes;
-    part->transfer.done = on_part_done;
-    sv_rails_key_on(job->transfer->remote, strand, &part->key);
-    job->parts++;
-    int rc = (write ? wire->van->ops->write : wire->van->ops->read)(wire, &part->transfer);
+    struct sv_rails_van *van = sv_rails_van_of(split->link->base.van);
+    struct sv_van_link *wire = split->link->lanes[lane].wire;
+    struct sv_rails_piece *piece = van->free_pieces;
+    van->free_pieces = piece->next;
+    van->free_piece_count--;
+    piece->split = split;
+    piece->transfer.local = local;
+    piece->transfer.remote = &piece->key;
+    piece->transfer.stripes = stripes;
+    piece->transfer.done = on_piece_done;
+    sv_rails_key_on(split->transfer->remote, lane, &piece->key);
+    split->pieces++;
+    int rc = (write ? wire->van->ops->write : wire->van->ops->read)(wire, &piece->transfer);
     if (rc != SV_OK)
-        on_part_done(&part->transfer, sv_error_caught());
+        on_piece_done(&piece->transfer, sv_error_caught());
 }
 
 /* Long runs are cut lengthwise, and short ones are dealt out whole. */
 static struct sv_stripes share(struct sv_stripes whole, uint64_t index, uint64_t count)
 {
-    struct sv_stripes part = whole;
-    if (whole.rows < count || whole.run_bytes >= count * SV_RAILS_PART_BYTES) {
+    struct sv_stripes piece = whole;
+    if (whole.rows < count || whole.run_bytes >= count * SV_RAILS_PIECE_BYTES) {
         uint64_t each = whole.run_bytes / count / CUT_ALIGN * CUT_ALIGN, skipped = index * each;
-        part.run_bytes = index + 1 < count ? each : whole.run_bytes - skipped;
-        part.local_offset += skipped;
-        part.remote_offset += skipped;
+        piece.run_bytes = index + 1 < count ? each : whole.run_bytes - skipped;
+        piece.local_offset += skipped;
+        piece.remote_offset += skipped;
     } else {
         uint64_t first = whole.rows * index / count;
-        part.rows = whole.rows * (index + 1) / count - first;
-        part.local_offset += first * whole.local_stride;
-        part.remote_offset += first * whole.remote_stride;
+        piece.rows = whole.rows * (index + 1) / count - first;
+        piece.local_offset += first * whole.local_stride;
+        piece.remote_offset += first * whole.remote_stride;
     }
-    return part;
+    return piece;
 }
 
-static struct sv_stripes last_byte(const struct sv_stripes *part)
+static struct sv_stripes last_byte(const struct sv_stripes *piece)
 {
-    uint64_t end = sv_stripes_end(part, part->remote_offset, part->remote_stride);
+    uint64_t end = sv_stripes_end(piece, piece->remote_offset, piece->remote_stride);
     return (struct sv_stripes){ .run_bytes = 1, .rows = 1, .remote_offset = end - 1 };
 }
 
-/* Whether a part on this strand is followed by a read into the sink. */
-static bool needs_flush(int strand, bool write)
+/* Whether a piece on this lane is followed by a read into the sink. */
+static bool needs_flush(int lane, bool write)
 {
-    return write && strand > 0;
+    return write && lane > 0;
 }
 
-/* List the strands that reach both ends of the transfer, and return their number. They take turns
- * at being first, for transfers that have fewer parts than there are strands. */
-static int find_strands(struct sv_rails_link *link, struct sv_transfer *transfer, bool write,
-                        int *found)
+/* List the lanes that reach both ends of the transfer, and return their number. They take turns
+ * at being first, for transfers that have fewer pieces than there are lanes. */
+static int find_lanes(struct sv_rails_link *link, struct sv_transfer *transfer, bool write,
+                      int *found)
 {
     struct sv_region *sink = &sv_rails_van_of(link->base.van)->sink;
-    uint64_t most = transfer->stripes.run_bytes * transfer->stripes.rows / SV_RAILS_PART_BYTES;
+    uint64_t most = transfer->stripes.run_bytes * transfer->stripes.rows / SV_RAILS_PIECE_BYTES;
     unsigned first = most < 2 ? 0 : link->turn++;
     int count = 0;
-    for (int i = 0; i < link->strand_count && (uint64_t)count < sv_max(most, 1); i++) {
-        int index = (int)((first + (unsigned)i) % (unsigned)link->strand_count);
-        struct sv_rails_strand *strand = &link->strands[index];
-        if (strand->state == SV_RAILS_CARRYING && sv_rails_key_has(transfer->remote, index) &&
-            sv_rails_offer_on(strand, transfer->local, NULL) &&
-            (!needs_flush(index, write) || sv_rails_offer_on(strand, sink, NULL)))
+    for (int i = 0; i < link->lane_count && (uint64_t)count < sv_max(most, 1); i++) {
+        int index = (int)((first + (unsigned)i) % (unsigned)link->lane_count);
+        struct sv_rails_lane *lane = &link->lanes[index];
+        if (lane->state == SV_RAILS_CARRYING && sv_rails_key_has(transfer->remote, index) &&
+            sv_rails_offer_on(lane, transfer->local, NULL) &&
+            (!needs_flush(index, write) || sv_rails_offer_on(lane, sink, NULL)))
             found[count++] = index;
     }
     return count;
@@ -189,31 +190,31 @@ static int start(struct sv_rails_link *link, struct sv_transfer *transfer, bool 
 {
     if (link->state == SV_RAILS_DOWN)
         return sv_fail(SV_EPEERLOST, "the rdma link is down");
-    struct sv_van_link *primary = link->strands[0].wire;
-    if (link->strand_count == 1)
+    struct sv_van_link *primary = link->lanes[0].wire;
+    if (link->lane_count == 1)
         return (write ? primary->van->ops->write : primary->van->ops->read)(primary, transfer);
 
     struct sv_rails_van *van = sv_rails_van_of(link->base.van);
-    int strands[SV_MAX_RAILS];
-    int count = link->state == SV_RAILS_UP ? find_strands(link, transfer, write, strands) : 0;
+    int lanes[SV_MAX_RAILS];
+    int count = link->state == SV_RAILS_UP ? find_lanes(link, transfer, write, lanes) : 0;
     bool striped_write = write && count > 1;
-    int rc = reserve_parts(van);
+    int rc = reserve_pieces(van);
     if (rc == SV_OK && striped_write && link->striped_write_count == 0)
         rc = sv_buffer_reserve(&link->held, HELD_BYTES);
     if (rc != SV_OK)
         return rc;
-    struct sv_rails_job *job = (void *)transfer->van_room;
-    *job = (struct sv_rails_job){ .list = striped_write ? &link->striped_writes : &link->jobs,
-                                  .link = link,
-                                  .transfer = transfer,
-                                  .number = link->striped_write_count };
+    struct sv_rails_split *split = (void *)transfer->van_room;
+    *split = (struct sv_rails_split){ .list = striped_write ? &link->striped_writes : &link->splits,
+                                      .link = link,
+                                      .transfer = transfer,
+                                      .number = link->striped_write_count };
     link->striped_write_count += striped_write;
-    DL_APPEND(*job->list, job);
+    DL_APPEND(*split->list, split);
     for (int i = 0; i < count; i++) {
-        struct sv_stripes part = share(transfer->stripes, (uint64_t)i, (uint64_t)count);
-        start_part(job, strands[i], transfer->local, part, write);
-        if (needs_flush(strands[i], write))
-            start_part(job, strands[i], &van->sink, last_byte(&part), false);
+        struct sv_stripes piece = share(transfer->stripes, (uint64_t)i, (uint64_t)count);
+        start_piece(split, lanes[i], transfer->local, piece, write);
+        if (needs_flush(lanes[i], write))
+            start_piece(split, lanes[i], &van->sink, last_byte(&piece), false);
     }
     return SV_OK;
 }
@@ -234,7 +235,7 @@ bool sv_rails_send(struct sv_van_link *base, const void *data, size_t bytes)
     struct sv_rails_link *link = sv_rails_link_of(base);
     if (link->state != SV_RAILS_UP || !link->said_hello || link->gathering)
         return false;
-    struct sv_van_link *primary = link->strands[0].wire;
+    struct sv_van_link *primary = link->lanes[0].wire;
     if (link->striped_writes == NULL && sv_buffer_bytes(&link->held) == 0)
         return primary->van->ops->send(primary, data, bytes);
 
@@ -251,7 +252,7 @@ bool sv_rails_send(struct sv_van_link *base, const void *data, size_t bytes)
 
 bool sv_rails_release(struct sv_rails_link *link)
 {
-    struct sv_van_link *primary = link->strands[0].wire;
+    struct sv_van_link *primary = link->lanes[0].wire;
     bool any = false;
     while (link->state == SV_RAILS_UP && sv_buffer_bytes(&link->held) > 0) {
         const char *oldest = sv_buffer_data(&link->held);

@@ -44,7 +44,7 @@ static void receive(struct sv_rdma_van *van, struct sv_rdma_link *link,
         sv_rdma_link_up(link);
     link->heard = true;
     link->credits += (uint32_t)wire->credits;
-    /* A failing link still delivers what had arrived, if both greetings were approved. */
+    /* A failing link still delivers what had arrived, if it was ever up. */
     if (bytes == SV_RDMA_HEADER_BYTES || !link->approved)
         return;
     link->owed++;
@@ -55,28 +55,28 @@ static void receive(struct sv_rdma_van *van, struct sv_rdma_link *link,
 
 static void retire(struct sv_rdma_van *van, struct sv_rdma_link *link, uint64_t id)
 {
-    struct sv_rdma_lane *lane = &link->lanes[id >> 1 & 1];
+    struct sv_rdma_flow *flow = &link->flows[id >> 1 & 1];
     uint32_t number = (uint32_t)(id >> 32);
-    van->requests -= number - lane->retired;
-    link->requests -= number - lane->retired;
-    lane->retired = number;
+    van->requests -= number - flow->retired;
+    link->requests -= number - flow->retired;
+    flow->retired = number;
     if (link->queued != NULL || link->nudging)
         sv_rdma_make_due(link);
-    while (lane->ops != NULL && (int32_t)(lane->ops->last - number) <= 0)
-        sv_rdma_op_end(&lane->ops, lane->ops, NULL);
+    while (flow->ops != NULL && (int32_t)(flow->ops->last - number) <= 0)
+        sv_rdma_op_end(&flow->ops, flow->ops, NULL);
 }
 
 static void complete(struct sv_rdma_van *van, struct sv_rdma_link *link,
                      const struct ibv_wc *completion)
 {
     struct sv_rdma_op *op = receive_of(completion);
-    link->lively = true;
+    link->active = true;
     if (completion->status != IBV_WC_SUCCESS) {
         sv_rdma_fail(link, sv_error_of(fail_for(completion->status)));
-        link->spoilt |= op == NULL;
+        link->tainted |= op == NULL;
     } else if (op != NULL) {
-        receive(van, link, &sv_rdma_slot_of(op)->wire, completion->byte_len);
-    } else if (!link->spoilt) {
+        receive(van, link, &sv_rdma_buffer_of(op)->wire, completion->byte_len);
+    } else if (!link->tainted) {
         retire(van, link, completion->wr_id);
     }
 }
@@ -98,15 +98,15 @@ void sv_rdma_complete(struct sv_rdma_van *van)
 bool sv_rdma_all_sent(const struct sv_rdma_link *link)
 {
     const struct sv_rdma_van *van = sv_rdma_van_of(link->base.van);
-    const struct sv_rdma_lane *lane = &link->lanes[SV_RDMA_OUTBOUND];
+    const struct sv_rdma_flow *flow = &link->flows[SV_RDMA_OUTBOUND];
     for (uint32_t i = 0; i < van->polled_count; i++) {
         const struct ibv_wc *completion = &van->polled[i];
         if (completion->qp_num == link->qp_num &&
             (completion->status != IBV_WC_SUCCESS ||
-             completion->wr_id == SV_RDMA_SEND_ID(SV_RDMA_OUTBOUND, lane->posted)))
+             completion->wr_id == SV_RDMA_SEND_ID(SV_RDMA_OUTBOUND, flow->posted)))
             return true;
     }
-    return lane->retired == lane->posted;
+    return flow->retired == flow->posted;
 }
 
 void sv_rdma_drop_completions(struct sv_rdma_link *link)

@@ -1,4 +1,4 @@
-/* The life of an rdma link: connecting through librdmacm, greetings, failing and closing. */
+/* The life of an rdma link: connecting through librdmacm, handshakes, failing and closing. */
 #include <errno.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 #include "transport/rdma/rdma.h"
 
 enum {
-    RESOLVE_MS = SV_VAN_GREETING_MS / 2,
+    RESOLVE_MS = SV_VAN_HANDSHAKE_MS / 2,
     /* The kernel can miss an ARP reply that comes at once, and then sees it only at the timeout. */
     ADDRESS_TRY_MS = 100,
     LINGER_MS = 100,
@@ -21,7 +21,7 @@ enum {
 
 struct reply {
     uint64_t mark;
-    uint8_t greeting[SV_VAN_GREETING_BYTES];
+    uint8_t handshake[SV_VAN_HANDSHAKE_BYTES];
     uint8_t mtu; /* that both ends are to use */
     uint8_t gid_type;
     uint8_t reserved[6];
@@ -31,7 +31,7 @@ struct reply {
 struct event {
     struct rdma_cm_event cm;
     union {
-        uint8_t greeting[SV_VAN_GREETING_BYTES];
+        uint8_t handshake[SV_VAN_HANDSHAKE_BYTES];
         struct reply reply;
     };
 };
@@ -45,7 +45,7 @@ static void set_state(struct sv_rdma_link *link, enum sv_rdma_state state)
     sv_debug(van->config.log, "the rdma link from %s to %s is %s", van->config.nic, link->peer,
              names[state]);
     if (link->state < SV_RDMA_UP)
-        DL_DELETE(van->greeting, link);
+        DL_DELETE(van->connecting, link);
     else if (link->state == SV_RDMA_FAILING)
         DL_DELETE(van->failing, link);
     if (state == SV_RDMA_FAILING)
@@ -67,10 +67,10 @@ static struct sv_rdma_link *link_open(struct sv_rdma_van *van, struct rdma_cm_id
     link->reads_out = van->limits.reads_out;
     link->reads_in = van->limits.reads_in;
     id->context = link;
-    link->deadline_ns = sv_deadline_ns(SV_VAN_GREETING_MS);
+    link->deadline_ns = sv_deadline_ns(SV_VAN_HANDSHAKE_MS);
     memcpy(&link->peer_inet, peer, sv_inet_bytes(peer));
     sv_inet_format(peer, link->peer);
-    DL_APPEND(van->greeting, link);
+    DL_APPEND(van->connecting, link);
     sv_rdma_tick_soon(van);
     return link;
 }
@@ -95,8 +95,8 @@ void sv_rdma_fail(struct sv_rdma_link *link, const struct sv_error *why)
 
 static void end_ops(struct sv_rdma_link *link, const struct sv_error *error)
 {
-    struct sv_rdma_op **lists[] = { &link->lanes[SV_RDMA_OUTBOUND].ops,
-                                    &link->lanes[SV_RDMA_READS].ops, &link->queued };
+    struct sv_rdma_op **lists[] = { &link->flows[SV_RDMA_OUTBOUND].ops,
+                                    &link->flows[SV_RDMA_READS].ops, &link->queued };
     sv_assert(link->state == SV_RDMA_DOWN && link->qp == NULL);
     for (size_t i = 0; i < SV_COUNT_OF(lists); i++)
         while (*lists[i] != NULL)
@@ -121,13 +121,13 @@ static bool has_transfers(const struct sv_rdma_op *op)
 }
 
 /* Give last messages the microseconds that they need to reach the peer's NIC, as they would reach
- * its socket or ring. A link that is cut with transfers pending has no last words. */
+ * its socket or ring. A link that is cut with transfers pending does not wait. */
 static void linger(struct sv_rdma_link *link)
 {
     struct sv_rdma_van *van = sv_rdma_van_of(link->base.van);
-    const struct sv_rdma_lane *lane = &link->lanes[SV_RDMA_OUTBOUND];
-    bool words_pending = lane->posted - link->last_words < lane->posted - lane->retired;
-    if (!words_pending || has_transfers(lane->ops) || link->lanes[SV_RDMA_READS].ops != NULL)
+    const struct sv_rdma_flow *flow = &link->flows[SV_RDMA_OUTBOUND];
+    bool is_pending = flow->posted - link->last_message < flow->posted - flow->retired;
+    if (!is_pending || has_transfers(flow->ops) || link->flows[SV_RDMA_READS].ops != NULL)
         return;
     sv_rdma_nudge(link);
     uint64_t deadline_ns = sv_deadline_ns(LINGER_MS);
@@ -159,7 +159,7 @@ void sv_rdma_report_failures(struct sv_rdma_van *van)
     }
 }
 
-int sv_rdma_connect(struct sv_van *base, const char *address, const uint8_t *greeting,
+int sv_rdma_connect(struct sv_van *base, const char *address, const uint8_t *handshake,
                     struct sv_van_link **link_p)
 {
     struct sv_rdma_van *van = sv_rdma_van_of(base);
@@ -192,12 +192,12 @@ int sv_rdma_connect(struct sv_van *base, const char *address, const uint8_t *gre
         rdma_destroy_id(id);
         return sv_fail_memory();
     }
-    memcpy(link->greeting, greeting, SV_VAN_GREETING_BYTES);
+    memcpy(link->handshake, handshake, SV_VAN_HANDSHAKE_BYTES);
     *link_p = &link->base;
     return SV_OK;
 }
 
-/* The greeting fills a request's private data. But each end sets its own retries, so the field for
+/* The handshake fills a request's private data. But each end sets its own retries, so the field for
  * them is free to carry the MTU. */
 static struct rdma_conn_param terms(const struct sv_rdma_link *link, const void *data, size_t bytes)
 {
@@ -247,7 +247,7 @@ static void take_request(struct sv_rdma_van *van, const struct event *event)
                "a request for %s came in through another NIC; where NICs share a subnet, set "
                "net.ipv4.conf.all.arp_ignore=1",
                van->config.nic);
-    else if (event->cm.param.conn.private_data_len >= SV_VAN_GREETING_BYTES)
+    else if (event->cm.param.conn.private_data_len >= SV_VAN_HANDSHAKE_BYTES)
         link = link_open(van, id, (const union sv_inet *)rdma_get_peer_addr(id), SV_RDMA_ACCEPTED);
     if (link == NULL) {
         rdma_reject(id, NULL, 0);
@@ -256,8 +256,8 @@ static void take_request(struct sv_rdma_van *van, const struct event *event)
     }
 
     struct reply reply = { .mark = REPLY_MARK };
-    if (!van->config.events->asked(van->config.context, &link->base, event->greeting,
-                                   reply.greeting)) {
+    if (!van->config.events->asked(van->config.context, &link->base, event->handshake,
+                                   reply.handshake)) {
         rdma_reject(id, &reply, sizeof(reply));
         sv_rdma_disconnect(&link->base);
     } else if (accept_link(van, link, &event->cm.param.conn, &reply) != SV_OK) {
@@ -285,7 +285,7 @@ static int take_reply(struct sv_rdma_van *van, struct sv_rdma_link *link, const 
     if (event->reply.mark != REPLY_MARK)
         return sv_fail(SV_EPEERLOST, "the connection was refused; the peer has exited, or its log "
                                      "says why");
-    if (!van->config.events->answered(van->config.context, &link->base, event->reply.greeting)) {
+    if (!van->config.events->answered(van->config.context, &link->base, event->reply.handshake)) {
         hang_up(link);
         return SV_OK;
     }
@@ -307,7 +307,7 @@ static int send_request(struct sv_rdma_van *van, struct sv_rdma_link *link)
     int rc = sv_rdma_pair_open(link);
     if (rc != SV_OK)
         return rc;
-    struct rdma_conn_param asked = terms(link, link->greeting, sizeof(link->greeting));
+    struct rdma_conn_param asked = terms(link, link->handshake, sizeof(link->handshake));
     if (rdma_connect(link->id, &asked) != 0)
         return sv_rdma_verbs_error(van, "rdma_connect", errno);
     return SV_OK;

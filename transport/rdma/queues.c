@@ -1,4 +1,4 @@
-/* The NIC's queues, each link's share of them, and the slots that messages travel in. */
+/* The NIC's queues, each link's share of them, and the buffers that messages travel in. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -6,54 +6,54 @@
 #include "transport/rdma/rdma.h"
 
 enum {
-    BLOCK_SLOTS = 32,
-    SEND_SLOTS = 16,    /* never given to receives */
-    SPARE_RECEIVES = 8, /* for those that are lost, until count_missing_receives shows them */
+    POOL_BUFFERS = 32,
+    SEND_BUFFERS = 16,  /* never given to receives */
+    SPARE_RECEIVES = 8, /* in place of lost ones that count_missing_receives cannot see yet */
     BATCH = 32,
 };
 
-struct sv_rdma_block {
-    struct sv_rdma_block *next;
+struct sv_rdma_pool {
+    struct sv_rdma_pool *next;
     struct ibv_mr *mr;
-    struct sv_rdma_slot slots[BLOCK_SLOTS];
+    struct sv_rdma_buffer buffers[POOL_BUFFERS];
 };
 
-static int add_block(struct sv_rdma_van *van)
+static int add_pool(struct sv_rdma_van *van)
 {
-    struct sv_rdma_block *block =
-        mmap(NULL, sizeof(*block), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (block == MAP_FAILED)
+    struct sv_rdma_pool *pool =
+        mmap(NULL, sizeof(*pool), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pool == MAP_FAILED)
         return sv_fail_memory();
-    madvise(block, sizeof(*block), MADV_DONTFORK);
-    block->mr = ibv_reg_mr(van->pd, block, sizeof(*block), IBV_ACCESS_LOCAL_WRITE);
-    if (block->mr == NULL) {
+    madvise(pool, sizeof(*pool), MADV_DONTFORK);
+    pool->mr = ibv_reg_mr(van->pd, pool, sizeof(*pool), IBV_ACCESS_LOCAL_WRITE);
+    if (pool->mr == NULL) {
         int rc = sv_rdma_verbs_error(van, "ibv_reg_mr of message buffers", errno);
-        munmap(block, sizeof(*block));
+        munmap(pool, sizeof(*pool));
         return rc;
     }
-    LL_PREPEND(van->blocks, block);
-    van->slots += BLOCK_SLOTS;
-    for (int i = 0; i < BLOCK_SLOTS; i++) {
-        block->slots[i].lkey = block->mr->lkey;
-        sv_rdma_slot_give(van, &block->slots[i]);
+    LL_PREPEND(van->pools, pool);
+    van->buffers += POOL_BUFFERS;
+    for (int i = 0; i < POOL_BUFFERS; i++) {
+        pool->buffers[i].lkey = pool->mr->lkey;
+        sv_rdma_buffer_give(van, &pool->buffers[i]);
     }
     return SV_OK;
 }
 
-struct sv_rdma_slot *sv_rdma_slot_take(struct sv_rdma_van *van)
+struct sv_rdma_buffer *sv_rdma_buffer_take(struct sv_rdma_van *van)
 {
-    if (van->free_slots == NULL)
-        add_block(van);
-    struct sv_rdma_op *op = van->free_slots;
+    if (van->free_buffers == NULL)
+        add_pool(van);
+    struct sv_rdma_op *op = van->free_buffers;
     if (op == NULL)
         return NULL;
-    van->free_slots = op->next;
-    return sv_rdma_slot_of(op);
+    van->free_buffers = op->next;
+    return sv_rdma_buffer_of(op);
 }
 
-void sv_rdma_slot_give(struct sv_rdma_van *van, struct sv_rdma_slot *slot)
+void sv_rdma_buffer_give(struct sv_rdma_van *van, struct sv_rdma_buffer *buffer)
 {
-    LL_PREPEND(van->free_slots, &slot->op);
+    LL_PREPEND(van->free_buffers, &buffer->op);
 }
 
 int sv_rdma_post_receives(struct sv_rdma_van *van)
@@ -64,11 +64,11 @@ int sv_rdma_post_receives(struct sv_rdma_van *van)
         struct sv_rdma_op *ops[BATCH], *op = van->spent_receives;
         int count = 0;
         for (; count < BATCH && op != NULL; op = op->next, count++) {
-            struct sv_rdma_slot *slot = sv_rdma_slot_of(op);
+            struct sv_rdma_buffer *buffer = sv_rdma_buffer_of(op);
             ops[count] = op;
             op->at = ++van->receives_posted;
             sges[count] =
-                (struct ibv_sge){ (uintptr_t)&slot->wire, sizeof(slot->wire), slot->lkey };
+                (struct ibv_sge){ (uintptr_t)&buffer->wire, sizeof(buffer->wire), buffer->lkey };
             requests[count] = (struct ibv_recv_wr){ .wr_id = (uintptr_t)op,
                                                     .next = &requests[count + 1],
                                                     .sg_list = &sges[count],
@@ -98,29 +98,29 @@ void sv_rdma_receive_end(struct sv_rdma_van *van, struct sv_rdma_op *op)
 
 /* A queue pair that is destroyed in mid-message may take a receive with it, unreported. The NIC
  * takes receives in order, so one that later ones have overtaken is lost, or still being filled.
- * As there is no telling which, its slot is never used again unless it does complete. */
+ * As there is no telling which, its buffer is never used again unless it does complete. */
 static uint32_t count_missing_receives(const struct sv_rdma_van *van)
 {
     return (uint32_t)(van->receives_taken - van->receives_ended);
 }
 
-/* Have this many receives. They cannot be taken back, and serve later links. */
+/* Post receives until there are this many. They cannot be withdrawn, so they serve later links. */
 static int grow_receives(struct sv_rdma_van *van, uint32_t wanted)
 {
     if (wanted > van->limits.receives)
         return sv_fail(SV_ENOMEM, "%s has no room for more than %zu links; use more NICs",
                        van->config.nic, sv_dict_count(&van->by_qp));
-    while (van->slots < wanted + SEND_SLOTS) {
-        int rc = add_block(van);
+    while (van->buffers < wanted + SEND_BUFFERS) {
+        int rc = add_pool(van);
         if (rc != SV_OK)
             return rc;
     }
     for (; van->receives < wanted; van->receives++) {
-        struct sv_rdma_slot *slot = sv_rdma_slot_take(van);
-        if (slot == NULL)
+        struct sv_rdma_buffer *buffer = sv_rdma_buffer_take(van);
+        if (buffer == NULL)
             return sv_error_status();
-        slot->op = (struct sv_rdma_op){ .kind = SV_RDMA_RECEIVE };
-        LL_PREPEND(van->spent_receives, &slot->op);
+        buffer->op = (struct sv_rdma_op){ .kind = SV_RDMA_RECEIVE };
+        LL_PREPEND(van->spent_receives, &buffer->op);
     }
     return sv_rdma_post_receives(van);
 }
@@ -137,7 +137,7 @@ bool sv_rdma_poll(struct sv_rdma_van *van)
     return count > 0;
 }
 
-/* The first links get deep windows; a thousand fit in 50 MiB of slots. */
+/* The first links get deep windows; a thousand fit in 50 MiB of buffers. */
 static uint32_t next_window(const struct sv_rdma_van *van)
 {
     size_t links = sv_dict_count(&van->by_qp);
@@ -242,7 +242,7 @@ int sv_rdma_queues_open(struct sv_rdma_van *van)
     van->srq = ibv_create_srq(van->pd, &attributes);
     if (van->srq == NULL)
         return sv_rdma_verbs_error(van, "ibv_create_srq", errno);
-    return add_block(van);
+    return add_pool(van);
 }
 
 void sv_rdma_queues_close(struct sv_rdma_van *van)
@@ -253,11 +253,11 @@ void sv_rdma_queues_close(struct sv_rdma_van *van)
         ibv_destroy_cq(van->cq);
     if (van->channel != NULL)
         ibv_destroy_comp_channel(van->channel);
-    while (van->blocks != NULL) {
-        struct sv_rdma_block *block = van->blocks;
-        van->blocks = block->next;
-        ibv_dereg_mr(block->mr);
-        munmap(block, sizeof(*block));
+    while (van->pools != NULL) {
+        struct sv_rdma_pool *pool = van->pools;
+        van->pools = pool->next;
+        ibv_dereg_mr(pool->mr);
+        munmap(pool, sizeof(*pool));
     }
     if (van->pd != NULL)
         ibv_dealloc_pd(van->pd);

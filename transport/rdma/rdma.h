@@ -2,7 +2,7 @@
  *
  * A link is a reliable queue pair. Its messages, reads and writes wait in one software queue and
  * are posted in order, which is what puts a message behind earlier writes. Few work requests are
- * signalled: a completion vouches for all earlier requests of its lane. Reads have a lane of their
+ * signalled: a completion vouches for all earlier requests of its flow. Reads have a flow of their
  * own, because Soft-iWARP lets later sends complete before them.
  *
  * No queue can overflow:
@@ -49,14 +49,14 @@ enum sv_rdma_kind {
 struct sv_rdma_op {
     struct sv_rdma_op *prev, *next;
     enum sv_rdma_kind kind;
-    uint32_t last;             /* the number in its lane of its last request, once that is posted */
-    uint64_t at, end;          /* bytes posted, and in all; a receive's place in line */
-    struct sv_rdma_link *link; /* unless it is a receive */
+    uint32_t last;    /* the number in its flow of its last request, once that is posted */
+    uint64_t at, end; /* bytes posted so far, and in all; for a receive, `at` is its number */
+    struct sv_rdma_link *link;    /* unless it is a receive */
     struct sv_transfer *transfer; /* of a read or write */
 };
 
-/* Registered room for one message, in either direction. */
-struct sv_rdma_slot {
+/* A registered buffer for one message, in either direction. */
+struct sv_rdma_buffer {
     struct sv_rdma_op op;
     uint32_t lkey;
     _Alignas(64) struct sv_rdma_wire {
@@ -82,50 +82,50 @@ enum sv_rdma_state {
     SV_RDMA_DOWN,
 };
 
-enum sv_rdma_lane_kind {
+enum sv_rdma_flow_kind {
     SV_RDMA_OUTBOUND,
     SV_RDMA_READS,
-    SV_RDMA_LANES,
+    SV_RDMA_FLOWS,
 };
 
 /* Requests that complete in order. They are numbered from 1, and the numbers wrap. */
-struct sv_rdma_lane {
+struct sv_rdma_flow {
     struct sv_rdma_op *ops; /* wholly posted, and waiting for a completion */
     uint32_t posted, signalled, retired;
 };
 
 /* The id of a work request. That of a receive is the address of its op, which is even. */
-#define SV_RDMA_SEND_ID(lane, number) ((uint64_t)(number) << 32 | (uint64_t)(lane) << 1 | 1)
+#define SV_RDMA_SEND_ID(flow, number) ((uint64_t)(number) << 32 | (uint64_t)(flow) << 1 | 1)
 
 struct sv_rdma_link {
     struct sv_van_link base;
     enum sv_rdma_state state;
-    bool approved; /* it has been up */
+    bool approved; /* it has been up, so what it receives may be delivered */
     bool heard;    /* a message has come */
-    bool lively;   /* something has completed since the last probe */
-    bool spoilt;   /* a request has failed, so later completions vouch for nothing */
-    bool nudging;  /* a nudge is to be posted */
+    bool active;   /* something has completed since the last probe */
+    bool tainted;  /* a request has failed, so later completions vouch for nothing */
+    bool nudging;  /* see sv_rdma_nudge */
     struct rdma_cm_id *id;
     struct ibv_qp *qp;
-    enum ibv_mtu mtu; /* like the next two: the most that both ends allow */
+    enum ibv_mtu mtu; /* this and the read depths are the most that both ends allow */
     uint8_t reads_out, reads_in;
     uint32_t qp_num; /* its key in van->by_qp, where it is while window is set */
     union sv_inet peer_inet;
     char peer[SV_VAN_ADDRESS_BYTES];
 
-    struct sv_rdma_link *prev, *next; /* in van->greeting or van->failing, by state */
+    struct sv_rdma_link *prev, *next; /* in van->connecting or van->failing, by state */
     uint64_t deadline_ns;
-    uint8_t greeting[SV_VAN_GREETING_BYTES];
+    uint8_t handshake[SV_VAN_HANDSHAKE_BYTES];
     const struct sv_error *error; /* why it fails */
 
     struct sv_rdma_op *queued; /* not wholly posted */
-    struct sv_rdma_lane lanes[SV_RDMA_LANES];
-    uint32_t requests;   /* posted, and not retired */
-    uint32_t last_words; /* the number of the last message with data */
+    struct sv_rdma_flow flows[SV_RDMA_FLOWS];
+    uint32_t requests;     /* posted, and not retired */
+    uint32_t last_message; /* the number of the last message with data */
     uint32_t queued_messages;
-    uint32_t window;  /* what we grant */
-    uint32_t owed;    /* credits to return */
-    uint32_t credits; /* messages that we may send */
+    uint32_t window;  /* the credits that this end grants */
+    uint32_t owed;    /* credits that this end has yet to return */
+    uint32_t credits; /* messages that this end may send */
 };
 
 struct sv_rdma_limits {
@@ -168,7 +168,7 @@ struct sv_rdma_van {
     struct sv_ticker ticker;
     uint64_t next_probe_ns;
     bool in_progress;
-    uint64_t next_look_ns; /* at the descriptors */
+    uint64_t next_look_ns; /* when `progress` next checks the descriptors */
 
     struct sv_rdma_limits limits;
     struct ibv_pd *pd;
@@ -177,16 +177,16 @@ struct sv_rdma_van {
     struct ibv_srq *srq;
     struct ibv_wc *polled; /* taken from the completion queue, and not yet handled */
     uint32_t polled_count;
-    uint32_t requests; /* of all links */
+    uint32_t requests; /* posted and not retired, over all links */
 
-    struct sv_rdma_block *blocks;
-    struct sv_rdma_op *free_slots;
+    struct sv_rdma_pool *pools;
+    struct sv_rdma_op *free_buffers;
     struct sv_rdma_op *spent_receives; /* to be posted again */
-    uint32_t slots, receives, receives_promised;
+    uint32_t buffers, receives, receives_promised;
     uint64_t receives_posted, receives_taken, receives_ended; /* since the van opened */
 
     struct sv_dict by_qp;
-    struct sv_rdma_link *greeting; /* not up yet, oldest first */
+    struct sv_rdma_link *connecting; /* not up yet, oldest first */
     struct sv_rdma_link *failing;
 
     bool fork_safe;
@@ -203,9 +203,9 @@ static inline struct sv_rdma_van *sv_rdma_van_of(struct sv_van *van)
     return SV_CONTAINER_OF(van, struct sv_rdma_van, base);
 }
 
-static inline struct sv_rdma_slot *sv_rdma_slot_of(struct sv_rdma_op *op)
+static inline struct sv_rdma_buffer *sv_rdma_buffer_of(struct sv_rdma_op *op)
 {
-    return SV_CONTAINER_OF(op, struct sv_rdma_slot, op);
+    return SV_CONTAINER_OF(op, struct sv_rdma_buffer, op);
 }
 
 static inline int sv_rdma_mtu_bytes(enum ibv_mtu mtu)
@@ -265,9 +265,9 @@ int sv_rdma_pair_open(struct sv_rdma_link *link);
 void sv_rdma_pair_stop(struct sv_rdma_link *link);
 /* Give back its share of the queues, once those have been handled or dropped. */
 void sv_rdma_pair_close(struct sv_rdma_link *link);
-/* NULL only while other sends hold slots. */
-struct sv_rdma_slot *sv_rdma_slot_take(struct sv_rdma_van *van);
-void sv_rdma_slot_give(struct sv_rdma_van *van, struct sv_rdma_slot *slot);
+/* NULL only while other sends hold buffers. */
+struct sv_rdma_buffer *sv_rdma_buffer_take(struct sv_rdma_van *van);
+void sv_rdma_buffer_give(struct sv_rdma_van *van, struct sv_rdma_buffer *buffer);
 /* A receive has completed, and may be posted again. */
 void sv_rdma_receive_end(struct sv_rdma_van *van, struct sv_rdma_op *op);
 /* On an error it has also made every link fail. */
@@ -276,7 +276,7 @@ int sv_rdma_post_receives(struct sv_rdma_van *van);
 bool sv_rdma_poll(struct sv_rdma_van *van);
 
 /* link.c */
-int sv_rdma_connect(struct sv_van *van, const char *address, const uint8_t *greeting,
+int sv_rdma_connect(struct sv_van *van, const char *address, const uint8_t *handshake,
                     struct sv_van_link **link_p);
 void sv_rdma_disconnect(struct sv_van_link *link);
 void sv_rdma_take_cm_events(struct sv_rdma_van *van);
@@ -287,7 +287,7 @@ void sv_rdma_report_failures(struct sv_rdma_van *van);
 
 /* send.c */
 bool sv_rdma_send(struct sv_van_link *link, const void *data, size_t bytes);
-/* Post a signalled write of no bytes, which needs neither a key nor a receive, unless the lane
+/* Post a signalled write of no bytes, which needs neither a key nor a receive, unless the flow
  * will end with a completion anyway. */
 void sv_rdma_nudge(struct sv_rdma_link *link);
 void sv_rdma_enqueue(struct sv_rdma_link *link, struct sv_rdma_op *op);

@@ -15,13 +15,13 @@ struct batch {
     uint32_t count;
     struct ibv_send_wr requests[BATCH];
     struct ibv_sge sges[BATCH][SV_RDMA_MAX_SGES];
-    struct sv_rdma_op *copied; /* inline messages, whose slots are free once they are posted */
-    /* For each lane, its requests since the last that is signalled. */
+    struct sv_rdma_op *copied; /* inline messages, whose buffers are free once they are posted */
+    /* For each flow, its requests since the last that is signalled. */
     struct tail {
         struct ibv_send_wr *last;
         bool awaited; /* an op ends among them */
         uint64_t bytes;
-    } tails[SV_RDMA_LANES];
+    } tails[SV_RDMA_FLOWS];
 };
 
 void sv_rdma_make_due(struct sv_rdma_link *link)
@@ -34,34 +34,35 @@ void sv_rdma_op_end(struct sv_rdma_op **list, struct sv_rdma_op *op, const struc
 {
     DL_DELETE(*list, op);
     if (op->kind == SV_RDMA_SEND)
-        sv_rdma_slot_give(sv_rdma_van_of(op->link->base.van), sv_rdma_slot_of(op));
+        sv_rdma_buffer_give(sv_rdma_van_of(op->link->base.van), sv_rdma_buffer_of(op));
     else
         op->transfer->done(op->transfer, error);
 }
 
-static struct sv_rdma_slot *make_message(struct sv_rdma_link *link, size_t bytes)
+static struct sv_rdma_buffer *make_message(struct sv_rdma_link *link, size_t bytes)
 {
-    struct sv_rdma_slot *slot = sv_rdma_slot_take(sv_rdma_van_of(link->base.van));
-    if (slot == NULL)
+    struct sv_rdma_buffer *buffer = sv_rdma_buffer_take(sv_rdma_van_of(link->base.van));
+    if (buffer == NULL)
         return NULL;
-    slot->op = (struct sv_rdma_op){ .kind = SV_RDMA_SEND,
-                                    .end = SV_RDMA_HEADER_BYTES + bytes,
-                                    .link = link };
+    buffer->op = (struct sv_rdma_op){ .kind = SV_RDMA_SEND,
+                                      .end = SV_RDMA_HEADER_BYTES + bytes,
+                                      .link = link };
     link->queued_messages++;
-    return slot;
+    return buffer;
 }
 
 /* Credits ride on any message. They are put in last, when their receives are posted again. */
 static void describe_message(const struct sv_rdma_limits *limits, struct sv_rdma_op *op,
                              struct ibv_send_wr *request)
 {
-    struct sv_rdma_slot *slot = sv_rdma_slot_of(op);
-    slot->wire.credits = op->link->owed;
+    struct sv_rdma_buffer *buffer = sv_rdma_buffer_of(op);
+    buffer->wire.credits = op->link->owed;
     op->link->owed = 0;
     op->link->queued_messages--;
     op->at = op->end;
     request->opcode = IBV_WR_SEND;
-    request->sg_list[0] = (struct ibv_sge){ (uintptr_t)&slot->wire, (uint32_t)op->end, slot->lkey };
+    request->sg_list[0] =
+        (struct ibv_sge){ (uintptr_t)&buffer->wire, (uint32_t)op->end, buffer->lkey };
     request->num_sge = 1;
     if (op->end <= limits->inline_bytes)
         request->send_flags |= IBV_SEND_INLINE;
@@ -72,20 +73,20 @@ static bool must_return_credits(const struct sv_rdma_link *link)
     return link->queued_messages == 0 && 2 * link->owed >= link->window;
 }
 
-static void signal_tail(struct sv_rdma_link *link, struct batch *batch, enum sv_rdma_lane_kind kind)
+static void signal_tail(struct sv_rdma_link *link, struct batch *batch, enum sv_rdma_flow_kind kind)
 {
     if (batch->tails[kind].last == NULL)
         return;
     batch->tails[kind].last->send_flags |= IBV_SEND_SIGNALED;
     batch->tails[kind] = (struct tail){ 0 };
-    link->lanes[kind].signalled = link->lanes[kind].posted;
+    link->flows[kind].signalled = link->flows[kind].posted;
 }
 
 static struct ibv_send_wr *add_request(struct sv_rdma_link *link, struct batch *batch,
-                                       enum sv_rdma_lane_kind kind)
+                                       enum sv_rdma_flow_kind kind)
 {
     struct ibv_send_wr *request = &batch->requests[batch->count];
-    uint32_t number = ++link->lanes[kind].posted;
+    uint32_t number = ++link->flows[kind].posted;
     *request = (struct ibv_send_wr){ .wr_id = SV_RDMA_SEND_ID(kind, number),
                                      .next = request + 1,
                                      .sg_list = batch->sges[batch->count] };
@@ -98,8 +99,8 @@ static struct ibv_send_wr *add_request(struct sv_rdma_link *link, struct batch *
 static void add_piece(struct sv_rdma_van *van, struct sv_rdma_link *link, struct batch *batch)
 {
     struct sv_rdma_op *op = link->queued;
-    enum sv_rdma_lane_kind kind = op->kind == SV_RDMA_READ ? SV_RDMA_READS : SV_RDMA_OUTBOUND;
-    struct sv_rdma_lane *lane = &link->lanes[kind];
+    enum sv_rdma_flow_kind kind = op->kind == SV_RDMA_READ ? SV_RDMA_READS : SV_RDMA_OUTBOUND;
+    struct sv_rdma_flow *flow = &link->flows[kind];
     struct tail *tail = &batch->tails[kind];
     if (tail->awaited && tail->bytes + op->end > SHARING_BYTES)
         signal_tail(link, batch, kind);
@@ -110,18 +111,18 @@ static void add_piece(struct sv_rdma_van *van, struct sv_rdma_link *link, struct
     else
         sv_rdma_cut(&van->limits, op, request);
     if (op->kind == SV_RDMA_SEND && op->end > SV_RDMA_HEADER_BYTES)
-        link->last_words = lane->posted;
+        link->last_message = flow->posted;
 
     if (op->at == op->end) {
         bool copied = op->kind == SV_RDMA_SEND && (request->send_flags & IBV_SEND_INLINE);
-        struct sv_rdma_op **list = copied ? &batch->copied : &lane->ops;
+        struct sv_rdma_op **list = copied ? &batch->copied : &flow->ops;
         DL_DELETE(link->queued, op);
         DL_APPEND(*list, op);
-        op->last = lane->posted;
+        op->last = flow->posted;
         tail->awaited |= !copied;
         tail->bytes += op->end;
     }
-    if (4 * (lane->posted - lane->signalled) >= van->limits.link_sends)
+    if (4 * (flow->posted - flow->signalled) >= van->limits.link_sends)
         signal_tail(link, batch, kind);
 }
 
@@ -141,7 +142,7 @@ static void fill_batch(struct sv_rdma_van *van, struct sv_rdma_link *link, struc
     }
     link->requests += batch->count;
     van->requests += batch->count;
-    for (enum sv_rdma_lane_kind kind = 0; kind < SV_RDMA_LANES; kind++)
+    for (enum sv_rdma_flow_kind kind = 0; kind < SV_RDMA_FLOWS; kind++)
         if (batch->tails[kind].awaited || 2 * van->requests >= van->limits.sends)
             signal_tail(link, batch, kind);
 }
@@ -176,15 +177,15 @@ void sv_rdma_post_due(struct sv_rdma_van *van)
         struct sv_rdma_link *link = sv_rdma_link_of(van->base.due);
         sv_assert(link->state == SV_RDMA_UP && link->requests <= van->limits.link_sends);
         sv_due_remove(&link->base);
-        struct sv_rdma_slot *slot = must_return_credits(link) ? make_message(link, 0) : NULL;
-        if (slot != NULL)
-            DL_PREPEND(link->queued, &slot->op); /* it has no data to keep in order */
+        struct sv_rdma_buffer *buffer = must_return_credits(link) ? make_message(link, 0) : NULL;
+        if (buffer != NULL)
+            DL_PREPEND(link->queued, &buffer->op); /* it has no data to keep in order */
         post_batch(van, link);
         if ((link->queued != NULL || link->nudging) && link->requests < van->limits.link_sends) {
             sv_rdma_make_due(link);
         } else if (must_return_credits(link)) {
             sv_rdma_make_due(link);
-            return; /* there was no slot; the next `progress` may find one */
+            return; /* there was no buffer; the next `progress` may find one */
         }
     }
 }
@@ -205,9 +206,9 @@ void sv_rdma_enqueue(struct sv_rdma_link *link, struct sv_rdma_op *op)
 
 void sv_rdma_nudge(struct sv_rdma_link *link)
 {
-    const struct sv_rdma_lane *lane = &link->lanes[SV_RDMA_OUTBOUND];
+    const struct sv_rdma_flow *flow = &link->flows[SV_RDMA_OUTBOUND];
     if (link->state != SV_RDMA_UP ||
-        (lane->signalled == lane->posted && lane->retired != lane->posted))
+        (flow->signalled == flow->posted && flow->retired != flow->posted))
         return;
     link->nudging = true;
     ring(link);
@@ -218,11 +219,11 @@ bool sv_rdma_send(struct sv_van_link *base, const void *data, size_t bytes)
     struct sv_rdma_link *link = sv_rdma_link_of(base);
     if (link->state != SV_RDMA_UP || link->credits == 0)
         return false;
-    struct sv_rdma_slot *slot = make_message(link, bytes);
-    if (slot == NULL)
+    struct sv_rdma_buffer *buffer = make_message(link, bytes);
+    if (buffer == NULL)
         return false;
-    memcpy(slot->wire.data, data, bytes);
+    memcpy(buffer->wire.data, data, bytes);
     link->credits--;
-    sv_rdma_enqueue(link, &slot->op);
+    sv_rdma_enqueue(link, &buffer->op);
     return true;
 }

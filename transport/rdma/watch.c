@@ -1,4 +1,4 @@
-/* Noticing what no work request reports: the NIC's alarms, late greetings and silent links. */
+/* Noticing what no work request reports: the NIC's alarms, late handshakes and silent links. */
 #include <errno.h>
 #include <sys/epoll.h>
 
@@ -25,9 +25,9 @@ static bool nudge_silent(struct sv_rdma_van *van, uint64_t now)
     struct sv_rdma_link *link;
     SV_DICT_EACH(link, &van->by_qp) {
         bool unanswered = van->fabric == SV_RDMA_IWARP && link->state == SV_RDMA_UP && !link->heard;
-        if (unanswered || (probing && !link->lively))
+        if (unanswered || (probing && !link->active))
             sv_rdma_nudge(link);
-        link->lively &= !probing;
+        link->active &= !probing;
         any_unanswered |= unanswered;
     }
     return any_unanswered;
@@ -38,14 +38,14 @@ void sv_rdma_tick(struct sv_rdma_van *van)
     if (!sv_ticker_take(&van->ticker))
         return;
     uint64_t now = sv_now_ns();
-    while (van->greeting != NULL && van->greeting->deadline_ns <= now)
+    while (van->connecting != NULL && van->connecting->deadline_ns <= now)
         sv_rdma_fail(
-            van->greeting,
+            van->connecting,
             sv_error_new(
                 SV_ETIMEDOUT,
                 "no greeting came in %d s; check with rping that the two NICs reach each other",
-                SV_VAN_GREETING_MS / 1000));
-    if (nudge_silent(van, now) || van->greeting != NULL)
+                SV_VAN_HANDSHAKE_MS / 1000));
+    if (nudge_silent(van, now) || van->connecting != NULL)
         sv_ticker_set(&van->ticker, QUICK_TICK_MS);
     else
         sv_ticker_set(&van->ticker, sv_dict_count(&van->by_qp) > 0 ? PROBE_MS : 0);
@@ -53,8 +53,8 @@ void sv_rdma_tick(struct sv_rdma_van *van)
 
 void sv_rdma_fail_all(struct sv_rdma_van *van, const struct sv_error *why)
 {
-    while (van->greeting != NULL)
-        sv_rdma_fail(van->greeting, why);
+    while (van->connecting != NULL)
+        sv_rdma_fail(van->connecting, why);
     struct sv_rdma_link *link;
     SV_DICT_EACH(link, &van->by_qp)
         sv_rdma_fail(link, why);

@@ -1,18 +1,18 @@
 /* What the shm van's files share.
  *
- * Messages go through a pair of rings. A Unix socket beside them carries the greetings, the
+ * Messages go through a pair of rings. A Unix socket beside them carries the handshake, the
  * descriptors of shared memory and a doorbell for a peer that sleeps, and its closing tells of the
  * peer's death. Nothing has a name in the file system, so a crash leaves nothing behind. */
 #ifndef SV_TRANSPORT_SHM_SHM_H
 #define SV_TRANSPORT_SHM_SHM_H
 
 #include "src/base/dict.h"
-#include "transport/door.h"
 #include "transport/events.h"
+#include "transport/listener.h"
 #include "transport/shm/ring.h"
 
 enum sv_shm_packet_type {
-    SV_SHM_GREETING,
+    SV_SHM_HANDSHAKE,
     SV_SHM_REPLY, /* with the rings' descriptor, if the link is accepted */
     SV_SHM_DOORBELL,
     SV_SHM_SHARE,  /* with a slab's descriptor */
@@ -23,12 +23,12 @@ enum sv_shm_packet_type {
 struct sv_shm_packet {
     uint64_t type;
     uint64_t id, bytes;
-    uint8_t greeting[SV_VAN_GREETING_BYTES];
+    uint8_t handshake[SV_VAN_HANDSHAKE_BYTES];
 };
 
 /* A link only ever goes to a later state. */
 enum sv_shm_state {
-    SV_SHM_ENTERING, /* its greeting is being checked */
+    SV_SHM_ACCEPTING, /* its handshake is being checked */
     SV_SHM_AWAITING_REPLY,
     SV_SHM_UP,
     SV_SHM_DOWN,
@@ -49,7 +49,7 @@ struct sv_shm_link {
 struct sv_shm_van {
     struct sv_van base;
     struct sv_van_config config;
-    struct sv_door *door;
+    struct sv_listener *listener;
     bool armed;
     unsigned passes;
     struct sv_shm_link *links;

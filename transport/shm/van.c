@@ -12,7 +12,7 @@
 #define RINGS_BYTES (2 * sizeof(struct sv_shm_ring))
 
 enum {
-    PASSES_PER_SOCKET_CHECK = 128, /* while awake, only news of links comes by socket */
+    PASSES_PER_SOCKET_CHECK = 128, /* while awake, no message needs the socket */
     MESSAGES_PER_PASS = 16,
     EVENTS_PER_PASS = 64,
 };
@@ -28,7 +28,7 @@ static void set_state(struct sv_shm_link *link, enum sv_shm_state state)
 
 static void ring_doorbell(struct sv_shm_link *link, atomic_bool *sleeps)
 {
-    /* If this fails the peer has packets to wake it already, or is gone. */
+    /* If the send fails, the peer already has unread packets that wake it, or it is gone. */
     if (sv_shm_ring_take_flag(sleeps))
         sv_shm_packet_send(link->socket, &(struct sv_shm_packet){ .type = SV_SHM_DOORBELL }, -1);
 }
@@ -119,11 +119,11 @@ static int map_rings(struct sv_shm_link *link, int memfd, bool accepted)
     return SV_OK;
 }
 
-static int answer_greeting(struct sv_shm_link *link, const uint8_t *greeting)
+static int answer_handshake(struct sv_shm_link *link, const uint8_t *handshake)
 {
     const struct sv_van_config *config = &sv_shm_van_of(link)->config;
     struct sv_shm_packet reply = { .type = SV_SHM_REPLY };
-    if (!config->events->asked(config->context, &link->base, greeting, reply.greeting)) {
+    if (!config->events->asked(config->context, &link->base, handshake, reply.handshake)) {
         sv_shm_packet_send(link->socket, &reply, -1);
         return sv_fail(SV_EAUTH, "the link was refused");
     }
@@ -139,12 +139,12 @@ static int answer_greeting(struct sv_shm_link *link, const uint8_t *greeting)
     return status;
 }
 
-static void enter(struct sv_van *van, int socket, const void *hello)
+static void on_accepted(struct sv_van *van, int socket, const void *hello)
 {
     const struct sv_shm_packet *packet = hello;
     struct sv_shm_link *link;
-    if (link_open((struct sv_shm_van *)van, socket, SV_SHM_ENTERING, &link) == SV_OK &&
-        answer_greeting(link, packet->greeting) != SV_OK)
+    if (link_open((struct sv_shm_van *)van, socket, SV_SHM_ACCEPTING, &link) == SV_OK &&
+        answer_handshake(link, packet->handshake) != SV_OK)
         link_fail(link, sv_error_caught());
 }
 
@@ -158,7 +158,7 @@ static int take_reply(struct sv_shm_link *link)
         return status;
     if (packet.type != SV_SHM_REPLY)
         status = sv_fail(SV_EPROTO, "it did not greet");
-    else if (config->events->answered(config->context, &link->base, packet.greeting))
+    else if (config->events->answered(config->context, &link->base, packet.handshake))
         status = map_rings(link, memfd, false);
     else
         link_mute(link);
@@ -171,8 +171,8 @@ static bool check_sockets(struct sv_shm_van *van)
     struct epoll_event events[EVENTS_PER_PASS];
     int count = epoll_wait(van->base.fd, events, EVENTS_PER_PASS, 0);
     for (int i = 0; i < count; i++) {
-        if (events[i].data.ptr == van->door) {
-            sv_door_serve(van->door);
+        if (events[i].data.ptr == van->listener) {
+            sv_listener_serve(van->listener);
             continue;
         }
         struct sv_shm_link *link = events[i].data.ptr;
@@ -231,7 +231,7 @@ static bool shm_send(struct sv_van_link *base, const void *data, size_t bytes)
     return !link->blocked;
 }
 
-static int shm_connect(struct sv_van *base, const char *address, const uint8_t *greeting,
+static int shm_connect(struct sv_van *base, const char *address, const uint8_t *handshake,
                        struct sv_van_link **link_p)
 {
     struct sv_shm_link *link;
@@ -241,8 +241,8 @@ static int shm_connect(struct sv_van *base, const char *address, const uint8_t *
         status = link_open((struct sv_shm_van *)base, socket, SV_SHM_AWAITING_REPLY, &link);
     if (status != SV_OK)
         return status;
-    struct sv_shm_packet packet = { .type = SV_SHM_GREETING };
-    memcpy(packet.greeting, greeting, sizeof(packet.greeting));
+    struct sv_shm_packet packet = { .type = SV_SHM_HANDSHAKE };
+    memcpy(packet.handshake, handshake, sizeof(packet.handshake));
     status = sv_shm_packet_send(socket, &packet, -1);
     if (status != SV_OK) {
         shm_disconnect(&link->base);
@@ -259,7 +259,7 @@ static void shm_close(struct sv_van *base)
     DL_FOREACH_SAFE(van->links, link, next)
         shm_disconnect(&link->base);
     sv_shm_drop_memory(van);
-    sv_door_close(van->door);
+    sv_listener_close(van->listener);
     sv_close_fd(base->fd);
     free(van);
 }
@@ -271,12 +271,13 @@ static int shm_open_van(const struct sv_van_config *config, struct sv_van **van_
         return sv_fail_memory();
     *van = (struct sv_shm_van){ .base.ops = &sv_shm_van_ops, .config = *config };
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    _Static_assert(sizeof(struct sv_shm_packet) <= SV_DOOR_HELLO_BYTES, "the door holds a packet");
-    struct sv_door_config door = { config->log, SV_SHM_GREETING, sizeof(struct sv_shm_packet),
-                                   enter, &van->base };
-    int listener, status = sv_shm_listen(van->base.address, &listener);
+    _Static_assert(sizeof(struct sv_shm_packet) <= SV_LISTENER_HELLO_BYTES,
+                   "the door holds a packet");
+    struct sv_listener_config listener = { config->log, SV_SHM_HANDSHAKE,
+                                           sizeof(struct sv_shm_packet), on_accepted, &van->base };
+    int socket, status = sv_shm_listen(van->base.address, &socket);
     if (status == SV_OK)
-        status = sv_door_open(&door, listener, &van->door);
+        status = sv_listener_open(&listener, socket, &van->listener);
     if (status != SV_OK) {
         shm_close(&van->base);
         return status;

@@ -50,7 +50,7 @@ static int link_open(struct sv_tcp_van *van, int fd, const union sv_inet *peer,
     link->state = state;
     link->fd = fd;
     link->watched = event.events;
-    link->deadline_ns = sv_deadline_ns(SV_VAN_GREETING_MS);
+    link->deadline_ns = sv_deadline_ns(SV_VAN_HANDSHAKE_MS);
     sv_inet_format(peer, link->peer);
     DL_APPEND(van->live, link);
     van->links++;
@@ -116,7 +116,7 @@ static int cannot_connect(int errnum)
     return sv_fail_adding(UNREACHABLE);
 }
 
-int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *greeting,
+int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *handshake,
                    struct sv_van_link **link_p)
 {
     union sv_inet peer;
@@ -138,7 +138,7 @@ int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *gree
     if (rc != SV_OK)
         return rc;
     link->hello.magic = SV_TCP_ASK;
-    memcpy(link->hello.greeting, greeting, SV_VAN_GREETING_BYTES);
+    memcpy(link->hello.handshake, handshake, SV_VAN_HANDSHAKE_BYTES);
     *link_p = &link->base;
     return SV_OK;
 }
@@ -150,9 +150,9 @@ void sv_tcp_tick(struct sv_tcp_van *van)
     uint64_t now = sv_now_ns();
     struct sv_tcp_link *link, *next;
     DL_FOREACH_SAFE(van->live, link, next) {
-        int rc = sv_tcp_check_pulse(link);
+        int rc = sv_tcp_check_alive(link);
         if (rc == SV_OK && link->state != SV_TCP_UP && link->deadline_ns <= now)
-            rc = sv_fail(SV_ETIMEDOUT, "no greeting came in %d s", SV_VAN_GREETING_MS / 1000);
+            rc = sv_fail(SV_ETIMEDOUT, "no greeting came in %d s", SV_VAN_HANDSHAKE_MS / 1000);
         if (rc != SV_OK && link->state != SV_TCP_UP)
             rc = sv_fail_adding(UNREACHABLE);
         if (rc != SV_OK)
@@ -175,7 +175,7 @@ static int make_room(struct sv_tcp_link *link)
     return link->inbox != NULL && link->message_room != NULL ? SV_OK : sv_fail_memory();
 }
 
-void sv_tcp_enter(struct sv_van *van, int fd, const void *hello)
+void sv_tcp_accept(struct sv_van *van, int fd, const void *hello)
 {
     const struct sv_van_config *config = &sv_tcp_van_of(van)->config;
     const struct sv_tcp_hello *request = hello;
@@ -192,7 +192,7 @@ void sv_tcp_enter(struct sv_van *van, int fd, const void *hello)
     }
     struct sv_tcp_hello reply = { 0 };
     bool accepted =
-        config->events->asked(config->context, &link->base, request->greeting, reply.greeting);
+        config->events->asked(config->context, &link->base, request->handshake, reply.handshake);
     reply.magic = accepted ? SV_TCP_ACCEPT : SV_TCP_REFUSE;
     int rc = send_hello(link, &reply);
     if (!accepted)
@@ -210,7 +210,7 @@ static int take_reply(struct sv_tcp_link *link)
     bool accepted = link->hello.magic == SV_TCP_ACCEPT;
     if (accepted)
         set_state(link, SV_TCP_UP);
-    if (config->events->answered(config->context, &link->base, link->hello.greeting))
+    if (config->events->answered(config->context, &link->base, link->hello.handshake))
         return accepted ? SV_OK : sv_fail(SV_EPEERLOST, "the peer refused it");
     hang_up(link);
     return SV_OK;
@@ -232,7 +232,7 @@ static int receive_reply(struct sv_tcp_link *link)
     return link->hello_bytes < sizeof(*hello) ? SV_OK : take_reply(link);
 }
 
-void sv_tcp_greet(struct sv_tcp_link *link)
+void sv_tcp_handshake(struct sv_tcp_link *link)
 {
     int rc;
     if (link->state == SV_TCP_DIALING) {

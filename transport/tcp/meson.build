@@ -1,1 +1,1 @@
-sources += files('link.c', 'pulse.c', 'receive.c', 'send.c', 'van.c')
+sources += files('keepalive.c', 'link.c', 'receive.c', 'send.c', 'van.c')

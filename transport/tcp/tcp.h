@@ -11,8 +11,8 @@
 
 #include <sys/uio.h>
 
-#include "transport/door.h"
 #include "transport/events.h"
+#include "transport/listener.h"
 
 /* What one link may move each way before the others get their turn. */
 #define SV_TCP_TURN_BYTES (4 * SV_MIB)
@@ -30,7 +30,7 @@
 
 struct sv_tcp_hello {
     uint64_t magic;
-    uint8_t greeting[SV_VAN_GREETING_BYTES];
+    uint8_t handshake[SV_VAN_HANDSHAKE_BYTES];
 };
 
 enum sv_tcp_kind {
@@ -57,7 +57,8 @@ struct sv_tcp_cursor {
     uint64_t at, end; /* in bytes of payload */
 };
 
-/* That of a read or write lies in its transfer, and that of a message in its link. */
+/* Something to send. A read's or write's frame lies in its transfer, and a message's in its link.
+ */
 struct sv_tcp_frame {
     struct sv_tcp_frame *prev, *next;
     struct sv_transfer *transfer; /* of a read or write */
@@ -85,10 +86,10 @@ struct sv_tcp_link {
     char peer[SV_VAN_ADDRESS_BYTES];
 
     struct sv_tcp_link *prev, *next; /* in van->live until down */
-    uint64_t deadline_ns;            /* for being up */
-    uint64_t silent_ms;
-    uint32_t segments;         /* that had arrived by the last tick */
-    struct sv_tcp_hello hello; /* ours while dialing, then the peer's */
+    uint64_t deadline_ns;            /* by when the handshake must have ended */
+    uint64_t silent_ms;              /* for how long no segment has arrived */
+    uint32_t segments;               /* TCP segments that had arrived by the last tick */
+    struct sv_tcp_hello hello;       /* ours while dialing, then the peer's */
     size_t hello_bytes;
 
     struct sv_tcp_frame *outbox;  /* not wholly sent */
@@ -107,8 +108,8 @@ struct sv_tcp_link {
 struct sv_tcp_van {
     struct sv_van base;
     struct sv_van_config config;
-    struct sv_door *door;
-    int listener; /* until the door takes it */
+    struct sv_listener *listener;
+    int socket; /* the listening one, until the listener takes it */
     struct sv_ticker ticker;
     bool in_progress, armed;
     unsigned links, passes;
@@ -152,20 +153,21 @@ static inline struct sv_tcp_cursor sv_tcp_cursor_of(const struct sv_transfer *tr
 }
 
 /* link.c */
-int sv_tcp_connect(struct sv_van *van, const char *address, const uint8_t *greeting,
+int sv_tcp_connect(struct sv_van *van, const char *address, const uint8_t *handshake,
                    struct sv_van_link **link_p);
 void sv_tcp_disconnect(struct sv_van_link *link);
-void sv_tcp_enter(struct sv_van *van, int fd, const void *hello);
+void sv_tcp_accept(struct sv_van *van, int fd, const void *hello);
 void sv_tcp_tick(struct sv_tcp_van *van);
 /* Take the next step towards being up. */
-void sv_tcp_greet(struct sv_tcp_link *link);
+void sv_tcp_handshake(struct sv_tcp_link *link);
 void sv_tcp_watch(struct sv_tcp_link *link, uint32_t events);
 /* Take the link down and report it. Only inside `progress`. */
 void sv_tcp_fail(struct sv_tcp_link *link, const struct sv_error *why);
 
-/* pulse.c. Checking is for each tick, and fails once the peer's host has been silent too long. */
+/* keepalive.c. Checking is for each tick, and fails once the peer's host has been silent too long.
+ */
 bool sv_tcp_tune(int fd);
-int sv_tcp_check_pulse(struct sv_tcp_link *link);
+int sv_tcp_check_alive(struct sv_tcp_link *link);
 
 /* send.c */
 bool sv_tcp_send(struct sv_van_link *link, const void *data, size_t bytes);

@@ -16,8 +16,8 @@
 static void tcp_close(struct sv_van *base)
 {
     struct sv_tcp_van *van = sv_tcp_van_of(base);
-    sv_door_close(van->door);
-    sv_close_fd(van->listener);
+    sv_listener_close(van->listener);
+    sv_close_fd(van->socket);
     sv_close_fd(van->ticker.fd);
     sv_close_fd(base->fd);
     free(van);
@@ -28,17 +28,17 @@ static void tcp_close(struct sv_van *base)
 static int take_port(void *context, union sv_inet *inet)
 {
     struct sv_tcp_van *van = context;
-    sv_close_fd(van->listener);
-    van->listener = sv_private_socket(inet->any.sa_family, SOCK_STREAM);
+    sv_close_fd(van->socket);
+    van->socket = sv_private_socket(inet->any.sa_family, SOCK_STREAM);
     int reuse = van->config.settings->first_port != 0;
     socklen_t bytes = sv_inet_bytes(inet);
     bool taken =
-        van->listener >= 0 &&
-        setsockopt(van->listener, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
+        van->socket >= 0 &&
+        setsockopt(van->socket, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
         (inet->any.sa_family == AF_INET ||
-         setsockopt(van->listener, IPPROTO_IPV6, IPV6_V6ONLY, &(int){ 0 }, sizeof(int)) == 0) &&
-        bind(van->listener, &inet->any, bytes) == 0 && listen(van->listener, SOMAXCONN) == 0 &&
-        getsockname(van->listener, &inet->any, &bytes) == 0;
+         setsockopt(van->socket, IPPROTO_IPV6, IPV6_V6ONLY, &(int){ 0 }, sizeof(int)) == 0) &&
+        bind(van->socket, &inet->any, bytes) == 0 && listen(van->socket, SOMAXCONN) == 0 &&
+        getsockname(van->socket, &inet->any, &bytes) == 0;
     return taken ? 0 : errno;
 }
 
@@ -50,11 +50,12 @@ static int listen_at(struct sv_tcp_van *van, union sv_inet *inet)
     int rc = sv_inet_take_port(van->config.settings, inet, take_port, van);
     if (rc != SV_OK)
         return rc;
-    _Static_assert(sizeof(struct sv_tcp_hello) <= SV_DOOR_HELLO_BYTES, "the door holds a hello");
-    struct sv_door_config door = { van->config.log, SV_TCP_ASK, sizeof(struct sv_tcp_hello),
-                                   sv_tcp_enter, &van->base };
-    rc = sv_door_open(&door, van->listener, &van->door);
-    van->listener = -1;
+    _Static_assert(sizeof(struct sv_tcp_hello) <= SV_LISTENER_HELLO_BYTES,
+                   "the door holds a hello");
+    struct sv_listener_config listener = { van->config.log, SV_TCP_ASK, sizeof(struct sv_tcp_hello),
+                                           sv_tcp_accept, &van->base };
+    rc = sv_listener_open(&listener, van->socket, &van->listener);
+    van->socket = -1;
     return rc;
 }
 
@@ -68,7 +69,7 @@ static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
         return sv_fail_memory();
     van->base.ops = &sv_tcp_van_ops;
     van->config = *config;
-    van->listener = -1;
+    van->socket = -1;
     int rc = listen_at(van, &inet);
     if (rc != SV_OK) {
         tcp_close(&van->base);
@@ -84,7 +85,7 @@ static void serve(struct sv_tcp_link *link, uint32_t events)
     if (link->state == SV_TCP_DOWN) /* since this turn's events were read */
         return;
     if (link->state != SV_TCP_UP) {
-        sv_tcp_greet(link);
+        sv_tcp_handshake(link);
         return;
     }
     if (events & EPOLLOUT)
@@ -106,8 +107,8 @@ static bool tcp_progress(struct sv_van *base)
     struct epoll_event events[EVENTS_PER_TURN];
     int count = epoll_wait(base->fd, events, EVENTS_PER_TURN, 0);
     for (int i = 0; i < count; i++) {
-        if (events[i].data.ptr == van->door)
-            sv_door_serve(van->door);
+        if (events[i].data.ptr == van->listener)
+            sv_listener_serve(van->listener);
         else if (events[i].data.ptr == &van->ticker)
             sv_tcp_tick(van);
         else

@@ -10,7 +10,7 @@
 #include "transport/tcp/tcp.h"
 
 enum {
-    PROBE_S = 1, /* the least there is. It is no setting, because the peer counts on it */
+    PROBE_S = 1, /* the shortest allowed. It is fixed, because the peer relies on it */
     MOST_PROBES = 127,
     SHORTEST_SILENCE_MS = 1500,
 };
@@ -29,14 +29,14 @@ bool sv_tcp_tune(int fd)
            set_int(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-int sv_tcp_check_pulse(struct sv_tcp_link *link)
+int sv_tcp_check_alive(struct sv_tcp_link *link)
 {
     struct tcp_info info = { 0 };
     getsockopt(link->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof(info) });
-    bool uncounted = info.tcpi_segs_in == 0 && link->state != SV_TCP_DIALING; /* by this kernel */
+    bool uncounted = info.tcpi_segs_in == 0 && link->state != SV_TCP_DIALING; /* no counter */
     bool heard = uncounted || info.tcpi_segs_in != link->segments;
     link->segments = info.tcpi_segs_in;
-    /* Ticks, not the clock: while this process is not reading, the peer may have no room to send.
+    /* Count ticks, not time: while this process does not read, the peer may be unable to send.
      */
     link->silent_ms = heard ? 0 : link->silent_ms + SV_TCP_TICK_MS;
     uint64_t limit_ms =

@@ -1,12 +1,12 @@
-/* Greetings that a listener must refuse, on any van. usage: test_greetings shm|tcp|rdma */
+/* Handshakes that a listener must refuse, on any van. usage: test_handshakes shm|tcp|rdma */
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "tests/transport/rig.h"
-#include "transport/greeting.h"
+#include "transport/handshake.h"
 
-#define VERSION_AT 2 /* in a greeting and in a reply */
+#define VERSION_AT 2 /* in a handshake and in a reply */
 
 static enum {
     HONEST,
@@ -15,30 +15,31 @@ static enum {
     RANDOM
 } forgery;
 
-__typeof__(sv_greeting_make) __real_sv_greeting_make, __wrap_sv_greeting_make;
-__typeof__(sv_greeting_check_reply) __real_sv_greeting_check_reply, __wrap_sv_greeting_check_reply;
+__typeof__(sv_handshake_make) __real_sv_handshake_make, __wrap_sv_handshake_make;
+__typeof__(sv_handshake_check_reply) __real_sv_handshake_check_reply,
+    __wrap_sv_handshake_check_reply;
 
-void __wrap_sv_greeting_make(const struct sv_doorman *doorman, sv_peer_id self, const char *salt,
-                             uint8_t *greeting)
+void __wrap_sv_handshake_make(const struct sv_auth *auth, sv_peer_id self, const char *salt,
+                              uint8_t *handshake)
 {
-    static uint8_t last[SV_VAN_GREETING_BYTES];
+    static uint8_t last[SV_VAN_HANDSHAKE_BYTES];
     static uint64_t seed = 1;
     if (forgery != REPLAYED)
-        __real_sv_greeting_make(doorman, self, salt, last);
+        __real_sv_handshake_make(auth, self, salt, last);
     last[VERSION_AT] += forgery == OTHER_VERSION;
     for (size_t i = 0; forgery == RANDOM && i < sizeof(last); i++)
         last[i] = (uint8_t)random_next(&seed);
-    memcpy(greeting, last, sizeof(last));
+    memcpy(handshake, last, sizeof(last));
 }
 
 /* To a peer of another version, it is the reply that has the wrong one. */
-int __wrap_sv_greeting_check_reply(const struct sv_doorman *doorman, const uint8_t *greeting,
-                                   const uint8_t *reply)
+int __wrap_sv_handshake_check_reply(const struct sv_auth *auth, const uint8_t *handshake,
+                                    const uint8_t *reply)
 {
-    uint8_t seen[SV_VAN_GREETING_BYTES];
+    uint8_t seen[SV_VAN_HANDSHAKE_BYTES];
     memcpy(seen, reply, sizeof(seen));
     seen[VERSION_AT] += forgery == OTHER_VERSION;
-    return __real_sv_greeting_check_reply(doorman, greeting, seen);
+    return __real_sv_handshake_check_reply(auth, handshake, seen);
 }
 
 static void assert_far_end_warns(struct rig *rig, const char *words)
@@ -65,7 +66,7 @@ static void assert_links_work(struct rig *rig)
     rig_stop(rig);
 }
 
-START_TEST(a_greeting_opens_one_link_only)
+START_TEST(a_handshake_opens_one_link_only)
 {
     struct rig *rig = rig_start();
     forgery = REPLAYED;
@@ -88,8 +89,8 @@ START_TEST(both_ends_name_both_protocol_versions)
 }
 END_TEST
 
-/* An rdma request carries its greeting, so this is as near as that van comes to idle callers. */
-START_TEST(a_crowd_with_random_greetings_is_refused)
+/* An rdma request carries its handshake, so this is as near as that van comes to idle callers. */
+START_TEST(a_crowd_with_random_handshakes_is_refused)
 {
     struct sv_link *links[200];
     struct rig *rig = rig_start();
@@ -112,7 +113,7 @@ int main(int argc, char **argv)
     struct sv_nic_choice nic;
     if (rig_setup.van == SV_VAN_RDMA && sv_nic_choose("/sys", "", NULL, 0, &nic) != SV_OK)
         return suite_skip(sv_last_error());
-    return SUITE_RUN("greetings", a_greeting_opens_one_link_only,
+    return SUITE_RUN("handshakes", a_handshake_opens_one_link_only,
                      both_ends_name_both_protocol_versions,
-                     a_crowd_with_random_greetings_is_refused);
+                     a_crowd_with_random_handshakes_is_refused);
 }
