@@ -1,10 +1,6 @@
 /* The module: its exceptions, and the binding of a member. */
 #include "python/native/native.h"
 
-extern "C" {
-#include "src/base/settings.h"
-}
-
 namespace
 {
 
@@ -110,9 +106,9 @@ void bind_settings(nb::module_ &module)
 {
     module.attr("default_timeout_ms") = SV_DEFAULT_TIMEOUT_MS;
     module.def("launcher_variables", []() -> nb::object {
-        const sv_launcher *launcher = sv_launcher_find();
-        return launcher != nullptr ? nb::object(nb::make_tuple(launcher->rank, launcher->count))
-                                   : nb::none();
+        const char *rank, *count;
+        return sv_launcher_variables(&rank, &count) ? nb::object(nb::make_tuple(rank, count))
+                                                    : nb::none();
     });
     module.def("parse_ms", parsed<uint64_t, sv_parse_seconds>);
     module.def("parse_size", parsed<uint64_t, sv_parse_size>);

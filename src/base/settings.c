@@ -26,7 +26,9 @@ static const char *const van_names[] = {
 };
 
 /* Innermost first: torchrun runs under mpirun or srun, and mpirun inside a Slurm allocation. */
-static const struct sv_launcher launchers[] = {
+static const struct {
+    const char *rank, *count;
+} launchers[] = {
     { "RANK", "WORLD_SIZE" },
     { "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE" },
     { "PMI_RANK", "PMI_SIZE" },
@@ -56,12 +58,16 @@ bool sv_variable_is_set(const char *name)
     return variable(name).text != NULL;
 }
 
-const struct sv_launcher *sv_launcher_find(void)
+int sv_launcher_variables(const char **rank_p, const char **count_p)
 {
-    for (size_t i = 0; i < SV_COUNT_OF(launchers); i++)
-        if (sv_variable_is_set(launchers[i].rank) && sv_variable_is_set(launchers[i].count))
-            return &launchers[i];
-    return NULL;
+    for (size_t i = 0; i < SV_COUNT_OF(launchers); i++) {
+        if (sv_variable_is_set(launchers[i].rank) && sv_variable_is_set(launchers[i].count)) {
+            *rank_p = launchers[i].rank;
+            *count_p = launchers[i].count;
+            return 1;
+        }
+    }
+    return 0;
 }
 
 static struct source choose(const char *option_name, const char *option, const char *name)
@@ -169,14 +175,14 @@ static int read_place(const struct sv_node_opts *opts, struct sv_settings *setti
         return rc;
 
     struct source rank = variable("SHARDVAN_RANK"), workers = variable("SHARDVAN_WORKERS");
-    const struct sv_launcher *launcher = sv_launcher_find();
+    const char *rank_name, *count_name;
     if (process_role != (int)settings->role) {
         rank.text = NULL;
     } else if (settings->role == SV_ROLE_WORKER && rank.text == NULL && opts->rank == SV_UNSET &&
-               launcher != NULL) {
-        rank = variable(launcher->rank);
+               sv_launcher_variables(&rank_name, &count_name)) {
+        rank = variable(rank_name);
         if (workers.text == NULL)
-            workers = variable(launcher->count);
+            workers = variable(count_name);
     }
 
     /* For a group that attaches, the variable describes the job that it was launched as. */

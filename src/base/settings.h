@@ -14,7 +14,6 @@
 #define SV_JOB_KEY_BYTES 32
 #define SV_MAX_THREADS 1024
 #define SV_MAX_RAILS 4
-#define SV_DEFAULT_TIMEOUT_MS 120000
 
 enum sv_van_kind {
     SV_VAN_SHM, /* in order of preference */
@@ -70,15 +69,6 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
 
 /* A variable that is empty or blank counts as unset. */
 bool sv_variable_is_set(const char *name);
-
-/* The names of the variables in which a launcher gives a process its rank and the count of ranks.
- */
-struct sv_launcher {
-    const char *rank, *count;
-};
-
-/* The innermost of torchrun, mpirun and srun that has set both, or NULL. */
-const struct sv_launcher *sv_launcher_find(void);
 
 /* "shm", "rdma", "tcp" or "auto", and back. */
 const char *sv_van_name(enum sv_van_kind van);
