@@ -83,8 +83,8 @@ int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool cap
     if (status == SV_OK)
         status = sv_doorbell_await(channel->runtime, slot->bell, stream);
     if (status == SV_OK && may_copy)
-        status = sv_copy_list_gpu(channel->gpu, stream, slot->list, slot->gpu_list,
-                                  channel->in_bytes * (uint64_t)channel->peer_count);
+        status = channel->gpu->ops->copy_list(channel->gpu, stream, slot->list, slot->gpu_list,
+                                              channel->in_bytes * (uint64_t)channel->peer_count);
     return sv_channel_relock(channel, sv_error_of(status));
 }
 

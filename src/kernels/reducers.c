@@ -187,23 +187,25 @@ static uint64_t operand_bytes(const struct sv_reduction *reduction)
     return reduction->rows * reduction->run * element_bytes;
 }
 
-void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job, int max_threads)
+void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job,
+                      const struct sv_reduction *reduction, int max_threads)
 {
-    uint64_t bytes = operand_bytes(&job->reduction), most = sv_min(reducers->threads, max_threads);
+    uint64_t bytes = operand_bytes(reduction), most = sv_min(reducers->threads, max_threads);
     uint64_t threads = sv_min(bytes / THREAD_BYTES, most);
     if (threads <= 1 || (bytes < WAKING_BYTES && sv_now_ns() - reducers->busy_ns >= SPIN_NS)) {
-        sv_reduce_cpu(sv_isa_for(&job->reduction), &job->reduction);
+        sv_reduce_cpu(sv_isa_for(reduction), reduction);
         atomic_store_explicit(&job->unfinished, 0, memory_order_relaxed);
         if (threads > 1)
             reducers->busy_ns = sv_now_ns();
         return;
     }
     /* A job that is alone is cut evenly for its threads. Behind others, long pieces are faster. */
-    uint64_t waiting = untaken(reducers), elements = job->reduction.rows * job->reduction.run;
+    uint64_t waiting = untaken(reducers), elements = reduction->rows * reduction->run;
     uint64_t pieces = sv_round_up(sv_div_up(bytes, MAX_PIECE_BYTES), waiting > 0 ? 1 : threads);
     job->piece_elements = sv_round_up(sv_div_up(elements, pieces), PIECE_UNIT);
     pieces = sv_div_up(elements, job->piece_elements);
     sv_assert(pieces > 0);
+    job->reduction = *reduction;
     job->first_piece = reducers->posted;
     atomic_store_explicit(&job->unfinished, pieces, memory_order_relaxed);
     reducers->wanted = (int)sv_min(waiting + pieces, most);
@@ -213,8 +215,8 @@ void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job, i
 void sv_reducers_run(struct sv_reducers *reducers, const struct sv_reduction *reduction,
                      int max_threads)
 {
-    struct sv_reduce_job job = { .reduction = *reduction };
-    sv_reducers_post(reducers, &job, max_threads);
+    struct sv_reduce_job job;
+    sv_reducers_post(reducers, &job, reduction, max_threads);
     while (!sv_reduce_job_done(&job))
         sv_reducers_help(reducers);
 }

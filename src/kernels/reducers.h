@@ -10,7 +10,7 @@
 
 struct sv_reducers;
 
-/* The caller fills in the reduction, and keeps the job and its operands until it is done. */
+/* The caller keeps the job and its reduction's operands until it is done. */
 struct sv_reduce_job {
     struct sv_reduction reduction;
     uint64_t first_piece, piece_elements;
@@ -28,7 +28,8 @@ void sv_reducers_close(struct sv_reducers *reducers); /* once every job is done;
 
 /* Queue a job, or do a small one at once. Jobs run side by side, and end in any order. A job is
  * sure to end only if the caller keeps calling sv_reducers_help. */
-void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job, int max_threads);
+void sv_reducers_post(struct sv_reducers *reducers, struct sv_reduce_job *job,
+                      const struct sv_reduction *reduction, int max_threads);
 
 /* Do the next piece of the queue, or else wait a moment for those under way. */
 void sv_reducers_help(struct sv_reducers *reducers);

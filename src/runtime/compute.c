@@ -26,9 +26,8 @@ int sv_reducing_start(struct sv_runtime *runtime, struct sv_reducing *reducing,
                       const struct sv_reduction *reduction,
                       void (*done)(struct sv_reducing *reducing))
 {
-    reducing->job.reduction = *reduction;
     reducing->done = done;
-    sv_reducers_post(runtime->reducers, &reducing->job, runtime->budget.threads);
+    sv_reducers_post(runtime->reducers, &reducing->job, reduction, runtime->budget.threads);
     if (sv_reduce_job_done(&reducing->job))
         return SV_OK;
     DL_APPEND(runtime->reducings, reducing);

@@ -188,7 +188,7 @@ void assert_gpu_works(struct lane *lane)
     const struct sv_reduction copy = sv_conversion(&in, &out, BYTES);
     uint64_t seed = (uint64_t)lane->servers + 100;
     lane_fill(lane, from, seed);
-    must(sv_reduce_gpu(rig->gpu, lane->stream, &copy));
+    must(rig->gpu->ops->reduce(rig->gpu, lane->stream, &copy));
     must(rig->ops->sync(rig->gpu));
     lane_check(lane, to, BYTES, seed);
 }

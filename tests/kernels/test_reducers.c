@@ -15,10 +15,8 @@ START_TEST(queued_jobs_give_the_same_bits)
     assert_ok(sv_reducers_open(4, &reducers));
     for (size_t i = 0; i < SV_COUNT_OF(cases); i++)
         case_make(&cases[i], i * 5, i % 3 == 0 ? 500 : 300000);
-    for (size_t i = 0; i < SV_COUNT_OF(cases); i++) {
-        jobs[i].reduction = cases[i].reduction;
-        sv_reducers_post(reducers, &jobs[i], 1 + (int)i % 5);
-    }
+    for (size_t i = 0; i < SV_COUNT_OF(cases); i++)
+        sv_reducers_post(reducers, &jobs[i], &cases[i].reduction, 1 + (int)i % 5);
     for (size_t i = SV_COUNT_OF(cases); i-- > 0;) {
         while (!sv_reduce_job_done(&jobs[i]))
             sv_reducers_help(reducers);
