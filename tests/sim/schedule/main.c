@@ -81,8 +81,7 @@ int main(int argc, char **argv)
         make_folder();
         at_quick_exit(remove_folder);
         dprintf(STDOUT_FILENO, "%016" PRIx64 "\n", schedule_run(first, folder, verbose));
-        quick_exit(
-            EXIT_SUCCESS); /* killed members have freed nothing, which a leak check would report */
+        quick_exit(EXIT_SUCCESS); /* no leak check: killed members have freed nothing */
     }
     for (; done < count && failures < MAX_FAILURES; done++) {
         if (passes(first + done, verbose))
