@@ -140,7 +140,7 @@ void sim_vans_end(struct sim_process *process);
 void sim_sockets_end(struct sim_process *process);
 void sim_vans_check_paths(void);
 void sim_vans_install(void);
-    /* in place of the real ones, except for the rails van */ /* break the links whose path is down
-                                                               */
+/* in place of the real ones, except for the rails van */ /* break the links whose path is down
+                                                           */
 
 #endif

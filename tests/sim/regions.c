@@ -14,6 +14,7 @@ struct registration {
     uint64_t bytes;
     bool read_only, is_closed;
     char *peers_view; /* shm: a second mapping, which keeps the pages that the owner detaches */
+    struct registration *next;
 };
 
 static bool accepts(const struct sv_van_link *link, const struct sv_region *region)
@@ -42,6 +43,7 @@ static struct registration *register_region(struct sim_van *van, const struct sv
             mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, region->memfd, 0);
     if (made->peers_view == MAP_FAILED)
         sim_fail("cannot map a slab: %s", strerror(errno));
+    LL_PREPEND(van->registrations, made);
     return made;
 }
 

@@ -57,7 +57,9 @@ struct sim_thread {
     struct sim_thread *prev, *next;
 };
 
-/* AddressSanitizer has to be told of each change of stacks. They are NULL without it. */
+/* AddressSanitizer has to be told of each change of stacks, and that what a killed thread points to
+ * is no leak. These are NULL without it. */
+__attribute__((weak)) void __lsan_register_root_region(const void *memory, size_t bytes);
 __attribute__((weak)) void __sanitizer_start_switch_fiber(void **fake_stack_p, const void *stack,
                                                           size_t bytes);
 __attribute__((weak)) void __sanitizer_finish_switch_fiber(void *fake_stack, const void **stack_p,
@@ -390,6 +392,8 @@ void sim_kill(struct sim_process *process)
     DL_FOREACH(process->threads, thread) {
         thread->state = FINISHED;
         sim_timer_set(&thread->timer, SV_NEVER, NULL);
+        if (__lsan_register_root_region != NULL)
+            __lsan_register_root_region(thread->stack, thread->stack_bytes);
     }
     end_process(process);
 }

@@ -21,6 +21,7 @@ struct sim_van {
     bool has_room; /* a link that refused a message has a credit again */
     struct end *ends;
     struct delivery *inbox;
+    struct registration *registrations;
     struct sim_van *next; /* of the process */
 };
 

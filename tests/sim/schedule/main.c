@@ -48,7 +48,7 @@ static bool passes(uint64_t seed, bool verbose)
     if (child == 0) {
         alarm(REAL_LIMIT_S);
         schedule_run(seed, folder, verbose);
-        _exit(EXIT_SUCCESS);
+        exit(EXIT_SUCCESS); /* in the sanitizers' build, with a check for leaks */
     }
     if (child < 0 || waitpid(child, &status, 0) != child) {
         perror("cannot run a schedule");
@@ -81,7 +81,8 @@ int main(int argc, char **argv)
         make_folder();
         at_quick_exit(remove_folder);
         dprintf(STDOUT_FILENO, "%016" PRIx64 "\n", schedule_run(first, folder, verbose));
-        quick_exit(EXIT_SUCCESS); /* no leak check: killed members have freed nothing */
+        remove_folder();
+        return EXIT_SUCCESS;
     }
     for (; done < count && failures < MAX_FAILURES; done++) {
         if (passes(first + done, verbose))
