@@ -133,7 +133,7 @@ static const char *read_text(const char *folder, const char *name, struct text *
     return text->bytes;
 }
 
-/* The number at the start of text. "max" and "-1" are none. */
+/* The number at the start of text. "max" and "-1" mean no limit. */
 static uint64_t number_or(const char *text, uint64_t otherwise)
 {
     text += strspn(text, " \t");
@@ -175,7 +175,7 @@ int sv_core_count(const char *root)
     return count;
 }
 
-/* The least that any level leaves. Version 1 limits memory and swap together, and 2 apart. */
+/* The least free memory at any level. Version 1 limits memory and swap together, and 2 apart. */
 struct leftovers {
     uint64_t memory, swap, both;
     uint64_t total;
@@ -215,7 +215,7 @@ static void read_level_v1(const struct cgroup *cgroup, struct leftovers *left)
     const char *stat = read_text(cgroup->folder, "memory.stat", &text);
     uint64_t cache =
         field_or(stat, "total_active_file ", 0) + field_or(stat, "total_inactive_file ", 0);
-    /* The second includes the levels above a container's mount. */
+    /* The second limit also covers the levels above a container's mount. */
     uint64_t limit = sv_min(read_number(cgroup, "memory.limit_in_bytes", NO_LIMIT),
                             field_or(stat, "hierarchical_memory_limit ", NO_LIMIT));
     uint64_t both = sv_min(read_number(cgroup, "memory.memsw.limit_in_bytes", NO_LIMIT),

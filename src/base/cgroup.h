@@ -1,6 +1,6 @@
-/* What this process's cgroups, of version 1 or 2, and its host leave it. Every level of a nested
- * cgroup counts, and a file that cannot be read sets no limit. root comes before every path: it is
- * "", or the folder of a fake tree. */
+/* The cores, threads and memory that this process's cgroups (version 1 or 2) and host allow it.
+ * Every level of a nested cgroup counts, and a file that cannot be read sets no limit. root comes
+ * before every path: it is "", or the folder of a fake tree. */
 #ifndef SV_BASE_CGROUP_H
 #define SV_BASE_CGROUP_H
 

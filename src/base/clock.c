@@ -10,7 +10,7 @@
 #include "src/base/util.h"
 
 #define TICK_NS (50 * SV_NS_PER_MS)
-#define LEAD_NS (150 * SV_NS_PER_MS) /* the most of a stop that still counts */
+#define LEAD_NS (150 * SV_NS_PER_MS) /* at most this much of a stop counts as time */
 
 struct sv_clock sv_clock = { .limit_ns = SV_NEVER };
 

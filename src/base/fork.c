@@ -28,7 +28,7 @@ static struct identity identify(int fd)
                                  : (struct identity){ 0 };
 }
 
-/* Without memory the child keeps the descriptor, and a death shows only by its silence. */
+/* Without memory the child keeps the descriptor, and peers notice a death only by timing out. */
 static void record(int fd, struct identity identity)
 {
     if ((size_t)fd >= capacity) {

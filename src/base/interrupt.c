@@ -12,7 +12,7 @@
 static _Thread_local struct {
     int (*check)(void *context);
     void *context;
-    uint64_t due_ns; /* 0 until a wait begins; so frequent wake-ups do not put it off */
+    uint64_t due_ns; /* of the next check, or 0; kept, so that wake-ups cannot put it off */
 } hook;
 
 void sv_set_interrupt(int (*check)(void *context), void *context)

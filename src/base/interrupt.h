@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A deadline that never comes, for a wait that can be interrupted. One until SV_NEVER cannot. */
+/* No deadline, for a wait that can be interrupted. A wait until SV_NEVER cannot be. */
 #define SV_UNTIL_INTERRUPTED (UINT64_MAX - 1)
 
 struct sv_interrupt {

@@ -7,11 +7,16 @@
 #include <stdint.h>
 
 struct sv_interval {
-    uintptr_t start, end;  /* the caller's; not empty, and unchanged while it is in a set */
+    uintptr_t start, end;  /* not empty while it is in a set */
     uintptr_t subtree_end; /* the highest end below it, itself included */
     struct sv_interval *left, *right;
     struct sv_interval *next_found;
 };
+
+static inline struct sv_interval sv_interval_of(uintptr_t start, uintptr_t end)
+{
+    return (struct sv_interval){ .start = start, .end = end };
+}
 
 void sv_intervals_add(struct sv_interval **set, struct sv_interval *interval);
 

@@ -36,10 +36,10 @@ int sv_rule_read(const struct sv_optimizer *optimizer, struct sv_rule *rule);
 /* The reverse. The name of the update points into the rule. */
 struct sv_optimizer sv_rule_optimizer(const struct sv_rule *rule);
 
-/* Whether sv_rule_read could have made it, or it is none. */
+/* Whether sv_rule_read could have made it, or it is zeroed. */
 bool sv_rule_valid(const struct sv_rule *rule);
 
-/* Whether they differ in their numbers at most. */
+/* Whether they are the same apart from their hyperparameters. */
 bool sv_rules_alike(const struct sv_rule *a, const struct sv_rule *b);
 
 bool sv_hypers_equal(const struct sv_hyper *a, const struct sv_hyper *b);

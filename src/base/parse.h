@@ -1,4 +1,4 @@
-/* The parsers of options and variables that are not public. They behave as those that are. */
+/* The internal parsers of options and variables. They report errors as the public ones do. */
 #ifndef SV_BASE_PARSE_H
 #define SV_BASE_PARSE_H
 

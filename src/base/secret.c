@@ -65,7 +65,7 @@ static int make_file(int folder, const char *path)
     int fd = openat(folder, draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
     if (fd < 0)
         return sv_fail_errno(errno, "cannot make %s", path);
-    errno = ENOSPC; /* what a short write means */
+    errno = ENOSPC; /* the cause of a short write */
     bool made = write(fd, text, sizeof(text)) == sizeof(text) && fsync(fd) == 0 &&
                 (linkat(folder, draft, folder, NAME, 0) == 0 || errno == EEXIST);
     int status = made ? SV_OK : sv_fail_errno(errno, "cannot write %s", path);
@@ -88,7 +88,7 @@ static int read_file(int folder, const char *path, char secret[SV_SECRET_DIGITS 
                             strspn(secret, "0123456789abcdef") != SV_SECRET_DIGITS))
         status = sv_fail(SV_EAUTH, "%s is damaged; remove it", path);
     if (status == SV_OK)
-        futimens(fd, NULL); /* cleaners of /tmp go by age */
+        futimens(fd, NULL); /* cleaners of /tmp remove old files */
     if (fd >= 0)
         close(fd);
     return status;

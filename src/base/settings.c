@@ -32,7 +32,7 @@ static const struct {
     { "RANK", "WORLD_SIZE" },
     { "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE" },
     { "PMI_RANK", "PMI_SIZE" },
-    { "SLURM_PROCID", "SLURM_STEP_NUM_TASKS" }, /* a batch script has the first alone */
+    { "SLURM_PROCID", "SLURM_STEP_NUM_TASKS" }, /* a batch script has only the first */
 };
 
 /* A setting's text, which is NULL if it is unset, and the name that it came under. */
@@ -123,7 +123,7 @@ static int read_time(uint64_t option_ms, struct source source, uint64_t *ms_p)
     return rc;
 }
 
-/* Unlike a deadline, this wait may be left out. 1 ms stands for that, since 0 means unset. */
+/* Unlike a timeout, this wait may be zero. That is stored as 1 ms, since 0 means unset. */
 static int read_rejoin(uint64_t option_ms, struct source source, uint64_t *ms_p)
 {
     if (option_ms != 0 || source.text == NULL)

@@ -41,10 +41,10 @@ struct sv_settings {
     int rank, workers, servers, gpu, threads; /* each may be SV_UNSET */
     char scheduler_host[SV_SETTING_BYTES];    /* an IPv6 address has no brackets here */
     uint16_t scheduler_port;
-    char scheduler_ip[SV_SETTING_BYTES]; /* what the host is here, from sv_control_local_host */
+    char scheduler_ip[SV_SETTING_BYTES]; /* scheduler_host, resolved on this host */
     char interface[SV_SETTING_BYTES];    /* "" to choose */
     const char *interface_source;        /* the name of its option or variable */
-    enum sv_embed embed;                 /* with any, the rank and the count of workers are set */
+    enum sv_embed embed;                 /* unless none, rank and workers are set */
     bool has_secret; /* one was given; the user's default secret is for loopback only */
     uint8_t job_key[SV_JOB_KEY_BYTES]; /* a hash of the secret */
     enum sv_van_kind van;
@@ -54,8 +54,8 @@ struct sv_settings {
     char attach[SV_SETTING_BYTES]; /* "" for the job's own members */
     char host_id[SV_SETTING_BYTES];
     char sysfs[SV_SETTING_BYTES]; /* SHARDVAN_SYSFS; default "/sys" */
-    bool cores_near;              /* the engine's are those near its NIC */
-    cpu_set_t cores;              /* else these; if there are none it is not pinned */
+    bool cores_near;              /* pin the background thread near its NIC */
+    cpu_set_t cores;              /* or else to these cores, if there are any */
     struct sv_port_setting ports[SV_PORT_SETTING_COUNT];
     uint16_t first_port, last_port; /* for the vans to listen at; both 0 for any */
     uint64_t timeout_ms, heartbeat_ms, rejoin_ms;

@@ -25,7 +25,7 @@
 static struct {
     pthread_mutex_t lock;
     int socket;
-    bool alone; /* this process has waited in vain, as for one that was stopped in its turn */
+    bool alone; /* a wait for the turn has timed out, as when its holder is stopped */
 } turn = { .lock = PTHREAD_MUTEX_INITIALIZER };
 
 static void take_turn(void)

@@ -15,7 +15,7 @@ int sv_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), v
 int sv_threads_reserve(int count, const char *what);
 void sv_threads_unreserve(void);
 
-/* Set the last error for a thread or process that could not start, with the limits to raise. */
+/* Fail for a thread or process that could not start, with the limits to raise. */
 int sv_fail_thread_limit(int errnum, const char *what);
 
 /* A condition variable for sv_cond_wait_until. */

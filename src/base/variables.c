@@ -11,7 +11,7 @@
 #define PREFIX "SHARDVAN_"
 
 enum {
-    LONGEST_NAME = 64 /* that is compared and shown */
+    LONGEST_NAME = 64 /* of a name, to compare and show */
 };
 
 /* Whatever any part of the project reads, as docs/settings.md lists it. */
@@ -45,7 +45,7 @@ static size_t distance(const char *given, size_t length, const char *name)
     return row[length];
 }
 
-/* By the share of letters that differ, or the shortest names would win. */
+/* Rank by the share of letters that differ; by their count, short names would win. */
 static const char *nearest(const char *given, size_t length)
 {
     const char *best = NULL;

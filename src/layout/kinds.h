@@ -25,7 +25,7 @@ struct sv_roster {
     uint64_t hash;
     int count;
     int *listed, *rising;
-    int *places; /* in listed, of each of rising */
+    int *places; /* for each rank in rising, its index in listed */
     int storage[];
 };
 

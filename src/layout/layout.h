@@ -11,10 +11,10 @@
 /* What is known of a layout apart from any tensor or rank. */
 struct sv_layout_facts {
     enum sv_op op;    /* SV_OP_COPY unless it is partial */
-    uint32_t terms;   /* of each element: 1 for a copy; 0 for one from every writer */
+    uint32_t terms;   /* per element: 1 for a copy, 0 for one from every writer */
     const int *ranks; /* the workers that it names, rising; none for explicit boxes */
     int rank_count;
-    bool is_explicit;   /* it tells only of the caller's boxes */
+    bool is_explicit;   /* it describes only the caller's own boxes */
     uint64_t identity;  /* a hash of all that it says: equal layouts have equal holdings */
     uint64_t agreement; /* a hash of what the writers of a round must have in common */
     char text[SV_LAYOUT_TEXT_BYTES]; /* for messages, shortened if need be */

@@ -8,7 +8,7 @@
 #include "src/layout/kinds.h"
 
 struct axis {
-    struct sv_mesh_axis is; /* with what does not apply at its default, and no sizes */
+    struct sv_mesh_axis is; /* without sizes, and with unused fields at their defaults */
     int stride;             /* between neighbours in the list of ranks */
     const uint64_t *starts; /* for SV_SPLIT_SIZES: of each part, and the end of the last */
     int shortest, longest;  /* which parts are */
@@ -94,7 +94,7 @@ static int mesh_holdings(const struct sv_layout *layout, const struct sv_shape *
     }
     bool takes_identity = direction == SV_TAKES && later_term && elements > 0 &&
                           (layout->facts.op == SV_OP_SUM || layout->facts.op == SV_OP_PROD);
-    /* Sharing the sending would splice the values of replicas that differ. */
+    /* One replica sends everything, or replicas that differ would be spliced together. */
     bool is_spare_replica = direction == SV_GIVES && place != first_replica;
     struct sv_range range = { 0, takes_identity || is_spare_replica ? 0 : elements };
     status = sv_holdings_dense(&box, shape->axes, range, 0, holdings_p);

@@ -1,4 +1,4 @@
-/* Writing a file as a stream, with the disk at work from the start. */
+/* Writing a file as a stream, with write-back starting at once. */
 #include "src/safetensors/output.h"
 
 #include <errno.h>
@@ -17,7 +17,7 @@
 #define SMALL_BYTES (64 * SV_KIB)
 #define PENDING_BYTES (256 * SV_KIB)
 #define WRITEBACK_BYTES (8 * SV_MIB)
-#define BACKLOG_BYTES (64 * SV_MIB) /* that may await the disk, and so the last fsync */
+#define BACKLOG_BYTES (64 * SV_MIB) /* the most that awaits the disk; bounds the last fsync */
 #define ACL_NAME "system.posix_acl_access"
 #define ACL_BYTES 4096
 
@@ -28,7 +28,7 @@ static void copy_permissions(const char *model, const struct stat *status, int f
     char acl[ACL_BYTES];
     ssize_t acl_bytes = getxattr(model, ACL_NAME, acl, sizeof acl);
     bool has_acl = acl_bytes >= 0 || errno == ERANGE;
-    (void)fremovexattr(fd, ACL_NAME); /* one that the folder has passed down */
+    (void)fremovexattr(fd, ACL_NAME); /* an access list inherited from the folder */
     /* The group's bits would mean something else for another group, or without the list. */
     bool keeps_group =
         fchown(fd, (uid_t)-1, status->st_gid) == 0 &&

@@ -18,7 +18,7 @@ struct sv_nic_choice {
     struct sv_rail rails[SV_MAX_RAILS]; /* best first */
     int rail_count;
     char reason[1024]; /* for the log, such as "PIX to GPU 0001:3b:00.0" */
-    bool doubtful;     /* an entry of the list missed its aim, as reason says: worth a warning */
+    bool doubtful;     /* SHARDVAN_NIC has an entry worth a warning, which reason explains */
 };
 
 /* The rails of the GPU at gpu_bus_id; or, when that is NULL, of the NUMA node of the caller's

@@ -91,7 +91,7 @@ struct sv_topo {
     struct sv_topo_nic *nics; /* by name, with numbers in numeric order, then by port */
     size_t gpu_count, nic_count;
     uint8_t core_distances[SV_TOPO_MAX_NODES]; /* from the caller's cores to each node, or 0 */
-    char notes[SV_TOPO_NOTES_BYTES];           /* on entries of the list that miss their aim */
+    char notes[SV_TOPO_NOTES_BYTES];           /* warnings about entries of SHARDVAN_NIC */
 };
 
 /* Read the tree at sysfs, and give each GPU its rails. topo_file is NULL or "", or an NCCL topology
