@@ -99,7 +99,7 @@ static bool try_mapped(struct sv_move *move)
                                 .stride = stripes->remote_stride,
                                 .on_gpu = transfer->remote->on_gpu };
     struct sv_copy copy =
-        sv_copy_between(&near, &far, move->write, stripes->run_bytes, stripes->rows);
+        sv_copy_between(&near, &far, move->transfer.write, stripes->run_bytes, stripes->rows);
     int status = sv_copy_start(link->transport->runtime, &copy, &move->fence, on_copied);
     if (status != SV_EAGAIN)
         sv_move_end(move, sv_error_of(status));
@@ -109,7 +109,8 @@ static bool try_mapped(struct sv_move *move)
 /* End a move whose bytes were written by a NIC or by the peer, and not by a copy of this side's. */
 static void end_landed(struct sv_move *move)
 {
-    int status = move->write ? SV_OK : sv_region_flush(move->link->transport, move->transfer.local);
+    int status =
+        move->transfer.write ? SV_OK : sv_region_flush(move->link->transport, move->transfer.local);
     sv_move_end(move, sv_error_of(status));
 }
 
@@ -127,11 +128,11 @@ static void on_transferred(struct sv_transfer *transfer, const struct sv_error *
 static bool try_direct(struct sv_move *move)
 {
     struct sv_link *link = move->link;
-    if (link->ops->read == NULL || !move->transfer.remote->direct ||
+    if (link->ops->transfer == NULL || !move->transfer.remote->direct ||
         !sv_link_reaches(link, move->transfer.local))
         return false;
     move->transfer.done = on_transferred;
-    int status = (move->write ? link->ops->write : link->ops->read)(link->wire, &move->transfer);
+    int status = link->ops->transfer(link->wire, &move->transfer);
     if (status != SV_OK)
         on_transferred(&move->transfer, sv_error_caught());
     return true;
@@ -145,7 +146,8 @@ static bool try_served(struct sv_move *move)
     /* The peer may have no GPU to map this side's into. */
     if (move->for_peer || (link->ops->map != NULL && transfer->local->on_gpu))
         return false;
-    struct serve_record request = { .region = transfer->remote->id, .write = !move->write };
+    struct serve_record request = { .region = transfer->remote->id,
+                                    .write = !move->transfer.write };
     sv_link_offer(link, transfer->local, &request.key);
     if (!request.key.direct)
         return false;
@@ -181,7 +183,7 @@ static int check_move(const struct sv_move *move)
                        " bytes here, and %" PRIu64 " of %" PRIu64 " at " SV_PEER_FORMAT,
                        local_end, transfer->local->bytes, remote_end, transfer->remote->bytes,
                        SV_PEER_ARGS(move->link->peer));
-    if (move->write ? transfer->remote->read_only : transfer->local->read_only)
+    if (move->transfer.write ? transfer->remote->read_only : transfer->local->read_only)
         return sv_fail(SV_EINVAL, "a move would write to a read-only region");
     return SV_OK;
 }
@@ -236,7 +238,7 @@ void sv_move_init(struct sv_move *move, const struct sv_move_spec *spec, sv_move
     move->transfer.local = spec->local;
     move->transfer.remote = spec->remote;
     move->transfer.stripes = spec->stripes;
-    move->write = spec->write;
+    move->transfer.write = spec->write;
     move->done = done;
     move->error = NULL;
     move->for_peer = move->is_piece = false;

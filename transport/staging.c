@@ -51,7 +51,7 @@ static void piece_end(struct piece *piece, const struct sv_error *error)
 static void on_copied(struct sv_fence *fence, const struct sv_error *error)
 {
     struct piece *piece = SV_CONTAINER_OF(fence, struct piece, fence);
-    if (error == NULL && piece->move.write)
+    if (error == NULL && piece->move.transfer.write)
         sv_move_start(piece->whole->link, &piece->move);
     else
         piece_end(piece, error);
@@ -60,7 +60,7 @@ static void on_copied(struct sv_fence *fence, const struct sv_error *error)
 static void on_moved(struct sv_move *move, const struct sv_error *error)
 {
     struct piece *piece = SV_CONTAINER_OF(move, struct piece, move);
-    if (error != NULL || move->write) {
+    if (error != NULL || move->transfer.write) {
         piece_end(piece, error);
         return;
     }
@@ -100,15 +100,16 @@ static int piece_start(struct piece *piece)
     struct sv_copy_side scratch =
         sv_copy_side_of(piece->allocation->region, piece->allocation->offset, part.run_bytes);
     scratch.pinned = local->on_gpu;
-    piece->copy = sv_copy_between(&user, &scratch, whole->write, part.run_bytes, part.rows);
+    piece->copy =
+        sv_copy_between(&user, &scratch, whole->transfer.write, part.run_bytes, part.rows);
     part.local_offset = piece->allocation->offset;
     part.local_stride = part.run_bytes;
     struct sv_move_spec spec = { piece->allocation->region, whole->transfer.remote, part,
-                                 whole->write };
+                                 whole->transfer.write };
     sv_move_init(&piece->move, &spec, on_moved);
     piece->move.for_peer = whole->for_peer;
     piece->move.is_piece = true;
-    status = whole->write
+    status = whole->transfer.write
                  ? sv_copy_start(transport->runtime, &piece->copy, &piece->fence, on_copied)
                  : SV_OK;
     if (status == SV_OK)

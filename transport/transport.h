@@ -224,7 +224,8 @@ struct sv_move {
     struct sv_fence fence;
     uint64_t request_id, cut_bytes;
     uint32_t pieces;
-    bool write, for_peer, is_piece;
+    bool for_peer; /* the peer has asked for it */
+    bool is_piece; /* of a staged move */
     const struct sv_error *error;
 };
 

@@ -1,7 +1,7 @@
 /* What a van implements. Only the transport calls a van; everything else uses transport.h.
  *
- * A van moves small ordered messages, and gives access to the peer's regions: by `read` and
- * `write`, or by `map`. It may decline any region. The transport then has the owner copy through
+ * A van moves small ordered messages, and gives access to the peer's regions: by
+ * `transfer`, or by `map`. It may decline any region. The transport then has the owner copy through
  * memory that the van does reach, so no van needs a slow path of its own.
  *
  * Threads:   one call at a time, from any thread. No op blocks on a peer.
@@ -80,6 +80,7 @@ struct sv_transfer {
     struct sv_region *local;
     const struct sv_key *remote;
     struct sv_stripes stripes;
+    bool write; /* to the peer; else it is a read */
     /* Runs exactly once, when the van has let go of the local memory. With an error, the link is
      * down or about to be reported so. */
     void (*done)(struct sv_transfer *transfer, const struct sv_error *error);
@@ -182,10 +183,10 @@ struct sv_van_ops {
     /* Undo what `offer` did to a region whose state it has set. Needless if it never sets one. */
     void (*forget)(struct sv_van *van, struct sv_region *region);
 
-    /* Optional, as a pair. The van has accepted both regions, and the stripes lie inside them. Any
-     * number of transfers of any size may be pending. On an error `done` does not run. */
-    int (*read)(struct sv_van_link *link, struct sv_transfer *transfer);
-    int (*write)(struct sv_van_link *link, struct sv_transfer *transfer);
+    /* Optional: start a read or write. The van has accepted both regions, and the stripes lie
+     * inside them. Any number of transfers of any size may be pending. On an error `done` does not
+     * run. */
+    int (*transfer)(struct sv_van_link *link, struct sv_transfer *transfer);
 
     /* Optional, all four. The start of a direct key's region in this process, or NULL if it cannot
      * be had. The pointer stays valid until the owner closes the region or `disconnect`. With pin,

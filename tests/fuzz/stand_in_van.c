@@ -138,7 +138,7 @@ static struct sv_van_ops ops = {
 void stand_in_van_choose(bool maps)
 {
     ops.map = maps ? van_map : NULL;
-    ops.read = ops.write = maps ? NULL : van_transfer;
+    ops.transfer = maps ? NULL : van_transfer;
     sv_vans.kinds[SV_VAN_SHM] = &ops;
 }
 

@@ -418,8 +418,10 @@ static bool van_send(struct sv_van_link *link, const void *data, size_t bytes)
     return true;
 }
 
-static int start_transfer(struct end *end, enum delivery_kind kind, struct sv_transfer *transfer)
+static int van_transfer(struct sv_van_link *link, struct sv_transfer *transfer)
 {
+    struct end *end = end_of(link);
+    enum delivery_kind kind = transfer->write ? WRITE : READ;
     if (end->state != UP)
         return sv_fail(SV_EPEERLOST, "the link is not up");
     struct delivery *delivery = delivery_new(kind, "", 0);
@@ -427,16 +429,6 @@ static int start_transfer(struct end *end, enum delivery_kind kind, struct sv_tr
     DL_APPEND2(end->transfers, delivery, prev_transfer, next_transfer);
     send_from(end, delivery, kind == WRITE ? bytes_of(transfer) : 0);
     return SV_OK;
-}
-
-static int van_read(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start_transfer(end_of(link), READ, transfer);
-}
-
-static int van_write(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start_transfer(end_of(link), WRITE, transfer);
 }
 
 static void stop(struct sim_van *van, bool is_killed)
@@ -528,10 +520,16 @@ static const struct sv_van_ops shm_ops = {
     .tidy = no_tidy,
 };
 static const struct sv_van_ops rdma_ops = {
-    COMMON_OPS, .kind = SV_VAN_RDMA, .open = open_rdma, .read = van_read, .write = van_write,
+    COMMON_OPS,
+    .kind = SV_VAN_RDMA,
+    .open = open_rdma,
+    .transfer = van_transfer,
 };
 static const struct sv_van_ops tcp_ops = {
-    COMMON_OPS, .kind = SV_VAN_TCP, .open = open_tcp, .read = van_read, .write = van_write,
+    COMMON_OPS,
+    .kind = SV_VAN_TCP,
+    .open = open_tcp,
+    .transfer = van_transfer,
 };
 
 void sim_vans_install(void)

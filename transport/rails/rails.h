@@ -193,8 +193,7 @@ void sv_rails_key_on(const struct sv_key *key, int lane, struct sv_key *lane_key
 /* stripe.c */
 int sv_rails_stripes_open(struct sv_rails_van *van);
 void sv_rails_stripes_close(struct sv_rails_van *van);
-int sv_rails_read(struct sv_van_link *link, struct sv_transfer *transfer);
-int sv_rails_write(struct sv_van_link *link, struct sv_transfer *transfer);
+int sv_rails_transfer(struct sv_van_link *link, struct sv_transfer *transfer);
 bool sv_rails_send(struct sv_van_link *link, const void *data, size_t bytes);
 /* Send the held messages whose writes have landed. Returns whether any went. */
 bool sv_rails_release(struct sv_rails_link *link);

@@ -128,10 +128,11 @@ static void start_piece(struct sv_rails_split *split, int lane, struct sv_region
     piece->transfer.local = local;
     piece->transfer.remote = &piece->key;
     piece->transfer.stripes = stripes;
+    piece->transfer.write = write;
     piece->transfer.done = on_piece_done;
     sv_rails_key_on(split->transfer->remote, lane, &piece->key);
     split->pieces++;
-    int rc = (write ? wire->van->ops->write : wire->van->ops->read)(wire, &piece->transfer);
+    int rc = wire->van->ops->transfer(wire, &piece->transfer);
     if (rc != SV_OK)
         on_piece_done(&piece->transfer, sv_error_caught());
 }
@@ -168,8 +169,7 @@ static bool needs_flush(int lane, bool write)
 
 /* List the lanes that reach both ends of the transfer, and return their number. They take turns
  * at being first, for transfers that have fewer pieces than there are lanes. */
-static int find_lanes(struct sv_rails_link *link, struct sv_transfer *transfer, bool write,
-                      int *found)
+static int find_lanes(struct sv_rails_link *link, struct sv_transfer *transfer, int *found)
 {
     struct sv_region *sink = &sv_rails_van_of(link->base.van)->sink;
     uint64_t most = transfer->stripes.run_bytes * transfer->stripes.rows / SV_RAILS_PIECE_BYTES;
@@ -180,23 +180,25 @@ static int find_lanes(struct sv_rails_link *link, struct sv_transfer *transfer, 
         struct sv_rails_lane *lane = &link->lanes[index];
         if (lane->state == SV_RAILS_CARRYING && sv_rails_key_has(transfer->remote, index) &&
             sv_rails_offer_on(lane, transfer->local, NULL) &&
-            (!needs_flush(index, write) || sv_rails_offer_on(lane, sink, NULL)))
+            (!needs_flush(index, transfer->write) || sv_rails_offer_on(lane, sink, NULL)))
             found[count++] = index;
     }
     return count;
 }
 
-static int start(struct sv_rails_link *link, struct sv_transfer *transfer, bool write)
+int sv_rails_transfer(struct sv_van_link *base, struct sv_transfer *transfer)
 {
+    struct sv_rails_link *link = sv_rails_link_of(base);
+    bool write = transfer->write;
     if (link->state == SV_RAILS_DOWN)
         return sv_fail(SV_EPEERLOST, "the rdma link is down");
     struct sv_van_link *primary = link->lanes[0].wire;
     if (link->lane_count == 1)
-        return (write ? primary->van->ops->write : primary->van->ops->read)(primary, transfer);
+        return primary->van->ops->transfer(primary, transfer);
 
     struct sv_rails_van *van = sv_rails_van_of(link->base.van);
     int lanes[SV_MAX_RAILS];
-    int count = link->state == SV_RAILS_UP ? find_lanes(link, transfer, write, lanes) : 0;
+    int count = link->state == SV_RAILS_UP ? find_lanes(link, transfer, lanes) : 0;
     bool striped_write = write && count > 1;
     int rc = reserve_pieces(van);
     if (rc == SV_OK && striped_write && link->striped_write_count == 0)
@@ -217,16 +219,6 @@ static int start(struct sv_rails_link *link, struct sv_transfer *transfer, bool 
             start_piece(split, lanes[i], &van->sink, last_byte(&piece), false);
     }
     return SV_OK;
-}
-
-int sv_rails_read(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start(sv_rails_link_of(link), transfer, false);
-}
-
-int sv_rails_write(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start(sv_rails_link_of(link), transfer, true);
 }
 
 /* A held message is copied, or it would also wait for the writes that start while it waits. */

@@ -175,6 +175,5 @@ const struct sv_van_ops sv_rails_van_ops = {
     .send = sv_rails_send,
     .offer = sv_rails_offer,
     .forget = sv_rails_forget,
-    .read = sv_rails_read,
-    .write = sv_rails_write,
+    .transfer = sv_rails_transfer,
 };

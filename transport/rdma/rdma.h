@@ -299,8 +299,7 @@ void sv_rdma_post_due(struct sv_rdma_van *van);
 void sv_rdma_op_end(struct sv_rdma_op **list, struct sv_rdma_op *op, const struct sv_error *error);
 
 /* transfer.c */
-int sv_rdma_read(struct sv_van_link *link, struct sv_transfer *transfer);
-int sv_rdma_write(struct sv_van_link *link, struct sv_transfer *transfer);
+int sv_rdma_transfer(struct sv_van_link *link, struct sv_transfer *transfer);
 /* Describe the next piece of a read or write in request, whose sg_list is set, and step past it. */
 void sv_rdma_cut(const struct sv_rdma_limits *limits, struct sv_rdma_op *op,
                  struct ibv_send_wr *request);

@@ -48,27 +48,18 @@ void sv_rdma_cut(const struct sv_rdma_limits *limits, struct sv_rdma_op *op,
         request->send_flags |= IBV_SEND_INLINE;
 }
 
-static int start(struct sv_rdma_link *link, enum sv_rdma_kind kind, struct sv_transfer *transfer)
+int sv_rdma_transfer(struct sv_van_link *base, struct sv_transfer *transfer)
 {
+    struct sv_rdma_link *link = sv_rdma_link_of(base);
     if (link->state == SV_RDMA_DOWN)
         return sv_fail(SV_EPEERLOST, "the rdma link from %s to %s is down",
                        sv_rdma_van_of(link->base.van)->config.nic, link->peer);
     _Static_assert(sizeof(struct sv_rdma_op) <= SV_VAN_TRANSFER_BYTES, "an op fits its transfer");
     struct sv_rdma_op *op = (void *)transfer->van_room;
-    *op = (struct sv_rdma_op){ .kind = kind,
+    *op = (struct sv_rdma_op){ .kind = transfer->write ? SV_RDMA_WRITE : SV_RDMA_READ,
                                .end = transfer->stripes.run_bytes * transfer->stripes.rows,
                                .link = link,
                                .transfer = transfer };
     sv_rdma_enqueue(link, op);
     return SV_OK;
-}
-
-int sv_rdma_read(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start(sv_rdma_link_of(link), SV_RDMA_READ, transfer);
-}
-
-int sv_rdma_write(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start(sv_rdma_link_of(link), SV_RDMA_WRITE, transfer);
 }

@@ -151,6 +151,5 @@ const struct sv_van_ops sv_rdma_van_ops = {
     .send = sv_rdma_send,
     .offer = sv_rdma_offer,
     .forget = sv_rdma_forget,
-    .read = sv_rdma_read,
-    .write = sv_rdma_write,
+    .transfer = sv_rdma_transfer,
 };

@@ -143,28 +143,21 @@ bool sv_tcp_send(struct sv_van_link *base, const void *data, size_t bytes)
     return true;
 }
 
-static int start(struct sv_tcp_link *link, enum sv_tcp_kind kind, struct sv_transfer *transfer)
+int sv_tcp_transfer(struct sv_van_link *base, struct sv_transfer *transfer)
 {
+    struct sv_tcp_link *link = sv_tcp_link_of(base);
     if (link->state != SV_TCP_UP)
         return sv_fail(SV_EPEERLOST, "the tcp link to %s is not up", link->peer);
     const struct sv_stripes *stripes = &transfer->stripes;
     struct sv_tcp_span span = { transfer->remote->id, stripes->remote_offset,
                                 stripes->remote_stride, stripes->run_bytes, stripes->rows };
-    struct sv_tcp_frame head = { .transfer = transfer, .header = { kind, sizeof(span) } };
-    if (kind == SV_TCP_WRITE)
+    struct sv_tcp_frame head = { .transfer = transfer,
+                                 .header = { transfer->write ? SV_TCP_WRITE : SV_TCP_READ,
+                                             sizeof(span) } };
+    if (transfer->write)
         head.payload = sv_tcp_cursor_of(transfer);
     enqueue(link, transfer->van_room, head, &span);
     return SV_OK;
-}
-
-int sv_tcp_read(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start(sv_tcp_link_of(link), SV_TCP_READ, transfer);
-}
-
-int sv_tcp_write(struct sv_van_link *link, struct sv_transfer *transfer)
-{
-    return start(sv_tcp_link_of(link), SV_TCP_WRITE, transfer);
 }
 
 int sv_tcp_answer(struct sv_tcp_link *link, struct sv_tcp_cursor payload)

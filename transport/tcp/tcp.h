@@ -171,8 +171,7 @@ int sv_tcp_check_alive(struct sv_tcp_link *link);
 
 /* send.c */
 bool sv_tcp_send(struct sv_van_link *link, const void *data, size_t bytes);
-int sv_tcp_read(struct sv_van_link *link, struct sv_transfer *transfer);
-int sv_tcp_write(struct sv_van_link *link, struct sv_transfer *transfer);
+int sv_tcp_transfer(struct sv_van_link *link, struct sv_transfer *transfer);
 int sv_tcp_answer(struct sv_tcp_link *link, struct sv_tcp_cursor payload);
 /* A link is due when it has frames to send or writes to end. Do that for each. */
 void sv_tcp_serve_due(struct sv_tcp_van *van);

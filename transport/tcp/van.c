@@ -144,6 +144,5 @@ const struct sv_van_ops sv_tcp_van_ops = {
     .disconnect = sv_tcp_disconnect,
     .send = sv_tcp_send,
     .offer = tcp_offer,
-    .read = sv_tcp_read,
-    .write = sv_tcp_write,
+    .transfer = sv_tcp_transfer,
 };
