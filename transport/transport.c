@@ -80,6 +80,16 @@ static bool flush(void *context)
     return transport->unsent == NULL && transport->closing == NULL && transport->ended == NULL;
 }
 
+/* Undo sv_transport_open. It leaves the runtime alone, so a failed open has not stopped it. */
+static void release(struct sv_transport *transport)
+{
+    struct sv_van *van, *next;
+    LL_FOREACH_SAFE(transport->vans, van, next)
+        van->ops->close(van);
+    sv_auth_close(&transport->auth);
+    free(transport);
+}
+
 int sv_transport_open(const struct sv_transport_config *config, struct sv_transport **transport_p)
 {
     static const struct sv_poller_ops ops = { receive, report_moves, send_and_reap, arm, flush };
@@ -93,7 +103,7 @@ int sv_transport_open(const struct sv_transport_config *config, struct sv_transp
     if (status == SV_OK)
         status = sv_vans_open(transport);
     if (status != SV_OK) {
-        sv_transport_close(transport);
+        release(transport);
         return status;
     }
     sv_poller_add(transport->runtime, &transport->poller, &ops, transport);
@@ -138,16 +148,12 @@ void sv_transport_close(struct sv_transport *transport)
     SV_DICT_EACH(region, &transport->regions)
         sv_region_close(transport, region);
     sv_dict_free(&transport->regions, NULL);
-    struct sv_van *van, *next_van;
-    LL_FOREACH_SAFE(transport->vans, van, next_van)
-        van->ops->close(van);
     struct sv_link *link, *next;
     LL_FOREACH_SAFE(transport->links, link, next) {
         sv_error_free(link->error);
         free(link);
     }
-    sv_auth_close(&transport->auth);
-    free(transport);
+    release(transport);
 }
 
 const char *sv_transport_address(const struct sv_transport *transport, enum sv_van_kind van)
