@@ -95,8 +95,7 @@ static struct sv_budget budget_for(const struct sv_transport *transport, enum sv
     return budget;
 }
 
-/* The room that a slab had when it opened may be gone by the time that allocations reach its end.
- */
+/* The room that a slab had when it opened may be gone once allocations reach its end. */
 static int slab_claim(struct sv_transport *transport, struct sv_slab *slab, uint64_t end)
 {
     if (slab->heap == SV_HEAP_GPU || end <= slab->claimed)

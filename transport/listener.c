@@ -128,8 +128,7 @@ static void take_connections(struct sv_listener *listener)
     }
 }
 
-/* A listening socket stays readable until it is served, so it is watched only while there is room.
- */
+/* The socket stays readable until it is served, so it is watched only while there is room. */
 static void adjust(struct sv_listener *listener)
 {
     bool listening = has_room(listener);

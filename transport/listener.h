@@ -10,9 +10,7 @@
 
 #include "transport/van.h"
 
-#define SV_LISTENER_MAX_PENDING                                                                    \
-    128 /* each takes a descriptor; a process may have four listeners                              \
-         */
+#define SV_LISTENER_MAX_PENDING 128 /* each takes a descriptor */
 #define SV_LISTENER_HELLO_BYTES 80
 
 struct sv_listener;

@@ -185,8 +185,7 @@ int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
                             struct sv_allocation **allocation_p);
 void sv_allocation_free(struct sv_transport *transport,
                         struct sv_allocation *allocation); /* ignores NULL */
-/* The same for an allocation that will not be needed again soon: its host pages go back to the
- * system. */
+/* The same for memory that will not be needed again soon: its host pages go back to the system. */
 void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *allocation);
 
 /* A peer may still touch the allocation (see sv_link_on_loan), so never reuse its memory: freeing

@@ -1,8 +1,8 @@
 /* What a van implements. Only the transport calls a van; everything else uses transport.h.
  *
- * A van moves small ordered messages, and gives access to the peer's regions: by
- * `transfer`, or by `map`. It may decline any region. The transport then has the owner copy through
- * memory that the van does reach, so no van needs a slow path of its own.
+ * A van moves small ordered messages, and gives access to the peer's regions: by `transfer`, or by
+ * `map`. It may decline any region. The transport then has the owner copy through memory that the
+ * van does reach, so no van needs a slow path of its own.
  *
  * Threads:   one call at a time, from any thread. No op blocks on a peer.
  * Callbacks: events and `done` run only inside `progress`, except that `disconnect` ends the

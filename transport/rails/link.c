@@ -133,8 +133,7 @@ void sv_rails_on_down(void *context, struct sv_van_link *wire, const struct sv_e
     for (int i = 0; i < link->lane_count && link->state == SV_RAILS_UP; i++)
         sv_rails_owe(&link->lanes[i], SV_RAILS_CUT);
     sv_rails_fail(lane, why);
-    /* Report it at once, because the rail is about to fail transfers that were given to it whole.
-     */
+    /* Report it now, since the rail is about to fail the transfers that it was given whole. */
     if (count_lanes(link, SV_RAILS_CARRYING) == 0)
         sv_rails_report(link);
 }

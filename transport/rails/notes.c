@@ -7,8 +7,7 @@
 
 #define GATHER_MS 1000
 
-/* The end that connects chooses the mark and the lanes. The other chooses their tokens and proofs.
- */
+/* The end that connects chooses the mark and the lanes, and the other their secrets. */
 struct hello {
     uint8_t mark[SV_RAILS_SECRET_BYTES];
     uint8_t lane_count;

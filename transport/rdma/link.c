@@ -15,8 +15,7 @@ enum {
     RNR_RETRY_FOR_EVER = 7,
 };
 
-/* Private data is padded with zeros, so a mark tells a reply from a refusal by the peer's kernel.
- */
+/* Private data is padded with zeros, so a mark tells a reply from a refusal by the kernel. */
 #define REPLY_MARK UINT64_C(0x31616d64727673) /* "svrdma1" */
 
 struct reply {

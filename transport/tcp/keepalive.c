@@ -36,8 +36,7 @@ int sv_tcp_check_alive(struct sv_tcp_link *link)
     bool uncounted = info.tcpi_segs_in == 0 && link->state != SV_TCP_DIALING; /* no counter */
     bool heard = uncounted || info.tcpi_segs_in != link->segments;
     link->segments = info.tcpi_segs_in;
-    /* Count ticks, not time: while this process does not read, the peer may be unable to send.
-     */
+    /* Count ticks, not time: while this process does not read, the peer cannot always send. */
     link->silent_ms = heard ? 0 : link->silent_ms + SV_TCP_TICK_MS;
     uint64_t limit_ms =
         sv_max(sv_tcp_van_of(link->base.van)->config.settings->heartbeat_ms, SHORTEST_SILENCE_MS);

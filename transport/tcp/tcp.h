@@ -57,8 +57,7 @@ struct sv_tcp_cursor {
     uint64_t at, end; /* in bytes of payload */
 };
 
-/* Something to send. A read's or write's frame lies in its transfer, and a message's in its link.
- */
+/* Something to send. It lies in its transfer, or for a message in its link. */
 struct sv_tcp_frame {
     struct sv_tcp_frame *prev, *next;
     struct sv_transfer *transfer; /* of a read or write */
@@ -164,8 +163,7 @@ void sv_tcp_watch(struct sv_tcp_link *link, uint32_t events);
 /* Take the link down and report it. Only inside `progress`. */
 void sv_tcp_fail(struct sv_tcp_link *link, const struct sv_error *why);
 
-/* keepalive.c. Checking is for each tick, and fails once the peer's host has been silent too long.
- */
+/* keepalive.c. The check is for each tick, and fails once the peer's host is silent too long. */
 bool sv_tcp_tune(int fd);
 int sv_tcp_check_alive(struct sv_tcp_link *link);
 
