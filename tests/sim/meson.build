@@ -27,8 +27,8 @@ simulation = declare_dependency(dependencies: testing, link_args: wraps,
     'van.c', simulated.keys(), dependencies: testing))
 
 schedules = executable('schedules', 'schedule/buffers.c', 'schedule/job.c', 'schedule/main.c',
-  'schedule/operations.c', 'schedule/pass.c', 'schedule/server.c', 'schedule/worker.c',
-  dependencies: simulation)
+  'schedule/operations.c', 'schedule/pass.c', 'schedule/reader.c', 'schedule/server.c',
+  'schedule/worker.c', dependencies: simulation)
 test('sim-schedules', schedules, args: ['1', '200'], suite: 'job', timeout: 300)
 test('sim-replay', executable('test_replay', 'test_replay.c', dependencies: testing),
   args: schedules, suite: 'job', timeout: 120)

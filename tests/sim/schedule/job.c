@@ -15,7 +15,8 @@ enum {
 };
 
 struct member {
-    enum sv_role role;
+    const char *role;
+    bool (*run)(int rank);
     int rank, host;
     struct sim_process *process;
     pthread_t keeper;
@@ -25,7 +26,7 @@ struct member {
 
 struct job job;
 
-static struct member members[MAX_WORKERS + MAX_SERVERS];
+static struct member members[MAX_WORKERS + MAX_SERVERS + 1];
 static int member_count;
 static struct sim_process *scheduler;
 static struct sim_process *abandoned[MAX_FAULTS];
@@ -59,6 +60,7 @@ static void draw_job(uint64_t seed)
     job.embeds = draw(&generator, 0, 4) == 0;
     job.has_channel = !job.embeds && draw(&generator, 0, 1) == 0;
     job.has_checkpoints = draw(&generator, 0, 2) == 0;
+    job.has_reader = draw(&generator, 0, 2) == 0;
     for (int i = 0; i < SUM_TENSORS; i++)
         job.sum_counts[i] = draw_count(&generator);
     for (int i = 0; i < SET_TENSORS; i++)
@@ -119,7 +121,7 @@ static void run_scheduler(void *unused)
 static void run_member(void *argument)
 {
     struct member *member = argument;
-    member->is_done = (member->role == SV_ROLE_WORKER ? worker_run : server_run)(member->rank);
+    member->is_done = member->run(member->rank);
 }
 
 static bool needs_process(void *argument)
@@ -134,8 +136,7 @@ static void *keep(void *argument)
     struct member *member = argument;
     struct sim_place place = { member->host, member->rank % job.nics, job.rails };
     char name[32];
-    snprintf(name, sizeof(name), "%s %d", member->role == SV_ROLE_WORKER ? "worker" : "server",
-             member->rank);
+    snprintf(name, sizeof(name), "%s %d", member->role, member->rank);
     for (uint64_t pause_ns = PASS_NS; !member->is_done && !job.is_over;
          pause_ns = sv_min(8 * pause_ns, HEARTBEAT_NS / 4)) {
         sim_sleep(sim_random(pause_ns));
@@ -146,11 +147,11 @@ static void *keep(void *argument)
     return NULL;
 }
 
-static void start_members(enum sv_role role, int count)
+static void start_members(const char *role, bool (*run)(int rank), int count)
 {
     for (int rank = 0; rank < count; rank++) {
         struct member *member = &members[member_count++];
-        *member = (struct member){ role, rank, .host = (int)sim_random((uint64_t)job.hosts) };
+        *member = (struct member){ role, run, rank, .host = (int)sim_random((uint64_t)job.hosts) };
         pthread_create(&member->keeper, NULL, keep, member);
     }
 }
@@ -175,6 +176,8 @@ static uint64_t inject_fault(void)
     uint64_t ns = sim_random(sim_random(3) == 0 ? 10 * PASS_NS : 2 * HEARTBEAT_NS);
     uint64_t kind = sim_random(100);
     job.has_faults = true;
+    if (victim->process == NULL) /* a reader that has yet to start */
+        return 0;
     if (kind < 35) {
         sim_kill(victim->process);
     } else if (kind < 62) {
@@ -223,8 +226,9 @@ static void run_job(void *unused)
              job.workers, job.servers, job.embeds ? "embedded " : "", job.hosts, job.van, job.rails,
              job.local_reduce);
     scheduler = sim_spawn((struct sim_place){ 0 }, "the scheduler", run_scheduler, NULL);
-    start_members(SV_ROLE_WORKER, job.workers);
-    start_members(SV_ROLE_SERVER, job.embeds ? 0 : job.servers);
+    start_members("worker", worker_run, job.workers);
+    start_members("server", server_run, job.embeds ? 0 : job.servers);
+    start_members("reader", reader_run, job.has_reader);
     uint64_t end_ns = 0;
     await_moment(true);
     for (uint64_t left = sim_random(MAX_FAULTS + 1); left > 0 && !job.is_over; left--) {
@@ -235,6 +239,10 @@ static void run_job(void *unused)
             await_moment(false);
     }
     sim_sleep(sv_max(end_ns, sim_now_ns()) - sim_now_ns());
+    job.dismisses_reader = true;
+    sim_notify(NULL);
+    if (job.has_reader)
+        pthread_join(members[--member_count].keeper, NULL);
     for (int i = 0; i < abandoned_count; i++)
         sim_wait_for(abandoned[i]);
     sim_note("has no more faults");

@@ -528,13 +528,13 @@ static int call_servers(struct worker *worker, struct operation *operation)
 }
 
 const struct operation_kind operation_kinds[OPERATION_KINDS] = {
+    { "a set's pull", post_set_pull, check_set_pull, .cancelled = FOR_SOME },
     { "a sum", post_sum, check_sum, .cancelled = FOR_ALL },
     { "a sharded sum", post_sharded_sum, check_sharded_sum, .cancelled = FOR_ALL },
     { "a sum in a new tensor", post_temporary_sum, check_sum, .cancelled = FOR_ALL },
     { "a push", post_push, check_push, .cancelled = FOR_ALL },
     { "a pull", post_pull, check_pull, .cancelled = FOR_SOME },
     { "a set's push", post_set_push, check_set_push, .cancelled = FOR_ALL },
-    { "a set's pull", post_set_pull, check_set_pull, .cancelled = FOR_SOME },
     { "a step", post_step, check_step, .cancelled = FOR_ALL },
     { "a save", .post = post_save },
     { "a collective", post_collective, check_collective, .cancelled = FOR_SOME },
@@ -544,3 +544,4 @@ const struct operation_kind operation_kinds[OPERATION_KINDS] = {
     { "a receive", post_receive, check_receive, .follows = true },
     { "a call", .post = call_servers },
 };
+const struct operation_kind *const set_pull_kind = &operation_kinds[0];

@@ -70,7 +70,7 @@ static void retire_buffers(struct worker *worker, struct operation *operation)
     }
 }
 
-static void free_operation(struct worker *worker, struct operation *operation)
+void operation_free(struct worker *worker, struct operation *operation)
 {
     sv_task_free(operation->task);
     sv_task_free(operation->earlier);
@@ -148,7 +148,7 @@ static void end(struct pass *pass, struct operation *operation, int status)
     sim_note("ends %s with %s", operation->kind->name, sv_status_name(status));
     if (sv_task_test(operation->task) != status)
         sim_fail("the task of %s has changed its result", operation->kind->name);
-    free_operation(pass->worker, operation);
+    operation_free(pass->worker, operation);
 }
 
 /* End what has ended. Returns one of the operations that still run, or NULL. */
@@ -172,13 +172,13 @@ static bool recover(struct pass *pass)
     struct worker *worker = pass->worker;
     for (int i = 0; i < pass->count; i++)
         if (pass->operations[i].task != NULL && sim_random(4) == 0)
-            free_operation(worker, &pass->operations[i]);
+            operation_free(worker, &pass->operations[i]);
     bool has_recovered = worker_recover(worker);
     const struct operation *running = collect(pass);
     if (has_recovered && running != NULL)
         sim_fail("the task of %s still runs after a recovery", running->kind->name);
     for (int i = 0; i < pass->count; i++)
-        free_operation(worker, &pass->operations[i]);
+        operation_free(worker, &pass->operations[i]);
     return has_recovered;
 }
 

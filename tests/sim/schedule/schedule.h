@@ -37,7 +37,7 @@ struct job {
     uint64_t seed;
     int hosts, nics, rails, workers, servers, threads;
     const char *van, *local_reduce;
-    bool embeds, has_channel, has_checkpoints;
+    bool embeds, has_channel, has_checkpoints, has_reader;
     uint64_t sum_counts[SUM_TENSORS], stored_count, set_counts[SET_TENSORS], weight_count;
 
     const char *folder; /* for checkpoints */
@@ -46,11 +46,12 @@ struct job {
     int posts;      /* of operations, by all workers */
     int starts[MAX_WORKERS]; /* how many processes each worker has had */
     bool has_faults;
-    bool is_calm;      /* the last fault and its effects are over */
-    bool has_finished; /* some worker has ended its last pass */
-    bool is_over;      /* the scheduler has ended */
-    bool has_stepped;  /* since the weights were last assigned or lost */
-    bool has_saved;    /* the folder has a checkpoint */
+    bool dismisses_reader; /* so that it has left before the workers do */
+    bool is_calm;          /* the last fault and its effects are over */
+    bool has_finished;     /* some worker has ended its last pass */
+    bool is_over;          /* the scheduler has ended */
+    bool has_stepped;      /* since the weights were last assigned or lost */
+    bool has_saved;        /* the folder has a checkpoint */
     struct history stored, set;
     int results[MAX_PASSES][OPERATION_KINDS]; /* 1 minus a worker's status; 0 until there is one */
 };
@@ -74,7 +75,7 @@ int vet_joining(int status);
 /* A size in floats: within a message, or one block, or several, or worth registering. */
 uint64_t draw_count(uint64_t *generator);
 
-/* ---- server.c and worker.c ---- */
+/* ---- reader.c, server.c and worker.c ---- */
 
 struct worker {
     struct sv_node *node;
@@ -91,6 +92,7 @@ struct worker {
 };
 
 /* These return true if the member has ended with the job, and false if it has to be restarted. */
+bool reader_run(int rank);
 bool server_run(int rank);
 bool worker_run(int rank);
 
@@ -159,6 +161,10 @@ struct operation_kind {
 };
 
 extern const struct operation_kind operation_kinds[OPERATION_KINDS];
+extern const struct operation_kind *const set_pull_kind;
+
+/* Free its tasks, which cancels those that still run, and retire its buffers. */
+void operation_free(struct worker *worker, struct operation *operation);
 
 enum outcome {
     CLEAN,
