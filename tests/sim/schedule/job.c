@@ -89,6 +89,7 @@ int vet(int status, const char *what)
         return status;
     bool follows_fault = status == SV_EPEERLOST || status == SV_ECANCELED ||
                          status == SV_EVERSION || status == SV_ECLOSED || status == SV_ENOJOB;
+    follows_fault |= status == SV_ETIMEDOUT && job.is_over; /* nobody tells of losses any more */
     if (!follows_fault || !job.has_faults || job.has_finished)
         sim_fail("%s failed with %s: %s", what, sv_status_name(status), sv_last_error());
     sim_note("%s failed with %s: %s", what, sv_status_name(status), sv_last_error());

@@ -6,7 +6,8 @@
  * - a result that is reported as a success is wrong, or belongs to another pass or version;
  * - a task ends twice, or changes its result;
  * - a buffer is touched after its task has ended;
- * - a call fails before any fault, or with a status that no fault explains, or times out;
+ * - a call fails before any fault, or with a status that no fault explains;
+ * - a call times out while the job has a scheduler;
  * - the job does not return to clean passes after the last fault, or does not end in good order. */
 #ifndef SV_TESTS_SIM_SCHEDULE_SCHEDULE_H
 #define SV_TESTS_SIM_SCHEDULE_SCHEDULE_H
