@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "ps/checkpoint/io.h"
+#include "ps/checkpoint/checkpoint.h"
 #include "src/base/error.h"
 #include "src/safetensors/format.h"
 

@@ -21,6 +21,7 @@ if have_cuda
       '-gencode=arch=compute_80,code=sm_80', '-gencode=arch=compute_90,code=[sm_90,compute_90]',
       '-Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics',
       '-I' + meson.project_source_root(),
+      '-I' + meson.project_source_root() / 'include',
       '-MMD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@',
     ])
   foreach name, source : {'cuda_sum': cuda_sum, 'cuda_copies': 'cuda_copies.c'}

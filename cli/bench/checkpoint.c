@@ -13,7 +13,7 @@
 
 #include "cli/bench/report.h"
 #include "cli/bench/workload.h"
-#include "ps/checkpoint/io.h"
+#include "ps/checkpoint/checkpoint.h"
 #include "src/base/error.h"
 
 #define DEFAULT_ROUNDS 5

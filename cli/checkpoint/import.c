@@ -6,7 +6,7 @@
 
 #include "cli/checkpoint/checkpoint.h"
 #include "cli/model.h"
-#include "ps/checkpoint/io.h"
+#include "ps/checkpoint/checkpoint.h"
 #include "src/base/error.h"
 
 struct source {

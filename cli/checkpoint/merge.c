@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 
 #include "cli/checkpoint/checkpoint.h"
-#include "ps/checkpoint/io.h"
+#include "ps/checkpoint/checkpoint.h"
 #include "src/base/error.h"
 #include "src/safetensors/format.h"
 

@@ -16,8 +16,7 @@
 #include "cli/doctor/link.h"
 #include "cli/doctor/matrix.h"
 #include "cli/text.h"
-#include "ps/collective/echo.h"
-#include "ps/node/worker.h"
+#include "ps/node/node.h"
 
 #define LINK_BYTES (8 * SV_MIB)
 
@@ -47,16 +46,22 @@ static int check_host(void *argument, int fd)
     return rc;
 }
 
+static const struct sv_peer *peer_of(const struct sv_member *member, enum sv_role role, int rank)
+{
+    return sv_peer_find(member, role == SV_ROLE_WORKER ? sv_world_worker(member->world, rank)
+                                                       : sv_peer(role, rank));
+}
+
 static const char *host_of(const struct visit *visit, enum sv_role role, int rank)
 {
-    return visit->node->member.cards[role][rank].host_id;
+    return sv_peer_info(peer_of(sv_node_member(visit->node), role, rank))->host_id;
 }
 
 static int add_host(struct visit *visit)
 {
-    const struct sv_member *member = &visit->node->member;
+    const struct sv_member *member = sv_node_member(visit->node);
     for (int rank = 0; rank < member->rank; rank++) {
-        if (sv_member_shares_host(member, sv_peer(SV_ROLE_WORKER, rank)))
+        if (sv_peer_shares_host(peer_of(member, SV_ROLE_WORKER, rank)))
             return SV_OK;
     }
     int rc = write(visit->go[1], "", 1) == 1 ? SV_OK : sv_fail_errno(errno, "cannot start them");
@@ -122,19 +127,20 @@ static json_t *kind_of(const struct sv_member *member, int server, const char *p
     if (nics > 1)
         snprintf(rails, sizeof rails, " on %d rails", nics);
     return json_sprintf("%.*s%s %s, from %s to %s memory", (int)strcspn(path, " "), path, rails,
-                        sv_member_shares_host(member, peer) ? "within a host" : "between hosts",
+                        sv_peer_shares_host(sv_peer_find(member, peer)) ? "within a host"
+                                                                        : "between hosts",
                         member->gpu != NULL ? "GPU" : "host",
-                        sv_member_peer_info(member, peer)->gpu != NULL ? "GPU" : "host");
+                        sv_peer_info(sv_peer_find(member, peer))->gpu != NULL ? "GPU" : "host");
 }
 
 /* error is why the link could not be made, or NULL. */
 static json_t *measure(struct visit *visit, struct sv_probe *probe, int server,
                        const struct sv_error *error)
 {
-    const struct sv_member *member = &visit->node->member;
+    const struct sv_member *member = sv_node_member(visit->node);
     struct sv_probe_result result = { 0 };
     char path[SV_MAX_RAILS * SV_NIC_NAME_BYTES + 32];
-    sv_echo_path(visit->node, server, path, sizeof path);
+    sv_node_describe_link(visit->node, server, path, sizeof path);
     error = error != NULL ? error : sv_error_of(sv_probe_measure(probe, server, &result));
     /* clang-format off */
     json_t *link = json_pack("{si si so ss}",

@@ -6,7 +6,7 @@
 
 #include "cli/bench/payload.h"
 #include "cli/bench/timing.h"
-#include "ps/collective/echo.h"
+#include "ps/collective/collective.h"
 
 enum {
     SMALL_BYTES = 8,

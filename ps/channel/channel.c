@@ -27,8 +27,7 @@ int sv_channel_enter(struct sv_channel *channel, int slot)
 int sv_channel_leave(struct sv_channel *channel, int slot, int status)
 {
     /* Over mapped memory, what a peer sends arrives whether or not this engine runs. */
-    if (status == SV_OK && channel->all_map && channel->watched == 0 &&
-        channel->stream_use < SV_STREAMS_WAIT)
+    if (status == SV_OK && channel->all_map && !has_busy_streams(channel))
         sv_runtime_unlock_briefly(channel->runtime);
     else
         sv_runtime_unlock(channel->runtime);
@@ -83,13 +82,4 @@ int sv_channel_hold(struct sv_channel *channel, uint64_t *users)
     int status = sv_buffer_append(&channel->holds, &users, sizeof(users));
     *users += status == SV_OK;
     return status;
-}
-
-void sv_channel_drop_holds(struct sv_channel *channel)
-{
-    size_t count;
-    uint64_t **holds = items_of(&channel->holds, sizeof(*holds), &count);
-    for (size_t i = 0; i < count; i++)
-        --*holds[i];
-    sv_buffer_free(&channel->holds);
 }

@@ -4,9 +4,10 @@
 #include "ps/channel/internal.h"
 #include "src/base/interrupt.h"
 
-static void give_up(struct sv_channel *channel, int status, const char *how)
+void sv_channel_give_up(struct sv_channel *channel, int status)
 {
-    sv_peer_id self = sv_member_self(channel->member);
+    const char *how = status == SV_ECLOSED ? "has closed its end" : "has cancelled it";
+    sv_peer_id self = channel->member->self;
     sv_runtime_lock(channel->runtime);
     sv_channel_watch_streams(channel); /* an answer that its stream has reached still goes */
     sv_channel_fail(channel,
@@ -16,12 +17,7 @@ static void give_up(struct sv_channel *channel, int status, const char *how)
 
 void sv_channel_cancel(struct sv_channel *channel)
 {
-    give_up(channel, SV_ECANCELED, "has cancelled it");
-}
-
-void sv_channel_hang_up(struct sv_channel *channel)
-{
-    give_up(channel, SV_ECLOSED, "has closed its end");
+    sv_channel_give_up(channel, SV_ECANCELED);
 }
 
 void sv_channel_begin_draining(struct sv_channel *channel)
@@ -151,8 +147,10 @@ static int recall_memory(struct sv_channel *channel)
 static void free_locked(struct sv_channel *channel)
 {
     sv_assert(channel->state == SV_CHANNEL_CLOSING && channel->waiters == 0);
-    if (channel->prev != NULL)
+    if (channel->prev != NULL) {
         DL_DELETE(channel->table->channels, channel);
+        sv_member_count_duty(channel->member, -1);
+    }
     for (int i = 0; i < channel->peer_count; i++) {
         struct sv_channel_peer *peer = &channel->peers[i];
         for (int slot = 0; slot < channel->depth; slot++) {
@@ -164,11 +162,15 @@ static void free_locked(struct sv_channel *channel)
         free(peer->mailboxes);
     }
     for (size_t i = 0; i < channel->place_count; i++)
-        sv_span_close(channel->member, &channel->place_spans[i]);
+        sv_span_close(channel->member->buffers, &channel->place_spans[i]);
     sv_allocation_free(channel->transport, channel->pinned);
     sv_allocation_free(channel->transport, channel->gpu_lists);
     sv_assert(channel->parked == SV_PARKED_NO);
-    sv_channel_drop_holds(channel);
+    size_t count;
+    uint64_t **holds = items_of(&channel->holds, sizeof(*holds), &count);
+    for (size_t i = 0; i < count; i++)
+        --*holds[i];
+    sv_buffer_free(&channel->holds);
     if (channel->gpu != NULL)
         sv_transport_trim(channel->transport);
     sv_commands_free(channel);
@@ -189,7 +191,7 @@ int sv_channel_close(struct sv_channel *channel)
         return SV_OK;
     sv_channel_begin_draining(channel);
     const struct sv_error *dropped = sv_error_of(sv_channel_drain(channel));
-    sv_channel_hang_up(channel);
+    sv_channel_give_up(channel, SV_ECLOSED);
     /* If this fails the GPU's context is broken, and none of its work will run. */
     if (channel->stream_use != SV_STREAMS_UNUSED)
         channel->gpu->ops->sync(channel->gpu);

@@ -7,11 +7,12 @@
  * channel on a GPU holds that region. */
 static int find_span(struct sv_channel *channel, struct sv_span *span)
 {
-    int status = sv_span_find(channel->member, span);
-    if (status != SV_OK || channel->gpu == NULL || span->allocation == NULL)
+    int status = sv_span_find(channel->member->buffers, span);
+    if (status != SV_OK || channel->gpu == NULL || span->buffer == NULL)
         return status;
-    return sv_channel_hold(channel, span->allocation->registered ? &span->allocation->users
-                                                                 : &span->region->holds);
+    bool is_registered = sv_user_buffer_is_registered(span->buffer);
+    return sv_channel_hold(channel, is_registered ? sv_user_buffer_users(span->buffer)
+                                                  : sv_region_holds(span->region));
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the copy writes to it later */

@@ -110,7 +110,7 @@ static int define_members(struct sv_channel *channel, const struct sv_channel_op
         status = write_definition(channel, opts, sides);
     if (status == SV_OK && !sides[member->settings.role].has[member->rank])
         status = sv_fail(SV_EINVAL, SV_PEER_FORMAT " is not in the channel, which has %s",
-                         SV_PEER_ARGS(sv_member_self(member)), channel->definition);
+                         SV_PEER_ARGS(member->self), channel->definition);
     if (status == SV_OK)
         status = make_peers(channel, &sides[!member->settings.role]);
     channel->own_ranks = sides[member->settings.role].has;

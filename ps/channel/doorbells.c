@@ -66,13 +66,7 @@ void sv_slot_release_stream(struct sv_channel *channel, int index)
     }
     slot->list->count = count;
     sv_doorbell_open(slot->bell);
-    for (int i = 0; i < channel->peer_count; i++) {
-        struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[index];
-        if (channel->is_server)
-            mailbox->timing.taken_ns = sv_monotonic_ns();
-        else
-            sv_timing_finish(mailbox);
-    }
+    sv_timing_end_wait(channel, index, 0, channel->peer_count - 1, false);
 }
 
 void sv_channel_doorbells_fail(struct sv_channel *channel)

@@ -13,8 +13,8 @@ void sv_channel_send_end(struct sv_channel_peer *peer)
     sv_channel_debug(channel, "sent END to " SV_PEER_FORMAT "%s", SV_PEER_ARGS(peer->id),
                      released ? "" : ", whose memory it still holds");
     struct sv_channel_end_record record = { .channel = peer->channel_id, .released = released };
-    sv_fail_with(has_failed(channel) ? channel->error : peer->why_ended);
-    sv_fault_send(peer->link, SV_RECORD_END, &record, sizeof(record));
+    sv_record_send(peer->link, SV_RECORD_CHANNEL_END, &record, sizeof(record),
+                   has_failed(channel) ? channel->error : peer->why_ended);
 }
 
 void sv_channel_fail(struct sv_channel *channel, const struct sv_error *error)
@@ -23,9 +23,7 @@ void sv_channel_fail(struct sv_channel *channel, const struct sv_error *error)
         return;
     sv_error_keep(&channel->error, error);
     sv_channel_set_state(channel, SV_CHANNEL_FAILED);
-    sv_fail_with(error);
-    if (channel->table->note_failure != NULL)
-        channel->table->note_failure(channel->table);
+    sv_epoch_note_loss(channel->member, error, false);
     if (channel->pinned != NULL)
         sv_channel_doorbells_fail(channel);
     for (int i = 0; i < channel->peer_count; i++)
@@ -98,14 +96,13 @@ void sv_channel_peer_end(struct sv_channel_peer *peer, const struct sv_error *wh
     sv_channel_send_end(peer);
 }
 
-int sv_channel_take_end(struct sv_channel_peer *peer, const void *data, size_t bytes)
+int sv_channel_take_end(struct sv_channel_peer *peer, const struct sv_record *record)
 {
-    const struct sv_channel_end_record *record = data;
-    if (bytes < sizeof(*record))
-        return sv_record_refuse(SV_RECORD_END, bytes);
-    peer->released |= record->released != 0;
-    sv_fault_raise(record, bytes, sizeof(*record));
-    struct sv_error *why = sv_error_caught();
+    const struct sv_channel_end_record *end = record->data;
+    if (record->bytes < sizeof(*end))
+        return sv_record_refuse(record->type, record->bytes);
+    peer->released |= end->released != 0;
+    struct sv_error *why = sv_record_error(record, sizeof(*end));
     /* Other statuses would mislead at this end. SV_ETIMEDOUT, for one, invites another wait. */
     if (why->status != SV_ECLOSED && why->status != SV_ECANCELED && why->status != SV_EMISMATCH)
         why->status = SV_EPEERLOST;

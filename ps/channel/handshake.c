@@ -6,7 +6,7 @@
 #include "ps/channel/internal.h"
 
 #define MAX_MESSAGE_BYTES                                                                          \
-    (sizeof(struct sv_message_record) + SV_INLINE_BYTES +                                          \
+    (sizeof(struct sv_message_record) + SV_MESSAGE_INLINE_BYTES +                                  \
      SV_MAX_PARCELS * (sizeof(struct sv_parcel_record) + sizeof(struct sv_target) + 8))
 
 /* A worker's OPEN, which a server keeps until its program opens a channel of that name. */
@@ -130,7 +130,7 @@ static int send_offer(struct sv_channel_peer *peer)
     if (shares_slabs || !peer->shares_gpu)
         sv_link_offer(peer->link, peer->wire->region, &head.area);
     struct sv_channel_offer_record *record =
-        sv_link_record(peer->link, SV_RECORD_OFFER,
+        sv_link_record(peer->link, SV_RECORD_CHANNEL_OFFER,
                        sizeof(head) + head.target_count * sizeof(struct sv_target) +
                            head.slab_count * sizeof(struct sv_key));
     if (record == NULL)
@@ -149,8 +149,8 @@ static void send_open(struct sv_channel_peer *peer)
 {
     const struct sv_channel *channel = peer->channel;
     size_t name_bytes = strlen(channel->name) + 1, rest_bytes = strlen(channel->definition) + 1;
-    struct sv_channel_open_record *record =
-        sv_link_record(peer->link, SV_RECORD_ASK, sizeof(*record) + name_bytes + rest_bytes);
+    struct sv_channel_open_record *record = sv_link_record(
+        peer->link, SV_RECORD_CHANNEL_OPEN, sizeof(*record) + name_bytes + rest_bytes);
     if (record == NULL)
         return;
     *record = (struct sv_channel_open_record){ .channel = peer->channel_id,
@@ -162,13 +162,13 @@ static void send_open(struct sv_channel_peer *peer)
 static void refuse_mismatch(struct sv_channel *channel, const struct sv_pending_open *open,
                             const char *definition)
 {
-    sv_peer_id self = sv_member_self(channel->member), worker = sv_link_peer(open->link);
+    sv_peer_id self = channel->member->self, worker = sv_link_peer(open->link);
     struct sv_error *error = sv_error_blaming(
         worker, SV_EMISMATCH, SV_PEER_FORMAT " gives it %s, but " SV_PEER_FORMAT " gives it %s",
         SV_PEER_ARGS(worker), definition, SV_PEER_ARGS(self), channel->definition);
     struct sv_channel_end_record end = { .channel = open->id, .released = true };
-    sv_fail_with(sv_error_blame(error, self));
-    sv_fault_send(open->link, SV_RECORD_END, &end, sizeof(end));
+    sv_record_send(open->link, SV_RECORD_CHANNEL_END, &end, sizeof(end),
+                   sv_error_blame(error, self));
     sv_channel_fail(channel, error);
 }
 
@@ -204,43 +204,43 @@ static void answer_opens(struct sv_channel *channel)
 
 int sv_channel_begin_handshake(struct sv_channel *channel)
 {
-    struct sv_hub *table = channel->table;
-    uint64_t id = ++table->last_id;
-    for (int i = 0; i < channel->peer_count; i++) {
-        struct sv_channel_peer *peer = &channel->peers[i];
-        int status = table->reach(table, sv_peer_rank(peer->id), &peer->link);
-        if (status != SV_OK)
-            return status;
-        if (!channel->is_server) {
-            bind_peer(peer, peer->link, id, true);
-            send_open(peer);
+    uint64_t id = ++channel->table->last_id;
+    int status = channel->is_server ? SV_OK : sv_epoch_check_not_awaited(channel->member);
+    for (int i = 0; i < channel->peer_count && status == SV_OK; i++) {
+        struct sv_peer *entry = sv_peer_find(channel->member, channel->peers[i].id);
+        if (channel->is_server) {
+            status = sv_peer_is_lost(entry) ? sv_fail_with(sv_peer_error(entry)) : SV_OK;
+        } else if ((status = sv_peer_reach(entry)) == SV_OK || status == SV_EAGAIN) {
+            bind_peer(&channel->peers[i], sv_peer_link(entry), id, true);
+            send_open(&channel->peers[i]);
+            status = SV_OK;
         }
     }
-    answer_opens(channel);
-    return SV_OK;
+    if (status == SV_OK)
+        answer_opens(channel);
+    return status;
 }
 
-int sv_channel_take_open(struct sv_hub *table, struct sv_link *link, const void *data, size_t bytes)
+int sv_channel_take_open(struct sv_channel_table *table, const struct sv_record *record)
 {
-    const struct sv_channel_open_record *record = data;
-    size_t text_bytes = bytes - sv_min(bytes, sizeof(*record));
+    const struct sv_channel_open_record *given = record->data;
+    size_t text_bytes = record->bytes - sv_min(record->bytes, sizeof(*given));
     if (table->member->settings.role != SV_ROLE_SERVER || text_bytes == 0 ||
-        record->text[text_bytes - 1] != '\0' || strlen(record->text) + 1 == text_bytes)
-        return sv_record_refuse(SV_RECORD_ASK, bytes);
+        given->text[text_bytes - 1] != '\0' || strlen(given->text) + 1 == text_bytes)
+        return sv_record_refuse(record->type, record->bytes);
     struct sv_pending_open *open = malloc(sizeof(*open) + text_bytes);
     if (open == NULL)
         return sv_fail_memory();
-    *open = (struct sv_pending_open){ .link = link,
-                                      .id = record->channel,
-                                      .shares_gpu = record->shares_gpu };
-    memcpy(open->text, record->text, text_bytes);
+    *open =
+        (struct sv_pending_open){ record->link, given->channel, .shares_gpu = given->shares_gpu };
+    memcpy(open->text, given->text, text_bytes);
     DL_APPEND(table->opens, open);
     for (struct sv_channel *channel = table->channels; channel != NULL; channel = channel->next)
         answer_opens(channel);
     return SV_OK;
 }
 
-void sv_channel_drop_opens(struct sv_hub *table, sv_peer_id worker, uint64_t id)
+void sv_channel_drop_opens(struct sv_channel_table *table, sv_peer_id worker, uint64_t id)
 {
     struct sv_pending_open *open, *next;
     DL_FOREACH_SAFE(table->opens, open, next) {
@@ -316,15 +316,15 @@ static bool map_offer(struct sv_channel_peer *peer, const struct sv_channel_offe
     return true;
 }
 
-int sv_channel_take_offer(struct sv_channel_peer *peer, const void *data, size_t bytes)
+int sv_channel_take_offer(struct sv_channel_peer *peer, const struct sv_record *record)
 {
     struct sv_channel *channel = peer->channel;
-    const struct sv_channel_offer_record *record = data;
-    if (!read_offer(peer, record, bytes))
-        return sv_record_refuse(SV_RECORD_OFFER, bytes);
+    const struct sv_channel_offer_record *offer = record->data;
+    if (!read_offer(peer, offer, record->bytes))
+        return sv_record_refuse(record->type, record->bytes);
     if (!channel->is_server) {
-        peer->shares_gpu = record->shares_gpu;
-        if (peer->shares_gpu && !map_offer(peer, record)) {
+        peer->shares_gpu = offer->shares_gpu;
+        if (peer->shares_gpu && !map_offer(peer, offer)) {
             sv_channel_drop_areas(peer);
             peer->shares_gpu = false;
             send_open(peer);

@@ -6,9 +6,9 @@
 
 #include <utlist.h>
 
-#include "ps/channel/hub.h"
+#include "ps/channel/channel.h"
 #include "ps/channel/records.h"
-#include "ps/memory/memory.h"
+#include "src/base/buffer.h"
 #include "src/kernels/copy_list.h"
 
 #define SV_MAX_CAPACITY_BYTES (UINT64_C(1) << 40)
@@ -38,6 +38,7 @@ struct sv_call_args {
 struct sv_recv_buffer {
     struct sv_target target;
     struct sv_span span;
+    uint64_t *users; /* the count that keeps sv_free off it during a call, or NULL */
 };
 
 /* A tensor that goes to one peer. */
@@ -77,7 +78,7 @@ struct sv_channel_write {
     struct sv_move move;
     struct sv_key key;
     struct sv_mailbox *mailbox;
-    struct sv_user_buffer *allocation; /* kept from sv_free until the write ends; or NULL */
+    uint64_t *users; /* the count that keeps sv_free off the buffer meanwhile, or NULL */
 };
 
 /* A mailbox goes through these in a circle. A worker's begins as TAKEN, and a server's as EMPTY. */
@@ -197,9 +198,17 @@ enum sv_stream_use {
     SV_STREAMS_WAIT_IN_GRAPH, /* nothing tells when a graph is launched */
 };
 
+struct sv_channel_table {
+    struct sv_module module;
+    const struct sv_member *member;
+    struct sv_channel *channels;
+    struct sv_pending_open *opens; /* a server's: for channels that it is not opening yet */
+    uint64_t last_id;              /* a worker's: of the last channel that it opened */
+};
+
 struct sv_channel {
-    struct sv_hub *table;
-    struct sv_member *member;
+    struct sv_channel_table *table;
+    const struct sv_member *member;
     struct sv_runtime *runtime;
     struct sv_transport *transport;
     struct sv_gpu *gpu; /* NULL for host memory */
@@ -249,6 +258,12 @@ struct sv_channel {
 static inline bool has_failed(const struct sv_channel *channel)
 {
     return channel->state >= SV_CHANNEL_FAILED;
+}
+
+/* Whether a stream may ring a doorbell, or wait at one, at any moment. */
+static inline bool has_busy_streams(const struct sv_channel *channel)
+{
+    return channel->watched > 0 || channel->stream_use >= SV_STREAMS_WAIT;
 }
 
 /* Whether every peer's message is there to be taken. */
@@ -318,7 +333,6 @@ struct sv_channel_peer *sv_channel_find_peer(const struct sv_channel *channel, s
 /* Keep memory that a stream or a graph may use at any later time: raise its count of users, once,
  * until the channel closes. NULL is ignored. */
 int sv_channel_hold(struct sv_channel *channel, uint64_t *users);
-void sv_channel_drop_holds(struct sv_channel *channel);
 
 /* place.c. Only offering needs the lock. */
 int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes);
@@ -339,8 +353,10 @@ struct sv_command *sv_command_take(struct sv_channel *channel); /* NULL without 
 struct sv_command *sv_command_find(const struct sv_channel *channel, uint32_t number);
 void sv_command_recycle(struct sv_channel *channel, struct sv_command *command);
 
-/* timing.c: the mailbox's current call has finished. */
-void sv_timing_finish(struct sv_mailbox *mailbox);
+/* timing.c */
+void sv_timing_finish(struct sv_mailbox *mailbox); /* its current call has finished */
+/* A wait for these peers has ended: on the host, or else by the opening of the doorbell. */
+void sv_timing_end_wait(struct sv_channel *channel, int slot, int first, int last, bool on_host);
 
 /* report.c */
 /* The error of a wait that has timed out, as sv_error_new makes one. It names the peers that the
@@ -377,7 +393,7 @@ void sv_channel_review(struct sv_channel *channel);
 
 void sv_channel_peer_end(struct sv_channel_peer *peer, const struct sv_error *why);
 void sv_channel_send_end(struct sv_channel_peer *peer); /* if the peer lacks one */
-int sv_channel_take_end(struct sv_channel_peer *peer, const void *data, size_t bytes);
+int sv_channel_take_end(struct sv_channel_peer *peer, const struct sv_record *record);
 
 /* receive.c */
 /* Without the lock: check a caller's parcel, and give its record and its size. */
@@ -385,7 +401,7 @@ int sv_parcel_read(const struct sv_parcel *parcel, struct sv_parcel_record *reco
                    uint64_t *bytes_p);
 /* Add a target that the peer has sent. Returns false if it is malformed, or one too many. */
 bool sv_mailbox_add_target(struct sv_mailbox *mailbox, const struct sv_target *target);
-int sv_channel_take_message(struct sv_channel_peer *peer, const void *data, size_t bytes);
+int sv_channel_take_message(struct sv_channel_peer *peer, const struct sv_record *record);
 void sv_mailbox_settle(struct sv_mailbox *mailbox);     /* from RECEIVED to READY, if it is time */
 void sv_mailbox_take(struct sv_mailbox *mailbox);       /* from READY to TAKEN */
 void sv_mailbox_drop_recvs(struct sv_mailbox *mailbox); /* a worker's; a server keeps its own */
@@ -417,11 +433,10 @@ int sv_stream_wait(struct sv_channel *channel, int slot, void *stream, bool capt
 
 /* handshake.c */
 int sv_channel_begin_handshake(struct sv_channel *channel);
-int sv_channel_take_open(struct sv_hub *table, struct sv_link *link, const void *data,
-                         size_t bytes);
-int sv_channel_take_offer(struct sv_channel_peer *peer, const void *data, size_t bytes);
+int sv_channel_take_open(struct sv_channel_table *table, const struct sv_record *record);
+int sv_channel_take_offer(struct sv_channel_peer *peer, const struct sv_record *record);
 /* Forget a worker's pending OPEN of this id, or all of them for 0. */
-void sv_channel_drop_opens(struct sv_hub *table, sv_peer_id worker, uint64_t id);
+void sv_channel_drop_opens(struct sv_channel_table *table, sv_peer_id worker, uint64_t id);
 void sv_channel_drop_areas(struct sv_channel_peer *peer);
 
 /* define.c, without the lock. If this fails, the channel is closed in the usual way. */
@@ -429,9 +444,10 @@ int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *
 
 /* close.c: the first steps of sv_channel_close, which take the lock and may be repeated. From the
  * first on, a stream that waits in vain fails the channel. The second lets the streams finish, and
- * fails if one was released without its tensors. The third fails the channel with SV_ECLOSED. */
+ * fails if one was released without its tensors. The third fails the channel with this status,
+ * SV_ECLOSED or SV_ECANCELED. */
 void sv_channel_begin_draining(struct sv_channel *channel);
 int sv_channel_drain(struct sv_channel *channel);
-void sv_channel_hang_up(struct sv_channel *channel);
+void sv_channel_give_up(struct sv_channel *channel, int status);
 
 #endif

@@ -16,7 +16,7 @@ static int open_place(struct sv_channel *channel, const struct sv_place *place, 
     int first, last;
     int status = sv_channel_select(channel, place->peer, &first, &last);
     if (status == SV_OK)
-        status = sv_span_open(channel->member, span, channel->gpu != NULL, false);
+        status = sv_span_open(channel->member->buffers, span, channel->gpu != NULL, false);
     if (status != SV_OK)
         return status;
     sv_region_keep(channel->transport, span->region);
@@ -40,7 +40,8 @@ static int departed_rank(const struct sv_channel *channel)
 {
     const struct sv_member *member = channel->member;
     for (int rank = 0; rank < (channel->is_server ? member->servers : member->workers); rank++)
-        if (channel->own_ranks[rank] && member->cards[member->settings.role][rank].is_gone)
+        if (channel->own_ranks[rank] &&
+            sv_peer_has_left(sv_peer_find(member, sv_peer(member->settings.role, rank))))
             return rank;
     return SV_UNSET;
 }
@@ -72,6 +73,7 @@ static int open_locked(struct sv_channel *channel, const struct sv_channel_opts 
         if (strcmp(other->name, channel->name) == 0)
             return sv_fail(SV_EINVAL, "this node has one of that name open already");
     DL_APPEND(channel->table->channels, channel);
+    sv_member_count_duty(channel->member, 1);
     int status = sv_commands_reserve(channel);
     if (status == SV_OK && channel->gpu != NULL)
         status = sv_channel_doorbells_open(channel);
@@ -88,8 +90,8 @@ static int open_locked(struct sv_channel *channel, const struct sv_channel_opts 
     return channel->opened_count == channel->peer_count ? SV_OK : sv_fail_with(channel->error);
 }
 
-int sv_hub_open_channel(struct sv_hub *table, const char *name, const struct sv_channel_opts *given,
-                        struct sv_channel **channel_p)
+int sv_channel_table_open(struct sv_channel_table *table, const char *name,
+                          const struct sv_channel_opts *given, struct sv_channel **channel_p)
 {
     if (sv_name_check(name, "channel") != SV_OK)
         return SV_EINVAL;

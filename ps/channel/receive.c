@@ -174,13 +174,13 @@ static int check_places(const struct sv_mailbox *mailbox)
     return SV_OK;
 }
 
-int sv_channel_take_message(struct sv_channel_peer *peer, const void *data, size_t bytes)
+int sv_channel_take_message(struct sv_channel_peer *peer, const struct sv_record *record)
 {
-    const struct sv_message_record *record = data;
-    if (!read_message(peer, record, bytes))
-        return sv_record_refuse(SV_RECORD_LETTER, bytes);
-    struct sv_mailbox *mailbox = &peer->mailboxes[record->slot];
-    stamp(mailbox, record);
+    const struct sv_message_record *message = record->data;
+    if (!read_message(peer, message, record->bytes))
+        return sv_record_refuse(record->type, record->bytes);
+    struct sv_mailbox *mailbox = &peer->mailboxes[message->slot];
+    stamp(mailbox, message);
     if (!peer->maps && (check_places(mailbox) != SV_OK ||
                         sv_region_flush(peer->channel->transport, peer->wire->region) != SV_OK))
         sv_channel_fail(peer->channel, sv_error_caught());
@@ -224,9 +224,7 @@ void sv_mailbox_drop_recvs(struct sv_mailbox *mailbox)
 {
     if (mailbox->peer->channel->is_server)
         return;
-    for (; mailbox->recv_count > 0; mailbox->recv_count--) {
-        struct sv_user_buffer *allocation = mailbox->recvs[mailbox->recv_count - 1].span.allocation;
-        if (allocation != NULL)
-            allocation->users--;
-    }
+    for (; mailbox->recv_count > 0; mailbox->recv_count--)
+        if (mailbox->recvs[mailbox->recv_count - 1].users != NULL)
+            --*mailbox->recvs[mailbox->recv_count - 1].users;
 }

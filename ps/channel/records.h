@@ -9,7 +9,11 @@
 #ifndef SV_PS_CHANNEL_RECORDS_H
 #define SV_PS_CHANNEL_RECORDS_H
 
-#include "ps/peer/protocol.h"
+#include "src/layout/layout.h"
+#include "transport/transport.h"
+
+/* Over a network, the tensors of a message up to this size ride in its record. */
+#define SV_MESSAGE_INLINE_BYTES (4 * SV_KIB)
 
 struct sv_channel_open_record {
     uint64_t channel;
@@ -72,7 +76,7 @@ struct sv_message_record {
     struct sv_parcel_record parcels[];
 };
 
-/* The sender will send no more messages. The reason follows, as a fault. */
+/* The sender will send no more messages. An error follows, which says why. */
 struct sv_channel_end_record {
     uint64_t channel;
     uint64_t released; /* it is done with the receiver's memory; if not, another END will say so */

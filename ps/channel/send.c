@@ -11,8 +11,8 @@ static void on_written(struct sv_move *move, const struct sv_error *error)
 {
     struct sv_channel_write *write = SV_CONTAINER_OF(move, struct sv_channel_write, move);
     struct sv_mailbox *mailbox = write->mailbox;
-    if (write->allocation != NULL)
-        write->allocation->users--;
+    if (write->users != NULL)
+        --*write->users;
     sv_assert(mailbox->writing > 0);
     mailbox->writing--;
     /* A link that is going down ends the peer, which may not fail the channel. */
@@ -21,14 +21,15 @@ static void on_written(struct sv_move *move, const struct sv_error *error)
     sv_mailbox_settle(mailbox);
 }
 
-/* Keep sv_free off a host buffer. On a GPU the channel holds the whole slab instead, because the
- * program may have freed a buffer that a graph still names. */
-static struct sv_user_buffer *borrow(const struct sv_channel *channel, const struct sv_span *span)
+/* Keep sv_free off a host buffer, and return the count to lower afterwards. On a GPU the channel
+ * holds the whole slab instead, because the program may free a buffer that a graph still names. */
+static uint64_t *borrow(const struct sv_channel *channel, const struct sv_span *span)
 {
-    if (channel->gpu != NULL || span->allocation == NULL)
+    if (channel->gpu != NULL || span->buffer == NULL)
         return NULL;
-    span->allocation->users++;
-    return span->allocation;
+    uint64_t *users = sv_user_buffer_users(span->buffer);
+    ++*users;
+    return users;
 }
 
 static int transfer(struct sv_mailbox *mailbox, const struct sv_send_buffer *send,
@@ -53,7 +54,7 @@ static int transfer(struct sv_mailbox *mailbox, const struct sv_send_buffer *sen
     }
     write->key = *key;
     write->mailbox = mailbox;
-    write->allocation = borrow(peer->channel, &send->from);
+    write->users = borrow(peer->channel, &send->from);
     struct sv_move_spec spec = { .local = send->from.region,
                                  .remote = &write->key,
                                  .stripes = { .run_bytes = send->from.bytes,
@@ -70,8 +71,9 @@ static int transfer(struct sv_mailbox *mailbox, const struct sv_send_buffer *sen
 static int64_t send_tensors(struct sv_mailbox *mailbox, const struct sv_message *message)
 {
     const struct sv_channel_peer *peer = mailbox->peer;
-    bool may_inline = message->bytes <= (peer->maps ? MAPPED_INLINE_BYTES : SV_INLINE_BYTES) &&
-                      !peer->wire->region->on_gpu && !peer->area.on_gpu;
+    bool may_inline =
+        message->bytes <= (peer->maps ? MAPPED_INLINE_BYTES : SV_MESSAGE_INLINE_BYTES) &&
+        !peer->wire->region->on_gpu && !peer->area.on_gpu;
     size_t count, inline_bytes = 0;
     struct sv_send_buffer *sends = items_of(&message->sends, sizeof(*sends), &count);
     for (size_t i = 0; i < count; i++) {
@@ -99,7 +101,7 @@ static void write_record(const struct sv_mailbox *mailbox, const struct sv_messa
     const struct sv_send_buffer *sends = items_of(&message->sends, sizeof(*sends), &count);
     const struct sv_recv_buffer *recvs = items_of(&message->recvs, sizeof(*recvs), &recv_count);
     struct sv_message_record *record =
-        sv_link_record(mailbox->peer->link, SV_RECORD_LETTER,
+        sv_link_record(mailbox->peer->link, SV_RECORD_CHANNEL_MESSAGE,
                        sizeof(*record) + count * sizeof(record->parcels[0]) +
                            recv_count * sizeof(struct sv_target) + inline_bytes);
     if (record == NULL)
@@ -137,7 +139,7 @@ static void begin_call(struct sv_mailbox *mailbox, const struct sv_message *mess
     const struct sv_recv_buffer *recvs = items_of(&message->recvs, sizeof(*recvs), &count);
     for (size_t i = 0; i < count; i++) {
         mailbox->recvs[i] = recvs[i];
-        mailbox->recvs[i].span.allocation = borrow(mailbox->peer->channel, &recvs[i].span);
+        mailbox->recvs[i].users = borrow(mailbox->peer->channel, &recvs[i].span);
     }
     mailbox->recv_count = (uint32_t)count;
     if (mailbox->peer->channel->gpu != NULL)

@@ -5,18 +5,13 @@
 
 #define IDLE_SERVER_MS (UINT64_C(1) << 40) /* 35 years */
 
-static void note_use(struct sv_channel *channel, enum sv_stream_use use)
-{
-    channel->stream_use = use > channel->stream_use ? use : channel->stream_use;
-}
-
 int sv_stream_post(struct sv_channel *channel, struct sv_command *command, void *stream)
 {
     const struct sv_command_head *head = &command->head;
     struct sv_slot *slot = &channel->slots[head->slot];
     bool single = head->last - head->first + 1 < channel->peer_count;
     stream = stream != SV_NO_STREAM ? stream : channel->stream;
-    note_use(channel, SV_STREAMS_SEND);
+    channel->stream_use = sv_max(channel->stream_use, SV_STREAMS_SEND);
     channel->answers_singly |= single;
     channel->just_captured = head->captured && !channel->is_server ? slot : NULL;
     channel->active_ns = sv_clock_from_monotonic_ns(head->called_ns);
@@ -43,7 +38,8 @@ static void note_wait(struct sv_channel *channel, int index, bool captured)
     struct sv_slot *slot = &channel->slots[index];
     set_slot_state(channel, index, SV_SLOT_IDLE);
     slot->by_stream = true;
-    note_use(channel, captured ? SV_STREAMS_WAIT_IN_GRAPH : SV_STREAMS_WAIT);
+    channel->stream_use =
+        sv_max(channel->stream_use, captured ? SV_STREAMS_WAIT_IN_GRAPH : SV_STREAMS_WAIT);
     channel->review_at_ns = channel->is_server ? SV_NEVER : 0;
     for (int i = 0; channel->is_server && i < channel->peer_count; i++) {
         channel->peers[i].mailboxes[index].unanswered = true;
@@ -53,20 +49,15 @@ static void note_wait(struct sv_channel *channel, int index, bool captured)
     sv_channel_note_parked(channel);
 }
 
-/* Whether an engine of this process may have to make a CUDA call, which a parked stream could hold
- * up, and on which a peer's message could in turn depend. */
-static bool must_not_park(const struct sv_channel *channel)
-{
-    struct sv_hub *table = channel->table;
-    return sv_process_serves_on_gpu() || (table->needs_gpu != NULL && table->needs_gpu(table));
-}
-
 int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool captured)
 {
     struct sv_slot *slot = &channel->slots[index];
     /* A server's stream would wait for ever too, so only an interrupt ends its wait on the host. */
     uint64_t timeout_ms = channel->is_server ? IDLE_SERVER_MS : SV_WAIT_DEFAULT;
-    bool on_host = !captured && must_not_park(channel);
+    /* A parked stream could hold up a CUDA call of this process's, on which a peer's message could
+     * in turn depend. If there may be such a call, the host waits first. */
+    bool on_host =
+        !captured && (sv_process_serves_on_gpu() || sv_member_needs_gpu(channel->member));
     if (on_host && sv_slot_await(channel, index, timeout_ms) != SV_OK)
         return SV_ETIMEDOUT;
     slot->parked |= !captured && !on_host;

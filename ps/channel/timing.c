@@ -22,6 +22,17 @@ void sv_timing_finish(struct sv_mailbox *mailbox)
         channel->trace[channel->traced++ % channel->trace_capacity] = *timing;
 }
 
+void sv_timing_end_wait(struct sv_channel *channel, int slot, int first, int last, bool on_host)
+{
+    uint64_t now_ns = channel->is_server || on_host ? sv_monotonic_ns() : 0;
+    for (int i = first; i <= last; i++) {
+        struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
+        *(channel->is_server ? &mailbox->timing.taken_ns : &mailbox->timing.collected_ns) = now_ns;
+        if (!channel->is_server)
+            sv_timing_finish(mailbox);
+    }
+}
+
 static uint64_t came_ns(const struct sv_channel *channel, const struct sv_timing *timing)
 {
     return channel->is_server ? timing->arrived_ns : timing->returned_ns;

@@ -68,9 +68,10 @@ static bool add_call(const struct sv_channel *channel, json_t *events, json_int_
     return true;
 }
 
-/* The caller frees *calls_p. */
-static int copy_trace(struct sv_channel *channel, struct sv_timing **calls_p, uint64_t *count_p)
+static int save_trace(struct sv_channel *channel, const char *path)
 {
+    if (path == NULL)
+        return sv_fail(SV_EINVAL, "the path of the trace is NULL");
     if (channel->trace == NULL)
         return sv_fail(SV_EINVAL, "it keeps no trace; set trace_calls when you open it");
     struct sv_timing *calls = calloc(channel->trace_capacity, sizeof(*calls));
@@ -81,30 +82,24 @@ static int copy_trace(struct sv_channel *channel, struct sv_timing **calls_p, ui
     for (uint64_t i = 0; i < count; i++)
         calls[i] = channel->trace[(channel->traced - count + i) % channel->trace_capacity];
     sv_runtime_unlock(channel->runtime);
-    *calls_p = calls;
-    *count_p = count;
-    return SV_OK;
-}
 
-int sv_channel_save_trace(struct sv_channel *channel, const char *path)
-{
-    struct sv_timing *calls;
-    uint64_t count;
-    int status = path != NULL ? copy_trace(channel, &calls, &count)
-                              : sv_fail(SV_EINVAL, "the path of the trace is NULL");
-    if (status != SV_OK)
-        return sv_channel_describe(channel, SV_NO_SLOT, status);
-    json_int_t process = sv_member_self(channel->member);
+    json_int_t process = channel->member->self;
     json_t *events = json_array();
     bool added = add_names(channel, events, process);
     for (uint64_t i = 0; added && i < count; i++)
         added = add_call(channel, events, process, &calls[i]);
     free(calls);
     json_t *trace = json_pack("{so ss}", "traceEvents", events, "displayTimeUnit", "ns");
+    int status = SV_OK;
     if (!added || trace == NULL)
         status = sv_fail_memory();
     else if (json_dump_file(trace, path, JSON_COMPACT) != 0)
         status = sv_fail_errno(errno, "cannot write the trace to %s", path);
     json_decref(trace);
-    return sv_channel_describe(channel, SV_NO_SLOT, status);
+    return status;
+}
+
+int sv_channel_save_trace(struct sv_channel *channel, const char *path)
+{
+    return sv_channel_describe(channel, SV_NO_SLOT, save_trace(channel, path));
 }

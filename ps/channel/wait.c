@@ -50,16 +50,7 @@ static int collect(struct sv_channel *channel, int slot, int first, int last)
     int status =
         copies > 0 && channel->gpu != NULL ? copy_on_gpu(channel, slot, first, last) : SV_OK;
 
-    uint64_t now_ns = sv_monotonic_ns();
-    for (int i = first; i <= last; i++) {
-        struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
-        if (channel->is_server) {
-            mailbox->timing.taken_ns = now_ns;
-        } else {
-            mailbox->timing.collected_ns = now_ns;
-            sv_timing_finish(mailbox);
-        }
-    }
+    sv_timing_end_wait(channel, slot, first, last, true);
     return status;
 }
 

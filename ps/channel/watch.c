@@ -30,7 +30,7 @@ static bool look_at(struct sv_channel *channel, union sv_doorbell *bell)
     struct sv_command *command = sv_command_find(channel, number);
     uint64_t reached_ns = sv_monotonic_ns();
     if (take_turn(channel, command) != SV_OK) {
-        sv_peer_id self = sv_member_self(channel->member);
+        sv_peer_id self = channel->member->self;
         const char *misuse = sv_error_caught()->text;
         sv_channel_fail(channel, sv_error_blaming(self, SV_EMISMATCH,
                                                   "at " SV_PEER_FORMAT ", in slot %d, %s",

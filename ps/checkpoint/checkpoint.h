@@ -1,5 +1,5 @@
 /* A checkpoint on disk: a folder with manifest.json and safetensors files from the servers that
- * saved it. docs/checkpoints.md has the format. Nothing here knows of jobs.
+ * saved it. docs/checkpoints.md has the format. The calls on files know nothing of jobs.
  *
  * Each save has a generation, which its files carry in their names, so it never touches the last
  * checkpoint's. It appears when its manifest is renamed into place, after everything is on disk. */
@@ -7,9 +7,19 @@
 #define SV_PS_CHECKPOINT_CHECKPOINT_H
 
 #include <jansson.h>
+#include <limits.h>
+#include <shardvan/checkpoint.h>
+#include <sys/uio.h>
 
 #include "src/base/optimizer.h"
+#include "src/base/util.h"
 #include "src/layout/box.h"
+
+struct sv_groups;
+struct sv_member;
+struct sv_store;
+struct sv_store_server;
+struct sv_tasks;
 
 #define SV_MANIFEST_NAME "manifest.json"
 
@@ -49,7 +59,7 @@ struct sv_access {
 /* A draft's errors leave naming the folder to the caller. */
 struct sv_draft;
 
-/* Make the folder if need be, and lock it against other saves. What a crashed save left goes.
+/* Make the folder if need be, and lock it against other saves. The files of a crashed save go.
  * Returns: an error if its manifest.json is another program's, or of a newer format. */
 int sv_draft_open(const char *folder, struct sv_draft **draft_p);
 uint64_t sv_draft_generation(const struct sv_draft *draft);
@@ -57,7 +67,7 @@ uint64_t sv_draft_generation(const struct sv_draft *draft);
 /* Returns: SV_EVERSION if the tensor has no value, and the folder's checkpoint has one for it. */
 int sv_draft_check_tensor(const struct sv_draft *draft, const struct sv_saved *tensor);
 
-/* Have it call this after each file that it finds or removes, until it is closed. */
+/* Until it is closed, the draft calls `progress` after each file that it finds or removes. */
 void sv_draft_watch(struct sv_draft *draft, void (*progress)(void *context), void *context);
 
 /* Write shard `index` of `count`, and have it on disk. Its receipt says what it holds; it may
@@ -72,8 +82,7 @@ int sv_shard_write(const char *folder, uint64_t generation, int index, int count
 int sv_draft_commit(struct sv_draft *draft, const struct sv_saved *tensors, size_t count,
                     json_t *receipts, json_t *metadata);
 
-/* Unlock, and remove the draft's files unless it has committed. Keeps the last error. Ignores NULL.
- */
+/* Unlock, and remove the draft's files unless it has committed. It cannot fail. Ignores NULL. */
 void sv_draft_close(struct sv_draft *draft);
 
 /* --- Loading --- */
@@ -112,12 +121,48 @@ struct sv_shard {
 const struct sv_shard *sv_checkpoint_shards(const struct sv_checkpoint *checkpoint,
                                             size_t *count_p);
 
-/* Read and check every byte of one of those. */
+/* Read and check every byte of the shard with this index. */
 int sv_checkpoint_verify(struct sv_checkpoint *checkpoint, size_t shard,
                          const struct sv_access *access);
 
 /* The name of a part that a saved tensor has, else NULL; and the part's size, else 0. */
 const char *sv_saved_part(const struct sv_saved *tensor, int part);
 uint64_t sv_saved_bytes(const struct sv_saved *tensor, int part);
+
+/* --- Files in a folder, for the commands that read and write checkpoints --- */
+
+int sv_path_join(const char *folder, const char *name, char path[PATH_MAX]);
+
+/* Fails unless the name, which some file has given, is that of an entry of the same folder. */
+int sv_file_check_name(const char *name);
+
+/* Open a regular file, through any links; and fill buffers from it, which alters their list. Errors
+ * leave naming the file to the caller. */
+int sv_file_open(const char *path, int *fd_p, uint64_t *bytes_p);
+int sv_file_read(int fd, uint64_t offset, struct iovec *buffers, int count);
+
+/* --- The module that does a server's share of saves and loads --- */
+
+struct sv_checkpoint_server;
+
+int sv_checkpoint_server_open(const struct sv_member *member, struct sv_store_server *store,
+                              struct sv_checkpoint_server **server_p);
+
+/* After leaving, and before any other module of the member is freed: it waits for a thread, which
+ * may make one more pass. Ignores NULL. */
+void sv_checkpoint_server_close(struct sv_checkpoint_server *server);
+
+/* --- The module for a worker's side, whose calls take the lock themselves; see job.h --- */
+
+struct sv_checkpoint_client;
+
+int sv_checkpoint_client_open(const struct sv_member *member, struct sv_tasks *tasks,
+                              struct sv_store *store, struct sv_groups *groups,
+                              struct sv_checkpoint_client **client_p);
+void sv_checkpoint_client_close(struct sv_checkpoint_client *client); /* ignores NULL */
+
+/* As sv_node_save or sv_node_load. */
+int sv_checkpoint_client_post(struct sv_checkpoint_client *client, bool loads, const char *folder,
+                              const struct sv_checkpoint_opts *opts, struct sv_task **task_p);
 
 #endif

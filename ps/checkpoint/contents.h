@@ -1,9 +1,12 @@
-/* What a manifest says, in memory. A save collects it from receipts and a load from the file; both
- * then pass the same checks, so that nothing is committed that could not be opened. */
+/* What the readers and writers of a checkpoint's files share.
+ *
+ * The contents are what a manifest says, in memory. A save collects them from receipts and a load
+ * from the file; both then pass the same checks, so that nothing is committed that could not be
+ * opened. */
 #ifndef SV_PS_CHECKPOINT_CONTENTS_H
 #define SV_PS_CHECKPOINT_CONTENTS_H
 
-#include "ps/checkpoint/io.h"
+#include "ps/checkpoint/checkpoint.h"
 #include "src/base/error.h"
 #include "src/base/util.h"
 #include "src/safetensors/format.h"
@@ -14,11 +17,13 @@
 /* An empty file during a save, with the permissions that its shards are to have. */
 #define SV_PERMISSIONS_NAME "permissions.%" PRIu64 ".tmp"
 #define SV_SEGMENT_BYTES (256 * SV_KIB)
+#define SV_CHUNK_BYTES (2 * SV_MIB) /* of one copy, and between reports of progress */
 #define SV_SUM_DIGITS 16
 
 #define sv_fail_in_tensor(name) sv_fail_within("tensor \"%.*s\"", SV_SAFETENSORS_NAME(name))
 
-/* Adjacent elements of a part, in one shard. Segments are counted from its start. */
+/* Adjacent elements of a part, in one shard. Each segment of it, counted from its start, has a
+ * checksum. */
 struct sv_saved_piece {
     size_t tensor;
     int part;
@@ -34,7 +39,7 @@ struct sv_checkpoint {
     json_t *tensor_names, *shard_names; /* from name to index; they own the names */
     struct sv_buffer tensor_store, shard_store, piece_store, sum_store;
 
-    /* Views of the stores, once sealed. */
+    /* These point into the four buffers above, and are set by sv_contents_seal. */
     const struct sv_saved *tensors;
     const struct sv_shard *shards;
     const struct sv_saved_piece *pieces; /* by tensor, part and first element */
@@ -49,10 +54,10 @@ struct sv_checkpoint {
 int sv_contents_new(const char *folder, struct sv_checkpoint **checkpoint_p);
 int sv_contents_add_tensor(struct sv_checkpoint *checkpoint, const struct sv_saved *tensor);
 
-/* From an element of a manifest's "files", which a receipt is like. */
+/* entry is an element of a manifest's "files", or a receipt, which has the same fields. */
 int sv_contents_add_shard(struct sv_checkpoint *checkpoint, json_t *entry);
 
-/* Of a tensor that has been added. sums is the JSON string of its segments' checksums, and the
+/* The tensor must have been added. sums is the JSON string of its segments' checksums, and the
  * piece's tensor, bytes and first_sum are filled in. */
 int sv_contents_add_piece(struct sv_checkpoint *checkpoint, const char *tensor,
                           struct sv_saved_piece piece, json_t *sums);
@@ -60,9 +65,26 @@ int sv_contents_add_piece(struct sv_checkpoint *checkpoint, const char *tensor,
 /* Check that the pieces lie within their shards, and hold each element of each part once. */
 int sv_contents_seal(struct sv_checkpoint *checkpoint);
 
-/* The piece that holds an element which exists. */
+/* The piece that holds this element, which must be within the tensor. */
 const struct sv_saved_piece *sv_contents_piece(const struct sv_checkpoint *checkpoint,
                                                size_t tensor, int part, uint64_t element);
+
+/* --- io.c --- */
+
+int sv_shard_check_size(const struct sv_shard *shard, uint64_t bytes);
+
+/* part is the name of the slice's part, or NULL if its tensor has none such. */
+int sv_slice_check(const struct sv_slice *slice, const char *part);
+
+/* Gathers small amounts of progress into one report. */
+struct sv_meter {
+    struct sv_access access;
+    uint64_t unreported;
+};
+
+struct sv_meter sv_meter_start(const struct sv_access *access);
+int sv_meter_add(struct sv_meter *meter, uint64_t bytes);
+int sv_meter_report(struct sv_meter *meter);
 
 /* --- protect.c --- */
 
@@ -72,7 +94,7 @@ void sv_checkpoint_unprotect(struct sv_checkpoint *checkpoint);
 
 /* --- shard_write.c --- */
 
-/* Add the next shard and its pieces, after the tensors. */
+/* Add the next shard and its pieces. The tensors must have been added. */
 int sv_receipt_read(struct sv_checkpoint *checkpoint, size_t shard, json_t *receipt);
 
 /* --- fields.c. Errors name the field. --- */
@@ -103,7 +125,8 @@ uint64_t sv_sum_member(const char *name, uint64_t value);
 
 /* --- manifest_read.c and manifest_write.c --- */
 
-/* As sv_checkpoint_open. *ours_p tells, after an error too, whether it says that it is format 1. */
+/* As sv_checkpoint_open. *ours_p tells, after an error too, whether the file claims to be a
+ * manifest of this format and version. */
 int sv_manifest_read(const char *folder, bool *ours_p, struct sv_checkpoint **checkpoint_p);
 
 /* Write a new file with the permissions of the folder's manifest, and have it on disk. */

@@ -20,7 +20,7 @@ struct sv_draft {
     DIR *entries; /* its descriptor holds the lock */
     uint64_t generation;
     bool committed;
-    struct sv_checkpoint *last; /* that it replaces; NULL if there is none, or it is damaged */
+    struct sv_checkpoint *last; /* the one to replace; NULL if there is none, or it is damaged */
     void (*progress)(void *context);
     void *context;
     char folder[];
@@ -99,7 +99,7 @@ static int sync_parent(const char *folder)
     return rc;
 }
 
-/* With its parents. The text is cut at each in turn, and restored. */
+/* Make the folder and its parents. The path is cut short at each in turn, and restored. */
 static int make_folder(char *folder)
 {
     int rc = SV_OK;
@@ -121,7 +121,7 @@ static int lock_folder(struct sv_draft *draft)
     draft->entries = opendir(draft->folder);
     if (draft->entries == NULL)
         return sv_fail_errno(errno, "opening the folder");
-    sv_fork_exclude(dirfd(draft->entries)); /* or a child would keep the lock after a death */
+    sv_fork_exclude(dirfd(draft->entries)); /* else a forked child would keep the lock */
     if (faccessat(dirfd(draft->entries), ".", W_OK, AT_EACCESS) != 0)
         return sv_fail_errno(errno, "writing to the folder");
     /* Any other error is a file system without locks, as some clusters mount theirs. */
@@ -140,15 +140,13 @@ static int clear_litter(struct sv_draft *draft)
         sweep(draft, false, draft->last);
         return SV_OK;
     }
-    if (ours) /* but damaged, so its shards stay until there is a new checkpoint */
+    if (ours) /* a damaged manifest: its shards stay until there is a new checkpoint */
         return SV_OK;
-    sv_error_append(sv_error_last(),
-                    "; it will not be replaced, so remove it or name another folder");
-    return sv_error_status();
+    return sv_fail_adding("; it will not be replaced, so remove it or name another folder");
 }
 
-/* The new shards get the permissions of the old one that has the fewest. The servers that write
- * them read those from an empty file. */
+/* The new shards get the permissions of the most private old one. An empty file has them, for the
+ * servers that write the shards to copy. */
 static int record_permissions(struct sv_draft *draft)
 {
     char name[NAME_MAX + 1] = "", model[PATH_MAX], path[PATH_MAX];
@@ -235,11 +233,10 @@ static int find_shard(const struct sv_draft *draft, const struct sv_shard *shard
     uint64_t bytes = 0;
     /* Opened, since stat may answer from what a network file system remembers. */
     if (sv_path_join(draft->folder, name, path) != SV_OK ||
-        sv_file_open(path, &fd, &bytes) != SV_OK) {
-        sv_error_append(sv_error_last(),
-                        "; the folder must be on a file system that all servers share");
-        return sv_fail_within("%s", name);
-    }
+        sv_file_open(path, &fd, &bytes) != SV_OK)
+        return sv_fail_with(
+            sv_error_append(sv_error_prefix(sv_error_caught(), "%s", name),
+                            "; the folder must be on a file system that all servers share"));
     close(fd);
     note_progress(draft);
     return sv_shard_check_size(shard, bytes) == SV_OK ? SV_OK : sv_fail_within("%s", name);
@@ -264,7 +261,8 @@ static int collect(const struct sv_draft *draft, struct sv_checkpoint *checkpoin
     return rc;
 }
 
-/* The shards' names are on disk before the manifest's, and that before the last shards go. */
+/* The order on disk: the new shards' names, then the manifest's, and only then the removal of the
+ * old shards. */
 static int publish(struct sv_draft *draft, const struct sv_checkpoint *checkpoint)
 {
     char name[NAME_MAX], path[PATH_MAX];

@@ -1,6 +1,4 @@
 /* Paths, reads and reports of progress. */
-#include "ps/checkpoint/io.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -9,8 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "src/base/error.h"
-#include "src/safetensors/format.h"
+#include "ps/checkpoint/contents.h"
 
 int sv_path_join(const char *folder, const char *name, char path[PATH_MAX])
 {
@@ -103,7 +100,7 @@ int sv_meter_report(struct sv_meter *meter)
 {
     uint64_t bytes = meter->unreported;
     meter->unreported = 0;
-    /* Even with no bytes, or an empty shard of a cancelled save would stay in the folder. */
+    /* No bytes are reported too. Otherwise a cancelled save would leave its empty shard behind. */
     if (meter->access.progress == NULL)
         return SV_OK;
     return meter->access.progress(meter->access.context, bytes);

@@ -1,31 +1,34 @@
-/* A chore: a save or a load. It is a task without flights, whose thread takes the job's workers
- * through a few collectives, while the first worker sends the servers their errands.
+/* A worker's side of a save or a load, which is a job. It is one operation, whose thread takes the
+ * workers through a few collectives while the first of them sends each server a request for its
+ * share. Meanwhile the store's queues are paused.
  *
  * A worker that cannot go on abandons the next collective, and so all the others get its error.
- * Every chore begins at a round number of its own, so that one that has failed does not put the
- * next out of step. */
+ * Every job begins at a round number of its own, so that one that has failed does not put the next
+ * out of step. */
 #ifndef SV_PS_CHECKPOINT_JOB_H
 #define SV_PS_CHECKPOINT_JOB_H
 
 #include <limits.h>
 #include <pthread.h>
 
+#include "ps/checkpoint/records.h"
 #include "ps/checkpoint/windows.h"
-#include "ps/collective/group.h"
+#include "ps/collective/collective.h"
 
-/* What all workers must agree on. */
-struct sv_subject {
-    uint32_t loads, window, windows;
-    char folder[PATH_MAX], prefix[SV_MAX_NAME_BYTES + 1];
+struct sv_checkpoint_client {
+    struct sv_module module;
+    const struct sv_member *member;
+    struct sv_tasks *tasks;
+    struct sv_store *store;
+    struct sv_groups *groups;
+    struct sv_group *group; /* of all workers, from the first job on */
+    uint64_t job_count;     /* in this epoch */
 };
 
-/* What the writers know of a tensor, or a checkpoint does. No number is negative, so the highest of
- * those of all workers can be found as of integers. */
-struct sv_row {
-    uint64_t rounds, version, steps;
-    struct sv_hyper hyper;
-    uint64_t has_state;   /* in the job: some has been assigned */
-    uint64_t has_witness; /* a writer that would know if it had had a value */
+/* What all workers must agree on. */
+struct sv_checkpoint_job_subject {
+    uint32_t loads, window, windows;
+    char folder[PATH_MAX], prefix[SV_MAX_NAME_BYTES + 1];
 };
 
 /* Where a stored tensor lies in the checkpoint. */
@@ -35,10 +38,18 @@ struct sv_saved_place {
     uint64_t first;        /* element */
 };
 
-struct sv_chore {
-    struct sv_node *node;
-    struct sv_task *task;
-    struct sv_subject subject;
+enum sv_checkpoint_job_state {
+    SV_CHECKPOINT_JOB_NEW, /* it has no thread */
+    SV_CHECKPOINT_JOB_RUNNING,
+    SV_CHECKPOINT_JOB_CANCELLED,
+    SV_CHECKPOINT_JOB_IRREVOCABLE, /* a load that servers may have begun to adopt */
+    SV_CHECKPOINT_JOB_DONE,
+};
+
+struct sv_checkpoint_job {
+    struct sv_operation operation;
+    struct sv_checkpoint_client *client;
+    struct sv_checkpoint_job_subject subject;
     char *path;                     /* the folder's, from the root */
     char *metadata;                 /* the caller's, or the checkpoint's */
     const struct sv_error *refusal; /* of this worker's arguments, which the others must hear of */
@@ -50,55 +61,42 @@ struct sv_chore {
     struct sv_windows *windows;
     struct sv_tensor **tensors;
     struct sv_saved_place *places;
-    struct sv_row *rows;
+    struct sv_tensor_status *statuses;
     size_t count;
     bool all_know; /* of its failure */
     /* Under the lock. */
+    enum sv_checkpoint_job_state state;
     struct sv_task *inner; /* that the thread waits for */
     const char *doing;
-    bool cancelled, irrevocable;
 };
 
-static inline bool sv_chore_loads(const struct sv_chore *chore)
-{
-    return chore != NULL && chore->subject.loads;
-}
-
-static inline bool sv_chore_delays(const struct sv_flight *flight)
-{
-    return flight->is_late && flight->has_turn &&
-           (sv_chore_loads(flight->task->node->chore) || (flight->action & SV_PUSH));
-}
-
-/* chore.c, with the lock. Describing prefixes the last error. Freeing ignores NULL. */
-void sv_chore_cancel(struct sv_chore *chore);
-void sv_chore_describe(const struct sv_chore *chore);
-void sv_chore_free(struct sv_chore *chore);
-
-/* A server's word that a save or load has advanced; with the lock. */
-int sv_chore_take_progress(struct sv_node *node);
-
-/* The rest is for its thread. */
-
-/* chore.c. Both fail if it has been cancelled. Awaiting frees the task. */
-int sv_chore_begin(struct sv_chore *chore, const char *doing);
-int sv_chore_await(struct sv_chore *chore, struct sv_task *inner);
+/* step.c, for the job's thread. Beginning and awaiting fail if the job has been cancelled, and
+ * awaiting frees the task. Setting the state needs the lock. */
+void sv_checkpoint_job_set_state(struct sv_checkpoint_job *job, enum sv_checkpoint_job_state state);
+int sv_checkpoint_job_begin(struct sv_checkpoint_job *job, const char *doing);
+int sv_checkpoint_job_await(struct sv_checkpoint_job *job, struct sv_task *inner);
 /* Give all workers the first one's data, or the highest of each of their 64-bit integers. */
-int sv_chore_share(struct sv_chore *chore, enum sv_collective_kind kind, void *data, size_t bytes);
+int sv_checkpoint_job_share(struct sv_checkpoint_job *job, enum sv_collective_kind kind, void *data,
+                            size_t bytes);
 
-/* pieces.c. The first is for the caller's thread, before the chore starts. */
-int sv_chore_read_pieces(struct sv_chore *chore, const struct sv_checkpoint_opts *opts);
-int sv_chore_list_tensors(struct sv_chore *chore); /* those of the prefix */
-void sv_chore_free_tensors(struct sv_chore *chore);
+/* options.c, for the caller's thread, before the job starts. */
+int sv_checkpoint_job_define(struct sv_checkpoint_job *job, const char *folder,
+                             const struct sv_checkpoint_opts *opts);
 
-/* checkpoint.c */
-int sv_chore_save(struct sv_chore *chore);
-int sv_chore_load(struct sv_chore *chore);
+/* pieces.c. The first is for the caller's thread too. */
+int sv_checkpoint_job_read_pieces(struct sv_checkpoint_job *job,
+                                  const struct sv_checkpoint_opts *opts);
+int sv_checkpoint_job_list_tensors(struct sv_checkpoint_job *job); /* those of the prefix */
+void sv_checkpoint_job_free_tensors(struct sv_checkpoint_job *job);
 
-/* errands.c. Tensors whose rows have a version take part. replies is by server, or NULL. */
-int sv_errands_run(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
-                   struct sv_buffer *replies);
+/* save.c and load.c. All workers have the same tensors and statuses by then. */
+int sv_checkpoint_job_save(struct sv_checkpoint_job *job);
+int sv_checkpoint_job_load(struct sv_checkpoint_job *job);
+
+/* requests.c. Tensors whose statuses have a version take part. replies is by server, or NULL. */
+int sv_checkpoint_job_ask_servers(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
+                                  uint64_t generation, struct sv_buffer *replies);
 /* Have a server tell all workers that this one has advanced. It fits sv_draft_watch. */
-void sv_errands_report(void *chore);
+void sv_checkpoint_job_report_progress(void *job);
 
 #endif

@@ -16,11 +16,11 @@ struct reader {
     struct sv_checkpoint *checkpoint;
     json_t *head; /* the members so far, with the list of tensors left empty */
     uint64_t sum;
-    bool refused; /* a tensor is wrong, which matters only if the format is ours */
-    const struct sv_error *refusal; /* why */
+    /* What is wrong with the first wrong tensor. It matters only if the format is ours. */
+    const struct sv_error *refusal;
 };
 
-/* Pass white space, and then this character if it is next. */
+/* Skip white space. Then take the wanted character if it is next, and return whether it was. */
 static bool take(struct reader *reader, int wanted)
 {
     int next;
@@ -105,7 +105,7 @@ static int add_tensor(struct sv_checkpoint *checkpoint, json_t *entry)
     return SV_OK;
 }
 
-/* From after the list's opening bracket. */
+/* The list's opening bracket has been taken. */
 static int read_tensors(struct reader *reader, uint64_t *sum_p)
 {
     if (take(reader, ']'))
@@ -116,10 +116,8 @@ static int read_tensors(struct reader *reader, uint64_t *sum_p)
         if (rc != SV_OK)
             return rc;
         *sum_p = sv_sum_next(*sum_p, sv_sum_json(entry));
-        if (!reader->refused && add_tensor(reader->checkpoint, entry) != SV_OK) {
-            reader->refused = true;
-            sv_error_keep(&reader->refusal, sv_error_last());
-        }
+        if (reader->refusal == NULL && add_tensor(reader->checkpoint, entry) != SV_OK)
+            sv_error_keep(&reader->refusal, sv_error_caught());
         json_decref(entry);
     } while (take(reader, ','));
     return expect(reader, ']', "',' or ']' expected");
@@ -213,7 +211,7 @@ static int read_manifest(struct reader *reader)
     if (read_members(reader) != SV_OK || check_format(reader->head) != SV_OK ||
         read_head(reader->checkpoint, reader->head) != SV_OK)
         return sv_error_status();
-    if (reader->refused)
+    if (reader->refusal != NULL)
         return sv_fail_with(reader->refusal);
     if (sv_contents_seal(reader->checkpoint) != SV_OK ||
         sv_field_sum(reader->head, "xxh3", &sum) != SV_OK)

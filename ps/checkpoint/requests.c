@@ -6,15 +6,15 @@
 
 #define MAX_REPORT_INTERVAL_MS 250
 
-static int add_entry(struct sv_buffer *record, const struct sv_errand_entry *entry)
+static int add_entry(struct sv_buffer *record, const struct sv_checkpoint_entry *entry)
 {
-    ((struct sv_errand_record *)sv_buffer_data(record))->entry_count++;
+    ((struct sv_checkpoint_record *)sv_buffer_data(record))->entry_count++;
     return sv_buffer_append(record, entry, sizeof(*entry));
 }
 
 /* The entry says which part of which saved tensor it is; its name goes among the strings. */
 static int place_entry(const struct sv_saved_place *place, struct sv_buffer *strings,
-                       struct sv_errand_entry *entry)
+                       struct sv_checkpoint_entry *entry)
 {
     entry->first = place->first;
     entry->saved_elements = sv_shape_elements(&place->shape);
@@ -22,61 +22,61 @@ static int place_entry(const struct sv_saved_place *place, struct sv_buffer *str
     return sv_buffer_append(strings, place->name, strlen(place->name) + 1);
 }
 
-static int add_sequence(struct sv_sequence *sequence, struct sv_errand_entry entry,
-                        struct sv_buffer *records)
+static int add_to_servers(const struct sv_member *member, const struct sv_location *location,
+                          struct sv_checkpoint_entry entry, struct sv_buffer *records)
 {
-    int status = sv_sequence_reach(sequence, sequence->first_server, sequence->spread);
-    status = status == SV_EAGAIN ? SV_OK : status;
-    entry.context = sequence->id;
-    for (uint32_t step = 0; step < sequence->spread && status == SV_OK; step++) {
-        entry.first_block = entry.first_block != SV_NO_BLOCK ? step : SV_NO_BLOCK;
-        status = add_entry(&records[sv_server_after(sequence->node, sequence->first_server, step)],
-                           &entry);
+    int status = SV_OK;
+    entry.sequence = location->sequence;
+    for (uint32_t i = 0; i < location->spread && status == SV_OK; i++) {
+        entry.first_block = entry.first_block != SV_NO_BLOCK ? i : SV_NO_BLOCK;
+        status = add_entry(&records[sv_server_after(member, location->first_server, i)], &entry);
     }
     return status;
 }
 
-static int add_tensors(struct sv_chore *chore, enum sv_errand_kind kind, struct sv_buffer *records,
-                       struct sv_buffer *strings)
+static int add_tensors(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
+                       struct sv_buffer *records, struct sv_buffer *strings)
 {
-    uint64_t call = ++chore->node->calls;
     int status = SV_OK;
-    for (size_t i = 0; i < chore->count && status == SV_OK; i++) {
-        struct sv_sequence *sequence = &chore->tensors[i]->sequence;
-        struct sv_errand_entry entry = { .version = chore->rows[i].version,
-                                         .shape = chore->tensors[i]->form.shape,
-                                         .progress = { chore->rows[i].steps, chore->rows[i].hyper },
-                                         .has_state = chore->rows[i].has_state != 0 };
+    sv_store_begin_visit(job->client->store);
+    for (size_t i = 0; i < job->count && status == SV_OK; i++) {
+        const struct sv_tensor_status *known = &job->statuses[i];
+        struct sv_checkpoint_entry entry = { .version = known->version,
+                                             .shape = sv_tensor_sharding(job->tensors[i])->shape,
+                                             .progress = { known->steps, known->hyper },
+                                             .has_state = known->has_state != 0 };
         if (entry.version == 0)
             continue;
-        status = place_entry(&chore->places[i], strings, &entry);
+        /* Servers that have no block of a set still count the versions that are loaded. */
+        struct sv_location tensor, set = { 0 };
+        status =
+            sv_tensor_locate(job->tensors[i], &tensor, action == SV_CHECKPOINT_STAGE ? &set : NULL);
         if (status == SV_OK)
-            status = add_sequence(sequence, entry, records);
-        /* Servers that have no block of a set still count its versions. */
-        struct sv_set *set = sv_sequence_named_set(sequence);
-        if (status == SV_OK && kind == SV_ERRAND_STAGE && set != NULL && set->met_in_call != call) {
-            set->met_in_call = call;
-            entry.first_block = SV_NO_BLOCK;
-            status = add_sequence(&set->sequence, entry, records);
-        }
+            status = place_entry(&job->places[i], strings, &entry);
+        if (status == SV_OK)
+            status = add_to_servers(job->client->member, &tensor, entry, records);
+        entry.first_block = SV_NO_BLOCK;
+        if (status == SV_OK)
+            status = add_to_servers(job->client->member, &set, entry, records);
     }
     return status;
 }
 
 /* The servers share the tensors to check by blocks, as if they stored them. */
-static int add_checks(struct sv_chore *chore, struct sv_buffer *records, struct sv_buffer *strings)
+static int add_checks(struct sv_checkpoint_job *job, struct sv_buffer *records,
+                      struct sv_buffer *strings)
 {
     int status = SV_OK, server = 0;
-    for (size_t i = 0; i < chore->count && status == SV_OK; i++) {
-        char *name = chore->places[i].name;
-        const struct sv_saved *saved = sv_checkpoint_find(chore->windows->checkpoint, name);
+    for (size_t i = 0; i < job->count && status == SV_OK; i++) {
+        char *name = job->places[i].name;
+        const struct sv_saved *saved = sv_checkpoint_find(job->windows->checkpoint, name);
         struct sv_blocks blocks =
-            sv_blocks_cut(&saved->shape, sv_dtype_size(saved->dtype), chore->node->member.servers);
-        struct sv_errand_entry entry = { 0 };
+            sv_blocks_cut(&saved->shape, sv_dtype_size(saved->dtype), job->client->member->servers);
+        struct sv_checkpoint_entry entry = { 0 };
         status = place_entry(&(struct sv_saved_place){ name, saved->shape, 0 }, strings, &entry);
         for (; entry.first_block < blocks.spread && status == SV_OK; entry.first_block++) {
             status = add_entry(&records[server], &entry);
-            server = sv_server_after(chore->node, server, 1);
+            server = sv_server_after(job->client->member, server, 1);
         }
     }
     return status;
@@ -97,75 +97,108 @@ static uint64_t report_interval_ms(const struct sv_member *member)
     return sv_max(sv_min(member->settings.timeout_ms / 8, MAX_REPORT_INTERVAL_MS), 1);
 }
 
-static int write_records(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
-                         struct sv_buffer *records)
+static int write_records(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
+                         uint64_t generation, struct sv_buffer *records)
 {
-    struct sv_errand_record head = { .generation = generation,
-                                     .kind = kind,
-                                     .window = chore->windows->index,
-                                     .windows = chore->windows->count,
-                                     .report_ms = report_interval_ms(&chore->node->member) };
+    struct sv_checkpoint_record head = { .generation = generation,
+                                         .action = action,
+                                         .window = job->windows->index,
+                                         .windows = job->windows->count,
+                                         .report_ms = report_interval_ms(job->client->member) };
     struct sv_buffer strings = { 0 };
-    int servers = chore->node->member.servers;
-    int status = sv_buffer_append(&strings, chore->path, strlen(chore->path) + 1);
+    int servers = job->client->member->servers;
+    int status = sv_buffer_append(&strings, job->path, strlen(job->path) + 1);
     for (int server = 0; server < servers && status == SV_OK; server++)
         status = sv_buffer_append(&records[server], &head, sizeof(head));
-    if (status == SV_OK && (kind == SV_ERRAND_SAVE || kind == SV_ERRAND_STAGE))
-        status = add_tensors(chore, kind, records, &strings);
-    if (status == SV_OK && kind == SV_ERRAND_CHECK)
-        status = add_checks(chore, records, &strings);
+    if (status == SV_OK && (action == SV_CHECKPOINT_SAVE || action == SV_CHECKPOINT_STAGE))
+        status = add_tensors(job, action, records, &strings);
+    if (status == SV_OK && action == SV_CHECKPOINT_CHECK)
+        status = add_checks(job, records, &strings);
     for (int server = 0; server < servers && status == SV_OK; server++)
         status = add_strings(&records[server], &strings);
     sv_buffer_free(&strings);
     return status;
 }
 
-/* Its one flight is past every stage but the wait for its answers. */
-static int send_records(struct sv_chore *chore, enum sv_errand_kind kind, struct sv_task *task,
-                        const struct sv_buffer *records, struct sv_buffer *replies)
+struct requests {
+    struct sv_operation operation;
+    struct sv_checkpoint_job *job;
+    enum sv_checkpoint_action action;
+    uint64_t generation;
+    struct sv_buffer *replies;
+};
+
+static int send_records(struct requests *requests, const struct sv_buffer *records)
 {
-    struct sv_flight *flight = task->flights;
-    flight->sequence = &chore->node->chore_group->sequence;
-    flight->stage = SV_STAGE_FILLING;
-    int status = sv_task_start(task, SV_OK, NULL, &task);
-    for (int server = 0; server < chore->node->member.servers; server++) {
-        /* Whatever becomes of the others, each server should let go of what it has staged. */
-        if ((!flight->failed || kind == SV_ERRAND_DROP) &&
-            sv_request_errand(flight, server, &records[server],
-                              replies != NULL ? &replies[server] : NULL) != SV_OK)
-            sv_flight_fail(flight);
+    const struct sv_member *member = requests->job->client->member;
+    int result = SV_OK;
+    /* Whatever becomes of the others, each server should let go of what it has staged. */
+    for (int server = 0;
+         server < member->servers && (result == SV_OK || requests->action == SV_CHECKPOINT_DROP);
+         server++) {
+        struct sv_request_spec request = { SV_RECORD_CHECKPOINT, sv_buffer_data(&records[server]),
+                                           sv_buffer_bytes(&records[server]), SV_ANY_BYTES, NULL };
+        int status = sv_operation_request(&requests->operation, sv_member_server(member, server),
+                                          &request, NULL);
+        result = status != SV_OK ? status : result;
     }
+    return result;
+}
+
+static int advance(struct sv_operation *operation)
+{
+    struct requests *requests = (struct requests *)operation;
+    int servers = requests->job->client->member->servers;
+    struct sv_buffer *records = calloc((size_t)servers, sizeof(*records));
+    if (records == NULL)
+        return sv_fail_memory();
+    int status = write_records(requests->job, requests->action, requests->generation, records);
+    if (status == SV_OK)
+        status = send_records(requests, records);
+    for (int server = 0; server < servers; server++)
+        sv_buffer_free(&records[server]);
+    free(records);
+    sv_operation_leave_to_peers(operation, false);
+    sv_operation_finish(operation); /* once the servers have answered */
     return status;
 }
 
-int sv_errands_run(struct sv_chore *chore, enum sv_errand_kind kind, uint64_t generation,
-                   struct sv_buffer *replies)
+static int take_answer(struct sv_operation *operation, const struct sv_answer *answer)
 {
-    const struct sv_member *member = &chore->node->member;
-    struct sv_buffer *records = calloc((size_t)member->servers, sizeof(*records));
-    struct sv_task *task = records != NULL ? sv_task_new(chore->node, 1) : NULL;
-    sv_runtime_lock(member->runtime);
-    int status = task != NULL ? write_records(chore, kind, generation, records) : sv_fail_memory();
-    if (status == SV_OK)
-        status = send_records(chore, kind, task, records, replies);
-    else
-        free(task);
-    sv_runtime_unlock(member->runtime);
-    for (int server = 0; records != NULL && server < member->servers; server++)
-        sv_buffer_free(&records[server]);
-    free(records);
-    return status == SV_OK ? sv_chore_await(chore, task) : status;
+    struct sv_buffer *replies = ((struct requests *)operation)->replies;
+    if (replies == NULL || answer->bytes == 0)
+        return SV_OK;
+    return sv_buffer_append(&replies[sv_peer_rank(sv_peer_name(answer->peer))], answer->payload,
+                            answer->bytes);
 }
 
-void sv_errands_report(void *argument)
+int sv_checkpoint_job_ask_servers(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
+                                  uint64_t generation, struct sv_buffer *replies)
 {
-    struct sv_node *node = ((struct sv_chore *)argument)->node;
-    sv_runtime_lock(node->member.runtime);
-    uint64_t idle_ms = (sv_now_ns() - node->chore_progress_ns) / SV_NS_PER_MS;
-    if (idle_ms >= report_interval_ms(&node->member) && node->contacts[0].link != NULL) {
-        struct sv_errand_record record = { .kind = SV_ERRAND_REPORT };
-        sv_link_send(node->contacts[0].link, SV_RECORD_ERRAND, &record, sizeof(record));
-        sv_chore_take_progress(node);
+    static const struct sv_operation_ops ops = { .bytes = sizeof(struct requests),
+                                                 .advance = advance,
+                                                 .take_answer = take_answer };
+    struct sv_task *task = sv_task_new(job->client->tasks, &ops, 1);
+    if (task == NULL)
+        return sv_fail_memory();
+    struct requests *requests = sv_task_item(task, 0);
+    *requests = (struct requests){ requests->operation, job, action, generation, replies };
+    if (action == SV_CHECKPOINT_DROP) /* so that it is sent even if the job has been cancelled */
+        sv_operation_leave_to_peers(&requests->operation, false);
+    sv_runtime_lock(job->client->member->runtime);
+    int status = sv_task_start(task, SV_OK, NULL, &task);
+    sv_runtime_unlock(job->client->member->runtime);
+    return status == SV_OK ? sv_checkpoint_job_await(job, task) : status;
+}
+
+void sv_checkpoint_job_report_progress(void *job)
+{
+    const struct sv_checkpoint_client *client = ((struct sv_checkpoint_job *)job)->client;
+    sv_runtime_lock(client->member->runtime);
+    if (sv_tasks_idle_ms(client->tasks) >= report_interval_ms(client->member)) {
+        sv_record_send(sv_peer_link(sv_member_server(client->member, 0)), SV_RECORD_PROGRESS, NULL,
+                       0, NULL);
+        sv_tasks_note_progress(client->tasks);
     }
-    sv_runtime_unlock(node->member.runtime);
+    sv_runtime_unlock(client->member->runtime);
 }

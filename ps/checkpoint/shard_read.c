@@ -12,7 +12,7 @@
 #include "ps/checkpoint/contents.h"
 
 enum {
-    MAX_STEPS = 512,
+    MAX_FRAGMENTS = 512,
 };
 
 /* Bytes of a piece, and where they go: NULL if they are only checked. */
@@ -22,8 +22,9 @@ struct span {
     char *to;
 };
 
-/* A span within one segment, which is read to `segment`. Neighbours may share that. */
-struct step {
+/* A span within one segment, and the memory that the whole segment is read to. Neighbouring
+ * fragments of one segment share that. */
+struct fragment {
     struct span span;
     char *segment;
 };
@@ -32,13 +33,13 @@ struct reader {
     struct sv_checkpoint *checkpoint;
     struct sv_meter meter;
     int fd;
-    const struct sv_saved_piece *blamed; /* for an error */
+    const struct sv_saved_piece *blamed; /* the piece that an error names */
 
     /* The batch: adjacent bytes of the file. */
     uint64_t offset, bytes;
-    struct step steps[MAX_STEPS];
-    struct iovec segments[MAX_STEPS];
-    int step_count, segment_count;
+    struct fragment fragments[MAX_FRAGMENTS];
+    struct iovec segments[MAX_FRAGMENTS];
+    int fragment_count, segment_count;
     char buffer[SV_CHUNK_BYTES];
 };
 
@@ -52,21 +53,21 @@ static uint64_t segment_bytes(const struct span *span)
     return sv_min(span->piece->bytes - segment_start(span), SV_SEGMENT_BYTES);
 }
 
-static char *step_data(const struct step *step)
+static char *fragment_data(const struct fragment *fragment)
 {
-    return step->segment + step->span.start % SV_SEGMENT_BYTES;
+    return fragment->segment + fragment->span.start % SV_SEGMENT_BYTES;
 }
 
-static int check_steps(struct reader *reader)
+static int check_fragments(struct reader *reader)
 {
-    for (int i = 0; i < reader->step_count; i++) {
-        const struct step *step = &reader->steps[i];
-        const struct span *span = &step->span;
+    for (int i = 0; i < reader->fragment_count; i++) {
+        const struct fragment *fragment = &reader->fragments[i];
+        const struct span *span = &fragment->span;
         const uint64_t *sums = reader->checkpoint->sums + span->piece->first_sum;
-        if (i > 0 && step->segment == step[-1].segment)
+        if (i > 0 && fragment->segment == fragment[-1].segment)
             continue;
         reader->blamed = span->piece;
-        if (sv_sum_bytes(step->segment, segment_bytes(span)) !=
+        if (sv_sum_bytes(fragment->segment, segment_bytes(span)) !=
             sums[span->start / SV_SEGMENT_BYTES])
             return sv_fail(SV_EINVAL,
                            "the file has been altered: its %" PRIu64 " bytes from %" PRIu64
@@ -76,20 +77,21 @@ static int check_steps(struct reader *reader)
     return SV_OK;
 }
 
-static int deliver_steps(struct reader *reader)
+static int deliver_fragments(struct reader *reader)
 {
     const struct sv_access *access = &reader->meter.access;
     int rc = SV_OK;
-    for (int i = 0; rc == SV_OK && i < reader->step_count;) {
-        const struct step *step = &reader->steps[i];
-        char *to = step->span.to, *from = step_data(step);
-        uint64_t bytes = step->span.bytes;
-        for (i++; to != NULL && i < reader->step_count && reader->steps[i].span.to == to + bytes &&
-                  reader->steps[i].span.piece == step->span.piece &&
-                  step_data(&reader->steps[i]) == from + bytes;
+    for (int i = 0; rc == SV_OK && i < reader->fragment_count;) {
+        const struct fragment *fragment = &reader->fragments[i];
+        char *to = fragment->span.to, *from = fragment_data(fragment);
+        uint64_t bytes = fragment->span.bytes;
+        for (i++; to != NULL && i < reader->fragment_count &&
+                  reader->fragments[i].span.to == to + bytes &&
+                  reader->fragments[i].span.piece == fragment->span.piece &&
+                  fragment_data(&reader->fragments[i]) == from + bytes;
              i++)
-            bytes += reader->steps[i].span.bytes;
-        reader->blamed = step->span.piece;
+            bytes += reader->fragments[i].span.bytes;
+        reader->blamed = fragment->span.piece;
         if (to != NULL && access->copy != NULL)
             rc = access->copy(access->context, to, from, bytes);
         else if (to != NULL && to != from)
@@ -102,31 +104,31 @@ static int deliver_steps(struct reader *reader)
 
 static int read_batch(struct reader *reader)
 {
-    if (reader->step_count == 0)
+    if (reader->fragment_count == 0)
         return SV_OK;
-    reader->blamed = reader->steps[0].span.piece;
+    reader->blamed = reader->fragments[0].span.piece;
     int rc = sv_file_read(reader->fd, reader->offset, reader->segments, reader->segment_count);
     if (rc == SV_OK)
-        rc = check_steps(reader);
+        rc = check_fragments(reader);
     if (rc == SV_OK)
-        rc = deliver_steps(reader);
-    reader->step_count = reader->segment_count = 0;
+        rc = deliver_fragments(reader);
+    reader->fragment_count = reader->segment_count = 0;
     reader->bytes = 0;
     return rc;
 }
 
-static int add_step(struct reader *reader, struct span span)
+static int add_fragment(struct reader *reader, struct span span)
 {
-    const struct step *last =
-        reader->step_count > 0 ? &reader->steps[reader->step_count - 1] : NULL;
-    bool full = reader->step_count == MAX_STEPS, direct = reader->meter.access.copy == NULL;
+    const struct fragment *last =
+        reader->fragment_count > 0 ? &reader->fragments[reader->fragment_count - 1] : NULL;
+    bool full = reader->fragment_count == MAX_FRAGMENTS, direct = reader->meter.access.copy == NULL;
     if (last != NULL && !full && last->span.piece == span.piece &&
         segment_start(&last->span) == segment_start(&span)) {
-        reader->steps[reader->step_count++] = (struct step){ span, last->segment };
+        reader->fragments[reader->fragment_count++] = (struct fragment){ span, last->segment };
         return SV_OK;
     }
     uint64_t offset = span.piece->offset + segment_start(&span), bytes = segment_bytes(&span);
-    /* A batch fits a core's own cache, unless copies are dear. */
+    /* A batch fits a core's own cache. It is larger for access->copy, whose calls are slow. */
     if (full || offset != reader->offset + reader->bytes ||
         reader->bytes + bytes > (direct ? SV_SEGMENT_BYTES : SV_CHUNK_BYTES)) {
         int rc = read_batch(reader);
@@ -136,7 +138,7 @@ static int add_step(struct reader *reader, struct span span)
     }
     char *segment =
         direct && span.to != NULL && span.bytes == bytes ? span.to : reader->buffer + reader->bytes;
-    reader->steps[reader->step_count++] = (struct step){ span, segment };
+    reader->fragments[reader->fragment_count++] = (struct fragment){ span, segment };
     reader->segments[reader->segment_count++] = (struct iovec){ segment, bytes };
     reader->bytes += bytes;
     return SV_OK;
@@ -146,14 +148,14 @@ static int add_span(struct reader *reader, struct span rest)
 {
     int rc = SV_OK;
     while (rc == SV_OK && rest.bytes > 0) {
-        struct span step = rest;
-        step.bytes = sv_min(rest.bytes, SV_SEGMENT_BYTES - rest.start % SV_SEGMENT_BYTES);
-        if (step.to != NULL && reader->meter.access.prepare != NULL)
-            reader->meter.access.prepare(step.to, step.bytes);
-        rc = add_step(reader, step);
-        rest.start += step.bytes;
-        rest.bytes -= step.bytes;
-        rest.to = rest.to != NULL ? rest.to + step.bytes : NULL;
+        struct span fragment = rest;
+        fragment.bytes = sv_min(rest.bytes, SV_SEGMENT_BYTES - rest.start % SV_SEGMENT_BYTES);
+        if (fragment.to != NULL && reader->meter.access.prepare != NULL)
+            reader->meter.access.prepare(fragment.to, fragment.bytes);
+        rc = add_fragment(reader, fragment);
+        rest.start += fragment.bytes;
+        rest.bytes -= fragment.bytes;
+        rest.to = rest.to != NULL ? rest.to + fragment.bytes : NULL;
     }
     return rc;
 }
@@ -220,8 +222,8 @@ static int read_shard(struct sv_checkpoint *checkpoint, size_t index, const stru
     }
     if (rc != SV_OK && reader->blamed != NULL) {
         const struct sv_saved *tensor = &checkpoint->tensors[reader->blamed->tensor];
-        sv_error_prefix(sv_error_last(), "tensor \"%.*s\": %s", SV_SAFETENSORS_NAME(tensor->name),
-                        sv_saved_part(tensor, reader->blamed->part));
+        rc = sv_fail_within("tensor \"%.*s\": %s", SV_SAFETENSORS_NAME(tensor->name),
+                            sv_saved_part(tensor, reader->blamed->part));
     }
     free(reader);
     return rc == SV_OK ? SV_OK : sv_fail_within("cannot read %s", path);

@@ -13,12 +13,12 @@ struct writer {
     struct sv_meter meter;
     struct sv_safetensors_plan plan;
     struct sv_output output;
-    struct sv_buffer sums; /* of the slice being written */
-    char *bounce;          /* for access->copy */
-    uint64_t offset;       /* of that slice in the file */
-    const struct sv_slice *unreachable;
+    struct sv_buffer sums;              /* of the slice being written */
+    char *bounce;                       /* for access->copy */
+    uint64_t offset;                    /* of that slice in the file */
+    const struct sv_slice *unreachable; /* the slice that access->copy has failed on */
     json_t *pieces;
-    const char *permissions; /* the path of a file that has them, if it exists */
+    const char *permissions; /* the path of a file whose permissions to copy, if it exists */
 };
 
 static uint64_t slice_bytes(const struct sv_slice *slice)
@@ -45,7 +45,7 @@ static int describe_slice(const struct sv_slice *slice, struct sv_safetensor *en
     return SV_OK;
 }
 
-static int plan_file(struct writer *writer)
+static int plan_shard(struct writer *writer)
 {
     struct sv_safetensor *entries = calloc(writer->count + 1, sizeof *entries);
     if (entries == NULL)
@@ -157,7 +157,8 @@ int sv_shard_write(const char *folder, uint64_t generation, int index, int count
         .permissions = permissions,
     };
     json_t *receipt = NULL;
-    int rc = writer.bounce != NULL && writer.pieces != NULL ? plan_file(&writer) : sv_fail_memory();
+    int rc =
+        writer.bounce != NULL && writer.pieces != NULL ? plan_shard(&writer) : sv_fail_memory();
     if (rc == SV_OK)
         rc = write_file(&writer, path, name, &receipt);
     sv_safetensors_plan_free(&writer.plan);

@@ -1,1 +1,1 @@
-sources += files('collective.c', 'echo.c', 'group.c')
+sources += files('acquire.c', 'echo.c', 'group.c', 'recipes.c')

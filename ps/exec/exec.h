@@ -1,5 +1,5 @@
-/* The executor: it fetches the inputs of a block, reduces them, and delivers the result. Any member
- * can run one, since it needs only a transport. Every call and callback holds the runtime's lock.
+/* The executor: it fetches the inputs of a block, reduces them, and delivers the result. A worker
+ * can run one as well as a server. Every call and callback holds the runtime's lock.
  *
  * A block is a range of a tensor's elements. Its inputs and outputs are pieces: boxes that lie
  * behind a link or in this process. Planning lays them over each other to make cells, which are
@@ -18,9 +18,9 @@
 #ifndef SV_PS_EXEC_EXEC_H
 #define SV_PS_EXEC_EXEC_H
 
+#include "ps/peer/peer.h"
 #include "src/kernels/reduce.h"
 #include "src/layout/box.h"
-#include "transport/transport.h"
 
 struct sv_exec;
 struct sv_exec_block;
@@ -91,8 +91,8 @@ struct sv_exec_lane {
 /* One member's pieces, while a block uses them. */
 struct sv_exec_buffers {
     struct sv_exec_pieces given;
-    uint64_t in_bytes, out_bytes;
-    uint32_t moves; /* in flight */
+    uint64_t in_bytes, out_bytes; /* that the plan reads and writes; the caller may look at these */
+    uint32_t moves;               /* in flight */
     struct sv_exec_buffers *prev, *next;
 };
 
@@ -119,16 +119,8 @@ struct sv_exec_block {
 
 /* --- The executor --- */
 
-struct sv_exec_config {
-    struct sv_runtime *runtime;
-    struct sv_transport *transport;
-    struct sv_gpu *gpu; /* that reduces; NULL for the CPU */
-    int threads;        /* of the member's thread budget */
-    sv_peer_id self;    /* named in errors */
-    const struct sv_log *log;
-};
-
-int sv_exec_open(const struct sv_exec_config *config, struct sv_exec **exec_p);
+/* It reduces on the member's GPU if that has one. The member need not have joined yet. */
+int sv_exec_open(const struct sv_member *member, struct sv_exec **exec_p);
 void sv_exec_close(struct sv_exec *exec); /* once its blocks have ended; ignores NULL */
 
 /* Start the chunks that the window has room for. Returns whether there were any. Call it in every
@@ -164,17 +156,6 @@ static inline bool sv_exec_holds(const struct sv_exec_block *block,
                                  const struct sv_exec_buffers *buffers)
 {
     return block->kernels > 0 || buffers->moves > 0;
-}
-
-/* The bytes that the plan reads from the buffers, and those that it writes to them. */
-static inline uint64_t sv_exec_in_bytes(const struct sv_exec_buffers *buffers)
-{
-    return buffers->in_bytes;
-}
-
-static inline uint64_t sv_exec_out_bytes(const struct sv_exec_buffers *buffers)
-{
-    return buffers->out_bytes;
 }
 
 #endif

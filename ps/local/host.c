@@ -1,78 +1,74 @@
-/* A host's workers: whether they reduce together, and what their leaders announce. */
-#include <stdlib.h>
-#include <string.h>
-
-#include "ps/local/local.h"
+/* A host's workers: which of them reduce together, and the records and events that concern all. */
+#include "ps/local/internal.h"
 #include "src/device/nccl.h"
 
-int sv_host_prepare(struct sv_node *node)
+int sv_local_prepare(const struct sv_member *member, enum sv_switch *local_reduce_p)
 {
-    struct sv_member *member = &node->member;
-    enum sv_switch *mode = &member->settings.local_reduce;
-    if (member->gpu == NULL || *mode == SV_SWITCH_OFF)
+    *local_reduce_p = member->settings.local_reduce;
+    if (member->gpu == NULL || *local_reduce_p == SV_SWITCH_OFF)
         return SV_OK;
     struct sv_nccl *nccl;
     if (sv_nccl_open(member->gpu, &nccl) == SV_OK) {
-        sv_nccl_close(nccl);
+        member->gpu->ops->nccl->close(nccl);
         return SV_OK;
     }
-    if (*mode == SV_SWITCH_ON)
+    if (*local_reduce_p == SV_SWITCH_ON)
         return sv_fail_within("local_reduce is on");
-    sv_log(&member->settings.log, SV_LOG_INFO, "no local reduce: %s", sv_last_error());
-    *mode = SV_SWITCH_OFF; /* which the host's other workers read in this one's card */
+    sv_log(&member->settings.log, SV_LOG_INFO, "no local reduce: %s", sv_error_caught()->text);
+    *local_reduce_p = SV_SWITCH_OFF;
     return SV_OK;
 }
 
-static uint64_t find_gpu_members(const struct sv_peer_info *cards, const struct sv_host *host)
+static uint64_t find_gpu_members(const struct sv_local *local)
 {
     uint64_t members = 0;
     bool all_on = true, gpu_shared = false;
-    for (int index = 0; index < host->size; index++) {
-        const struct sv_peer_info *card = &cards[host->ranks[index]];
-        if (card->gpu == NULL)
+    for (int index = 0; index < local->size; index++) {
+        const struct sv_peer_info *info = sv_peer_info(local->peers[index]);
+        if (info->gpu == NULL)
             continue;
-        if (card->local_reduce == SV_SWITCH_OFF)
+        if (info->local_reduce == SV_SWITCH_OFF)
             return 0;
-        all_on &= card->local_reduce == SV_SWITCH_ON;
+        all_on &= info->local_reduce == SV_SWITCH_ON;
         for (int i = 0; i < index; i++)
-            gpu_shared |=
-                sv_members_have(members, i) && strcmp(card->gpu, cards[host->ranks[i]].gpu) == 0;
+            gpu_shared |= sv_members_have(members, i) &&
+                          strcmp(info->gpu, sv_peer_info(local->peers[i])->gpu) == 0;
         members |= UINT64_C(1) << index;
     }
     return all_on || !gpu_shared ? members : 0;
 }
 
-/* Every worker of the host finds the same from the same cards. */
-static void find_members(const struct sv_member *member, struct sv_host *host)
+/* Every worker of the host comes to the same result, since all have the same peer infos. */
+static void find_members(struct sv_local *local)
 {
-    const struct sv_peer_info *cards = member->cards[SV_ROLE_WORKER];
-    uint64_t insisting = 0;
+    const struct sv_member *member = local->member;
+    uint64_t switched_on = 0;
     for (int rank = 0; rank < member->workers; rank++) {
-        bool insists = cards[rank].local_reduce == SV_SWITCH_ON;
-        if ((cards[rank].gpu == NULL && !insists) ||
-            !sv_member_shares_host(member, sv_peer(SV_ROLE_WORKER, rank)))
+        struct sv_peer *peer = sv_peer_find(member, sv_world_worker(member->world, rank));
+        bool is_on = sv_peer_info(peer)->local_reduce == SV_SWITCH_ON;
+        if ((sv_peer_info(peer)->gpu == NULL && !is_on) || !sv_peer_shares_host(peer))
             continue;
-        if (host->size == SV_MAX_HOST_WORKERS)
+        if (local->size == SV_MAX_HOST_WORKERS)
             return;
-        insisting |= (uint64_t)insists << host->size;
-        host->ranks[host->size++] = rank;
+        switched_on |= (uint64_t)is_on << local->size;
+        local->peers[local->size++] = peer;
     }
-    host->able[false] = insisting;
-    host->able[true] = find_gpu_members(cards, host);
+    local->able[false] = switched_on;
+    local->able[true] = find_gpu_members(local);
 }
 
-static bool takes_part(const struct sv_host *host, bool on_gpu)
+static bool takes_part(const struct sv_local *local, bool on_gpu)
 {
-    return host->index >= 0 && sv_members_have(host->able[on_gpu], host->index) &&
-           __builtin_popcountll(host->able[on_gpu]) > 1;
+    return local->index >= 0 && sv_members_have(local->able[on_gpu], local->index) &&
+           __builtin_popcountll(local->able[on_gpu]) > 1;
 }
 
-static void report(const struct sv_host *host, bool on_gpu)
+static void log_choice(const struct sv_local *local, bool on_gpu)
 {
-    const struct sv_settings *settings = &host->node->member.settings;
-    int count = __builtin_popcountll(host->able[on_gpu]);
+    const struct sv_settings *settings = &local->member->settings;
+    int count = __builtin_popcountll(local->able[on_gpu]);
     const char *memory = on_gpu ? "GPU" : "host";
-    if (takes_part(host, on_gpu))
+    if (takes_part(local, on_gpu))
         sv_log(&settings->log, SV_LOG_INFO, "local reduce among %d workers for %s memory", count,
                memory);
     else
@@ -84,132 +80,202 @@ static void report(const struct sv_host *host, bool on_gpu)
                       : "workers on a host that have local_reduce on");
 }
 
-int sv_host_open(struct sv_node *node)
+int sv_local_index(const struct sv_local *local, sv_peer_id peer)
 {
-    const struct sv_member *member = &node->member;
-    enum sv_switch mode = member->settings.local_reduce;
-    if (mode == SV_SWITCH_OFF || (mode == SV_SWITCH_AUTO && member->gpu == NULL) ||
-        member->incarnation > 0)
-        return SV_OK;
-    struct sv_host *host = calloc(1, sizeof(*host));
-    if (host == NULL)
-        return sv_fail_memory();
-    host->node = node;
-    find_members(member, host);
-    host->index = sv_host_index(host, sv_member_self(member));
-    if (member->gpu != NULL)
-        report(host, true);
-    if (mode == SV_SWITCH_ON)
-        report(host, false);
-    if (takes_part(host, false) || takes_part(host, true))
-        node->host = host;
-    else
-        free(host);
-    return SV_OK;
-}
-
-/* The team of all GPUs is formed now, before the program can have parked a stream. */
-int sv_host_start(struct sv_node *node)
-{
-    struct sv_host *host = node->host;
-    if (host == NULL || !takes_part(host, true))
-        return SV_OK;
-    struct sv_team_id all = { .members = host->able[true], .on_gpu = true };
-    sv_runtime_lock(node->member.runtime);
-    struct sv_team *team = sv_team_get(host, &all);
-    int status = team != NULL ? sv_team_form(team) : sv_error_status();
-    sv_teams_await(node);
-    if (status == SV_OK && team != NULL && !team->formed)
-        status = sv_fail_with(team->why_broken);
-    sv_runtime_unlock(node->member.runtime);
-    return status;
-}
-
-void sv_host_close(struct sv_node *node)
-{
-    struct sv_host *host = node->host;
-    if (host == NULL)
-        return;
-    sv_teams_close(host);
-    sv_leader_close(host);
-    sv_error_free(host->why_lost);
-    free(host);
-    node->host = NULL;
-}
-
-int sv_host_index(const struct sv_host *host, sv_peer_id peer)
-{
-    for (int index = 0; index < host->size; index++)
-        if (sv_host_peer(host, index) == peer)
+    for (int index = 0; index < local->size; index++)
+        if (sv_peer_name(local->peers[index]) == peer)
             return index;
     return -1;
 }
 
-sv_peer_id sv_host_peer(const struct sv_host *host, int index)
+void sv_local_send(const struct sv_local *local, uint64_t members, uint32_t type, const void *head,
+                   size_t head_bytes, const struct sv_error *error)
 {
-    return sv_world_worker(host->node->member.world, host->ranks[index]);
+    for (int index = 0; index < local->size; index++)
+        if (sv_members_have(members, index))
+            sv_record_send(sv_peer_link(local->peers[index]), type, head, head_bytes, error);
 }
 
-int sv_host_connect(struct sv_host *host, int index)
+static void lose(struct sv_local *local, uint64_t members, const struct sv_error *why)
 {
-    if (host->leaders[index] != NULL)
-        return SV_OK;
-    return sv_member_connect(&host->node->member, sv_host_peer(host, index), &host->leaders[index]);
-}
-
-void sv_host_lose(struct sv_host *host, uint64_t members)
-{
-    if ((members & ~host->lost) == 0)
+    if ((members & ~local->lost) == 0)
         return;
-    host->lost |= members;
-    sv_error_keep(&host->why_lost, sv_error_last());
-    /* A follower may have no link to the others, and the scheduler may be gone too. And if this
-     * worker now leaves, nobody is to take that for the cause. */
-    struct sv_step_record step = { .team.members = members };
-    sv_leader_announce(host, ~host->lost, SV_RECORD_LOST, &step);
-    for (int index = 0; index < host->size; index++)
-        if (host->leaders[index] != NULL && !sv_members_have(host->lost, index))
-            sv_fault_send(host->leaders[index], SV_RECORD_LOST, &step, sizeof(step));
-    struct sv_team *team;
-    LL_FOREACH(host->teams, team)
+    local->lost |= members;
+    sv_error_keep(&local->why_lost, why);
+    /* Pass it on: a worker may have no link to the lost ones, and the scheduler may be gone too. It
+     * also keeps the others from blaming this worker, if it now leaves. */
+    struct sv_lost_record record = { members };
+    sv_local_send(local, ~local->lost, SV_RECORD_LOST, &record, sizeof(record), why);
+    for (struct sv_team *team = local->teams; team != NULL; team = team->next)
         if (team->id.members & members)
-            sv_team_break(team);
+            sv_team_break(team, why);
 }
 
-static int take_go(struct sv_host *host, struct sv_local_round *round,
-                   const struct sv_step_record *step)
+/* NCCL cannot take a new process into a communicator, so after a restart the host does without. */
+static void retire_if_restarted(struct sv_local *local)
 {
-    struct sv_team *team = sv_team_get(host, &step->team);
-    if (team == NULL || team->halted)
-        return SV_OK;
-    if (round == NULL)
-        return sv_record_refuse(SV_RECORD_GO, sizeof(*step));
-    return sv_local_round_call(round, step->phase);
+    for (int index = 0; index < local->size && !local->is_retired; index++) {
+        uint64_t incarnation = sv_peer_info(local->peers[index])->incarnation;
+        local->is_retired = incarnation > 0 && incarnation <= sv_epoch_current(local->member);
+        if (local->is_retired)
+            sv_log(&local->member->settings.log, SV_LOG_WARN,
+                   "no more local reduce on this host, since worker %d has been restarted",
+                   sv_peer_rank(sv_peer_name(local->peers[index])));
+    }
 }
 
-int sv_host_take(struct sv_host *host, struct sv_link *link, uint32_t type, const void *data,
-                 size_t bytes)
+static void hear(struct sv_module *module, const struct sv_event *event)
 {
-    if (type >= SV_RECORD_PART && type <= SV_RECORD_HALTED)
-        return sv_shm_team_take(host, link, type, data, bytes);
-    if (type != SV_RECORD_LOST && link != host->leaders[sv_host_index(host, sv_link_peer(link))])
-        return sv_leader_take(host, link, type, data, bytes);
-    const struct sv_step_record *step = data;
-    if (bytes < sizeof(*step))
-        return sv_record_refuse(type, bytes);
-    struct sv_local_round *round;
-    HASH_FIND(hh, host->rounds, &step->round, sizeof(step->round), round);
-    if (type == SV_RECORD_GO)
-        return take_go(host, round, step);
-    struct sv_team *team = type == SV_RECORD_BREAK ? sv_team_get(host, &step->team) : NULL;
-    sv_fault_raise(data, bytes, sizeof(*step));
-    if (type == SV_RECORD_LOST)
-        sv_host_lose(host, step->team.members);
-    else if (team != NULL)
-        sv_team_break(team);
-    else if (type != SV_RECORD_ABORT)
-        return sv_record_refuse(type, bytes);
-    else if (round != NULL && round->team->leader == link) /* other teams share the round's id */
-        sv_local_round_abort(round);
+    struct sv_local *local = SV_CONTAINER_OF(module, struct sv_local, module);
+    int index = sv_local_index(local, event->peer);
+    if (event->kind == SV_ON_EPOCH)
+        retire_if_restarted(local);
+    else if ((event->kind == SV_ON_LOSS || event->kind == SV_ON_LEFT) && index >= 0)
+        lose(local, UINT64_C(1) << index, event->why);
+}
+
+static int take_break(struct sv_team *team, int sender, const struct sv_record *record)
+{
+    const struct sv_error *why = sv_record_error(record, sizeof(struct sv_break_record));
+    if (team->local->peers[sender] == team->leader)
+        sv_team_break(team, why);
+    else
+        sv_team_break_for_all(team, why);
     return SV_OK;
+}
+
+/* The leader sends it to the whole host, where other leaders' teams may have the same round. */
+static void take_abort(struct sv_local *local, const struct sv_record *record)
+{
+    const struct sv_abort_record *head = record->data;
+    struct sv_local_stage *stage = sv_dict_find(&local->running, &head->round, sizeof(head->round));
+    if (stage != NULL && stage->team->leader == record->peer)
+        sv_stage_abort(stage, sv_record_error(record, sizeof(*head)));
+}
+
+/* By type. Those without a `take` are not about one team. */
+static const struct {
+    size_t head_bytes;
+    int (*take)(struct sv_team *team, int sender, const struct sv_record *record);
+} kinds[] = {
+    [SV_RECORD_VOTE] = { sizeof(struct sv_vote_record), sv_leader_take_vote },
+    [SV_RECORD_GO] = { sizeof(struct sv_go_record), sv_stage_take_go },
+    [SV_RECORD_QUIT] = { sizeof(struct sv_quit_record), sv_leader_take_quit },
+    [SV_RECORD_ABORT] = { sizeof(struct sv_abort_record), NULL },
+    [SV_RECORD_BREAK] = { sizeof(struct sv_break_record), take_break },
+    [SV_RECORD_LOST] = { sizeof(struct sv_lost_record), NULL },
+    [SV_RECORD_PART] = { sizeof(struct sv_part_record), sv_shm_team_take },
+    [SV_RECORD_TAKEN] = { sizeof(struct sv_reader_record), sv_shm_team_take },
+    [SV_RECORD_HALTED] = { sizeof(struct sv_reader_record), sv_shm_team_take },
+};
+
+static int take_for_team(struct sv_local *local, int sender, const struct sv_record *record)
+{
+    const struct sv_team_id *id = record->data;
+    if (!sv_members_have(id->members, sender) || !sv_members_have(id->members, local->index) ||
+        id->on_gpu > 1 || (id->members & ~local->able[id->on_gpu]) != 0)
+        return sv_record_refuse(record->type, record->bytes);
+    struct sv_team *team;
+    int status = sv_team_get(local, id, &team);
+    return status == SV_OK ? kinds[record->type].take(team, sender, record) : status;
+}
+
+static int take(struct sv_module *module, const struct sv_record *record)
+{
+    struct sv_local *local = SV_CONTAINER_OF(module, struct sv_local, module);
+    int sender = sv_local_index(local, sv_peer_name(record->peer));
+    if (sender < 0 || record->bytes < kinds[record->type].head_bytes)
+        return sv_record_refuse(record->type, record->bytes);
+    if (kinds[record->type].take != NULL)
+        return take_for_team(local, sender, record);
+    const struct sv_lost_record *lost = record->data;
+    if (record->type == SV_RECORD_LOST)
+        lose(local, lost->members, sv_record_error(record, sizeof(*lost)));
+    else
+        take_abort(local, record);
+    return SV_OK;
+}
+
+static const struct sv_module_ops module_ops = { .first_record = SV_RECORD_VOTE,
+                                                 .last_record = SV_RECORD_HALTED,
+                                                 .take = take,
+                                                 .hear = hear,
+                                                 .poll = sv_teams_poll,
+                                                 .explain = sv_leader_explain,
+                                                 .needs_gpu = sv_teams_forming };
+
+int sv_local_open(const struct sv_member *member, sv_local_namer *namer, void *context,
+                  struct sv_local **local_p)
+{
+    *local_p = NULL;
+    enum sv_switch mode = sv_peer_info(sv_peer_find(member, member->self))->local_reduce;
+    if (mode == SV_SWITCH_OFF || (mode == SV_SWITCH_AUTO && member->gpu == NULL) ||
+        member->incarnation > 0)
+        return SV_OK;
+    struct sv_local found = { .member = member, .namer = namer, .namer_context = context };
+    find_members(&found);
+    found.index = sv_local_index(&found, member->self);
+    if (member->gpu != NULL)
+        log_choice(&found, true);
+    if (mode == SV_SWITCH_ON)
+        log_choice(&found, false);
+    if (!takes_part(&found, false) && !takes_part(&found, true))
+        return SV_OK;
+    if ((*local_p = malloc(sizeof(found))) == NULL)
+        return sv_fail_memory();
+    **local_p = found;
+    sv_module_add(member, &(*local_p)->module, &module_ops);
+    sv_member_count_duty(member, 1); /* the others' votes may come at any time */
+    return SV_OK;
+}
+
+static bool none_forming(void *module)
+{
+    return !sv_teams_forming(module);
+}
+
+int sv_local_start(struct sv_local *local)
+{
+    if (local == NULL || !takes_part(local, true))
+        return SV_OK;
+    struct sv_team *team;
+    sv_runtime_lock(local->member->runtime);
+    int status = sv_team_get(local, &(struct sv_team_id){ 0, local->able[true], true }, &team);
+    if (status == SV_OK)
+        status = sv_team_form(team);
+    /* Each step of forming has a deadline of its own. */
+    sv_runtime_wait(local->member->runtime, none_forming, &local->module, SV_NEVER);
+    if (status == SV_OK && team->communicator != SV_COMMUNICATOR_FORMED)
+        status = sv_fail_with(team->why_broken);
+    sv_runtime_unlock(local->member->runtime);
+    return status;
+}
+
+void sv_local_stop(struct sv_local *local)
+{
+    if (local == NULL)
+        return;
+    sv_runtime_lock(local->member->runtime);
+    for (struct sv_team *team = local->teams; team != NULL; team = team->next)
+        if (team->communicator == SV_COMMUNICATOR_FORMING)
+            team->ops->abort(team, 0);
+    sv_runtime_wait(local->member->runtime, none_forming, &local->module, SV_NEVER);
+    sv_runtime_unlock(local->member->runtime);
+}
+
+void sv_local_close(struct sv_local *local)
+{
+    if (local == NULL)
+        return;
+    sv_assert(sv_dict_count(&local->running) == 0);
+    sv_teams_close(local);
+    sv_dict_free(&local->running, NULL);
+    sv_dict_free(&local->ballots, sv_ballot_free);
+    sv_error_free(local->why_lost);
+    free(local);
+}
+
+uint64_t sv_local_nccl_calls(const struct sv_local *local)
+{
+    return local != NULL ? local->nccl_calls : 0;
 }

@@ -1,207 +1,198 @@
 /* A team's leader: it counts votes, and so fixes the order of the team's calls. */
-#include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
+#include "ps/local/internal.h"
 
-#include "ps/local/local.h"
-
-/* One round's votes. That of an aborted round stays until every member has quit, to answer those
- * who have yet to vote. */
-struct sv_ballot {
-    struct sv_step_record terms; /* the first vote */
+/* One round's votes. After an abort it stays until every member has quit, to answer those who have
+ * yet to vote. */
+struct ballot {
+    struct sv_local_terms terms; /* of the first vote */
     int first_voter;
-    uint64_t announced[SV_PHASE_COUNT];
-    bool aborted;
-    uint64_t unquit; /* members */
-    struct sv_fault *fault;
-    size_t fault_bytes;
-    UT_hash_handle hh;
-    uint64_t votes[][SV_PHASE_COUNT]; /* by index */
+    uint64_t announced[SV_PHASE_COUNT]; /* how many calls */
+    const struct sv_error *why_aborted; /* NULL while the round runs */
+    uint64_t yet_to_quit;               /* members */
+    uint64_t votes[][SV_PHASE_COUNT];   /* by index on the host */
 };
 
-static struct sv_ballot *ballot_find(struct sv_host *host, const struct sv_round_id *id)
+static struct ballot *ballot_find(const struct sv_local *local, const struct sv_round_id *round)
 {
-    struct sv_ballot *ballot;
-    HASH_FIND(hh, host->ballots, id, sizeof(*id), ballot);
-    return ballot;
+    return sv_dict_find(&local->ballots, round, sizeof(*round));
 }
 
-static struct sv_ballot *ballot_open(struct sv_host *host, const struct sv_step_record *step,
-                                     int index)
+/* Returns NULL without memory. */
+static struct ballot *ballot_open(struct sv_local *local, const struct sv_local_terms *terms,
+                                  int voter)
 {
-    struct sv_ballot *ballot =
-        calloc(1, sizeof(*ballot) + (size_t)host->size * sizeof(ballot->votes[0]));
+    struct ballot *ballot =
+        calloc(1, sizeof(*ballot) + (size_t)local->size * sizeof(ballot->votes[0]));
     if (ballot == NULL)
         return NULL;
-    ballot->terms = *step;
-    ballot->first_voter = index;
-    ballot->unquit = step->team.members;
-    HASH_ADD(hh, host->ballots, terms.round, sizeof(step->round), ballot);
-    if (ballot->hh.tbl != NULL)
+    ballot->terms = *terms;
+    ballot->first_voter = voter;
+    ballot->yet_to_quit = terms->team.members;
+    if (sv_dict_add(&local->ballots, ballot, &ballot->terms.round, sizeof(terms->round)) == SV_OK)
         return ballot;
     free(ballot);
     return NULL;
 }
 
-static void ballot_close(struct sv_host *host, struct sv_ballot *ballot)
+void sv_ballot_free(void *item)
 {
-    HASH_DEL(host->ballots, ballot);
-    free(ballot->fault);
-    free(ballot);
+    sv_error_free(((struct ballot *)item)->why_aborted);
+    free(item);
 }
 
-void sv_leader_announce(struct sv_host *host, uint64_t members, uint32_t type,
-                        const struct sv_step_record *step)
+static void ballot_close(struct sv_local *local, struct ballot *ballot)
 {
-    for (int i = 0; i < host->size; i++)
-        if (sv_members_have(members, i) && host->followers[i] != NULL)
-            sv_fault_send(host->followers[i], type, step, sizeof(*step));
+    sv_ballot_free(
+        sv_dict_remove(&local->ballots, &ballot->terms.round, sizeof(struct sv_round_id)));
 }
 
-static void ballot_abort(struct sv_host *host, struct sv_ballot *ballot)
+/* The first abort is told to the whole host, since members may disagree on who is in the team. A
+ * later one is told only to the sender of the record at hand, who may have missed the first. */
+static void ballot_abort(struct sv_local *local, struct ballot *ballot, int sender,
+                         const struct sv_error *why)
 {
-    ballot->aborted = true;
-    ballot->fault = sv_fault_keep(&ballot->fault_bytes);
-    sv_leader_announce(host, UINT64_MAX, SV_RECORD_ABORT, &ballot->terms);
+    uint64_t told = ballot->why_aborted == NULL ? UINT64_MAX : UINT64_C(1) << sender;
+    struct sv_abort_record record = { ballot->terms.round };
+    sv_error_keep(&ballot->why_aborted, why);
+    sv_debug(&local->member->settings.log, "local round %" PRIu64 " is aborted: %s",
+             record.round.number, ballot->why_aborted->text);
+    sv_local_send(local, told, SV_RECORD_ABORT, &record, sizeof(record), ballot->why_aborted);
 }
 
-static const char *memory_of(const struct sv_step_record *step)
+static const char *memory_of(const struct sv_local_terms *terms)
 {
-    return step->team.on_gpu ? "GPU" : "host";
+    return terms->team.on_gpu ? "GPU" : "host";
 }
 
-static void append_terms(const struct sv_host *host, int index, const struct sv_step_record *step)
+static void append_terms(struct sv_error *error, const struct sv_peer *voter,
+                         const struct sv_local_terms *terms)
 {
-    sv_peer_id peer = sv_host_peer(host, index);
-    sv_error_append(sv_error_last(), SV_PEER_FORMAT " reduces %s memory with %s in %s",
-                    SV_PEER_ARGS(peer), memory_of(step), sv_op_name(step->op),
-                    sv_dtype_name(step->scatter_dtype));
-    if (step->gathers)
-        sv_error_append(sv_error_last(), " and takes those elements back as %s",
-                        sv_dtype_name(step->gather_dtype));
-    sv_error_blame(sv_error_last(), peer);
+    sv_peer_id name = sv_peer_name(voter);
+    sv_error_append(error, SV_PEER_FORMAT " reduces %s memory with %s in %s", SV_PEER_ARGS(name),
+                    memory_of(terms), sv_op_name(terms->op), sv_dtype_name(terms->scatter_dtype));
+    if (terms->gathers)
+        sv_error_append(error, " and takes those elements back as %s",
+                        sv_dtype_name(terms->gather_dtype));
+    sv_error_blame(error, name);
 }
 
-static bool same_terms(const struct sv_step_record *a, const struct sv_step_record *b)
+static void abort_for_mismatch(struct sv_local *local, struct ballot *ballot, int voter,
+                               const struct sv_local_terms *terms)
 {
-    return memcmp(a, b, offsetof(struct sv_step_record, phase)) == 0;
+    struct sv_error *error =
+        sv_error_new(SV_EMISMATCH, "workers that reduce inside their host disagree: ");
+    append_terms(error, local->peers[ballot->first_voter], &ballot->terms);
+    append_terms(sv_error_append(error, ", but "), local->peers[voter], terms);
+    if (terms->agreement != ballot->terms.agreement)
+        sv_error_append(error, ", with another layout or size");
+    ballot->yet_to_quit |= terms->team.members;
+    ballot_abort(local, ballot, voter, error);
 }
 
-static void count_vote(struct sv_host *host, struct sv_ballot *ballot, int index,
-                       const struct sv_step_record *step)
+/* The members that have not voted for the phase's next call. */
+static uint64_t missing_voters(const struct sv_local *local, const struct ballot *ballot,
+                               uint32_t phase)
 {
-    uint64_t members = step->team.members;
-    if (!same_terms(step, &ballot->terms)) {
-        sv_error_init(sv_error_last(), SV_EMISMATCH,
-                      "workers that reduce inside their host disagree: ");
-        append_terms(host, ballot->first_voter, &ballot->terms);
-        sv_error_append(sv_error_last(), ", but ");
-        append_terms(host, index, step);
-        if (step->agreement != ballot->terms.agreement)
-            sv_error_append(sv_error_last(), ", with another layout or size");
-        ballot->unquit |= members;
-        ballot_abort(host, ballot);
+    uint64_t missing = 0;
+    for (int i = 0; i < local->size; i++)
+        missing |= (uint64_t)(ballot->votes[i][phase] == ballot->announced[phase]) << i;
+    return missing & ballot->terms.team.members;
+}
+
+static void count_vote(struct sv_local *local, struct ballot *ballot, int voter,
+                       const struct sv_vote_record *vote)
+{
+    sv_assert(ballot->votes[voter][vote->phase] >= ballot->announced[vote->phase]);
+    ballot->votes[voter][vote->phase]++;
+    if (missing_voters(local, ballot, vote->phase) != 0)
         return;
-    }
-    ballot->votes[index][step->phase]++;
-    for (int i = 0; i < host->size; i++)
-        if (sv_members_have(members, i) &&
-            ballot->votes[i][step->phase] == ballot->announced[step->phase])
-            return;
-    ballot->announced[step->phase]++;
-    for (int i = 0; i < host->size; i++)
-        if (sv_members_have(members, i))
-            sv_link_send(host->followers[i], SV_RECORD_GO, step, sizeof(*step));
-    if (step->is_last)
-        ballot_close(host, ballot);
+    ballot->announced[vote->phase]++;
+    struct sv_go_record go = { vote->terms.team, vote->terms.round, vote->phase };
+    sv_local_send(local, go.team.members, SV_RECORD_GO, &go, sizeof(go), NULL);
+    if (vote->is_last)
+        ballot_close(local, ballot);
 }
 
-static void explain(struct sv_host *host, struct sv_link *link, int asker,
-                    const struct sv_note *question)
+/* A member that speaks to the leader of a broken team has not heard of the break, and is told. */
+static bool repeat_break(struct sv_team *team)
 {
-    const struct sv_ballot *asked = ballot_find(host, &question->round);
-    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s", "");
-    for (int i = 0; asked != NULL && i < host->size; i++)
-        for (int phase = 0; phase < SV_PHASE_COUNT; phase++)
-            if (sv_members_have(asked->terms.team.members, i) &&
-                asked->votes[i][phase] == asked->announced[phase] &&
-                asked->votes[asker][phase] > asked->announced[phase])
-                sv_error_blame(sv_error_last(), sv_host_peer(host, i));
-    if (asked == NULL || sv_error_last()->blamed_count == 0) {
-        sv_error_append(sv_error_last(), "; a call inside the host has not finished");
-    } else {
-        sv_error_append(sv_error_last(),
-                        "; to reduce inside the host, it must be posted from %s memory by",
-                        memory_of(&asked->terms));
-        sv_error_append_blamed(sv_error_last());
-    }
-    for (const struct sv_ballot *other = host->ballots; other != NULL; other = other->hh.next) {
-        if (other->aborted || !sv_members_have(other->terms.team.members, asker) ||
-            other->votes[asker][SV_PHASE_SCATTER] > 0)
-            continue;
-        const struct sv_tensor *tensor = host->node->tensors;
-        while (tensor != NULL && tensor->sequence.id != other->terms.round.context)
-            tensor = tensor->hh.next;
-        sv_error_append(sv_error_last(),
-                        "; worker %d has posted round %" PRIu64 " of \"%s\" instead",
-                        host->ranks[other->first_voter], other->terms.round.number,
-                        tensor != NULL ? tensor->sequence.name : "something else");
-        break;
-    }
-    sv_fault_send(link, SV_RECORD_EXPLANATION, question, sizeof(*question));
+    if (team->state == SV_TEAM_BROKEN)
+        sv_team_break_for_all(team, team->why_broken);
+    return team->state == SV_TEAM_BROKEN;
 }
 
-int sv_leader_take(struct sv_host *host, struct sv_link *link, uint32_t type, const void *data,
-                   size_t bytes)
+int sv_leader_take_vote(struct sv_team *team, int sender, const struct sv_record *record)
 {
-    const struct sv_step_record *step = data;
-    int index = sv_host_index(host, sv_link_peer(link));
-    host->followers[index] = link;
-    if (type == SV_RECORD_EXPLAIN && bytes == sizeof(struct sv_note)) {
-        explain(host, link, index, data);
+    const struct sv_vote_record *vote = record->data;
+    if (vote->phase >= SV_PHASE_COUNT || team->index != 0)
+        return sv_record_refuse(record->type, record->bytes);
+    if (repeat_break(team))
         return SV_OK;
-    }
-    if ((type != SV_RECORD_VOTE && type != SV_RECORD_QUIT && type != SV_RECORD_BREAK) ||
-        bytes < sizeof(*step) || step->phase >= SV_PHASE_COUNT)
-        return sv_record_refuse(type, bytes);
-    struct sv_team *team = sv_team_get(host, &step->team);
-    if (team == NULL)
-        return sv_error_status();
-    if (type == SV_RECORD_BREAK) {
-        sv_fault_raise(data, bytes, sizeof(*step));
-        sv_team_break(team);
-    }
-    if (team->broken) {
-        sv_fail_with(team->why_broken);
-        sv_leader_announce(host, step->team.members, SV_RECORD_BREAK, step);
-        return SV_OK;
-    }
-    struct sv_ballot *ballot = ballot_find(host, &step->round);
-    if (ballot == NULL && type == SV_RECORD_QUIT && step->has_voted)
-        return SV_OK; /* it crossed the round's last call */
-    if (ballot == NULL && (ballot = ballot_open(host, step, index)) == NULL)
+    struct ballot *ballot = ballot_find(team->local, &vote->terms.round);
+    if (ballot == NULL && (ballot = ballot_open(team->local, &vote->terms, sender)) == NULL)
         return sv_fail_memory();
-    if (ballot->aborted) {
-        sv_fault_raise(ballot->fault, ballot->fault_bytes, 0);
-        sv_fault_send(link, SV_RECORD_ABORT, step, sizeof(*step));
-    } else if (type == SV_RECORD_QUIT) {
-        sv_fault_raise(data, bytes, sizeof(*step));
-        ballot_abort(host, ballot);
-    } else {
-        count_vote(host, ballot, index, step);
-    }
-    if (type == SV_RECORD_QUIT && (ballot->unquit &= ~(UINT64_C(1) << index)) == 0)
-        ballot_close(host, ballot);
+    if (ballot->why_aborted != NULL)
+        ballot_abort(team->local, ballot, sender, ballot->why_aborted);
+    else if (memcmp(&vote->terms, &ballot->terms, sizeof(vote->terms)) != 0)
+        abort_for_mismatch(team->local, ballot, sender, &vote->terms);
+    else
+        count_vote(team->local, ballot, sender, vote);
     return SV_OK;
 }
 
-void sv_leader_close(struct sv_host *host)
+int sv_leader_take_quit(struct sv_team *team, int sender, const struct sv_record *record)
 {
-    struct sv_ballot *ballot = host->ballots, *next;
-    HASH_CLEAR(hh, host->ballots);
-    for (; ballot != NULL; ballot = next) {
-        next = ballot->hh.next;
-        free(ballot->fault);
-        free(ballot);
+    const struct sv_quit_record *quit = record->data;
+    struct ballot *ballot = ballot_find(team->local, &quit->round);
+    /* If the sender has voted but there is no ballot, the quit crossed the round's last GO. */
+    if (repeat_break(team) || (ballot == NULL && quit->has_voted))
+        return SV_OK;
+    struct sv_local_terms terms = { .team = quit->team, .round = quit->round };
+    if (ballot == NULL && (ballot = ballot_open(team->local, &terms, sender)) == NULL)
+        return sv_fail_memory();
+    ballot_abort(team->local, ballot, sender, sv_record_error(record, sizeof(*quit)));
+    ballot->yet_to_quit &= ~(UINT64_C(1) << sender);
+    if (ballot->yet_to_quit == 0)
+        ballot_close(team->local, ballot);
+    return SV_OK;
+}
+
+/* Name a round that another member has begun, and the asker has not. */
+static void append_other_round(const struct sv_local *local, int asker, struct sv_error *answer)
+{
+    const struct ballot *other;
+    SV_DICT_EACH(other, &local->ballots) {
+        if (other->why_aborted != NULL || !sv_members_have(other->terms.team.members, asker) ||
+            other->votes[asker][SV_PHASE_SCATTER] > 0)
+            continue;
+        const char *name = local->namer(local->namer_context, other->terms.round.sequence);
+        sv_error_append(answer, "; worker %d has posted round %" PRIu64 " of \"%s\" instead",
+                        sv_peer_rank(sv_peer_name(local->peers[other->first_voter])),
+                        other->terms.round.number, name != NULL ? name : "something else");
+        return;
     }
+}
+
+void sv_leader_explain(struct sv_module *module, struct sv_peer *asker,
+                       const struct sv_round_id *round, struct sv_error *answer)
+{
+    const struct sv_local *local = SV_CONTAINER_OF(module, struct sv_local, module);
+    int index = sv_local_index(local, sv_peer_name(asker));
+    if (index < 0)
+        return;
+    const struct ballot *ballot = ballot_find(local, round);
+    uint64_t missing = 0;
+    for (uint32_t phase = 0; ballot != NULL && phase < SV_PHASE_COUNT; phase++)
+        if (ballot->votes[index][phase] > ballot->announced[phase])
+            missing |= missing_voters(local, ballot, phase);
+    for (int i = 0; i < local->size; i++)
+        if (sv_members_have(missing, i))
+            sv_error_blame(answer, sv_peer_name(local->peers[i]));
+    if (missing == 0)
+        sv_error_append(answer, "; a call inside the host has not finished");
+    else
+        sv_error_append_blamed(sv_error_append(
+            answer, "; to reduce inside the host, it must be posted from %s memory by",
+            memory_of(&ballot->terms)));
+    append_other_round(local, index, answer);
 }

@@ -1,185 +1,136 @@
-/* Reducing inside a host first. A team is those of a host's workers that hold terms of the same
- * elements. For each block, they reduce-scatter and each pushes its share. If they all want those
- * elements back, each pulls its share and they all-gather. So the network carries one copy per
- * team. These calls go through NCCL for GPU memory, and through shared memory for the host's.
+/* A host's stage of a round: its workers combine their terms before the network sees them.
+ *
+ * A team is those of a host's workers that hold terms of the same elements. For each block they
+ * reduce-scatter, and each posts its share. If they all want those elements back, each takes its
+ * share of the result and they all-gather. So the network carries one copy for each team. These
+ * calls go through NCCL for GPU memory, and through shared memory for host memory.
  *
  * Every member must issue the same calls in the same order. Each worker therefore votes for a call
  * when it is ready, the team's first worker (the leader) announces the call once all have, and all
  * issue calls in the order announced. A worker that has voted issues the call even if its task has
  * failed meanwhile, unless the leader aborts the round first.
  *
- * Each round has its own window of blocks. With a shared one, two hosts that post their tensors in
- * different orders would each wait for the other. */
+ * Each stage has its own window of blocks. With a shared one, two hosts that post their tensors in
+ * different orders would each wait for the other.
+ *
+ * This folder knows no operation: a stage is given plain data and callbacks. Calls need the
+ * runtime's lock unless they say otherwise, and callbacks run with it held. */
 #ifndef SV_PS_LOCAL_LOCAL_H
 #define SV_PS_LOCAL_LOCAL_H
 
-#include <pthread.h>
+#include "ps/peer/peer.h"
+#include "src/layout/blocks.h"
+#include "src/layout/layout.h"
 
-#include "ps/node/worker.h"
-#include "src/kernels/reduce.h"
+/* --- A worker's place among those of its host --- */
 
-#define SV_MAX_HOST_WORKERS 64
+/* A module of the member. NULL stands for a worker without local reduce; every call accepts it. */
+struct sv_local;
 
-/* How long calls in flight get once their team is broken: a member may leave as soon as its own
- * part of the last call is done. Also how long an NCCL error waits for news of a member's death,
- * its usual cause, which NCCL may notice first but cannot name. */
-#define SV_TEAM_GRACE_MS 500
+/* The name of a sequence, for a timeout's text; NULL if this worker does not know it. */
+typedef const char *sv_local_namer(void *context, uint64_t sequence);
 
-/* The workers of this host and world that reduce together. Sets of them have a bit for each index.
- */
-struct sv_host {
-    struct sv_node *node;
-    int size, index;
-    int32_t ranks[SV_MAX_HOST_WORKERS];             /* rising */
-    struct sv_link *leaders[SV_MAX_HOST_WORKERS];   /* links that this worker has opened */
-    struct sv_link *followers[SV_MAX_HOST_WORKERS]; /* and accepted; both may lead to itself */
-    uint64_t able[2]; /* by on_gpu: those that do so for that kind of memory */
-    uint64_t lost;
-    bool retired; /* a member has been restarted, and so the others push apart too */
-    const struct sv_error *why_lost;
-    struct sv_team *teams;
-    struct sv_local_round *rounds; /* those that are running, by id */
-    struct sv_ballot *ballots;     /* of the rounds that this worker leads */
+/* These three run without the lock: before the member joins, before it starts, and after. The first
+ * gives the setting to join with, which is off if NCCL is missing. The last forms the team of all
+ * GPUs, before the program can have parked a stream. */
+int sv_local_prepare(const struct sv_member *member, enum sv_switch *local_reduce_p);
+int sv_local_open(const struct sv_member *member, sv_local_namer *namer, void *context,
+                  struct sv_local **local_p);
+int sv_local_start(struct sv_local *local);
+
+/* So do these two: before the member leaves, and after. Every stage has been closed. */
+void sv_local_stop(struct sv_local *local);
+void sv_local_close(struct sv_local *local);
+
+/* Free the teams of a group that has no stage left. */
+void sv_local_retire_group(struct sv_local *local, uint64_t group);
+
+uint64_t sv_local_nccl_calls(const struct sv_local *local);
+
+/* Which of the host's workers hold the same elements as this one. Zeroed, it says that none do. */
+struct sv_local_match {
+    uint64_t workers; /* a bit for each, by its index on the host */
+    int order[2];     /* by on_gpu: the place of their sum among a reduction's terms */
+};
+#define SV_LOCAL_MATCH_ALL ((struct sv_local_match){ .workers = UINT64_MAX })
+
+/* own is this worker's holdings. The result depends only on the arguments, so it may be cached. */
+int sv_local_match(const struct sv_local *local, const struct sv_layout *layout,
+                   const struct sv_shape *shape, enum sv_direction direction,
+                   const struct sv_holdings *own, struct sv_local_match *match);
+
+/* --- The stage of one round --- */
+
+/* What a worker gives or takes: the elements of these holdings, and where they lie. */
+struct sv_side {
+    const struct sv_holding *holdings;
+    size_t count;
+    enum sv_dtype dtype;
+    uint32_t terms; /* how many writers' values an input holds; 0 for an output */
+    int order;      /* inputs are combined from the lowest up */
+    struct sv_region *region;
+    uint64_t offset; /* of the buffer within the region */
 };
 
-/* How a team makes its calls. */
-struct sv_team_ops {
-    size_t bytes; /* of its struct, which begins with an sv_team and starts zeroed */
-    int (*form)(struct sv_team *team);
-    /* Begin the share's next call, which `poll` or a fence ends with sv_local_round_end_call.
-     * If it returns false, the team is broken or soon will be. */
-    bool (*call)(struct sv_share *share, enum sv_phase phase);
-    bool (*poll)(struct sv_team *team);
-    /* Optional: it has broken, and the calls that are in flight get so long to end. */
-    void (*give_up)(struct sv_team *team, uint64_t grace_ms);
-    void (*close)(struct sv_team *team);
+struct sv_local_stage;
+struct sv_local_share; /* this worker's part of one block */
+
+/* What a stage asks of its owner. */
+struct sv_local_stage_ops {
+    /* Post the next block, from 0 up, with these sides. Unless this returns an error, the owner
+     * later calls sv_local_share_end, and the sides stay valid until then. */
+    int (*post)(void *owner, const struct sv_side *in, const struct sv_side *out,
+                struct sv_local_share *share);
+    /* Call sv_local_stage_advance soon, but not from within this call. */
+    void (*wake)(void *owner);
+    /* The stage has failed, and has quit. The owner goes on advancing it until it is idle. */
+    void (*fail)(void *owner, const struct sv_error *error);
 };
 
-extern const struct sv_team_ops sv_nccl_team_ops, sv_shm_team_ops;
-
-struct sv_team {
-    struct sv_team_id id;
-    const struct sv_team_ops *ops;
-    struct sv_host *host;
-    int size, index;
-    bool begun, forming, formed;
-    bool has_resources; /* a thread and a communicator, which `poll` releases after a break */
-    bool is_retired;    /* its group has closed, so it is freed after that */
-    struct sv_link *leader;
-    bool halted; /* it makes no more calls; it is broken, or soon will be */
-    bool broken;
-    const struct sv_error *why_broken;
-    struct sv_team *next;
+/* It is copied. What it points to must last until the stage closes. */
+struct sv_local_spec {
+    uint64_t sequence; /* with the round's number, names the round among the workers */
+    uint64_t group;    /* its id, since a group has its own NCCL communicators; else 0 */
+    const char *name;  /* for the log */
+    const struct sv_shape *shape;
+    const struct sv_blocks *blocks;
+    struct sv_side in, out; /* zeroed if the round has none */
+    struct sv_local_match in_match, out_match;
+    bool on_gpu;
+    enum sv_op op;
+    uint64_t agreement; /* a hash of the input's layout, which the team must have in common */
+    int wire_dtype;     /* an sv_dtype, or SV_UNSET. The stage rounds its sums to it */
+    const struct sv_local_stage_ops *ops;
+    void *owner;
 };
 
-enum sv_share_stage {
-    SV_SHARE_VOTED_SCATTER,
-    SV_SHARE_SCATTERING,
-    SV_SHARE_SCATTERED,
-    SV_SHARE_POSTED,
-    SV_SHARE_ANSWERED,
-    SV_SHARE_VOTED_GATHER,
-    SV_SHARE_GATHERING,
-    SV_SHARE_DONE,
-};
+/* Gives NULL if no team would save anything; the owner then posts its own buffers. Opening sends
+ * nothing about the round, so a stage that has not been numbered can simply be closed. */
+int sv_local_stage_open(struct sv_local *local, const struct sv_local_spec *spec,
+                        struct sv_local_stage **stage_p);
+void sv_local_stage_close(struct sv_local_stage *stage); /* it is idle; NULL is ignored */
 
-/* Where a share lies, as one side of a post. */
-struct sv_share_side {
-    struct sv_side side;
-    struct sv_holding holding;
-    char *data;
-};
+/* Give it the round's number, before it advances or quits. */
+void sv_local_stage_number(struct sv_local_stage *stage, uint64_t round);
 
-/* This worker's part in one block. */
-struct sv_share {
-    struct sv_local_round *round;
-    enum sv_share_stage stage;
-    struct sv_range block; /* what the team holds of it, within their box; it may be nothing */
-    uint64_t elements;     /* of every member's share, with any padding */
-    struct sv_share_side sum, sent, result; /* from the team, to the server, and back */
-    struct sv_allocation *scratch;          /* holds those that cannot lie in the output */
-    struct sv_fence fence;                  /* of a call through NCCL */
-    struct sv_allocation *staged;           /* the input of one through shared memory */
-    struct sv_share *prev, *next, *prev_call, *next_call;
-};
+/* Do what can be done now. The first call says that the buffers are ready and that posts may be
+ * made. Returns false once it is idle: it has finished or quit, and no call uses the buffers. */
+bool sv_local_stage_advance(struct sv_local_stage *stage);
 
-struct sv_local_round {
-    struct sv_round_id id;
-    struct sv_flight *flight;
-    struct sv_team *team;
-    enum sv_dtype dtype; /* that the team reduces in */
-    int order;           /* of the team's sum among the terms */
-    bool gathers;
-    struct sv_share *shares; /* in the order of blocks */
-    uint64_t window_used, blocks_begun, calls_left;
-    bool listed, has_voted, aborted;
-    UT_hash_handle hh;
-};
+/* The round has failed: post no more, and tell the team why. Only the first call counts. It
+ * ignores a NULL stage. A worker that recovers votes no more, so on SV_ON_RECOVERY the owner must
+ * fail every round that has blocks left to post. */
+void sv_local_stage_quit(struct sv_local_stage *stage, const struct sv_error *why);
 
-static inline bool sv_members_have(uint64_t members, int index)
-{
-    return members >> index & 1;
-}
+/* A posted share's request has ended, for better or worse; the owner advances the stage next.
+ * on_loan says that a stopped peer still has its memory mapped, which is then never reused. */
+void sv_local_share_end(struct sv_local_share *share, bool on_loan);
 
-/* plan.c */
-bool sv_holdings_alike(const struct sv_holdings *a, const struct sv_holdings *b);
+/* For a timeout: a clause that begins with "; " if this worker knows the cause, else "". */
+const char *sv_local_stage_delay(const struct sv_local_stage *stage);
 
-/* host.c */
-int sv_host_prepare(struct sv_node *node); /* before joining the job */
-int sv_host_open(struct sv_node *node);    /* after it, and before the engine starts */
-int sv_host_start(struct sv_node *node);
-void sv_host_close(struct sv_node *node);
-int sv_host_index(const struct sv_host *host, sv_peer_id peer); /* -1 if it is not there */
-sv_peer_id sv_host_peer(const struct sv_host *host, int index);
-int sv_host_connect(struct sv_host *host, int index);      /* fills in leaders[index] */
-void sv_host_lose(struct sv_host *host, uint64_t members); /* with the last error */
-int sv_host_take(struct sv_host *host, struct sv_link *link, uint32_t type, const void *data,
-                 size_t bytes);
-
-/* team.c. Getting gives NULL without memory; the team may be broken. */
-struct sv_team *sv_team_get(struct sv_host *host, const struct sv_team_id *id);
-int sv_team_form(struct sv_team *team); /* if that has not begun */
-bool sv_teams_forming(const struct sv_node *node);
-void sv_teams_await(struct sv_node *node);        /* until none is forming */
-void sv_team_break(struct sv_team *team);         /* with the last error */
-void sv_team_break_for_all(struct sv_team *team); /* likewise, for a reason that the others lack */
-bool sv_teams_poll(struct sv_host *host);
-void sv_teams_retire(struct sv_node *node, uint64_t group_id); /* the group's, which is idle */
-void sv_teams_stop_forming(struct sv_node *node);              /* takes the lock */
-void sv_teams_close(struct sv_host *host);
-
-/* team_shm.c */
-int sv_shm_team_take(struct sv_host *host, struct sv_link *link, uint32_t type, const void *data,
-                     size_t bytes);
-
-/* local_round.c */
-int sv_local_round_open(struct sv_flight *flight); /* sets flight->local, if it takes this way */
-void sv_local_round_close(struct sv_local_round *round);
-bool sv_local_round_advance(struct sv_local_round *round); /* returns whether it is still busy */
-void sv_local_round_quit(struct sv_local_round *round);    /* with the last error */
-void sv_local_round_abort(struct sv_local_round *round);   /* with the last error */
-int sv_local_round_call(struct sv_local_round *round, enum sv_phase phase);
-void sv_local_round_end_call(struct sv_share *share, bool made);
-
-/* share.c */
-int sv_share_place(struct sv_share *share);
-bool sv_share_padded(const struct sv_share *share);
-struct sv_range sv_share_range(const struct sv_share *share, int member); /* by index in the team */
-/* Where an element of the team's box lies in the flight's input, and in its output. */
-struct sv_operand sv_share_input(const struct sv_share *share, uint64_t element);
-struct sv_operand sv_share_output(const struct sv_share *share, uint64_t element);
-
-static inline struct sv_operand sv_share_operand(const struct sv_share_side *side)
-{
-    return (struct sv_operand){ .data = side->data, .dtype = side->side.dtype };
-}
-
-/* leader.c */
-int sv_leader_take(struct sv_host *host, struct sv_link *link, uint32_t type, const void *data,
-                   size_t bytes);
-/* Send the step, with the last error, to those of these members that follow this worker. */
-void sv_leader_announce(struct sv_host *host, uint64_t members, uint32_t type,
-                        const struct sv_step_record *step);
-void sv_leader_close(struct sv_host *host);
+/* For a timeout: the team's leader, who can explain which workers the round waits for. NULL if the
+ * stage has no block under way. Both calls accept a NULL stage. */
+struct sv_peer *sv_local_stage_leader(const struct sv_local_stage *stage);
 
 #endif

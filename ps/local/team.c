@@ -1,145 +1,121 @@
 /* A host's teams: finding them, and breaking them when a call fails or a member goes. */
-#include <stdlib.h>
+#include "ps/local/internal.h"
 
-#include "ps/local/local.h"
-
-struct sv_team *sv_team_get(struct sv_host *host, const struct sv_team_id *id)
+int sv_team_get(struct sv_local *local, const struct sv_team_id *id, struct sv_team **team_p)
 {
-    struct sv_team *team;
-    LL_FOREACH(host->teams, team)
-        if (team->id.owner == id->owner && team->id.members == id->members &&
-            team->id.on_gpu == id->on_gpu)
-            return team;
+    for (*team_p = local->teams; *team_p != NULL; *team_p = (*team_p)->next)
+        if (memcmp(&(*team_p)->id, id, sizeof(*id)) == 0)
+            return SV_OK;
     const struct sv_team_ops *ops = id->on_gpu ? &sv_nccl_team_ops : &sv_shm_team_ops;
-    team = calloc(1, ops->bytes);
-    if (team == NULL) {
-        sv_error_init(sv_error_last(), SV_ENOMEM, "out of memory for a team");
-        return NULL;
-    }
-    uint64_t before = (UINT64_C(1) << host->index) - 1;
+    struct sv_team *team = *team_p = calloc(1, ops->bytes);
+    if (team == NULL)
+        return sv_fail(SV_ENOMEM, "out of memory for a team");
     *team = (struct sv_team){ .id = *id,
                               .ops = ops,
-                              .host = host,
+                              .local = local,
                               .size = __builtin_popcountll(id->members),
-                              .index = __builtin_popcountll(id->members & before) };
-    LL_PREPEND(host->teams, team);
-    if (id->members & host->lost) {
-        sv_fail_with(host->why_lost);
-        sv_team_break(team);
-    }
-    return team;
+                              .index = sv_members_before(id->members, local->index),
+                              .leader = local->peers[__builtin_ctzll(id->members)] };
+    LL_PREPEND(local->teams, team);
+    if (id->members & local->lost)
+        sv_team_break(team, local->why_lost);
+    return SV_OK;
 }
 
-void sv_team_break(struct sv_team *team)
+void sv_team_enter(struct sv_team *team, enum sv_team_state state)
 {
-    if (team->broken)
-        return;
-    team->broken = team->halted = true;
-    sv_error_keep(&team->why_broken, sv_error_last());
-    if (team->ops->give_up != NULL)
-        team->ops->give_up(team, SV_TEAM_GRACE_MS);
-    for (struct sv_local_round *round = team->host->rounds; round != NULL; round = round->hh.next)
-        if (round->team == team)
-            sv_local_round_abort(round);
-}
-
-void sv_team_break_for_all(struct sv_team *team)
-{
-    sv_fault_send(team->leader, SV_RECORD_BREAK, &(struct sv_step_record){ .team = team->id },
-                  sizeof(struct sv_step_record));
-    sv_team_break(team);
+    static const char *const names[] = { "new", "running", "halted", "broken" };
+    sv_assert(state > team->state && (state == SV_TEAM_BROKEN) == (team->why_broken != NULL));
+    sv_debug(&team->local->member->settings.log, "%s team %" PRIx64 " of group %" PRIu64 " is %s",
+             team->id.on_gpu ? "NCCL" : "shm", team->id.members, team->id.group, names[state]);
+    team->state = state;
 }
 
 int sv_team_form(struct sv_team *team)
 {
-    if (team->begun || team->broken)
+    if (team->state != SV_TEAM_NEW)
         return SV_OK;
-    int leader = __builtin_ctzll(team->id.members);
-    int status = sv_host_connect(team->host, leader);
-    team->leader = team->host->leaders[leader];
-    if (status == SV_OK)
+    int status = sv_peer_reach(team->leader);
+    if (status == SV_OK || status == SV_EAGAIN)
         status = team->ops->form(team);
-    team->begun = status == SV_OK;
+    if (status == SV_OK && team->state == SV_TEAM_NEW)
+        sv_team_enter(team, SV_TEAM_RUNNING);
     return status;
 }
 
-bool sv_teams_forming(const struct sv_node *node)
+void sv_team_break(struct sv_team *team, const struct sv_error *why)
 {
-    const struct sv_team *team = NULL;
-    if (node->host != NULL)
-        LL_SEARCH_SCALAR(node->host->teams, team, forming, true);
+    if (team->state == SV_TEAM_BROKEN)
+        return;
+    sv_error_keep(&team->why_broken, why);
+    sv_team_enter(team, SV_TEAM_BROKEN);
+    if (team->ops->abort != NULL)
+        team->ops->abort(team, SV_TEAM_GRACE_MS);
+    struct sv_local_stage *stage;
+    SV_DICT_EACH(stage, &team->local->running)
+        if (stage->team == team)
+            sv_stage_abort(stage, why);
+}
+
+/* Only the leader is sure to have a link to every member that has voted, so the news goes by it. */
+void sv_team_break_for_all(struct sv_team *team, const struct sv_error *why)
+{
+    uint64_t others = team->id.members & (team->id.members - 1);
+    struct sv_break_record record = { team->id };
+    sv_local_send(team->local, team->index == 0 ? others : team->id.members ^ others,
+                  SV_RECORD_BREAK, &record, sizeof(record),
+                  team->why_broken != NULL ? team->why_broken : why);
+    sv_team_break(team, why);
+}
+
+bool sv_teams_forming(struct sv_module *module)
+{
+    const struct sv_team *team = SV_CONTAINER_OF(module, struct sv_local, module)->teams;
+    while (team != NULL && team->communicator != SV_COMMUNICATOR_FORMING)
+        team = team->next;
     return team != NULL;
-}
-
-static bool none_forming(void *node)
-{
-    return !sv_teams_forming(node);
-}
-
-void sv_teams_await(struct sv_node *node)
-{
-    /* Each step of forming has a deadline of its own. */
-    sv_runtime_wait(node->member.runtime, none_forming, node, SV_NEVER);
 }
 
 static void team_free(struct sv_team *team)
 {
-    LL_DELETE(team->host->teams, team);
+    LL_DELETE(team->local->teams, team);
     team->ops->close(team);
     sv_error_free(team->why_broken);
     free(team);
 }
 
-bool sv_teams_poll(struct sv_host *host)
+bool sv_teams_poll(struct sv_module *module)
 {
     bool worked = false;
     struct sv_team *team, *next;
-    LL_FOREACH_SAFE(host->teams, team, next) {
+    LL_FOREACH_SAFE(SV_CONTAINER_OF(module, struct sv_local, module)->teams, team, next) {
         worked |= team->ops->poll(team);
-        if (team->is_retired && !team->has_resources)
+        if (team->is_retired && team->communicator == SV_COMMUNICATOR_NONE)
             team_free(team);
     }
     return worked;
 }
 
-void sv_teams_retire(struct sv_node *node, uint64_t group_id)
+void sv_local_retire_group(struct sv_local *local, uint64_t group)
 {
-    struct sv_error before;
-    sv_error_copy(&before, sv_error_last());
-    for (struct sv_team *team = node->host != NULL ? node->host->teams : NULL; team != NULL;
+    for (struct sv_team *team = local != NULL ? local->teams : NULL; team != NULL;
          team = team->next) {
-        if (team->id.owner != group_id)
+        if (team->id.group != group)
             continue;
-        sv_peer_id self = sv_member_self(&node->member);
-        sv_error_init(sv_error_last(), SV_ECLOSED, SV_PEER_FORMAT " has closed the group",
-                      SV_PEER_ARGS(self));
-        sv_error_blame(sv_error_last(), self);
-        sv_team_break(team);
+        sv_peer_id self = local->member->self;
+        sv_team_break(team,
+                      sv_error_blaming(self, SV_ECLOSED, SV_PEER_FORMAT " has closed the group",
+                                       SV_PEER_ARGS(self)));
         team->is_retired = true;
     }
-    sv_fail_with(&before);
 }
 
-void sv_teams_stop_forming(struct sv_node *node)
+void sv_teams_close(struct sv_local *local)
 {
-    if (node->host == NULL)
-        return;
-    sv_runtime_lock(node->member.runtime);
-    struct sv_team *team;
-    LL_FOREACH(node->host->teams, team)
-        if (team->forming)
-            team->ops->give_up(team, 0);
-    sv_teams_await(node);
-    sv_runtime_unlock(node->member.runtime);
-}
-
-void sv_teams_close(struct sv_host *host)
-{
-    /* All at once, since each abort waits for the kernels of the others. */
-    struct sv_team *team;
-    LL_FOREACH(host->teams, team)
-        if (team->ops->give_up != NULL)
-            team->ops->give_up(team, 0);
-    while (host->teams != NULL)
-        team_free(host->teams);
+    /* Abort all at once, since each abort waits for the kernels of the others. */
+    for (struct sv_team *team = local->teams; team != NULL; team = team->next)
+        if (team->ops->abort != NULL)
+            team->ops->abort(team, 0);
+    while (local->teams != NULL)
+        team_free(local->teams);
 }

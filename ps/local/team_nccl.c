@@ -1,38 +1,40 @@
-/* A team's calls on GPU memory: forming its NCCL communicator, and giving that up when it fails or
- * a member goes.
+/* A team's calls on GPU memory: forming its NCCL communicator, and aborting that when it fails or a
+ * member goes.
  *
  * A kernel that waits for a dead member ends only with an abort. Until then any free in the process
- * waits for it, and holds up the engine's next launch; and an abort itself frees. So each team has
- * a thread that forms it and later aborts it, with no help from the engine or from other teams. */
-#include <inttypes.h>
+ * waits for it, and holds up the runtime's next launch; and an abort itself frees. So each team has
+ * a thread that forms it and later aborts it, with no help from the runtime or from other teams. */
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "ps/local/local.h"
+#include "ps/local/internal.h"
 #include "src/base/thread.h"
 #include "src/device/nccl.h"
 
 /* The largest block, with the slack of its cut and its padding, widened to twice its size. */
 #define WIDE_BYTES (2 * (SV_MAX_BLOCK_BYTES + SV_MAX_BLOCK_BYTES / 8))
 
-#define CHECK_MS 100 /* how often NCCL is asked for errors, and the thread looks at the news */
+#define CHECK_MS 100 /* how often NCCL is asked for errors, and the thread looks for departures */
 
 struct nccl_team {
     struct sv_team base;
+    const struct sv_member *member;
+    const struct sv_nccl_ops *ops;
     struct sv_nccl *nccl; /* NULL while forming */
     void *stream;
-    struct sv_allocation
-        *wide; /* a whole block, widened or padded; the stream's calls take turns */
+    struct sv_allocation *wide; /* a whole block, widened or padded; calls use it in turn */
     uint64_t calls_in_flight;
-    struct sv_share *failed_call; /* NCCL may still start it, so it ends only after the abort */
-    const struct sv_error *nccl_error;
-    uint64_t break_at_ns, check_at_ns; /* the first is 0 until NCCL has failed */
+    struct sv_local_share *failed_call; /* NCCL may still start it, so it ends after the abort */
+    const struct sv_error *why_halted;
+    uint64_t break_at_ns; /* while it is halted */
+    uint64_t check_at_ns; /* when NCCL is next asked for errors */
 
     pthread_t thread;
     pthread_mutex_t mutex; /* for abort_at_ns; the thread waits on `changed` */
     pthread_cond_t changed;
     uint64_t abort_at_ns;
-    uint64_t unread_since_ns; /* the thread's own: when it first saw an unread loss, or 0 */
+    uint64_t unread_since_ns; /* the thread's own: when it first saw an unread departure, or 0 */
     atomic_bool has_aborted;
 };
 
@@ -41,63 +43,52 @@ static struct nccl_team *team_of(struct sv_team *base)
     return SV_CONTAINER_OF(base, struct nccl_team, base);
 }
 
-static struct sv_member *member_of(const struct nccl_team *team)
+static void communicator_enter(struct nccl_team *team, enum sv_communicator_state state)
 {
-    return &team->base.host->node->member;
+    static const char *const names[] = { "closed", "forming", "formed", "failed" };
+    sv_debug(&team->member->settings.log,
+             "the communicator of team %" PRIx64 " of group %" PRIu64 " is %s",
+             team->base.id.members, team->base.id.group, names[state]);
+    team->base.communicator = state;
 }
 
+/* The leader makes the communicator's id, and the others get it through the scheduler. */
 static int join(const struct nccl_team *team, struct sv_nccl *nccl)
 {
-    const struct sv_member *member = member_of(team);
+    const struct sv_member *member = team->member;
     const struct sv_team *base = &team->base;
     uint8_t id[SV_NCCL_ID_BYTES];
     char key[96];
     size_t bytes;
-    snprintf(key, sizeof(key), "shardvan/nccl/%u/%" PRIu64 "/%" PRIx64,
-             sv_host_peer(base->host, __builtin_ctzll(base->id.members)), base->id.owner,
-             base->id.members);
-    int status = base->index == 0 ? sv_nccl_make_id(nccl, id)
+    snprintf(key, sizeof(key), "shardvan/nccl/%u/%" PRIu64 "/%" PRIx64, sv_peer_name(base->leader),
+             base->id.group, base->id.members);
+    int status = base->index == 0 ? team->ops->make_id(nccl, id)
                                   : sv_control_get(member->control, key, id, sizeof(id), &bytes);
     if (status == SV_OK && base->index == 0)
         status = sv_control_put(member->control, key, id, sizeof(id));
     if (status == SV_OK)
-        status = sv_nccl_join(nccl, id, base->index, base->size, member->settings.timeout_ms);
+        status = team->ops->join(nccl, id, base->index, base->size, member->settings.timeout_ms);
     return status;
 }
 
-static int equip(struct nccl_team *team)
+/* Whether no pass has read yet that a member has gone, or the scheduler, which would report that.
+ */
+static bool has_unread_departure(const struct nccl_team *team)
 {
-    struct sv_member *member = member_of(team);
-    int status = member->gpu->ops->stream_open(member->gpu, &team->stream);
-    if (status == SV_OK)
-        status = sv_allocation_new(member->transport, SV_HEAP_GPU, WIDE_BYTES, &team->wide);
-    team->base.formed = status == SV_OK;
-    return status;
-}
-
-/* Whether the engine has yet to read that a member has gone, or the scheduler, which would tell. */
-static bool has_unread_loss(const struct nccl_team *team)
-{
-    struct sv_member *member = member_of(team);
-    bool found = false;
-    pthread_mutex_lock(&member->news_lock);
-    const struct sv_member_event *news = (const void *)sv_buffer_data(&member->news);
-    for (size_t i = 0; i < sv_buffer_bytes(&member->news) / sizeof(*news); i++) {
-        int index = sv_host_index(team->base.host, news[i].peer);
-        found |= news[i].kind == SV_EVENT_GONE &&
-                 (sv_peer_role(news[i].peer) == SV_ROLE_SCHEDULER ||
-                  (index >= 0 && sv_members_have(team->base.id.members, index)));
-    }
-    pthread_mutex_unlock(&member->news_lock);
+    const struct sv_local *local = team->base.local;
+    bool found = sv_member_has_unread_departure(team->member, sv_peer(SV_ROLE_SCHEDULER, 0));
+    for (int index = 0; index < local->size && !found; index++)
+        found = sv_members_have(team->base.id.members, index) &&
+                sv_member_has_unread_departure(team->member, sv_peer_name(local->peers[index]));
     return found;
 }
 
-/* An engine that leaves such news unread is held up, most likely by a kernel that waits in vain. */
+/* Passes that leave a departure unread are held up, most likely by a kernel that waits in vain. */
 static int must_abort(void *argument)
 {
     struct nccl_team *team = argument;
     uint64_t now_ns = sv_now_ns();
-    if (!has_unread_loss(team))
+    if (!has_unread_departure(team))
         team->unread_since_ns = 0;
     else if (team->unread_since_ns == 0)
         team->unread_since_ns = now_ns;
@@ -109,10 +100,10 @@ static int must_abort(void *argument)
     return is_due;
 }
 
-static void nccl_give_up(struct sv_team *base, uint64_t grace_ms)
+static void nccl_abort(struct sv_team *base, uint64_t grace_ms)
 {
     struct nccl_team *team = team_of(base);
-    if (!base->has_resources)
+    if (base->communicator == SV_COMMUNICATOR_NONE)
         return;
     pthread_mutex_lock(&team->mutex);
     team->abort_at_ns = sv_min(team->abort_at_ns, sv_deadline_ns(grace_ms));
@@ -122,7 +113,7 @@ static void nccl_give_up(struct sv_team *base, uint64_t grace_ms)
 
 static void form(struct nccl_team *team)
 {
-    struct sv_member *member = member_of(team);
+    const struct sv_member *member = team->member;
     struct sv_nccl *nccl = NULL;
     sv_set_interrupt(must_abort, team);
     int status = sv_nccl_open(member->gpu, &nccl);
@@ -130,18 +121,21 @@ static void form(struct nccl_team *team)
         status = join(team, nccl);
     sv_set_interrupt(NULL, NULL);
     sv_runtime_lock(member->runtime);
-    team->base.forming = false;
     team->nccl = nccl;
-    if (status != SV_OK || equip(team) != SV_OK) {
-        sv_error_prefix(sv_error_last(),
-                        "%d GPU workers of host \"%s\" cannot start NCCL together "
-                        "(SHARDVAN_LOCAL_REDUCE=off does without it)",
-                        team->base.size, member->settings.host_id);
-        sv_team_break_for_all(&team->base);
-    }
-    for (struct sv_local_round *round = team->base.host->rounds; round != NULL;
-         round = round->hh.next)
-        sv_flight_wake(round->flight);
+    if (status == SV_OK)
+        status = member->gpu->ops->stream_open(member->gpu, &team->stream);
+    if (status == SV_OK)
+        status = sv_allocation_new(member->transport, SV_HEAP_GPU, WIDE_BYTES, &team->wide);
+    communicator_enter(team, status == SV_OK ? SV_COMMUNICATOR_FORMED : SV_COMMUNICATOR_FAILED);
+    if (status != SV_OK)
+        sv_team_break_for_all(
+            &team->base, sv_error_prefix(sv_error_caught(),
+                                         "%d GPU workers of host \"%s\" cannot start NCCL together "
+                                         "(SHARDVAN_LOCAL_REDUCE=off does without it)",
+                                         team->base.size, member->settings.host_id));
+    const struct sv_local_stage *stage;
+    SV_DICT_EACH(stage, &team->base.local->running)
+        stage->spec.ops->wake(stage->spec.owner);
     sv_runtime_unlock(member->runtime);
 }
 
@@ -157,135 +151,134 @@ static void *run_team(void *argument)
     }
     /* The kernels end, and leave garbage in their outputs. */
     if (team->nccl != NULL)
-        sv_nccl_abort(team->nccl);
+        team->ops->abort(team->nccl);
     team->has_aborted = true;
-    sv_runtime_poke(member_of(team)->runtime);
+    sv_runtime_poke(team->member->runtime);
     return NULL;
 }
 
 static int nccl_form(struct sv_team *base)
 {
     struct nccl_team *team = team_of(base);
+    team->member = base->local->member;
+    team->ops = team->member->gpu->ops->nccl;
     team->abort_at_ns = SV_NEVER;
     pthread_mutex_init(&team->mutex, NULL);
     sv_cond_init(&team->changed);
     int status = sv_thread_start(&team->thread, "sv-nccl", run_team, team);
-    base->forming = base->has_resources = status == SV_OK;
+    if (status == SV_OK)
+        communicator_enter(team, SV_COMMUNICATOR_FORMING);
     return status;
 }
 
-/* NCCL has failed with the last error; the team will break soon. */
-static void falter(struct nccl_team *team)
+/* NCCL has failed. The team breaks with this error, unless news of a member's death comes first. */
+static void halt(struct nccl_team *team, struct sv_error *error)
 {
-    nccl_give_up(&team->base, 0);
-    if (team->base.halted)
+    nccl_abort(&team->base, 0);
+    if (team->base.state >= SV_TEAM_HALTED)
         return;
-    sv_peer_id self = sv_member_self(member_of(team));
-    sv_error_prefix(sv_error_last(), SV_PEER_FORMAT, SV_PEER_ARGS(self));
-    sv_error_blame(sv_error_last(), self);
-    sv_error_keep(&team->nccl_error, sv_error_last());
-    team->base.halted = true;
+    sv_error_prefix(error, SV_PEER_FORMAT, SV_PEER_ARGS(team->member->self));
+    sv_error_keep(&team->why_halted, sv_error_blame(error, team->member->self));
     team->break_at_ns = sv_deadline_ns(SV_TEAM_GRACE_MS);
+    sv_team_enter(&team->base, SV_TEAM_HALTED);
 }
 
 static int convert(const struct nccl_team *team, struct sv_operand from, struct sv_operand to,
                    uint64_t count)
 {
     struct sv_reduction copy = sv_conversion(&from, &to, count);
-    return sv_reduce_gpu(member_of(team)->gpu, team->stream, &copy);
+    return team->member->gpu->ops->reduce(team->member->gpu, team->stream, &copy);
 }
 
-static int scatter(const struct nccl_team *team, struct sv_share *share)
+static int scatter(const struct nccl_team *team, struct sv_local_share *share)
 {
-    const struct sv_local_round *round = share->round;
-    struct sv_operand input = sv_share_input(share, share->block.first);
-    int status = SV_OK;
-    if (sv_share_padded(share) || input.dtype != round->dtype) {
-        struct sv_operand wide = { .data = team->wide->data, .dtype = round->dtype };
-        status = convert(team, input, wide, share->block.count);
-        input = wide;
-    }
+    const struct sv_local_spec *spec = &share->stage->spec;
+    struct sv_operand input = sv_side_element(&spec->in, share->block.first);
+    struct sv_operand wide = { .data = team->wide->data, .dtype = share->sum.at.dtype };
+    bool is_copied = sv_share_is_padded(share) || input.dtype != wide.dtype;
+    int status = is_copied ? convert(team, input, wide, share->block.count) : SV_OK;
     if (status == SV_OK)
-        status = sv_nccl_reduce_scatter(team->nccl, input.data, share->sum.data, share->elements,
-                                        round->dtype, round->flight->gives->op, team->stream);
-    if (status == SV_OK && share->sent.data != share->sum.data)
-        status = convert(team, sv_share_operand(&share->sum), sv_share_operand(&share->sent),
-                         share->elements);
+        status = team->ops->reduce_scatter(team->nccl, is_copied ? wide.data : input.data,
+                                           share->sum.at.data, share->elements, wide.dtype,
+                                           spec->op, team->stream);
+    if (status == SV_OK && share->sent.at.data != share->sum.at.data)
+        status = convert(team, share->sum.at, share->sent.at, share->elements);
     return status;
 }
 
-static int gather(const struct nccl_team *team, struct sv_share *share)
+static int gather(const struct nccl_team *team, struct sv_local_share *share)
 {
-    struct sv_operand output = sv_share_output(share, share->block.first);
+    struct sv_operand output = sv_side_element(&share->stage->spec.out, share->block.first);
     struct sv_operand wide = { .data = team->wide->data, .dtype = output.dtype };
-    bool padded = sv_share_padded(share);
-    int status = sv_region_flush(member_of(team)->transport, share->result.side.region);
+    bool padded = sv_share_is_padded(share);
+    int status = sv_region_flush(team->member->transport, share->result.side.region);
     if (status == SV_OK)
-        status =
-            sv_nccl_all_gather(team->nccl, share->result.data, padded ? wide.data : output.data,
-                               share->elements * sv_dtype_size(output.dtype), team->stream);
+        status = team->ops->all_gather(team->nccl, share->result.at.data,
+                                       padded ? wide.data : output.data,
+                                       share->elements * sv_dtype_size(output.dtype), team->stream);
     return status == SV_OK && padded ? convert(team, wide, output, share->block.count) : status;
 }
 
-/* A call that NCCL gave up on ends like any other. */
+/* A call that NCCL has aborted reaches its fence too, so only NCCL can tell that it was made. */
 static void on_called(struct sv_fence *fence, const struct sv_error *error)
 {
-    int status = sv_fail_with(error);
-    struct sv_share *share = SV_CONTAINER_OF(fence, struct sv_share, fence);
-    struct nccl_team *team = team_of(share->round->team);
+    struct sv_local_share *share = SV_CONTAINER_OF(fence, struct sv_local_share, fence);
+    struct nccl_team *team = team_of(share->stage->team);
+    sv_assert(team->calls_in_flight > 0);
     team->calls_in_flight--;
-    bool made = status == SV_OK && sv_nccl_check(team->nccl) == SV_OK;
-    if (!made)
-        falter(team);
-    sv_local_round_end_call(share, made);
+    bool is_made = error == NULL && team->ops->check(team->nccl) == SV_OK;
+    if (!is_made)
+        halt(team, error != NULL ? sv_error_clone(error) : sv_error_caught());
+    sv_share_end_call(share, is_made);
 }
 
-static bool nccl_call(struct sv_share *share, enum sv_phase phase)
+static void nccl_call(struct sv_team *base, struct sv_local_share *share)
 {
-    struct nccl_team *team = team_of(share->round->team);
-    int status = phase == SV_PHASE_SCATTER ? scatter(team, share) : gather(team, share);
+    struct nccl_team *team = team_of(base);
+    sv_assert(base->communicator == SV_COMMUNICATOR_FORMED && team->failed_call == NULL);
+    int status = share->state == SV_SHARE_SCATTERING ? scatter(team, share) : gather(team, share);
     if (status == SV_OK)
-        status = sv_fence_start(member_of(team)->runtime, &share->fence, team->stream, on_called);
+        status = sv_fence_start(team->member->runtime, &share->fence, team->stream, on_called);
     if (status != SV_OK) {
-        falter(team);
+        halt(team, sv_error_caught());
         team->failed_call = share;
-        return true;
+        return;
     }
     team->calls_in_flight++;
-    team->base.host->node->stats.nccl_calls++;
-    return true;
+    base->local->nccl_calls++;
 }
 
 static void nccl_close(struct sv_team *base)
 {
     struct nccl_team *team = team_of(base);
-    struct sv_member *member = member_of(team);
-    if (!base->has_resources)
+    const struct sv_member *member = team->member;
+    if (base->communicator == SV_COMMUNICATOR_NONE)
         return;
-    base->has_resources = false;
+    sv_assert(team->calls_in_flight == 0 && base->communicator != SV_COMMUNICATOR_FORMING);
+    communicator_enter(team, SV_COMMUNICATOR_NONE);
     pthread_join(team->thread, NULL);
     pthread_cond_destroy(&team->changed);
     pthread_mutex_destroy(&team->mutex);
-    sv_nccl_close(team->nccl);
+    team->ops->close(team->nccl);
     if (team->stream != NULL)
         member->gpu->ops->stream_close(member->gpu, team->stream);
     sv_allocation_free(member->transport, team->wide);
     sv_transport_trim(member->transport);
-    sv_error_free(team->nccl_error);
+    sv_error_free(team->why_halted);
 }
 
-/* What is left to do once the thread has aborted the communicator. */
-static bool wind_up(struct nccl_team *team)
+/* Once the thread has aborted the communicator: end the failed call, and then free the rest. */
+static bool poll_aborted(struct nccl_team *team)
 {
-    struct sv_member *member = member_of(team);
-    struct sv_share *failed_call = team->failed_call;
+    const struct sv_member *member = team->member;
+    struct sv_local_share *failed_call = team->failed_call;
     if (failed_call != NULL) {
         member->gpu->ops->stream_sync(member->gpu, team->stream);
         team->failed_call = NULL;
-        sv_local_round_end_call(failed_call, false);
+        sv_share_end_call(failed_call, false);
         return true;
     }
-    if (!team->base.broken || team->calls_in_flight > 0 ||
+    if (team->base.state != SV_TEAM_BROKEN || team->calls_in_flight > 0 ||
         sv_runtime_parked(member->runtime) != SV_PARKED_NO)
         return false;
     nccl_close(&team->base);
@@ -295,24 +288,23 @@ static bool wind_up(struct nccl_team *team)
 static bool nccl_poll(struct sv_team *base)
 {
     struct nccl_team *team = team_of(base);
-    if (!base->has_resources)
+    if (base->communicator == SV_COMMUNICATOR_NONE)
         return false;
-    if (team->has_aborted && wind_up(team))
+    if (team->has_aborted && poll_aborted(team))
         return true;
-    if (team->break_at_ns != 0 && !base->broken) {
-        sv_runtime_wake_at(member_of(team)->runtime, team->break_at_ns);
+    if (base->state == SV_TEAM_HALTED) {
+        sv_runtime_wake_at(team->member->runtime, team->break_at_ns);
         if (sv_now_ns() < team->break_at_ns)
             return false;
-        sv_fail_with(team->nccl_error);
-        sv_team_break_for_all(base);
+        sv_team_break_for_all(base, team->why_halted);
         return true;
     }
     if (team->calls_in_flight == 0 || sv_now_ns() < team->check_at_ns)
         return false;
     team->check_at_ns = sv_deadline_ns(CHECK_MS);
-    if (sv_nccl_check(team->nccl) == SV_OK)
+    if (team->ops->check(team->nccl) == SV_OK)
         return false;
-    falter(team);
+    halt(team, sv_error_caught());
     return true;
 }
 
@@ -321,6 +313,6 @@ const struct sv_team_ops sv_nccl_team_ops = {
     .form = nccl_form,
     .call = nccl_call,
     .poll = nccl_poll,
-    .give_up = nccl_give_up,
+    .abort = nccl_abort,
     .close = nccl_close,
 };

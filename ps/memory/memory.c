@@ -1,75 +1,93 @@
 /* sv_alloc, and finding the region that a caller's buffer lies in. */
-#include "ps/memory/memory.h"
-
 #include <inttypes.h>
-#include <search.h>
 #include <stdlib.h>
 
+#include "ps/memory/internal.h"
 #include "transport/detach.h"
 #include "transport/pages.h"
 
-/* Ranges that overlap are equal, so an address finds the allocation that holds it. */
-static int compare_ranges(const void *left, const void *right)
+int sv_buffers_open(struct sv_runtime *runtime, struct sv_transport *transport, struct sv_gpu *gpu,
+                    struct sv_buffers **buffers_p)
 {
-    const struct sv_user_buffer *a = left, *b = right;
-    return (uintptr_t)a->end <= (uintptr_t)b->start ? -1 : (uintptr_t)a->start >= (uintptr_t)b->end;
+    if ((*buffers_p = malloc(sizeof(**buffers_p))) == NULL)
+        return sv_fail_memory();
+    **buffers_p = (struct sv_buffers){ .runtime = runtime, .transport = transport, .gpu = gpu };
+    return SV_OK;
 }
 
-struct sv_user_buffer *sv_user_buffer_find(struct sv_member *member, const void *data,
+void sv_buffers_close(struct sv_buffers *buffers)
+{
+    while (buffers != NULL && buffers->by_address != NULL)
+        sv_user_buffer_free(buffers,
+                            SV_CONTAINER_OF(buffers->by_address, struct sv_user_buffer, range));
+    free(buffers);
+}
+
+static struct sv_user_buffer *find_overlap(struct sv_buffers *buffers, const void *data,
                                            uint64_t bytes)
 {
-    struct sv_user_buffer range = { .start = data, .end = (const char *)data + bytes };
-    struct sv_user_buffer **found = tfind(&range, &member->allocations, compare_ranges);
-    return found != NULL ? *found : NULL;
+    struct sv_interval *found =
+        sv_intervals_find(buffers->by_address, (uintptr_t)data, (uintptr_t)data + bytes);
+    return found != NULL ? SV_CONTAINER_OF(found, struct sv_user_buffer, range) : NULL;
 }
 
-int sv_user_buffer_add(struct sv_member *member, struct sv_user_buffer *allocation)
+struct sv_user_buffer *sv_user_buffer_find(struct sv_buffers *buffers, const void *data)
 {
-    struct sv_user_buffer **found = tsearch(allocation, &member->allocations, compare_ranges);
-    if (found == NULL)
-        return sv_fail_memory();
-    if (*found == allocation)
-        return SV_OK;
-    return sv_fail(SV_EINVAL, "the memory overlaps the buffer at %p, which %s",
-                   (const void *)(*found)->start,
-                   (*found)->registered ? "is registered; call sv_unregister for that first"
-                                        : "is from sv_alloc and needs no registering");
+    return find_overlap(buffers, data, 1);
 }
 
-void sv_user_buffer_remove(struct sv_member *member, struct sv_user_buffer *allocation)
+int sv_user_buffer_add(struct sv_buffers *buffers, struct sv_user_buffer *buffer, uint64_t bytes)
 {
-    tdelete(allocation, &member->allocations, compare_ranges);
+    const struct sv_user_buffer *other = find_overlap(buffers, buffer->data, bytes);
+    if (other != NULL)
+        return sv_fail(
+            SV_EINVAL, "the memory overlaps the buffer at %p, which %s", (const void *)other->data,
+            other->allocation == NULL ? "is registered; call sv_unregister for that first"
+                                      : "is from sv_alloc and needs no registering");
+    buffer->range = (struct sv_interval){ .start = (uintptr_t)buffer->data,
+                                          .end = (uintptr_t)buffer->data + bytes };
+    sv_intervals_add(&buffers->by_address, &buffer->range);
+    return SV_OK;
 }
 
-static int allocate(struct sv_member *member, enum sv_heap_kind heap, uint64_t bytes, void **data_p)
+void sv_user_buffer_free(struct sv_buffers *buffers, struct sv_user_buffer *buffer)
 {
-    struct sv_allocation *block;
-    int status = sv_allocation_new(member->transport, heap, bytes, &block);
+    sv_intervals_remove(&buffers->by_address, &buffer->range);
+    free(buffer);
+}
+
+static int allocate(struct sv_buffers *buffers, enum sv_heap_kind heap, uint64_t bytes,
+                    void **data_p)
+{
+    struct sv_allocation *allocation;
+    int status = sv_allocation_new(buffers->transport, heap, bytes, &allocation);
     if (status != SV_OK)
         return status;
-    struct sv_user_buffer *allocation = malloc(sizeof(*allocation));
-    if (allocation != NULL)
-        *allocation = (struct sv_user_buffer){ .start = block->data,
-                                               .end = block->data + sv_max(bytes, 1),
-                                               .block = block };
-    status = allocation != NULL ? sv_user_buffer_add(member, allocation) : sv_fail_memory();
+    struct sv_user_buffer *buffer = malloc(sizeof(*buffer));
+    if (buffer != NULL)
+        *buffer = (struct sv_user_buffer){ .data = allocation->data,
+                                           .region = allocation->region,
+                                           .allocation = allocation };
+    status =
+        buffer != NULL ? sv_user_buffer_add(buffers, buffer, sv_max(bytes, 1)) : sv_fail_memory();
     if (status == SV_OK) {
-        *data_p = block->data;
+        *data_p = allocation->data;
     } else {
-        free(allocation);
-        sv_allocation_free(member->transport, block);
+        free(buffer);
+        sv_allocation_free(buffers->transport, allocation);
     }
     return status;
 }
 
-int sv_member_alloc(struct sv_member *member, enum sv_memory memory, uint64_t bytes, void **data_p)
+int sv_buffers_alloc(struct sv_buffers *buffers, enum sv_memory memory, uint64_t bytes,
+                     void **data_p)
 {
     if (memory != SV_MEMORY_HOST && memory != SV_MEMORY_GPU)
         return sv_fail(SV_EINVAL, "sv_alloc: %d is not a kind of memory", (int)memory);
-    sv_runtime_lock(member->runtime);
+    sv_runtime_lock(buffers->runtime);
     int status =
-        allocate(member, memory == SV_MEMORY_GPU ? SV_HEAP_GPU : SV_HEAP_HOST, bytes, data_p);
-    sv_runtime_unlock(member->runtime);
+        allocate(buffers, memory == SV_MEMORY_GPU ? SV_HEAP_GPU : SV_HEAP_HOST, bytes, data_p);
+    sv_runtime_unlock(buffers->runtime);
     if (status != SV_OK)
         return sv_fail_within("sv_alloc");
     if (memory == SV_MEMORY_HOST && bytes >= SV_FEW_PAGES_BYTES)
@@ -77,33 +95,26 @@ int sv_member_alloc(struct sv_member *member, enum sv_memory memory, uint64_t by
     return SV_OK;
 }
 
-int sv_member_free(struct sv_member *member, void *data)
+int sv_buffers_free(struct sv_buffers *buffers, void *data)
 {
     if (data == NULL)
         return SV_OK;
     int status = SV_OK;
-    sv_runtime_lock(member->runtime);
-    struct sv_user_buffer *allocation = sv_user_buffer_find(member, data, 1);
-    if (allocation == NULL || allocation->start != data || allocation->registered) {
+    sv_runtime_lock(buffers->runtime);
+    struct sv_user_buffer *buffer = sv_user_buffer_find(buffers, data);
+    if (buffer == NULL || buffer->data != data || buffer->allocation == NULL) {
         status = sv_fail(SV_EINVAL, "sv_free: %p is not a buffer from this node's sv_alloc", data);
-    } else if (allocation->users > 0) {
+    } else if (buffer->users > 0) {
         status = sv_fail(
             SV_EINVAL, "sv_free: a task still uses %p, or a channel does; wait for it first", data);
     } else {
-        sv_user_buffer_remove(member, allocation);
-        if (allocation->block->region->on_gpu)
-            sv_transport_trim(member->transport);
-        sv_allocation_free(member->transport, allocation->block);
-        free(allocation);
+        if (buffer->region->on_gpu)
+            sv_transport_trim(buffers->transport);
+        sv_allocation_free(buffers->transport, buffer->allocation);
+        sv_user_buffer_free(buffers, buffer);
     }
-    sv_runtime_unlock(member->runtime);
+    sv_runtime_unlock(buffers->runtime);
     return status;
-}
-
-/* Blocks and regions go with the transport. */
-void sv_user_buffers_free(struct sv_member *member)
-{
-    tdestroy(member->allocations, free);
 }
 
 int sv_memory_check(struct sv_gpu *gpu, const char *owner, const char *which, const void *data,
@@ -130,62 +141,70 @@ int sv_memory_check(struct sv_gpu *gpu, const char *owner, const char *which, co
     return SV_OK;
 }
 
-int sv_span_find(struct sv_member *member, struct sv_span *span)
+int sv_span_find(struct sv_buffers *buffers, struct sv_span *span)
 {
-    uint64_t bytes = span->bytes;
-    struct sv_user_buffer *allocation =
-        bytes > 0 ? sv_user_buffer_find(member, span->data, 1) : NULL;
-    if (allocation == NULL)
+    struct sv_user_buffer *buffer =
+        span->bytes > 0 ? sv_user_buffer_find(buffers, span->data) : NULL;
+    if (buffer == NULL)
         return SV_OK;
-    uint64_t room = (uint64_t)(allocation->end - span->data);
-    if (allocation->registered && bytes > room)
+    uint64_t room = buffer->range.end - (uintptr_t)span->data;
+    if (buffer->allocation == NULL && span->bytes > room)
         return SV_OK; /* only its start is registered, which is no help */
-    if (allocation->registered && sv_registration_check(member, allocation, span) != SV_OK)
+    if (buffer->allocation == NULL && sv_registration_check(buffers->gpu, buffer, span) != SV_OK)
         return SV_EINVAL;
-    if (bytes > room)
+    if (span->bytes > room)
         return sv_fail(SV_EINVAL,
                        "it takes %" PRIu64 " bytes, but sv_alloc gave only %" PRIu64
                        " at that address",
-                       bytes, room);
-    span->allocation = allocation;
-    span->region = allocation->block->region;
+                       span->bytes, room);
+    span->buffer = buffer;
+    span->region = buffer->region;
     span->offset = (uint64_t)(span->data - span->region->base);
     return SV_OK;
 }
 
-int sv_span_open(struct sv_member *member, struct sv_span *span, bool on_gpu, bool read_only)
+int sv_span_open(struct sv_buffers *buffers, struct sv_span *span, bool on_gpu, bool read_only)
 {
-    int status = sv_span_find(member, span);
+    int status = sv_span_find(buffers, span);
     /* A NIC may not keep an unwatched region, but it can register the span for this task. */
-    if (status == SV_OK && (span->allocation == NULL || span->region->unwatched)) {
+    if (status == SV_OK && (span->buffer == NULL || sv_region_is_unwatched(span->region))) {
         span->region = NULL;
         span->offset = 0;
-        status = sv_region_open(member->transport, span->data, span->bytes, on_gpu, read_only,
+        status = sv_region_open(buffers->transport, span->data, span->bytes, on_gpu, read_only,
                                 &span->region);
     }
-    if (span->allocation != NULL)
-        span->allocation->users++;
+    if (span->buffer != NULL)
+        span->buffer->users++;
     return status;
 }
 
-void sv_span_close(struct sv_member *member, struct sv_span *span)
+void sv_span_close(struct sv_buffers *buffers, struct sv_span *span)
 {
-    if (span->allocation != NULL)
-        span->allocation->users--;
-    if (span->allocation == NULL || span->region != span->allocation->block->region)
-        sv_region_close(member->transport, span->region);
+    if (span->buffer != NULL)
+        span->buffer->users--;
+    if (span->buffer == NULL || span->region != span->buffer->region)
+        sv_region_close(buffers->transport, span->region);
     *span = (struct sv_span){ 0 };
+}
+
+uint64_t *sv_user_buffer_users(struct sv_user_buffer *buffer)
+{
+    return buffer != NULL ? &buffer->users : NULL;
+}
+
+bool sv_user_buffer_is_registered(const struct sv_user_buffer *buffer)
+{
+    return buffer->allocation == NULL;
 }
 
 bool sv_span_take_back(const struct sv_span *span)
 {
     if (span->region == NULL || span->bytes == 0)
         return true;
-    if (span->allocation != NULL)
-        span->allocation->block->on_loan = true;
-    /* No other process maps host memory that is not a slab. */
-    return !span->region->on_gpu &&
-           (span->region->memfd < 0 || sv_region_detach(span->region, span->offset, span->bytes));
+    if (span->buffer != NULL)
+        sv_allocation_abandon(span->buffer->allocation);
+    return !span->region->on_gpu && (!sv_region_is_shared(span->region) ||
+                                     sv_region_detach(span->region, span->offset, span->bytes));
 }
 
 int sv_span_check_attached(const struct sv_span *span)

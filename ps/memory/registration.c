@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "ps/memory/memory.h"
+#include "ps/memory/internal.h"
 
 /* One of the GPU allocations that a buffer lies in. Memory that is mapped in steps has several. */
 struct gpu_piece {
@@ -16,8 +16,7 @@ struct gpu_piece {
 };
 
 struct sv_registration {
-    struct sv_user_buffer allocation; /* first, so that freeing that frees this */
-    struct sv_allocation block;
+    struct sv_user_buffer buffer; /* first, so that freeing that frees this */
     size_t piece_count;
     struct gpu_piece pieces[];
 };
@@ -45,39 +44,33 @@ static bool gpu_pieces_changed(struct sv_gpu *gpu, const struct sv_registration 
     return false;
 }
 
-int sv_registration_check(struct sv_member *member, const struct sv_user_buffer *allocation,
+int sv_registration_check(struct sv_gpu *gpu, const struct sv_user_buffer *buffer,
                           const struct sv_span *span)
 {
-    if (!sv_region_remapped(allocation->block->region) &&
-        !gpu_pieces_changed(member->gpu, (const void *)allocation, span))
+    if (!sv_region_remapped(buffer->region) && !gpu_pieces_changed(gpu, (const void *)buffer, span))
         return SV_OK;
     return sv_fail(SV_EINVAL,
                    "it lies where a registered buffer was freed; call sv_unregister for %p, and "
                    "do that before freeing, remapping or discarding any of its pages",
-                   (const void *)allocation->start);
+                   (const void *)buffer->data);
 }
 
 /* NULL without memory. */
-static struct sv_registration *describe(struct sv_member *member, char *data, uint64_t bytes,
+static struct sv_registration *describe(struct sv_buffers *buffers, char *data, uint64_t bytes,
                                         bool on_gpu)
 {
     const char *end = data + bytes;
     size_t count = 0;
-    for (const char *at = data; on_gpu && at < end; at = gpu_piece_at(member->gpu, at, end).end)
+    for (const char *at = data; on_gpu && at < end; at = gpu_piece_at(buffers->gpu, at, end).end)
         count++;
     struct sv_registration *registration =
         malloc(sizeof(*registration) + count * sizeof(struct gpu_piece));
     if (registration == NULL)
         return NULL;
-    struct sv_allocation *block = &registration->block;
-    *registration = (struct sv_registration){
-        .allocation = { .start = data, .end = end, .block = block, .registered = true },
-        .block = { .data = data, .bytes = bytes },
-        .piece_count = count,
-    };
+    *registration = (struct sv_registration){ .buffer.data = data, .piece_count = count };
     for (size_t i = 0; i < count; i++)
         registration->pieces[i] =
-            gpu_piece_at(member->gpu, i > 0 ? registration->pieces[i - 1].end : data, end);
+            gpu_piece_at(buffers->gpu, i > 0 ? registration->pieces[i - 1].end : data, end);
     return registration;
 }
 
@@ -88,35 +81,29 @@ static bool is_mapped(char *data, uint64_t bytes)
     return msync(data - lead, lead + bytes, MS_ASYNC) == 0;
 }
 
-static void release(struct sv_member *member, struct sv_user_buffer *allocation)
-{
-    sv_user_buffer_remove(member, allocation);
-    sv_region_close(member->transport, allocation->block->region);
-    free(allocation);
-}
-
-static int enrol(struct sv_member *member, char *data, uint64_t bytes, bool on_gpu)
+static int add_registration(struct sv_buffers *buffers, char *data, uint64_t bytes, bool on_gpu)
 {
     if (!on_gpu && !is_mapped(data, bytes))
         return sv_fail(SV_EINVAL, "not all of it is mapped; check its size");
-    struct sv_registration *registration = describe(member, data, bytes, on_gpu);
+    struct sv_registration *registration = describe(buffers, data, bytes, on_gpu);
     if (registration == NULL)
         return sv_fail_memory();
-    int status = sv_user_buffer_add(member, &registration->allocation);
+    struct sv_user_buffer *buffer = &registration->buffer;
+    int status = sv_user_buffer_add(buffers, buffer, bytes);
     if (status != SV_OK) {
         free(registration);
         return status;
     }
-    struct sv_allocation *block = &registration->block;
-    status = sv_region_open(member->transport, data, bytes, on_gpu, false, &block->region);
+    status = sv_region_open(buffers->transport, data, bytes, on_gpu, false, &buffer->region);
     if (status == SV_OK)
-        sv_region_keep(member->transport, block->region);
+        sv_region_keep(buffers->transport, buffer->region);
     else
-        release(member, &registration->allocation);
+        sv_user_buffer_free(buffers, buffer);
     return status;
 }
 
-int sv_member_register(struct sv_member *member, enum sv_memory memory, void *data, uint64_t bytes)
+int sv_buffers_register(struct sv_buffers *buffers, enum sv_memory memory, void *data,
+                        uint64_t bytes)
 {
     if (memory != SV_MEMORY_HOST && memory != SV_MEMORY_GPU)
         return sv_fail(SV_EINVAL, "sv_register: %d is not a kind of memory", (int)memory);
@@ -124,29 +111,31 @@ int sv_member_register(struct sv_member *member, enum sv_memory memory, void *da
         return sv_fail(SV_EINVAL, "sv_register: %" PRIu64 " bytes at %p are no buffer", bytes,
                        data);
     bool on_gpu = memory == SV_MEMORY_GPU;
-    int status = sv_memory_check(member->gpu, "call", "it", data, bytes, on_gpu);
-    sv_runtime_lock(member->runtime);
+    int status = sv_memory_check(buffers->gpu, "call", "it", data, bytes, on_gpu);
+    sv_runtime_lock(buffers->runtime);
     if (status == SV_OK)
-        status = enrol(member, data, bytes, on_gpu);
-    sv_runtime_unlock(member->runtime);
+        status = add_registration(buffers, data, bytes, on_gpu);
+    sv_runtime_unlock(buffers->runtime);
     return status == SV_OK ? SV_OK
                            : sv_fail_within("sv_register of %" PRIu64 " bytes at %p", bytes, data);
 }
 
-int sv_member_unregister(struct sv_member *member, void *data)
+int sv_buffers_unregister(struct sv_buffers *buffers, void *data)
 {
     int status = SV_OK;
-    sv_runtime_lock(member->runtime);
-    struct sv_user_buffer *allocation = sv_user_buffer_find(member, data, 1);
-    if (allocation == NULL || allocation->start != data || !allocation->registered)
+    sv_runtime_lock(buffers->runtime);
+    struct sv_user_buffer *buffer = sv_user_buffer_find(buffers, data);
+    if (buffer == NULL || buffer->data != data || buffer->allocation != NULL) {
         status = sv_fail(SV_EINVAL, "sv_unregister: this node has not registered %p", data);
-    else if (allocation->users > 0)
+    } else if (buffer->users > 0) {
         status = sv_fail(SV_EINVAL,
                          "sv_unregister: a task still uses %p, or a channel does; wait "
                          "for the one, or close the other",
                          data);
-    else
-        release(member, allocation);
-    sv_runtime_unlock(member->runtime);
+    } else {
+        sv_region_close(buffers->transport, buffer->region);
+        sv_user_buffer_free(buffers, buffer);
+    }
+    sv_runtime_unlock(buffers->runtime);
     return status;
 }

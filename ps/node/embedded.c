@@ -1,12 +1,13 @@
-/* Opening and closing a worker's own server and scheduler. */
-#include "ps/node/embedded.h"
-
+/* The server and the scheduler that a worker runs in its own process, by the setting `embed`.
+ *
+ * Opening a member returns only when the whole job has joined. So the server opens on a thread
+ * while the worker opens, and the first of them to fail interrupts the other. */
 #include <shardvan/service.h>
 #include <shardvan/task.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "ps/store/server/server.h"
+#include "ps/node/internal.h"
 #include "src/base/descriptors.h"
 #include "src/base/interrupt.h"
 #include "src/base/opts.h"
@@ -18,6 +19,7 @@
 #define SCHEDULER_DESCRIPTORS 14 /* besides one for each member */
 
 struct sv_embedded {
+    struct sv_module module;
     struct sv_scheduler *scheduler;
     struct sv_server *server;
     atomic_int dead; /* members that have died, and are not back */
@@ -41,7 +43,7 @@ struct opening {
 static bool is_orphaned(struct sv_server *server)
 {
     sv_runtime_lock(server->member.runtime);
-    bool orphaned = server->orphaned;
+    bool orphaned = sv_member_is_orphaned(&server->member);
     sv_runtime_unlock(server->member.runtime);
     return orphaned;
 }
@@ -74,7 +76,7 @@ static void *open_server(void *argument)
     int status = sv_server_open(opening->opts, &opening->embedded->server);
     if (status == SV_OK)
         return NULL;
-    sv_error_copy(&opening->server_error, sv_error_last());
+    sv_error_save(&opening->server_error);
     /* After a timeout the worker has its own, which lists who is missing. */
     opening->server_failed_first = status != SV_ETIMEDOUT && alarm->at_ns == SV_NEVER;
     if (opening->server_failed_first)
@@ -155,21 +157,27 @@ int sv_embedded_open(const struct sv_node_opts *opts,
     return open_worker(context, &full);
 }
 
-void sv_embedded_hear(struct sv_embedded *embedded, const struct sv_member_event *news)
+static void count_the_dead(struct sv_module *module, const struct sv_event *event)
 {
-    if (embedded == NULL)
-        return;
-    if (news->kind == SV_EVENT_GONE && !news->in_order && sv_peer_world(news->peer) == 0)
+    struct sv_embedded *embedded = SV_CONTAINER_OF(module, struct sv_embedded, module);
+    if (event->kind == SV_ON_LEFT && !event->cause->in_order && sv_peer_world(event->peer) == 0)
         embedded->dead++;
-    else if (news->kind == SV_EVENT_BACK && embedded->dead > 0)
+    else if (event->kind == SV_ON_RESTARTED && embedded->dead > 0)
         embedded->dead--;
+}
+
+void sv_embedded_watch(struct sv_embedded *embedded, const struct sv_member *worker)
+{
+    static const struct sv_module_ops ops = { .hear = count_the_dead };
+    if (embedded != NULL)
+        sv_module_add(worker, &embedded->module, &ops);
 }
 
 /* The others' faults are theirs to report, so the waits' results are dropped. */
 static void end_by(struct sv_embedded *embedded, uint64_t deadline_ns)
 {
     struct sv_error before;
-    sv_error_copy(&before, sv_error_last());
+    sv_error_save(&before);
     /* Without the scheduler, a server would not learn that the others have left. */
     struct alarm alarm = { .at_ns = deadline_ns, .server = embedded->server };
     alarm_set(&alarm);

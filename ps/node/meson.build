@@ -1,1 +1,1 @@
-sources += files('embedded.c', 'node.c', 'recovery.c', 'report.c')
+sources += files('calls.c', 'embedded.c', 'node.c', 'recovery.c', 'server.c')

@@ -1,1 +1,2 @@
-sources += files('inquiry.c', 'order.c', 'signal.c', 'task.c')
+sources += files('explain.c', 'operation.c', 'order.c', 'queue.c', 'request.c', 'scope.c',
+  'stream.c', 'task.c', 'tasks.c')

@@ -1,15 +1,23 @@
-/* Making flights wait for the earlier ones that use the same memory. */
-#include "ps/op/order.h"
-
+/* The order among a worker's operations: one waits for the earlier ones that write memory which it
+ * uses, or that read memory which it writes. A group's barrier fits the same rule: it counts as a
+ * write to the address of its scope, and each of the group's collectives as a read of that.
+ *
+ * The reads and the writes in progress are listed. A write replaces the earlier accesses that it
+ * covers, since whatever waits for it waits for those too, and a read likewise replaces the reads
+ * that its operation waits for. So a long queue on one buffer costs a constant for each operation.
+ * What a cancelled operation has listed in the place of others stays until its own wait ends.
+ *
+ * Most tasks run alone, and their items do not wait for each other. Such a task is listed only if
+ * another starts before it has ended. */
 #include <stdlib.h>
 
-#include "ps/collective/group.h"
+#include "ps/op/internal.h"
 #include "src/base/intervals.h"
 
 enum {
     INPUT,
     OUTPUT,
-    GROUP,
+    SCOPE,
     ACCESS_COUNT,
 };
 
@@ -20,7 +28,7 @@ struct access {
     bool replaces; /* it stands in for earlier accesses, which have left the lists */
 };
 
-/* One flight's wait for another. It is in a list of each. */
+/* One operation's wait for another. It is in a list of each. */
 struct dependency {
     struct sv_ordering *earlier, *later;
     bool feeds; /* the later reads the earlier's output */
@@ -28,23 +36,15 @@ struct dependency {
 };
 
 struct sv_ordering {
-    struct sv_flight *flight; /* NULL once it has finished with its buffers */
+    struct sv_operation *operation; /* NULL once it has ended */
     struct access accesses[ACCESS_COUNT];
     struct dependency *awaited, *dependents;
     struct sv_ordering *next; /* on a stack of those to visit; a queue may be too long to recurse */
 };
 
-/* Of a buffer with explicit boxes, only the stretch from the first box to the last is used. */
-static struct sv_interval used_part(const struct sv_plan *plan, const struct sv_span *span)
+static struct sv_interval interval_of(struct sv_address_range range)
 {
-    uintptr_t start = (uintptr_t)span->data;
-    if (plan == NULL || !plan->is_explicit)
-        return (struct sv_interval){ .start = start, .end = start + span->bytes };
-    uint64_t first = plan->own->buffer_elements, element_bytes = sv_dtype_size(span->dtype);
-    for (size_t i = 0; i < plan->own->count; i++)
-        first = sv_min(first, plan->own->holdings[i].origin);
-    return (struct sv_interval){ .start = start + first * element_bytes,
-                                 .end = start + plan->own->buffer_elements * element_bytes };
+    return (struct sv_interval){ .start = range.start, .end = range.end };
 }
 
 static bool covers(const struct sv_interval *outer, const struct sv_interval *inner)
@@ -52,15 +52,15 @@ static bool covers(const struct sv_interval *outer, const struct sv_interval *in
     return outer->start <= inner->start && inner->end <= outer->end;
 }
 
-static struct sv_interval **list_of(struct sv_node *node, const struct access *access)
+static struct sv_interval **list_of(struct sv_tasks *tasks, const struct access *access)
 {
-    return access->writes ? &node->writes : &node->reads;
+    return access->writes ? &tasks->writes : &tasks->reads;
 }
 
-static void unlist(struct sv_node *node, struct access *access)
+static void unlist(struct sv_tasks *tasks, struct access *access)
 {
     if (access->is_listed)
-        sv_intervals_remove(list_of(node, access), &access->interval);
+        sv_intervals_remove(list_of(tasks, access), &access->interval);
     access->is_listed = false;
 }
 
@@ -75,32 +75,41 @@ static int depend(struct sv_ordering *later, struct sv_ordering *earlier, bool f
     return SV_OK;
 }
 
-/* Let an access stand in for one that its flight waits for, if all that would wait for that one
+/* Let an access stand in for one that its operation waits for, if all that would wait for that one
  * will wait for it. */
 static bool replace(struct access *access, struct access *earlier)
 {
     if ((earlier->writes && !access->writes) || !covers(&access->interval, &earlier->interval))
         return false;
-    unlist(access->owner->flight->task->node, earlier);
+    unlist(access->owner->operation->task->tasks, earlier);
     access->replaces = true;
     return true;
+}
+
+/* A parent waits on its children's behalf, so that a set's pulls find their version. Within the
+ * task it does so only for its first child, since an earlier item may be waiting for this parent.
+ */
+static bool parent_shares_wait(const struct sv_operation *child, const struct sv_ordering *earlier)
+{
+    const struct sv_operation *parent = child->parent;
+    return parent != NULL && parent->ordering != NULL && parent->state == SV_OPERATION_WAITING &&
+           (parent->children == child ||
+            (earlier->operation != NULL && earlier->operation->task != child->task));
 }
 
 /* Wait for those in the list that overlap the access. */
 static int follow_list(struct access *access, struct sv_interval *list)
 {
     struct sv_ordering *ordering = access->owner;
-    const struct sv_flight *flight = ordering->flight;
+    const struct sv_operation *operation = ordering->operation;
     struct sv_interval *found =
         sv_intervals_find(list, access->interval.start, access->interval.end);
     for (; found != NULL; found = found->next_found) {
         struct access *other = SV_CONTAINER_OF(found, struct access, interval);
         struct sv_ordering *earlier = other->owner;
         int status = depend(ordering, earlier, access == &ordering->accesses[INPUT]);
-        /* A lead waits on its followers' behalf, so that a set's pulls find their version. */
-        if (status == SV_OK && flight->lead != NULL && flight->lead->ordering != NULL &&
-            earlier->flight != NULL && earlier->flight->task != flight->task)
-            status = depend(flight->lead->ordering, earlier, false);
+        if (status == SV_OK && parent_shares_wait(operation, earlier))
+            status = depend(operation->parent->ordering, earlier, false);
         if (status != SV_OK)
             return status;
         if (!replace(access, other))
@@ -114,50 +123,47 @@ static bool is_empty(const struct access *access)
     return access->interval.start >= access->interval.end;
 }
 
-static struct sv_ordering *ordering_new(struct sv_flight *flight)
+static struct sv_ordering *ordering_new(struct sv_operation *operation)
 {
     struct sv_ordering *ordering = malloc(sizeof(*ordering));
     if (ordering == NULL)
         return NULL;
-    /* No buffer lies at the top of the address space. */
-    const struct sv_group *owner = flight->task->group;
-    uintptr_t group = UINTPTR_MAX - 1 - (owner != NULL ? owner->sequence.id : 0);
-    struct sv_interval of_group = { .start = group,
-                                    .end = group + (flight->group_order != SV_ORDER_FREE) };
+    const struct sv_operation_uses *uses = &operation->uses;
+    struct sv_interval of_scope = { .start = (uintptr_t)uses->scope,
+                                    .end =
+                                        (uintptr_t)uses->scope + (uses->order != SV_ORDER_FREE) };
     *ordering = (struct sv_ordering){
-        .flight = flight,
-        .accesses = { [INPUT] = { .interval = used_part(flight->gives, &flight->in),
-                                  .owner = ordering },
-                      [OUTPUT] = { .interval = used_part(flight->takes, &flight->out),
+        .operation = operation,
+        .accesses = { [INPUT] = { .interval = interval_of(uses->in), .owner = ordering },
+                      [OUTPUT] = { .interval = interval_of(uses->out),
                                    .owner = ordering,
                                    .writes = true },
-                      [GROUP] = { .interval = of_group,
+                      [SCOPE] = { .interval = of_scope,
                                   .owner = ordering,
-                                  .writes = flight->group_order == SV_ORDER_BARRIER } },
+                                  .writes = uses->order == SV_ORDER_BARRIER } },
     };
     return ordering;
 }
 
-static void order_flight(struct sv_flight *flight)
+static void order_operation(struct sv_operation *operation)
 {
-    struct sv_node *node = flight->task->node;
-    struct sv_ordering *ordering = flight->ordering = ordering_new(flight);
+    struct sv_tasks *tasks = operation->task->tasks;
+    struct sv_ordering *ordering = operation->ordering = ordering_new(operation);
     if (ordering == NULL) {
-        (void)sv_fail_memory();
-        sv_flight_fail(flight);
+        sv_operation_fail(operation, sv_error_of(sv_fail_memory()));
         return;
     }
     struct access *accesses = ordering->accesses;
     for (struct access *access = accesses; access < accesses + ACCESS_COUNT; access++)
-        if (!is_empty(access) && (follow_list(access, node->writes) != SV_OK ||
-                                  (access->writes && follow_list(access, node->reads) != SV_OK)))
-            sv_flight_fail(flight);
+        if (!is_empty(access) && (follow_list(access, tasks->writes) != SV_OK ||
+                                  (access->writes && follow_list(access, tasks->reads) != SV_OK)))
+            sv_operation_fail(operation, sv_error_caught());
     bool is_in_place = covers(&accesses[OUTPUT].interval, &accesses[INPUT].interval);
     for (struct access *access = accesses + (is_in_place ? OUTPUT : INPUT);
          access < accesses + ACCESS_COUNT; access++) {
         access->is_listed = !is_empty(access);
         if (access->is_listed)
-            sv_intervals_add(list_of(node, access), &access->interval);
+            sv_intervals_add(list_of(tasks, access), &access->interval);
     }
 }
 
@@ -172,17 +178,17 @@ static int compare_starts(const void *left, const void *right)
     return (a->start > b->start) - (a->start < b->start);
 }
 
-/* Whether no flight of the task would wait for another. It may say false where that is unsure. */
+/* Whether no operation of the task would wait for another. It may say false where that is unsure.
+ */
 static bool are_independent(const struct sv_task *task)
 {
     struct range *ranges = task->count > 1 ? malloc(2 * task->count * sizeof(*ranges)) : NULL;
     if (ranges == NULL)
         return task->count <= 1;
     size_t count = 0;
-    for (const struct sv_flight *flight = task->flights; flight < task->flights + task->count;
-         flight++) {
-        struct sv_interval in = used_part(flight->gives, &flight->in);
-        struct sv_interval out = used_part(flight->takes, &flight->out);
+    for (size_t i = 0; i < task->count; i++) {
+        const struct sv_operation *item = sv_task_item(task, i);
+        struct sv_interval in = interval_of(item->uses.in), out = interval_of(item->uses.out);
         if (in.start < in.end && !covers(&out, &in))
             ranges[count++] = (struct range){ in.start, in.end, false };
         if (out.start < out.end)
@@ -201,48 +207,49 @@ static bool are_independent(const struct sv_task *task)
 
 static void order_task(struct sv_task *task)
 {
-    for (size_t i = 0; i < task->count; i++)
-        if (!task->flights[i].is_done_with_buffers)
-            order_flight(&task->flights[i]);
+    SV_EACH_OPERATION(operation, task)
+        if (operation->state != SV_OPERATION_ENDED)
+            order_operation(operation);
 }
 
 void sv_ordering_begin(struct sv_task *task)
 {
-    struct sv_node *node = task->node;
-    if (node->unlisted != NULL)
-        order_task(node->unlisted);
-    bool is_alone = node->reads == NULL && node->writes == NULL && task->unended > 0;
-    node->unlisted = is_alone && are_independent(task) ? task : NULL;
-    if (node->unlisted == NULL)
+    struct sv_tasks *tasks = task->tasks;
+    if (tasks->unlisted != NULL)
+        order_task(tasks->unlisted);
+    bool is_alone = tasks->reads == NULL && tasks->writes == NULL;
+    tasks->unlisted = is_alone && are_independent(task) ? task : NULL;
+    if (tasks->unlisted == NULL)
         order_task(task);
 }
 
-bool sv_ordering_waits(const struct sv_ordering *ordering)
+bool sv_ordering_waits(const struct sv_operation *operation)
 {
-    return ordering != NULL && ordering->awaited != NULL;
+    return operation->ordering != NULL && operation->ordering->awaited != NULL;
 }
 
 /* They would send the peers whatever the buffer holds. All of them get the first cause. */
 static void fail_readers(struct sv_ordering *failed)
 {
-    sv_fail_with(failed->flight->task->error);
-    sv_error_prefix(sv_error_last(), "its input is the output of an earlier call, which failed");
+    const struct sv_error *why =
+        sv_error_prefix(sv_error_clone(failed->operation->task->error),
+                        "its input is the output of an earlier call, which failed");
     failed->next = NULL;
     for (struct sv_ordering *stack = failed; stack != NULL;) {
         const struct dependency *dependency = stack->dependents;
         stack = stack->next;
         for (; dependency != NULL; dependency = dependency->next_dependent) {
             struct sv_ordering *reader = dependency->later;
-            if (!dependency->feeds || reader->flight == NULL || reader->flight->failed)
+            if (!dependency->feeds || reader->operation == NULL || reader->operation->has_failed)
                 continue;
-            sv_flight_fail(reader->flight);
+            sv_operation_fail(reader->operation, why);
             LL_PREPEND(stack, reader);
         }
     }
 }
 
 /* Free an ordering that has ended and waits no more, and then those for which the same holds. */
-static void retire(struct sv_node *node, struct sv_ordering *first)
+static void retire(struct sv_tasks *tasks, struct sv_ordering *first)
 {
     first->next = NULL;
     for (struct sv_ordering *stack = first; stack != NULL;) {
@@ -253,42 +260,39 @@ static void retire(struct sv_node *node, struct sv_ordering *first)
             struct sv_ordering *later = dependency->later;
             DL_DELETE2(later->awaited, dependency, prev_awaited, next_awaited);
             free(dependency);
-            if (later->awaited == NULL && later->flight != NULL)
-                sv_flight_wake(later->flight);
+            if (later->awaited == NULL && later->operation != NULL)
+                sv_operation_wake(later->operation);
             else if (later->awaited == NULL)
                 LL_PREPEND(stack, later);
         }
         for (int i = 0; i < ACCESS_COUNT; i++)
-            unlist(node, &ordering->accesses[i]);
+            unlist(tasks, &ordering->accesses[i]);
         free(ordering);
     }
 }
 
-void sv_ordering_end(struct sv_flight *flight)
+void sv_ordering_end(struct sv_operation *operation)
 {
-    struct sv_ordering *ordering = flight->ordering;
-    flight->is_done_with_buffers = true;
+    struct sv_ordering *ordering = operation->ordering;
     if (ordering == NULL)
         return;
-    if (flight->failed && ordering->dependents != NULL)
+    if (operation->has_failed && ordering->dependents != NULL)
         fail_readers(ordering);
-    flight->ordering = NULL;
-    ordering->flight = NULL;
+    operation->ordering = NULL;
+    ordering->operation = NULL;
     if (ordering->awaited == NULL) {
-        retire(flight->task->node, ordering);
+        retire(operation->task->tasks, ordering);
         return;
     }
     for (int i = 0; i < ACCESS_COUNT; i++)
         if (!ordering->accesses[i].replaces)
-            unlist(flight->task->node, &ordering->accesses[i]);
+            unlist(operation->task->tasks, &ordering->accesses[i]);
 }
 
-const struct sv_flight *sv_ordering_blocker(const struct sv_flight *flight)
+const struct sv_operation *sv_ordering_blocker(const struct sv_operation *operation)
 {
-    const struct sv_ordering *ordering = flight->ordering;
-    if (ordering == NULL)
-        return flight;
+    const struct sv_ordering *ordering = operation->ordering;
     while (ordering->awaited != NULL)
         ordering = ordering->awaited->earlier;
-    return ordering->flight;
+    return ordering->operation;
 }

@@ -1,1 +1,2 @@
-sources += files('contact.c', 'id_set.c', 'member.c', 'protocol.c', 'report.c', 'threads.c')
+sources += files('accept.c', 'dial.c', 'dispatch.c', 'epoch.c', 'events.c', 'id_set.c',
+  'incoming.c', 'member.c', 'module.c', 'record.c', 'report.c', 'request.c', 'table.c', 'threads.c')

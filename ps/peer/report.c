@@ -1,7 +1,7 @@
-/* What every member tells `shardvan status`: its links, around its role's own share. */
+/* What every member tells `shardvan status`: its links, and its modules' shares. */
 #include <stdlib.h>
 
-#include "ps/peer/member.h"
+#include "ps/peer/internal.h"
 
 struct sighting {
     sv_peer_id peer;
@@ -85,12 +85,16 @@ static uint64_t report_links(const struct sv_transport *transport, json_t *repor
 
 void sv_member_report(void *context, json_t *report)
 {
-    struct sv_member *member = context;
-    pthread_mutex_lock(&member->report_lock);
-    if (member->report != NULL) {
+    const struct sv_member *member = context;
+    pthread_mutex_lock(&member->peers->report_lock);
+    if (member->peers->may_report) {
         struct sv_waits waits = { 0 };
+        json_t *counters = json_object();
         sv_runtime_lock(member->runtime);
-        json_t *counters = member->report(member, &waits);
+        struct sv_module *module;
+        LL_FOREACH(member->peers->modules, module)
+            if (module->ops->report != NULL)
+                module->ops->report(module, &waits, counters);
         uint64_t broken = report_links(member->transport, report);
         uint64_t staged = sv_transport_staged_bytes(member->transport);
         sv_runtime_unlock(member->runtime);
@@ -99,5 +103,5 @@ void sv_member_report(void *context, json_t *report)
         json_object_set_new(report, "counters", counters);
         sv_waits_move(&waits, report);
     }
-    pthread_mutex_unlock(&member->report_lock);
+    pthread_mutex_unlock(&member->peers->report_lock);
 }

@@ -6,7 +6,8 @@
  * that wrote it.
  *
  * A record that begins with request_id is a request, and gets exactly one answer. From then on the
- * server leaves the request's buffers alone. An answer that has no struct here has no payload. */
+ * server leaves the request's buffers alone. An answer that has no struct here has no payload. In
+ * every record, the first field but for that id names the sequence. */
 #ifndef SV_PS_STORE_RECORDS_H
 #define SV_PS_STORE_RECORDS_H
 

@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "ps/collective/echo.h"
-#include "ps/collective/group.h"
+#include "ps/collective/internal.h"
+#include "ps/node/node.h"
 #include "tests/support/fake_gpu.h"
 
 enum {
@@ -17,7 +17,7 @@ enum {
 };
 
 __typeof__(sv_echo_post) __real_sv_echo_post, __wrap_sv_echo_post;
-__typeof__(sv_echo_path) __real_sv_echo_path, __wrap_sv_echo_path;
+__typeof__(sv_node_describe_link) __real_sv_node_describe_link, __wrap_sv_node_describe_link;
 
 static bool is_fault(const char *name)
 {
@@ -65,10 +65,10 @@ int __wrap_sv_echo_post(struct sv_group *alone, int server, enum sv_memory memor
     return __real_sv_echo_post(alone, server, memory, in, out, bytes, task_p);
 }
 
-void __wrap_sv_echo_path(struct sv_node *node, int server, char *text, size_t room)
+void __wrap_sv_node_describe_link(struct sv_node *node, int server, char *text, size_t room)
 {
     if (is_fault("rdma") && server == 0)
         snprintf(text, room, "rdma fake_0+fake_1");
     else
-        __real_sv_echo_path(node, server, text, room);
+        __real_sv_node_describe_link(node, server, text, room);
 }

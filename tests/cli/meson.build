@@ -45,7 +45,7 @@ test('doctor-matrix', executable('test_doctor_matrix',
   'test_doctor_matrix.c', '../../cli/doctor/matrix.c', dependencies: testing), suite: 'unit')
 cli_with_faults = executable('shardvan_faults', 'doctor_faults.c',
   objects: shardvan_cli.extract_all_objects(recursive: false), dependencies: testing,
-  link_args: '-Wl,--wrap=sv_echo_post,--wrap=sv_echo_path')
+  link_args: '-Wl,--wrap=sv_echo_post,--wrap=sv_node_describe_link')
 foreach name, row : {
   'command': ['job', shardvan_cli, ['Alone', 'InJob']],
   'stand-ins': ['job', cli_with_faults, 'OnStandIns'],

@@ -1,7 +1,7 @@
-/* A server's walk through a cell, in steps of changing size. */
+/* The executor's walk through a cell, in extents of changing size. */
 #include <stdlib.h>
 
-#include "ps/store/server/server.h"
+#include "ps/exec/internal.h"
 #include "tests/support/suite.h"
 
 enum {
@@ -27,18 +27,18 @@ static struct sv_cell *new_cell(const uint64_t sizes[3], uint64_t row_axis, uint
     return cell;
 }
 
-START_TEST(a_long_step_from_within_a_row_takes_the_rest_of_that_row_alone)
+START_TEST(a_long_extent_from_within_a_row_takes_the_rest_of_that_row_alone)
 {
     static const struct {
         uint64_t elements, offset, rows, run;
-    } steps[] = { { 4, 0, 1, 4 }, { 35, 4, 1, 6 }, { 35, 20, 3, 10 }, { 35, 80, 1, 10 } };
+    } extents[] = { { 4, 0, 1, 4 }, { 35, 4, 1, 6 }, { 35, 20, 3, 10 }, { 35, 80, 1, 10 } };
     struct sv_cell *cell = new_cell((const uint64_t[]){ 1, 1, 5 }, 2, 10);
-    for (size_t i = 0; i < SV_COUNT_OF(steps); i++) {
-        struct sv_cell_step step = sv_cell_next_step(cell, steps[i].elements);
-        ck_assert_uint_eq(sv_cell_offset(cell, &site), steps[i].offset);
-        ck_assert_uint_eq(step.rows, steps[i].rows);
-        ck_assert_uint_eq(step.run, steps[i].run);
-        ck_assert(sv_cell_advance(cell, step) == (i + 1 == SV_COUNT_OF(steps)));
+    for (size_t i = 0; i < SV_COUNT_OF(extents); i++) {
+        struct sv_extent extent = sv_cell_next(cell, extents[i].elements);
+        ck_assert_uint_eq(sv_cell_offset(cell, &site), extents[i].offset);
+        ck_assert_uint_eq(extent.rows, extents[i].rows);
+        ck_assert_uint_eq(extent.run, extents[i].run);
+        ck_assert(sv_cell_advance(cell, extent) == (i + 1 == SV_COUNT_OF(extents)));
     }
     free(cell);
 }
@@ -46,18 +46,18 @@ END_TEST
 
 static void walk(struct sv_cell *cell, uint64_t *seed, uint8_t visits[ELEMENTS])
 {
-    struct sv_cell_step step;
+    struct sv_extent extent;
     do {
         uint64_t most = random_next(seed) % 2 == 0 ? cell->run : SIDE * cell->run;
         uint64_t elements = 1 + random_next(seed) % most, first = sv_cell_offset(cell, &site);
-        step = sv_cell_next_step(cell, elements);
-        ck_assert(step.rows * step.run > 0 && step.rows * step.run <= elements);
-        for (uint64_t i = 0; i < step.rows * step.run; i++)
-            visits[first + i / step.run * site.strides[cell->row_axis] + i % step.run]++;
-    } while (!sv_cell_advance(cell, step));
+        extent = sv_cell_next(cell, elements);
+        ck_assert(extent.rows * extent.run > 0 && extent.rows * extent.run <= elements);
+        for (uint64_t i = 0; i < extent.rows * extent.run; i++)
+            visits[first + i / extent.run * site.strides[cell->row_axis] + i % extent.run]++;
+    } while (!sv_cell_advance(cell, extent));
 }
 
-START_TEST(steps_of_any_sizes_cover_a_cell_once)
+START_TEST(extents_of_any_sizes_cover_a_cell_once)
 {
     for (uint64_t seed = 1, trial = 0; trial < 500; trial++) {
         uint64_t sizes[3], run = 1 + random_next(&seed) % WIDTH, wrong = 0;
@@ -80,6 +80,6 @@ END_TEST
 
 int main(void)
 {
-    return SUITE_RUN("cursor", a_long_step_from_within_a_row_takes_the_rest_of_that_row_alone,
-                     steps_of_any_sizes_cover_a_cell_once);
+    return SUITE_RUN("cursor", a_long_extent_from_within_a_row_takes_the_rest_of_that_row_alone,
+                     extents_of_any_sizes_cover_a_cell_once);
 }

@@ -1,9 +1,9 @@
 /* What a worker and a server make of the scheduler's messages. The input is a script. */
 #include "ps/control/wire/wire.h"
-#include "ps/store/client/spec.h"
+#include "ps/store/client/internal.h"
 #include "tests/fuzz/script.h"
 
-/* The cards' addresses are the fuzzer's, so nothing may connect to them. */
+/* The peers' addresses are the fuzzer's, so nothing may connect to them. */
 int __wrap_sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_kind van,
                         const char *address, struct sv_link **link_p);
 int __wrap_sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_kind van,

@@ -2,14 +2,15 @@
 #include <sched.h>
 #include <sys/stat.h>
 
-#include "ps/store/server/errand.h"
+#include "ps/checkpoint/server.h"
+#include "ps/node/internal.h"
 #include "tests/fuzz/script.h"
 #include "tests/fuzz/stand_in_van.h"
 #include "tests/fuzz/steps.h"
 
 #define PASSES 6
 
-static const struct sv_transport_events *server_events;
+static struct sv_transport_config server_config;
 static bool saved;
 
 int __real_sv_transport_open(const struct sv_transport_config *config, struct sv_transport **out);
@@ -21,11 +22,11 @@ void __wrap_sv_pages_prepare(void *data, uint64_t bytes);
 
 int __wrap_sv_transport_open(const struct sv_transport_config *config, struct sv_transport **out)
 {
-    server_events = config->events;
+    server_config = *config;
     return __real_sv_transport_open(config, out);
 }
 
-/* An errand names a folder, and these two are all that use it. */
+/* A checkpoint request names a folder, and these two are all that use it. */
 int __wrap_sv_checkpoint_open(const char *folder, struct sv_checkpoint **checkpoint_p)
 {
     fuzz_touch(folder, strlen(folder));
@@ -48,9 +49,14 @@ void __wrap_sv_pages_prepare(void *data, uint64_t bytes)
     fuzz_touch(data, bytes);
 }
 
+static bool has_thread(const struct sv_checkpoint_server *checkpoints)
+{
+    return checkpoints->requests != NULL && checkpoints->requests->state != SV_CHECKPOINT_QUEUED;
+}
+
 static void make_passes(struct sv_server *server)
 {
-    for (int i = 0; i < PASSES || (server->errands != NULL && server->errands->started); i++) {
+    for (int i = 0; i < PASSES || has_thread(server->checkpoints); i++) {
         sv_runtime_unlock(server->member.runtime);
         if (i >= PASSES)
             sched_yield();
@@ -59,18 +65,18 @@ static void make_passes(struct sv_server *server)
 }
 
 /* A copy of just its size, so that the sanitizer sees a read past its end. */
-static int deliver(struct sv_server *server, struct sv_link *link, uint32_t type, const void *data,
-                   size_t bytes)
+static int deliver(struct sv_link *link, uint32_t type, const void *data, size_t bytes)
 {
     void *record = malloc(bytes);
     fuzz_assert(record != NULL);
     memcpy(record, data, bytes);
-    int status = type < SV_FIRST_RECORD_TYPE
-                     ? sv_move_record(link, type, record, bytes)
-                     : server_events->record(server, link, type, record, bytes);
+    int status =
+        type < SV_FIRST_RECORD_TYPE
+            ? sv_move_record(link, type, record, bytes)
+            : server_config.events->record(server_config.context, link, type, record, bytes);
     free(record);
     if (status != SV_OK)
-        sv_link_close(link, sv_error_last());
+        sv_link_close(link, sv_error_caught());
     return status;
 }
 
@@ -87,10 +93,9 @@ static bool take_steps(struct sv_server *server, const uint8_t *at, const uint8_
             links[peer] =
                 stand_in_van_accept(server->member.transport, sv_world_worker(peer / 2, peer % 2));
         if (step.type == STEP_CUT) {
-            sv_error_init(sv_error_last(), SV_EPEERLOST, "the cable fell out");
-            sv_link_break(links[peer], sv_error_last());
+            sv_link_break(links[peer], sv_error_new(SV_EPEERLOST, "the cable fell out"));
         } else {
-            taken &= deliver(server, links[peer], step.type, at, bytes) == SV_OK;
+            taken &= deliver(links[peer], step.type, at, bytes) == SV_OK;
         }
         make_passes(server);
         at += sv_min(sv_round_up(bytes, sizeof(step)), (size_t)(end - at));

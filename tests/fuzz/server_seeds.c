@@ -1,7 +1,8 @@
 /* The seeds of fuzz_server: what workers would send about one tensor of the sample checkpoint. */
 #include <shardvan/store.h>
 
-#include "ps/peer/protocol.h"
+#include "ps/checkpoint/records.h"
+#include "ps/peer/internal.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/steps.h"
 
@@ -28,19 +29,20 @@ static void add(int peer, int type, const void *head, size_t head_bytes, const v
     fuzz_append(&input, &(uint64_t){ 0 }, sv_round_up(step.bytes, sizeof(step)) - step.bytes);
 }
 
-static void add_note(int peer, int type, uint64_t request_id, uint64_t number, uint64_t block)
-{
-    struct sv_note note = { request_id, { TENSOR, number, block } };
-    struct sv_fault fault = { .status = SV_ECANCELED };
-    add(peer, type, &note, sizeof(note), &fault, sizeof(fault));
-}
+static const struct sv_wire_error cancelled = { .status = SV_ECANCELED };
+
+#define ADD(peer, type, name, ...)                                                                 \
+    add(peer, type, &(struct name){ __VA_ARGS__ }, sizeof(struct name), NULL, 0)
+#define ADD_WITH_ERROR(peer, type, name, ...)                                                      \
+    add(peer, type, &(struct name){ __VA_ARGS__ }, sizeof(struct name), &cancelled,                \
+        sizeof(cancelled))
 
 static void begin(bool maps, uint32_t keep, bool trains)
 {
     fuzz_append(&input, &(uint64_t){ maps }, sizeof(uint64_t));
     for (int peer = 0; peer < STEP_PEERS; peer++)
-        add_note(peer, SV_RECORD_HELLO, 0, 0, 0);
-    struct sv_declare_record record = { .context = TENSOR,
+        ADD(peer, SV_RECORD_HELLO, sv_hello_record, 0);
+    struct sv_declare_record record = { .sequence = TENSOR,
                                         .set = TENSOR,
                                         .shard_bytes = TENSOR_BYTES,
                                         .rule = trains ? sgd : (struct sv_rule){ 0 },
@@ -87,56 +89,65 @@ static void add_round(uint64_t number, uint64_t step)
     for (int peer = 0; peer < 2; peer++)
         add_post(peer, SV_PUSH_PULL, number, step);
     for (int peer = 0; peer < 2; peer++)
-        add_note(peer, SV_RECORD_COMMIT, ++request_ids, number, 1);
+        ADD(peer, SV_RECORD_COMMIT, sv_commit_record, ++request_ids, TENSOR, number,
+            .block_count = 1);
 }
 
-static void add_errand(enum sv_errand_kind kind, uint64_t version)
+static void add_checkpoint(enum sv_checkpoint_action action, uint64_t version)
 {
-    struct sv_errand_record record = { ++request_ids, GENERATION, kind, .entry_count = 1,
-                                       .windows = 1 };
+    struct sv_checkpoint_record record = { ++request_ids, GENERATION, action, .entry_count = 1,
+                                           .windows = 1 };
     struct {
-        struct sv_errand_entry entry;
+        struct sv_checkpoint_entry entry;
         char folder[8], name[sizeof(NAME)];
     } tail = { { TENSOR, version, shape, .has_state = true,
                  .saved_elements = sv_shape_elements(&shape), .name_offset = 8 },
                "folder",
                NAME };
-    add(0, SV_RECORD_ERRAND, &record, sizeof(record), &tail, sizeof(tail));
+    add(0, SV_RECORD_CHECKPOINT, &record, sizeof(record), &tail, sizeof(tail));
 }
 
 void fuzz_write_seeds(void)
 {
     begin(true, 0, false);
     add_post(0, SV_PUSH_PULL, 1, 0);
-    add_note(0, SV_RECORD_EXPLAIN, request_ids, 1, 0);
+    ADD(0, SV_RECORD_EXPLAIN, sv_explain_record, 98, request_ids, { TENSOR, 1, 0 });
     add_post(1, SV_PUSH_PULL, 1, 0);
-    add_note(1, SV_RECORD_ABANDON, 0, 2, 0);
+    ADD_WITH_ERROR(1, SV_RECORD_ABANDON, sv_abandon_record, { TENSOR, 2, 0 });
     fuzz_seed("transient", FUZZ_TAKEN, &input);
 
     begin(false, 2, false);
-    add_note(2, SV_RECORD_PIN, 99, 0, 0);
+    ADD(2, SV_RECORD_PIN, sv_pin_record, 99, TENSOR, .above = 0);
     add_round(1, 0);
     add_post(2, SV_PULL, 1, 0);
-    add_note(2, SV_RECORD_UNPIN, 99, 0, 0);
+    ADD(2, SV_RECORD_CANCEL, sv_cancel_record, 99);
     add_post(2, SV_PULL, 2, 0);
-    add_note(2, SV_RECORD_CANCEL, request_ids, 0, 0);
+    ADD_WITH_ERROR(2, SV_RECORD_CANCEL, sv_cancel_record, request_ids);
     fuzz_seed("stored", FUZZ_TAKEN, &input);
 
     begin(false, 1, false);
     add_post(0, SV_PUSH_PULL, 1, 0);
     add(1, STEP_CUT, NULL, 0, NULL, 0);
-    add_note(1, SV_RECORD_RESUME, 1, 0, 0);
-    add_note(1, SV_RECORD_FORGO, 0, 1, 0);
-    add_note(0, SV_RECORD_RECOVER, 0, 1, 0);
-    add_note(0, SV_RECORD_RECALL, ++request_ids, 0, 0);
+    ADD_WITH_ERROR(1, SV_RECORD_HELLO, sv_hello_record, .generation = 1);
+    ADD(1, SV_RECORD_FORGO, sv_forgo_record, TENSOR, .last_round = 1);
+    ADD_WITH_ERROR(0, SV_RECORD_RECOVER, sv_recover_record, .epoch = 1);
+    ADD(0, SV_RECORD_RECALL, sv_recall_record, ++request_ids, TENSOR, .last_whole = 0);
     fuzz_seed("resumed", FUZZ_TAKEN, &input);
 
     begin(true, 2, true);
-    add_errand(SV_ERRAND_STAGE, 1);
-    add_errand(SV_ERRAND_ADOPT, 1);
+    add_checkpoint(SV_CHECKPOINT_STAGE, 1);
+    add_checkpoint(SV_CHECKPOINT_ADOPT, 1);
     add_round(2, 1);
-    add_errand(SV_ERRAND_SAVE, 2);
+    add_checkpoint(SV_CHECKPOINT_SAVE, 2);
     fuzz_seed("trained", FUZZ_TAKEN, &input);
+
+    begin(true, 2, true);
+    add_round(1, 0);
+    ADD(2, SV_RECORD_PIN, sv_pin_record, 99, TENSOR, .above = 1);
+    add_post(0, SV_PUSH_PULL, 2, 1);
+    ADD(1, SV_RECORD_DELETE, sv_delete_record, ++request_ids, TENSOR);
+    add_post(1, SV_PUSH_PULL, 2, 1);
+    fuzz_seed("deleted", FUZZ_TAKEN, &input);
 
     begin(true, 0, false);
     add_post(0, SV_PUSH_PULL, SV_EPOCH_ROUNDS, 0);

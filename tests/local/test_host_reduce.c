@@ -262,6 +262,45 @@ START_TEST(a_dead_member_is_named_and_after_its_restart_the_host_does_without)
 }
 END_TEST
 
+static bool votes_first;
+
+/* The victim is stopped until the job has dropped it, and the other worker outlives its task.
+ * Unless it votes first, the two have no link when it wakes. */
+static void stall_a_member(struct worker *worker)
+{
+    struct trial trial = open_trial(worker, 60000, 0);
+    struct sv_task *task = NULL;
+    job_meet(worker, 2);
+    if (worker->rank == victim) {
+        if (votes_first)
+            job_await_reason(task = job_post(worker, &trial.item), "from host memory");
+        raise(SIGSTOP);
+        task = votes_first ? task : job_post(worker, &trial.item);
+    } else {
+        await_stop(worker->pids->workers[victim]);
+        task = votes_first ? job_post(worker, &trial.item) : NULL;
+        ck_assert_int_eq(sv_node_barrier(worker->node), SV_EPEERLOST);
+        kill(worker->pids->workers[victim], SIGCONT);
+    }
+    if (task != NULL)
+        ck_assert_int_eq(sv_task_wait(task, 10000), SV_EPEERLOST);
+    job_meet(worker, 2);
+    sv_task_free(task);
+    trial_close(worker, &trial);
+}
+
+START_TEST(the_round_of_a_member_that_was_dropped_ends_when_it_wakes)
+{
+    struct job_plan plan = hosts_plan("AA");
+    plan.heartbeat_ms = 1000;
+    for (int variant = 0; variant < 4; variant++) {
+        victim = variant % 2; /* the leader, and the other */
+        votes_first = variant / 2;
+        job_run(plan, stall_a_member);
+    }
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
@@ -272,5 +311,6 @@ int main(int argc, char **argv)
                      optimizers_and_groups_go_through_the_hosts_teams,
                      a_worker_that_has_not_turned_it_on_pushes_by_itself,
                      a_team_explains_a_wait_and_goes_on_after_cancels_and_a_mismatch,
-                     a_dead_member_is_named_and_after_its_restart_the_host_does_without);
+                     a_dead_member_is_named_and_after_its_restart_the_host_does_without,
+                     the_round_of_a_member_that_was_dropped_ends_when_it_wakes);
 }

@@ -3,7 +3,7 @@ test('strangers', executable('test_strangers', 'test_strangers.c', 'listeners.c'
 test('leaving', executable('test_leaving', 'test_leaving.c', dependencies: job_rig), suite: 'job',
   timeout: 300)
 
-program = executable('test_rejoin', 'test_rejoin.c', dependencies: job_rig,
+program = executable('test_rejoin', 'test_rejoin.c', dependencies: commit_rig,
   link_with: checkpoint_rig)
 foreach van, suite : long_suite_of_van
   test('rejoin-' + van, program, args: van, suite: suite, timeout: 600)

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ps/node/worker.h"
-#include "ps/store/server/server.h"
+#include "ps/node/internal.h"
 #include "tests/checkpoint/rig.h"
+#include "tests/support/commits.h"
 #include "tests/support/learner.h"
 #include "tests/support/stop.h"
 
@@ -263,26 +263,10 @@ static void wait_for_returns(struct sv_node_opts *opts, enum sv_role role, int r
     opts->rejoin_ms = 0; /* the default, which the rig overrides */
 }
 
-static bool is_answered(void *flight)
-{
-    return ((struct sv_flight *)flight)->requests == NULL;
-}
-
-/* As if it had died between its commits to two servers. */
 static void commit_on_server_0_alone(struct worker *worker, struct sv_tensor *tensor)
 {
-    struct sv_node *node = worker->node;
     struct sv_item item = job_item(tensor, values);
-    stop_process(worker->pids->servers[1]);
-    struct sv_flight *flight = job_post(worker, &item)->flights;
-    sv_runtime_lock(node->member.runtime);
-    flight->has_turn = false;
-    kill(worker->pids->servers[1], SIGCONT);
-    sv_runtime_wait(node->member.runtime, sv_task_has_ended, flight->task, SV_NEVER);
-    struct sv_round_id round = { tensor->sequence.id, flight->number, 1 };
-    assert_ok(sv_request_note(flight, 0, SV_RECORD_COMMIT, round));
-    sv_runtime_wait(node->member.runtime, is_answered, flight, SV_NEVER);
-    raise(SIGKILL);
+    die_after_commits(worker, &item, 1);
 }
 
 static void lose_all_workers(struct worker *worker)
@@ -507,10 +491,9 @@ static void outlive_the_server(struct worker *worker)
     while (status == SV_OK)
         status = move(worker, sum, SV_PUSH_PULL, 2);
     assert_fails(status, SV_EPEERLOST, "server 0");
-    while (
-        (status = sv_node_recover(worker->node)) == SV_EPEERLOST ||
-        (status == SV_OK &&
-         sv_member_peer_info(&worker->node->member, sv_peer(SV_ROLE_SERVER, 0))->incarnation == 0))
+    while ((status = sv_node_recover(worker->node)) == SV_EPEERLOST ||
+           (status == SV_OK &&
+            sv_peer_info(sv_member_server(&worker->node->member, 0))->incarnation == 0))
         continue;
     assert_ok(status);
     assert_ok(move(worker, sum, SV_PUSH_PULL, 3));

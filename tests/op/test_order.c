@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ps/node/worker.h"
+#include "ps/node/internal.h"
+#include "ps/op/internal.h"
 #include "src/base/intervals.h"
 #include "tests/device/rig.h"
 #include "tests/support/job.h"
@@ -363,8 +364,8 @@ static void queue_in_place_scatters(struct worker *worker)
     if (worker->rank == 0) {
         sv_runtime_lock(node->member.runtime);
         /* The next call would wait for each of these. Every collective also reads its group. */
-        ck_assert_uint_eq(count_intervals(node->reads), 1 + QUEUED);
-        ck_assert_uint_eq(count_intervals(node->writes), 1);
+        ck_assert_uint_eq(count_intervals(node->tasks->reads), 1 + QUEUED);
+        ck_assert_uint_eq(count_intervals(node->tasks->writes), 1);
         sv_runtime_unlock(node->member.runtime);
         job_meet(worker, 2);
     }

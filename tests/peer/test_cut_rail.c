@@ -2,7 +2,7 @@
  * in a guest of scripts/rdma-vm. The argument "silent" leaves both ports of the cut rail up. */
 #include <unistd.h>
 
-#include "ps/node/worker.h"
+#include "ps/node/internal.h"
 #include "tests/support/guest.h"
 #include "tests/support/trial.h"
 
@@ -23,9 +23,7 @@ static void choose_nics(struct sv_node_opts *opts, enum sv_role role, int rank)
 static void await_both_rails(struct worker *worker)
 {
     for (char path[SV_SETTING_BYTES] = ""; strchr(path, '+') == NULL; usleep(10000)) {
-        sv_runtime_lock(worker->node->member.runtime);
-        sv_link_describe(worker->node->contacts[0].link, path, sizeof(path));
-        sv_runtime_unlock(worker->node->member.runtime);
+        sv_node_describe_link(worker->node, 0, path, sizeof(path));
     }
 }
 
@@ -67,7 +65,7 @@ static void lose_a_rail(struct worker *worker)
     /* A worker may have had the news from the server, before its own link has failed. */
     for (bool noticed = false; !noticed; usleep(10000)) {
         sv_runtime_lock(worker->node->member.runtime);
-        noticed = worker->node->generation > 0;
+        noticed = sv_member_generation(&worker->node->member) > 0;
         sv_runtime_unlock(worker->node->member.runtime);
     }
     job_meet(worker, 2);

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "ps/node/worker.h"
-#include "ps/store/server/server.h"
+#include "ps/node/internal.h"
+#include "ps/peer/internal.h"
 #include "tests/support/trial.h"
 #include "transport/internal.h"
 
@@ -18,12 +18,16 @@ static struct trial open_trial(struct worker *worker, int keep)
     return trial;
 }
 
+static struct sv_peer *server_of(const struct worker *worker, int rank)
+{
+    return sv_member_server(&worker->node->member, rank);
+}
+
 /* As the van would report it. */
 static void break_link(struct worker *worker, int server)
 {
     sv_runtime_lock(worker->node->member.runtime);
-    sv_error_init(sv_error_last(), SV_EDEVICE, "the cable fell out");
-    sv_link_break(worker->node->contacts[server].link, sv_error_last());
+    sv_link_break(server_of(worker, server)->link, sv_error_new(SV_EDEVICE, "the cable fell out"));
     sv_runtime_unlock(worker->node->member.runtime);
 }
 
@@ -135,11 +139,11 @@ static void lose_link_unnoticed(struct worker *worker)
 {
     struct sv_node *node = worker->node;
     sv_runtime_lock(node->member.runtime);
-    struct sv_link *old = node->contacts[0].link;
+    struct sv_link *old = server_of(worker, 0)->link;
     old->mendable = true;
     old->peer = sv_peer(SV_ROLE_SERVER, 9);
-    sv_error_init(sv_error_last(), SV_EPEERLOST, "lost server 0: the cable fell out");
-    sv_contact_lose(node, 0);
+    sv_dial_lose(server_of(worker, 0),
+                 sv_error_new(SV_EPEERLOST, "lost server 0: the cable fell out"));
     sv_runtime_unlock(node->member.runtime);
 }
 
@@ -149,7 +153,7 @@ static void await_new_link(struct worker *worker)
     struct sv_node *node = worker->node;
     for (bool resuming = true; resuming; usleep(1000)) {
         sv_runtime_lock(node->member.runtime);
-        resuming = node->contacts[0].resuming;
+        resuming = server_of(worker, 0)->state == SV_PEER_RELINKING;
         sv_runtime_unlock(node->member.runtime);
     }
 }
@@ -297,7 +301,7 @@ static void stay_away(struct worker *worker)
     trial_run(worker, &trial, 1);
     job_meet(worker, 2);
     if (worker->rank == 1) {
-        worker->node->contacts[0].departed = true; /* so that it makes no new link */
+        server_of(worker, 0)->has_left = true; /* so that it makes no new link */
         break_link(worker, 0);
     }
     for (int i = 0; i < 2; i++)
@@ -312,10 +316,10 @@ static void shorten_the_grace(struct server *own)
     struct sv_server *server = own->server;
     for (bool done = false; !done; usleep(1000)) {
         sv_runtime_lock(server->member.runtime);
-        struct sv_client *client = sv_client_find(server, sv_peer(SV_ROLE_WORKER, 1));
-        done = client != NULL && client->resume_by_ns != 0;
+        struct sv_peer *peer = sv_peer_find(&server->member, sv_peer(SV_ROLE_WORKER, 1));
+        done = peer->state == SV_PEER_RELINKING;
         if (done)
-            server->review_at_ns = client->resume_by_ns = sv_deadline_ns(100);
+            server->member.peers->review_at_ns = peer->relink_by_ns = sv_deadline_ns(100);
         sv_runtime_unlock(server->member.runtime);
     }
 }
@@ -332,8 +336,9 @@ static void lose_the_way_to_the_server(struct worker *worker)
     struct trial trial = open_trial(worker, 0);
     trial_run(worker, &trial, 1);
     sv_runtime_lock(member->runtime);
-    const char **address =
-        &member->cards[SV_ROLE_SERVER][0].addresses[worker->node->contacts[0].van];
+    enum sv_van_kind van;
+    assert_ok(sv_peer_van(server_of(worker, 0), &van));
+    const char **address = &server_of(worker, 0)->info.addresses[van];
     const char *right_address = *address;
     *address = "nowhere";
     uint64_t timeout_ms = member->settings.timeout_ms;

@@ -11,7 +11,7 @@
 START_TEST(values_worked_out_by_hand)
 {
     static const struct {
-        struct sv_census host;
+        struct sv_host_load host;
         int worker, server, server_shared;
         bool has_own_core;
     } cases[] = {
@@ -35,7 +35,7 @@ END_TEST
 
 START_TEST(members_that_work_at_once_have_no_more_threads_than_cores)
 {
-    for (struct sv_census host = { .cores = 1 }; host.cores <= 48; host.cores++) {
+    for (struct sv_host_load host = { .cores = 1 }; host.cores <= 48; host.cores++) {
         for (host.workers = 1; host.workers < host.cores; host.workers++) {
             for (host.servers = 1; host.servers + host.workers <= host.cores; host.servers++) {
                 struct sv_thread_budget worker =
@@ -54,7 +54,8 @@ END_TEST
 
 START_TEST(a_host_may_lack_either_role_and_a_setting_wins)
 {
-    struct sv_census workers = { .cores = 16, .workers = 8 }, server = { .cores = 6, .servers = 1 };
+    struct sv_host_load workers = { .cores = 16, .workers = 8 },
+                        server = { .cores = 6, .servers = 1 };
     ck_assert_int_eq(sv_thread_budget_choose(&workers, SV_ROLE_WORKER, SV_UNSET).threads, 2);
     ck_assert_int_eq(sv_thread_budget_choose(&server, SV_ROLE_SERVER, SV_UNSET).shared_threads, 6);
     ck_assert_int_eq(sv_thread_budget_choose(&workers, SV_ROLE_WORKER, 9).shared_threads, 9);

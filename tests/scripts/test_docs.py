@@ -140,10 +140,10 @@ class Lists(unittest.TestCase):
         )
 
     def test_the_wire_format_has_every_record(self) -> None:
-        rows = self.names(r"^\| (`[A-Z]+`.*?) \|", "docs/wire.md")
+        rows = self.names(r"^\| (`[A-Z_]+`.*?) \|", "docs/wire.md")
         self.assertEqual(
             set(re.findall(r"\w+", " ".join(rows))),
-            self.names(r"^ +SV_RECORD_(\w+)", "ps/peer/protocol.h", "transport/internal.h"),
+            self.names(r"^ +SV_RECORD_(\w+)", "ps/peer/peer.h", "transport/internal.h"),
         )
 
 

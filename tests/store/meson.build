@@ -34,7 +34,7 @@ foreach van : ['shm', 'tcp']
     suite: long_suite_of_van[van], timeout: 600)
 endforeach
 
-program = executable('test_optimizers', 'test_optimizers.c', dependencies: [job_rig, gpu_rig])
+program = executable('test_optimizers', 'test_optimizers.c', dependencies: [commit_rig, gpu_rig])
 foreach van, suite : long_suite_of_van
   test('optimizers-' + van, program, args: van, suite: suite, timeout: 600)
 endforeach
@@ -42,4 +42,4 @@ foreach van : ['shm', 'tcp']
   test('optimizers-gpu-' + van, program, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
 endforeach
 test('optimizers-stand-ins', executable('test_optimizers_stand_ins', 'test_optimizers.c',
-  gpu_stand_ins, dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 600)
+  gpu_stand_ins, dependencies: [commit_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 600)

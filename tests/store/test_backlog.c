@@ -2,7 +2,7 @@
 #include <signal.h>
 #include <stdio.h>
 
-#include "ps/node/worker.h"
+#include "ps/store/client/internal.h"
 #include "tests/support/job.h"
 #include "tests/support/stop.h"
 
@@ -104,7 +104,7 @@ static void use_the_other_server(struct worker *worker)
     struct sv_item other = SV_ITEM_INIT;
     size_t count = 0;
     for (size_t i = 0; i < TENSORS; i++)
-        *(items[i].tensor->form.first_server == 0 ? &items[count++] : &other) = items[i];
+        *(items[i].tensor->sharding.first_server == 0 ? &items[count++] : &other) = items[i];
     stop_process(worker->pids->servers[0]);
     struct sv_task *stalled;
     assert_ok(sv_post(worker->node, items, count, NULL, &stalled));

@@ -3,8 +3,10 @@
 #include <signal.h>
 #include <unistd.h>
 
-#include "ps/node/worker.h"
-#include "ps/store/server/server.h"
+#include "ps/node/internal.h"
+#include "ps/peer/internal.h"
+#include "ps/store/client/internal.h"
+#include "ps/store/server/internal.h"
 #include "tests/support/job.h"
 
 enum {
@@ -17,14 +19,16 @@ static float values[COUNT];
 static void await_emptiness(struct server *member)
 {
     struct sv_server *server = member->server;
+    const struct sv_store_server *store = server->store;
     job_meet(member, member->workers + member->servers);
     for (bool is_empty = false; !is_empty; usleep(1000)) {
         sv_runtime_lock(server->member.runtime);
-        is_empty = server->contexts == NULL;
+        is_empty = sv_dict_count(&store->sequences) == 0 && store->deleted == NULL;
         if (is_empty) {
-            ck_assert(server->rounds == NULL && server->lanes == NULL && server->stirred == NULL);
-            ck_assert_uint_eq(server->families.count, 0);
-            ck_assert_uint_eq(server->member.deleted.count, 1);
+            ck_assert(store->rounds == NULL && sv_dict_count(&store->lanes) == 0 &&
+                      store->stirred == NULL);
+            ck_assert_uint_eq(sv_dict_count(&store->families), 0);
+            ck_assert_uint_eq(server->member.peers->deleted.count, 1);
         }
         sv_runtime_unlock(server->member.runtime);
     }
@@ -172,14 +176,14 @@ static void delete_a_referenced_set(struct worker *worker)
     assert_ok(sv_tensor_open(worker->node, "late", &opts, &late));
     sv_set_ref(opts.set);
     assert_ok(sv_set_delete(opts.set));
-    ck_assert_ptr_eq(worker->node->tensor_handles, early);
+    ck_assert_ptr_eq(worker->node->store->tensors.all, early);
     sv_tensor_ref(late);
     sv_set_unref(opts.set);
-    ck_assert_ptr_eq(worker->node->tensor_handles, late);
+    ck_assert_ptr_eq(worker->node->store->tensors.all, late);
     struct sv_task *task;
     assert_fails(sv_pull(late, values, sizeof(float), &task), SV_EINVAL, "deleted");
     sv_tensor_unref(late);
-    ck_assert(worker->node->tensor_handles == NULL && worker->node->set_handles == NULL);
+    ck_assert(worker->node->store->tensors.all == NULL && worker->node->store->sets.all == NULL);
 }
 
 START_TEST(a_reference_to_a_deleted_set_keeps_the_handles_of_its_tensors)

@@ -2,7 +2,7 @@
 #include <stddef.h>
 #include <stdio.h>
 
-#include "ps/node/worker.h"
+#include "ps/node/internal.h"
 #include "src/runtime/internal.h"
 #include "tests/support/job.h"
 

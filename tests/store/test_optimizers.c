@@ -2,13 +2,15 @@
 #include <math.h>
 #include <signal.h>
 
-#include "ps/node/worker.h"
+#include "ps/node/internal.h"
+#include "ps/op/internal.h"
 #include "tests/device/rig.h"
+#include "tests/support/commits.h"
 #include "tests/support/learner.h"
 #include "tests/support/stop.h"
 
 enum {
-    COUNT = 50000 /* spreads over three servers */
+    COUNT = 100000 /* spreads over three servers, also as bfloat16 */
 };
 
 static bool on_gpu;
@@ -133,36 +135,17 @@ START_TEST(state_is_assigned_and_pulled_in_the_order_of_posting)
 }
 END_TEST
 
-static bool is_answered(void *flight)
-{
-    return ((struct sv_flight *)flight)->requests == NULL;
-}
-
 /* Die when the servers have done a round, having committed it on the first few of them. */
 static void die_at_commit(struct worker *worker, struct sv_tensor *tensor, enum sv_action action,
                           float value, int commits)
 {
-    struct sv_runtime *runtime = worker->node->member.runtime;
     for (int i = 0; i < COUNT; i++)
         values[i] = value;
     struct sv_item item = job_item(tensor, values);
     item.action = action;
     item.in_dtype = SV_FLOAT32;
     item.in_bytes = sizeof(values);
-    stop_process(worker->pids->servers[1]);
-    struct sv_flight *flight = job_post(worker, &item)->flights;
-    sv_runtime_lock(runtime);
-    while (flight->stage != SV_STAGE_RUNNING)
-        sv_runtime_wait(runtime, sv_task_has_ended, flight->task, sv_deadline_ns(1));
-    flight->has_turn = flight->holds_state = false; /* so that it ends without committing */
-    kill(worker->pids->servers[1], SIGCONT);
-    sv_runtime_wait(runtime, sv_task_has_ended, flight->task, SV_NEVER);
-    ck_assert(!flight->failed);
-    struct sv_round_id round = { tensor->sequence.id, flight->number, 1 };
-    for (int server = 0; server < commits; server++)
-        assert_ok(sv_request_note(flight, server, SV_RECORD_COMMIT, round));
-    sv_runtime_wait(runtime, is_answered, flight, SV_NEVER);
-    raise(SIGKILL);
+    die_after_commits(worker, &item, commits);
 }
 
 static void die_in_every_incarnation(struct worker *worker)
@@ -220,9 +203,9 @@ END_TEST
 
 static bool awaits_server_1_alone(void *argument)
 {
-    const struct sv_flight *flight = argument;
-    return flight->stage == SV_STAGE_RUNNING && flight->requests != NULL &&
-           flight->requests->next == NULL && flight->requests->server == 1;
+    const struct sv_operation_request *request = ((const struct sv_operation *)argument)->requests;
+    return request != NULL && request->next == NULL &&
+           sv_peer_name(sv_request_peer(&request->request)) == sv_peer(SV_ROLE_SERVER, 1);
 }
 
 /* Server 0 has taken the step by then. Server 1 may yet take it before it reads the cancel. */
@@ -241,7 +224,7 @@ static void cancel_in_mid_step(struct worker *worker)
         struct sv_item item = job_item(tensor, values);
         struct sv_task *task = job_post(worker, &item);
         sv_runtime_lock(runtime);
-        sv_runtime_wait(runtime, awaits_server_1_alone, task->flights, SV_NEVER);
+        sv_runtime_wait(runtime, awaits_server_1_alone, sv_task_item(task, 0), SV_NEVER);
         sv_runtime_unlock(runtime);
         sv_task_cancel(task);
         kill(worker->pids->servers[1], SIGCONT);

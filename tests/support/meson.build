@@ -18,3 +18,5 @@ suite_of_van = {'shm': 'job', 'tcp': 'job', 'rdma': 'rdma'}
 long_suite_of_van = suite_of_van + {'tcp': ['job', 'repeat'], 'rdma': ['rdma', 'long']}
 # Suite `slow` has the slowest programs. scripts/test --quick leaves it and `repeat` out.
 slow_suite_of_van = long_suite_of_van + {'shm': ['job', 'slow']}
+commit_rig = declare_dependency(dependencies: job_rig, sources: files('commits.c'),
+  link_args: '-Wl,--wrap=sv_request_send')

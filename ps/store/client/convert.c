@@ -1,67 +1,83 @@
 /* What a worker does to its own buffers: rounding an input for the wire, and filling an output
- * with an op's identity. On a GPU each leaves the flight `converting` until it is done. */
+ * with an op's identity. On a GPU the round is busy until that work is done. */
 #include <string.h>
 
-#include "ps/node/worker.h"
+#include "ps/store/client/internal.h"
 #include "src/kernels/reduce.h"
 
-struct sv_span sv_flight_input(const struct sv_flight *flight)
+static struct sv_side side_of(const struct sv_view *view, enum sv_dtype dtype,
+                              struct sv_region *region, uint64_t offset)
 {
-    const struct sv_allocation *narrowed = flight->narrowed;
+    if (view == NULL)
+        return (struct sv_side){ 0 };
+    return (struct sv_side){ .holdings = view->own->holdings,
+                             .count = view->own->count,
+                             .dtype = dtype,
+                             .terms = view->direction == SV_GIVES,
+                             .order = view->own->order,
+                             .region = region,
+                             .offset = offset };
+}
+
+struct sv_side sv_round_in_side(const struct sv_round *round)
+{
+    const struct sv_allocation *narrowed = round->narrowed;
     if (narrowed != NULL)
-        return (struct sv_span){ .data = narrowed->data,
-                                 .region = narrowed->region,
-                                 .offset = narrowed->offset,
-                                 .dtype = (enum sv_dtype)flight->wire_dtype };
-    struct sv_span span = flight->in.region != NULL ? flight->in : flight->out;
-    span.dtype = flight->in.dtype;
-    return span;
+        return side_of(round->gives, (enum sv_dtype)round->wire_dtype, narrowed->region,
+                       narrowed->offset);
+    const struct sv_span *span = round->in.region != NULL ? &round->in : &round->out;
+    return side_of(round->gives, round->in.dtype, span->region, span->offset);
+}
+
+struct sv_side sv_round_out_side(const struct sv_round *round)
+{
+    return side_of(round->takes, round->out.dtype, round->out.region, round->out.offset);
 }
 
 static void on_converted(struct sv_fence *fence, const struct sv_error *error)
 {
-    int status = sv_fail_with(error);
-    struct sv_flight *flight = SV_CONTAINER_OF(fence, struct sv_flight, fence);
-    flight->converting = false;
-    if (status != SV_OK)
-        sv_flight_fail(flight);
-    sv_flight_wake(flight);
+    struct sv_round *round = SV_CONTAINER_OF(fence, struct sv_round, fence);
+    round->is_converting = false;
+    if (error != NULL)
+        sv_operation_fail(&round->operation, error);
+    sv_operation_wake(&round->operation);
 }
 
 /* status is that of putting the work on the stream, where some of it may be even on an error. */
-static int await_gpu(struct sv_flight *flight, void *stream, int status)
+static int await_gpu(struct sv_round *round, void *stream, int status)
 {
-    struct sv_member *member = &flight->task->node->member;
+    const struct sv_member *member = round->sequence->store->member;
     if (status == SV_OK)
-        status = sv_fence_start(member->runtime, &flight->fence, stream, on_converted);
+        status = sv_fence_start(member->runtime, &round->fence, stream, on_converted);
     if (status != SV_OK)
         member->gpu->ops->stream_sync(member->gpu, stream);
-    flight->converting = status == SV_OK;
+    round->is_converting = status == SV_OK;
     return status;
 }
 
-int sv_flight_narrow(struct sv_flight *flight)
+int sv_round_narrow(struct sv_round *round)
 {
-    struct sv_member *member = &flight->task->node->member;
-    if (flight->gives == NULL || flight->gives->own->count == 0 || flight->local != NULL ||
-        flight->wire_dtype == SV_UNSET || (enum sv_dtype)flight->wire_dtype == flight->in.dtype)
+    const struct sv_member *member = round->sequence->store->member;
+    if (round->gives == NULL || round->gives->own->count == 0 || round->local != NULL ||
+        round->wire_dtype == SV_UNSET || (enum sv_dtype)round->wire_dtype == round->in.dtype)
         return SV_OK;
-    struct sv_operand from = { .data = flight->in.data, .dtype = flight->in.dtype };
-    struct sv_operand to = { .dtype = (enum sv_dtype)flight->wire_dtype };
-    struct sv_reduction copy = sv_conversion(&from, &to, flight->gives->own->buffer_elements);
-    int status = sv_allocation_new(member->transport, flight->on_gpu ? SV_HEAP_GPU : SV_HEAP_HOST,
-                                   copy.run * sv_dtype_size(to.dtype), &flight->narrowed);
+    struct sv_operand from = { .data = round->in.data, .dtype = round->in.dtype };
+    struct sv_operand to = { .dtype = (enum sv_dtype)round->wire_dtype };
+    struct sv_reduction copy = sv_conversion(&from, &to, round->gives->own->buffer_elements);
+    int status = sv_allocation_new(member->transport, round->on_gpu ? SV_HEAP_GPU : SV_HEAP_HOST,
+                                   copy.run * sv_dtype_size(to.dtype), &round->narrowed);
     if (status != SV_OK)
         return status;
-    to.data = flight->narrowed->data;
-    if (!flight->on_gpu) {
+    to.data = round->narrowed->data;
+    if (!round->on_gpu) {
         sv_runtime_reduce(member->runtime, &copy, true);
         return SV_OK;
     }
     void *stream;
     status = sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream);
-    return status == SV_OK ? await_gpu(flight, stream, sv_reduce_gpu(member->gpu, stream, &copy))
-                           : status;
+    return status == SV_OK
+               ? await_gpu(round, stream, member->gpu->ops->reduce(member->gpu, stream, &copy))
+               : status;
 }
 
 static uint64_t one_in(enum sv_dtype dtype)
@@ -73,27 +89,27 @@ static uint64_t one_in(enum sv_dtype dtype)
     return ones[dtype];
 }
 
-int sv_flight_fill(struct sv_flight *flight)
+int sv_round_fill(struct sv_round *round)
 {
-    struct sv_member *member = &flight->task->node->member;
-    const struct sv_span *out = &flight->out;
-    if (flight->takes == NULL || !flight->takes->own->takes_identity || out->bytes == 0)
+    const struct sv_member *member = round->sequence->store->member;
+    const struct sv_span *out = &round->out;
+    if (round->takes == NULL || !round->takes->own->takes_identity || out->bytes == 0)
         return SV_OK;
-    flight->identity_bits = flight->takes->op == SV_OP_PROD ? one_in(out->dtype) : 0;
+    round->identity_bits = round->takes->op == SV_OP_PROD ? one_in(out->dtype) : 0;
     void *stream = NULL;
     int status =
-        flight->on_gpu ? sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream) : SV_OK;
+        round->on_gpu ? sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream) : SV_OK;
     if (status != SV_OK)
         return status;
     /* One element, and then what is there already, again and again. */
     for (uint64_t done = 0, bytes; done < out->bytes && status == SV_OK; done += bytes) {
         bytes = done > 0 ? sv_min(done, out->bytes - done) : sv_dtype_size(out->dtype);
-        const void *from = done > 0 ? (const void *)out->data : &flight->identity_bits;
+        const void *from = done > 0 ? (const void *)out->data : &round->identity_bits;
         struct sv_gpu_copy copy = { out->data + done, from, bytes, 1, bytes, bytes };
-        if (flight->on_gpu)
+        if (round->on_gpu)
             status = member->gpu->ops->copy(member->gpu, stream, &copy);
         else
             memcpy(copy.to, copy.from, bytes);
     }
-    return flight->on_gpu ? await_gpu(flight, stream, status) : SV_OK;
+    return round->on_gpu ? await_gpu(round, stream, status) : SV_OK;
 }

@@ -1,2 +1,3 @@
-sources += files('convert.c', 'delete.c', 'flight.c', 'item.c', 'optimizer.c', 'plan.c',
-  'post.c', 'request.c', 'sequence.c', 'set.c', 'spec.c', 'tensor.c')
+sources += files('block.c', 'convert.c', 'declare.c', 'delete.c', 'handle.c', 'item.c',
+  'optimizer.c', 'post.c', 'recall.c', 'restore.c', 'round.c', 'sequence.c', 'set.c', 'spec.c',
+  'store.c', 'tensor.c', 'version.c', 'view.c')

@@ -2,50 +2,22 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 
-#include "ps/node/worker.h"
+#include "ps/store/client/internal.h"
 #include "src/base/dtype.h"
 #include "src/base/opts.h"
 
 int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer)
 {
     struct sv_sequence *sequence = &tensor->sequence;
-    if (sv_dtype_accumulator(tensor->form.dtype) != SV_FLOAT32)
+    if (sv_dtype_accumulator(tensor->sharding.dtype) != SV_FLOAT32)
         return sv_fail(SV_EINVAL, "an optimizer steps float32, float16 or bfloat16, not %s",
-                       sv_dtype_name(tensor->form.dtype));
+                       sv_dtype_name(tensor->sharding.dtype));
     if (sequence->keep == 0)
         return sv_fail(SV_EINVAL, "with keep 0 no weights are stored for its optimizer to step");
     int status = sv_rule_read(optimizer, &sequence->rule);
     tensor->optimizer = sv_rule_optimizer(&sequence->rule);
     tensor->hyper = tensor->hyper_to_save = sequence->rule.hyper;
-    return status;
-}
-
-static int number_step(struct sv_flight *flight, struct sv_flight *lead)
-{
-    const struct sv_tensor *tensor = flight->tensor;
-    if (!sv_flight_steps(flight))
-        return SV_OK;
-    if (tensor->version == 0)
-        return sv_fail(SV_EVERSION, "\"%s\" has no weights to step; assign or load them first",
-                       tensor->sequence.name);
-    flight->step = tensor->steps + 1;
-    struct {
-        uint64_t id;
-        struct sv_progress progress;
-    } subject = { tensor->sequence.id, { flight->step, flight->hyper } };
-    lead->set_steps += XXH3_64bits(&subject, sizeof(subject));
-    return SV_OK;
-}
-
-/* What is wrong with one tensor's step must stop them all, before any has changed its state. */
-int sv_flight_number_steps(struct sv_flight *lead)
-{
-    int status = number_step(lead, lead);
-    for (struct sv_flight *follower = lead->followers; follower != NULL && status == SV_OK;
-         follower = follower->next_follower)
-        status = number_step(follower, lead);
     return status;
 }
 
@@ -58,19 +30,14 @@ static int check_has_one(const struct sv_tensor *tensor)
     return sv_fail(SV_EINVAL, "\"%s\" has no optimizer", tensor->sequence.name);
 }
 
-static struct sv_runtime *runtime_of(const struct sv_tensor *tensor)
-{
-    return tensor->sequence.node->member.runtime;
-}
-
 int sv_tensor_optimizer(const struct sv_tensor *tensor, struct sv_optimizer *optimizer)
 {
     if (check_has_one(tensor) != SV_OK)
         return SV_EINVAL;
     struct sv_rule rule = tensor->sequence.rule;
-    sv_runtime_lock(runtime_of(tensor));
+    sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
     rule.hyper = tensor->hyper;
-    sv_runtime_unlock_briefly(runtime_of(tensor));
+    sv_runtime_unlock_briefly(sv_sequence_runtime(&tensor->sequence));
     struct sv_optimizer full = sv_rule_optimizer(&rule);
     full.update = tensor->optimizer.update;
     return sv_opts_write(optimizer, &full, "SV_SGD_INIT");
@@ -90,9 +57,9 @@ int sv_tensor_tune(struct sv_tensor *tensor, const struct sv_optimizer *optimize
                     sv_rule_format(&sequence->rule, texts[0]), sv_rule_format(&rule, texts[1]));
     if (status != SV_OK)
         return sv_fail_within("cannot tune \"%s\"", sequence->name);
-    sv_runtime_lock(runtime_of(tensor));
+    sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
     tensor->hyper = rule.hyper;
-    sv_runtime_unlock_briefly(runtime_of(tensor));
+    sv_runtime_unlock_briefly(sv_sequence_runtime(&tensor->sequence));
     return SV_OK;
 }
 
@@ -102,19 +69,10 @@ int sv_tensor_steps(const struct sv_tensor *tensor, uint64_t *steps_p)
         return SV_EINVAL;
     if (sv_sequence_check_writer(&tensor->sequence) != SV_OK)
         return sv_fail_within("cannot count the steps of \"%s\"", tensor->sequence.name);
-    sv_runtime_lock(runtime_of(tensor));
+    sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
     *steps_p = tensor->steps;
-    sv_runtime_unlock_briefly(runtime_of(tensor));
+    sv_runtime_unlock_briefly(sv_sequence_runtime(&tensor->sequence));
     return SV_OK;
-}
-
-static bool is_pushed(const struct sv_sequence *set)
-{
-    const struct sv_flight *flight;
-    DL_FOREACH2(set->turns, flight, next_turn)
-        if (flight->sequence->owner == NULL && (flight->action & SV_PUSH))
-            return true;
-    return false;
 }
 
 int sv_tensor_set_steps(struct sv_tensor *tensor, uint64_t steps)
@@ -125,12 +83,13 @@ int sv_tensor_set_steps(struct sv_tensor *tensor, uint64_t steps)
     int status = sv_sequence_check_writer(sequence);
     if (status == SV_OK && steps > INT64_MAX / 2)
         status = sv_fail(SV_EINVAL, "the number is above 2 to the power of 62");
-    sv_runtime_lock(runtime_of(tensor));
-    if (status == SV_OK && (sequence->node->chore != NULL || is_pushed(sequence->set)))
+    sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
+    if (status == SV_OK &&
+        (sv_queues_paused(sequence->store->tasks) != SV_PAUSE_NONE || sequence->set->pushes > 0))
         status = sv_fail(SV_EINVAL, "a push, save or load is under way; wait for it first");
     if (status == SV_OK)
         tensor->steps = steps;
-    sv_runtime_unlock_briefly(runtime_of(tensor));
+    sv_runtime_unlock_briefly(sv_sequence_runtime(&tensor->sequence));
     return status == SV_OK ? SV_OK
                            : sv_fail_within("cannot set the steps of \"%s\"", sequence->name);
 }
@@ -160,17 +119,18 @@ static int define_state(struct sv_tensor *state, struct sv_tensor *tensor, int p
     char name[SV_MAX_NAME_BYTES + 32];
     snprintf(name, sizeof(name), "%s:%s", owner->name,
              sv_part_name(&owner->rule, owner->dtype, part));
-    int status = sv_sequence_open(sequence, owner->node, name);
+    int status = sv_sequence_open(sequence, owner->store, name);
     if (status == SV_OK)
         status = sv_sequence_share_writers(sequence, owner);
-    state->form = tensor->form;
-    state->form.dtype = SV_FLOAT32;
+    state->sharding = tensor->sharding;
+    state->sharding.dtype = SV_FLOAT32;
     sequence->id = owner->id | (uint64_t)part << 32;
     sequence->owner = owner;
+    sv_scope_nest(&sequence->scope, &owner->scope);
     sequence->part = part;
     sequence->first_server = owner->first_server;
-    sequence->spread = state->form.blocks.spread;
-    sequence->shard_bytes = sv_blocks_shard_elements(&state->form.blocks) * sizeof(float);
+    sequence->spread = state->sharding.blocks.spread;
+    sequence->shard_bytes = sv_blocks_shard_elements(&state->sharding.blocks) * sizeof(float);
     return status;
 }
 
@@ -194,12 +154,12 @@ int sv_tensor_state(struct sv_tensor *tensor, const char *name, struct sv_tensor
     int part, status = sv_sequence_check_writer(&tensor->sequence);
     if (status == SV_OK)
         status = find_part(tensor, name, &part);
-    sv_runtime_lock(runtime_of(tensor));
+    sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
     if (status == SV_OK)
         status = sv_tensor_open_part(tensor, part);
     if (status == SV_OK)
         *state_p = tensor->states[part];
-    sv_runtime_unlock_briefly(runtime_of(tensor));
+    sv_runtime_unlock_briefly(sv_sequence_runtime(&tensor->sequence));
     return status == SV_OK
                ? SV_OK
                : sv_fail_within("cannot open the state of \"%s\"", tensor->sequence.name);

@@ -1,32 +1,38 @@
-/* What tensors, sets and groups have in common: a name, writers, and the form of a round. */
+/* What tensors, sets and groups have in common: a name, writers, and how a round is cut into
+ * blocks. */
 #include <inttypes.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "ps/node/worker.h"
+#include "ps/store/client/internal.h"
 
-int sv_sequence_open(struct sv_sequence *sequence, struct sv_node *node, const char *name)
+int sv_sequence_open(struct sv_sequence *sequence, struct sv_store *store, const char *name)
 {
-    *sequence = (struct sv_sequence){
-        .node = node, .dtype = SV_FLOAT32, .writer_count = node->member.job_workers, .set = sequence
-    };
-    if (node->member.servers == 0)
+    *sequence = (struct sv_sequence){ .store = store,
+                                      .dtype = SV_FLOAT32,
+                                      .writer_count = store->member->job_workers,
+                                      .set = sequence };
+    if (store->member->servers == 0)
         return sv_fail(SV_EINVAL, "the job has no servers");
     sequence->name = strdup(name);
-    sequence->declared = calloc((size_t)node->member.servers, sizeof(*sequence->declared));
+    sequence->declared = calloc((size_t)store->member->servers, sizeof(*sequence->declared));
     return sequence->name != NULL && sequence->declared != NULL ? SV_OK : sv_fail_memory();
 }
 
-void sv_sequence_close(struct sv_sequence *sequence)
+void sv_sequence_free(struct sv_sequence *sequence)
 {
-    if (sequence->prev != NULL)
-        DL_DELETE(sequence->node->pushed, sequence);
-    sv_error_free(sequence->stream_failure);
+    if (sequence == NULL)
+        return;
+    if (sequence->prev_pushed != NULL)
+        DL_DELETE2(sequence->store->pushed, sequence, prev_pushed, next_pushed);
+    sv_scope_close(&sequence->scope);
+    free(sequence->definition);
     free(sequence->declared);
     free(sequence->writers);
     free(sequence->name);
+    free(sequence);
 }
 
 int sv_sequence_set_writers(struct sv_sequence *sequence, const int *ranks, int count, int workers)
@@ -63,16 +69,53 @@ int sv_sequence_set_writers(struct sv_sequence *sequence, const int *ranks, int 
     return SV_OK;
 }
 
+int sv_sequence_new(struct sv_store *store, const char *name, const int *writers, int count,
+                    struct sv_sequence **sequence_p)
+{
+    struct sv_sequence *sequence = *sequence_p = malloc(sizeof(*sequence));
+    if (sequence == NULL)
+        return sv_fail_memory();
+    int status = sv_sequence_open(sequence, store, name);
+    sequence->world = store->member->world;
+    return status == SV_OK
+               ? sv_sequence_set_writers(sequence, writers, count, store->member->workers)
+               : status;
+}
+
+void sv_sequence_pair(struct sv_sequence *sequence, uint64_t id, const struct sv_sequence *group,
+                      int first_server)
+{
+    sequence->id = sequence->lane = id;
+    sequence->group = group->id;
+    sequence->first_server = first_server;
+}
+
+uint64_t sv_sequence_id(const struct sv_sequence *sequence)
+{
+    return sequence->id;
+}
+
+int sv_sequence_next_server(const struct sv_sequence *sequence)
+{
+    return sv_server_after(sequence->store->member, sequence->first_server,
+                           sequence->id + sv_sequence_rounds(sequence));
+}
+
+void sv_sequence_skip_to(struct sv_sequence *sequence, uint64_t rounds)
+{
+    sequence->rounds = rounds;
+}
+
 int sv_sequence_share_writers(struct sv_sequence *sequence, const struct sv_sequence *other)
 {
     return sv_sequence_set_writers(sequence, other->writers,
                                    other->writers != NULL ? other->writer_count : 0,
-                                   sequence->node->member.job_workers);
+                                   sequence->store->member->job_workers);
 }
 
 bool sv_sequence_has_writer(const struct sv_sequence *sequence, int rank)
 {
-    if (sequence->world != sequence->node->member.world)
+    if (sequence->world != sequence->store->member->world)
         return false;
     if (sequence->writers == NULL)
         return rank < sequence->writer_count;
@@ -82,20 +125,19 @@ bool sv_sequence_has_writer(const struct sv_sequence *sequence, int rank)
 
 int sv_sequence_check_writer(const struct sv_sequence *sequence)
 {
-    const struct sv_member *member = &sequence->node->member;
+    const struct sv_member *member = sequence->store->member;
     if (sv_sequence_has_writer(sequence, member->rank))
         return SV_OK;
     return sv_fail(SV_EINVAL, SV_PEER_FORMAT " is not one of its writers",
-                   SV_PEER_ARGS(sv_member_self(member)));
+                   SV_PEER_ARGS(member->self));
 }
 
-char *sv_sequence_define(const struct sv_sequence *sequence, const char *head)
+int sv_sequence_define(struct sv_sequence *sequence, const char *head)
 {
-    char *definition = NULL;
     size_t bytes;
-    FILE *text = open_memstream(&definition, &bytes);
+    FILE *text = open_memstream(&sequence->definition, &bytes);
     if (text == NULL)
-        return NULL;
+        return sv_fail_memory();
     if (sequence->set != sequence) {
         fprintf(text, "%s in the set \"%s\"", head, sequence->set->name);
     } else {
@@ -105,14 +147,11 @@ char *sv_sequence_define(const struct sv_sequence *sequence, const char *head)
         if (sequence->lease_ms != 0)
             fprintf(text, " and a lease of %" PRIu64 " ms", sequence->lease_ms);
     }
-    if (fclose(text) == 0)
-        return definition;
-    free(definition);
-    return NULL;
+    return fclose(text) == 0 ? SV_OK : sv_fail_memory();
 }
 
-int sv_form_make(const struct sv_node *node, enum sv_dtype dtype, int axes, const uint64_t *shape,
-                 struct sv_form *form)
+int sv_sharding_make(const struct sv_member *member, enum sv_dtype dtype, int axes,
+                     const uint64_t *shape, struct sv_sharding *sharding)
 {
     size_t element_bytes = sv_dtype_size(dtype);
     if (element_bytes == 0)
@@ -121,17 +160,17 @@ int sv_form_make(const struct sv_node *node, enum sv_dtype dtype, int axes, cons
         return sv_fail(SV_EINVAL, "it has %d axes, and the limit is %d", axes, SV_MAX_AXES);
     if (axes > 0 && shape == NULL)
         return sv_fail(SV_EINVAL, "it has %d axes, but shape is NULL", axes);
-    *form = (struct sv_form){ .dtype = dtype, .shape.axes = (uint64_t)axes };
+    *sharding = (struct sv_sharding){ .dtype = dtype, .shape.axes = (uint64_t)axes };
     for (int axis = 0; axis < axes; axis++)
-        form->shape.size[axis] = shape[axis];
+        sharding->shape.size[axis] = shape[axis];
     char text[SV_SHAPE_TEXT_BYTES];
-    if (!sv_shape_valid(&form->shape, element_bytes))
+    if (!sv_shape_valid(&sharding->shape, element_bytes))
         return sv_fail(SV_EINVAL, "the size of the shape %s overflows",
-                       sv_shape_format(&form->shape, text));
-    form->blocks = sv_blocks_cut(&form->shape, element_bytes, node->member.servers);
-    if (form->blocks.elements * element_bytes > SV_MAX_TENSOR_BYTES)
+                       sv_shape_format(&sharding->shape, text));
+    sharding->blocks = sv_blocks_cut(&sharding->shape, element_bytes, member->servers);
+    if (sharding->blocks.elements * element_bytes > SV_MAX_TENSOR_BYTES)
         return sv_fail(SV_EINVAL, "the shape %s takes %" PRIu64 " bytes, and the limit is %" PRIu64,
-                       sv_shape_format(&form->shape, text), form->blocks.elements * element_bytes,
-                       SV_MAX_TENSOR_BYTES);
+                       sv_shape_format(&sharding->shape, text),
+                       sharding->blocks.elements * element_bytes, SV_MAX_TENSOR_BYTES);
     return SV_OK;
 }

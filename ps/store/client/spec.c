@@ -1,10 +1,10 @@
 /* Claiming names at the scheduler. */
-#include "ps/store/client/spec.h"
-
 #include <stdlib.h>
 #include <string.h>
 
-int sv_spec_claim(struct sv_sequence *sequence, const struct sv_form *form, const char *definition)
+#include "ps/store/client/internal.h"
+
+int sv_spec_claim(struct sv_sequence *sequence, const struct sv_sharding *sharding)
 {
     bool in_set = sequence->set != sequence;
     size_t writer_count = sequence->writers != NULL && !in_set ? (size_t)sequence->writer_count : 0;
@@ -23,21 +23,21 @@ int sv_spec_claim(struct sv_sequence *sequence, const struct sv_form *form, cons
     memcpy(spec->writers + writer_count, sequence->set->name, name_bytes);
     struct sv_claim claim = { .kind = SV_CLAIM_SET,
                               .name = sequence->name,
-                              .definition = definition,
+                              .definition = sequence->definition,
                               .spec = spec,
                               .spec_bytes = bytes,
                               .set = in_set ? (uint32_t)sequence->set->id : 0,
                               .is_stored = sequence->keep > 0,
                               .spread = 1 };
-    if (form != NULL) {
-        spec->shape = form->shape;
-        spec->dtype = (int32_t)form->dtype;
+    if (sharding != NULL) {
+        spec->shape = sharding->shape;
+        spec->dtype = (int32_t)sharding->dtype;
         claim.kind = SV_CLAIM_TENSOR;
-        claim.bytes = form->blocks.elements * sv_dtype_size(form->dtype);
-        claim.spread = form->blocks.spread;
+        claim.bytes = sharding->blocks.elements * sv_dtype_size(sharding->dtype);
+        claim.spread = sharding->blocks.spread;
     }
     struct sv_grant grant;
-    int status = sv_control_claim(sequence->node->member.control, &claim, &grant);
+    int status = sv_control_claim(sequence->store->member->control, &claim, &grant);
     free(spec);
     if (status == SV_OK) {
         sequence->id = grant.id;
@@ -54,6 +54,30 @@ const struct sv_spec *sv_spec_read(const void *data, size_t bytes)
             sizeof(*spec) + (size_t)spec->writer_count * sizeof(int32_t) + spec->set_name_bytes &&
         (spec->set_name_bytes == 0 || ((const char *)data)[bytes - 1] == '\0'))
         return spec;
-    sv_error_init(sv_error_last(), SV_EPROTO, "the scheduler has a malformed definition of it");
+    (void)sv_fail(SV_EPROTO, "the scheduler has a malformed definition of it");
     return NULL;
+}
+
+int sv_sequence_claim(struct sv_sequence *sequence, const char *key)
+{
+    struct sv_claim claim = { .kind = SV_CLAIM_GROUP,
+                              .name = key,
+                              .definition = "a group",
+                              .ranks = sequence->writers,
+                              .rank_count = sequence->writer_count,
+                              .spread = 1 };
+    struct sv_grant grant;
+    int status = sv_control_claim(sequence->store->member->control, &claim, &grant);
+    if (status == SV_OK)
+        sequence->id = sequence->lane = grant.id;
+    return status;
+}
+
+/* The scheduler has the servers free it once every member has said this, or has gone. */
+void sv_sequence_unclaim(struct sv_sequence *sequence)
+{
+    const struct sv_store *store = sequence->store;
+    sv_local_retire_group(store->local, sequence->id);
+    if (store->member->control != NULL)
+        (void)sv_control_delete(store->member->control, (uint32_t)sequence->id, NULL);
 }

@@ -1,96 +1,130 @@
-/* The server's share of a timeout's message: who is missing, and what they posted instead. */
-#include <inttypes.h>
+/* Why block rounds wait: for a timeout's message, and for `shardvan status`. */
+#include "ps/store/server/internal.h"
 
-#include "ps/store/server/server.h"
+#define MAX_OTHER_ROUNDS 2
 
-enum {
-    MAX_OTHER_ROUNDS = 2
-};
+void sv_writers_blame(const struct sv_server_sequence *sequence, const bool *except,
+                      struct sv_error *error)
+{
+    for (int writer = 0; writer < sequence->writer_count; writer++)
+        if (except == NULL || !except[writer])
+            sv_error_blame(error, sv_writer_peer(sequence, writer));
+    sv_error_append_blamed(error);
+}
+
+/* Blame the workers whose bytes are on their way, for this round or for one ahead of it. */
+static void blame_movers(const struct sv_block_round *waiting, struct sv_error *answer)
+{
+    const struct sv_block_round *round;
+    DL_FOREACH(waiting->server->rounds, round) {
+        if (round->lane != waiting->lane || round->state != SV_BLOCK_ROUND_RUNNING)
+            continue;
+        for (int writer = 0; writer < round->writer_count; writer++)
+            if (sv_exec_is_moving(&round->posts[writer]->buffers))
+                sv_error_blame(answer, round->posts[writer]->sender);
+    }
+    if (answer->blamed_count > 0)
+        sv_error_append_blamed(sv_error_append(answer, ", moving the bytes of"));
+}
+
+void sv_block_round_explain(const struct sv_block_round *round, struct sv_error *answer)
+{
+    int rank = round->server->member->rank;
+    if (round->state == SV_BLOCK_ROUND_GATHERING) {
+        sv_error_append(answer, "; it has not been posted by");
+        sv_writers_blame(round->sequence, round->seen, answer);
+    } else if (round->state == SV_BLOCK_ROUND_PARKED && round->is_pull) {
+        sv_error_append(answer, "; that version has not been committed by");
+        sv_writers_blame(round->sequence, NULL, answer);
+    } else if (round->state == SV_BLOCK_ROUND_PARKED) {
+        sv_error_append(answer, "; server %d waits for readers of an old version", rank);
+    } else {
+        sv_error_append(answer, "; server %d is still at work on it", rank);
+        blame_movers(round, answer);
+    }
+}
 
 static bool same_round(const struct sv_round_id *a, const struct sv_round_id *b)
 {
-    return a->context == b->context && a->number == b->number;
-}
-
-static void blame_writers(const struct sv_context *context, const bool *except)
-{
-    for (int slot = 0; slot < context->writer_count; slot++)
-        if (except == NULL || !except[slot])
-            sv_error_blame(sv_error_last(), sv_context_writer(context, slot));
-    sv_error_append_blamed(sv_error_last());
-}
-
-/* Those whose bytes are on their way, for this round or for one ahead of it. */
-static void blame_movers(const struct sv_server *server, const struct sv_lane *lane)
-{
-    const struct sv_block_round *round;
-    DL_FOREACH2(server->rounds, round, next_of_all) {
-        for (int slot = 0; round->lane == lane && round->chunks > 0 && slot < round->slot_count;
-             slot++)
-            if (round->posts[slot] != NULL && round->posts[slot]->moves > 0)
-                sv_error_blame(sv_error_last(), round->posts[slot]->client->peer);
-    }
-}
-
-void sv_block_round_explain(const struct sv_block_round *round)
-{
-    const struct sv_server *server = round->server;
-    const struct sv_context *context = round->context;
-    if (round->gathering) {
-        sv_error_append(sv_error_last(), "; it has not been posted by");
-        blame_writers(context, round->seen);
-    } else if (round->queue == &context->set->parked && round->is_pull) {
-        sv_error_append(sv_error_last(), "; that version has not been committed by");
-        blame_writers(context, NULL);
-    } else if (round->queue == &context->set->parked) {
-        sv_error_append(sv_error_last(), "; server %d waits for readers of an old version",
-                        server->member.rank);
-    } else {
-        sv_error_append(sv_error_last(), "; server %d is still at work on it", server->member.rank);
-        blame_movers(server, round->lane);
-        if (sv_error_last()->blamed_count > 0) {
-            sv_error_append(sv_error_last(), ", moving the bytes of");
-            sv_error_append_blamed(sv_error_last());
-        }
-    }
+    return a->sequence == b->sequence && a->number == b->number;
 }
 
 /* Rounds that wait for the asker are what the others have posted instead. */
-static void name_other_rounds(struct sv_server *server, const struct sv_client *client,
-                              const struct sv_round_id *asked)
+void sv_block_rounds_explain(struct sv_module *module, struct sv_peer *asker,
+                             const struct sv_round_id *asked, struct sv_error *answer)
 {
+    const struct sv_store_server *server = SV_CONTAINER_OF(module, struct sv_store_server, module);
     int count = 0;
     for (const struct sv_block_round *round = server->rounds;
-         round != NULL && count < MAX_OTHER_ROUNDS; round = round->next_of_all) {
-        int slot = round->gathering ? sv_context_slot(round->context, client->peer) : -1;
-        /* Only a round's first block speaks, so that one server names it. */
-        if (slot < 0 || round->seen[slot] || round->failed || round->id.block != 0 ||
-            same_round(&round->id, asked))
+         round != NULL && count < MAX_OTHER_ROUNDS; round = round->next) {
+        /* Only a round's first block is named, so that only one server names the round. */
+        if (round->state != SV_BLOCK_ROUND_GATHERING || round->error != NULL ||
+            round->id.block != 0 || same_round(&round->id, asked))
+            continue;
+        int writer = sv_writer_index(round->sequence, sv_peer_name(asker));
+        if (writer < 0 || round->seen[writer])
             continue;
         sv_error_append(
-            sv_error_last(), "; " SV_PEER_FORMAT " has posted round %" PRIu64 " of \"%s\" instead",
-            SV_PEER_ARGS(round->first_post->client->peer), round->id.number, round->context->name);
+            answer, "; " SV_PEER_FORMAT " has posted round %" PRIu64 " of \"%s\" instead",
+            SV_PEER_ARGS(round->first_post->sender), round->id.number, round->sequence->name);
         count++;
     }
 }
 
-void sv_server_explain(struct sv_server *server, struct sv_client *client,
-                       const struct sv_note *question)
+static uint64_t version_bytes(const struct sv_version *version)
 {
-    sv_error_init(sv_error_last(), SV_ETIMEDOUT, "%s", "");
-    const struct sv_post *post = sv_post_find(client, question->request_id);
-    struct sv_pin *pin;
-    HASH_FIND(hh, client->pins, &question->request_id, sizeof(question->request_id), pin);
-    if (post != NULL)
-        sv_block_round_explain(post->round);
-    if (pin != NULL && pin->floor == 0) {
-        sv_error_append(sv_error_last(), "; no%s version has been committed by",
-                        pin->above > 0 ? " newer" : "");
-        blame_writers(pin->context, NULL);
-        if (server->member.incarnation > 0 && pin->context->committed == NULL)
-            sv_error_append(sv_error_last(), " since server %d was restarted", server->member.rank);
+    uint64_t bytes = 0;
+    const struct sv_stored *shard;
+    SV_DICT_EACH(shard, &version->shards)
+        bytes += shard->memory->bytes;
+    return bytes;
+}
+
+static uint64_t stored_bytes(const struct sv_store_server *server)
+{
+    uint64_t bytes = 0;
+    const struct sv_server_sequence *sequence;
+    SV_DICT_EACH(sequence, &server->sequences) {
+        const struct sv_version *version;
+        DL_FOREACH(sequence->committed, version)
+            bytes += version_bytes(version);
+        if (sequence->writing != NULL)
+            bytes += version_bytes(sequence->writing);
+        for (int part = 0; part < SV_PART_COUNT; part++)
+            if (sequence->states[part].memory != NULL)
+                bytes += sequence->states[part].memory->bytes;
     }
-    sv_errand_explain(server, client, question->request_id);
-    name_other_rounds(server, client, &question->round);
-    sv_fault_send(client->link, SV_RECORD_EXPLANATION, question, sizeof(*question));
+    return bytes;
+}
+
+void sv_block_rounds_report(struct sv_module *module, struct sv_waits *waits, json_t *counters)
+{
+    const struct sv_store_server *server = SV_CONTAINER_OF(module, struct sv_store_server, module);
+    uint64_t now_ns = sv_now_ns();
+    json_int_t gathering = 0, parked = 0;
+    const struct sv_block_round *round, *last = NULL;
+    DL_FOREACH(server->rounds, round) {
+        if (round->error != NULL)
+            continue;
+        gathering += round->state == SV_BLOCK_ROUND_GATHERING;
+        parked += round->state == SV_BLOCK_ROUND_PARKED;
+        /* The blocks of a round are posted together, so they mostly lie side by side. */
+        bool is_listed =
+            last != NULL && same_round(&round->id, &last->id) && round->is_pull == last->is_pull;
+        if (!is_listed && sv_waits_admit(waits, round->since_ns, now_ns)) {
+            struct sv_wait wait = { "round", round->sequence->name, round->id.number,
+                                    round->since_ns };
+            struct sv_error *why =
+                sv_error_new(SV_ETIMEDOUT, "%s %" PRIu64 " of \"%s\": waiting",
+                             round->is_pull ? "pull of version" : "round", wait.round, wait.name);
+            sv_block_round_explain(round, why);
+            sv_waits_list(waits, &wait, why, now_ns);
+        }
+        last = round;
+    }
+    json_object_update_new(counters, json_pack("{sI sI sI sI sI}", "rounds_gathering", gathering,
+                                               "rounds_parked", parked, "rounds_done",
+                                               (json_int_t)server->rounds_done, "rounds_failed",
+                                               (json_int_t)server->rounds_failed, "stored_bytes",
+                                               (json_int_t)stored_bytes(server)));
 }

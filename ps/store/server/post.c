@@ -1,11 +1,7 @@
-/* A worker's post: checking it on arrival, and answering it. */
-#include <stdlib.h>
-#include <string.h>
+/* A worker's post: checking it on arrival and against the other writers', and answering it. */
+#include "ps/store/server/internal.h"
 
-#include "ps/store/server/server.h"
-#include "src/base/dtype.h"
-
-static bool piece_valid(const struct sv_server *server, const struct sv_post_record *record,
+static bool piece_valid(const struct sv_store_server *server, const struct sv_post_record *record,
                         const struct sv_piece *piece)
 {
     size_t element_bytes = sv_dtype_size(piece->dtype);
@@ -22,24 +18,23 @@ static bool piece_valid(const struct sv_server *server, const struct sv_post_rec
     uint64_t limit = piece->key.bytes;
     if (piece->is_inline)
         limit = piece->terms > 0 ? record->in_bytes : record->out_bytes;
-    if (piece->is_inline ? server->member.gpu != NULL : piece->terms == 0 && piece->key.read_only)
+    if (piece->is_inline ? server->member->gpu != NULL : piece->terms == 0 && piece->key.read_only)
         return false;
     return limit >= element_bytes && end <= limit - element_bytes;
 }
 
-static bool post_valid(struct sv_server *server, const struct sv_post_record *record, size_t bytes)
+static bool post_valid(const struct sv_server_sequence *sequence,
+                       const struct sv_post_record *record, size_t bytes)
 {
-    if (bytes < sizeof(*record) ||
-        bytes != sizeof(*record) + record->piece_count * sizeof(struct sv_piece) + record->in_bytes)
+    if (bytes != sizeof(*record) + record->piece_count * sizeof(struct sv_piece) + record->in_bytes)
         return false;
-    const struct sv_context *context = sv_context_find(server, record->round.context);
     size_t element_bytes = sv_dtype_size(record->dtype);
-    bool stored = context != NULL && (context->keep > 0 || context->owner != NULL);
-    if (context == NULL || element_bytes == 0 || record->op >= SV_OP_COUNT ||
+    bool stored = sequence->keep > 0 || sequence->owner != NULL;
+    if (element_bytes == 0 || record->op >= SV_OP_COUNT ||
         (record->op != SV_OP_COPY && !sv_dtype_reducible(record->dtype)) ||
         record->action < SV_PUSH || record->action > SV_PUSH_PULL ||
         (record->action == SV_PULL && (!stored || record->op != SV_OP_COPY)) ||
-        (record->step > 0 && (context->rule.kind == 0 || record->action == SV_PULL)) ||
+        (record->step > 0 && (sequence->rule.kind == 0 || record->action == SV_PULL)) ||
         record->out_bytes > SV_INLINE_BYTES || !sv_shape_valid(&record->shape, element_bytes))
         return false;
     uint64_t elements = sv_shape_elements(&record->shape);
@@ -47,76 +42,112 @@ static bool post_valid(struct sv_server *server, const struct sv_post_record *re
         record->text[sizeof(record->text) - 1] != '\0' || record->terms > UINT32_MAX)
         return false;
     if (stored &&
-        (record->dtype != context->dtype || record->shard_offset % element_bytes != 0 ||
-         record->shard_offset > context->shard_bytes ||
-         record->range.count * element_bytes > context->shard_bytes - record->shard_offset))
+        (record->dtype != sequence->dtype || record->shard_offset % element_bytes != 0 ||
+         record->shard_offset > sequence->shard_bytes ||
+         record->range.count * element_bytes > sequence->shard_bytes - record->shard_offset))
         return false;
     for (uint32_t i = 0; i < record->piece_count; i++)
-        if (!piece_valid(server, record, &record->pieces[i]))
+        if (!piece_valid(sequence->server, record, &record->pieces[i]))
             return false;
     return true;
 }
 
-int sv_post_read(struct sv_server *server, struct sv_client *client, const void *data, size_t bytes,
+static void cancel(struct sv_incoming *incoming, const struct sv_error *why)
+{
+    sv_block_round_fail(SV_CONTAINER_OF(incoming, struct sv_post, incoming)->round, why);
+}
+
+static void explain(struct sv_incoming *incoming, struct sv_error *answer)
+{
+    sv_block_round_explain(SV_CONTAINER_OF(incoming, struct sv_post, incoming)->round, answer);
+}
+
+int sv_post_open(const struct sv_server_sequence *sequence, const struct sv_record *record,
                  struct sv_post **post_p)
 {
-    const struct sv_post_record *record = data;
-    if (!post_valid(server, record, bytes))
-        return sv_record_refuse(SV_RECORD_POST, bytes);
-    size_t padded = sv_round_up(bytes, sizeof(uint64_t));
-    struct sv_post *post = malloc(sizeof(*post) + padded + record->out_bytes);
+    static const struct sv_incoming_ops ops = { .cancel = cancel, .explain = explain };
+    const struct sv_post_record *given = record->data;
+    if (!post_valid(sequence, given, record->bytes))
+        return sv_record_refuse(record->type, record->bytes);
+    size_t padded = sv_round_up(record->bytes, sizeof(uint64_t));
+    size_t answer_bytes = sizeof(struct sv_post_answer) + given->out_bytes;
+    struct sv_post *post = malloc(sizeof(*post) + padded + answer_bytes);
     if (post == NULL)
         return sv_fail_memory();
-    char *tail = memcpy(post + 1, data, bytes);
-    *post = (struct sv_post){ .request_id = record->request_id,
-                              .client = client,
-                              .link = client->link,
+    char *tail = memcpy(post + 1, given, record->bytes);
+    *post = (struct sv_post){ .link = record->link,
+                              .sender = sv_peer_name(record->peer),
                               .record = (void *)tail,
-                              .in_payload = tail + bytes - record->in_bytes,
-                              .out_payload = memset(tail + padded, 0, record->out_bytes) };
-    int status = sv_index_add(&client->posts_by_request_id, post, sizeof(post->request_id));
-    if (status != SV_OK) {
+                              .answer = memset(tail + padded, 0, answer_bytes) };
+    int status = sv_incoming_open(&post->incoming, record, &ops);
+    if (status == SV_OK)
+        *post_p = post;
+    else
         free(post);
-        return status;
+    return status;
+}
+
+static void describe(const struct sv_post *post, struct sv_error *error)
+{
+    char shape[SV_SHAPE_TEXT_BYTES], text[SV_RULE_TEXT_BYTES];
+    const struct sv_post_record *record = post->record;
+    sv_error_append(error, SV_PEER_FORMAT " posted the %s of %s %s as %s",
+                    SV_PEER_ARGS(post->sender), sv_op_name(record->op),
+                    sv_dtype_name(record->dtype), sv_shape_format(&record->shape, shape),
+                    record->text);
+    if (record->set_size > 0)
+        sv_error_append(error, ", in a set of %" PRIu64 " tensors", record->set_size);
+    struct sv_rule rule = post->round->sequence->rule;
+    rule.hyper = record->hyper;
+    if (record->step > 0)
+        sv_error_append(error, ", for step %" PRIu64 " of %s", record->step,
+                        sv_rule_format(&rule, text));
+    else if (rule.kind != 0)
+        sv_error_append(error, ", to assign it");
+}
+
+int sv_post_check_agreement(const struct sv_post *first, const struct sv_post *post)
+{
+    const struct sv_post_record *a = first->record, *b = post->record;
+    bool agree_on_tensor = a->op == b->op && a->dtype == b->dtype && a->agreement == b->agreement &&
+                           a->terms == b->terms && a->set_size == b->set_size &&
+                           a->shard_offset == b->shard_offset && a->step == b->step &&
+                           sv_hypers_equal(&a->hyper, &b->hyper) &&
+                           memcmp(&a->shape, &b->shape, sizeof(a->shape)) == 0 &&
+                           memcmp(&a->range, &b->range, sizeof(a->range)) == 0;
+    if (agree_on_tensor && a->set_steps == b->set_steps)
+        return SV_OK;
+    /* A restarted server cannot tell a writer that lost its answer whether its last step counted.
+     * The writers may then differ by one, and the remedy is to load the weights. */
+    if (a->step > 0 && b->step > 0 && sv_state_check_weights(post->round) != SV_OK)
+        return SV_EVERSION;
+    struct sv_error *error = sv_error_blaming(first->sender, SV_EMISMATCH, "the writers disagree");
+    sv_error_blame(error, post->sender);
+    if (agree_on_tensor) {
+        sv_error_append(error, " on the step or the optimizer's numbers of another tensor of its "
+                               "set; tune it alike on");
+        sv_error_append_blamed(error);
+    } else {
+        describe(first, sv_error_append(error, ": "));
+        describe(post, sv_error_append(error, ", but "));
     }
-    DL_APPEND(client->posts, post);
-    *post_p = post;
-    return SV_OK;
-}
-
-struct sv_post *sv_post_find(const struct sv_client *client, uint64_t request_id)
-{
-    return sv_index_find(&client->posts_by_request_id, &request_id, sizeof(request_id));
-}
-
-static void unlist(struct sv_post *post)
-{
-    sv_index_remove(&post->client->posts_by_request_id, post, sizeof(post->request_id));
-    DL_DELETE(post->client->posts, post);
-}
-
-void sv_post_free(struct sv_post *post)
-{
-    if (post != NULL && !post->answered)
-        unlist(post);
-    free(post);
+    return sv_fail_with(error);
 }
 
 void sv_post_answer(struct sv_post *post)
 {
-    const struct sv_block_round *round = post->round;
-    post->answered = true;
-    unlist(post);
-    const void *tail = round->failed ? (const void *)round->fault : post->out_payload;
-    size_t tail_bytes = round->failed ? round->fault_bytes : post->record->out_bytes;
-    struct sv_answer_record *answer =
-        sv_link_record(post->link, SV_RECORD_ANSWER, sizeof(*answer) + tail_bytes);
-    if (answer == NULL)
-        return;
-    *answer = (struct sv_answer_record){ .request_id = post->request_id,
-                                         .failed = round->failed,
-                                         .taken_bytes = post->taken_bytes,
-                                         .given_bytes = post->given_bytes };
-    if (tail_bytes > 0)
-        memcpy(answer + 1, tail, tail_bytes);
+    sv_assert(!post->is_answered);
+    post->is_answered = true;
+    *post->answer = (struct sv_post_answer){ .taken_bytes = post->buffers.in_bytes,
+                                             .given_bytes = post->buffers.out_bytes };
+    sv_incoming_answer(&post->incoming, post->round->error, post->answer,
+                       sizeof(*post->answer) + post->record->out_bytes);
+    sv_incoming_close(&post->incoming);
+}
+
+void sv_post_free(struct sv_post *post)
+{
+    if (post != NULL && !post->is_answered)
+        sv_incoming_close(&post->incoming);
+    free(post);
 }

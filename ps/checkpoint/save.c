@@ -1,0 +1,129 @@
+/* The steps of a save. Only the first worker opens the folder. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "ps/checkpoint/job.h"
+
+/* Add this window's tensors to those of the manifest. A tensor counts with its first piece. */
+static int list_saved(struct sv_checkpoint_job *job)
+{
+    int status = SV_OK;
+    for (size_t i = 0; i < job->count && status == SV_OK; i++) {
+        const struct sv_tensor *tensor = job->tensors[i];
+        const struct sv_saved_place *place = &job->places[i];
+        struct sv_saved saved = { .name = place->name,
+                                  .dtype = sv_tensor_sharding(tensor)->dtype,
+                                  .shape = place->shape,
+                                  .version = job->statuses[i].version,
+                                  .steps = job->statuses[i].steps,
+                                  .rule = *sv_tensor_rule(tensor) };
+        saved.rule.hyper = job->statuses[i].hyper;
+        status = sv_draft_check_tensor(job->windows->draft, &saved);
+        if (status == SV_OK && place->first == 0)
+            status = sv_windows_add_tensor(job->windows, &saved);
+    }
+    return status;
+}
+
+static int write_shards(struct sv_checkpoint_job *job)
+{
+    struct sv_windows *windows = job->windows;
+    int servers = job->client->member->servers;
+    struct sv_buffer *replies = calloc((size_t)servers, sizeof(*replies));
+    if (replies == NULL)
+        return sv_fail_memory();
+    int status = sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_SAVE,
+                                               sv_draft_generation(windows->draft), replies);
+    for (int server = 0; server < servers; server++) {
+        struct sv_buffer *reply = &replies[server];
+        if (status == SV_OK &&
+            json_array_append_new(windows->receipts, json_loadb(sv_buffer_data(reply),
+                                                                sv_buffer_bytes(reply), 0, NULL)))
+            status = sv_fail(SV_EPROTO, "the receipt of server %d cannot be read", server);
+        sv_buffer_free(reply);
+    }
+    free(replies);
+    return status;
+}
+
+static int commit(struct sv_checkpoint_job *job)
+{
+    const struct sv_windows *windows = job->windows;
+    int status = sv_checkpoint_job_begin(job, "writing the manifest");
+    if (status != SV_OK)
+        return status;
+    json_t *metadata = json_loads(job->metadata != NULL ? job->metadata : "{}", 0, NULL);
+    if (metadata == NULL)
+        return sv_fail_memory();
+    sv_draft_watch(windows->draft, sv_checkpoint_job_report_progress, job);
+    status = sv_draft_commit(windows->draft, (const void *)sv_buffer_data(&windows->saved),
+                             sv_buffer_bytes(&windows->saved) / sizeof(struct sv_saved),
+                             windows->receipts, metadata);
+    json_decref(metadata);
+    return status;
+}
+
+static bool has_restarted_server(const struct sv_checkpoint_job *job,
+                                 const struct sv_tensor *tensor)
+{
+    sv_runtime_lock(job->client->member->runtime);
+    bool found = sv_tensor_has_restarted_server(tensor);
+    sv_runtime_unlock(job->client->member->runtime);
+    return found;
+}
+
+/* So that a good checkpoint is not replaced by a useless one. */
+static int check_worth_saving(const struct sv_checkpoint_job *job)
+{
+    bool has_value = false;
+    for (size_t i = 0; i < job->count; i++) {
+        const struct sv_tensor_status *known = &job->statuses[i];
+        const struct sv_tensor *tensor = job->tensors[i];
+        if (known->version == 0 && !known->has_witness && has_restarted_server(job, tensor))
+            return sv_fail(SV_EVERSION,
+                           "\"%s\" has no value, and its writers and a server have been restarted; "
+                           "load a checkpoint, or push it",
+                           sv_tensor_name(tensor));
+        if (known->version == 0 && (known->has_state || known->steps > 0))
+            return sv_fail(SV_EVERSION,
+                           "\"%s\" has an optimizer's state, but no weights; assign them",
+                           sv_tensor_name(tensor));
+        if (known->version == 0 && job->has_pieces)
+            return sv_fail(SV_EVERSION, "the piece \"%s\" has no value", sv_tensor_name(tensor));
+        has_value |= known->version > 0;
+    }
+    return has_value ? SV_OK : sv_fail(SV_EVERSION, "no tensor has a value yet");
+}
+
+static int lead_save(struct sv_checkpoint_job *job)
+{
+    struct sv_windows *windows = job->windows;
+    int status = SV_OK;
+    if (windows->index == 0) {
+        windows->receipts = json_array();
+        status = windows->receipts != NULL ? sv_draft_open(job->path, &windows->draft)
+                                           : sv_fail_memory();
+    }
+    if (status == SV_OK)
+        status = list_saved(job);
+    if (status == SV_OK)
+        status = write_shards(job);
+    if (status == SV_OK && sv_windows_at_last(windows))
+        status = commit(job);
+    /* The folder is unlocked and tidy before any other worker hears of the end. */
+    if (status != SV_OK || sv_windows_at_last(windows)) {
+        sv_draft_close(windows->draft);
+        windows->draft = NULL;
+    }
+    return status;
+}
+
+int sv_checkpoint_job_save(struct sv_checkpoint_job *job)
+{
+    int status = sv_checkpoint_job_begin(job, "the servers write and worker 0 waits for them");
+    if (status == SV_OK)
+        status = check_worth_saving(job);
+    if (status == SV_OK && job->client->member->rank == 0)
+        status = lead_save(job);
+    return status == SV_OK ? sv_checkpoint_job_share(job, SV_BARRIER, NULL, 0) : status;
+}

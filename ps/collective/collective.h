@@ -1,0 +1,33 @@
+/* Process groups and their collectives.
+ *
+ * A collective is a round that stores nothing: a shape, and a layout on either side. recipes.c has
+ * a row for each kind. A group has one sequence for those rounds, and one for each pair of members
+ * and tag that sends. These calls take the runtime's lock themselves. */
+#ifndef SV_PS_COLLECTIVE_COLLECTIVE_H
+#define SV_PS_COLLECTIVE_COLLECTIVE_H
+
+#include "ps/store/client/client.h"
+
+/* A worker's groups. Closing comes after the member has left, and ignores NULL. */
+struct sv_groups;
+int sv_groups_open(const struct sv_member *member, struct sv_tasks *tasks, struct sv_store *store,
+                   struct sv_groups **groups_p);
+void sv_groups_close(struct sv_groups *groups);
+
+/* As sv_group_open. A group that the library opens for itself counts apart from the program's, and
+ * errors do not speak of its rounds. */
+int sv_groups_add(struct sv_groups *groups, const int *ranks, int count, bool is_internal,
+                  struct sv_group **group_p);
+
+/* Fail the group's next round for all members. */
+void sv_group_abandon(struct sv_group *group, const struct sv_error *why);
+
+/* Count this many of its rounds as past, whatever has been posted. */
+void sv_group_skip_to(struct sv_group *group, uint64_t rounds);
+
+/* Send bytes to one chosen server and back, to test and time a link. alone is a group of this
+ * worker only. in and out are apart, and borrowed until the task ends. */
+int sv_echo_post(struct sv_group *alone, int server, enum sv_memory memory, const void *in,
+                 void *out, uint64_t bytes, struct sv_task **task_p);
+
+#endif

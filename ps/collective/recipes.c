@@ -1,0 +1,276 @@
+/* The kinds of collective, and posting one as rounds. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "ps/collective/internal.h"
+#include "src/base/opts.h"
+
+enum holder {
+    NOBODY,
+    ROOT,    /* one member has the whole */
+    ALL,     /* each has the whole */
+    TERMS,   /* each has a term of the whole */
+    ROWS,    /* each has its own place along axis 0 */
+    COLUMNS, /* or along axis 1 */
+};
+
+static const struct recipe {
+    const char *name;
+    int member_axes; /* the shape is (members, ..., count) */
+    enum holder in, out;
+    enum sv_scope_order order;
+} recipes[] = {
+    [SV_ALL_REDUCE] = { "all_reduce", 0, TERMS, ALL, SV_ORDER_COLLECTIVE },
+    [SV_REDUCE_SCATTER] = { "reduce_scatter", 1, TERMS, ROWS, SV_ORDER_COLLECTIVE },
+    [SV_ALL_GATHER] = { "all_gather", 1, ROWS, ALL, SV_ORDER_COLLECTIVE },
+    [SV_ALL_TO_ALL] = { "all_to_all", 2, ROWS, COLUMNS, SV_ORDER_COLLECTIVE },
+    [SV_ALL_TO_ALL_V] = { "all_to_all", 0, ROOT, ROOT, SV_ORDER_COLLECTIVE },
+    [SV_BROADCAST] = { "broadcast", 0, ROOT, ALL, SV_ORDER_COLLECTIVE },
+    [SV_REDUCE] = { "reduce", 0, TERMS, ROOT, SV_ORDER_COLLECTIVE },
+    [SV_SCATTER] = { "scatter", 1, ROOT, ROWS, SV_ORDER_COLLECTIVE },
+    [SV_GATHER] = { "gather", 1, ROWS, ROOT, SV_ORDER_COLLECTIVE },
+    [SV_SEND] = { "send", 0, ROOT, ROOT, SV_ORDER_FREE },
+    [SV_RECEIVE] = { "receive", 0, ROOT, ROOT, SV_ORDER_FREE },
+    [SV_BARRIER] = { "barrier", 0, ALL, NOBODY, SV_ORDER_BARRIER },
+};
+
+/* One round of a collective. A message is a round of a pair, with a root on either side. */
+struct leg {
+    struct sv_sequence *sequence;
+    int from, to; /* the roots, by index */
+    uint64_t count;
+    const void *in;
+    void *out;
+};
+
+static bool is_send_or_receive(const struct sv_collective *collective)
+{
+    return collective->kind == SV_SEND || collective->kind == SV_RECEIVE;
+}
+
+static int layout_of(const struct sv_group *group, enum holder holder, int root, enum sv_op op,
+                     const struct sv_layout **layout_p)
+{
+    struct sv_mesh_axis axis = SV_MESH_AXIS_INIT;
+    axis.length = holder == ROOT ? 1 : group->size;
+    int place = holder == ROOT ? SV_GROUP_LAYOUTS + root : SV_OP_COPY;
+    if (holder == TERMS) {
+        axis.placement = SV_PARTIAL;
+        axis.op = op;
+        place = (int)op;
+    } else if (holder == ROWS || holder == COLUMNS) {
+        axis.placement = SV_SHARD;
+        axis.tensor_axis = holder == COLUMNS;
+        place += 1 + axis.tensor_axis;
+    }
+    const int *ranks = group->ranks + (holder == ROOT ? root : 0);
+    struct sv_layout **kept = &group->layouts[place];
+    int status = *kept == NULL ? sv_layout_mesh(ranks, &axis, 1, kept) : SV_OK;
+    *layout_p = *kept;
+    return status;
+}
+
+static uint64_t bytes_of(const struct sv_group *group, const struct sv_sharding *sharding,
+                         enum holder holder, int root)
+{
+    uint64_t whole = sharding->blocks.elements * sv_dtype_size(sharding->dtype);
+    if (holder == NOBODY || (holder == ROOT && root != group->index))
+        return 0;
+    return holder == ROWS || holder == COLUMNS ? whole / (uint64_t)group->size : whole;
+}
+
+static int define_leg(struct sv_operation *round, struct sv_group *group,
+                      const struct sv_collective *collective, const struct leg *leg)
+{
+    const struct recipe *recipe = &recipes[collective->kind];
+    uint64_t shape[] = { (uint64_t)group->size, (uint64_t)group->size, leg->count };
+    struct sv_sharding sharding;
+    int status = sv_sharding_make(group->groups->member, collective->dtype, recipe->member_axes + 1,
+                                  shape + 2 - recipe->member_axes, &sharding);
+    if (status != SV_OK)
+        return status;
+    /* Block 0 is on one server whatever the shape, so members that disagree find out there. */
+    sharding.first_server = sv_sequence_next_server(leg->sequence);
+
+    /* They must agree on more than the layout that they push. */
+    bool is_message = leg->sequence != group->sequence;
+    bool has_root =
+        collective->kind != SV_ALL_TO_ALL_V && (recipe->in == ROOT || recipe->out == ROOT);
+    char text[SV_LAYOUT_TEXT_BYTES];
+    if (has_root && !is_message)
+        snprintf(text, sizeof(text), "%s with root %d", recipe->name, leg->to);
+    struct sv_round_spec spec = {
+        .sequence = leg->sequence,
+        .sharding = &sharding,
+        .label = group->is_internal ? NULL : recipe->name,
+        .scope = &group->scope,
+        .order = recipe->order,
+        .agreement = is_message ? 0 : (uint64_t)collective->kind << 32 | (has_root ? leg->to : 0),
+        .agreement_text = is_message                            ? "a message"
+                          : collective->kind == SV_ALL_TO_ALL_V ? "an uneven all_to_all"
+                          : has_root                            ? text
+                                                                : recipe->name,
+    };
+
+    struct sv_item item = SV_ITEM_INIT;
+    item.memory = collective->memory;
+    item.in = leg->in;
+    item.in_bytes = bytes_of(group, &sharding, recipe->in, leg->from);
+    item.out = leg->out;
+    item.out_bytes = bytes_of(group, &sharding, recipe->out, leg->to);
+    bool has_it = collective->kind == SV_BROADCAST && leg->from == group->index &&
+                  (leg->out == NULL || leg->out == leg->in);
+    item.action = item.out_bytes == 0 || has_it ? SV_PUSH : SV_PUSH_PULL;
+    status = layout_of(group, recipe->in, leg->from, collective->op, &item.in_layout);
+    if (status == SV_OK)
+        status = layout_of(group, recipe->out, leg->to, collective->op, &item.out_layout);
+    return status == SV_OK ? sv_round_define(round, &spec, &item) : status;
+}
+
+static int define_message(struct sv_operation *round, struct sv_group *group,
+                          const struct sv_collective *collective, struct leg *leg)
+{
+    struct sv_pair_key key = { .from = (uint64_t)leg->from,
+                               .to = (uint64_t)leg->to,
+                               .tag = collective->tag,
+                               .is_all_to_all = collective->kind == SV_ALL_TO_ALL_V };
+    int status = sv_group_pair(group, key, &leg->sequence);
+    return status == SV_OK ? define_leg(round, group, collective, leg) : status;
+}
+
+static void *advanced(const void *data, uint64_t bytes)
+{
+    return data != NULL ? (char *)data + bytes : NULL;
+}
+
+/* The first round of an uneven all-to-all is an empty one of the whole group, where a member that
+ * posts another kind is found out. The pairs' rounds have the same parent, and so take its number
+ * and fail with it. */
+static int define_empty_round(struct sv_task *task, struct sv_group *group)
+{
+    struct sv_collective empty = SV_COLLECTIVE_INIT;
+    empty.kind = SV_ALL_TO_ALL_V;
+    struct sv_operation *round = sv_task_item(task, 0);
+    int status = define_leg(round, group, &empty, &(struct leg){ .sequence = group->sequence });
+    struct sv_operation *parent = sv_operation_new_parent(round, &sv_plain_parent_ops);
+    for (size_t i = 1; parent != NULL && i < 2 * (size_t)group->size; i++)
+        sv_operation_adopt(parent, sv_task_item(task, i));
+    return parent != NULL ? status : sv_fail_memory();
+}
+
+/* No member knows all the counts, so each pair has a round of its own. */
+static int define_uneven(struct sv_task *task, struct sv_group *group,
+                         const struct sv_collective *collective)
+{
+    const uint64_t *sent = collective->in_counts, *received = collective->out_counts;
+    int self = group->index;
+    if (sent == NULL || received == NULL)
+        return sv_fail(SV_EINVAL, "it needs in_counts and out_counts");
+    if (sent[self] != received[self])
+        return sv_fail(SV_EINVAL, "it sends %" PRIu64 " elements to itself, but receives %" PRIu64,
+                       sent[self], received[self]);
+    uint64_t element_bytes = sv_dtype_size(collective->dtype), in_bytes = 0, out_bytes = 0;
+    size_t next = 1;
+    int status = define_empty_round(task, group);
+    for (int other = 0; other < group->size && status == SV_OK; other++) {
+        void *in = advanced(collective->in, in_bytes), *out = advanced(collective->out, out_bytes);
+        status = define_message(sv_task_item(task, next++), group, collective,
+                                &(struct leg){ NULL, self, other, sent[other], in, out });
+        if (status == SV_OK && other != self)
+            status = define_message(sv_task_item(task, next++), group, collective,
+                                    &(struct leg){ NULL, other, self, received[other], in, out });
+        in_bytes += sent[other] * element_bytes;
+        out_bytes += received[other] * element_bytes;
+    }
+    if (status == SV_OK && sv_ranges_overlap(collective->in, in_bytes, collective->out, out_bytes))
+        return sv_fail(SV_EINVAL, "in and out overlap; they must be apart");
+    return status;
+}
+
+static int define(struct sv_task *task, struct sv_group *group,
+                  const struct sv_collective *collective)
+{
+    const struct recipe *recipe = &recipes[collective->kind];
+    int peer = collective->peer, self = group->index;
+    struct leg leg = { group->sequence,   peer,           peer,
+                       collective->count, collective->in, collective->out };
+    if (group->is_aborted)
+        return sv_fail(SV_ECLOSED, "the group has been aborted or closed");
+    if (collective->kind == SV_ALL_TO_ALL_V)
+        return define_uneven(task, group, collective);
+    if ((recipe->in == ROOT || recipe->out == ROOT) && (peer < 0 || peer >= group->size))
+        return sv_fail(SV_EINVAL, "peer is %d, but the members are 0 to %d", peer, group->size - 1);
+    if (recipe->in == TERMS && (unsigned)collective->op >= SV_OP_COPY)
+        return sv_fail(SV_EINVAL, "op is %d (%s), which does not reduce", (int)collective->op,
+                       sv_op_name(collective->op));
+    if (collective->kind == SV_BARRIER)
+        leg.count = 0;
+    if (!is_send_or_receive(collective))
+        return define_leg(sv_task_item(task, 0), group, collective, &leg);
+    if (peer == self)
+        return sv_fail(SV_EINVAL, "peer is %d, which is this member itself", peer);
+    *(collective->kind == SV_SEND ? &leg.from : &leg.to) = self;
+    return define_message(sv_task_item(task, 0), group, collective, &leg);
+}
+
+static int check(struct sv_group *group, const struct sv_collective *collective, void **ends_on_p)
+{
+    if ((unsigned)collective->kind >= SV_COUNT_OF(recipes))
+        return sv_fail(SV_EINVAL, "%d is not a kind of collective", (int)collective->kind);
+    if ((unsigned)collective->ends_on > SV_ENDS_ON_GROUP_STREAM)
+        return sv_fail(SV_EINVAL, "ends_on is %d", (int)collective->ends_on);
+    if (collective->tag != 0 && !is_send_or_receive(collective))
+        return sv_fail(SV_EINVAL, "tag is %" PRIu64 ", but only sends and receives have one",
+                       collective->tag);
+    /* Asking for the group's stream is also the test of whether there are streams at all. */
+    int status = collective->ends_on != SV_ENDS_ON_HOST ? sv_group_stream(group, ends_on_p) : SV_OK;
+    if (collective->ends_on == SV_ENDS_ON_CALLER_STREAM)
+        *ends_on_p = collective->stream;
+    return status;
+}
+
+int sv_group_post(struct sv_group *group, const struct sv_collective *given,
+                  struct sv_task **task_p)
+{
+    const struct sv_groups *groups = group->groups;
+    struct sv_collective collective = SV_COLLECTIVE_INIT;
+    void *ends_on = NULL;
+    if (sv_opts_read(&collective, given, "SV_COLLECTIVE_INIT") != SV_OK ||
+        check(group, &collective, &ends_on) != SV_OK)
+        return sv_fail_within("cannot post to %s", group->name);
+    struct sv_task *task =
+        sv_task_new(groups->tasks, &sv_round_ops,
+                    collective.kind == SV_ALL_TO_ALL_V ? 2 * (size_t)group->size : 1);
+    if (task == NULL)
+        return sv_fail_memory();
+    sv_runtime_lock(groups->member->runtime);
+    int status = collective.memory == SV_MEMORY_GPU
+                     ? sv_runtime_await_streams(groups->member->runtime)
+                     : SV_OK;
+    if (status == SV_OK)
+        status = define(task, group, &collective);
+    status = sv_task_start(task, status, collective.stream, &task);
+    sv_tasks_unlock(groups->tasks);
+    if (status == SV_OK && collective.ends_on != SV_ENDS_ON_HOST &&
+        (status = sv_task_wait_stream(task, ends_on)) != SV_OK)
+        sv_task_free(task);
+    if (status != SV_OK)
+        return sv_fail_within("cannot post %s in %s", recipes[collective.kind].name, group->name);
+    *task_p = task;
+    return SV_OK;
+}
+
+void sv_group_abandon(struct sv_group *group, const struct sv_error *why)
+{
+    struct sv_collective barrier = SV_COLLECTIVE_INIT;
+    barrier.kind = SV_BARRIER;
+    struct sv_task *task = sv_task_new(group->groups->tasks, &sv_round_ops, 1);
+    if (task == NULL)
+        return;
+    sv_runtime_lock(group->groups->member->runtime);
+    int status = sv_task_start(task, define(task, group, &barrier), NULL, &task);
+    if (status == SV_OK)
+        sv_task_fail(task, why);
+    sv_runtime_unlock(group->groups->member->runtime);
+    sv_task_free(status == SV_OK ? task : NULL);
+}

@@ -1,0 +1,230 @@
+/* Running a chunk: fetch, reduce, deliver. Once its block has failed it starts nothing more. */
+#include "ps/exec/internal.h"
+
+static void reduce(struct sv_chunk *chunk);
+
+static void chunk_end(struct sv_chunk *chunk)
+{
+    struct sv_exec_block *block = chunk->block;
+    sv_assert(chunk->moves == 0 && block->chunks > 0 && block->lane->chunks >= block->chunks);
+    sv_assert(block->exec->window_used >= chunk->window_bytes);
+    block->exec->window_used -= chunk->window_bytes;
+    sv_allocation_free(block->exec->member->transport, chunk->scratch);
+    free(chunk);
+    block->chunks--;
+    block->lane->chunks--;
+    sv_exec_settle(block);
+}
+
+static void on_moved(struct sv_move *move, const struct sv_error *error)
+{
+    struct sv_chunk_site *local = SV_CONTAINER_OF(move, struct sv_chunk_site, move);
+    struct sv_chunk *chunk = local->chunk;
+    struct sv_exec_buffers *buffers = chunk->cell->sites[local - chunk->sites].buffers;
+    buffers->moves--;
+    if (error != NULL) {
+        /* A stopped peer may yet wake up and fill its slot. */
+        if (chunk->scratch != NULL && sv_link_on_loan(buffers->given.link))
+            sv_allocation_abandon(chunk->scratch);
+        sv_exec_fail(chunk->block, error);
+    }
+    if (--chunk->moves > 0)
+        sv_exec_settle(chunk->block);
+    else if (chunk->is_delivering)
+        chunk_end(chunk);
+    else
+        reduce(chunk);
+}
+
+/* Move the sites from first to end that are not mapped. Returns whether there were any. */
+static bool start_moves(struct sv_chunk *chunk, uint32_t first, uint32_t end)
+{
+    for (uint32_t i = first; i < end; i++) {
+        const struct sv_site *site = &chunk->cell->sites[i];
+        struct sv_chunk_site *local = &chunk->sites[i];
+        if (site->key == NULL)
+            continue;
+        struct sv_move_spec spec = {
+            .local = local->region,
+            .remote = site->key,
+            .stripes = { .run_bytes = chunk->extent.run * sv_dtype_size(site->dtype),
+                         .rows = chunk->extent.rows,
+                         .local_offset = local->local_offset,
+                         .local_stride = local->local_stride,
+                         .remote_offset = local->offset,
+                         .remote_stride = site->strides[chunk->cell->row_axis] },
+            .write = chunk->is_delivering,
+        };
+        chunk->moves++;
+        site->buffers->moves++;
+        sv_link_move(site->buffers->given.link, &local->move, &spec, on_moved);
+    }
+    return chunk->moves > 0;
+}
+
+static void deliver(struct sv_chunk *chunk)
+{
+    chunk->is_delivering = true;
+    if (chunk->block->error != NULL ||
+        !start_moves(chunk, chunk->cell->in_count, sv_cell_sites(chunk->cell)))
+        chunk_end(chunk);
+}
+
+static struct sv_operand operand_of(const struct sv_chunk *chunk, uint32_t index)
+{
+    const struct sv_site *site = &chunk->cell->sites[index];
+    const struct sv_chunk_site *local = &chunk->sites[index];
+    if (site->key != NULL)
+        return (struct sv_operand){ local->region->base + local->local_offset, local->local_stride,
+                                    site->dtype };
+    return (struct sv_operand){ site->base + local->offset, site->strides[chunk->cell->row_axis],
+                                site->dtype };
+}
+
+/* Narrow an array of the block's step, if it has that one, to the chunk's elements. */
+static void narrow(const struct sv_chunk *chunk, struct sv_operand *array)
+{
+    const struct sv_exec_spec *spec = &chunk->block->spec;
+    const struct sv_chunk_site *stored = &chunk->sites[chunk->cell->in_count];
+    uint64_t widening = sizeof(float) / sv_dtype_size(spec->dtype);
+    uint64_t offset = (stored->offset - spec->stored->offset) * widening;
+    if (array->data != NULL)
+        *array = (struct sv_operand){ (char *)array->data + offset, stored->local_stride * widening,
+                                      SV_FLOAT32 };
+}
+
+static bool outgrows_cache(const struct sv_exec_spec *spec)
+{
+    return spec->is_bulk || spec->range.count * sv_dtype_size(spec->dtype) >= 2 * SV_MIB;
+}
+
+/* spare is the operand behind the reduction's last output. */
+static void add_step(const struct sv_chunk *chunk, struct sv_operand *spare,
+                     struct sv_stepping *stepping, struct sv_reduction *reduction)
+{
+    *stepping = chunk->block->step->stepping;
+    narrow(chunk, &stepping->new_weights);
+    if (stepping->number == 0) {
+        reduction->dtype = SV_FLOAT32;
+        *spare = stepping->new_weights;
+        reduction->out_count++;
+        return;
+    }
+    narrow(chunk, &stepping->weights);
+    for (uint32_t i = 0; i < stepping->rule.states; i++) {
+        narrow(chunk, &stepping->state[i]);
+        narrow(chunk, &stepping->new_state[i]);
+    }
+    stepping->bypass_cache = outgrows_cache(&chunk->block->spec);
+    reduction->stepping = stepping;
+}
+
+/* Leaves the reduction as it is after an error. */
+static int describe(struct sv_chunk *chunk, struct sv_stepping *stepping,
+                    struct sv_reduction *reduction)
+{
+    const struct sv_cell *cell = chunk->cell;
+    const struct sv_exec_spec *spec = &chunk->block->spec;
+    struct sv_operand *operands = (struct sv_operand *)(chunk->sites + sv_cell_sites(cell));
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
+        /* A link that is closing has lost, or is about to lose, its mappings. */
+        const struct sv_exec_buffers *buffers = cell->sites[i].buffers;
+        const struct sv_link *link = buffers != NULL ? buffers->given.link : NULL;
+        if (link != NULL && sv_link_error(link) != NULL)
+            return sv_fail_with(sv_link_error(link));
+        if (chunk->sites[i].is_operand)
+            operands[count++] = operand_of(chunk, i);
+    }
+    *reduction = (struct sv_reduction){
+        .dtype = spec->dtype,
+        .op = spec->op,
+        .divisor = spec->terms,
+        .rows = chunk->extent.rows,
+        .run = chunk->extent.run,
+        .in_count = cell->in_count,
+        .out_count = count - cell->in_count,
+        .in = operands,
+        .out = operands + cell->in_count,
+        .bypass_cache = cell->mapped && outgrows_cache(spec),
+    };
+    if (chunk->block->step != NULL)
+        add_step(chunk, operands + count, stepping, reduction);
+    return SV_OK;
+}
+
+static void on_reduced_on_gpu(struct sv_fence *fence, const struct sv_error *error)
+{
+    struct sv_chunk *chunk = SV_CONTAINER_OF(fence, struct sv_chunk, fence);
+    chunk->block->kernels--;
+    if (error != NULL)
+        sv_exec_fail(chunk->block, error);
+    deliver(chunk);
+}
+
+static void on_reduced_on_cpu(struct sv_reducing *reducing)
+{
+    struct sv_chunk *chunk = SV_CONTAINER_OF(reducing, struct sv_chunk, reducing);
+    chunk->block->kernels--;
+    deliver(chunk);
+}
+
+/* Mapped chunks queue up, so that the compute threads need not wait for the end of one or for the
+ * cutting of the next. Returns SV_EAGAIN when the chunk has been queued. */
+static int reduce_on_cpu(struct sv_chunk *chunk, const struct sv_reduction *reduction)
+{
+    const struct sv_exec_block *block = chunk->block;
+    struct sv_runtime *runtime = block->exec->member->runtime;
+    if (chunk->cell->mapped && !block->spec.is_serial)
+        return sv_reducing_start(runtime, &chunk->reducing, reduction, on_reduced_on_cpu);
+    sv_runtime_reduce(runtime, reduction, chunk->cell->by_cores);
+    return reduction->stepping != NULL ? block->step->check(reduction->stepping->context) : SV_OK;
+}
+
+/* Returns SV_EAGAIN when the kernel is on its way. */
+static int reduce_on_gpu(struct sv_chunk *chunk, const struct sv_reduction *reduction)
+{
+    const struct sv_exec_block *block = chunk->block;
+    const struct sv_member *member = block->exec->member;
+    /* On two streams in turn, a kernel starts while the last one drains. All work on stored memory
+     * stays on the first, in order. */
+    bool aside = block->spec.stored == NULL && !block->spec.is_serial &&
+                 block->exec->kernels_launched++ % 2 == 1;
+    void *stream;
+    int status =
+        sv_runtime_stream(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN, &stream);
+    if (status != SV_OK)
+        return status;
+    status = member->gpu->ops->reduce(member->gpu, stream, reduction);
+    if (status == SV_OK)
+        status = sv_fence_start(member->runtime, &chunk->fence, stream, on_reduced_on_gpu);
+    if (status == SV_OK)
+        return SV_EAGAIN;
+    const struct sv_error *error = sv_error_caught();
+    member->gpu->ops->stream_sync(member->gpu, stream);
+    return sv_fail_with(error);
+}
+
+static void reduce(struct sv_chunk *chunk)
+{
+    struct sv_exec_block *block = chunk->block;
+    struct sv_reduction reduction = { 0 };
+    struct sv_stepping stepping;
+    int status = block->error != NULL ? SV_OK : describe(chunk, &stepping, &reduction);
+    if (reduction.out_count > 0)
+        status = block->exec->member->gpu != NULL ? reduce_on_gpu(chunk, &reduction)
+                                                  : reduce_on_cpu(chunk, &reduction);
+    if (status == SV_EAGAIN) {
+        block->kernels++;
+        return;
+    }
+    if (status != SV_OK)
+        sv_exec_fail(block, sv_error_caught());
+    deliver(chunk);
+}
+
+void sv_chunk_run(struct sv_chunk *chunk)
+{
+    if (!start_moves(chunk, 0, chunk->cell->in_count))
+        reduce(chunk);
+}

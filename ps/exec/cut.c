@@ -1,0 +1,202 @@
+/* Cutting the blocks that have started into chunks, as the window allows.
+ *
+ * Operands that are mapped are used where they lie, so a chunk without others is one pass over
+ * memory. Each other input gets a slot of scratch memory. The result for the other outputs is
+ * written once for each dtype, over an input's slot if it can be, and sent from there while it is
+ * still in cache; or it is sent from the stored memory, if there is any. */
+#include "ps/exec/internal.h"
+
+#define LANE_CHUNKS 2 /* that a lane may have in flight whatever the others have */
+#define MIN_CHUNKS 16 /* of a tensor over PCIe, so that fetching and delivering overlap */
+#define SLOT_ALIGN 256
+#define MIN_SLOT_BYTES (16 * SV_KIB)
+
+struct limits {
+    uint64_t slot_bytes;   /* of each operand, in a chunk that takes moves */
+    uint64_t window_bytes; /* of all chunks in flight */
+    uint64_t mapped_bytes; /* of each operand for each thread, in a chunk that takes none */
+};
+static const struct limits cpu_limits = { 256 * SV_KIB, 4 * SV_MIB, 2 * SV_MIB };
+static const struct limits gpu_limits = { 2 * SV_MIB, 64 * SV_MIB, 64 * SV_MIB };
+/* For a CPU whose peers all copy over PCIe. Shorter copies do not overlap as well. */
+static const struct limits pcie_limits = { 8 * SV_MIB, 96 * SV_MIB, 2 * SV_MIB };
+
+static const struct limits *limits_of(const struct sv_exec_block *block)
+{
+    if (block->exec->member->gpu != NULL)
+        return &gpu_limits;
+    return block->cutting->by_gpu && !block->cutting->by_cores ? &pcie_limits : &cpu_limits;
+}
+
+/* The earlier site whose local memory an output can be sent from, if any. *fresh_p says whether
+ * the reduction has to write the result for this output's sake. */
+static const struct sv_chunk_site *find_result(const struct sv_chunk *chunk, uint32_t output,
+                                               bool *fresh_p)
+{
+    const struct sv_cell *cell = chunk->cell;
+    const struct sv_exec_block *block = chunk->block;
+    bool copies =
+        block->spec.op == SV_OP_COPY && (block->step == NULL || block->step->stepping.number == 0);
+    const struct sv_chunk_site *overwritable = NULL;
+    for (uint32_t i = 0; i < output; i++) {
+        const struct sv_site *site = &cell->sites[i];
+        bool is_in_heap = site->key != NULL || site->buffers == NULL;
+        if (!is_in_heap || site->dtype != cell->sites[output].dtype)
+            continue;
+        bool is_result = copies && site->dtype == block->spec.dtype;
+        if (i >= cell->in_count || is_result) {
+            *fresh_p = false;
+            return &chunk->sites[i];
+        }
+        if (overwritable == NULL && site->key != NULL)
+            overwritable = &chunk->sites[i];
+    }
+    *fresh_p = true;
+    return overwritable;
+}
+
+/* Give every site its local memory. Those in slots get no region yet. Returns the slots' bytes. */
+static uint64_t lay_out_sites(struct sv_chunk *chunk)
+{
+    const struct sv_cell *cell = chunk->cell;
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
+        const struct sv_site *site = &cell->sites[i];
+        struct sv_chunk_site *local = &chunk->sites[i];
+        local->is_operand = true;
+        const struct sv_chunk_site *shared = site->key != NULL && i >= cell->in_count
+                                                 ? find_result(chunk, i, &local->is_operand)
+                                                 : NULL;
+        if (shared != NULL) {
+            local->region = shared->region;
+            local->local_offset = shared->local_offset;
+            local->local_stride = shared->local_stride;
+        } else if (site->buffers == NULL) {
+            local->region = chunk->block->spec.stored->region;
+            local->local_offset = local->offset;
+            local->local_stride = site->strides[cell->row_axis];
+        } else if (site->key != NULL) {
+            local->local_offset = bytes;
+            local->local_stride = chunk->extent.run * sv_dtype_size(site->dtype);
+            bytes += sv_round_up(chunk->extent.rows * local->local_stride, SLOT_ALIGN);
+        }
+    }
+    return bytes;
+}
+
+static int take_scratch(struct sv_chunk *chunk, uint64_t bytes)
+{
+    const struct sv_member *member = chunk->block->exec->member;
+    enum sv_heap_kind heap = member->gpu != NULL ? SV_HEAP_GPU : SV_HEAP_SCRATCH;
+    int status = sv_allocation_new(member->transport, heap, bytes, &chunk->scratch);
+    for (uint32_t i = 0; i < sv_cell_sites(chunk->cell) && status == SV_OK; i++) {
+        if (chunk->sites[i].region == NULL) {
+            chunk->sites[i].region = chunk->scratch->region;
+            chunk->sites[i].local_offset += chunk->scratch->offset;
+        }
+    }
+    return status;
+}
+
+static uint64_t chunk_elements(const struct sv_exec_block *block)
+{
+    const struct sv_cell *cell = block->cutting;
+    const struct limits *limits = limits_of(block);
+    if (limits == &pcie_limits && block->exec->window_used >= limits->window_bytes)
+        limits = &cpu_limits; /* the chunks that each lane has beyond the window stay small */
+    uint64_t fetched = 0, widest = 1;
+    for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
+        fetched += i < cell->in_count && cell->sites[i].key != NULL;
+        widest = sv_max(widest, sv_dtype_size(cell->sites[i].dtype));
+    }
+    if (cell->mapped)
+        return limits->mapped_bytes * (uint64_t)block->exec->member->thread_budget.threads / widest;
+    uint64_t slot_bytes = limits->slot_bytes;
+    if (limits == &pcie_limits) {
+        uint64_t wanted = sv_shape_elements(block->spec.shape) / MIN_CHUNKS * widest;
+        /* In few sizes, so that they fit each other's holes. */
+        while (slot_bytes > cpu_limits.slot_bytes && slot_bytes / 2 >= wanted)
+            slot_bytes /= 2;
+    }
+    /* With many writers, slots shrink so that two chunks still fit the window. */
+    uint64_t share = sv_round_up(limits->window_bytes / 2 / sv_max(fetched, 1), MIN_SLOT_BYTES);
+    return sv_min(slot_bytes, share) / widest;
+}
+
+static uint64_t operand_bytes(const struct sv_chunk *chunk)
+{
+    return chunk->extent.rows * chunk->extent.run * sv_dtype_size(chunk->cell->sites[0].dtype);
+}
+
+static int cut_chunk(struct sv_exec_block *block, struct sv_chunk **chunk_p)
+{
+    struct sv_cell *cell = block->cutting;
+    size_t sites = sv_cell_sites(cell);
+    struct sv_chunk *chunk = calloc(1, sizeof(*chunk) + sites * sizeof(struct sv_chunk_site) +
+                                           (sites + 1) * sizeof(struct sv_operand));
+    if (chunk == NULL)
+        return sv_fail_memory();
+    chunk->block = block;
+    chunk->cell = cell;
+    chunk->extent = sv_cell_next(cell, chunk_elements(block));
+    for (uint32_t i = 0; i < sv_cell_sites(cell); i++) {
+        chunk->sites[i].chunk = chunk;
+        chunk->sites[i].offset = sv_cell_offset(cell, &cell->sites[i]);
+    }
+    uint64_t slot_bytes = lay_out_sites(chunk);
+    int status = slot_bytes > 0 ? take_scratch(chunk, slot_bytes) : SV_OK;
+    if (status != SV_OK) {
+        free(chunk);
+        return status;
+    }
+    /* What is sent from stored memory takes no slot, but should not flood the links either. */
+    chunk->window_bytes = cell->mapped ? 0 : sv_max(slot_bytes, operand_bytes(chunk));
+    block->exec->window_used += chunk->window_bytes;
+    block->chunks++;
+    block->lane->chunks++;
+    if (sv_cell_advance(cell, chunk->extent))
+        block->cutting = cell->next;
+    if (block->cutting == NULL)
+        sv_exec_enter(block, SV_EXEC_DRAINING);
+    *chunk_p = chunk;
+    return SV_OK;
+}
+
+/* The first block of the next lane that may start a chunk, which then goes to the back. */
+static struct sv_exec_block *next_block(struct sv_exec *exec)
+{
+    struct sv_exec_lane *lane;
+    DL_FOREACH(exec->lanes, lane) {
+        sv_assert(lane->blocks != NULL && lane->blocks->state == SV_EXEC_CUTTING);
+        if (lane->chunks < LANE_CHUNKS ||
+            exec->window_used < limits_of(lane->blocks)->window_bytes) {
+            DL_DELETE(exec->lanes, lane);
+            DL_APPEND(exec->lanes, lane);
+            return lane->blocks;
+        }
+    }
+    return NULL;
+}
+
+bool sv_exec_poll(struct sv_exec *exec)
+{
+    const struct sv_member *member = exec->member;
+    const struct limits *limits = member->gpu != NULL ? &gpu_limits : &cpu_limits;
+    bool worked = false;
+    /* After as many bytes as the largest chunk has, the vans get their turn. */
+    uint64_t bytes = 0, most = limits->mapped_bytes * (uint64_t)member->thread_budget.threads;
+    for (struct sv_exec_block *block; bytes < most && !sv_reducings_suffice(member->runtime) &&
+                                      (block = next_block(exec)) != NULL;) {
+        struct sv_chunk *chunk;
+        if (cut_chunk(block, &chunk) == SV_OK) {
+            bytes += operand_bytes(chunk);
+            sv_chunk_run(chunk);
+        } else {
+            sv_exec_fail(block, sv_error_prefix(sv_error_caught(), SV_PEER_FORMAT,
+                                                SV_PEER_ARGS(member->self)));
+            sv_exec_settle(block);
+        }
+        worked = true;
+    }
+    return worked;
+}

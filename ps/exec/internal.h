@@ -1,0 +1,87 @@
+/* What the executor's files share: cells and chunks. */
+#ifndef SV_PS_EXEC_INTERNAL_H
+#define SV_PS_EXEC_INTERNAL_H
+
+#include <stdlib.h>
+#include <utlist.h>
+
+#include "ps/exec/exec.h"
+
+struct sv_exec {
+    const struct sv_member *member;
+    struct sv_exec_lane *lanes; /* that have blocks to cut; the first one's turn is next */
+    uint64_t window_used;       /* bytes */
+    uint64_t kernels_launched;
+};
+
+/* Where a cell's first element lies for one input or output. */
+struct sv_site {
+    struct sv_exec_buffers *buffers; /* NULL for the stored memory */
+    const struct sv_key *key;        /* set if it takes a move to get there */
+    char *base;                      /* set if it does not */
+    uint64_t offset, strides[SV_MAX_AXES];
+    enum sv_dtype dtype;
+};
+
+/* Runs of adjacent elements, repeated along the axes that could not be merged into them. */
+struct sv_cell {
+    uint64_t run, sizes[SV_MAX_AXES];     /* a merged axis has size 1 */
+    uint64_t row_axis, planes;            /* the longest axis, and the product of the others */
+    uint64_t at_plane, at_row, at_column; /* the cursor: where the next chunk begins */
+    uint32_t in_count, out_count;
+    bool mapped;   /* no site takes a move */
+    bool by_gpu;   /* some site takes a move that is a copy by a GPU of this host */
+    bool by_cores; /* some site takes any other move, which keeps cores busy */
+    struct sv_cell *prev, *next;
+    struct sv_site sites[]; /* the inputs in their order, then the outputs */
+};
+
+static inline uint32_t sv_cell_sites(const struct sv_cell *cell)
+{
+    return cell->in_count + cell->out_count;
+}
+
+/* How much of a cell a chunk takes: whole rows, or some of one row. */
+struct sv_extent {
+    uint64_t rows, run;
+};
+
+/* One site of a cell, for one chunk. */
+struct sv_chunk_site {
+    struct sv_move move;
+    struct sv_chunk *chunk;
+    uint64_t offset;          /* of the chunk's first element, in the site */
+    struct sv_region *region; /* where this member has the bytes of a site that is not mapped */
+    uint64_t local_offset, local_stride;
+    bool is_operand; /* else it is sent from the memory of an earlier site */
+};
+
+struct sv_chunk {
+    struct sv_exec_block *block;
+    const struct sv_cell *cell;
+    struct sv_extent extent;
+    uint64_t window_bytes;
+    struct sv_allocation *scratch; /* has a slot for each site that needs one; or NULL */
+    uint32_t moves;                /* in flight */
+    bool is_delivering;            /* else its moves fetch */
+    struct sv_fence fence;
+    struct sv_reducing reducing;
+    struct sv_chunk_site sites[]; /* and after them, room for an operand each and one more */
+};
+
+/* block.c. Failing keeps the first error. Settling runs the event that is due, if any, and so may
+ * free the block. */
+void sv_exec_enter(struct sv_exec_block *block, enum sv_exec_state state);
+void sv_exec_fail(struct sv_exec_block *block, const struct sv_error *error);
+void sv_exec_settle(struct sv_exec_block *block);
+
+/* cursor.c. The next extent begins at the cursor, and has at most `elements`. Advancing returns
+ * whether that was the cell's last. */
+struct sv_extent sv_cell_next(const struct sv_cell *cell, uint64_t elements);
+uint64_t sv_cell_offset(const struct sv_cell *cell, const struct sv_site *site); /* of the cursor */
+bool sv_cell_advance(struct sv_cell *cell, struct sv_extent extent);
+
+/* chunk.c. It takes the chunk over. */
+void sv_chunk_run(struct sv_chunk *chunk);
+
+#endif

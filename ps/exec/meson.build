@@ -1,0 +1,1 @@
+sources += files('block.c', 'chunk.c', 'cursor.c', 'cut.c', 'plan.c')

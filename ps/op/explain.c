@@ -1,0 +1,218 @@
+/* Finding out why a task has not ended: which operation holds it up, and what the peers know. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ps/op/internal.h"
+
+enum {
+    REPORT_PATIENCE_MS = 500,
+    MAX_HOPS = 32, /* from one operation to what it waits for; a program can make them a circle */
+};
+
+/* It stays until it is answered, which may be after its inquiry. */
+struct question {
+    struct sv_request request;
+    struct inquiry *inquiry; /* or NULL */
+    struct question *prev, *next;
+};
+
+/* Once begun it needs no task, since another thread may free one while the answers come. */
+struct inquiry {
+    struct sv_error finding;
+    struct sv_peer *holder; /* has what the operation waits for, until it has answered */
+    struct question *unanswered;
+    char others[SV_ERROR_TEXT_BYTES / 2]; /* the other peers' words, which come after its */
+    size_t more_items;
+};
+
+static const struct sv_operation *first_unended(const struct sv_task *task)
+{
+    SV_EACH_OPERATION(operation, task)
+        if (operation->state != SV_OPERATION_ENDED)
+            return operation;
+    return NULL;
+}
+
+/* The oldest operation that a pause waits for, or NULL. */
+static const struct sv_operation *first_before_pause(const struct sv_tasks *tasks)
+{
+    const struct sv_task *task;
+    DL_FOREACH(tasks->running, task)
+        SV_EACH_OPERATION(operation, task)
+            if (operation->queue != NULL && task->pauses < tasks->pauses)
+                return operation;
+    return NULL;
+}
+
+/* One that waits for a peer says the most. */
+static const struct sv_operation *busiest_child(const struct sv_operation *parent)
+{
+    const struct sv_operation *child, *found = NULL;
+    DL_FOREACH2(parent->children, child, next_child)
+        if (child->state != SV_OPERATION_ENDED &&
+            (found == NULL || (found->requests == NULL && child->requests != NULL)))
+            found = child;
+    return found;
+}
+
+/* The operation of this worker's that it waits for, or NULL. */
+static const struct sv_operation *blocker_of(const struct sv_operation *operation)
+{
+    const struct sv_tasks *tasks = operation->task->tasks;
+    struct sv_operation_facts facts = sv_operation_inspect(operation);
+    if (operation == tasks->pauser)
+        return facts.inner != NULL ? first_unended(facts.inner) : first_before_pause(tasks);
+    if (operation->has_started_children || operation->has_failed)
+        return busiest_child(operation);
+    if (operation->state != SV_OPERATION_WAITING)
+        return facts.blocker;
+    if (operation->parent != NULL && !operation->parent->has_started_children)
+        return operation->parent;
+    if (operation->queue != NULL && operation->queue->first != operation)
+        return operation->queue->first;
+    if (sv_ordering_waits(operation))
+        return sv_ordering_blocker(operation);
+    return operation->list == &tasks->paused ? tasks->pauser : NULL;
+}
+
+static void on_answered(struct sv_request *request, const struct sv_error *answer,
+                        const void *payload, size_t bytes)
+{
+    (void)payload, (void)bytes;
+    struct question *question = SV_CONTAINER_OF(request, struct question, request);
+    struct inquiry *inquiry = question->inquiry;
+    struct sv_peer *peer = sv_request_peer(request);
+    if (inquiry != NULL)
+        DL_DELETE(inquiry->unanswered, question);
+    free(question);
+    if (inquiry == NULL || answer == NULL || sv_link_error(sv_peer_link(peer)) != NULL)
+        return;
+    if (peer != inquiry->holder) {
+        size_t used = strlen(inquiry->others);
+        snprintf(inquiry->others + used, sizeof(inquiry->others) - used, "%s", answer->text);
+        return;
+    }
+    inquiry->holder = NULL;
+    sv_error_append(&inquiry->finding, "%s", answer->text);
+    for (uint32_t i = 0; i < answer->blamed_count; i++)
+        sv_error_blame(&inquiry->finding, answer->blamed[i]);
+}
+
+static void put_question(struct inquiry *inquiry, struct sv_peer *peer, uint64_t subject,
+                         struct sv_round_id round)
+{
+    struct question *question = malloc(sizeof(*question));
+    if (question == NULL ||
+        sv_request_explanation(&question->request, peer, subject, round, on_answered) != SV_OK) {
+        free(question);
+        return;
+    }
+    question->inquiry = inquiry;
+    DL_APPEND(inquiry->unanswered, question);
+}
+
+/* A status report only looks on, and so makes no new links. */
+static void ask(struct inquiry *inquiry, const struct sv_operation *culprit,
+                const struct sv_operation_facts *facts, bool is_report)
+{
+    const struct sv_member *member = culprit->task->tasks->member;
+    const struct sv_request *request =
+        culprit->requests != NULL ? &culprit->requests->request : NULL;
+    uint64_t subject = request != NULL ? sv_request_id(request) : 0;
+    inquiry->holder = request != NULL                 ? sv_request_peer(request)
+                      : culprit->awaited_peer != NULL ? culprit->awaited_peer
+                                                      : facts->holder;
+    for (int rank = 0; rank < member->servers; rank++)
+        if (!is_report || sv_peer_link(sv_member_server(member, rank)) != NULL)
+            put_question(inquiry, sv_member_server(member, rank), subject, facts->round);
+    if (inquiry->holder != NULL && sv_peer_role(sv_peer_name(inquiry->holder)) == SV_ROLE_WORKER)
+        put_question(inquiry, inquiry->holder, subject, facts->round);
+}
+
+/* The inquiry is zeroed, but for a finding that says what has become of the task. */
+static void begin(struct inquiry *inquiry, const struct sv_task *task, bool is_report)
+{
+    const struct sv_operation *culprit = first_unended(task), *pauser = NULL, *blocker;
+    for (int hops = 0; hops < MAX_HOPS && (blocker = blocker_of(culprit)) != NULL; hops++) {
+        pauser = culprit == task->tasks->pauser ? culprit : pauser;
+        culprit = blocker;
+    }
+    struct sv_operation_facts facts = sv_operation_inspect(culprit);
+    if (culprit->state == SV_OPERATION_WAITING && culprit->task->awaits_stream)
+        facts.delay = "; the GPU has not finished the work that was on the stream before it";
+    sv_error_append(&inquiry->finding, "%s", facts.delay != NULL ? facts.delay : "");
+    sv_operation_describe(culprit, &inquiry->finding);
+    if (pauser != NULL)
+        sv_operation_describe(pauser, &inquiry->finding);
+    for (size_t i = 0, seen = 0; i < task->count; i++)
+        if (((const struct sv_operation *)sv_task_item(task, i))->state != SV_OPERATION_ENDED)
+            inquiry->more_items = seen++;
+    if (culprit != task->tasks->pauser)
+        ask(inquiry, culprit, &facts, is_report);
+}
+
+static const struct sv_error *conclude(struct inquiry *inquiry)
+{
+    struct question *question;
+    DL_FOREACH(inquiry->unanswered, question)
+        question->inquiry = NULL;
+    struct sv_error *finding = &inquiry->finding;
+    if (inquiry->holder != NULL) {
+        sv_peer_id holder = sv_peer_name(inquiry->holder);
+        sv_error_append(finding, "; " SV_PEER_FORMAT " does not answer", SV_PEER_ARGS(holder));
+        sv_error_blame(finding, holder);
+    }
+    sv_error_append(finding, "%s", inquiry->others);
+    if (inquiry->more_items > 0)
+        sv_error_append(finding, "; %zu more of the task's tensors are waiting",
+                        inquiry->more_items);
+    return finding;
+}
+
+struct inquiries {
+    const struct inquiry *all;
+    size_t count;
+    const struct sv_task *task; /* whose end makes the answers needless; or NULL */
+};
+
+static bool are_settled(void *argument)
+{
+    const struct inquiries *asked = argument;
+    bool answered = true;
+    for (size_t i = 0; i < asked->count; i++)
+        answered &= asked->all[i].unanswered == NULL;
+    return answered || (asked->task != NULL && asked->task->unended == 0);
+}
+
+int sv_task_explain_timeout(struct sv_task *task, uint64_t waited_ms, uint64_t patience_ms)
+{
+    struct inquiry inquiry = { 0 };
+    sv_error_init(&inquiry.finding, SV_ETIMEDOUT, "timed out after %g s", (double)waited_ms / 1000);
+    begin(&inquiry, task, false);
+    sv_runtime_wait(task->tasks->member->runtime, are_settled,
+                    &(struct inquiries){ &inquiry, 1, task }, sv_deadline_ns(patience_ms));
+    const struct sv_error *finding = conclude(&inquiry);
+    return sv_fail_with(sv_task_has_ended(task) ? task->error : finding);
+}
+
+void sv_tasks_report_waits(const struct sv_task *const *tasks, size_t count, struct sv_waits *waits,
+                           uint64_t now_ns)
+{
+    struct inquiry inquiries[SV_REPORT_MAX_WAITS] = { 0 };
+    struct sv_wait subjects[SV_REPORT_MAX_WAITS];
+    char names[SV_REPORT_MAX_WAITS][SV_MAX_NAME_BYTES + 1];
+    for (size_t i = 0; i < count; i++) {
+        struct sv_operation_facts facts = sv_operation_inspect(first_unended(tasks[i]));
+        snprintf(names[i], sizeof(names[i]), "%s", facts.name);
+        subjects[i] =
+            (struct sv_wait){ facts.kind, names[i], facts.round.number, tasks[i]->since_ns };
+        sv_error_init(&inquiries[i].finding, SV_ETIMEDOUT, "waiting");
+        begin(&inquiries[i], tasks[i], true);
+    }
+    sv_runtime_wait(tasks[0]->tasks->member->runtime, are_settled,
+                    &(struct inquiries){ inquiries, count, NULL },
+                    sv_deadline_ns(REPORT_PATIENCE_MS));
+    for (size_t i = 0; i < count; i++)
+        sv_waits_list(waits, &subjects[i], conclude(&inquiries[i]), now_ns);
+}

@@ -1,0 +1,75 @@
+/* Scopes: counting, awaiting and visiting the operations on one tensor, set or group. */
+#include "ps/op/internal.h"
+
+void sv_scope_nest(struct sv_scope *scope, struct sv_scope *outer)
+{
+    scope->outer = outer;
+}
+
+void sv_scope_close(struct sv_scope *scope)
+{
+    sv_assert(scope->operations == 0);
+    sv_error_free(scope->unreported);
+}
+
+void sv_scope_count(const struct sv_operation *operation, int change)
+{
+    size_t writers = operation->uses.writes ? (size_t)change : 0;
+    operation->task->tasks->writers += writers;
+    for (struct sv_scope *scope = operation->uses.scope; scope != NULL; scope = scope->outer) {
+        scope->operations += (size_t)change;
+        scope->writers += writers;
+    }
+}
+
+static bool is_zero(void *count)
+{
+    return *(const size_t *)count == 0;
+}
+
+bool sv_scope_await(struct sv_tasks *tasks, const struct sv_scope *scope, bool only_writers,
+                    uint64_t deadline_ns)
+{
+    const size_t *count = only_writers ? &scope->writers : &scope->operations;
+    return sv_runtime_wait(tasks->member->runtime, is_zero, (void *)count, deadline_ns);
+}
+
+static bool is_within(const struct sv_scope *inner, const struct sv_scope *scope)
+{
+    while (inner != NULL && inner != scope)
+        inner = inner->outer;
+    return inner == scope;
+}
+
+void sv_scope_visit(struct sv_tasks *tasks, const struct sv_scope *scope,
+                    sv_operation_visitor *visit, const struct sv_error *why)
+{
+    struct sv_task *task;
+    DL_FOREACH(tasks->running, task) {
+        for (size_t i = 0; i < task->count; i++) {
+            struct sv_operation *item = sv_task_item(task, i);
+            if ((item->parent != NULL ? item->parent : item)->state != SV_OPERATION_ENDED &&
+                is_within(item->uses.scope, scope))
+                visit(item, why);
+        }
+    }
+}
+
+void sv_scope_keep_failure(const struct sv_operation *operation)
+{
+    struct sv_scope *scope = operation->uses.scope;
+    if (scope == NULL)
+        return;
+    sv_error_keep(&scope->unreported, operation->task->error);
+    scope->unreported_epoch = sv_epoch_current(operation->task->tasks->member);
+}
+
+void sv_scope_take_failure(const struct sv_operation *operation, const struct sv_error **kept_p)
+{
+    struct sv_scope *scope = operation->uses.scope;
+    if (scope == NULL || scope->unreported == NULL)
+        return;
+    if (scope->unreported_epoch == sv_epoch_current(operation->task->tasks->member))
+        sv_error_keep(kept_p, scope->unreported);
+    sv_error_replace(&scope->unreported, NULL);
+}

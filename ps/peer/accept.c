@@ -1,0 +1,177 @@
+/* A server's workers: their links, a new link after a broken one, their leaving and their return.
+ */
+#include "ps/peer/internal.h"
+
+static void give_up(struct sv_peer *peer, const struct sv_error *why)
+{
+    sv_error_replace(&peer->error, why);
+    sv_peer_set_state(peer, SV_PEER_LOST);
+    sv_peer_announce(peer, SV_ON_LOSS, peer->error);
+    sv_incoming_cancel_all(peer, peer->error);
+    sv_peer_announce(peer, SV_ON_PRESENCE, peer->error);
+}
+
+/* End all that came over its link. */
+static void drop_link(struct sv_peer *peer, const struct sv_error *why)
+{
+    sv_error_replace(&peer->error, why);
+    sv_incoming_cancel_all(peer, why);
+    peer->link = NULL;
+}
+
+void sv_accept_lose(struct sv_peer *peer, const struct sv_error *why)
+{
+    struct sv_peers *peers = peer->member->peers;
+    if (peer->state == SV_PEER_LOST)
+        return;
+    /* Only the scheduler tells a dead worker from a broken link. */
+    if (peer->has_left || peers->is_orphaned || !sv_link_mendable(peer->link)) {
+        give_up(peer, why);
+        peer->link = NULL;
+        return;
+    }
+    drop_link(peer, why);
+    peer->relink_by_ns = sv_deadline_ns(peer->member->settings.heartbeat_ms);
+    peers->review_at_ns = sv_min(peers->review_at_ns, peer->relink_by_ns);
+    sv_peer_set_state(peer, SV_PEER_RELINKING);
+}
+
+/* This end had not noticed that its link is of no more use. */
+static void cut_link(struct sv_peer *peer, const struct sv_error *why)
+{
+    if (peer->link != NULL)
+        sv_link_close(peer->link, why);
+    if (peer->state != SV_PEER_LOST)
+        sv_peer_announce(peer, SV_ON_LOSS, why);
+    drop_link(peer, why);
+}
+
+static void skip_to(struct sv_peer *peer, uint64_t epoch, const struct sv_error *why)
+{
+    struct sv_peers *peers = peer->member->peers;
+    sv_error_replace(&peer->why_skipped, why);
+    peer->first_epoch = sv_max(peer->first_epoch, epoch);
+    peers->first_epoch = sv_max(peers->first_epoch, epoch);
+    sv_peer_announce(peer, SV_ON_PRESENCE, why);
+}
+
+/* The new process may be here before the scheduler's word of it. */
+void sv_accept_restart(struct sv_peer *peer, uint64_t incarnation)
+{
+    if (incarnation <= peer->incarnation)
+        return;
+    const struct sv_error *why = sv_error_restarted(&(struct sv_error){ 0 }, peer->id);
+    cut_link(peer, why);
+    peer->has_left = peer->left_in_order = false;
+    peer->incarnation = incarnation;
+    peer->generation = 0;
+    sv_peer_set_state(peer, SV_PEER_UNLINKED);
+    skip_to(peer, incarnation, why);
+}
+
+int sv_accept_take_hello(const struct sv_record *record)
+{
+    struct sv_peer *peer = record->peer;
+    const struct sv_hello_record *hello = record->data;
+    bool is_worker = sv_peer_role(peer->id) == SV_ROLE_WORKER, is_first = hello->generation == 0;
+    if (is_worker && sv_peer_world(peer->id) == 0)
+        sv_accept_restart(peer, hello->incarnation);
+    /* A worker that only this server has given up comes back when it recovers. */
+    bool may_return = !is_first && hello->is_recovering && !peer->has_left;
+    if (!is_worker || hello->incarnation != peer->incarnation ||
+        (peer->state == SV_PEER_LOST && !may_return))
+        return sv_fail(SV_EPROTO, "it is not, or no longer, a worker of this job");
+    if (is_first ? peer->state != SV_PEER_UNLINKED
+                 : hello->generation <= peer->generation || peer->link == record->link)
+        return sv_record_refuse(record->type, record->bytes);
+    if (!is_first)
+        cut_link(peer, sv_error_blaming(peer->id, SV_EPEERLOST, SV_PEER_FORMAT " %s",
+                                        SV_PEER_ARGS(peer->id),
+                                        sv_record_error(record, sizeof(*hello))->text));
+    peer->link = record->link;
+    peer->generation = hello->generation;
+    sv_peer_set_state(peer, SV_PEER_LINKED);
+    sv_record_send(peer->link, SV_RECORD_WELCOME, NULL, 0, NULL);
+    return SV_OK;
+}
+
+int sv_accept_take_recover(const struct sv_record *record)
+{
+    const struct sv_recover_record *recover = record->data;
+    if (record->bytes < sizeof(*recover) || !sv_member_is_server(record->peer->member))
+        return sv_record_refuse(record->type, record->bytes);
+    skip_to(record->peer, recover->epoch, sv_record_error(record, sizeof(*recover)));
+    return SV_OK;
+}
+
+/* Without a scheduler, nothing tells of the end of a worker that has no link. */
+static void give_up_on_unlinked(const struct sv_member *member)
+{
+    member->peers->give_up_ns = SV_NEVER;
+    for (int rank = 0; rank < member->workers; rank++) {
+        struct sv_peer *peer = &member->peers->by_role[SV_ROLE_WORKER][rank];
+        if (peer->state == SV_PEER_UNLINKED)
+            give_up(peer,
+                    sv_error_blaming(peer->id, SV_EPEERLOST,
+                                     "the scheduler is gone, and worker %d never came", rank));
+    }
+}
+
+static void review_deadlines(const struct sv_member *member)
+{
+    struct sv_peers *peers = member->peers;
+    uint64_t now_ns = sv_now_ns();
+    if (now_ns >= peers->give_up_ns)
+        give_up_on_unlinked(member);
+    peers->review_at_ns = peers->give_up_ns;
+    struct sv_peer *peer;
+    SV_DICT_EACH(peer, &peers->by_id) {
+        if (peer->state == SV_PEER_RELINKING &&
+            (now_ns >= peer->relink_by_ns || peers->is_orphaned))
+            give_up(peer, peer->error);
+        else if (peer->state == SV_PEER_RELINKING)
+            peers->review_at_ns = sv_min(peers->review_at_ns, peer->relink_by_ns);
+    }
+}
+
+bool sv_accept_poll(const struct sv_member *member)
+{
+    uint64_t review_at_ns = member->peers->review_at_ns;
+    if (review_at_ns == SV_NEVER)
+        return false;
+    bool is_due = sv_now_ns() >= review_at_ns;
+    if (is_due)
+        review_deadlines(member);
+    sv_runtime_wake_at(member->runtime, member->peers->review_at_ns);
+    return is_due;
+}
+
+const struct sv_error *sv_peer_why_absent(const struct sv_peer *peer, uint64_t epoch,
+                                          bool has_posted)
+{
+    const struct sv_peers *peers = peer->member->peers;
+    /* In an epoch that this server has yet to hear of, the worker may be back. */
+    if (peer->state == SV_PEER_LOST && (epoch <= peers->heard_epoch || peers->is_orphaned))
+        return peer->error;
+    return epoch < peer->first_epoch && !has_posted ? peer->why_skipped : NULL;
+}
+
+bool sv_peers_all_present(const struct sv_member *member, uint64_t epoch)
+{
+    return member->peers->lost_count == 0 && epoch >= member->peers->first_epoch;
+}
+
+/* A worker that only this server has given up may yet recover, so it takes the scheduler's word. */
+bool sv_peers_all_gone(const struct sv_member *member, bool *has_died_p)
+{
+    const struct sv_peers *peers = member->peers;
+    if (peers->lost_count < member->workers)
+        return false;
+    for (int rank = 0; rank < member->workers; rank++) {
+        const struct sv_peer *peer = &peers->by_role[SV_ROLE_WORKER][rank];
+        if (peer->state != SV_PEER_LOST || !(peer->has_left || peers->is_orphaned))
+            return false;
+        *has_died_p |= !peer->left_in_order;
+    }
+    return true;
+}

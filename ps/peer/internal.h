@@ -1,0 +1,186 @@
+/* What the files of ps/peer share. */
+#ifndef SV_PS_PEER_INTERNAL_H
+#define SV_PS_PEER_INTERNAL_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <utlist.h>
+
+#include "ps/peer/id_set.h"
+#include "ps/peer/peer.h"
+#include "src/base/buffer.h"
+#include "src/base/dict.h"
+
+/* HELLO begins every link. After a broken link, the error that broke it follows. WELCOME is the
+ * reply, and has no body. */
+struct sv_hello_record {
+    uint64_t incarnation;
+    uint64_t generation;    /* 0 for a first link to this process */
+    uint64_t is_recovering; /* so a server that has given this worker up takes it back */
+};
+
+/* RECOVER: the worker will post in no earlier epoch. The reason follows. */
+struct sv_recover_record {
+    uint64_t epoch;
+};
+
+/* An error follows an ANSWER that has failed, and a payload any other. */
+struct sv_answer_record {
+    uint64_t request_id, failed;
+};
+
+/* The reason follows, unless the request has been answered. */
+struct sv_cancel_record {
+    uint64_t request_id;
+};
+
+struct sv_explain_record {
+    uint64_t request_id;
+    uint64_t subject; /* the id of the request that waits, or 0 */
+    struct sv_round_id round;
+};
+
+/* An error on the wire. Its text follows the blamed peers. */
+struct sv_wire_error {
+    int32_t status;
+    uint32_t blamed_count;
+    sv_peer_id blamed[];
+};
+
+enum sv_peer_state {
+    SV_PEER_UNLINKED,
+    SV_PEER_DIALLING, /* a worker awaits the WELCOME of a first link */
+    SV_PEER_LINKED,
+    SV_PEER_RELINKING, /* a worker awaits the WELCOME of a later link, or a server its HELLO */
+    SV_PEER_LOST,      /* until it is restarted, or the worker of the two recovers */
+};
+
+struct sv_peer {
+    const struct sv_member *member;
+    sv_peer_id id;
+    enum sv_peer_state state;
+    bool has_left, left_in_order; /* by the scheduler's word */
+    /* This member sends on `link`. Two workers that dial each other at once have two links, and
+     * `accepted` is then the one that the peer sends on. */
+    struct sv_link *link, *accepted;
+    uint64_t incarnation, generation;
+    const struct sv_error *error;
+    struct sv_request *requests;
+    struct sv_dict incoming;
+    /* On a server: */
+    uint64_t relink_by_ns;
+    uint64_t first_epoch;               /* in which the worker may still post */
+    const struct sv_error *why_skipped; /* the epochs before that */
+    struct sv_peer_info info;
+};
+
+/* A worker's place among the epochs. */
+struct sv_epoch {
+    uint64_t current;
+    uint64_t next;    /* while it recovers, the least that it will enter; else at most current */
+    uint64_t awaited; /* the same for another worker, which waits for this one */
+    sv_peer_id awaited_by, awaited_cause;
+    const struct sv_error *last_loss; /* in the current epoch */
+    uint64_t reach_by_ns; /* when recoveries that leave a server out of reach fail; or 0 */
+    bool has_failed;      /* the program has been told of a lost peer in the current epoch */
+    bool is_apart;        /* it has been restarted, and has passed no barrier since */
+};
+
+struct sv_peers {
+    struct sv_poller poller;
+    struct sv_module *modules;
+    int duties;
+    bool holds_clock;
+
+    struct sv_peer *by_role[2]; /* by rank: the servers, and the workers of the member's world */
+    struct sv_dict by_id;       /* those, and on a server the workers of other worlds */
+    uint64_t generation;
+    struct sv_epoch epoch;
+
+    struct sv_dict requests;
+    struct sv_request *cancelled; /* oldest first */
+    uint64_t last_request_id;
+
+    /* On a server: */
+    int lost_count;        /* of workers */
+    uint64_t first_epoch;  /* the latest of the workers' */
+    uint64_t review_at_ns; /* the first of the workers' relink_by_ns, and of the next */
+    uint64_t give_up_ns;   /* once orphaned: when workers that have never come count as lost */
+
+    /* What the scheduler has said, as far as passes have read it. */
+    uint64_t heard_epoch;
+    struct sv_id_set deleted;
+    bool is_orphaned;
+
+    pthread_mutex_t unread_lock; /* so that heartbeats never wait for the runtime's */
+    struct sv_buffer unread;     /* sv_member_event */
+    atomic_bool has_unread;
+    json_t *later_infos; /* of restarted peers, whose sv_peer_info point into them */
+
+    pthread_mutex_t report_lock; /* held for a whole report; taken before the runtime's */
+    bool may_report;
+};
+
+static inline bool sv_member_is_server(const struct sv_member *member)
+{
+    return member->settings.role == SV_ROLE_SERVER;
+}
+
+static inline bool sv_epoch_is_ending(const struct sv_epoch *epoch)
+{
+    return epoch->current < epoch->next;
+}
+
+/* table.c. Getting makes an entry for a worker of another world; NULL if there can be no such. */
+int sv_peers_open(struct sv_member *member);
+void sv_peers_free(struct sv_peers *peers);
+struct sv_peer *sv_peer_get(const struct sv_member *member, sv_peer_id id);
+bool sv_peer_can_exist(const struct sv_member *member, sv_peer_id id);
+json_t *sv_peer_info_write(const struct sv_member *member, enum sv_switch local_reduce);
+int sv_peer_info_read(struct sv_peer *peer, json_t *given);
+void sv_peer_set_state(struct sv_peer *peer, enum sv_peer_state state);
+
+/* module.c */
+void sv_modules_tell(const struct sv_member *member, const struct sv_event *event);
+void sv_peer_announce(const struct sv_peer *peer, enum sv_event_kind kind,
+                      const struct sv_error *why);
+
+/* dial.c. A worker's side. Losing is for a link that is down, or for a peer that has none. */
+void sv_dial_lose(struct sv_peer *peer, const struct sv_error *why);
+void sv_dial_restart(struct sv_peer *peer); /* it has the new process's info */
+void sv_dial_recover(struct sv_peer *peer);
+int sv_dial_take_hello(const struct sv_record *record);
+int sv_dial_take_welcome(const struct sv_record *record);
+
+/* accept.c. A server's side, likewise. */
+void sv_accept_lose(struct sv_peer *peer, const struct sv_error *why);
+void sv_accept_restart(struct sv_peer *peer, uint64_t incarnation);
+int sv_accept_take_hello(const struct sv_record *record);
+int sv_accept_take_recover(const struct sv_record *record);
+bool sv_accept_poll(const struct sv_member *member);
+
+/* request.c */
+int sv_request_take_answer(const struct sv_record *record);
+void sv_requests_fail(struct sv_peer *peer, const struct sv_error *why);
+bool sv_requests_poll(const struct sv_member *member);
+
+/* incoming.c */
+int sv_incoming_take_cancel(const struct sv_record *record);
+int sv_incoming_take_explain(const struct sv_record *record);
+void sv_incoming_cancel_all(struct sv_peer *peer, const struct sv_error *why);
+
+/* events.c. Queueing is the `event` of sv_control_events, whose context is the member. */
+void sv_events_queue(void *context, const struct sv_member_event *event);
+bool sv_events_poll(const struct sv_member *member);
+
+/* epoch.c */
+void sv_epoch_hear_of_recovery(const struct sv_member *member, const struct sv_member_event *event);
+
+/* dispatch.c. The context of both is the member. */
+extern const struct sv_transport_events sv_member_link_events;
+extern const struct sv_poller_ops sv_member_poller_ops;
+
+/* report.c: the `report` of sv_control_events. */
+void sv_member_report(void *context, json_t *report);
+
+#endif

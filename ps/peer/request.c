@@ -1,0 +1,117 @@
+/* The requests that this member sends: their answers, cancelling them, and their end with a link.
+ */
+#include <string.h>
+
+#include "ps/peer/internal.h"
+
+int sv_request_send(struct sv_request *request, struct sv_peer *peer, uint32_t type,
+                    const void *record, size_t bytes, size_t answer_bytes, sv_request_done *done)
+{
+    struct sv_peers *peers = peer->member->peers;
+    int status = sv_peer_reach(peer);
+    if (status != SV_OK && status != SV_EAGAIN)
+        return status;
+    sv_assert(peer->link != NULL && bytes >= sizeof(request->id));
+    *request = (struct sv_request){
+        .id = peers->last_request_id + 1, .peer = peer, .done = done, .answer_bytes = answer_bytes
+    };
+    status = sv_dict_add(&peers->requests, request, &request->id, sizeof(request->id));
+    if (status != SV_OK)
+        return status;
+    peers->last_request_id++;
+    DL_APPEND(peer->requests, request);
+    uint64_t *sent = sv_link_record(peer->link, type, bytes);
+    if (sent != NULL) { /* else the link is closing, which ends the request */
+        memcpy(sent, record, bytes);
+        *sent = request->id;
+    }
+    return SV_OK;
+}
+
+int sv_request_explanation(struct sv_request *request, struct sv_peer *peer, uint64_t subject,
+                           struct sv_round_id round, sv_request_done *done)
+{
+    struct sv_explain_record record = { .subject = subject, .round = round };
+    return sv_request_send(request, peer, SV_RECORD_EXPLAIN, &record, sizeof(record), 0, done);
+}
+
+uint64_t sv_request_id(const struct sv_request *request)
+{
+    return request->id;
+}
+
+struct sv_peer *sv_request_peer(const struct sv_request *request)
+{
+    return request->peer;
+}
+
+static void complete(struct sv_request *request, const struct sv_error *error, const void *payload,
+                     size_t bytes)
+{
+    struct sv_peers *peers = request->peer->member->peers;
+    sv_dict_remove(&peers->requests, &request->id, sizeof(request->id));
+    DL_DELETE(request->peer->requests, request);
+    if (request->answer_by_ns != 0)
+        DL_DELETE2(peers->cancelled, request, prev_cancelled, next_cancelled);
+    request->done(request, error, payload, bytes);
+}
+
+int sv_request_take_answer(const struct sv_record *record)
+{
+    const struct sv_answer_record *answer = record->data;
+    size_t bytes = record->bytes - sizeof(*answer);
+    struct sv_request *request = NULL;
+    if (record->bytes >= sizeof(*answer))
+        request = sv_dict_find(&record->peer->member->peers->requests, &answer->request_id,
+                               sizeof(answer->request_id));
+    if (request == NULL || request->peer != record->peer ||
+        (!answer->failed && request->answer_bytes != SV_ANY_BYTES &&
+         request->answer_bytes != bytes))
+        return sv_record_refuse(record->type, record->bytes);
+    if (answer->failed)
+        complete(request, sv_record_error(record, sizeof(*answer)), NULL, 0);
+    else
+        complete(request, NULL, answer + 1, bytes);
+    return SV_OK;
+}
+
+void sv_requests_fail(struct sv_peer *peer, const struct sv_error *why)
+{
+    while (peer->requests != NULL)
+        complete(peer->requests, why, NULL, 0);
+}
+
+void sv_request_cancel(struct sv_request *request, const struct sv_error *why)
+{
+    const struct sv_member *member = request->peer->member;
+    if (request->answer_by_ns != 0)
+        return;
+    struct sv_cancel_record record = { request->id };
+    sv_record_send(request->peer->link, SV_RECORD_CANCEL, &record, sizeof(record), why);
+    request->answer_by_ns = sv_deadline_ns(member->settings.heartbeat_ms);
+    DL_APPEND2(member->peers->cancelled, request, prev_cancelled, next_cancelled);
+}
+
+void sv_request_release(struct sv_peer *peer, uint64_t id)
+{
+    struct sv_cancel_record record = { id };
+    sv_record_send(peer->link, SV_RECORD_CANCEL, &record, sizeof(record), NULL);
+}
+
+bool sv_requests_poll(const struct sv_member *member)
+{
+    const struct sv_request *oldest = member->peers->cancelled;
+    if (oldest == NULL)
+        return false;
+    if (sv_now_ns() < oldest->answer_by_ns) {
+        sv_runtime_wake_at(member->runtime, oldest->answer_by_ns);
+        return false;
+    }
+    sv_peer_id id = oldest->peer->id;
+    sv_link_close(oldest->peer->link,
+                  sv_error_blaming(id, SV_EPEERLOST,
+                                   SV_PEER_FORMAT
+                                   " left a cancel unanswered for %g s, and was cut off",
+                                   SV_PEER_ARGS(id), (double)member->settings.heartbeat_ms / 1000));
+    return true;
+}

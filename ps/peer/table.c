@@ -1,0 +1,216 @@
+/* The entries of the peer table, and what the members tell each other when they join. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ps/peer/internal.h"
+
+json_t *sv_peer_info_write(const struct sv_member *member, enum sv_switch local_reduce)
+{
+    const struct sv_transport *transport = member->transport;
+    return json_pack("{s:s, s:s*, s:i, s:s*, s:s*, s:s*}", "host_id", member->settings.host_id,
+                     "gpu", member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
+                     (int)local_reduce, "shm", sv_transport_address(transport, SV_VAN_SHM), "rdma",
+                     sv_transport_address(transport, SV_VAN_RDMA), "tcp",
+                     sv_transport_address(transport, SV_VAN_TCP));
+}
+
+int sv_peer_info_read(struct sv_peer *peer, json_t *given)
+{
+    struct sv_peer_info info = { 0 };
+    int local_reduce;
+    json_int_t incarnation = 0, claims = 0;
+    if (json_unpack(given, "{s:s, s?s, s:i, s?I, s?I, s?s, s?s, s?s}", "host_id", &info.host_id,
+                    "gpu", &info.gpu, "local_reduce", &local_reduce, "life", &incarnation, "claims",
+                    &claims, "shm", &info.addresses[SV_VAN_SHM], "rdma",
+                    &info.addresses[SV_VAN_RDMA], "tcp", &info.addresses[SV_VAN_TCP]) != 0)
+        return sv_fail(SV_EPROTO, SV_PEER_FORMAT " joined with malformed peer info",
+                       SV_PEER_ARGS(peer->id));
+    info.local_reduce = (enum sv_switch)local_reduce;
+    info.incarnation = (uint64_t)incarnation;
+    info.claims = (uint64_t)claims;
+    peer->info = info;
+    return SV_OK;
+}
+
+static int add(const struct sv_member *member, struct sv_peer *peer, sv_peer_id id)
+{
+    peer->member = member;
+    peer->id = id;
+    return sv_dict_add(&member->peers->by_id, peer, &peer->id, sizeof(id));
+}
+
+static int open_role(struct sv_member *member, enum sv_role role, int count)
+{
+    const json_t *infos = sv_control_roster(member->control)->peer_infos[role];
+    struct sv_peer *peer = member->peers->by_role[role] = calloc((size_t)count + 1, sizeof(*peer));
+    int status = peer != NULL ? SV_OK : sv_fail_memory();
+    for (int rank = 0; rank < count && status == SV_OK; rank++, peer++) {
+        status = add(member, peer,
+                     role == SV_ROLE_WORKER ? sv_world_worker(member->world, rank)
+                                            : sv_peer(role, rank));
+        if (status == SV_OK)
+            status = sv_peer_info_read(peer, json_array_get(infos, (size_t)rank));
+        peer->incarnation = peer->info.incarnation;
+    }
+    return status;
+}
+
+int sv_peers_open(struct sv_member *member)
+{
+    int status = open_role(member, SV_ROLE_WORKER, member->workers);
+    return status == SV_OK ? open_role(member, SV_ROLE_SERVER, member->servers) : status;
+}
+
+static bool is_of_other_world(const struct sv_member *member, sv_peer_id id)
+{
+    return sv_peer_role(id) == SV_ROLE_WORKER && sv_peer_world(id) != member->world;
+}
+
+static void peer_free(void *item)
+{
+    struct sv_peer *peer = item;
+    sv_dict_free(&peer->incoming, NULL);
+    sv_error_free(peer->error);
+    sv_error_free(peer->why_skipped);
+    if (is_of_other_world(peer->member, peer->id))
+        free(peer);
+}
+
+void sv_peers_free(struct sv_peers *peers)
+{
+    sv_dict_free(&peers->by_id, peer_free);
+    free(peers->by_role[SV_ROLE_WORKER]);
+    free(peers->by_role[SV_ROLE_SERVER]);
+}
+
+bool sv_peer_can_exist(const struct sv_member *member, sv_peer_id id)
+{
+    enum sv_role role = sv_peer_role(id);
+    int world = sv_peer_world(id), rank = sv_peer_rank(id);
+    if (role != SV_ROLE_WORKER)
+        return world == 0 &&
+               rank < (role == SV_ROLE_SERVER ? member->servers : role == SV_ROLE_SCHEDULER);
+    if (world == member->world)
+        return rank < member->workers;
+    return world == 0 ? rank < member->job_workers : world < SV_MAX_WORLDS;
+}
+
+struct sv_peer *sv_peer_find(const struct sv_member *member, sv_peer_id id)
+{
+    if (sv_peer_role(id) == SV_ROLE_SCHEDULER || !sv_peer_can_exist(member, id))
+        return NULL;
+    return is_of_other_world(member, id)
+               ? sv_dict_find(&member->peers->by_id, &id, sizeof(id))
+               : &member->peers->by_role[sv_peer_role(id)][sv_peer_rank(id)];
+}
+
+struct sv_peer *sv_peer_get(const struct sv_member *member, sv_peer_id id)
+{
+    struct sv_peer *peer = sv_peer_find(member, id);
+    if (peer != NULL || !sv_member_is_server(member) || !is_of_other_world(member, id) ||
+        (peer = calloc(1, sizeof(*peer))) == NULL || add(member, peer, id) == SV_OK)
+        return peer;
+    free(peer);
+    return NULL;
+}
+
+struct sv_peer *sv_member_server(const struct sv_member *member, int rank)
+{
+    sv_assert(rank >= 0 && rank < member->servers);
+    return &member->peers->by_role[SV_ROLE_SERVER][rank];
+}
+
+void sv_peer_set_state(struct sv_peer *peer, enum sv_peer_state state)
+{
+    static const char *const names[] = { "unlinked", "dialling", "linked", "relinking", "lost" };
+    sv_assert(peer->link != NULL || (state != SV_PEER_DIALLING && state != SV_PEER_LINKED));
+    sv_debug(&peer->member->settings.log, SV_PEER_FORMAT ": %s -> %s (link generation %" PRIu64 ")",
+             SV_PEER_ARGS(peer->id), names[peer->state], names[state], peer->generation);
+    peer->member->peers->lost_count += (state == SV_PEER_LOST) - (peer->state == SV_PEER_LOST);
+    peer->state = state;
+}
+
+bool sv_peer_shares_host(const struct sv_peer *peer)
+{
+    return peer->info.host_id != NULL &&
+           strcmp(peer->info.host_id, peer->member->settings.host_id) == 0;
+}
+
+int sv_peer_van(const struct sv_peer *peer, enum sv_van_kind *van_p)
+{
+    const struct sv_settings *settings = &peer->member->settings;
+    for (enum sv_van_kind van = 0; van < SV_VAN_COUNT; van++) {
+        bool allowed = settings->van == SV_VAN_AUTO || settings->van == van ||
+                       sv_peer_role(peer->id) == settings->role; /* for local reduce */
+        if (allowed && peer->info.addresses[van] != NULL &&
+            sv_transport_address(peer->member->transport, van) != NULL &&
+            (van != SV_VAN_SHM || sv_peer_shares_host(peer))) {
+            *van_p = van;
+            return SV_OK;
+        }
+    }
+    struct sv_error *error = sv_error_blaming(
+        peer->id, SV_ENODEV,
+        "no van leads to " SV_PEER_FORMAT ": this node, on host \"%s\", was given van %s, and that "
+        "one, on host \"%s\", has",
+        SV_PEER_ARGS(peer->id), settings->host_id, sv_van_name(settings->van), peer->info.host_id);
+    for (enum sv_van_kind van = 0; van < SV_VAN_COUNT; van++)
+        if (peer->info.addresses[van] != NULL)
+            sv_error_append(error, " %s", sv_van_name(van));
+    sv_fail_with(
+        sv_error_append(error, "; give both the same SHARDVAN_VAN (shm only works within a host)"));
+    return SV_ENODEV;
+}
+
+void sv_peers_send(const struct sv_member *member, uint32_t type, const void *data, size_t bytes)
+{
+    const struct sv_peer *peer;
+    SV_DICT_EACH(peer, &member->peers->by_id)
+        sv_record_send(peer->link, type, data, bytes, NULL);
+}
+
+sv_peer_id sv_peer_name(const struct sv_peer *peer)
+{
+    return peer->id;
+}
+
+const struct sv_peer_info *sv_peer_info(const struct sv_peer *peer)
+{
+    return &peer->info;
+}
+
+bool sv_peer_has_left(const struct sv_peer *peer)
+{
+    return peer->has_left;
+}
+
+struct sv_link *sv_peer_link(const struct sv_peer *peer)
+{
+    return peer->link;
+}
+
+const struct sv_error *sv_peer_error(const struct sv_peer *peer)
+{
+    return peer->error;
+}
+
+bool sv_peer_is_lost(const struct sv_peer *peer)
+{
+    return peer->state == SV_PEER_LOST;
+}
+
+uint64_t sv_peer_generation(const struct sv_peer *peer)
+{
+    return peer->generation;
+}
+
+uint64_t sv_member_generation(const struct sv_member *member)
+{
+    return member->peers->generation;
+}
+
+uint64_t sv_peer_incarnation(const struct sv_peer *peer)
+{
+    return peer->incarnation;
+}

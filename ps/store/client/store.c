@@ -1,0 +1,94 @@
+/* A worker's store as a module: opening and closing it, and the events that concern it. */
+#include <stdlib.h>
+
+#include "ps/store/client/internal.h"
+
+/* The worker cannot know which of its posts arrived over the broken link. So it gives up all of its
+ * rounds so far, and every writer's count stays in step. */
+static void forgo_rounds(struct sv_store *store, int server)
+{
+    struct sv_sequence *set;
+    DL_FOREACH2(store->pushed, set, next_pushed) {
+        sv_sequence_declare(set, server);
+        struct sv_forgo_record record = { set->id, set->rounds, set->last_whole };
+        sv_record_send(sv_peer_link(sv_member_server(store->member, server)), SV_RECORD_FORGO,
+                       &record, sizeof(record), NULL);
+    }
+}
+
+static void hear(struct sv_module *module, const struct sv_event *event)
+{
+    struct sv_store *store = SV_CONTAINER_OF(module, struct sv_store, module);
+    if (event->kind == SV_ON_RELINKING)
+        forgo_rounds(store, sv_peer_rank(event->peer));
+    else if (event->kind == SV_ON_RECOVERY)
+        sv_scope_visit(store->tasks, NULL, sv_round_give_up_local, event->why);
+}
+
+static void report(struct sv_module *module, struct sv_waits *waits, json_t *counters)
+{
+    (void)waits;
+    const struct sv_store *store = SV_CONTAINER_OF(module, struct sv_store, module);
+    json_object_update_new(
+        counters, json_pack("{sI sI sI}", "pushed_bytes", (json_int_t)store->stats.pushed_bytes,
+                            "pulled_bytes", (json_int_t)store->stats.pulled_bytes, "nccl_calls",
+                            (json_int_t)sv_local_nccl_calls(store->local)));
+}
+
+static const char *name_of(void *store, uint64_t id)
+{
+    const struct sv_sequence *tensor;
+    DL_SEARCH_SCALAR(((struct sv_store *)store)->tensors.all, tensor, id, id);
+    return tensor != NULL ? tensor->name : NULL;
+}
+
+int sv_store_open(const struct sv_member *member, struct sv_tasks *tasks, struct sv_store **store_p)
+{
+    static const struct sv_module_ops ops = { .hear = hear, .report = report };
+    struct sv_store *store = *store_p = calloc(1, sizeof(*store));
+    if (store == NULL)
+        return sv_fail_memory();
+    store->member = member;
+    store->tasks = tasks;
+    sv_module_add(member, &store->module, &ops);
+    return sv_local_open(member, name_of, store, &store->local);
+}
+
+int sv_store_start(struct sv_store *store)
+{
+    return sv_local_start(store->local);
+}
+
+void sv_store_stop(struct sv_store *store)
+{
+    if (store != NULL)
+        sv_local_stop(store->local);
+}
+
+void sv_store_leave(struct sv_store *store)
+{
+    if (store == NULL)
+        return;
+    sv_local_close(store->local);
+    store->local = NULL;
+}
+
+void sv_store_close(struct sv_store *store)
+{
+    if (store == NULL)
+        return;
+    sv_handles_free(store);
+    sv_buffer_free(&store->draft);
+    free(store);
+}
+
+struct sv_stats sv_store_stats(struct sv_store *store)
+{
+    sv_runtime_lock(store->member->runtime);
+    struct sv_stats stats = store->stats;
+    stats.size = sizeof(stats);
+    stats.staged_bytes = sv_transport_staged_bytes(store->member->transport);
+    stats.nccl_calls = sv_local_nccl_calls(store->local);
+    sv_runtime_unlock(store->member->runtime);
+    return stats;
+}
