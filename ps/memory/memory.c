@@ -44,8 +44,7 @@ int sv_user_buffer_add(struct sv_buffers *buffers, struct sv_user_buffer *buffer
             SV_EINVAL, "the memory overlaps the buffer at %p, which %s", (const void *)other->data,
             other->allocation == NULL ? "is registered; call sv_unregister for that first"
                                       : "is from sv_alloc and needs no registering");
-    buffer->range = (struct sv_interval){ .start = (uintptr_t)buffer->data,
-                                          .end = (uintptr_t)buffer->data + bytes };
+    buffer->range = sv_interval_of((uintptr_t)buffer->data, (uintptr_t)buffer->data + bytes);
     sv_intervals_add(&buffers->by_address, &buffer->range);
     return SV_OK;
 }

@@ -48,9 +48,9 @@ static int await_others(const struct sv_member *member, sv_peer_id cause, uint64
     int status = sv_control_barrier(member->control, SV_ARRIVAL_PATIENT, cause, epoch_p);
     if (status != SV_EPEERLOST)
         return status;
-    struct sv_error *error = sv_error_append(
-        sv_error_caught(), "; this process cannot join again, so end it and start a new one");
-    error->status = SV_ENOJOB;
+    struct sv_error *error = sv_error_blaming(
+        sv_peer(SV_ROLE_SCHEDULER, 0), SV_ENOJOB,
+        "%s; this process cannot join again, so end it and start a new one", sv_error_caught()->text);
     return sv_fail_with(error);
 }
 

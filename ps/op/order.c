@@ -44,7 +44,7 @@ struct sv_ordering {
 
 static struct sv_interval interval_of(struct sv_address_range range)
 {
-    return (struct sv_interval){ .start = range.start, .end = range.end };
+    return sv_interval_of(range.start, range.end);
 }
 
 static bool covers(const struct sv_interval *outer, const struct sv_interval *inner)
@@ -129,9 +129,8 @@ static struct sv_ordering *ordering_new(struct sv_operation *operation)
     if (ordering == NULL)
         return NULL;
     const struct sv_operation_uses *uses = &operation->uses;
-    struct sv_interval of_scope = { .start = (uintptr_t)uses->scope,
-                                    .end =
-                                        (uintptr_t)uses->scope + (uses->order != SV_ORDER_FREE) };
+    uintptr_t scope = (uintptr_t)uses->scope;
+    struct sv_interval of_scope = sv_interval_of(scope, scope + (uses->order != SV_ORDER_FREE));
     *ordering = (struct sv_ordering){
         .operation = operation,
         .accesses = { [INPUT] = { .interval = interval_of(uses->in), .owner = ordering },

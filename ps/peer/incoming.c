@@ -62,14 +62,13 @@ void sv_incoming_cancel_all(struct sv_peer *peer, const struct sv_error *why)
 int sv_incoming_take_cancel(const struct sv_record *record)
 {
     const struct sv_cancel_record *cancel = record->data;
-    static const struct sv_error released = { SV_ECANCELED, .text = "it has been released" };
     if (record->bytes < sizeof(*cancel))
         return sv_record_refuse(record->type, record->bytes);
     struct sv_incoming *incoming = find(record->peer, cancel->request_id);
     if (incoming != NULL)
         incoming->ops->cancel(incoming, record->bytes > sizeof(*cancel)
                                             ? sv_record_error(record, sizeof(*cancel))
-                                            : &released);
+                                            : sv_error_new(SV_ECANCELED, "it has been released"));
     return SV_OK;
 }
 

@@ -57,7 +57,7 @@ static void lose_a_rail(struct worker *worker)
     if (worker->rank == 0)
         guest_shell(silent ? "ip link set sw1 nomaster" : "ip link set sw1 down");
     assert_fails(sv_task_wait(task, DEADLINE_MS), SV_EPEERLOST, "rxe1");
-    ck_assert_uint_gt(sv_error_last()->blamed_count, 0);
+    ck_assert_uint_gt(sv_error_caught()->blamed_count, 0);
     assert_error_says(sv_last_error_ranks(SV_ROLE_SERVER, NULL, 0) > 0 ? "lost server 0"
                                                                        : "worker");
     sv_task_free(task);
