@@ -1,5 +1,8 @@
-/* A checkpoint on disk: a folder with manifest.json and safetensors files from the servers that
- * saved it. docs/checkpoints.md has the format. The calls on files know nothing of jobs.
+/* Checkpoints: their files, and the modules with which workers (job.h) and servers (server.h) save
+ * and load them. The calls on files know nothing of jobs.
+ *
+ * A checkpoint on disk is a folder with manifest.json and safetensors files from the servers that
+ * saved it. docs/checkpoints.md has the format.
  *
  * Each save has a generation, which its files carry in their names, so it never touches the last
  * checkpoint's. It appears when its manifest is renamed into place, after everything is on disk. */

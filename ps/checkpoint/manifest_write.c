@@ -170,7 +170,7 @@ int sv_checkpoint_describe(const char *folder, char **json_p)
     if (rc == SV_OK)
         rc = sv_buffer_append(&text, "", 1);
     if (rc == SV_OK)
-        *json_p = text.storage;
+        *json_p = sv_buffer_data(&text); /* nothing was consumed, so this is its allocation */
     else
         sv_buffer_free(&text);
     sv_checkpoint_close(checkpoint);

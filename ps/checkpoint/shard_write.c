@@ -107,7 +107,7 @@ static int name_failed_slice(const struct writer *writer)
     for (size_t i = 0; failed == NULL && i < writer->count; i++) {
         const struct sv_slice *slice = &writer->slices[writer->plan.order[i]];
         end += slice_bytes(slice);
-        failed = end > writer->output.written ? slice : NULL;
+        failed = end > sv_output_written(&writer->output) ? slice : NULL;
     }
     return failed != NULL ? sv_fail_in_tensor(failed->tensor->name) : sv_error_status();
 }

@@ -113,7 +113,7 @@ struct sv_pin_answer {
     uint64_t version; /* the oldest that is kept */
 };
 
-/* FORGO follows a new link's RESUME, once for each set that the writer has pushed to: it cannot
+/* FORGO follows a new link's HELLO, once for each set that the writer has pushed to: it cannot
  * know which of its posts have arrived. So every writer's count of rounds stays in step. */
 struct sv_forgo_record {
     uint64_t set;

@@ -25,6 +25,12 @@ int sv_output_replace(const char *path, struct sv_output *output);
 
 int sv_output_write(struct sv_output *output, const void *data, uint64_t bytes);
 
+/* The bytes that the kernel has taken, also after the end. */
+static inline uint64_t sv_output_written(const struct sv_output *output)
+{
+    return output->written;
+}
+
 /* End what has begun. If status is SV_OK, have the file on disk; else, or if that fails, remove it.
  * Returns: the first error, with its text. */
 int sv_output_end(struct sv_output *output, int status);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "ps/node/internal.h"
+#include "ps/store/client/internal.h"
 #include "tests/checkpoint/rig.h"
 #include "tests/support/commits.h"
 #include "tests/support/learner.h"
@@ -254,6 +255,35 @@ START_TEST(a_restarted_server_gives_no_zeros_and_is_restored_by_a_load)
 {
     enter_scratch();
     job_run((struct job_plan){ .workers = 2, .servers = 3, .revives = true }, lose_a_server);
+}
+END_TEST
+
+static void step_apart_after_a_restart(struct worker *worker)
+{
+    static float whole[LEARNER_ELEMENTS];
+    struct learner *learners = learners_open(worker, "");
+    struct sv_tensor *sum = job_tensor(worker, "sum", SV_FLOAT32, COUNT, 0);
+    learners_assign(worker, learners);
+    learners_train(worker, learners, 2);
+    job_meet(worker, 2);
+    if (worker->rank == 0)
+        kill(worker->pids->servers[0], SIGKILL);
+    while (move(worker, sum, SV_PUSH_PULL, 1) == SV_OK)
+        continue;
+    do
+        assert_ok(sv_node_recover(worker->node));
+    while (move(worker, sum, SV_PUSH_PULL, 1) != SV_OK);
+    /* As if the server had died between its answers to the two workers' last step. */
+    learners[0].tensor->steps -= (uint64_t)worker->rank;
+    assert_fails(learner_move(worker, learners[0].tensor, SV_PUSH, NULL, whole, sizeof(whole)),
+                 SV_EVERSION, "server 0 has no weights to step");
+    learners_free(learners);
+}
+
+START_TEST(writers_that_a_restart_has_left_a_step_apart_are_told_to_load)
+{
+    job_run((struct job_plan){ .workers = 2, .servers = 1, .revives = true },
+            step_apart_after_a_restart);
 }
 END_TEST
 
@@ -524,6 +554,7 @@ int main(int argc, char **argv)
         no_worker_enters_an_epoch_unawares_or_with_a_push_in_flight,
         a_tensor_that_nobody_remembers_is_not_saved_as_empty,
         a_restarted_server_gives_no_zeros_and_is_restored_by_a_load,
+        writers_that_a_restart_has_left_a_step_apart_are_told_to_load,
         servers_can_outlast_all_workers_and_a_half_committed_step_is_completed,
         an_earlier_incarnation_that_wakes_up_is_refused_and_disturbs_nobody,
         a_worker_that_recovers_takes_the_others_along,
