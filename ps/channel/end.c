@@ -105,7 +105,7 @@ int sv_channel_take_end(struct sv_channel_peer *peer, const struct sv_record *re
     struct sv_error *why = sv_record_error(record, sizeof(*end));
     /* Other statuses would mislead at this end. SV_ETIMEDOUT, for one, invites another wait. */
     if (why->status != SV_ECLOSED && why->status != SV_ECANCELED && why->status != SV_EMISMATCH)
-        why->status = SV_EPEERLOST;
+        sv_error_set_status(why, SV_EPEERLOST);
     if (why->blamed_count != 1 || why->blamed[0] != peer->id)
         sv_error_prefix(why, SV_PEER_FORMAT " gave up", SV_PEER_ARGS(peer->id));
     sv_channel_peer_end(peer, why->blamed_count > 0 ? why : sv_error_blame(why, peer->id));

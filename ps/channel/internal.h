@@ -390,7 +390,6 @@ void sv_channel_fail(struct sv_channel *channel, const struct sv_error *error);
 int sv_channel_relock(struct sv_channel *channel, const struct sv_error *error);
 /* Fail the channel if its opening, a call or a stream waits for a peer that has ended. */
 void sv_channel_review(struct sv_channel *channel);
-
 void sv_channel_peer_end(struct sv_channel_peer *peer, const struct sv_error *why);
 void sv_channel_send_end(struct sv_channel_peer *peer); /* if the peer lacks one */
 int sv_channel_take_end(struct sv_channel_peer *peer, const struct sv_record *record);

@@ -161,9 +161,7 @@ static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p
         return sv_fail(SV_ECLOSED, "no worker is left");
     if (gone != NULL) {
         gone->presence = SV_PRESENCE_REPORTED;
-        struct sv_error *loss = sv_error_clone(gone->why_ended);
-        loss->status = SV_EPEERLOST;
-        return sv_fail_with(loss);
+        return sv_fail_with(sv_error_set_status(sv_error_clone(gone->why_ended), SV_EPEERLOST));
     }
     const struct sv_mailbox *mailbox = channel->arrivals;
     int index = (int)(mailbox->peer - channel->peers);

@@ -71,6 +71,12 @@ struct sv_error *sv_error_append(struct sv_error *error, const char *format, ...
     return error;
 }
 
+struct sv_error *sv_error_set_status(struct sv_error *error, int status)
+{
+    error->status = status;
+    return error;
+}
+
 struct sv_error *sv_error_blame(struct sv_error *error, sv_peer_id peer)
 {
     for (uint32_t i = 0; i < error->blamed_count; i++)

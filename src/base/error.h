@@ -32,6 +32,7 @@ struct sv_error *sv_error_copy(struct sv_error *error, const struct sv_error *fr
 struct sv_error *sv_error_append(struct sv_error *error, const char *format, ...) SV_PRINTF(2);
 /* Put context and ": " before the text. */
 struct sv_error *sv_error_prefix(struct sv_error *error, const char *format, ...) SV_PRINTF(2);
+struct sv_error *sv_error_set_status(struct sv_error *error, int status);
 struct sv_error *sv_error_blame(struct sv_error *error, sv_peer_id peer);
 /* Name the blamed peers at the end of the text, as in " workers 1, 4-7 and server 0". */
 struct sv_error *sv_error_append_blamed(struct sv_error *error);
