@@ -8,7 +8,6 @@ cc = meson.get_compiler('c')
 add_project_arguments(
   '-D_GNU_SOURCE',
   '-DSV_RELEASE="@0@"'.format(meson.project_version()),
-  '-DHASH_NONFATAL_OOM=1', # uthash would otherwise exit
   '-ffp-contract=off', # a fused multiply-add changes the bits
   '-fno-semantic-interposition',
   '-Wshadow', '-Wvla', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wpointer-arith',
@@ -21,7 +20,7 @@ endif
 
 public_includes = include_directories('include')
 includes = [public_includes, include_directories('.')]
-missing = cc.has_header('uthash.h') ? [] : ['uthash-dev']
+missing = cc.has_header('utlist.h') ? [] : ['uthash-dev']
 foreach library, debian : {'jansson': 'libjansson-dev', 'libsodium': 'libsodium-dev',
     'libzmq': 'libzmq3-dev', 'expat': 'libexpat1-dev', 'libibverbs': 'libibverbs-dev',
     'librdmacm': 'librdmacm-dev', 'libxxhash': 'libxxhash-dev'}

@@ -258,7 +258,7 @@ static void absorb(struct sv_heap *heap, struct sv_extent *extent, struct sv_ext
 
 void sv_allocation_free(struct sv_transport *transport, struct sv_allocation *allocation)
 {
-    if (allocation == NULL || allocation->on_loan)
+    if (allocation == NULL || allocation->is_abandoned)
         return;
     struct sv_extent *extent = SV_CONTAINER_OF(allocation, struct sv_extent, allocation);
     struct sv_slab *slab = extent->slab;
@@ -301,7 +301,7 @@ static void return_pages(const struct sv_extent *extent)
 
 void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *allocation)
 {
-    if (allocation == NULL || allocation->on_loan)
+    if (allocation == NULL || allocation->is_abandoned)
         return;
     const struct sv_extent *extent = SV_CONTAINER_OF(allocation, struct sv_extent, allocation);
     bool on_gpu = allocation->region->on_gpu;
@@ -318,7 +318,7 @@ void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation 
 void sv_allocation_abandon(struct sv_allocation *allocation)
 {
     if (allocation != NULL)
-        allocation->on_loan = true;
+        allocation->is_abandoned = true;
 }
 
 void sv_heap_trim(struct sv_transport *transport)

@@ -174,7 +174,7 @@ struct sv_allocation {
     uint64_t bytes;
     struct sv_region *region; /* the slab that it lies in */
     uint64_t offset;
-    bool on_loan; /* private; see sv_allocation_abandon */
+    bool is_abandoned; /* private; see sv_allocation_abandon */
 };
 
 int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
@@ -185,7 +185,7 @@ int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
                             struct sv_allocation **allocation_p);
 void sv_allocation_free(struct sv_transport *transport,
                         struct sv_allocation *allocation); /* ignores NULL */
-/* The same for memory that will not be needed again soon: its host pages go back to the system. */
+/* The same for memory that is not needed again soon: its host pages go back to the system. */
 void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation *allocation);
 
 /* A peer may still touch the allocation (see sv_link_on_loan), so never reuse its memory: freeing
