@@ -7,12 +7,18 @@
 
 json_t *sv_peer_info_write(const struct sv_member *member, enum sv_switch local_reduce)
 {
-    const struct sv_transport *transport = member->transport;
-    return json_pack("{s:s, s:s*, s:i, s:s*, s:s*, s:s*}", "host_id", member->settings.host_id,
-                     "gpu", member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
-                     (int)local_reduce, "shm", sv_transport_address(transport, SV_VAN_SHM), "rdma",
-                     sv_transport_address(transport, SV_VAN_RDMA), "tcp",
-                     sv_transport_address(transport, SV_VAN_TCP));
+    json_t *info = json_pack("{s:s, s:s*, s:i}", "host_id", member->settings.host_id, "gpu",
+                             member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
+                             (int)local_reduce);
+    for (enum sv_van_kind van = 0; van < SV_VAN_COUNT; van++) {
+        const char *address = sv_transport_address(member->transport, van);
+        if (address != NULL &&
+            json_object_set_new(info, sv_van_name(van), json_string(address)) != 0) {
+            json_decref(info);
+            return NULL;
+        }
+    }
+    return info;
 }
 
 int sv_peer_info_read(struct sv_peer *peer, json_t *given)
@@ -20,10 +26,12 @@ int sv_peer_info_read(struct sv_peer *peer, json_t *given)
     struct sv_peer_info info = { 0 };
     int local_reduce;
     json_int_t incarnation = 0, claims = 0;
-    if (json_unpack(given, "{s:s, s?s, s:i, s?I, s?I, s?s, s?s, s?s}", "host_id", &info.host_id,
-                    "gpu", &info.gpu, "local_reduce", &local_reduce, "life", &incarnation, "claims",
-                    &claims, "shm", &info.addresses[SV_VAN_SHM], "rdma",
-                    &info.addresses[SV_VAN_RDMA], "tcp", &info.addresses[SV_VAN_TCP]) != 0)
+    int rc =
+        json_unpack(given, "{s:s, s?s, s:i, s?I, s?I}", "host_id", &info.host_id, "gpu", &info.gpu,
+                    "local_reduce", &local_reduce, "life", &incarnation, "claims", &claims);
+    for (enum sv_van_kind van = 0; van < SV_VAN_COUNT && rc == 0; van++)
+        rc = json_unpack(given, "{s?s}", sv_van_name(van), &info.addresses[van]);
+    if (rc != 0)
         return sv_fail(SV_EPROTO, SV_PEER_FORMAT " joined with malformed peer info",
                        SV_PEER_ARGS(peer->id));
     info.local_reduce = (enum sv_switch)local_reduce;
