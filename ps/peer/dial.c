@@ -139,6 +139,9 @@ int sv_dial_take_hello(const struct sv_record *record)
     if (sv_peer_role(peer->id) != SV_ROLE_WORKER || peer->accepted != NULL ||
         hello->incarnation != peer->incarnation)
         return sv_record_refuse(record->type, record->bytes);
+    /* Nothing would be sent back on its link, so it would wait for ever. */
+    if (peer->state == SV_PEER_LOST)
+        return sv_fail(SV_EPROTO, "it is not, or no longer, a worker of this job");
     peer->accepted = record->link;
     sv_record_send(record->link, SV_RECORD_WELCOME, NULL, 0, NULL);
     if (peer->state == SV_PEER_UNLINKED) {

@@ -26,11 +26,12 @@ struct worker {
     bool is_woken;
     uint64_t elements_posted;
     const struct sv_error *error;
+    json_t *peer_infos; /* keeps the addresses of the others, once it has no control client */
     int32_t values[ELEMENTS];
 };
 
 static void (*body)(struct worker *worker);
-static pthread_barrier_t all_done;
+static pthread_barrier_t all_here;
 
 static int32_t *element_of(const struct sv_side *side, uint64_t index)
 {
@@ -160,11 +161,12 @@ static void *run_worker(void *argument)
     sv_runtime_lock(worker->member.runtime);
     body(worker);
     sv_runtime_unlock(worker->member.runtime);
-    pthread_barrier_wait(&all_done);
+    pthread_barrier_wait(&all_here);
     sv_local_stop(worker->local);
     sv_member_leave(&worker->member);
     sv_local_close(worker->local);
     sv_member_close(&worker->member);
+    json_decref(worker->peer_infos);
     return NULL;
 }
 
@@ -183,7 +185,7 @@ static void run_host(void (*each)(struct worker *worker))
     struct worker *workers = calloc(WORKERS, sizeof(*workers));
     ck_assert_ptr_nonnull(workers);
     body = each;
-    pthread_barrier_init(&all_done, NULL, WORKERS);
+    pthread_barrier_init(&all_here, NULL, WORKERS);
     for (opts.rank = 0; opts.rank < WORKERS; opts.rank++) {
         struct worker *worker = &workers[opts.rank];
         worker->opts = opts;
@@ -191,7 +193,7 @@ static void run_host(void (*each)(struct worker *worker))
     }
     for (int rank = 0; rank < WORKERS; rank++)
         pthread_join(workers[rank].thread, NULL);
-    pthread_barrier_destroy(&all_done);
+    pthread_barrier_destroy(&all_here);
     free(workers);
     sv_scheduler_close(scheduler);
 }
@@ -220,6 +222,35 @@ static void fail_and_go_on(struct worker *worker)
 START_TEST(one_owners_failure_or_a_mismatch_fails_that_round_for_all)
 {
     run_host(fail_and_go_on);
+}
+END_TEST
+
+static bool has_lost_worker_2(void *worker)
+{
+    return sv_peer_is_lost(
+        sv_peer_find(&((struct worker *)worker)->member, sv_peer(SV_ROLE_WORKER, 2)));
+}
+
+/* Worker 2 is out of the job and does not know it, like one that wakes from a long stop. */
+static void vote_after_leaving(struct worker *worker)
+{
+    if (worker->member.rank != 2)
+        await(worker, has_lost_worker_2);
+    sv_runtime_unlock(worker->member.runtime);
+    if (worker->member.rank == 2) {
+        const struct sv_job_roster *roster = sv_control_roster(worker->member.control);
+        worker->peer_infos = json_incref((json_t *)roster->peer_infos[SV_ROLE_WORKER]);
+        sv_control_close(worker->member.control);
+        worker->member.control = NULL;
+    }
+    pthread_barrier_wait(&all_here);
+    sv_runtime_lock(worker->member.runtime);
+    ck_assert_int_eq(reduce(worker, 1, SV_OP_SUM), SV_EPEERLOST);
+}
+
+START_TEST(a_worker_that_the_others_have_lost_does_not_wait_for_them)
+{
+    run_host(vote_after_leaving);
 }
 END_TEST
 
@@ -272,5 +303,6 @@ int main(void)
 {
     return SUITE_RUN("local stage", each_worker_posts_its_share_and_all_get_the_whole,
                      one_owners_failure_or_a_mismatch_fails_that_round_for_all,
+                     a_worker_that_the_others_have_lost_does_not_wait_for_them,
                      a_record_that_makes_no_sense_cuts_the_link);
 }
