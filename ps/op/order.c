@@ -104,7 +104,7 @@ static int follow_list(struct access *access, struct sv_interval *list)
     const struct sv_operation *operation = ordering->operation;
     struct sv_interval *found =
         sv_intervals_find(list, access->interval.start, access->interval.end);
-    for (; found != NULL; found = found->next_found) {
+    for (; found != NULL; found = sv_intervals_next(found)) {
         struct access *other = SV_CONTAINER_OF(found, struct access, interval);
         struct sv_ordering *earlier = other->owner;
         int status = depend(ordering, earlier, access == &ordering->accesses[INPUT]);

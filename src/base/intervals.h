@@ -23,7 +23,12 @@ void sv_intervals_add(struct sv_interval **set, struct sv_interval *interval);
 /* The interval must be in the set. */
 void sv_intervals_remove(struct sv_interval **set, const struct sv_interval *interval);
 
-/* Those that overlap the range, as a list through next_found, which the next search may change. */
+/* Those that overlap the range, as a list, which the next search may change. */
 struct sv_interval *sv_intervals_find(struct sv_interval *set, uintptr_t start, uintptr_t end);
+
+static inline struct sv_interval *sv_intervals_next(const struct sv_interval *found)
+{
+    return found->next_found;
+}
 
 #endif

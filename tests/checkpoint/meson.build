@@ -21,8 +21,8 @@ foreach name, source : {'checkpoints': 'test_checkpoints.c', 'checkpoint-windows
     test(name + '-gpu-' + van, program, args: [van, 'gpu'], suite: 'gpu', timeout: 600)
   endforeach
 endforeach
-foreach name : ['failures', 'slow-disk']
+foreach name, suite : {'failures': 'job', 'slow-disk': ['job', 'slow']}
   source = 'test_' + name.underscorify()
   test('checkpoint-' + name, executable(source, source + '.c', dependencies: saves_rig),
-    args: 'shm', suite: ['job', 'slow'], timeout: 600)
+    args: 'shm', suite: suite, timeout: 600)
 endforeach
