@@ -112,7 +112,7 @@ static int add_cell(void *context, const struct sv_box *box, const uint32_t *cov
     if (cell == NULL)
         return sv_fail_memory();
     *cell = (struct sv_cell){ .mapped = true };
-    if (spec->reads_stored)
+    if (spec->stored != NULL && !stores)
         cell->sites[cell->in_count++] = site_of_stored(spec, box);
     /* Of several copies the first is taken, so that copies that differ are never spliced. */
     for (uint32_t i = 0; i < count && inputs > 0; i++) {

@@ -149,13 +149,10 @@ void sv_sequences_delete(struct sv_store_server *server, uint64_t claim)
     (void)sv_member_note_deleted(server->member, claim);
     server->has_deleted = true;
     struct sv_server_sequence *family = sv_dict_remove(&server->families, &claim, sizeof(claim));
-    if (family == NULL)
-        return;
-    /* The newest first, so that one reaping frees the parts of a state and then their tensor. */
-    while (family != NULL) {
-        struct sv_server_sequence *sequence = family->prev_kin;
-        DL_DELETE2(family, sequence, prev_kin, next_kin);
-        DL_APPEND2(server->deleted, sequence, prev_kin, next_kin);
+    struct sv_server_sequence *sequence, *next;
+    DL_FOREACH_SAFE2(family, sequence, next, next_kin) {
+        /* In front, so that one reaping frees those that point to a sequence and then that one. */
+        DL_PREPEND2(server->deleted, sequence, prev_kin, next_kin);
         sv_assert(!sequence->is_deleted);
         sv_debug(&server->member->settings.log, "\"%s\" is deleted", sequence->name);
         sequence->is_deleted = true;
