@@ -173,6 +173,19 @@ void sv_embedded_watch(struct sv_embedded *embedded, const struct sv_member *wor
         sv_module_add(worker, &embedded->module, &ops);
 }
 
+int sv_embedded_await_recovery(const struct sv_embedded *embedded, struct sv_control *control,
+                               sv_peer_id cause, uint64_t *epoch_p)
+{
+    struct alarm alarm = { .at_ns = SV_NEVER,
+                           .server = embedded != NULL ? embedded->server : NULL };
+    alarm_set(&alarm);
+    int status = sv_control_barrier(control, SV_ARRIVAL_PATIENT, cause, epoch_p);
+    alarm_clear(&alarm);
+    if (status == SV_ETIMEDOUT && alarm.server != NULL && is_orphaned(alarm.server))
+        return sv_fail(SV_EPEERLOST, "the job has dropped the server that this worker embeds");
+    return status;
+}
+
 /* The others' faults are theirs to report, so the waits' results are dropped. */
 static void end_by(struct sv_embedded *embedded, uint64_t deadline_ns)
 {

@@ -45,6 +45,11 @@ int sv_embedded_open(const struct sv_node_opts *opts,
                      int (*open_worker)(void *context, const struct sv_node_opts *opts),
                      void *context, struct sv_embedded **embedded_p);
 
+/* The barrier of a recovery. It fails with SV_EPEERLOST if the embedded server has been dropped,
+ * since only a restart of this process brings that back. embedded may be NULL. */
+int sv_embedded_await_recovery(const struct sv_embedded *embedded, struct sv_control *control,
+                               sv_peer_id cause, uint64_t *epoch_p);
+
 /* These ignore NULL. Watching has it hear the worker's events, which tell whether the job is
  * failing. The others are as sv_node_end_embedded, and as sv_node_close for a worker that has left.
  */

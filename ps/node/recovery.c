@@ -11,8 +11,12 @@ static int enter(struct sv_node *node, uint64_t epoch)
     sv_runtime_unlock(member->runtime);
     if (!is_new || sv_store_recall(node->store) == SV_OK)
         return SV_OK;
-    /* Its counts of steps may be behind, so it must recover again before it pushes. */
-    const struct sv_error *error = sv_error_caught();
+    /* Its counts of steps may be behind, so it must recover again before it pushes. A tensor that
+     * it finds deleted is no mistake of the caller's: the others have gone on without this worker.
+     */
+    const struct sv_error *error = sv_error_status() == SV_EINVAL
+                                       ? sv_error_new(SV_EPEERLOST, "%s", sv_error_caught()->text)
+                                       : sv_error_caught();
     sv_runtime_lock(member->runtime);
     sv_epoch_leave(member);
     sv_runtime_unlock(member->runtime);
@@ -41,16 +45,17 @@ int sv_node_restarted(const struct sv_node *node)
     return node->member.incarnation > 0;
 }
 
-/* A worker that recovers waits for every other member, so it can only have lost the scheduler. That
- * is for good, and must not look like the losses that callers recover from. */
-static int await_others(const struct sv_member *member, sv_peer_id cause, uint64_t *epoch_p)
+/* A worker that recovers waits for every other member, so it can only have lost the scheduler or
+ * its own server. That is for good, and must not look like the losses that callers recover from. */
+static int await_others(const struct sv_node *node, sv_peer_id cause, uint64_t *epoch_p)
 {
-    int status = sv_control_barrier(member->control, SV_ARRIVAL_PATIENT, cause, epoch_p);
+    int status = sv_embedded_await_recovery(node->embedded, node->member.control, cause, epoch_p);
     if (status != SV_EPEERLOST)
         return status;
-    struct sv_error *error = sv_error_blaming(
-        sv_peer(SV_ROLE_SCHEDULER, 0), SV_ENOJOB,
-        "%s; this process cannot join again, so end it and start a new one", sv_error_caught()->text);
+    struct sv_error *error =
+        sv_error_blaming(sv_peer(SV_ROLE_SCHEDULER, 0), SV_ENOJOB,
+                         "%s; this process cannot join again, so end it and start a new one",
+                         sv_error_caught()->text);
     return sv_fail_with(error);
 }
 
@@ -67,7 +72,7 @@ int sv_node_recover(struct sv_node *node)
     sv_runtime_unlock(member->runtime);
     /* The first may be an ordinary barrier that timed out here, and that the others have passed. */
     while (status == SV_OK && epoch <= left)
-        status = await_others(member, cause, &epoch);
+        status = await_others(node, cause, &epoch);
     if (status == SV_OK)
         status = enter(node, epoch);
     if (status == SV_OK) {

@@ -104,6 +104,18 @@ int sv_accept_take_recover(const struct sv_record *record)
     return SV_OK;
 }
 
+/* Every worker has to recover now, and one that has never linked may be unable to say so itself. */
+void sv_accept_hear_of_recovery(const struct sv_member *member, const struct sv_member_event *event)
+{
+    struct sv_error why;
+    sv_error_recovering(&why, event->peer, event->cause);
+    for (int rank = 0; rank < member->workers; rank++) {
+        struct sv_peer *peer = &member->peers->by_role[SV_ROLE_WORKER][rank];
+        if (peer->state == SV_PEER_UNLINKED)
+            skip_to(peer, event->epoch, &why);
+    }
+}
+
 /* Without a scheduler, nothing tells of the end of a worker that has no link. */
 static void give_up_on_unlinked(const struct sv_member *member)
 {

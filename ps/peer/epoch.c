@@ -64,8 +64,6 @@ int sv_epoch_check_may_push(const struct sv_member *member, bool has_other_write
 void sv_epoch_hear_of_recovery(const struct sv_member *member, const struct sv_member_event *event)
 {
     struct sv_epoch *epoch = &member->peers->epoch;
-    if (sv_member_is_server(member))
-        return;
     epoch->awaited = event->epoch;
     epoch->awaited_by = event->peer;
     epoch->awaited_cause = event->cause;

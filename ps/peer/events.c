@@ -102,7 +102,10 @@ static void take(const struct sv_member *member, const struct sv_member_event *e
         take_departure(member, event);
         return;
     case SV_EVENT_RECOVER:
-        sv_epoch_hear_of_recovery(member, event);
+        if (sv_member_is_server(member))
+            sv_accept_hear_of_recovery(member, event);
+        else
+            sv_epoch_hear_of_recovery(member, event);
         return;
     case SV_EVENT_BACK:
     case SV_EVENT_EPOCH:

@@ -157,6 +157,8 @@ void sv_accept_lose(struct sv_peer *peer, const struct sv_error *why);
 void sv_accept_restart(struct sv_peer *peer, uint64_t incarnation);
 int sv_accept_take_hello(const struct sv_record *record);
 int sv_accept_take_recover(const struct sv_record *record);
+void sv_accept_hear_of_recovery(const struct sv_member *member,
+                                const struct sv_member_event *event);
 bool sv_accept_poll(const struct sv_member *member);
 
 /* request.c */
