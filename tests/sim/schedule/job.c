@@ -6,7 +6,6 @@
 #include "tests/support/suite.h"
 
 #define HEARTBEAT_NS (2 * SV_NS_PER_S)
-#define TIMEOUT_NS (60 * SV_NS_PER_S)
 #define PASS_NS SV_NS_PER_MS /* about as long as one takes */
 
 enum {

@@ -12,12 +12,14 @@ enum {
     KINDS_PER_OPERATION = 3,
     OPERATIONS_PER_CANCEL = 8,
     WATCHED_BUFFERS = 12,
+    LONGEST_WAIT_MS = 3000,
 };
 
 struct pass {
     struct worker *worker;
     struct operation operations[OPERATION_KINDS];
     int count;
+    uint64_t deadline_ns;
     bool has_failed;
 };
 
@@ -139,14 +141,14 @@ static void end(struct pass *pass, struct operation *operation, int status)
 {
     note_result(pass, operation, status);
     compare_with_others(pass->worker->pass, operation->kind, status);
-    if (operation->ending != NULL)
+    if (operation->ending != NULL && status != SV_ETIMEDOUT)
         operation->ending->result = status;
     if (status == SV_OK && operation->kind->check != NULL)
         operation->kind->check(pass->worker, operation);
-    if (operation->earlier == NULL)
+    if (operation->earlier == NULL && status != SV_ETIMEDOUT)
         retire_buffers(pass->worker, operation);
     sim_note("ends %s with %s", operation->kind->name, sv_status_name(status));
-    if (sv_task_test(operation->task) != status)
+    if (status != SV_ETIMEDOUT && sv_task_test(operation->task) != status)
         sim_fail("the task of %s has changed its result", operation->kind->name);
     operation_free(pass->worker, operation);
 }
@@ -164,6 +166,15 @@ static struct operation *collect(struct pass *pass)
             end(pass, each, status);
     }
     return running;
+}
+
+/* One task may fail while the worker waits for another, which then needs its recovery. A wait that
+ * times out also has the servers explain it. */
+static void wait_briefly(struct pass *pass, struct operation *operation)
+{
+    int status = sv_task_wait(operation->task, sim_random(4) == 0 ? 1 : LONGEST_WAIT_MS);
+    if (status != SV_ETIMEDOUT || sim_now_ns() > pass->deadline_ns)
+        end(pass, operation, status);
 }
 
 /* A program may give up its tasks first, or leave them to the recovery. */
@@ -192,12 +203,12 @@ static int delete_temporary(struct worker *worker)
 
 enum outcome pass_run(struct worker *worker)
 {
-    struct pass pass = { .worker = worker };
+    struct pass pass = { .worker = worker, .deadline_ns = sim_now_ns() + TIMEOUT_NS };
     draw_operations(&pass);
     for (int i = 0; i < pass.count && !pass.has_failed; i++)
         post(&pass, &pass.operations[i]);
     for (struct operation *running; (running = collect(&pass)) != NULL && !pass.has_failed;)
-        end(&pass, running, sv_task_wait(running->task, SV_WAIT_DEFAULT));
+        wait_briefly(&pass, running);
     pass.has_failed = pass.has_failed || delete_temporary(worker) != SV_OK;
     if (pass.has_failed && !recover(&pass))
         return DROPPED;

@@ -14,6 +14,8 @@
 
 #include "tests/sim/sim.h"
 
+#define TIMEOUT_NS (60 * SV_NS_PER_S)
+
 enum {
     MAX_WORKERS = 5,
     MAX_SERVERS = 3,
