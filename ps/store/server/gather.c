@@ -45,13 +45,21 @@ static void count_missing(struct sv_block_round *round)
     }
 }
 
+/* A writer that was counted as missing before its first link came up may still post, in vain. */
+static bool has_pushed(const struct sv_block_round *round, int writer, const struct sv_peer *peer)
+{
+    return round->posts[writer] != NULL ||
+           (round->seen[writer] &&
+            sv_peer_why_absent(peer, sv_epoch_of(round->id.number), false) == NULL);
+}
+
 /* The block round that a writer's post or abandonment belongs to, and the writer's index. */
 static int find_push(struct sv_server_sequence *sequence, const struct sv_record *record,
                      const struct sv_round_id *id, struct sv_block_round **round_p, int *writer_p)
 {
     *writer_p = sv_writer_index(sequence, sv_peer_name(record->peer));
     *round_p = sv_dict_find(&sequence->server->gathering, id, sizeof(*id));
-    if (*writer_p < 0 || (*round_p != NULL && (*round_p)->seen[*writer_p]))
+    if (*writer_p < 0 || (*round_p != NULL && has_pushed(*round_p, *writer_p, record->peer)))
         return sv_fail(SV_EPROTO, "it pushed twice to one round, or is not one of its writers");
     if (*round_p != NULL)
         return SV_OK;
