@@ -84,10 +84,16 @@ int sv_accept_take_hello(const struct sv_record *record)
     if (is_first ? peer->state != SV_PEER_UNLINKED
                  : hello->generation <= peer->generation || peer->link == record->link)
         return sv_record_refuse(record->type, record->bytes);
-    if (!is_first)
-        cut_link(peer, sv_error_blaming(peer->id, SV_EPEERLOST, SV_PEER_FORMAT " %s",
-                                        SV_PEER_ARGS(peer->id),
-                                        sv_record_error(record, sizeof(*hello))->text));
+    if (!is_first) {
+        const struct sv_error *why =
+            sv_error_blaming(peer->id, SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(peer->id),
+                             sv_record_error(record, sizeof(*hello))->text);
+        if (peer->state ==
+            SV_PEER_RELINKING) /* its loss is known; a channel may be opening again */
+            drop_link(peer, why);
+        else
+            cut_link(peer, why);
+    }
     peer->link = record->link;
     peer->generation = hello->generation;
     sv_peer_set_state(peer, SV_PEER_LINKED);
