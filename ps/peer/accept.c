@@ -88,8 +88,8 @@ int sv_accept_take_hello(const struct sv_record *record)
         const struct sv_error *why =
             sv_error_blaming(peer->id, SV_EPEERLOST, SV_PEER_FORMAT " %s", SV_PEER_ARGS(peer->id),
                              sv_record_error(record, sizeof(*hello))->text);
-        if (peer->state ==
-            SV_PEER_RELINKING) /* its loss is known; a channel may be opening again */
+        /* A loss is announced once, since a channel may be opening again by now. */
+        if (peer->state == SV_PEER_RELINKING)
             drop_link(peer, why);
         else
             cut_link(peer, why);
