@@ -86,8 +86,7 @@ struct sv_gpu_ops {
     /* SV_EAGAIN, without touching the last error, until the work before the record is done. */
     int (*event_test)(struct sv_gpu *gpu, void *event);
 
-    /* Load the kernels of the next two now: loading one later could block behind a parked stream.
-     */
+    /* Load the kernels of the next two now, since later that could block on a parked stream. */
     int (*load_kernels)(struct sv_gpu *gpu);
     /* Put a reduction on a stream. Its operands are in memory that the GPU can address; any number
      * of them is allowed, and the arrays may be reused on return. */
@@ -101,10 +100,6 @@ struct sv_gpu_ops {
 
     const struct sv_nccl_ops *nccl; /* NULL in a build without NCCL */
 };
-
-#define sv_reduce_gpu_load(gpu) (gpu)->ops->load_kernels(gpu)
-#define sv_reduce_gpu(gpu, ...) (gpu)->ops->reduce(gpu, __VA_ARGS__)
-#define sv_copy_list_gpu(gpu, ...) (gpu)->ops->copy_list(gpu, __VA_ARGS__)
 
 /* The table that opens GPUs: sv_cuda_ops, or NULL in a build without CUDA. A test may replace it
  * before it opens any. */

@@ -58,13 +58,4 @@ struct sv_nccl_ops {
 
 extern const struct sv_nccl_ops sv_cuda_nccl_ops;
 
-#define sv_nccl_version(...) sv_gpu_backend->nccl->version(__VA_ARGS__)
-#define sv_nccl_make_id(...) sv_gpu_backend->nccl->make_id(__VA_ARGS__)
-#define sv_nccl_join(...) sv_gpu_backend->nccl->join(__VA_ARGS__)
-#define sv_nccl_reduce_scatter(...) sv_gpu_backend->nccl->reduce_scatter(__VA_ARGS__)
-#define sv_nccl_all_gather(...) sv_gpu_backend->nccl->all_gather(__VA_ARGS__)
-#define sv_nccl_check(...) sv_gpu_backend->nccl->check(__VA_ARGS__)
-#define sv_nccl_abort(...) sv_gpu_backend->nccl->abort(__VA_ARGS__)
-#define sv_nccl_close(...) sv_gpu_backend->nccl->close(__VA_ARGS__)
-
 #endif
