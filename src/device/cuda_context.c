@@ -6,7 +6,6 @@
 #include "src/device/cuda_context.h"
 
 #include "src/base/error.h"
-#include "src/base/util.h"
 
 int sv_cuda_check(const struct sv_gpu *gpu, const char *call, cudaError_t result)
 {
@@ -18,15 +17,15 @@ int sv_cuda_check(const struct sv_gpu *gpu, const char *call, cudaError_t result
                    cudaGetErrorName(result));
 }
 
-int sv_cuda_check_driver(const struct sv_cuda *cuda, const char *call, CUresult result)
+int sv_cuda_check_driver(struct sv_gpu *gpu, const char *call, CUresult result)
 {
     const char *text;
     if (result == CUDA_SUCCESS)
         return SV_OK;
-    if (cuda->cuGetErrorString(result, &text) != CUDA_SUCCESS)
+    if (sv_cuda_of(gpu)->cuGetErrorString(result, &text) != CUDA_SUCCESS)
         text = "unknown error";
     return sv_fail(result == CUDA_ERROR_OUT_OF_MEMORY ? SV_ENOMEM : SV_EDEVICE,
-                   "%s failed on GPU %d: %s (CUresult %d)", call, cuda->gpu.index, text, result);
+                   "%s failed on GPU %d: %s (CUresult %d)", call, gpu->index, text, result);
 }
 
 static int find_call(struct sv_gpu *gpu, const char *name, void **call_p)
@@ -44,8 +43,9 @@ static int find_call(struct sv_gpu *gpu, const char *name, void **call_p)
     return rc;
 }
 
-static int start(struct sv_cuda *cuda)
+static int start(struct sv_gpu *gpu)
 {
+    struct sv_cuda *cuda = sv_cuda_of(gpu);
 #define LIST(name, version) { #name, (void **)&cuda->name },
     const struct {
         const char *name;
@@ -54,32 +54,32 @@ static int start(struct sv_cuda *cuda)
 #undef LIST
     int rc = SV_OK;
     for (size_t i = 0; i < SV_COUNT_OF(calls) && rc == SV_OK; i++)
-        rc = find_call(&cuda->gpu, calls[i].name, calls[i].call_p);
+        rc = find_call(gpu, calls[i].name, calls[i].call_p);
     CUdevice device;
     if (rc == SV_OK)
-        rc = SV_CUDA_DRIVER(cuda, cuDeviceGet, &device, cuda->gpu.index);
+        rc = SV_CUDA_DRIVER(gpu, cuDeviceGet, &device, gpu->index);
     if (rc == SV_OK)
-        rc = SV_CUDA_DRIVER(cuda, cuDevicePrimaryCtxRetain, &cuda->context, device);
+        rc = SV_CUDA_DRIVER(gpu, cuDevicePrimaryCtxRetain, &cuda->context, device);
     cuda->started = rc == SV_OK;
     return rc;
 }
 
 int sv_cuda_enter(struct sv_gpu *gpu, struct sv_cuda_visit *visit)
 {
-    struct sv_cuda *cuda = SV_CONTAINER_OF(gpu, struct sv_cuda, gpu);
+    struct sv_cuda *cuda = sv_cuda_of(gpu);
     int rc = SV_OK;
     /* In the default mode, our calls would spoil a graph that any other thread is capturing. */
-    *visit = (struct sv_cuda_visit){ cuda, CU_STREAM_CAPTURE_MODE_RELAXED };
+    *visit = (struct sv_cuda_visit){ gpu, CU_STREAM_CAPTURE_MODE_RELAXED };
     if (!cuda->started) {
         pthread_mutex_lock(&cuda->mutex);
-        rc = cuda->started ? SV_OK : start(cuda);
+        rc = cuda->started ? SV_OK : start(gpu);
         pthread_mutex_unlock(&cuda->mutex);
     }
     if (rc == SV_OK)
-        rc = SV_CUDA_DRIVER(cuda, cuCtxPushCurrent, cuda->context);
+        rc = SV_CUDA_DRIVER(gpu, cuCtxPushCurrent, cuda->context);
     if (rc != SV_OK)
         return rc;
-    rc = SV_CUDA_DRIVER(cuda, cuThreadExchangeStreamCaptureMode, &visit->callers_mode);
+    rc = SV_CUDA_DRIVER(gpu, cuThreadExchangeStreamCaptureMode, &visit->callers_mode);
     if (rc != SV_OK)
         (void)cuda->cuCtxPopCurrent(&(CUcontext){ NULL });
     return rc;
@@ -87,10 +87,10 @@ int sv_cuda_enter(struct sv_gpu *gpu, struct sv_cuda_visit *visit)
 
 int sv_cuda_leave(struct sv_cuda_visit *visit, int rc)
 {
-    struct sv_cuda *cuda = visit->cuda;
+    struct sv_cuda *cuda = sv_cuda_of(visit->gpu);
     CUresult exchanged = cuda->cuThreadExchangeStreamCaptureMode(&visit->callers_mode);
     CUresult popped = cuda->cuCtxPopCurrent(&(CUcontext){ NULL });
     if (rc == SV_OK)
-        rc = sv_cuda_check_driver(cuda, "cuThreadExchangeStreamCaptureMode", exchanged);
-    return rc == SV_OK ? sv_cuda_check_driver(cuda, "cuCtxPopCurrent", popped) : rc;
+        rc = sv_cuda_check_driver(visit->gpu, "cuThreadExchangeStreamCaptureMode", exchanged);
+    return rc == SV_OK ? sv_cuda_check_driver(visit->gpu, "cuCtxPopCurrent", popped) : rc;
 }

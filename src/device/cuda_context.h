@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 #include <pthread.h>
 
+#include "src/base/util.h"
 #include "src/device/gpu.h"
 
 /* Each with the version of its signature. The runtime finds them, so libcuda is not linked. */
@@ -35,9 +36,14 @@ struct sv_cuda {
 #undef SV_CUDA_DECLARE
 };
 
+static inline struct sv_cuda *sv_cuda_of(struct sv_gpu *gpu)
+{
+    return SV_CONTAINER_OF(gpu, struct sv_cuda, gpu);
+}
+
 /* One stay in a GPU's context, by one thread. */
 struct sv_cuda_visit {
-    struct sv_cuda *cuda;
+    struct sv_gpu *gpu;
     CUstreamCaptureMode callers_mode;
 };
 
@@ -47,9 +53,17 @@ int sv_cuda_enter(struct sv_gpu *gpu, struct sv_cuda_visit *visit);
 /* Restore what was current. Returns rc, the stay's result, unless only the restoring failed. */
 int sv_cuda_leave(struct sv_cuda_visit *visit, int rc);
 
+/* The status of an expression that is evaluated between those two. */
+#define SV_ON_GPU(gpu, expression)                                                                 \
+    ({                                                                                             \
+        struct sv_cuda_visit visit;                                                                \
+        int entered = sv_cuda_enter(gpu, &visit);                                                  \
+        entered == SV_OK ? sv_cuda_leave(&visit, expression) : entered;                            \
+    })
+
 /* Turn a call's result into a status and a message, and clear the runtime's last error. */
 int sv_cuda_check(const struct sv_gpu *gpu, const char *call, cudaError_t result);
-int sv_cuda_check_driver(const struct sv_cuda *cuda, const char *call, CUresult result);
+int sv_cuda_check_driver(struct sv_gpu *gpu, const char *call, CUresult result);
 
 /* cuda_launch.c: the ops load_kernels, reduce and copy_list. */
 int sv_cuda_load_kernels(struct sv_gpu *gpu);
@@ -58,6 +72,7 @@ int sv_cuda_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_lis
                       uint64_t usual_bytes);
 
 #define SV_CUDA(gpu, call, ...) sv_cuda_check(gpu, #call, call(__VA_ARGS__))
-#define SV_CUDA_DRIVER(cuda, call, ...) sv_cuda_check_driver(cuda, #call, (cuda)->call(__VA_ARGS__))
+#define SV_CUDA_DRIVER(gpu, call, ...)                                                             \
+    sv_cuda_check_driver(gpu, #call, sv_cuda_of(gpu)->call(__VA_ARGS__))
 
 #endif

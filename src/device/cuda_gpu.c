@@ -2,28 +2,20 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "src/base/error.h"
-#include "src/base/util.h"
 #include "src/device/config.h"
 #include "src/device/cuda_context.h"
 #include "src/device/nccl.h"
+#include "src/topo/topo.h"
 
 _Static_assert(sizeof(cudaIpcMemHandle_t) == SV_GPU_IPC_BYTES, "an IPC handle fits exactly");
+_Static_assert(SV_PCI_TEXT_BYTES <= SV_GPU_BUS_ID_BYTES, "a PCI address fits a bus id");
 
 #define MAX_PITCH_BYTES INT32_MAX /* cudaDevAttrMaxPitch, on every GPU */
-
-/* Return the status of an expression that is evaluated in the GPU's context, as `visit`. */
-#define RETURN_ON_GPU(gpu, expression)                                                             \
-    do {                                                                                           \
-        struct sv_cuda_visit visit;                                                                \
-        int entered = sv_cuda_enter(gpu, &visit);                                                  \
-        return entered == SV_OK ? sv_cuda_leave(&visit, expression) : entered;                     \
-    } while (0)
 
 /* Releasing fails only in a context that is already broken, which the next op reports. The last
  * error stays as it is, since the caller may be unwinding from it. */
@@ -31,32 +23,26 @@ _Static_assert(sizeof(cudaIpcMemHandle_t) == SV_GPU_IPC_BYTES, "an IPC handle fi
     do {                                                                                           \
         struct sv_error earlier;                                                                   \
         sv_error_save(&earlier);                                                                   \
-        struct sv_cuda_visit visit;                                                                \
-        if ((handle) != NULL && sv_cuda_enter(gpu, &visit) == SV_OK)                               \
-            (void)sv_cuda_leave(&visit, SV_CUDA(gpu, call, handle));                               \
+        if ((handle) != NULL)                                                                      \
+            (void)SV_ON_GPU(gpu, SV_CUDA(gpu, call, handle));                                      \
         sv_fail_with(&earlier);                                                                    \
     } while (0)
 
 static void cuda_close(struct sv_gpu *gpu)
 {
-    struct sv_cuda *cuda = SV_CONTAINER_OF(gpu, struct sv_cuda, gpu);
+    struct sv_cuda *cuda = sv_cuda_of(gpu);
     pthread_mutex_destroy(&cuda->mutex);
     free(cuda);
 }
 
-static int allocate(struct sv_gpu *gpu, uint64_t bytes, void **data_p)
+static int cuda_alloc(struct sv_gpu *gpu, uint64_t bytes, void **data_p)
 {
     void *data;
-    int rc = SV_CUDA(gpu, cudaMalloc, &data, sv_max(bytes, 1));
+    int rc = SV_ON_GPU(gpu, SV_CUDA(gpu, cudaMalloc, &data, sv_max(bytes, 1)));
     if (rc != SV_OK)
         return sv_fail_within("cannot allocate %" PRIu64 " bytes of GPU memory", bytes);
     *data_p = data;
     return SV_OK;
-}
-
-static int cuda_alloc(struct sv_gpu *gpu, uint64_t bytes, void **data_p)
-{
-    RETURN_ON_GPU(gpu, allocate(gpu, bytes, data_p));
 }
 
 static void cuda_free(struct sv_gpu *gpu, void *data)
@@ -64,7 +50,7 @@ static void cuda_free(struct sv_gpu *gpu, void *data)
     RELEASE(gpu, cudaFree, data);
 }
 
-static int locate(struct sv_cuda *cuda, const void *data, struct sv_gpu_allocation *allocation)
+static int cuda_locate(struct sv_gpu *gpu, const void *data, struct sv_gpu_allocation *allocation)
 {
     struct sv_gpu_allocation found = { 0 };
     unsigned type = 0;
@@ -74,23 +60,18 @@ static int locate(struct sv_cuda *cuda, const void *data, struct sv_gpu_allocati
         CU_POINTER_ATTRIBUTE_BUFFER_ID,
     };
     void *values[] = { &type, &found.gpu, &found.base, &found.bytes, &found.id };
-    int rc = SV_CUDA_DRIVER(cuda, cuPointerGetAttributes, SV_COUNT_OF(names), names, values,
-                            (CUdeviceptr)data);
+    int rc = SV_ON_GPU(gpu, SV_CUDA_DRIVER(gpu, cuPointerGetAttributes, SV_COUNT_OF(names), names,
+                                           values, (CUdeviceptr)data));
     if (rc == SV_OK)
         *allocation =
             type == CU_MEMORYTYPE_DEVICE ? found : (struct sv_gpu_allocation){ .gpu = -1 };
     return rc;
 }
 
-static int cuda_locate(struct sv_gpu *gpu, const void *data, struct sv_gpu_allocation *allocation)
-{
-    RETURN_ON_GPU(gpu, locate(visit.cuda, data, allocation));
-}
-
 static int cuda_pin(struct sv_gpu *gpu, void *data, uint64_t bytes)
 {
     const unsigned flags = cudaHostRegisterPortable | cudaHostRegisterMapped;
-    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaHostRegister, data, bytes, flags));
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaHostRegister, data, bytes, flags));
 }
 
 static void cuda_unpin(struct sv_gpu *gpu, void *data)
@@ -100,15 +81,15 @@ static void cuda_unpin(struct sv_gpu *gpu, void *data)
 
 static int cuda_ipc_export(struct sv_gpu *gpu, void *base, uint8_t handle[SV_GPU_IPC_BYTES])
 {
-    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaIpcGetMemHandle, (cudaIpcMemHandle_t *)handle, base));
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaIpcGetMemHandle, (cudaIpcMemHandle_t *)handle, base));
 }
 
 static int cuda_ipc_open(struct sv_gpu *gpu, const uint8_t handle[SV_GPU_IPC_BYTES], void **base_p)
 {
     cudaIpcMemHandle_t ipc;
     memcpy(&ipc, handle, sizeof(ipc));
-    RETURN_ON_GPU(gpu,
-                  SV_CUDA(gpu, cudaIpcOpenMemHandle, base_p, ipc, cudaIpcMemLazyEnablePeerAccess));
+    return SV_ON_GPU(
+        gpu, SV_CUDA(gpu, cudaIpcOpenMemHandle, base_p, ipc, cudaIpcMemLazyEnablePeerAccess));
 }
 
 static void cuda_ipc_close(struct sv_gpu *gpu, void *base)
@@ -116,11 +97,12 @@ static void cuda_ipc_close(struct sv_gpu *gpu, void *base)
     RELEASE(gpu, cudaIpcCloseMemHandle, base);
 }
 
-static int export_dmabuf(struct sv_cuda *cuda, void *data, uint64_t bytes, int *fd_p)
+static int cuda_dmabuf_export(struct sv_gpu *gpu, void *data, uint64_t bytes, int *fd_p)
 {
     int fd;
-    int rc = SV_CUDA_DRIVER(cuda, cuMemGetHandleForAddressRange, &fd, (CUdeviceptr)data, bytes,
-                            CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    int rc =
+        SV_ON_GPU(gpu, SV_CUDA_DRIVER(gpu, cuMemGetHandleForAddressRange, &fd, (CUdeviceptr)data,
+                                      bytes, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0));
     if (rc != SV_OK)
         return sv_fail_within(
             "no dma-buf, which needs NVIDIA's open kernel modules and Linux 5.12");
@@ -131,11 +113,6 @@ static int export_dmabuf(struct sv_cuda *cuda, void *data, uint64_t bytes, int *
     }
     *fd_p = fd;
     return SV_OK;
-}
-
-static int cuda_dmabuf_export(struct sv_gpu *gpu, void *data, uint64_t bytes, int *fd_p)
-{
-    RETURN_ON_GPU(gpu, export_dmabuf(visit.cuda, data, bytes, fd_p));
 }
 
 static int flush_writes(struct sv_gpu *gpu)
@@ -157,7 +134,7 @@ static int flush_writes(struct sv_gpu *gpu)
 
 static int cuda_flush_nic_writes(struct sv_gpu *gpu)
 {
-    RETURN_ON_GPU(gpu, flush_writes(gpu));
+    return SV_ON_GPU(gpu, flush_writes(gpu));
 }
 
 static int open_stream(struct sv_gpu *gpu, void **stream_p)
@@ -174,7 +151,7 @@ static int open_stream(struct sv_gpu *gpu, void **stream_p)
 
 static int cuda_stream_open(struct sv_gpu *gpu, void **stream_p)
 {
-    RETURN_ON_GPU(gpu, open_stream(gpu, stream_p));
+    return SV_ON_GPU(gpu, open_stream(gpu, stream_p));
 }
 
 static void cuda_stream_close(struct sv_gpu *gpu, void *stream)
@@ -184,52 +161,48 @@ static void cuda_stream_close(struct sv_gpu *gpu, void *stream)
 
 static int cuda_stream_sync(struct sv_gpu *gpu, void *stream)
 {
-    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamSynchronize, stream));
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamSynchronize, stream));
 }
 
-/* The status of a stream's operation on a word of pinned host memory, within RETURN_ON_GPU. */
-#define ON_WORD(call, word, ...)                                                                   \
-    (SV_CUDA(gpu, cudaHostGetDevicePointer, &mapped, word, 0) != SV_OK                             \
-         ? sv_error_status()                                                                       \
-         : SV_CUDA_DRIVER(visit.cuda, call, stream, (CUdeviceptr)mapped, __VA_ARGS__))
+/* The status of a stream's operation on a word of pinned host memory. */
+#define ON_WORD(gpu, call, stream, word, ...)                                                      \
+    ({                                                                                             \
+        void *mapped;                                                                              \
+        int found = SV_CUDA(gpu, cudaHostGetDevicePointer, &mapped, word, 0);                      \
+        found == SV_OK ? SV_CUDA_DRIVER(gpu, call, stream, (CUdeviceptr)mapped, __VA_ARGS__)       \
+                       : found;                                                                    \
+    })
 
 static int cuda_stream_wait_flag(struct sv_gpu *gpu, void *stream, uint32_t *flag, uint32_t value)
 {
-    void *mapped;
-    RETURN_ON_GPU(gpu, ON_WORD(cuStreamWaitValue32, flag, value, CU_STREAM_WAIT_VALUE_GEQ));
+    return SV_ON_GPU(
+        gpu, ON_WORD(gpu, cuStreamWaitValue32, stream, flag, value, CU_STREAM_WAIT_VALUE_GEQ));
 }
 
 static int cuda_stream_wait_bits(struct sv_gpu *gpu, void *stream, uint64_t *word, uint64_t bits)
 {
-    void *mapped;
-    RETURN_ON_GPU(gpu, ON_WORD(cuStreamWaitValue64, word, bits, CU_STREAM_WAIT_VALUE_AND));
+    return SV_ON_GPU(
+        gpu, ON_WORD(gpu, cuStreamWaitValue64, stream, word, bits, CU_STREAM_WAIT_VALUE_AND));
 }
 
 /* By default a system-wide fence comes before the store. */
 static int cuda_stream_set_flag(struct sv_gpu *gpu, void *stream, uint32_t *flag, uint32_t value)
 {
-    void *mapped;
-    RETURN_ON_GPU(gpu, ON_WORD(cuStreamWriteValue32, flag, value, CU_STREAM_WRITE_VALUE_DEFAULT));
+    return SV_ON_GPU(gpu, ON_WORD(gpu, cuStreamWriteValue32, stream, flag, value,
+                                  CU_STREAM_WRITE_VALUE_DEFAULT));
 }
 
-/* A capture that an error has spoilt still runs nothing. */
-static int ask_captures(struct sv_cuda *cuda, void *stream, bool *captures_p)
+/* A capture that an error has spoilt counts, since it still runs nothing. */
+static int cuda_stream_captures(struct sv_gpu *gpu, void *stream, bool *captures_p)
 {
-    CUstreamCaptureStatus status;
-    int rc = SV_CUDA_DRIVER(cuda, cuStreamIsCapturing, stream, &status);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    int rc = SV_OK;
+    /* The default stream never captures, and asking it fails while a blocking stream does. */
+    if (stream != NULL)
+        rc = SV_ON_GPU(gpu, SV_CUDA_DRIVER(gpu, cuStreamIsCapturing, stream, &status));
     if (rc == SV_OK)
         *captures_p = status != CU_STREAM_CAPTURE_STATUS_NONE;
     return rc;
-}
-
-static int cuda_stream_captures(struct sv_gpu *gpu, void *stream, bool *captures_p)
-{
-    /* The default stream never does, and asking it fails while a blocking stream captures. */
-    if (stream == NULL) {
-        *captures_p = false;
-        return SV_OK;
-    }
-    RETURN_ON_GPU(gpu, ask_captures(visit.cuda, stream, captures_p));
 }
 
 static int copy_rows(struct sv_gpu *gpu, void *stream, struct sv_gpu_copy copy)
@@ -254,22 +227,23 @@ static int copy_rows(struct sv_gpu *gpu, void *stream, struct sv_gpu_copy copy)
 
 static int cuda_copy(struct sv_gpu *gpu, void *stream, const struct sv_gpu_copy *copy)
 {
-    RETURN_ON_GPU(gpu, copy_rows(gpu, stream, *copy));
+    return SV_ON_GPU(gpu, copy_rows(gpu, stream, *copy));
 }
 
 static int cuda_zero(struct sv_gpu *gpu, void *stream, void *data, uint64_t bytes)
 {
-    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaMemsetAsync, data, 0, bytes, stream));
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaMemsetAsync, data, 0, bytes, stream));
 }
 
 static int cuda_sync(struct sv_gpu *gpu)
 {
-    RETURN_ON_GPU(gpu, sv_cuda_check(gpu, "cudaDeviceSynchronize", cudaDeviceSynchronize()));
+    return SV_ON_GPU(gpu, sv_cuda_check(gpu, "cudaDeviceSynchronize", cudaDeviceSynchronize()));
 }
 
 static int cuda_capture_begin(struct sv_gpu *gpu, void *stream)
 {
-    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamBeginCapture, stream, cudaStreamCaptureModeRelaxed));
+    return SV_ON_GPU(gpu,
+                     SV_CUDA(gpu, cudaStreamBeginCapture, stream, cudaStreamCaptureModeRelaxed));
 }
 
 static void cuda_graph_close(struct sv_gpu *gpu, void *graph)
@@ -298,26 +272,21 @@ static int end_capture(struct sv_gpu *gpu, void *stream, void **graph_p)
 
 static int cuda_capture_end(struct sv_gpu *gpu, void *stream, void **graph_p)
 {
-    RETURN_ON_GPU(gpu, end_capture(gpu, stream, graph_p));
+    return SV_ON_GPU(gpu, end_capture(gpu, stream, graph_p));
 }
 
 static int cuda_graph_launch(struct sv_gpu *gpu, void *graph, void *stream)
 {
-    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaGraphLaunch, graph, stream));
-}
-
-static int open_event(struct sv_gpu *gpu, void **event_p)
-{
-    cudaEvent_t event;
-    int rc = SV_CUDA(gpu, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
-    if (rc == SV_OK)
-        *event_p = event;
-    return rc;
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaGraphLaunch, graph, stream));
 }
 
 static int cuda_event_open(struct sv_gpu *gpu, void **event_p)
 {
-    RETURN_ON_GPU(gpu, open_event(gpu, event_p));
+    cudaEvent_t event;
+    int rc = SV_ON_GPU(gpu, SV_CUDA(gpu, cudaEventCreateWithFlags, &event, cudaEventDisableTiming));
+    if (rc == SV_OK)
+        *event_p = event;
+    return rc;
 }
 
 static void cuda_event_close(struct sv_gpu *gpu, void *event)
@@ -327,20 +296,20 @@ static void cuda_event_close(struct sv_gpu *gpu, void *event)
 
 static int cuda_event_record(struct sv_gpu *gpu, void *event, void *stream)
 {
-    RETURN_ON_GPU(gpu, SV_CUDA(gpu, cudaEventRecord, event, stream));
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaEventRecord, event, stream));
 }
 
 /* Through the driver, which keeps no last error for "not ready" to replace. */
-static int test_event(struct sv_cuda *cuda, void *event)
+static int test_event(struct sv_gpu *gpu, void *event)
 {
-    CUresult result = cuda->cuEventQuery(event);
+    CUresult result = sv_cuda_of(gpu)->cuEventQuery(event);
     return result == CUDA_ERROR_NOT_READY ? SV_EAGAIN
-                                          : sv_cuda_check_driver(cuda, "cuEventQuery", result);
+                                          : sv_cuda_check_driver(gpu, "cuEventQuery", result);
 }
 
 static int cuda_event_test(struct sv_gpu *gpu, void *event)
 {
-    RETURN_ON_GPU(gpu, test_event(visit.cuda, event));
+    return SV_ON_GPU(gpu, test_event(gpu, event));
 }
 
 /* CUDA writes upper case and may pad the domain to eight digits; sysfs pads it to four. */
@@ -350,19 +319,13 @@ static int read_bus_id(struct sv_gpu *gpu)
     int rc = SV_CUDA(gpu, cudaDeviceGetPCIBusId, text, sizeof(text) - 1, gpu->index);
     if (rc != SV_OK)
         return rc;
-    const char separators[] = "::.";
-    unsigned long fields[sizeof(separators)];
-    char *at = text, *end;
-    for (size_t i = 0; i < SV_COUNT_OF(fields); i++, at = end + 1) {
-        fields[i] = strtoul(at, &end, 16);
-        if (end == at || *end != separators[i])
-            return sv_fail(SV_EDEVICE,
-                           "cudaDeviceGetPCIBusId gave \"%s\" for GPU %d, which is not "
-                           "domain:bus:device.function",
-                           text, gpu->index);
-    }
-    snprintf(gpu->bus_id, sizeof(gpu->bus_id), "%04lx:%02lx:%02lx.%lx", fields[0], fields[1],
-             fields[2], fields[3]);
+    uint64_t address = sv_pci_parse(text, strlen(text));
+    if (address == SV_PCI_NONE)
+        return sv_fail(SV_EDEVICE,
+                       "cudaDeviceGetPCIBusId gave \"%s\" for GPU %d, which is not "
+                       "domain:bus:device.function",
+                       text, gpu->index);
+    sv_pci_format(address, gpu->bus_id);
     return SV_OK;
 }
 

@@ -2,7 +2,6 @@
 #include "src/base/error.h"
 #include "src/base/util.h"
 #include "src/device/cuda_context.h"
-
 #include "src/kernels/float_mode.h"
 #include "src/kernels/gpu_job.h"
 
@@ -112,10 +111,7 @@ int sv_cuda_reduce(struct sv_gpu *gpu, void *stream, const struct sv_reduction *
                        reduction->stepping->rule.update);
     if (reduction->rows == 0 || reduction->run == 0 || !sv_has_effect(reduction))
         return SV_OK;
-    struct sv_cuda_visit visit;
-    int rc = sv_cuda_enter(gpu, &visit);
-    if (rc == SV_OK)
-        rc = sv_cuda_leave(&visit, launch_reduction(gpu, stream, reduction));
+    int rc = SV_ON_GPU(gpu, launch_reduction(gpu, stream, reduction));
     if (rc != SV_OK)
         return sv_fail_within("cannot take the %s of %u %s inputs", sv_op_name(reduction->op),
                               reduction->in_count, sv_dtype_name(reduction->dtype));
@@ -143,10 +139,7 @@ static int launch_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_li
 int sv_cuda_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list, void *room,
                       uint64_t usual_bytes)
 {
-    struct sv_cuda_visit visit;
-    int rc = sv_cuda_enter(gpu, &visit);
-    if (rc == SV_OK)
-        rc = sv_cuda_leave(&visit, launch_list(gpu, stream, list, room, usual_bytes));
+    int rc = SV_ON_GPU(gpu, launch_list(gpu, stream, list, room, usual_bytes));
     return rc == SV_OK ? SV_OK : sv_fail_within("cannot launch a list of copies");
 }
 
@@ -168,7 +161,5 @@ static int load_kernels(struct sv_gpu *gpu)
 
 int sv_cuda_load_kernels(struct sv_gpu *gpu)
 {
-    struct sv_cuda_visit visit;
-    int rc = sv_cuda_enter(gpu, &visit);
-    return rc == SV_OK ? sv_cuda_leave(&visit, load_kernels(gpu)) : rc;
+    return SV_ON_GPU(gpu, load_kernels(gpu));
 }

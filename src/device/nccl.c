@@ -159,9 +159,8 @@ static void nccl_abort(struct sv_nccl *nccl)
     pthread_mutex_unlock(&nccl->mutex);
     struct sv_error earlier;
     sv_error_save(&earlier);
-    struct sv_cuda_visit visit;
-    if (comm != NULL && sv_cuda_enter(nccl->gpu, &visit) == SV_OK)
-        (void)sv_cuda_leave(&visit, status_of(nccl, nccl->ncclCommAbort(comm)));
+    if (comm != NULL)
+        (void)SV_ON_GPU(nccl->gpu, status_of(nccl, nccl->ncclCommAbort(comm)));
     sv_fail_with(&earlier);
 }
 
@@ -195,10 +194,7 @@ static int leave_comm(struct sv_nccl *nccl, struct sv_cuda_visit *visit, ncclRes
 
 static int nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES])
 {
-    struct sv_cuda_visit visit;
-    int rc = sv_cuda_enter(nccl->gpu, &visit);
-    if (rc == SV_OK)
-        rc = sv_cuda_leave(&visit, status_of(nccl, nccl->ncclGetUniqueId((ncclUniqueId *)id)));
+    int rc = SV_ON_GPU(nccl->gpu, status_of(nccl, nccl->ncclGetUniqueId((ncclUniqueId *)id)));
     return rc == SV_OK ? SV_OK : sv_fail_within("ncclGetUniqueId failed");
 }
 
@@ -309,10 +305,7 @@ static int nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], i
     uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
     nccl->timeout_ms = timeout_ms;
     nccl->is_joining = true;
-    struct sv_cuda_visit visit;
-    int rc = sv_cuda_enter(nccl->gpu, &visit);
-    if (rc == SV_OK)
-        rc = sv_cuda_leave(&visit, init_comm(nccl, id, rank, size, deadline_ns));
+    int rc = SV_ON_GPU(nccl->gpu, init_comm(nccl, id, rank, size, deadline_ns));
     if (rc == SV_OK)
         rc = warm_up(nccl, rank, size, deadline_ns);
     nccl->is_joining = false;
