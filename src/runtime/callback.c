@@ -21,14 +21,14 @@ struct sv_callback_queue {
     pthread_cond_t changed;
     struct sv_callback *due;
     size_t unreturned; /* callbacks that have been added, and have not returned yet */
-    bool stopping;
+    bool ending;       /* the thread ends once there are none */
 };
 
 static void *run_callbacks(void *argument)
 {
     struct sv_callback_queue *queue = argument;
     pthread_mutex_lock(&queue->mutex);
-    while (!queue->stopping) {
+    while (!queue->ending || queue->unreturned > 0) {
         struct sv_callback *callback = queue->due;
         if (callback == NULL) {
             pthread_cond_wait(&queue->changed, &queue->mutex);
@@ -40,8 +40,7 @@ static void *run_callbacks(void *argument)
         sv_error_free(callback->error);
         free(callback);
         pthread_mutex_lock(&queue->mutex);
-        if (--queue->unreturned == 0)
-            pthread_cond_broadcast(&queue->changed);
+        queue->unreturned--;
     }
     pthread_mutex_unlock(&queue->mutex);
     return NULL;
@@ -103,22 +102,11 @@ void sv_callbacks_await(struct sv_runtime *runtime)
     sv_assert(!pthread_equal(pthread_self(), queue->thread));
     sv_runtime_unlock(runtime);
     pthread_mutex_lock(&queue->mutex);
-    while (queue->unreturned > 0)
-        pthread_cond_wait(&queue->changed, &queue->mutex);
-    pthread_mutex_unlock(&queue->mutex);
-    sv_runtime_lock(runtime);
-}
-
-void sv_callbacks_close(struct sv_runtime *runtime)
-{
-    struct sv_callback_queue *queue = runtime->callbacks;
-    if (queue == NULL)
-        return;
-    pthread_mutex_lock(&queue->mutex);
-    sv_assert(queue->unreturned == 0);
-    queue->stopping = true;
+    queue->ending = true;
     pthread_cond_broadcast(&queue->changed);
     pthread_mutex_unlock(&queue->mutex);
     pthread_join(queue->thread, NULL);
+    sv_runtime_lock(runtime);
+    runtime->callbacks = NULL;
     free(queue);
 }

@@ -1,9 +1,9 @@
 /* The progress engine: who makes passes, and how they sleep.
  *
- * The thread that makes passes is the driver. One that waits drives the engine itself,
- * so a result reaches it with no hand-over. Further
- * waiters follow on a condition variable. The background thread drives when nobody waits; a
- * waiter takes over by removing events_fd from that thread's epoll set, which does not wake it.
+ * The thread that makes passes is the driver. One that waits drives the engine itself, so a result
+ * reaches it with no hand-over. Further waiters follow on a condition variable. The background
+ * thread drives when nobody waits; a waiter takes over by removing events_fd from that thread's
+ * epoll set, which does not wake it.
  *
  * Handing the engine back costs several system calls, more than a round trip over shared memory.
  * A caller that will soon be back may keep it on a lease, which the background thread ends when a
@@ -177,8 +177,7 @@ static void note_work(struct sv_runtime *runtime, uint64_t now_ns)
     engine->worked_at_ns = now_ns;
 }
 
-/* Spin or yield after a driver's pass. Returns true if it has armed, and the caller should sleep.
- */
+/* Spin or yield after a driver's pass. True if it has armed, and the caller should sleep. */
 static bool pace(struct sv_runtime *runtime, struct driver *driver, bool worked)
 {
     struct sv_engine *engine = &runtime->engine;

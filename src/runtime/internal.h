@@ -54,7 +54,7 @@ struct sv_runtime {
     struct sv_gpu *gpu;
     struct sv_engine engine;
     struct sv_poller *pollers;
-    struct sv_callback_queue *callbacks; /* NULL until the first is added */
+    struct sv_callback_queue *callbacks; /* NULL unless their thread runs */
     struct sv_thread_budget budget;
     struct sv_reducers *reducers; /* NULL without a budget */
     struct sv_reducing *reducings;
@@ -71,11 +71,7 @@ int sv_engine_open(struct sv_engine *engine);
 int sv_engine_start(struct sv_runtime *runtime);
 void sv_engine_close(struct sv_engine *engine);
 
-/* callback.c */
-void sv_callbacks_close(struct sv_runtime *runtime);
-
-/* compute.c. Works on the queued reductions and ends the finished. Returns whether there were any.
- */
+/* compute.c. Works on the queued reductions, ends the finished, and says if there were any. */
 bool sv_reducings_poll(struct sv_runtime *runtime);
 
 /* fence.c */

@@ -53,8 +53,7 @@ void sv_runtime_close(struct sv_runtime *runtime)
     if (runtime == NULL)
         return;
     sv_runtime_stop(runtime);
-    sv_assert(runtime->reducings == NULL);
-    sv_callbacks_close(runtime);
+    sv_assert(runtime->reducings == NULL && runtime->callbacks == NULL);
     sv_streams_close(runtime);
     sv_doorbells_close(runtime);
     sv_reducers_close(runtime->reducers);

@@ -74,7 +74,7 @@ struct sv_poller {
 void sv_poller_add(struct sv_runtime *runtime, struct sv_poller *poller,
                    const struct sv_poller_ops *ops, void *context);
 
-/* End a sleep whenever fd is readable.  */
+/* End a sleep whenever fd is readable. */
 int sv_runtime_watch(struct sv_runtime *runtime, int fd);
 
 /* Have a pass made no later than when_ns. A pass forgets this, so a poller asks again in each. */
@@ -86,8 +86,9 @@ void sv_runtime_stay_awake(struct sv_runtime *runtime, uint64_t until_ns);
 /* The time as of the last pass, or now if the runtime has slept since. */
 uint64_t sv_runtime_recent_ns(struct sv_runtime *runtime);
 
-/* --- The program's callbacks. One thread runs them in the order of firing, without the lock. ---
- */
+/* --- The program's callbacks ---
+ *
+ * One thread runs them in the order of firing, without the lock. */
 
 struct sv_callback;
 
@@ -95,13 +96,12 @@ struct sv_callback;
 int sv_callback_add(struct sv_runtime *runtime, struct sv_callback **list_p,
                     void (*run)(void *context, int status), void *context);
 
-/* Empty the list, and have each run once: with the error's status, and with it as the last error.
- */
+/* Empty the list. Each then runs once, with the error's status and with it as the last error. */
 void sv_callbacks_fire(struct sv_runtime *runtime, struct sv_callback **list_p,
                        const struct sv_error *error);
 
-/* Give up the lock until every callback that was added has returned. The background thread must
- * still run if some are yet to be fired. Closing the runtime needs this first. */
+/* Give up the lock until every callback has returned, and end their thread. Meanwhile only they may
+ * add more, and the background thread must run if some are yet to be fired. Closing needs this. */
 void sv_callbacks_await(struct sv_runtime *runtime);
 
 /* --- Reductions in host memory --- */
