@@ -10,28 +10,29 @@
 static const struct {
     const char *name;
     size_t size;
+    const char *code; /* in safetensors */
     const char *aliases;
 } dtypes[SV_DTYPE_COUNT] = {
-    [SV_FLOAT32] = { "float32", 4, "fp32 f32 single torch.float" },
-    [SV_FLOAT16] = { "float16", 2, "fp16 f16 half" },
-    [SV_BFLOAT16] = { "bfloat16", 2, "bf16" },
-    [SV_FLOAT64] = { "float64", 8, "fp64 f64 double" },
-    [SV_INT32] = { "int32", 4, "i32 torch.int" },
-    [SV_INT64] = { "int64", 8, "i64 long" },
-    [SV_INT8] = { "int8", 1, "i8" },
-    [SV_INT16] = { "int16", 2, "i16 short" },
-    [SV_UINT8] = { "uint8", 1, "u8" },
-    [SV_UINT16] = { "uint16", 2, "u16" },
-    [SV_UINT32] = { "uint32", 4, "u32" },
-    [SV_UINT64] = { "uint64", 8, "u64" },
-    [SV_BOOL] = { "bool", 1, "" },
-    [SV_FLOAT8_E4M3] = { "float8_e4m3fn", 1, "float8_e4m3 fp8_e4m3fn fp8_e4m3 f8_e4m3 e4m3" },
-    [SV_FLOAT8_E5M2] = { "float8_e5m2", 1, "fp8_e5m2 f8_e5m2 e5m2" },
-    [SV_FLOAT8_E8M0] = { "float8_e8m0fnu", 1, "float8_e8m0 fp8_e8m0 f8_e8m0 e8m0" },
-    [SV_COMPLEX64] = { "complex64", 8, "c64 cfloat" },
-    [SV_FLOAT8_E4M3FNUZ] = { "float8_e4m3fnuz", 1, "fp8_e4m3fnuz f8_e4m3fnuz e4m3fnuz" },
-    [SV_FLOAT8_E5M2FNUZ] = { "float8_e5m2fnuz", 1, "fp8_e5m2fnuz f8_e5m2fnuz e5m2fnuz" },
-    [SV_FLOAT4_E2M1_X2] = { "float4_e2m1fn_x2", 1, "fp4 f4" },
+    [SV_FLOAT32] = { "float32", 4, "F32", "fp32 single torch.float" },
+    [SV_FLOAT16] = { "float16", 2, "F16", "fp16 half" },
+    [SV_BFLOAT16] = { "bfloat16", 2, "BF16", "" },
+    [SV_FLOAT64] = { "float64", 8, "F64", "fp64 double" },
+    [SV_INT32] = { "int32", 4, "I32", "torch.int" },
+    [SV_INT64] = { "int64", 8, "I64", "long" },
+    [SV_INT8] = { "int8", 1, "I8", "" },
+    [SV_INT16] = { "int16", 2, "I16", "short" },
+    [SV_UINT8] = { "uint8", 1, "U8", "" },
+    [SV_UINT16] = { "uint16", 2, "U16", "" },
+    [SV_UINT32] = { "uint32", 4, "U32", "" },
+    [SV_UINT64] = { "uint64", 8, "U64", "" },
+    [SV_BOOL] = { "bool", 1, "BOOL", "" },
+    [SV_FLOAT8_E4M3] = { "float8_e4m3fn", 1, "F8_E4M3", "float8_e4m3 fp8_e4m3fn fp8_e4m3 e4m3" },
+    [SV_FLOAT8_E5M2] = { "float8_e5m2", 1, "F8_E5M2", "fp8_e5m2 e5m2" },
+    [SV_FLOAT8_E8M0] = { "float8_e8m0fnu", 1, "F8_E8M0", "float8_e8m0 fp8_e8m0 e8m0" },
+    [SV_COMPLEX64] = { "complex64", 8, "C64", "cfloat" },
+    [SV_FLOAT8_E4M3FNUZ] = { "float8_e4m3fnuz", 1, "F8_E4M3FNUZ", "fp8_e4m3fnuz e4m3fnuz" },
+    [SV_FLOAT8_E5M2FNUZ] = { "float8_e5m2fnuz", 1, "F8_E5M2FNUZ", "fp8_e5m2fnuz e5m2fnuz" },
+    [SV_FLOAT4_E2M1_X2] = { "float4_e2m1fn_x2", 1, "F4", "fp4" },
 };
 
 /* Names that libraries disagree on. Case counts: in capitals, the short ones are safetensors'. */
@@ -57,6 +58,11 @@ const char *sv_dtype_name(enum sv_dtype dtype)
     return (unsigned)dtype < SV_DTYPE_COUNT ? dtypes[dtype].name : "unknown";
 }
 
+const char *sv_dtype_code(enum sv_dtype dtype)
+{
+    return dtypes[dtype].code;
+}
+
 int sv_dtype_parse(const char *name, enum sv_dtype *dtype_p)
 {
     size_t length;
@@ -67,7 +73,8 @@ int sv_dtype_parse(const char *name, enum sv_dtype *dtype_p)
                            ambiguous[i].meanings);
     const char *bare = sv_skip_prefix(word, "torch.");
     for (int dtype = 0; dtype < SV_DTYPE_COUNT; dtype++) {
-        if (sv_is_one_of(bare, dtypes[dtype].name) || sv_is_one_of(bare, dtypes[dtype].aliases) ||
+        if (sv_is_one_of(bare, dtypes[dtype].name) || sv_is_one_of(bare, dtypes[dtype].code) ||
+            sv_is_one_of(bare, dtypes[dtype].aliases) ||
             sv_is_one_of(word, dtypes[dtype].aliases)) {
             *dtype_p = (enum sv_dtype)dtype;
             return SV_OK;

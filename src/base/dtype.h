@@ -8,6 +8,9 @@
 #define SV_DTYPE_COUNT (SV_FLOAT4_E2M1_X2 + 1)
 #define SV_OP_COUNT (SV_OP_COPY + 1)
 
+/* The name of a valid type in safetensors, such as "BF16". */
+const char *sv_dtype_code(enum sv_dtype dtype);
+
 static inline bool sv_dtype_reducible(enum sv_dtype dtype)
 {
     return (unsigned)dtype <= SV_INT64;

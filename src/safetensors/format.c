@@ -13,29 +13,6 @@ enum {
     MAX_SHOWN_BYTES = 300,
 };
 
-static const char *const dtype_names[SV_DTYPE_COUNT] = {
-    [SV_FLOAT32] = "F32",
-    [SV_FLOAT16] = "F16",
-    [SV_BFLOAT16] = "BF16",
-    [SV_FLOAT64] = "F64",
-    [SV_INT32] = "I32",
-    [SV_INT64] = "I64",
-    [SV_INT8] = "I8",
-    [SV_INT16] = "I16",
-    [SV_UINT8] = "U8",
-    [SV_UINT16] = "U16",
-    [SV_UINT32] = "U32",
-    [SV_UINT64] = "U64",
-    [SV_BOOL] = "BOOL",
-    [SV_FLOAT8_E4M3] = "F8_E4M3",
-    [SV_FLOAT8_E5M2] = "F8_E5M2",
-    [SV_FLOAT8_E8M0] = "F8_E8M0",
-    [SV_COMPLEX64] = "C64",
-    [SV_FLOAT8_E4M3FNUZ] = "F8_E4M3FNUZ",
-    [SV_FLOAT8_E5M2FNUZ] = "F8_E5M2FNUZ",
-    [SV_FLOAT4_E2M1_X2] = "F4",
-};
-
 int sv_safetensors_shown_bytes(const char *name)
 {
     size_t bytes = strnlen(name, MAX_SHOWN_BYTES);
@@ -44,23 +21,18 @@ int sv_safetensors_shown_bytes(const char *name)
     return (int)bytes;
 }
 
-const char *sv_safetensors_dtype_name(enum sv_dtype dtype)
-{
-    return dtype_names[dtype];
-}
-
 int sv_safetensors_dtype_parse(const char *name, enum sv_dtype *dtype_p)
 {
-    for (int dtype = 0; dtype < SV_DTYPE_COUNT; dtype++) {
-        if (strcmp(name, dtype_names[dtype]) == 0) {
-            *dtype_p = (enum sv_dtype)dtype;
+    for (enum sv_dtype dtype = 0; dtype < SV_DTYPE_COUNT; dtype++) {
+        if (strcmp(name, sv_dtype_code(dtype)) == 0) {
+            *dtype_p = dtype;
             return SV_OK;
         }
     }
     struct sv_error *error = sv_error_new(SV_EINVAL, "dtype \"%.*s\" is not supported; use one of",
                                           SV_SAFETENSORS_NAME(name));
-    for (int dtype = 0; dtype < SV_DTYPE_COUNT; dtype++)
-        sv_error_append(error, "%s %s", dtype > 0 ? "," : "", dtype_names[dtype]);
+    for (enum sv_dtype dtype = 0; dtype < SV_DTYPE_COUNT; dtype++)
+        sv_error_append(error, "%s %s", dtype > 0 ? "," : "", sv_dtype_code(dtype));
     return sv_fail_with(error);
 }
 
@@ -133,7 +105,7 @@ int sv_safetensors_check_size(const struct sv_safetensor *tensor)
     struct sv_error *error = sv_error_new(SV_EINVAL, "shape [");
     for (int axis = 0; axis < tensor->axes; axis++)
         sv_error_append(error, "%s%" PRIu64, axis > 0 ? ", " : "", size_in_header(tensor, axis));
-    sv_error_append(error, "] of %s ", dtype_names[tensor->dtype]);
+    sv_error_append(error, "] of %s ", sv_dtype_code(tensor->dtype));
     if (overflows)
         sv_error_append(error, "overflows a 64-bit size");
     else

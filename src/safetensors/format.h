@@ -11,8 +11,7 @@
 #define SV_SAFETENSORS_NAME(name) sv_safetensors_shown_bytes(name), (name)
 int sv_safetensors_shown_bytes(const char *name);
 
-/* The format's name of a type, such as "BF16", and back. */
-const char *sv_safetensors_dtype_name(enum sv_dtype dtype);
+/* The reverse of sv_dtype_code. */
 int sv_safetensors_dtype_parse(const char *name, enum sv_dtype *dtype_p);
 
 /* Sizes as a JSON list, or NULL without memory. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/base/dtype.h"
 #include "src/base/error.h"
 #include "src/base/util.h"
 #include "src/safetensors/format.h"
@@ -59,10 +60,9 @@ static int add_entry(struct sv_buffer *header, json_t *names, const struct sv_sa
         return rc;
     if (!sv_range_fits(offset, tensor->bytes, INT64_MAX))
         return sv_fail(SV_EINVAL, "it would end beyond the largest size of a file");
-    json_t *entry =
-        json_pack("{s:s, s:o, s:[I,I]}", "dtype", sv_safetensors_dtype_name(tensor->dtype), "shape",
-                  sv_safetensors_shape(shape, (size_t)tensor->axes), "data_offsets",
-                  (json_int_t)offset, (json_int_t)offset + (json_int_t)tensor->bytes);
+    json_t *entry = json_pack("{s:s, s:o, s:[I,I]}", "dtype", sv_dtype_code(tensor->dtype), "shape",
+                              sv_safetensors_shape(shape, (size_t)tensor->axes), "data_offsets",
+                              (json_int_t)offset, (json_int_t)offset + (json_int_t)tensor->bytes);
     return add_member(header, names, tensor->name, entry);
 }
 
