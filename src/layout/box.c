@@ -3,8 +3,16 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "src/base/util.h"
+
+struct sv_shape sv_shape_of(const uint64_t *sizes, uint64_t axes)
+{
+    struct sv_shape shape = { .axes = axes };
+    memcpy(shape.size, sizes, axes * sizeof(*sizes));
+    return shape;
+}
 
 bool sv_shape_valid(const struct sv_shape *shape, size_t element_bytes)
 {
@@ -50,6 +58,20 @@ uint64_t sv_shape_index(const struct sv_shape *shape, const uint64_t *coordinate
     for (uint64_t axis = 0; axis < shape->axes; axis++)
         index = index * shape->size[axis] + coordinates[axis];
     return index;
+}
+
+uint64_t sv_box_intersect(const struct sv_box *a, const struct sv_box *b, uint64_t axes,
+                          struct sv_box *common)
+{
+    uint64_t elements = 1;
+    for (uint64_t axis = 0; axis < axes && elements > 0; axis++) {
+        uint64_t start = sv_max(a->start[axis], b->start[axis]);
+        uint64_t end = sv_min(a->start[axis] + a->size[axis], b->start[axis] + b->size[axis]);
+        common->start[axis] = start;
+        common->size[axis] = end > start ? end - start : 0;
+        elements *= common->size[axis];
+    }
+    return elements;
 }
 
 bool sv_box_within(const struct sv_box *box, const struct sv_shape *shape)

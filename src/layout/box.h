@@ -23,6 +23,9 @@ struct sv_range {
     uint64_t first, count;
 };
 
+/* The shape that has the first of these sizes. */
+struct sv_shape sv_shape_of(const uint64_t *sizes, uint64_t axes);
+
 /* Whether it has at most SV_MAX_AXES and, without its empty axes, under 2^60 bytes. */
 bool sv_shape_valid(const struct sv_shape *shape, size_t element_bytes);
 
@@ -36,6 +39,10 @@ void sv_shape_strides(const struct sv_shape *shape, uint64_t unit, uint64_t *str
 
 /* The number of the element at these coordinates. */
 uint64_t sv_shape_index(const struct sv_shape *shape, const uint64_t *coordinates);
+
+/* Returns how many elements both have. Unless that is 0, common is their box. */
+uint64_t sv_box_intersect(const struct sv_box *a, const struct sv_box *b, uint64_t axes,
+                          struct sv_box *common);
 
 /* Whether the box is not empty and lies within the shape. */
 bool sv_box_within(const struct sv_box *box, const struct sv_shape *shape);

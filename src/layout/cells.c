@@ -22,15 +22,11 @@ static int compare_indices(const void *a, const void *b)
            (*(const uint32_t *)a < *(const uint32_t *)b);
 }
 
-static uint64_t start_of(const struct sweep *sweep, uint32_t index)
+static int compare_starts(const void *left, const void *right, void *context)
 {
-    return sweep->boxes[index]->start[sweep->sorting_axis];
-}
-
-static int compare_starts(const void *left, const void *right, void *sweep)
-{
-    uint64_t a = start_of(sweep, *(const uint32_t *)left),
-             b = start_of(sweep, *(const uint32_t *)right);
+    const struct sweep *sweep = context;
+    uint64_t a = sweep->boxes[*(const uint32_t *)left]->start[sweep->sorting_axis];
+    uint64_t b = sweep->boxes[*(const uint32_t *)right]->start[sweep->sorting_axis];
     return (a > b) - (a < b);
 }
 
@@ -70,15 +66,6 @@ static int sweep_axis(struct sweep *sweep, uint64_t axis, uint32_t *active, uint
     return SV_OK;
 }
 
-static bool boxes_meet(const struct sv_box *a, const struct sv_box *b, uint64_t axes)
-{
-    for (uint64_t axis = 0; axis < axes; axis++)
-        if (sv_max(a->start[axis], b->start[axis]) >=
-            sv_min(a->start[axis] + a->size[axis], b->start[axis] + b->size[axis]))
-            return false;
-    return true;
-}
-
 int sv_cells_visit(const struct sv_box *area, uint64_t axes, const struct sv_box *const *boxes,
                    uint32_t count, sv_cell_visitor *visit, void *context)
 {
@@ -86,8 +73,9 @@ int sv_cells_visit(const struct sv_box *area, uint64_t axes, const struct sv_box
     if (active == NULL)
         return sv_fail_memory();
     uint32_t active_count = 0;
+    struct sv_box common;
     for (uint32_t i = 0; i < count; i++)
-        if (boxes_meet(boxes[i], area, axes))
+        if (sv_box_intersect(boxes[i], area, axes, &common) > 0)
             active[active_count++] = i;
     struct sweep sweep = {
         .area = area, .axes = axes, .boxes = boxes, .visit = visit, .context = context

@@ -32,8 +32,7 @@ static uint64_t fingerprint(const struct sv_box *box, uint64_t axes)
 
 static const char *format(const uint64_t *values, uint64_t axes, char text[SV_SHAPE_TEXT_BYTES])
 {
-    struct sv_shape shape = { .axes = axes };
-    memcpy(shape.size, values, axes * sizeof(uint64_t));
+    struct sv_shape shape = sv_shape_of(values, axes);
     return sv_shape_format(&shape, text);
 }
 

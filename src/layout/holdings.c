@@ -1,28 +1,14 @@
 /* Arithmetic on holdings. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "src/base/error.h"
 #include "src/base/util.h"
 #include "src/layout/kinds.h"
 
-static struct sv_shape shape_of(const struct sv_box *box, uint64_t axes)
-{
-    struct sv_shape shape = { .axes = axes };
-    memcpy(shape.size, box->size, axes * sizeof(uint64_t));
-    return shape;
-}
-
 uint64_t sv_box_elements(const struct sv_box *box, uint64_t axes)
 {
-    struct sv_shape shape = shape_of(box, axes);
+    struct sv_shape shape = sv_shape_of(box->size, axes);
     return sv_shape_elements(&shape);
-}
-
-struct sv_range sv_balanced_part(uint64_t length, uint64_t parts, uint64_t index)
-{
-    uint64_t least = length / parts, longer = length % parts;
-    return (struct sv_range){ index * least + sv_min(index, longer), least + (index < longer) };
 }
 
 int sv_holdings_dense(const struct sv_box *box, uint64_t axes, struct sv_range range,
@@ -33,7 +19,7 @@ int sv_holdings_dense(const struct sv_box *box, uint64_t axes, struct sv_range r
         return sv_fail_memory();
     if (range.count > 0) {
         struct sv_holding *holding = &holdings->holdings[holdings->count++];
-        struct sv_shape shape = shape_of(box, axes);
+        struct sv_shape shape = sv_shape_of(box->size, axes);
         *holding =
             (struct sv_holding){ .box = *box, .range = range, .origin = origin, .dense = true };
         sv_shape_strides(&shape, 1, holding->strides);
@@ -74,7 +60,7 @@ struct sv_range sv_holding_clip(const struct sv_holding *holding, const struct s
 int sv_holding_boxes(const struct sv_holding *holding, uint64_t axes, struct sv_range range,
                      struct sv_box boxes[SV_MAX_RANGE_BOXES])
 {
-    struct sv_shape shape = shape_of(&holding->box, axes);
+    struct sv_shape shape = sv_shape_of(holding->box.size, axes);
     int count = sv_range_boxes(&shape, range, boxes);
     for (int i = 0; i < count; i++)
         for (uint64_t axis = 0; axis < axes; axis++)

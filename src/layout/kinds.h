@@ -46,9 +46,6 @@ uint64_t sv_hash_value(uint64_t hash, uint64_t value);
 
 uint64_t sv_box_elements(const struct sv_box *box, uint64_t axes);
 
-/* One of that many parts of length, of which the first are longer by one where need be. */
-struct sv_range sv_balanced_part(uint64_t length, uint64_t parts, uint64_t index);
-
 /* Holdings of a range, perhaps empty, of a dense box whose element 0 would be at origin. */
 int sv_holdings_dense(const struct sv_box *box, uint64_t axes, struct sv_range range,
                       uint64_t origin, struct sv_holdings **holdings_p);

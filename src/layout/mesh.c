@@ -32,8 +32,10 @@ static struct sv_range part_of(const struct axis *axis, uint64_t length, int ind
     uint64_t parts = (uint64_t)axis->is.length, at = (uint64_t)index;
     if (axis->is.split == SV_SPLIT_SIZES)
         return (struct sv_range){ axis->starts[at], axis->starts[at + 1] - axis->starts[at] };
-    if (axis->is.split == SV_SPLIT_BALANCED)
-        return sv_balanced_part(length, parts, at);
+    if (axis->is.split == SV_SPLIT_BALANCED) {
+        uint64_t least = length / parts, longer = length % parts; /* the first parts have 1 more */
+        return (struct sv_range){ at * least + sv_min(at, longer), least + (at < longer) };
+    }
     uint64_t chunk = sv_div_up(length, parts), first = sv_min(at * chunk, length);
     return (struct sv_range){ first, sv_min(chunk, length - first) };
 }

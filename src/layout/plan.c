@@ -101,8 +101,8 @@ int sv_layout_plan_make(const struct sv_layout *from, const struct sv_layout *to
         return sv_fail_memory();
     *plan = (struct sv_layout_plan){ .to = to, .shape = *shape };
     uint64_t elements;
-    int status =
-        sv_layout_plan_elements(to, shape, 0, SV_TAKES, &elements); /* checks it for all ranks */
+    /* Asking about one rank checks the layout for all. */
+    int status = sv_layout_plan_elements(to, shape, 0, SV_TAKES, &elements);
     for (int i = 0; i < from->facts.rank_count && status == SV_OK; i++)
         status = add_pieces(plan, from, from->facts.ranks[i]);
     if (status == SV_OK && plan->piece_count > 0)
@@ -131,21 +131,6 @@ struct search {
     void *context;
 };
 
-/* Returns the elements in common. */
-static uint64_t intersect(const struct sv_box *a, const struct sv_box *b, uint64_t axes,
-                          struct sv_box *common)
-{
-    uint64_t elements = 1;
-    for (uint64_t axis = 0; axis < axes && elements > 0; axis++) {
-        uint64_t start = sv_max(a->start[axis], b->start[axis]);
-        uint64_t end = sv_min(a->start[axis] + a->size[axis], b->start[axis] + b->size[axis]);
-        common->start[axis] = start;
-        common->size[axis] = end > start ? end - start : 0;
-        elements *= common->size[axis];
-    }
-    return elements;
-}
-
 /* NOLINTNEXTLINE(misc-no-recursion): as in bound */
 static int search_pieces(struct search *search, size_t first, size_t end)
 {
@@ -153,7 +138,7 @@ static int search_pieces(struct search *search, size_t first, size_t end)
     struct sv_layout_transfer *transfer = &search->transfer;
     size_t middle = (first + end) / 2;
     const struct sv_box *box = middle > first ? &plan->bounds[middle] : &piece_at(plan, first)->box;
-    transfer->elements = intersect(box, search->wanted, plan->shape.axes, &transfer->box);
+    transfer->elements = sv_box_intersect(box, search->wanted, plan->shape.axes, &transfer->box);
     if (transfer->elements == 0)
         return SV_OK;
     if (middle == first) {

@@ -20,19 +20,14 @@ uint64_t sv_hash_value(uint64_t hash, uint64_t value)
     return sv_hash_bytes(hash, &value, sizeof(value));
 }
 
-static int compare_ranks(const void *a, const void *b)
-{
-    return *(const int *)a - *(const int *)b;
-}
-
 static const int *find_rising(const struct sv_roster *roster, int rank)
 {
-    return bsearch(&rank, roster->rising, (size_t)roster->count, sizeof(int), compare_ranks);
+    return bsearch(&rank, roster->rising, (size_t)roster->count, sizeof(int), sv_compare_ranks);
 }
 
 static int index_places(const char *what, struct sv_roster *roster)
 {
-    qsort(roster->rising, (size_t)roster->count, sizeof(int), compare_ranks);
+    qsort(roster->rising, (size_t)roster->count, sizeof(int), sv_compare_ranks);
     memset(roster->places, -1, (size_t)roster->count * sizeof(int));
     for (int i = 0; i < roster->count; i++) {
         int *place = &roster->places[find_rising(roster, roster->listed[i]) - roster->rising];
