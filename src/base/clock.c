@@ -40,7 +40,7 @@ static void *run(void *unused)
     while (ticker.running && pthread_equal(ticker.thread, pthread_self())) {
         tick();
         struct timespec next = sv_timespec(sv_monotonic_ns() + TICK_NS);
-        pthread_cond_timedwait(&ticker.released, &ticker.lock, &next);
+        pthread_cond_clockwait(&ticker.released, &ticker.lock, CLOCK_MONOTONIC, &next);
     }
     pthread_mutex_unlock(&ticker.lock);
     return unused;
@@ -50,7 +50,7 @@ static void *run(void *unused)
 static void reset(void)
 {
     pthread_mutex_init(&ticker.lock, NULL);
-    sv_cond_init(&ticker.released);
+    pthread_cond_init(&ticker.released, NULL);
     ticker.running = false;
     sv_clock.limit_ns = SV_NEVER;
 }

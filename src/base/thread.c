@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -157,5 +156,6 @@ void sv_cond_init(pthread_cond_t *cond)
 bool sv_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline_ns)
 {
     struct timespec deadline = sv_timespec(sv_clock_to_monotonic_ns(deadline_ns));
-    return pthread_cond_timedwait(cond, mutex, &deadline) != ETIMEDOUT || sv_now_ns() < deadline_ns;
+    return pthread_cond_clockwait(cond, mutex, CLOCK_MONOTONIC, &deadline) != ETIMEDOUT ||
+           sv_now_ns() < deadline_ns;
 }

@@ -388,7 +388,7 @@ int sv_runtime_watch(struct sv_runtime *runtime, int fd)
 int sv_engine_open(struct sv_engine *engine)
 {
     pthread_mutex_init(&engine->mutex, NULL);
-    sv_cond_init(&engine->passed);
+    pthread_cond_init(&engine->passed, NULL);
     engine->wake_at_ns = engine->timer_ns = SV_NEVER;
     engine->spin_ns = SPIN_NS;
     engine->events_fd = epoll_create1(EPOLL_CLOEXEC);

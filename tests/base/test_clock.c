@@ -21,7 +21,7 @@ static void wait_on_a_condition(uint64_t deadline_ns)
 {
     pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     pthread_cond_t cond;
-    sv_cond_init(&cond);
+    pthread_cond_init(&cond, NULL);
     pthread_mutex_lock(&mutex);
     while (sv_cond_wait_until(&cond, &mutex, deadline_ns))
         continue;

@@ -12,7 +12,7 @@ simulated = {
     sv_core_count sv_thread_room sv_memory_room sv_remap_watch sv_nic_choose''',
   'pthread.c': '''pthread_create pthread_join pthread_self pthread_setname_np sched_yield
     pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_cond_wait
-    pthread_cond_timedwait pthread_cond_broadcast pthread_cond_signal sem_init sem_post sem_wait
+    pthread_cond_clockwait pthread_cond_broadcast pthread_cond_signal sem_init sem_post sem_wait
     clock_gettime nanosleep usleep''',
   'zeromq.c': '''zmq_ctx_new zmq_ctx_term zmq_socket zmq_close zmq_setsockopt zmq_getsockopt
     zmq_socket_monitor zmq_bind zmq_connect zmq_send zmq_recv zmq_poll zmq_msg_init zmq_msg_close

@@ -154,10 +154,12 @@ SIMULATE(int, pthread_cond_wait, (pthread_cond_t * cond, pthread_mutex_t *mutex)
     return await_broadcast(cond, mutex, SV_NEVER);
 }
 
-SIMULATE(int, pthread_cond_timedwait,
-         (pthread_cond_t * cond, pthread_mutex_t *mutex, const struct timespec *deadline),
-         (cond, mutex, deadline))
+SIMULATE(int, pthread_cond_clockwait,
+         (pthread_cond_t * cond, pthread_mutex_t *mutex, clockid_t clock,
+          const struct timespec *deadline),
+         (cond, mutex, clock, deadline))
 {
+    (void)clock; /* always CLOCK_MONOTONIC */
     return await_broadcast(cond, mutex, sim_ns_of(deadline));
 }
 
