@@ -9,31 +9,29 @@
 
 #define CHECK_EVERY_MS 100
 
-static _Thread_local struct {
-    int (*check)(void *context);
-    void *context;
-    uint64_t due_ns; /* of the next check, or 0; kept, so that wake-ups cannot put it off */
-} hook;
+static _Thread_local struct sv_interrupt hook;
+
+/* The time of the next check, or 0. It is kept, so that wake-ups cannot put the check off. */
+static _Thread_local uint64_t due_ns;
 
 void sv_set_interrupt(int (*check)(void *context), void *context)
 {
-    hook.check = check;
-    hook.context = context;
-    hook.due_ns = 0;
+    hook = (struct sv_interrupt){ check, context };
+    due_ns = 0;
 }
 
 struct sv_interrupt sv_interrupt_get(void)
 {
-    return (struct sv_interrupt){ hook.check, hook.context };
+    return hook;
 }
 
 uint64_t sv_interrupt_pause_ns(uint64_t deadline_ns)
 {
     if (hook.check == NULL || deadline_ns == SV_NEVER)
         return deadline_ns;
-    if (hook.due_ns == 0)
-        hook.due_ns = sv_deadline_ns(CHECK_EVERY_MS);
-    return sv_min(hook.due_ns, deadline_ns);
+    if (due_ns == 0)
+        due_ns = sv_deadline_ns(CHECK_EVERY_MS);
+    return sv_min(due_ns, deadline_ns);
 }
 
 bool sv_interrupted(void)
@@ -42,7 +40,7 @@ bool sv_interrupted(void)
     sv_error_save(&before);
     bool interrupted = hook.check(hook.context) != 0;
     sv_fail_with(&before);
-    hook.due_ns = 0;
+    due_ns = 0;
     return interrupted;
 }
 

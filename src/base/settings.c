@@ -13,7 +13,6 @@
 #include "src/base/parse.h"
 #include "src/base/secret.h"
 #include "src/base/util.h"
-#include "src/base/variables.h"
 
 #define DEFAULT_HEARTBEAT_MS 20000
 
@@ -315,13 +314,6 @@ static int read_cores(struct source source, struct sv_settings *settings)
     return rc == SV_OK ? rc : sv_fail_adding(", or be near");
 }
 
-static int read_listening_ports(struct source source, struct sv_settings *settings)
-{
-    if (source.text == NULL)
-        return SV_OK;
-    return sv_parse_ports(source.name, source.text, &settings->first_port, &settings->last_port);
-}
-
 static int read_rdma_ports(const struct sv_node_opts *opts, struct sv_settings *settings)
 {
     const struct source sources[SV_PORT_SETTING_COUNT] = {
@@ -391,8 +383,9 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
         rc = read_cores(SOURCE(&full, cores, "CORES"), &found);
     if (rc == SV_OK)
         rc = read_rdma_ports(&full, &found);
-    if (rc == SV_OK)
-        rc = read_listening_ports(SOURCE(&full, ports, "PORTS"), &found);
+    struct source ports = SOURCE(&full, ports, "PORTS");
+    if (rc == SV_OK && ports.text != NULL)
+        rc = sv_parse_ports(ports.name, ports.text, &found.first_port, &found.last_port);
     struct source interface = unless_auto(SOURCE(&full, interface, "INTERFACE"));
     found.interface_source = interface.name;
     if (rc == SV_OK)

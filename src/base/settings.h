@@ -67,6 +67,10 @@ struct sv_settings {
 int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
                      struct sv_settings *settings);
 
+/* Warn of each SHARDVAN_ variable that nothing reads, with the nearest name. Of all calls in a
+ * process, only the first whose log shows warnings does so. */
+void sv_variables_check(const struct sv_log *log);
+
 /* A variable that is empty or blank counts as unset. */
 bool sv_variable_is_set(const char *name);
 

@@ -1,11 +1,10 @@
 /* Warning of misspelt variables. */
-#include "src/base/variables.h"
-
 #include <stdatomic.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
+#include "src/base/settings.h"
 #include "src/base/util.h"
 
 #define PREFIX "SHARDVAN_"

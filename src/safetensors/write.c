@@ -1,6 +1,5 @@
 /* Writing a safetensors file. The header is printed entry by entry, since a JSON tree of many
  * tensors takes ten times the memory of its text. */
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 

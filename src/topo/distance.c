@@ -73,18 +73,15 @@ struct sv_topo_distance sv_topo_measure(const struct sv_topo_gpu *gpu,
     return between_nodes(gpu->numa_distances, numa);
 }
 
-static struct sv_topo_distance measure_from_cores(const struct sv_topo *topo,
-                                                  const struct sv_topo_nic *nic)
-{
-    if (nic->device.address == SV_PCI_NONE)
-        return (struct sv_topo_distance){ SV_TOPO_SYS, INT_MAX };
-    return between_nodes(topo->core_distances, nic->device.in_sysfs.numa);
-}
-
+/* From the GPU, or if that is NULL, from the caller's cores. */
 static struct sv_topo_distance measure(const struct sv_topo *topo, const struct sv_topo_gpu *gpu,
                                        const struct sv_topo_nic *nic)
 {
-    return gpu != NULL ? sv_topo_measure(gpu, nic) : measure_from_cores(topo, nic);
+    if (gpu != NULL)
+        return sv_topo_measure(gpu, nic);
+    if (nic->device.address == SV_PCI_NONE)
+        return (struct sv_topo_distance){ SV_TOPO_SYS, INT_MAX };
+    return between_nodes(topo->core_distances, nic->device.in_sysfs.numa);
 }
 
 int sv_topo_compare(struct sv_topo_distance a, struct sv_topo_distance b)
