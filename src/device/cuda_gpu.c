@@ -164,13 +164,16 @@ static int cuda_stream_sync(struct sv_gpu *gpu, void *stream)
     return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamSynchronize, stream));
 }
 
-/* The status of a stream's operation on a word of pinned host memory. */
+/* The status of a stream's operation on a word of pinned host memory. Passing the call on to
+ * SV_CUDA_DRIVER would expand cuda.h's macro of that name, and put "_v2" in the message. */
 #define ON_WORD(gpu, call, stream, word, ...)                                                      \
     ({                                                                                             \
         void *mapped;                                                                              \
         int found = SV_CUDA(gpu, cudaHostGetDevicePointer, &mapped, word, 0);                      \
-        found == SV_OK ? SV_CUDA_DRIVER(gpu, call, stream, (CUdeviceptr)mapped, __VA_ARGS__)       \
-                       : found;                                                                    \
+        found == SV_OK                                                                             \
+            ? sv_cuda_check_driver(                                                                \
+                  gpu, #call, sv_cuda_of(gpu)->call(stream, (CUdeviceptr)mapped, __VA_ARGS__))     \
+            : found;                                                                               \
     })
 
 static int cuda_stream_wait_flag(struct sv_gpu *gpu, void *stream, uint32_t *flag, uint32_t value)
