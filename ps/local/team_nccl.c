@@ -164,7 +164,7 @@ static int nccl_form(struct sv_team *base)
     team->ops = team->member->gpu->ops->nccl;
     team->abort_at_ns = SV_NEVER;
     pthread_mutex_init(&team->mutex, NULL);
-    sv_cond_init(&team->changed);
+    pthread_cond_init(&team->changed, NULL);
     int status = sv_thread_start(&team->thread, "sv-nccl", run_team, team);
     if (status == SV_OK)
         communicator_enter(team, SV_COMMUNICATOR_FORMING);

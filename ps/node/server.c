@@ -96,7 +96,7 @@ int sv_server_open(const struct sv_node_opts *opts, struct sv_server **server_p)
     server->end_at_ns = SV_NEVER;
     server->vacancy.stores = true;
     pthread_mutex_init(&server->end_mutex, NULL);
-    sv_cond_init(&server->end_cond);
+    pthread_cond_init(&server->end_cond, NULL);
     int status = join(server, opts);
     if (status != SV_OK) {
         sv_server_close(server);
