@@ -528,12 +528,12 @@ static int call_servers(struct worker *worker, struct operation *operation)
 }
 
 const struct operation_kind operation_kinds[OPERATION_KINDS] = {
-    { "a set's pull", post_set_pull, check_set_pull, .cancelled = FOR_SOME },
+    { "a set's pull", post_set_pull, check_set_pull, .cancelled = FOR_SOME, .reads = &job.set },
     { "a sum", post_sum, check_sum, .cancelled = FOR_ALL },
     { "a sharded sum", post_sharded_sum, check_sharded_sum, .cancelled = FOR_ALL },
     { "a sum in a new tensor", post_temporary_sum, check_sum, .cancelled = FOR_ALL },
     { "a push", post_push, check_push, .cancelled = FOR_ALL },
-    { "a pull", post_pull, check_pull, .cancelled = FOR_SOME },
+    { "a pull", post_pull, check_pull, .cancelled = FOR_SOME, .reads = &job.stored },
     { "a set's push", post_set_push, check_set_push, .cancelled = FOR_ALL },
     { "a step", post_step, check_step, .cancelled = FOR_ALL },
     { "a save", .post = post_save },

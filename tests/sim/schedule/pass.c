@@ -53,14 +53,22 @@ static void draw_operations(struct pass *pass)
 
 static void note_result(struct pass *pass, const struct operation *operation, int status)
 {
-    if (status == SV_ECANCELED && operation->canceller >= 0 && !job.has_faults)
+    if (status == SV_ECANCELED && operation->canceller >= 0)
         return;
     /* The job frees the groups and tensors that only a dropped worker still has. */
     if (status == SV_EINVAL && job.has_faults && strstr(sv_last_error(), "deleted") != NULL &&
         sv_node_delete(pass->worker->node, "no such key") != SV_OK)
         status = SV_ENOJOB;
     pass->has_failed |= vet(status, operation->kind->name) != SV_OK;
-    job.has_stepped &= status != SV_EVERSION;
+    if (status != SV_EVERSION)
+        return;
+    if (operation->kind->reads != NULL)
+        operation->kind->reads->newest = 0; /* nobody pulls it until it has been pushed again */
+    else if (job.server_starts > job.servers)
+        job.has_stepped = false;
+    else
+        sim_fail("%s finds the weights gone, though no server was restarted",
+                 operation->kind->name);
 }
 
 static void retire_buffers(struct worker *worker, struct operation *operation)

@@ -38,6 +38,8 @@ static int pull(struct worker *reader)
 {
     struct operation operation = { .kind = set_pull_kind };
     int status = operation.kind->post(reader, &operation);
+    if (status == SV_OK && operation.task == NULL) /* the set has been lost meanwhile */
+        return SV_EVERSION;
     if (status == SV_OK)
         status = sv_task_wait(operation.task, SV_WAIT_DEFAULT);
     if (vet(status, operation.kind->name) == SV_OK)

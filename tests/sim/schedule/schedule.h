@@ -48,6 +48,7 @@ struct job {
     int pass_limit; /* they pause after this one, so that a fault's slow effects cost no passes */
     int posts;      /* of operations, by all workers */
     int starts[MAX_WORKERS]; /* how many processes each worker has had */
+    int server_starts;
     bool has_faults;
     bool dismisses_reader; /* so that it has left before the workers do */
     bool is_calm;          /* the last fault and its effects are over */
@@ -160,7 +161,8 @@ struct operation_kind {
         FOR_SOME, /* a cancel may leave some workers with a result */
         FOR_ALL,  /* it fails on all workers or on none */
     } cancelled;
-    bool follows; /* it is posted whenever the kind before it is, with the same choice */
+    struct history *reads; /* for a pull */
+    bool follows;          /* it is posted whenever the kind before it is, with the same choice */
 };
 
 extern const struct operation_kind operation_kinds[OPERATION_KINDS];

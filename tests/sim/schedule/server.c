@@ -65,6 +65,7 @@ bool server_run(int rank)
     struct sv_node_opts opts = member_opts(rank);
     pthread_t thread = 0;
     opts.timeout_ms /= 3; /* one that is cut off waits so long for workers, who await its restart */
+    job.server_starts++;
     if (vet_joining(sv_server_open(&opts, &server.server)) != SV_OK)
         return false;
     sim_note("has joined");

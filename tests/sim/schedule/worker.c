@@ -129,6 +129,7 @@ bool worker_run(int rank)
     struct worker worker = { .rank = rank, .start = ++job.starts[rank] };
     struct sv_node_opts opts = member_opts(rank);
     opts.embed = job.embeds ? "server" : "none";
+    job.server_starts += job.embeds && rank < job.servers;
     if (vet_joining(sv_node_open(&opts, &worker.node)) != SV_OK)
         return false;
     sim_note("has joined");
