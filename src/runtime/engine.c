@@ -332,15 +332,6 @@ void sv_runtime_unlock_briefly(struct sv_runtime *runtime)
     pthread_mutex_unlock(&engine->mutex);
 }
 
-bool sv_runtime_pass(struct sv_runtime *runtime)
-{
-    struct sv_error before;
-    sv_error_save(&before);
-    bool worked = pass(runtime);
-    sv_fail_with(&before);
-    return worked;
-}
-
 void sv_runtime_poke(struct sv_runtime *runtime)
 {
     eventfd_write(runtime->engine.wake_fd, 1);

@@ -45,9 +45,6 @@ void sv_runtime_unlock_briefly(struct sv_runtime *runtime);
 bool sv_runtime_wait(struct sv_runtime *runtime, bool (*ready)(void *), void *argument,
                      uint64_t deadline_ns);
 
-/* Make one pass, and return whether anything happened in it. */
-bool sv_runtime_pass(struct sv_runtime *runtime);
-
 /* Have a pass made soon. It needs no lock, and never waits. */
 void sv_runtime_poke(struct sv_runtime *runtime);
 

@@ -56,7 +56,8 @@ static void make_passes(void)
 {
     for (int i = 0; i < PASSES; i++) {
         sv_tcp_van_ops.arm(trial.transport->vans); /* so that it looks at its sockets */
-        sv_runtime_pass(trial.runtime);
+        sv_runtime_unlock(trial.runtime);          /* which makes one pass */
+        sv_runtime_lock(trial.runtime);
     }
 }
 
@@ -114,6 +115,7 @@ bool fuzz_one(const uint8_t *data, size_t bytes)
     struct sv_transport_config config = { &settings, "127.0.0.1", .events = &events,
                                           .runtime = trial.runtime };
     fuzz_assert(sv_transport_open(&config, &trial.transport) == SV_OK);
+    fuzz_assert(sv_runtime_start(trial.runtime, "") == SV_OK);
     sv_runtime_lock(trial.runtime);
     struct sv_region *regions[2];
     char *memory = calloc(1, REGION_BYTES);

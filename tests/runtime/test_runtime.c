@@ -55,6 +55,12 @@ static bool on_send(void *letters)
     return leave_letter(((const char *)letters)[2]);
 }
 
+static bool has_trail(void *unused)
+{
+    (void)unused;
+    return trail[0] != '\0';
+}
+
 static bool never(void *unused)
 {
     (void)unused;
@@ -70,7 +76,7 @@ START_TEST(a_pass_keeps_its_order_and_the_callers_error)
     sv_poller_add(runtime, &first, &all, "rws");
     sv_poller_add(runtime, &second, &only_work, "RWS");
     (void)sv_fail(SV_EINVAL, "the caller's");
-    ck_assert(!sv_runtime_pass(runtime));
+    ck_assert(sv_runtime_wait(runtime, has_trail, NULL, SV_NEVER));
     ck_assert_str_eq(trail, "rwWs");
     sv_runtime_unlock(runtime);
     assert_ok(sv_runtime_start(runtime, ""));
