@@ -96,7 +96,7 @@ void sv_link_abort(struct sv_link *link, struct sv_error *fault);
 bool sv_links_reap(struct sv_transport *transport);
 
 /* records.c */
-void sv_link_on_message(void *context, struct sv_van_link *wire, const void *data, size_t bytes);
+void sv_link_on_message(struct sv_van_link *wire, const void *data, size_t bytes);
 
 /* region.c */
 struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id);

@@ -197,10 +197,9 @@ bool sv_link_maps(const struct sv_link *link)
     return link->ops->map != NULL;
 }
 
-static bool on_asked(void *context, struct sv_van_link *wire, const uint8_t *handshake,
-                     uint8_t *reply)
+static bool on_asked(struct sv_van_link *wire, const uint8_t *handshake, uint8_t *reply)
 {
-    struct sv_transport *transport = context;
+    struct sv_transport *transport = wire->van->owner;
     sv_peer_id peer;
     if (sv_handshake_check(&transport->auth, handshake, reply, &peer) != SV_OK) {
         /* Seldom at this level, or a stranger could fill the log. */
@@ -219,9 +218,9 @@ static bool on_asked(void *context, struct sv_van_link *wire, const uint8_t *han
     return true;
 }
 
-static bool on_answered(void *context, struct sv_van_link *wire, const uint8_t *reply)
+static bool on_answered(struct sv_van_link *wire, const uint8_t *reply)
 {
-    struct sv_transport *transport = context;
+    struct sv_transport *transport = wire->van->owner;
     struct sv_link *link = wire->owner;
     if (sv_handshake_check_reply(&transport->auth, link->handshake, reply) != SV_OK) {
         sv_link_break(link, sv_error_caught());
@@ -234,20 +233,19 @@ static bool on_answered(void *context, struct sv_van_link *wire, const uint8_t *
     return true;
 }
 
-static void on_down(void *context, struct sv_van_link *wire, const struct sv_error *why)
+static void on_down(struct sv_van_link *wire, const struct sv_error *why)
 {
-    (void)context;
     sv_link_break(wire->owner, why);
 }
 
-static struct sv_region *on_find(void *context, uint64_t id)
+static struct sv_region *on_find(struct sv_van *van, uint64_t id)
 {
-    return sv_region_find(context, id);
+    return sv_region_find(van->owner, id);
 }
 
-static bool may_wait_for_gpu(void *context)
+static bool may_wait_for_gpu(struct sv_van *van)
 {
-    return sv_runtime_parked(((struct sv_transport *)context)->runtime) == SV_PARKED_NO;
+    return sv_runtime_parked(((struct sv_transport *)van->owner)->runtime) == SV_PARKED_NO;
 }
 
 const struct sv_van_events sv_link_events = {

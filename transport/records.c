@@ -101,15 +101,11 @@ static int deliver_records(struct sv_link *link)
     return SV_OK;
 }
 
-void sv_link_on_message(void *context, struct sv_van_link *wire, const void *data, size_t bytes)
+void sv_link_on_message(struct sv_van_link *wire, const void *data, size_t bytes)
 {
-    (void)context;
     struct sv_link *link = wire->owner;
     if (sv_link_ended(link))
         return;
-    void *tail = sv_buffer_grow(&link->inbox, bytes);
-    if (tail != NULL)
-        memcpy(tail, data, bytes);
-    if (tail == NULL || deliver_records(link) != SV_OK)
+    if (sv_buffer_append(&link->inbox, data, bytes) != SV_OK || deliver_records(link) != SV_OK)
         sv_link_abort(link, sv_error_caught());
 }

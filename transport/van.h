@@ -102,7 +102,9 @@ struct sv_van {
     bool needs_tidying;                 /* `tidy` may find something to do */
     struct sv_van_link *due;            /* see events.h */
 
-    /* Set by whoever opened it. */
+    /* Set by whoever opened it, before the first `progress`. */
+    const struct sv_van_events *events;
+    void *owner;
     unsigned state_index;
     struct sv_van *next;
 };
@@ -116,27 +118,24 @@ static inline void **sv_van_state(const struct sv_van *van, struct sv_region *re
 struct sv_van_events {
     /* A peer asks for a link. If this returns true, it has set link->owner, the van sends reply,
      * and messages may be offered at once. Otherwise the van sends reply and drops the link. */
-    bool (*asked)(void *context, struct sv_van_link *link, const uint8_t *handshake,
-                  uint8_t *reply);
+    bool (*asked)(struct sv_van_link *link, const uint8_t *handshake, uint8_t *reply);
     /* The reply to `connect`, whether the peer accepted or not. If this returns false the link
      * carries nothing, and waits for `disconnect`. */
-    bool (*answered)(void *context, struct sv_van_link *link, const uint8_t *reply);
+    bool (*answered)(struct sv_van_link *link, const uint8_t *reply);
     /* data is valid until this returns. */
-    void (*message)(void *context, struct sv_van_link *link, const void *data, size_t bytes);
+    void (*message)(struct sv_van_link *link, const void *data, size_t bytes);
     /* The link failed or the peer closed it. Runs at most once, after
      * the messages that had arrived. The link then waits for `disconnect`. SV_ETIMEDOUT means that
      * the peer has had all the time that it gets, so no new link is tried. */
-    void (*down)(void *context, struct sv_van_link *link, const struct sv_error *why);
+    void (*down)(struct sv_van_link *link, const struct sv_error *why);
     /* The region with this id, or NULL, for a van that answers the peer's reads and writes itself.
      * A region is closed only after the peer has said that it is done, or after `disconnect`. */
-    struct sv_region *(*find)(void *context, uint64_t id);
+    struct sv_region *(*find)(struct sv_van *van, uint64_t id);
     /* Whether a van that maps may make a call that waits for the whole GPU, as unmapping does. */
-    bool (*may_wait_for_gpu)(void *context);
+    bool (*may_wait_for_gpu)(struct sv_van *van);
 };
 
 struct sv_van_config {
-    const struct sv_van_events *events;
-    void *context;
     const struct sv_log *log;
     const char *host; /* tcp: the numeric address to listen at */
     const struct sv_settings *settings;

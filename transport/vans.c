@@ -30,9 +30,7 @@ static int choose_nics(struct sv_transport *transport)
 
 static int open_van(struct sv_transport *transport, const struct sv_van_ops *ops)
 {
-    struct sv_van_config config = { .events = &sv_link_events,
-                                    .context = transport,
-                                    .log = transport->log,
+    struct sv_van_config config = { .log = transport->log,
                                     .settings = transport->config.settings,
                                     .host = transport->config.host,
                                     .nics = &transport->nics,
@@ -41,6 +39,8 @@ static int open_van(struct sv_transport *transport, const struct sv_van_ops *ops
     struct sv_van *van;
     if ((ops->uses_nics && choose_nics(transport) != SV_OK) || ops->open(&config, &van) != SV_OK)
         return sv_fail_within("the %s van cannot start", sv_van_name(ops->kind));
+    van->events = &sv_link_events;
+    van->owner = transport;
     van->state_index = ops->kind;
     LL_APPEND(transport->vans, van);
     transport->has_nics |= ops->uses_nics;

@@ -149,7 +149,7 @@ struct sv_link *stand_in_van_accept(struct sv_transport *transport, sv_peer_id p
     fuzz_assert(link != NULL);
     link->van = &van;
     sv_handshake_make(&transport->auth, peer, transport->auth.salt, handshake);
-    fuzz_assert(sv_link_events.asked(transport, link, handshake, reply));
+    fuzz_assert(sv_link_events.asked(link, handshake, reply));
     return link->owner;
 }
 

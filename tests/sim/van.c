@@ -279,9 +279,8 @@ static void come_up(struct end *end)
 
 static void take_handshake(struct end *end, const uint8_t *handshake)
 {
-    const struct sv_van_config *config = &van_at(end)->config;
     struct delivery *reply = delivery_new(REPLY, handshake, SV_VAN_HANDSHAKE_BYTES);
-    bool accepted = config->events->asked(config->context, &end->base, handshake, reply->data);
+    bool accepted = end->base.van->events->asked(&end->base, handshake, reply->data);
     reply->accepted = accepted;
     send_from(end, reply, reply->bytes);
     if (accepted)
@@ -292,8 +291,7 @@ static void take_handshake(struct end *end, const uint8_t *handshake)
 
 static void take_reply(struct end *end, const struct delivery *reply)
 {
-    const struct sv_van_config *config = &van_at(end)->config;
-    if (!config->events->answered(config->context, &end->base, reply->data))
+    if (!end->base.van->events->answered(&end->base, reply->data))
         end->state = DOWN;
     else if (reply->accepted) /* else a hang-up follows */
         come_up(end);
@@ -301,26 +299,24 @@ static void take_reply(struct end *end, const struct delivery *reply)
 
 static void take_message(struct end *end, const struct delivery *message)
 {
-    const struct sv_van_config *config = &van_at(end)->config;
     end->peer->credits++;
     if (end->peer->is_blocked && end->peer->state == UP) {
         end->peer->is_blocked = false;
         van_at(end->peer)->has_room = true;
         alert(van_at(end->peer));
     }
-    config->events->message(config->context, &end->base, message->data, message->bytes);
+    end->base.van->events->message(&end->base, message->data, message->bytes);
 }
 
 static void take_hang_up(struct end *end, const struct delivery *hang_up)
 {
-    const struct sv_van_config *config = &van_at(end)->config;
     const char *reason = (const char *)hang_up->data;
     if (end->state == UNASKED) {
         end->state = CLOSED;
         return;
     }
     end->state = DOWN;
-    config->events->down(config->context, &end->base, sv_error_new(hang_up->status, "%s", reason));
+    end->base.van->events->down(&end->base, sv_error_new(hang_up->status, "%s", reason));
     fail_transfers(end, reason);
 }
 
@@ -456,7 +452,6 @@ static int open_van(const struct sv_van_ops *ops, const struct sv_van_config *co
     struct sim_van *van = vans[++van_count] = sim_alloc(sizeof(*van));
     int host = sim_own_process()->place.host;
     *van = (struct sim_van){ .base = { .ops = ops, .fd = eventfd(0, 0) },
-                             .config = *config,
                              .kind = ops->kind,
                              .heartbeat_ns = config->settings->heartbeat_ms * SV_NS_PER_MS,
                              .process = sim_own_process(),

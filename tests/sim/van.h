@@ -12,7 +12,6 @@
 
 struct sim_van {
     struct sv_van base;
-    struct sv_van_config config;
     enum sv_van_kind kind;
     struct sim_process *process;
     struct sim_nic *nic;

@@ -251,17 +251,16 @@ struct knock {
     bool ended, admitted;
 };
 
-static bool on_answered(void *context, struct sv_van_link *link, const uint8_t *reply)
+static bool on_answered(struct sv_van_link *link, const uint8_t *reply)
 {
-    (void)link;
-    *(struct knock *)context = (struct knock){ true, reply[0] != 0 };
+    *(struct knock *)link->van->owner = (struct knock){ true, reply[0] != 0 };
     return true;
 }
 
-static void on_down(void *context, struct sv_van_link *link, const struct sv_error *why)
+static void on_down(struct sv_van_link *link, const struct sv_error *why)
 {
-    (void)link, (void)why;
-    ((struct knock *)context)->ended = true;
+    (void)why;
+    ((struct knock *)link->van->owner)->ended = true;
 }
 
 /* Whether one of the far node's two rails admits this handshake from a bare van. */
@@ -273,15 +272,14 @@ static bool admits(struct rig *rig, int rail, const uint8_t *handshake)
     snprintf(nic, sizeof(nic), "%s%d", driver, rail);
     memcpy(addresses, rig->far_address, sizeof(addresses));
     char *second = strchr(addresses, '/') + 1, *first = strsep(&second, ",");
-    struct sv_van_config config = { .events = &events,
-                                    .context = &knock,
-                                    .log = &rig->near.settings.log,
-                                    .settings = &rig->near.settings,
-                                    .nic = nic,
-                                    .nic_port = 1 };
+    struct sv_van_config config = {
+        .log = &rig->near.settings.log, .settings = &rig->near.settings, .nic = nic, .nic_port = 1
+    };
     struct sv_van *van;
     struct sv_van_link *link;
     assert_ok(sv_rdma_van_ops.open(&config, &van));
+    van->events = &events;
+    van->owner = &knock;
     assert_ok(van->ops->connect(van, rail == 0 ? first : second, handshake, &link));
     for (uint64_t deadline_ns = sv_deadline_ns(RIG_PATIENCE_MS); !knock.ended;) {
         if (!van->ops->progress(van))

@@ -81,7 +81,7 @@ static struct sv_rails_lane *admit_link(struct sv_rails_rail *rail, const uint8_
     struct sv_rails_link *link = sv_rails_link_open(van);
     if (link == NULL)
         return NULL;
-    if (!van->config.events->asked(van->config.context, &link->base, handshake, reply)) {
+    if (!van->base.events->asked(&link->base, handshake, reply)) {
         sv_rails_disconnect(&link->base);
         return NULL;
     }
@@ -91,17 +91,16 @@ static struct sv_rails_lane *admit_link(struct sv_rails_rail *rail, const uint8_
     return &link->lanes[0];
 }
 
-bool sv_rails_on_asked(void *context, struct sv_van_link *wire, const uint8_t *handshake,
-                       uint8_t *reply)
+bool sv_rails_on_asked(struct sv_van_link *wire, const uint8_t *handshake, uint8_t *reply)
 {
     struct sv_rails_lane *lane = NULL;
     memset(reply, 0, SV_VAN_HANDSHAKE_BYTES);
     if (memcmp(handshake, sv_rails_probe, sizeof(sv_rails_probe)) == 0)
         memcpy(reply, sv_rails_probe, sizeof(sv_rails_probe));
     else if (memcmp(handshake, JOIN_WORD, sizeof(JOIN_WORD)) == 0)
-        lane = admit_lane(context, handshake, reply);
+        lane = admit_lane(wire->van->owner, handshake, reply);
     else
-        lane = admit_link(context, handshake, reply);
+        lane = admit_link(wire->van->owner, handshake, reply);
     if (lane == NULL)
         return false;
     lane->wire = wire;
@@ -109,12 +108,10 @@ bool sv_rails_on_asked(void *context, struct sv_van_link *wire, const uint8_t *h
     return true;
 }
 
-bool sv_rails_on_answered(void *context, struct sv_van_link *wire, const uint8_t *reply)
+bool sv_rails_on_answered(struct sv_van_link *wire, const uint8_t *reply)
 {
-    (void)context;
     struct sv_rails_lane *lane = wire->owner;
     struct sv_rails_link *link = lane->link;
-    const struct sv_van_config *config = &sv_rails_van_of(link->base.van)->config;
     sv_due_add(&link->base);
     if (lane->state == SV_RAILS_PROBING) {
         sv_rails_lane_set_state(lane,
@@ -122,7 +119,7 @@ bool sv_rails_on_answered(void *context, struct sv_van_link *wire, const uint8_t
         return false;
     }
     if (lane == &link->lanes[0]) {
-        if (!config->events->answered(config->context, &link->base, reply))
+        if (!link->base.van->events->answered(&link->base, reply))
             sv_rails_set_state(link, SV_RAILS_DOWN);
         return link->state != SV_RAILS_DOWN;
     }

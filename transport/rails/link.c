@@ -117,12 +117,11 @@ void sv_rails_report(struct sv_rails_link *link)
     } else if (lane->peer_nic[0] != '\0') {
         sv_error_append(error, " (the peer's NIC is %s)", lane->peer_nic);
     }
-    van->config.events->down(van->config.context, &link->base, error);
+    van->base.events->down(&link->base, error);
 }
 
-void sv_rails_on_down(void *context, struct sv_van_link *wire, const struct sv_error *why)
+void sv_rails_on_down(struct sv_van_link *wire, const struct sv_error *why)
 {
-    (void)context;
     struct sv_rails_lane *lane = wire->owner;
     struct sv_rails_link *link = lane->link;
     if (lane->state == SV_RAILS_PROBING || lane->state == SV_RAILS_JOINING) {

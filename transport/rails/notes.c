@@ -145,9 +145,8 @@ static int take_note(struct sv_rails_lane *lane, const struct note *note)
     return SV_OK;
 }
 
-void sv_rails_on_message(void *context, struct sv_van_link *wire, const void *data, size_t bytes)
+void sv_rails_on_message(struct sv_van_link *wire, const void *data, size_t bytes)
 {
-    const struct sv_van_config *config = &((struct sv_rails_rail *)context)->owner->config;
     struct sv_rails_lane *lane = wire->owner;
     struct sv_rails_link *link = lane->link;
     if (link->state == SV_RAILS_DOWN)
@@ -158,7 +157,7 @@ void sv_rails_on_message(void *context, struct sv_van_link *wire, const void *da
     else if (bytes == sizeof(struct note) && memcmp(data, link->mark, sizeof(link->mark)) == 0)
         rc = take_note(lane, data);
     else if (lane == &link->lanes[0])
-        config->events->message(config->context, &link->base, data, bytes);
+        link->base.van->events->message(&link->base, data, bytes);
     else
         rc = sv_fail(SV_EPROTO, "it sent a message over a rail that carries none");
     if (rc != SV_OK) {

@@ -153,15 +153,14 @@ void sv_rails_dial_close(struct sv_rails_link *link);
 
 /* join.c */
 extern const uint8_t sv_rails_probe[SV_VAN_HANDSHAKE_BYTES];
-bool sv_rails_on_asked(void *context, struct sv_van_link *wire, const uint8_t *handshake,
-                       uint8_t *reply);
-bool sv_rails_on_answered(void *context, struct sv_van_link *wire, const uint8_t *reply);
+bool sv_rails_on_asked(struct sv_van_link *wire, const uint8_t *handshake, uint8_t *reply);
+bool sv_rails_on_answered(struct sv_van_link *wire, const uint8_t *reply);
 void sv_rails_join(struct sv_rails_lane *lane);
 /* The lane cannot connect. */
 void sv_rails_lane_miss(struct sv_rails_lane *lane, const struct sv_error *why);
 
 /* notes.c */
-void sv_rails_on_message(void *context, struct sv_van_link *wire, const void *data, size_t bytes);
+void sv_rails_on_message(struct sv_van_link *wire, const void *data, size_t bytes);
 void sv_rails_owe(struct sv_rails_lane *lane, enum sv_rails_note note);
 /* Send the hello and the notes that are owed. Returns whether all have gone. */
 bool sv_rails_speak(struct sv_rails_link *link);
@@ -170,7 +169,7 @@ bool sv_rails_speak(struct sv_rails_link *link);
 struct sv_rails_link *sv_rails_link_open(struct sv_rails_van *van);
 void sv_rails_disconnect(struct sv_van_link *link);
 void sv_rails_describe(struct sv_van_link *link, char *text, size_t room);
-void sv_rails_on_down(void *context, struct sv_van_link *wire, const struct sv_error *why);
+void sv_rails_on_down(struct sv_van_link *wire, const struct sv_error *why);
 void sv_rails_set_state(struct sv_rails_link *link, enum sv_rails_state state);
 void sv_rails_lane_set_state(struct sv_rails_lane *lane, enum sv_rails_lane_state state);
 /* Close the lane's wire, if it has one. Not inside a rail's callback. */

@@ -45,8 +45,6 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
 {
     struct sv_rails_rail *rail = &van->rails[van->rail_count];
     struct sv_van_config config = van->config;
-    config.events = &rail_events;
-    config.context = rail;
     config.nic = nic->name;
     config.nic_port = nic->port;
     int rc = config.rail->open(&config, &rail->van);
@@ -60,6 +58,8 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
         return rc;
     }
     rail->owner = van;
+    rail->van->events = &rail_events;
+    rail->van->owner = rail;
     rail->van->state_index = SV_VAN_COUNT + (unsigned)van->rail_count;
     if (nic->port == 1)
         snprintf(rail->name, sizeof(rail->name), "%s", nic->name);

@@ -49,8 +49,7 @@ static void receive(struct sv_rdma_van *van, struct sv_rdma_link *link,
         return;
     link->owed++;
     sv_rdma_make_due(link);
-    van->config.events->message(van->config.context, &link->base, wire->data,
-                                bytes - SV_RDMA_HEADER_BYTES);
+    van->base.events->message(&link->base, wire->data, bytes - SV_RDMA_HEADER_BYTES);
 }
 
 static void retire(struct sv_rdma_van *van, struct sv_rdma_link *link, uint64_t id)

@@ -153,7 +153,7 @@ void sv_rdma_report_failures(struct sv_rdma_van *van)
         sv_rdma_pair_stop(link);
         sv_rdma_complete(van);
         hang_up(link);
-        van->config.events->down(van->config.context, &link->base, link->error);
+        van->base.events->down(&link->base, link->error);
         end_ops(link, sv_error_new(SV_EPEERLOST, "%s", link->error->text));
     }
 }
@@ -255,8 +255,7 @@ static void take_request(struct sv_rdma_van *van, const struct event *event)
     }
 
     struct reply reply = { .mark = REPLY_MARK };
-    if (!van->config.events->asked(van->config.context, &link->base, event->handshake,
-                                   reply.handshake)) {
+    if (!van->base.events->asked(&link->base, event->handshake, reply.handshake)) {
         rdma_reject(id, &reply, sizeof(reply));
         sv_rdma_disconnect(&link->base);
     } else if (accept_link(van, link, &event->cm.param.conn, &reply) != SV_OK) {
@@ -284,7 +283,7 @@ static int take_reply(struct sv_rdma_van *van, struct sv_rdma_link *link, const 
     if (event->reply.mark != REPLY_MARK)
         return sv_fail(SV_EPEERLOST, "the connection was refused; the peer has exited, or its log "
                                      "says why");
-    if (!van->config.events->answered(van->config.context, &link->base, event->reply.handshake)) {
+    if (!van->base.events->answered(&link->base, event->reply.handshake)) {
         hang_up(link);
         return SV_OK;
     }

@@ -223,8 +223,7 @@ static void unmap_now(struct sv_shm_van *van, struct sv_shm_mapping *mapping)
 static void unmap(struct sv_shm_van *van, struct sv_shm_mapping *mapping)
 {
     bool waits_for_gpu = mapping->pinned || mapping->id & GPU_ID_BIT;
-    if (mapping->holds > 0 ||
-        (waits_for_gpu && !van->config.events->may_wait_for_gpu(van->config.context))) {
+    if (mapping->holds > 0 || (waits_for_gpu && !van->base.events->may_wait_for_gpu(&van->base))) {
         LL_PREPEND(van->orphans, mapping);
         van->base.needs_tidying = true;
     } else {

@@ -75,7 +75,6 @@ static void shm_disconnect(struct sv_van_link *base)
 
 static bool take_messages(struct sv_shm_link *link, unsigned limit)
 {
-    const struct sv_van_config *config = &sv_shm_van_of(link)->config;
     unsigned taken = 0;
     for (; taken < limit && !sv_shm_ring_empty(link->in); taken++) {
         size_t bytes;
@@ -85,7 +84,7 @@ static bool take_messages(struct sv_shm_link *link, unsigned limit)
             shutdown(link->socket, SHUT_RDWR);
             break;
         }
-        config->events->message(config->context, &link->base, data, bytes);
+        link->base.van->events->message(&link->base, data, bytes);
         sv_shm_ring_drop(link->in, bytes);
     }
     if (taken > 0)
@@ -95,7 +94,6 @@ static bool take_messages(struct sv_shm_link *link, unsigned limit)
 
 static void link_fail(struct sv_shm_link *link, const struct sv_error *why)
 {
-    const struct sv_van_config *config = &sv_shm_van_of(link)->config;
     if (link->base.owner == NULL) {
         shm_disconnect(&link->base);
         return;
@@ -103,7 +101,7 @@ static void link_fail(struct sv_shm_link *link, const struct sv_error *why)
     if (link->state == SV_SHM_UP)
         take_messages(link, SV_SHM_RING_BYTES / SV_SHM_LINE_BYTES);
     link_mute(link);
-    config->events->down(config->context, &link->base, why);
+    link->base.van->events->down(&link->base, why);
 }
 
 static int map_rings(struct sv_shm_link *link, int memfd, bool accepted)
@@ -121,9 +119,8 @@ static int map_rings(struct sv_shm_link *link, int memfd, bool accepted)
 
 static int answer_handshake(struct sv_shm_link *link, const uint8_t *handshake)
 {
-    const struct sv_van_config *config = &sv_shm_van_of(link)->config;
     struct sv_shm_packet reply = { .type = SV_SHM_REPLY };
-    if (!config->events->asked(config->context, &link->base, handshake, reply.handshake)) {
+    if (!link->base.van->events->asked(&link->base, handshake, reply.handshake)) {
         sv_shm_packet_send(link->socket, &reply, -1);
         return sv_fail(SV_EAUTH, "the link was refused");
     }
@@ -150,7 +147,6 @@ static void on_accepted(struct sv_van *van, int socket, const void *hello)
 
 static int take_reply(struct sv_shm_link *link)
 {
-    const struct sv_van_config *config = &sv_shm_van_of(link)->config;
     struct sv_shm_packet packet;
     int memfd;
     int status = sv_shm_packet_receive(link->socket, &packet, &memfd);
@@ -158,7 +154,7 @@ static int take_reply(struct sv_shm_link *link)
         return status;
     if (packet.type != SV_SHM_REPLY)
         status = sv_fail(SV_EPROTO, "it did not greet");
-    else if (config->events->answered(config->context, &link->base, packet.handshake))
+    else if (link->base.van->events->answered(&link->base, packet.handshake))
         status = map_rings(link, memfd, false);
     else
         link_mute(link);

@@ -96,10 +96,9 @@ void sv_tcp_disconnect(struct sv_van_link *base)
 
 void sv_tcp_fail(struct sv_tcp_link *link, const struct sv_error *why)
 {
-    const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
     why = sv_error_prefix(sv_error_clone(why), "tcp link to %s", link->peer);
     hang_up(link);
-    config->events->down(config->context, &link->base, why);
+    link->base.van->events->down(&link->base, why);
     end_transfers(link, why->text);
 }
 
@@ -177,7 +176,6 @@ static int make_room(struct sv_tcp_link *link)
 
 void sv_tcp_accept(struct sv_van *van, int fd, const void *hello)
 {
-    const struct sv_van_config *config = &sv_tcp_van_of(van)->config;
     const struct sv_tcp_hello *request = hello;
     union sv_inet peer = { .v6 = { 0 } };
     getpeername(fd, &peer.any, &(socklen_t){ sizeof(peer) });
@@ -185,14 +183,13 @@ void sv_tcp_accept(struct sv_van *van, int fd, const void *hello)
     struct sv_tcp_link *link = NULL;
     if (link_open(sv_tcp_van_of(van), fd, &peer, SV_TCP_UP, &link) != SV_OK ||
         make_room(link) != SV_OK) {
-        sv_log(config->log, SV_LOG_WARN, "%s", sv_last_error());
+        sv_log(sv_tcp_van_of(van)->config.log, SV_LOG_WARN, "%s", sv_last_error());
         if (link != NULL)
             sv_tcp_disconnect(&link->base);
         return;
     }
     struct sv_tcp_hello reply = { 0 };
-    bool accepted =
-        config->events->asked(config->context, &link->base, request->handshake, reply.handshake);
+    bool accepted = van->events->asked(&link->base, request->handshake, reply.handshake);
     reply.magic = accepted ? SV_TCP_ACCEPT : SV_TCP_REFUSE;
     int rc = send_hello(link, &reply);
     if (!accepted)
@@ -203,14 +200,13 @@ void sv_tcp_accept(struct sv_van *van, int fd, const void *hello)
 
 static int take_reply(struct sv_tcp_link *link)
 {
-    const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
     int rc = make_room(link);
     if (rc != SV_OK)
         return rc;
     bool accepted = link->hello.magic == SV_TCP_ACCEPT;
     if (accepted)
         set_state(link, SV_TCP_UP);
-    if (config->events->answered(config->context, &link->base, link->hello.handshake))
+    if (link->base.van->events->answered(&link->base, link->hello.handshake))
         return accepted ? SV_OK : sv_fail(SV_EPEERLOST, "the peer refused it");
     hang_up(link);
     return SV_OK;

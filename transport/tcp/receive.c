@@ -14,10 +14,9 @@
 static int admit(struct sv_tcp_link *link, const char *body, bool writing,
                  struct sv_tcp_cursor *cursor)
 {
-    const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
     struct sv_tcp_span span;
     memcpy(&span, body, sizeof(span));
-    struct sv_region *region = config->events->find(config->context, span.region);
+    struct sv_region *region = link->base.van->events->find(link->base.van, span.region);
     struct sv_stripes stripes = { .run_bytes = span.run_bytes, .rows = span.rows };
 
     const char *fault = NULL;
@@ -60,7 +59,6 @@ static bool makes_sense(const struct sv_tcp_link *link, struct sv_tcp_header hea
 
 static int take_frame(struct sv_tcp_link *link, struct sv_tcp_header header, char *body)
 {
-    const struct sv_van_config *config = &sv_tcp_van_of(link->base.van)->config;
     if (header.kind == SV_TCP_WRITE)
         return admit(link, body, true, &link->landing);
     if (header.kind == SV_TCP_READ) {
@@ -77,7 +75,7 @@ static int take_frame(struct sv_tcp_link *link, struct sv_tcp_header header, cha
     char *aligned = body - (uintptr_t)body % sizeof(header);
     if (aligned != body)
         memmove(aligned, body, header.body_bytes);
-    config->events->message(config->context, &link->base, aligned, header.body_bytes);
+    link->base.van->events->message(&link->base, aligned, header.body_bytes);
     return SV_OK;
 }
 
