@@ -1,12 +1,12 @@
-/* Comparing what a slab needs with what the host and the cgroups have left. */
-#include "transport/budget.h"
-
+/* Taking shared memory only where the host and the cgroups have room. The kernel grants a mapping
+ * of any size, and kills a process once its pages are touched beyond what they have. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sys/stat.h>
 
 #include "src/base/cgroup.h"
+#include "transport/internal.h"
 #include "transport/pages.h"
 
 /* A share of the limit is left for all that is no slab: malloc, sockets and page tables. */

@@ -1,12 +1,10 @@
 /* Replacing shared pages of a slab with private ones. */
-#include "transport/detach.h"
-
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "src/base/util.h"
+#include "transport/transport.h"
 
 /* A private mapping of the same file shows the same bytes, and a write to it copies the page. So no
  * other thread's write is lost, as it could be between a copy and a swap. */

@@ -17,7 +17,7 @@ struct handshake {
     uint8_t nonce[NONCE_BYTES];
     uint8_t hash[HASH_BYTES];
 };
-_Static_assert(sizeof(struct handshake) == SV_VAN_HANDSHAKE_BYTES, "a greeting fills its space");
+_Static_assert(sizeof(struct handshake) == SV_VAN_HANDSHAKE_BYTES, "a handshake fills its space");
 
 /* The subject is the listener's salt, or for a reply the handshake that it answers. Their lengths
  * differ, so a signature of one kind is never valid as the other. */

@@ -9,7 +9,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "transport/budget.h"
 #include "transport/internal.h"
 #include "transport/pages.h"
 
@@ -29,59 +28,30 @@ struct sv_slab {
 
 struct sv_extent {
     struct sv_allocation allocation;
-    uint64_t span; /* allocation.bytes with its padding */
-    uint64_t lead; /* the part of the padding that comes before allocation.offset */
+    uint64_t start, span; /* its place in the slab, which includes an allocation's padding */
     struct sv_slab *slab;
     bool is_hole;
     struct sv_extent *prev, *next, *prev_hole, *next_hole;
 };
 
-static int map_shared(uint64_t bytes, void **base_p, int *memfd_p)
-{
-    int memfd = memfd_create("shardvan", MFD_CLOEXEC);
-    void *base = NULL;
-    if (memfd >= 0 && ftruncate(memfd, (off_t)bytes) == 0)
-        base = sv_pages_map(memfd, bytes);
-    if (base == NULL) {
-        int status = sv_fail_errno(errno, "cannot make %" PRIu64 " bytes of shared memory", bytes);
-        if (memfd >= 0)
-            close(memfd);
-        return status;
-    }
-    *base_p = base;
-    *memfd_p = memfd;
-    return SV_OK;
-}
-
-static void release_memory(struct sv_transport *transport, void *base, uint64_t bytes, int memfd)
-{
-    if (memfd < 0) {
-        transport->config.gpu->ops->free(transport->config.gpu, base);
-        return;
-    }
-    munmap(base, bytes);
-    close(memfd);
-}
-
+/* The region opens first, since that checks that there is a GPU. */
 static int region_of_new_memory(struct sv_transport *transport, bool on_gpu, uint64_t bytes,
                                 struct sv_region **region_p)
 {
-    struct sv_gpu *gpu = transport->config.gpu;
-    if (on_gpu && gpu == NULL)
-        return sv_fail(SV_ENODEV, "this node has no GPU; set SHARDVAN_GPU or the gpu option");
-    void *base = NULL;
-    int memfd = -1;
-    int status = on_gpu ? gpu->ops->alloc(gpu, bytes, &base) : map_shared(bytes, &base, &memfd);
+    int status = sv_region_open(transport, NULL, bytes, on_gpu, false, region_p);
     if (status != SV_OK)
         return status;
-    status = sv_region_open(transport, base, bytes, on_gpu, false, region_p);
-    if (status != SV_OK) {
-        release_memory(transport, base, bytes, memfd);
-        return status;
-    }
-    (*region_p)->lasting = true;
-    (*region_p)->memfd = memfd;
-    return SV_OK;
+    struct sv_region *region = *region_p;
+    void *base = NULL;
+    if (on_gpu)
+        status = transport->config.gpu->ops->alloc(transport->config.gpu, bytes, &base);
+    else if ((base = sv_pages_create("shardvan", bytes, &region->memfd)) == NULL)
+        status = sv_fail_errno(errno, "cannot make %" PRIu64 " bytes of shared memory", bytes);
+    region->base = base;
+    region->lasting = true;
+    if (status != SV_OK)
+        sv_region_close(transport, region);
+    return status;
 }
 
 static struct sv_budget budget_for(const struct sv_transport *transport, enum sv_heap_kind kind)
@@ -108,13 +78,37 @@ static int slab_claim(struct sv_transport *transport, struct sv_slab *slab, uint
     return status;
 }
 
-static void slab_close(struct sv_transport *transport, struct sv_slab *slab);
-
-static void close_empty_host_slabs(struct sv_transport *transport)
+static void slab_close(struct sv_transport *transport, struct sv_slab *slab)
 {
+    struct sv_heap *heap = &transport->heaps[slab->heap];
+    struct sv_extent *extent, *next;
+    DL_FOREACH_SAFE(slab->extents, extent, next) {
+        if (extent->is_hole)
+            DL_DELETE2(heap->holes, extent, prev_hole, next_hole);
+        free(extent);
+    }
+    struct sv_region region = *slab->region;
+    sv_region_close(transport, slab->region);
+    if (region.on_gpu) {
+        transport->config.gpu->ops->free(transport->config.gpu, region.base);
+    } else {
+        munmap(region.base, region.bytes);
+        close(region.memfd);
+    }
+    heap->bytes -= region.bytes;
+    DL_DELETE(heap->slabs, slab);
+    free(slab);
+}
+
+/* For as long as the heap is larger than kept_bytes. */
+static void close_empty_slabs(struct sv_transport *transport, enum sv_heap_kind kind,
+                              uint64_t kept_bytes)
+{
+    struct sv_heap *heap = &transport->heaps[kind];
     struct sv_slab *slab, *next;
-    DL_FOREACH_SAFE(transport->heaps[SV_HEAP_HOST].slabs, slab, next)
-        if (slab->extents->is_hole && slab->extents->next == NULL)
+    DL_FOREACH_SAFE(heap->slabs, slab, next)
+        if (heap->bytes > kept_bytes && slab->extents->is_hole && slab->extents->next == NULL &&
+            (kind != SV_HEAP_GPU || slab->region->holds == 0))
             slab_close(transport, slab);
 }
 
@@ -124,7 +118,7 @@ static int make_room(struct sv_transport *transport, enum sv_heap_kind kind, uin
 {
     if (sv_budget_check(budget_for(transport, kind), span, ample_p) == SV_OK)
         return SV_OK;
-    close_empty_host_slabs(transport);
+    close_empty_slabs(transport, SV_HEAP_HOST, 0);
     return sv_budget_check(budget_for(transport, kind), span, ample_p);
 }
 
@@ -170,23 +164,6 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     return SV_OK;
 }
 
-static void slab_close(struct sv_transport *transport, struct sv_slab *slab)
-{
-    struct sv_heap *heap = &transport->heaps[slab->heap];
-    struct sv_extent *extent, *next;
-    DL_FOREACH_SAFE(slab->extents, extent, next) {
-        if (extent->is_hole)
-            DL_DELETE2(heap->holes, extent, prev_hole, next_hole);
-        free(extent);
-    }
-    struct sv_region region = *slab->region;
-    sv_region_close(transport, slab->region);
-    release_memory(transport, region.base, region.bytes, region.memfd);
-    heap->bytes -= region.bytes;
-    DL_DELETE(heap->slabs, slab);
-    free(slab);
-}
-
 int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t bytes,
                       struct sv_allocation **allocation_p)
 {
@@ -197,7 +174,7 @@ int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, ui
     struct sv_extent *hole = heap->holes;
     while (hole != NULL && (hole->span < span || hole->slab->region->detached_pages != NULL))
         hole = hole->next_hole;
-    int status = hole != NULL ? slab_claim(transport, hole->slab, hole->allocation.offset + span)
+    int status = hole != NULL ? slab_claim(transport, hole->slab, hole->start + span)
                               : slab_open(transport, kind, span);
     if (status != SV_OK)
         return status;
@@ -210,14 +187,14 @@ int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, ui
         return sv_fail_memory();
     struct sv_slab *slab = hole->slab;
     extent->slab = slab;
+    extent->start = hole->start;
     extent->span = span;
-    extent->allocation =
-        (struct sv_allocation){ .data = slab->region->base + hole->allocation.offset,
-                                .bytes = bytes,
-                                .region = slab->region,
-                                .offset = hole->allocation.offset };
+    extent->allocation = (struct sv_allocation){ .data = slab->region->base + hole->start,
+                                                 .bytes = bytes,
+                                                 .region = slab->region,
+                                                 .offset = hole->start };
     DL_PREPEND_ELEM(slab->extents, hole, extent);
-    hole->allocation.offset += span;
+    hole->start += span;
     hole->span -= span;
     if (hole->span == 0) {
         DL_DELETE2(heap->holes, hole, prev_hole, next_hole);
@@ -237,11 +214,10 @@ int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
                                    allocation_p);
     if (status != SV_OK)
         return status;
-    struct sv_extent *extent = SV_CONTAINER_OF(*allocation_p, struct sv_extent, allocation);
-    extent->lead = sv_round_up(extent->allocation.offset, page_bytes) - extent->allocation.offset;
-    extent->allocation.data += extent->lead;
-    extent->allocation.offset += extent->lead;
-    extent->allocation.bytes = bytes;
+    struct sv_allocation *allocation = *allocation_p;
+    allocation->offset = sv_round_up(allocation->offset, page_bytes);
+    allocation->data = allocation->region->base + allocation->offset;
+    allocation->bytes = bytes;
     return SV_OK;
 }
 
@@ -249,7 +225,7 @@ static void absorb(struct sv_heap *heap, struct sv_extent *extent, struct sv_ext
 {
     if (neighbour == NULL || !neighbour->is_hole)
         return;
-    extent->allocation.offset = sv_min(extent->allocation.offset, neighbour->allocation.offset);
+    extent->start = sv_min(extent->start, neighbour->start);
     extent->span += neighbour->span;
     DL_DELETE2(heap->holes, neighbour, prev_hole, next_hole);
     DL_DELETE(extent->slab->extents, neighbour);
@@ -263,7 +239,6 @@ void sv_allocation_free(struct sv_transport *transport, struct sv_allocation *al
     struct sv_extent *extent = SV_CONTAINER_OF(allocation, struct sv_extent, allocation);
     struct sv_slab *slab = extent->slab;
     struct sv_heap *heap = &transport->heaps[slab->heap];
-    extent->allocation.offset -= extent->lead;
     absorb(heap, extent, extent->next);
     absorb(heap, extent, extent != slab->extents ? extent->prev : NULL);
     extent->is_hole = true;
@@ -289,8 +264,8 @@ static bool may_be_pinned(const struct sv_region *region)
 static void return_pages(const struct sv_extent *extent)
 {
     const struct sv_extent *before = extent != extent->slab->extents ? extent->prev : NULL;
-    uint64_t start = extent->allocation.offset - extent->lead, end = start + extent->span;
-    uint64_t free_start = before != NULL && before->is_hole ? before->allocation.offset : start;
+    uint64_t start = extent->start, end = start + extent->span;
+    uint64_t free_start = before != NULL && before->is_hole ? before->start : start;
     uint64_t free_end =
         end + (extent->next != NULL && extent->next->is_hole ? extent->next->span : 0);
     start = sv_max(start - start % SV_HUGE_PAGE_BYTES, sv_round_up(free_start, SV_HUGE_PAGE_BYTES));
@@ -312,7 +287,7 @@ void sv_allocation_discard(struct sv_transport *transport, struct sv_allocation 
     if (on_gpu)
         sv_transport_trim(transport);
     else if (transport->heaps[SV_HEAP_HOST].bytes > MIN_SLAB_BYTES)
-        close_empty_host_slabs(transport); /* another process under the same limit may need them */
+        close_empty_slabs(transport, SV_HEAP_HOST, 0); /* for other processes under the limit */
 }
 
 void sv_allocation_abandon(struct sv_allocation *allocation)
@@ -323,12 +298,7 @@ void sv_allocation_abandon(struct sv_allocation *allocation)
 
 void sv_heap_trim(struct sv_transport *transport)
 {
-    struct sv_heap *heap = &transport->heaps[SV_HEAP_GPU];
-    struct sv_slab *slab, *next;
-    DL_FOREACH_SAFE(heap->slabs, slab, next)
-        if (heap->bytes > KEPT_BYTES && slab->extents->is_hole && slab->extents->next == NULL &&
-            slab->region->holds == 0)
-            slab_close(transport, slab);
+    close_empty_slabs(transport, SV_HEAP_GPU, KEPT_BYTES);
 }
 
 struct sv_region *sv_heap_slab(struct sv_transport *transport, enum sv_heap_kind kind, size_t index)

@@ -69,18 +69,6 @@ static void on_copied(struct sv_fence *fence, const struct sv_error *error)
     sv_move_end(SV_CONTAINER_OF(fence, struct sv_move, fence), error);
 }
 
-static bool short_here(const struct sv_move *move)
-{
-    const struct sv_stripes *stripes = &move->transfer.stripes;
-    return sv_runs_short(stripes->run_bytes, stripes->rows, stripes->local_stride);
-}
-
-static bool short_there(const struct sv_move *move)
-{
-    const struct sv_stripes *stripes = &move->transfer.stripes;
-    return sv_runs_short(stripes->run_bytes, stripes->rows, stripes->remote_stride);
-}
-
 static bool try_mapped(struct sv_move *move)
 {
     struct sv_link *link = move->link;
@@ -132,8 +120,7 @@ static bool try_direct(struct sv_move *move)
         !sv_link_reaches(link, move->transfer.local))
         return false;
     move->transfer.done = on_transferred;
-    int status = link->ops->transfer(link->wire, &move->transfer);
-    if (status != SV_OK)
+    if (link->ops->transfer(link->wire, &move->transfer) != SV_OK)
         on_transferred(&move->transfer, sv_error_caught());
     return true;
 }
@@ -192,11 +179,13 @@ static int check_move(const struct sv_move *move)
 static bool try_unstaged(struct sv_move *move)
 {
     const struct sv_transfer *transfer = &move->transfer;
+    const struct sv_stripes *stripes = &transfer->stripes;
     bool one_copy =
         move->link->ops->map != NULL && transfer->local->on_gpu == (transfer->remote->on_gpu != 0);
-    if (!one_copy && short_here(move))
+    if (!one_copy && sv_runs_short(stripes->run_bytes, stripes->rows, stripes->local_stride))
         return false;
-    if (!one_copy && short_there(move) && !move->for_peer)
+    if (!one_copy && !move->for_peer &&
+        sv_runs_short(stripes->run_bytes, stripes->rows, stripes->remote_stride))
         return try_served(move);
     return try_mapped(move) || try_direct(move) || try_served(move);
 }
@@ -215,9 +204,8 @@ static void collapse(struct sv_stripes *stripes)
 void sv_move_start(struct sv_link *link, struct sv_move *move)
 {
     move->link = link;
-    int status = check_move(move);
-    if (status != SV_OK) {
-        sv_move_end(move, sv_error_of(status));
+    if (check_move(move) != SV_OK) {
+        sv_move_end(move, sv_error_caught());
         return;
     }
     collapse(&move->transfer.stripes);
@@ -251,24 +239,18 @@ void sv_link_move(struct sv_link *link, struct sv_move *move, const struct sv_mo
     sv_move_start(link, move);
 }
 
-static void answer(struct sv_link *link, uint64_t request_id, const struct sv_error *error)
+static void on_served(struct sv_move *move, const struct sv_error *error)
 {
     const char *text = error != NULL ? error->text : "";
     size_t text_bytes = strlen(text);
     struct served_record *record =
-        sv_link_record(link, SV_RECORD_SERVED, sizeof(*record) + text_bytes);
-    if (record == NULL)
-        return;
-    *record = (struct served_record){ .request_id = request_id,
-                                      .status = error != NULL ? error->status : SV_OK };
-    memcpy(record->text, text, text_bytes);
-}
-
-static void on_served(struct sv_move *move, const struct sv_error *error)
-{
-    struct service *service = SV_CONTAINER_OF(move, struct service, move);
-    answer(move->link, move->request_id, error);
-    free(service);
+        sv_link_record(move->link, SV_RECORD_SERVED, sizeof(*record) + text_bytes);
+    if (record != NULL) {
+        record->request_id = move->request_id;
+        record->status = error != NULL ? error->status : SV_OK;
+        memcpy(record->text, text, text_bytes);
+    }
+    free(SV_CONTAINER_OF(move, struct service, move));
 }
 
 static int serve(struct sv_link *link, const struct serve_record *request)

@@ -34,6 +34,19 @@ void *sv_pages_map(int memfd, uint64_t bytes)
     return base;
 }
 
+void *sv_pages_create(const char *name, uint64_t bytes, int *memfd_p)
+{
+    int memfd = memfd_create(name, MFD_CLOEXEC);
+    if (memfd < 0)
+        return NULL;
+    void *base = ftruncate(memfd, (off_t)bytes) == 0 ? sv_pages_map(memfd, bytes) : NULL;
+    if (base != NULL)
+        *memfd_p = memfd;
+    else
+        close(memfd);
+    return base;
+}
+
 /* Most hosts give shared memory no huge page at a fault, but make one on request from a range that
  * has a page already. */
 static void populate(char *range, size_t page_bytes)

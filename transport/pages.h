@@ -12,6 +12,9 @@
  * errno set, if that fails. */
 void *sv_pages_map(int memfd, uint64_t bytes);
 
+/* The same for a new file of zeros with this name. It sets *memfd_p only if it succeeds. */
+void *sv_pages_create(const char *name, uint64_t bytes, int *memfd_p);
+
 /* Get the pages of bytes that are about to be written. Their mapping ends at a whole huge page, as
  * a slab does. It is a hint, changes no contents, and needs no lock. */
 void sv_pages_prepare(void *data, uint64_t bytes);

@@ -14,11 +14,9 @@
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-#include <utlist.h>
 
-#include "src/base/error.h"
 #include "src/base/thread.h"
-#include "src/base/util.h"
+#include "transport/events.h"
 
 #ifndef UFFD_USER_MODE_ONLY
 #define UFFD_USER_MODE_ONLY 1 /* Linux 5.11: such a descriptor needs no privilege */
@@ -72,10 +70,8 @@ static void *read_events(void *unused)
 
 static void close_descriptors(void)
 {
-    if (monitor.events >= 0)
-        close(monitor.events);
-    if (monitor.stop >= 0)
-        close(monitor.stop);
+    sv_close_fd(monitor.events);
+    sv_close_fd(monitor.stop);
     monitor.events = monitor.stop = -1;
 }
 

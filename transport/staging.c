@@ -127,8 +127,7 @@ static void add_piece(struct sv_move *whole)
     piece->whole = whole;
     whole->pieces++;
     queue_of(whole)->pieces++;
-    int status = piece_start(piece);
-    if (status != SV_OK)
+    if (piece_start(piece) != SV_OK)
         piece_free(piece, sv_error_caught());
 }
 

@@ -137,6 +137,19 @@ bool sv_region_on_nic(const struct sv_region *region);
 /* A counter for the caller to raise and lower. While it is above 0, an empty GPU slab stays. */
 uint64_t *sv_region_holds(struct sv_region *region);
 
+/* Take the pages that the range touches back from a peer that has them mapped and has stopped
+ * without dying, so that it can neither write to them nor see what is put there if it wakes. Other
+ * threads may write to them meanwhile.
+ *
+ * The pages get private copies at the same addresses. From then on no van reaches their slab, so
+ * its bytes are staged like those of any other memory. What a peer writes under a key from before
+ * is lost, so whoever awaits such a write asks sv_region_is_detached.
+ * Returns: whether that was done; never for GPU memory, or for any that is not a slab. */
+bool sv_region_detach(struct sv_region *region, uint64_t offset, uint64_t bytes);
+
+/* Whether any page of the range is detached. */
+bool sv_region_is_detached(const struct sv_region *region, uint64_t offset, uint64_t bytes);
+
 /* Make host memory fit for a GPU's copies, kernels and flags, until the region closes. */
 int sv_region_pin(struct sv_transport *transport, struct sv_region *region);
 
@@ -179,8 +192,7 @@ struct sv_allocation {
 
 int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind heap, uint64_t bytes,
                       struct sv_allocation **allocation_p);
-/* A host allocation that shares no page with another, so that detaching that one leaves it alone.
- */
+/* A host allocation that shares no page with another, so that each can be detached alone. */
 int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
                             struct sv_allocation **allocation_p);
 void sv_allocation_free(struct sv_transport *transport,

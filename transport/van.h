@@ -42,7 +42,7 @@ struct sv_region {
     struct sv_remap_watch *watch; /* on the caller's lasting host memory; else NULL */
     int memfd;                    /* the file that a host slab maps from its start; else -1 */
     uint64_t holds;               /* a GPU slab stays while this is above 0, even if it is empty */
-    bool *detached_pages;         /* of a host slab that has any (detach.h); else NULL */
+    bool *detached_pages;         /* see sv_region_detach; NULL until then */
     void *van_states[SV_VAN_COUNT + SV_MAX_RAILS]; /* see sv_van_state */
 };
 

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "ps/memory/internal.h"
-#include "transport/detach.h"
 #include "transport/pages.h"
 
 int sv_buffers_open(struct sv_runtime *runtime, struct sv_transport *transport, struct sv_gpu *gpu,
