@@ -36,24 +36,21 @@ void sv_tcp_watch(struct sv_tcp_link *link, uint32_t events)
 static int link_open(struct sv_tcp_van *van, int fd, const union sv_inet *peer,
                      enum sv_tcp_state state, struct sv_tcp_link **link_p)
 {
-    struct sv_tcp_link *link = calloc(1, sizeof(*link));
-    struct epoll_event event = { .events = state == SV_TCP_DIALING ? EPOLLOUT : EPOLLIN,
-                                 .data.ptr = link };
-    if (link == NULL || !sv_tcp_tune(fd) ||
-        epoll_ctl(van->base.fd, EPOLL_CTL_ADD, fd, &event) != 0) {
+    struct sv_tcp_link *link = malloc(sizeof(*link));
+    if (link == NULL || !sv_tcp_tune(fd) || !sv_epoll_add(van->base.fd, fd, link)) {
         int rc = sv_fail_errno(errno, "cannot set up a tcp link");
         free(link);
         close(fd);
         return rc;
     }
+    memset(link, 0, offsetof(struct sv_tcp_link, message_room));
     link->base.van = &van->base;
     link->state = state;
     link->fd = fd;
-    link->watched = event.events;
+    link->watched = EPOLLIN;
     link->deadline_ns = sv_deadline_ns(SV_VAN_HANDSHAKE_MS);
     sv_inet_format(peer, link->peer);
     DL_APPEND(van->live, link);
-    van->links++;
     sv_ticker_set(&van->ticker, SV_TCP_TICK_MS);
     *link_p = link;
     return SV_OK;
@@ -88,9 +85,6 @@ void sv_tcp_disconnect(struct sv_van_link *base)
     struct sv_tcp_link *link = sv_tcp_link_of(base);
     hang_up(link);
     end_transfers(link, "the tcp link was closed");
-    sv_tcp_van_of(base->van)->links--;
-    free(link->message_room);
-    free(link->inbox);
     free(link);
 }
 
@@ -102,17 +96,9 @@ void sv_tcp_fail(struct sv_tcp_link *link, const struct sv_error *why)
     end_transfers(link, why->text);
 }
 
-static int lost(const char *doing, int errnum)
-{
-    char reason[128];
-    return sv_fail(SV_EPEERLOST, "cannot %s: %s", doing,
-                   strerror_r(errnum, reason, sizeof(reason)));
-}
-
 static int cannot_connect(int errnum)
 {
-    lost("connect", errnum);
-    return sv_fail_adding(UNREACHABLE);
+    return sv_fail(SV_EPEERLOST, "cannot connect: %s" UNREACHABLE, strerror(errnum));
 }
 
 int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *handshake,
@@ -136,6 +122,7 @@ int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *hand
     rc = link_open(sv_tcp_van_of(base), fd, &peer, SV_TCP_DIALING, &link);
     if (rc != SV_OK)
         return rc;
+    sv_tcp_watch(link, EPOLLOUT);
     link->hello.magic = SV_TCP_ASK;
     memcpy(link->hello.handshake, handshake, SV_VAN_HANDSHAKE_BYTES);
     *link_p = &link->base;
@@ -167,25 +154,15 @@ static int send_hello(struct sv_tcp_link *link, const struct sv_tcp_hello *hello
     return sent == (ssize_t)sizeof(*hello) ? SV_OK : cannot_connect(sent < 0 ? errno : ENOBUFS);
 }
 
-static int make_room(struct sv_tcp_link *link)
-{
-    link->inbox = malloc(SV_TCP_INBOX_BYTES);
-    link->message_room = malloc(SV_TCP_QUEUED_MESSAGES * SV_TCP_MESSAGE_FRAME_BYTES);
-    return link->inbox != NULL && link->message_room != NULL ? SV_OK : sv_fail_memory();
-}
-
 void sv_tcp_accept(struct sv_van *van, int fd, const void *hello)
 {
     const struct sv_tcp_hello *request = hello;
     union sv_inet peer = { .v6 = { 0 } };
     getpeername(fd, &peer.any, &(socklen_t){ sizeof(peer) });
     /* The link is up for the callback, whose frames wait in the outbox until it has returned. */
-    struct sv_tcp_link *link = NULL;
-    if (link_open(sv_tcp_van_of(van), fd, &peer, SV_TCP_UP, &link) != SV_OK ||
-        make_room(link) != SV_OK) {
+    struct sv_tcp_link *link;
+    if (link_open(sv_tcp_van_of(van), fd, &peer, SV_TCP_UP, &link) != SV_OK) {
         sv_log(sv_tcp_van_of(van)->config.log, SV_LOG_WARN, "%s", sv_last_error());
-        if (link != NULL)
-            sv_tcp_disconnect(&link->base);
         return;
     }
     struct sv_tcp_hello reply = { 0 };
@@ -200,9 +177,6 @@ void sv_tcp_accept(struct sv_van *van, int fd, const void *hello)
 
 static int take_reply(struct sv_tcp_link *link)
 {
-    int rc = make_room(link);
-    if (rc != SV_OK)
-        return rc;
     bool accepted = link->hello.magic == SV_TCP_ACCEPT;
     if (accepted)
         set_state(link, SV_TCP_UP);
@@ -217,8 +191,10 @@ static int receive_reply(struct sv_tcp_link *link)
     struct sv_tcp_hello *hello = &link->hello;
     ssize_t got =
         recv(link->fd, (char *)hello + link->hello_bytes, sizeof(*hello) - link->hello_bytes, 0);
+    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+        return SV_OK;
     if (got < 0)
-        return errno == EAGAIN || errno == EINTR ? SV_OK : lost("receive a greeting", errno);
+        return sv_fail(SV_EPEERLOST, "cannot receive a greeting: %s", strerror(errno));
     if (got == 0)
         return sv_fail(SV_EPEERLOST, "the peer closed the connection without a greeting");
     link->hello_bytes += (size_t)got;

@@ -115,12 +115,11 @@ static int parse(struct sv_tcp_link *link)
 
 static int ended(const struct sv_tcp_link *link, int errnum)
 {
-    char reason[128];
     if (link->send_errno != 0)
         errnum = link->send_errno;
     if (errnum == 0)
         return sv_fail(SV_EPEERLOST, "the peer closed the connection");
-    return sv_fail(SV_EPEERLOST, "%s", strerror_r(errnum, reason, sizeof(reason)));
+    return sv_fail(SV_EPEERLOST, "%s", strerror(errnum));
 }
 
 /* One system call, into the payload that is arriving and then the inbox. Takes what came from

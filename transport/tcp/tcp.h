@@ -94,24 +94,25 @@ struct sv_tcp_link {
     struct sv_tcp_frame *outbox;  /* not wholly sent */
     struct sv_tcp_frame *written; /* writes whose `done` is yet to run */
     struct sv_tcp_frame *reading; /* reads that await their answer */
-    char *message_room;           /* SV_TCP_QUEUED_MESSAGES frames */
-    uint32_t messages;            /* a bit for each of those that is in the outbox */
+    uint32_t messages;            /* a bit for each frame of message_room that is in the outbox */
     int send_errno;
 
-    char *inbox; /* the start of frames that have not arrived whole */
     size_t inbox_bytes;
     struct sv_tcp_cursor landing; /* the payload that is arriving */
     bool landing_answer;
+
+    /* These are not zeroed, so they take pages only as they are used. */
+    _Alignas(8) char message_room[SV_TCP_QUEUED_MESSAGES * SV_TCP_MESSAGE_FRAME_BYTES];
+    _Alignas(8) char inbox[SV_TCP_INBOX_BYTES]; /* the start of frames that are not whole yet */
 };
 
 struct sv_tcp_van {
     struct sv_van base;
     struct sv_van_config config;
     struct sv_listener *listener;
-    int socket; /* the listening one, until the listener takes it */
     struct sv_ticker ticker;
     bool in_progress, armed;
-    unsigned links, passes;
+    unsigned passes;
     struct sv_tcp_link *live;
     struct iovec iovecs[SV_TCP_IOVECS];
 };

@@ -17,7 +17,6 @@ static void tcp_close(struct sv_van *base)
 {
     struct sv_tcp_van *van = sv_tcp_van_of(base);
     sv_listener_close(van->listener);
-    sv_close_fd(van->socket);
     sv_close_fd(van->ticker.fd);
     sv_close_fd(base->fd);
     free(van);
@@ -27,18 +26,17 @@ static void tcp_close(struct sv_van *base)
  * processes can bind one port, and only `listen` tells the loser, which needs a new socket. */
 static int take_port(void *context, union sv_inet *inet)
 {
-    struct sv_tcp_van *van = context;
-    sv_close_fd(van->socket);
-    van->socket = sv_private_socket(inet->any.sa_family, SOCK_STREAM);
-    int reuse = van->config.settings->first_port != 0;
+    int fd = sv_private_socket(inet->any.sa_family, SOCK_STREAM);
+    int reuse = (inet->any.sa_family == AF_INET ? inet->v4.sin_port : inet->v6.sin6_port) != 0;
     socklen_t bytes = sv_inet_bytes(inet);
-    bool taken =
-        van->socket >= 0 &&
-        setsockopt(van->socket, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
-        (inet->any.sa_family == AF_INET ||
-         setsockopt(van->socket, IPPROTO_IPV6, IPV6_V6ONLY, &(int){ 0 }, sizeof(int)) == 0) &&
-        bind(van->socket, &inet->any, bytes) == 0 && listen(van->socket, SOMAXCONN) == 0 &&
-        getsockname(van->socket, &inet->any, &bytes) == 0;
+    bool taken = fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) == 0 &&
+                 (inet->any.sa_family == AF_INET ||
+                  setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){ 0 }, sizeof(int)) == 0) &&
+                 bind(fd, &inet->any, bytes) == 0 && listen(fd, SOMAXCONN) == 0 &&
+                 getsockname(fd, &inet->any, &bytes) == 0;
+    if (!taken)
+        sv_close_fd(fd);
+    *(int *)context = fd;
     return taken ? 0 : errno;
 }
 
@@ -47,16 +45,11 @@ static int listen_at(struct sv_tcp_van *van, union sv_inet *inet)
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
     if (!sv_ticker_open(&van->ticker, van->base.fd))
         return sv_fail_errno(errno, "cannot set up the tcp van's descriptors");
-    int rc = sv_inet_take_port(van->config.settings, inet, take_port, van);
-    if (rc != SV_OK)
-        return rc;
-    _Static_assert(sizeof(struct sv_tcp_hello) <= SV_LISTENER_HELLO_BYTES,
-                   "the door holds a hello");
+    _Static_assert(sizeof(struct sv_tcp_hello) <= SV_LISTENER_HELLO_BYTES, "the hello fits");
     struct sv_listener_config listener = { van->config.log, SV_TCP_ASK, sizeof(struct sv_tcp_hello),
                                            sv_tcp_accept, &van->base };
-    rc = sv_listener_open(&listener, van->socket, &van->listener);
-    van->socket = -1;
-    return rc;
+    int socket, rc = sv_inet_take_port(van->config.settings, inet, take_port, &socket);
+    return rc == SV_OK ? sv_listener_open(&listener, socket, &van->listener) : rc;
 }
 
 static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
@@ -69,7 +62,6 @@ static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
         return sv_fail_memory();
     van->base.ops = &sv_tcp_van_ops;
     van->config = *config;
-    van->socket = -1;
     int rc = listen_at(van, &inet);
     if (rc != SV_OK) {
         tcp_close(&van->base);
@@ -97,7 +89,7 @@ static void serve(struct sv_tcp_link *link, uint32_t events)
 static bool tcp_progress(struct sv_van *base)
 {
     struct sv_tcp_van *van = sv_tcp_van_of(base);
-    if (van->links == 0 && !van->armed && ++van->passes % PASSES_PER_IDLE_LOOK != 0)
+    if (van->live == NULL && !van->armed && ++van->passes % PASSES_PER_IDLE_LOOK != 0)
         return false;
     van->armed = false;
     van->in_progress = true;
