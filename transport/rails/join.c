@@ -38,8 +38,10 @@ void sv_rails_lane_miss(struct sv_rails_lane *lane, const struct sv_error *why)
     sv_due_add(&lane->link->base);
 }
 
-void sv_rails_join(struct sv_rails_lane *lane)
+void sv_rails_join(struct sv_rails_lane *lane, const uint8_t *token, const uint8_t *proof)
 {
+    memcpy(lane->token, token, sizeof(lane->token));
+    memcpy(lane->proof, proof, sizeof(lane->proof));
     uint8_t handshake[SV_VAN_HANDSHAKE_BYTES];
     make_join(lane->token, handshake);
     if (sv_rails_lane_connect(lane, handshake) != SV_OK)
@@ -114,8 +116,8 @@ bool sv_rails_on_answered(struct sv_van_link *wire, const uint8_t *reply)
     struct sv_rails_link *link = lane->link;
     sv_due_add(&link->base);
     if (lane->state == SV_RAILS_PROBING) {
-        sv_rails_lane_set_state(lane,
-                                SV_RAILS_REACHED); /* the real handshake checks who answered */
+        /* The real handshake checks who has answered. */
+        sv_rails_lane_set_state(lane, SV_RAILS_REACHED);
         return false;
     }
     if (lane == &link->lanes[0]) {

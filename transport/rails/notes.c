@@ -11,7 +11,7 @@
 struct hello {
     uint8_t mark[SV_RAILS_SECRET_BYTES];
     uint8_t lane_count;
-    struct hello_lane {
+    struct {
         uint8_t your_rail;
         char my_nic[SV_NIC_NAME_BYTES];
         uint8_t token[SV_RAILS_SECRET_BYTES], proof[SV_RAILS_SECRET_BYTES];
@@ -79,19 +79,12 @@ static bool hello_fits(const struct sv_rails_link *link, const struct hello *hel
     return fits;
 }
 
-static void expect_lane(struct sv_rails_lane *lane, const struct hello_lane *told)
+static void expect_lane(struct sv_rails_lane *lane, uint8_t rail)
 {
-    lane->pair.rail = told->your_rail;
+    lane->pair.rail = rail;
     sv_rails_lane_set_state(lane, SV_RAILS_JOINING);
     randombytes_buf(lane->token, sizeof(lane->token));
     randombytes_buf(lane->proof, sizeof(lane->proof));
-}
-
-static void join_lane(struct sv_rails_lane *lane, const struct hello_lane *told)
-{
-    memcpy(lane->token, told->token, sizeof(lane->token));
-    memcpy(lane->proof, told->proof, sizeof(lane->proof));
-    sv_rails_join(lane);
 }
 
 static int take_hello(struct sv_rails_link *link, const struct hello *hello, size_t bytes)
@@ -109,8 +102,10 @@ static int take_hello(struct sv_rails_link *link, const struct hello *hello, siz
         struct sv_rails_lane *lane = &link->lanes[i];
         snprintf(lane->peer_nic, sizeof(lane->peer_nic), "%.*s", SV_NIC_NAME_BYTES - 1,
                  hello->lanes[i].my_nic);
-        if (i > 0)
-            (link->connector ? join_lane : expect_lane)(lane, &hello->lanes[i]);
+        if (i > 0 && link->connector)
+            sv_rails_join(lane, hello->lanes[i].token, hello->lanes[i].proof);
+        else if (i > 0)
+            expect_lane(lane, hello->lanes[i].your_rail);
     }
     sv_due_add(&link->base);
     sv_rails_speak(link); /* so that the answer to the next message need not wait */
@@ -132,9 +127,8 @@ static int take_note(struct sv_rails_lane *lane, const struct note *note)
     if (note->kind == SV_RAILS_HERE)
         return SV_OK;
     struct sv_rails_lane *failed = &link->lanes[note->failed_lane];
-    sv_rails_fail(
-        failed,
-        sv_error_new(SV_EPEERLOST, "the peer found it dead; check both NICs' ports and cables"));
+    sv_rails_fail(failed, sv_error_new(SV_EPEERLOST, "the peer found it dead; check both NICs' "
+                                                     "ports and cables"));
     sv_rails_lane_set_state(failed, SV_RAILS_LOST); /* its own van may never report that */
     link->confirmed = true;
     /* The end that was told of the cut answers, and closes last so that its answer is not lost. */

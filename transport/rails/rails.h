@@ -111,7 +111,6 @@ struct sv_rails_van {
     int timer;
     uint64_t tick_ns, timer_ns; /* the next tick, by sv_now_ns and as the timer has it */
     struct sv_rails_suspect *suspects;
-    struct sv_rails_pool *pools;
     struct sv_rails_piece *free_pieces;
     int free_piece_count;
     struct sv_region sink; /* where the reads go that flush writes */
@@ -155,7 +154,8 @@ void sv_rails_dial_close(struct sv_rails_link *link);
 extern const uint8_t sv_rails_probe[SV_VAN_HANDSHAKE_BYTES];
 bool sv_rails_on_asked(struct sv_van_link *wire, const uint8_t *handshake, uint8_t *reply);
 bool sv_rails_on_answered(struct sv_van_link *wire, const uint8_t *reply);
-void sv_rails_join(struct sv_rails_lane *lane);
+/* Connect a lane, with the secrets that the peer's hello has for it. */
+void sv_rails_join(struct sv_rails_lane *lane, const uint8_t *token, const uint8_t *proof);
 /* The lane cannot connect. */
 void sv_rails_lane_miss(struct sv_rails_lane *lane, const struct sv_error *why);
 

@@ -14,8 +14,7 @@ struct key {
     uint8_t lanes[SV_MAX_RAILS][SV_RAILS_LANE_KEY_BYTES];
     uint8_t has[SV_MAX_RAILS];
 };
-_Static_assert(sizeof(struct sv_rdma_key) <= SV_RAILS_LANE_KEY_BYTES,
-               "a rail's key fits its strand");
+_Static_assert(sizeof(struct sv_rdma_key) <= SV_RAILS_LANE_KEY_BYTES, "a rail's key fits");
 _Static_assert(sizeof(struct key) <= SV_VAN_KEY_BYTES, "the key fits");
 
 bool sv_rails_offer_on(struct sv_rails_lane *lane, struct sv_region *region, struct sv_key *key)

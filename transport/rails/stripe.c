@@ -9,9 +9,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "transport/pages.h"
 #include "transport/rails/rails.h"
 
-#define POOL_PIECES 128
+#define PIECES_AT_ONCE 128
 #define SINK_BYTES 64
 #define CUT_ALIGN 256 /* pieces of a run share no cache line, if the run starts on one */
 #define HELD_BYTES (8 * SV_VAN_MESSAGE_BYTES)
@@ -26,18 +27,13 @@ struct sv_rails_split {
     int pieces;
     bool failed;
 };
-_Static_assert(sizeof(struct sv_rails_split) <= SV_VAN_TRANSFER_BYTES, "a job fits its transfer");
+_Static_assert(sizeof(struct sv_rails_split) <= SV_VAN_TRANSFER_BYTES, "a split fits its transfer");
 
 struct sv_rails_piece {
     struct sv_transfer transfer;
     struct sv_key key;
     struct sv_rails_split *split;
     struct sv_rails_piece *next; /* while it is free */
-};
-
-struct sv_rails_pool {
-    struct sv_rails_pool *next;
-    struct sv_rails_piece pieces[POOL_PIECES];
 };
 
 struct held_header {
@@ -55,12 +51,12 @@ static int reserve_pieces(struct sv_rails_van *van)
 {
     if (van->free_piece_count >= 2 * SV_MAX_RAILS)
         return SV_OK;
-    struct sv_rails_pool *pool = malloc(sizeof(*pool));
-    if (pool == NULL)
-        return sv_fail_memory();
-    LL_PREPEND(van->pools, pool);
-    for (int i = 0; i < POOL_PIECES; i++)
-        give_piece(van, &pool->pieces[i]);
+    for (int i = 0; i < PIECES_AT_ONCE; i++) {
+        struct sv_rails_piece *piece = malloc(sizeof(*piece));
+        if (piece == NULL)
+            return sv_fail_memory();
+        give_piece(van, piece);
+    }
     return SV_OK;
 }
 
@@ -69,27 +65,23 @@ int sv_rails_stripes_open(struct sv_rails_van *van)
 {
     if (van->rail_count == 1)
         return SV_OK;
-    int memfd = van->sink.memfd = memfd_create("shardvan-sink", MFD_CLOEXEC);
-    void *base = MAP_FAILED;
-    if (memfd >= 0 && ftruncate(memfd, SINK_BYTES) == 0)
-        base = mmap(NULL, SINK_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
-    if (base == MAP_FAILED)
+    van->sink = (struct sv_region){ .bytes = SINK_BYTES, .lasting = true };
+    van->sink.base = sv_pages_create("shardvan-sink", SINK_BYTES, &van->sink.memfd);
+    if (van->sink.base == NULL)
         return sv_fail_errno(errno, "cannot make shared memory for the rails");
-    van->sink =
-        (struct sv_region){ .base = base, .bytes = SINK_BYTES, .lasting = true, .memfd = memfd };
     return reserve_pieces(van);
 }
 
 void sv_rails_stripes_close(struct sv_rails_van *van)
 {
     sv_rails_forget(&van->base, &van->sink);
-    if (van->sink.base != NULL)
+    if (van->sink.base != NULL) {
         munmap(van->sink.base, SINK_BYTES);
-    sv_close_fd(van->sink.memfd);
-    struct sv_rails_pool *pool, *next;
-    LL_FOREACH_SAFE(van->pools, pool, next) {
-        free(pool);
+        close(van->sink.memfd);
     }
+    struct sv_rails_piece *piece, *next;
+    LL_FOREACH_SAFE(van->free_pieces, piece, next)
+        free(piece);
 }
 
 static void end_split(struct sv_rails_split *split, const struct sv_error *error)
@@ -132,8 +124,7 @@ static void start_piece(struct sv_rails_split *split, int lane, struct sv_region
     piece->transfer.done = on_piece_done;
     sv_rails_key_on(split->transfer->remote, lane, &piece->key);
     split->pieces++;
-    int rc = wire->van->ops->transfer(wire, &piece->transfer);
-    if (rc != SV_OK)
+    if (wire->van->ops->transfer(wire, &piece->transfer) != SV_OK)
         on_piece_done(&piece->transfer, sv_error_caught());
 }
 

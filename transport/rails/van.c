@@ -98,7 +98,6 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
     van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
     van->tick_ns = van->timer_ns = SV_NEVER;
-    van->sink.memfd = -1;
     van->config = *config;
     int rc = watch(van, van->timer);
     if (rc == SV_OK)

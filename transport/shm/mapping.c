@@ -94,12 +94,6 @@ static void recall(struct sv_shm_van *van, uint64_t id)
     }
 }
 
-static void drop_export(struct sv_shm_van *van, struct sv_shm_export *export)
-{
-    recall(van, export->id);
-    free(sv_dict_remove(&van->exports, &export->allocation.id, sizeof(export->allocation.id)));
-}
-
 static void recall_freed_allocations(struct sv_shm_van *van)
 {
     struct sv_gpu *gpu = van->config.gpu;
@@ -107,8 +101,10 @@ static void recall_freed_allocations(struct sv_shm_van *van)
     SV_DICT_EACH(export, &van->exports) {
         struct sv_gpu_allocation now;
         if (export->regions == 0 && gpu->ops->locate(gpu, export->allocation.base, &now) == SV_OK &&
-            now.id != export->allocation.id)
-            drop_export(van, export);
+            now.id != export->allocation.id) {
+            recall(van, export->id);
+            free(sv_dict_remove(&van->exports, &export->allocation.id, sizeof(now.id)));
+        }
     }
 }
 

@@ -94,8 +94,7 @@ int sv_shm_listen(char *address, int *socket_p)
 
 int sv_shm_connect(const char *address, int *socket_p)
 {
-    int status = open_socket(address, false, socket_p);
-    if (status == SV_OK)
+    if (open_socket(address, false, socket_p) == SV_OK)
         return SV_OK;
     return sv_fail_adding("; it has exited, or is on another host or in another network namespace");
 }

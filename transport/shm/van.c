@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "transport/pages.h"
 #include "transport/shm/shm.h"
 
 #define RINGS_BYTES (2 * sizeof(struct sv_shm_ring))
@@ -104,17 +105,13 @@ static void link_fail(struct sv_shm_link *link, const struct sv_error *why)
     link->base.van->events->down(&link->base, why);
 }
 
-static int map_rings(struct sv_shm_link *link, int memfd, bool accepted)
+static void come_up(struct sv_shm_link *link, struct sv_shm_ring *rings)
 {
-    void *rings;
-    int status = sv_shm_map_file(memfd, RINGS_BYTES, &rings);
-    if (status != SV_OK)
-        return status;
+    bool accepted = link->state == SV_SHM_ACCEPTING;
     link->rings = rings;
-    link->in = &link->rings[accepted];
-    link->out = &link->rings[!accepted];
+    link->in = &rings[accepted];
+    link->out = &rings[!accepted];
     set_state(link, SV_SHM_UP);
-    return SV_OK;
 }
 
 static int answer_handshake(struct sv_shm_link *link, const uint8_t *handshake)
@@ -124,14 +121,12 @@ static int answer_handshake(struct sv_shm_link *link, const uint8_t *handshake)
         sv_shm_packet_send(link->socket, &reply, -1);
         return sv_fail(SV_EAUTH, "the link was refused");
     }
-    int memfd = memfd_create("shardvan-rings", MFD_CLOEXEC);
-    if (memfd < 0)
+    int memfd;
+    void *rings = sv_pages_create("shardvan-rings", RINGS_BYTES, &memfd);
+    if (rings == NULL)
         return sv_fail_errno(errno, "cannot make the link's rings");
-    int status = ftruncate(memfd, RINGS_BYTES) == 0
-                     ? map_rings(link, memfd, true)
-                     : sv_fail_errno(errno, "cannot size the link's rings");
-    if (status == SV_OK)
-        status = sv_shm_packet_send(link->socket, &reply, memfd);
+    come_up(link, rings);
+    int status = sv_shm_packet_send(link->socket, &reply, memfd);
     close(memfd);
     return status;
 }
@@ -152,12 +147,13 @@ static int take_reply(struct sv_shm_link *link)
     int status = sv_shm_packet_receive(link->socket, &packet, &memfd);
     if (status != SV_OK)
         return status;
+    void *rings;
     if (packet.type != SV_SHM_REPLY)
         status = sv_fail(SV_EPROTO, "it did not greet");
-    else if (link->base.van->events->answered(&link->base, packet.handshake))
-        status = map_rings(link, memfd, false);
-    else
+    else if (!link->base.van->events->answered(&link->base, packet.handshake))
         link_mute(link);
+    else if ((status = sv_shm_map_file(memfd, RINGS_BYTES, &rings)) == SV_OK)
+        come_up(link, rings);
     sv_close_fd(memfd);
     return status;
 }
@@ -251,9 +247,7 @@ static int shm_connect(struct sv_van *base, const char *address, const uint8_t *
 static void shm_close(struct sv_van *base)
 {
     struct sv_shm_van *van = (struct sv_shm_van *)base;
-    struct sv_shm_link *link, *next;
-    DL_FOREACH_SAFE(van->links, link, next)
-        shm_disconnect(&link->base);
+    sv_assert(van->links == NULL);
     sv_shm_drop_memory(van);
     sv_listener_close(van->listener);
     sv_close_fd(base->fd);
@@ -267,8 +261,7 @@ static int shm_open_van(const struct sv_van_config *config, struct sv_van **van_
         return sv_fail_memory();
     *van = (struct sv_shm_van){ .base.ops = &sv_shm_van_ops, .config = *config };
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    _Static_assert(sizeof(struct sv_shm_packet) <= SV_LISTENER_HELLO_BYTES,
-                   "the door holds a packet");
+    _Static_assert(sizeof(struct sv_shm_packet) <= SV_LISTENER_HELLO_BYTES, "the hello fits");
     struct sv_listener_config listener = { config->log, SV_SHM_HANDSHAKE,
                                            sizeof(struct sv_shm_packet), on_accepted, &van->base };
     int socket, status = sv_shm_listen(van->base.address, &socket);
