@@ -20,11 +20,6 @@ enum scope {
     SCOPES,
 };
 
-struct gid_table {
-    struct ibv_gid_entry *entries; /* of the van's port */
-    size_t count;
-};
-
 struct candidate {
     int rank; /* the least is the best */
     struct rdma_cm_id *id;
@@ -33,23 +28,21 @@ struct candidate {
     struct ibv_gid_entry gid;
 };
 
-static int read_gids(const struct sv_rdma_van *van, struct gid_table *table)
+static int read_gids(struct sv_rdma_van *van)
 {
-    *table = (struct gid_table){ 0 };
+    van->gid_count = 0;
     if (van->fabric == SV_RDMA_IWARP)
         return SV_OK;
-    struct ibv_gid_entry *entries = calloc(van->limits.gids, sizeof(*entries));
-    if (entries == NULL)
+    if (van->gids == NULL)
+        van->gids = calloc(van->limits.gids, sizeof(*van->gids));
+    if (van->gids == NULL)
         return sv_fail_memory();
-    ssize_t count = ibv_query_gid_table(van->verbs, entries, van->limits.gids, 0);
-    if (count < 0) {
-        free(entries);
+    ssize_t count = ibv_query_gid_table(van->verbs, van->gids, van->limits.gids, 0);
+    if (count < 0)
         return sv_rdma_verbs_error(van, "ibv_query_gid_table", (int)-count);
-    }
     for (ssize_t i = 0; i < count; i++)
-        if (entries[i].port_num == (uint32_t)van->config.nic_port)
-            entries[table->count++] = entries[i];
-    table->entries = entries;
+        if (van->gids[i].port_num == (uint32_t)van->config.nic_port)
+            van->gids[van->gid_count++] = van->gids[i];
     return SV_OK;
 }
 
@@ -77,14 +70,13 @@ static bool gid_belongs(const struct sv_rdma_van *van, const struct candidate *c
 }
 
 /* Returns whether the address, which is bound, can be used. */
-static bool rank(const struct sv_rdma_van *van, const struct gid_table *table,
-                 struct candidate *candidate)
+static bool rank(const struct sv_rdma_van *van, struct candidate *candidate)
 {
     int scope = (int)scope_of(&candidate->inet), wanted = sv_rdma_setting(van, SV_PORT_GID);
     bool usable = van->fabric == SV_RDMA_IWARP;
     candidate->rank = scope;
-    for (size_t i = 0; i < table->count; i++) {
-        const struct ibv_gid_entry *entry = &table->entries[i];
+    for (size_t i = 0; i < van->gid_count; i++) {
+        const struct ibv_gid_entry *entry = &van->gids[i];
         int its_rank = scope + (entry->gid_type == IBV_GID_TYPE_ROCE_V1 ? SCOPES : 0);
         if ((wanted == SV_UNSET || wanted == (int)entry->gid_index) &&
             (!usable || its_rank < candidate->rank) && gid_belongs(van, candidate, entry)) {
@@ -97,8 +89,8 @@ static bool rank(const struct sv_rdma_van *van, const struct gid_table *table,
 }
 
 /* Replaces *best if this address is the NIC's, and better. */
-static int try_address(struct sv_rdma_van *van, const struct gid_table *table,
-                       const struct ifaddrs *interface, struct candidate *best)
+static int try_address(struct sv_rdma_van *van, const struct ifaddrs *interface,
+                       struct candidate *best)
 {
     const struct sockaddr *address = interface->ifa_addr;
     if (address == NULL || !(interface->ifa_flags & IFF_UP) ||
@@ -113,7 +105,7 @@ static int try_address(struct sv_rdma_van *van, const struct gid_table *table,
         return sv_rdma_verbs_error(van, "rdma_create_id", errno);
     struct rdma_cm_id *loser = candidate.id;
     if (rdma_bind_addr(candidate.id, &candidate.inet.any) == 0 &&
-        sv_rdma_on_nic(van, candidate.id) && rank(van, table, &candidate) &&
+        sv_rdma_on_nic(van, candidate.id) && rank(van, &candidate) &&
         (best->id == NULL || candidate.rank < best->rank)) {
         loser = best->id;
         *best = candidate;
@@ -123,7 +115,7 @@ static int try_address(struct sv_rdma_van *van, const struct gid_table *table,
     return SV_OK;
 }
 
-static int explain_no_address(const struct sv_rdma_van *van, const struct gid_table *table)
+static int explain_no_address(const struct sv_rdma_van *van)
 {
     int wanted = sv_rdma_setting(van, SV_PORT_GID);
     if (wanted == SV_UNSET)
@@ -137,8 +129,8 @@ static int explain_no_address(const struct sv_rdma_van *van, const struct gid_ta
                                : "librdmacm connects only from a GID that is the IP address of an "
                                  "interface that is up");
     struct sv_error *error = sv_error_append(sv_error_caught(), ". The port has these GIDs:");
-    for (size_t i = 0; i < table->count; i++) {
-        const struct ibv_gid_entry *entry = &table->entries[i];
+    for (size_t i = 0; i < van->gid_count; i++) {
+        const struct ibv_gid_entry *entry = &van->gids[i];
         char text[INET6_ADDRSTRLEN];
         sv_error_append(error, "%s %u is %s (%s)", i > 0 ? "," : "", entry->gid_index,
                         inet_ntop(AF_INET6, entry->gid.raw, text, sizeof(text)),
@@ -200,7 +192,7 @@ static int adopt(struct sv_rdma_van *van, const struct candidate *best)
     return SV_OK;
 }
 
-static int bind_best(struct sv_rdma_van *van, const struct gid_table *table)
+static int bind_best(struct sv_rdma_van *van)
 {
     struct ifaddrs *interfaces;
     if (getifaddrs(&interfaces) != 0)
@@ -208,30 +200,26 @@ static int bind_best(struct sv_rdma_van *van, const struct gid_table *table)
     struct candidate best = { 0 };
     int rc = SV_OK;
     for (struct ifaddrs *each = interfaces; each != NULL && rc == SV_OK; each = each->ifa_next)
-        rc = try_address(van, table, each, &best);
+        rc = try_address(van, each, &best);
     van->listener = best.id;
     if (rc == SV_OK && best.id != NULL)
         rc = adopt(van, &best);
     freeifaddrs(interfaces);
-    return rc != SV_OK || best.id != NULL ? rc : explain_no_address(van, table);
+    return rc != SV_OK || best.id != NULL ? rc : explain_no_address(van);
 }
 
 int sv_rdma_bind(struct sv_rdma_van *van)
 {
     van->cm = rdma_create_event_channel();
-    if (van->cm == NULL) {
-        char reason[128];
+    if (van->cm == NULL)
         return sv_fail(SV_ENODEV,
                        "cannot open /dev/infiniband/rdma_cm: %s; load the kernel module rdma_ucm, "
                        "or set SHARDVAN_VAN=tcp",
-                       strerror_r(errno, reason, sizeof(reason)));
-    }
+                       strerror(errno));
     sv_fork_exclude(van->cm->fd); /* it holds the port and the connections */
-    struct gid_table table;
-    int rc = read_gids(van, &table);
+    int rc = read_gids(van);
     if (rc == SV_OK)
-        rc = bind_best(van, &table);
-    free(table.entries);
+        rc = bind_best(van);
     return rc == SV_OK ? sv_rdma_path_mark(van, van->listener) : rc;
 }
 
@@ -247,18 +235,15 @@ int sv_rdma_gid_refresh(struct sv_rdma_van *van)
     if (ibv_query_gid_ex(van->verbs, gid->port_num, gid->gid_index, &there, 0) == 0 &&
         same_gid(gid, &there))
         return SV_OK;
-    struct gid_table table;
-    int rc = read_gids(van, &table);
+    int rc = read_gids(van);
     if (rc != SV_OK)
         return rc;
-    size_t i = 0;
-    while (i < table.count && !same_gid(gid, &table.entries[i]))
-        i++;
-    if (i < table.count)
-        *gid = table.entries[i];
-    else
-        rc = sv_fail(SV_EDEVICE, "%s has lost the GID of %s; give %s that address back",
-                     van->config.nic, van->base.address, van->interface);
-    free(table.entries);
-    return rc;
+    for (size_t i = 0; i < van->gid_count; i++) {
+        if (same_gid(gid, &van->gids[i])) {
+            *gid = van->gids[i];
+            return SV_OK;
+        }
+    }
+    return sv_fail(SV_EDEVICE, "%s has lost the GID of %s; give %s that address back",
+                   van->config.nic, van->base.address, van->interface);
 }

@@ -26,13 +26,12 @@ uint64_t sv_rdma_lockable_bytes(void)
 
 int sv_rdma_verbs_error(const struct sv_rdma_van *van, const char *call, int errnum)
 {
-    char reason[128];
     uint64_t lockable = sv_rdma_lockable_bytes();
     /* With a limit of 0 the kernel says EPERM. */
     bool short_of_memory = errnum == ENOMEM || (errnum == EPERM && lockable == 0);
     struct sv_error *error =
         sv_error_new(short_of_memory ? SV_ENOMEM : SV_EDEVICE, "%s failed on %s: %s", call,
-                     van->config.nic, strerror_r(errnum, reason, sizeof(reason)));
+                     van->config.nic, strerror(errnum));
     if (short_of_memory && lockable != UINT64_MAX)
         sv_error_append(error,
                         "; locked memory is limited to %" PRIu64 " KiB, so raise that: `ulimit -l "

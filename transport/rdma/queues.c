@@ -61,11 +61,10 @@ int sv_rdma_post_receives(struct sv_rdma_van *van)
     while (van->spent_receives != NULL) {
         struct ibv_recv_wr requests[BATCH], *refused = requests;
         struct ibv_sge sges[BATCH];
-        struct sv_rdma_op *ops[BATCH], *op = van->spent_receives;
+        struct sv_rdma_op *op = van->spent_receives;
         int count = 0;
         for (; count < BATCH && op != NULL; op = op->next, count++) {
             struct sv_rdma_buffer *buffer = sv_rdma_buffer_of(op);
-            ops[count] = op;
             op->at = ++van->receives_posted;
             sges[count] =
                 (struct ibv_sge){ (uintptr_t)&buffer->wire, sizeof(buffer->wire), buffer->lkey };
@@ -78,7 +77,7 @@ int sv_rdma_post_receives(struct sv_rdma_van *van)
         int errnum = ibv_post_srq_recv(van->srq, requests, &refused);
         if (errnum != 0) {
             /* The queue has room, so the device is broken, and no link can count on it. */
-            van->spent_receives = ops[refused - requests];
+            van->spent_receives = (struct sv_rdma_op *)(uintptr_t)refused->wr_id;
             const struct sv_error *error =
                 sv_error_of(sv_rdma_verbs_error(van, "ibv_post_srq_recv", errnum));
             sv_rdma_fail_all(van, error);
@@ -110,11 +109,9 @@ static int grow_receives(struct sv_rdma_van *van, uint32_t wanted)
     if (wanted > van->limits.receives)
         return sv_fail(SV_ENOMEM, "%s has no room for more than %zu links; use more NICs",
                        van->config.nic, sv_dict_count(&van->by_qp));
-    while (van->buffers < wanted + SEND_BUFFERS) {
-        int rc = add_pool(van);
-        if (rc != SV_OK)
-            return rc;
-    }
+    while (van->buffers < wanted + SEND_BUFFERS)
+        if (add_pool(van) != SV_OK)
+            return sv_error_status();
     for (; van->receives < wanted; van->receives++) {
         struct sv_rdma_buffer *buffer = sv_rdma_buffer_take(van);
         if (buffer == NULL)

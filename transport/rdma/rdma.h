@@ -161,6 +161,8 @@ struct sv_rdma_van {
     const char *broken; /* why the device is of no more use, or NULL */
     enum sv_rdma_fabric fabric;
     struct sv_rdma_path path;
+    struct ibv_gid_entry *gids; /* of the port, as last read */
+    size_t gid_count;
     struct rdma_event_channel *cm;
     struct rdma_cm_id *listener;
     union sv_inet source; /* the NIC's address, with no port */

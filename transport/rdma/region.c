@@ -53,11 +53,10 @@ int sv_rdma_register(struct sv_rdma_van *van, const struct sv_region *region, st
         return SV_OK;
     if (!region->on_gpu)
         return sv_rdma_verbs_error(van, "ibv_reg_mr", errno);
-    char reason[128];
     return sv_fail(SV_EDEVICE,
                    "GPUDirect needs a driver with dma-buf, or the module nvidia-peermem (peermem: "
                    "%s; dma-buf: %s)",
-                   strerror_r(errno, reason, sizeof(reason)), sv_last_error());
+                   strerror(errno), sv_last_error());
 }
 
 int sv_rdma_check_room(struct sv_rdma_van *van)

@@ -26,6 +26,7 @@ static void van_close(struct sv_van *base)
     }
     if (van->verbs != NULL)
         ibv_close_device(van->verbs);
+    free(van->gids);
     sv_dict_free(&van->by_qp, NULL);
     sv_close_fd(van->ticker.fd);
     sv_close_fd(base->fd);

@@ -39,12 +39,10 @@ void sv_rdma_tick(struct sv_rdma_van *van)
         return;
     uint64_t now = sv_now_ns();
     while (van->connecting != NULL && van->connecting->deadline_ns <= now)
-        sv_rdma_fail(
-            van->connecting,
-            sv_error_new(
-                SV_ETIMEDOUT,
-                "no greeting came in %d s; check with rping that the two NICs reach each other",
-                SV_VAN_HANDSHAKE_MS / 1000));
+        sv_rdma_fail(van->connecting, sv_error_new(SV_ETIMEDOUT,
+                                                   "no greeting came in %d s; check with rping "
+                                                   "that the two NICs reach each other",
+                                                   SV_VAN_HANDSHAKE_MS / 1000));
     if (nudge_silent(van, now) || van->connecting != NULL)
         sv_ticker_set(&van->ticker, QUICK_TICK_MS);
     else
