@@ -1,5 +1,4 @@
 /* Opening a member, joining its job, and leaving. */
-#include <netdb.h>
 #include <shardvan/clock.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -27,7 +26,7 @@ static int open_transport(struct sv_member *member, const char *host)
 
 int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, enum sv_role role)
 {
-    char host[NI_MAXHOST];
+    char host[SV_SETTING_BYTES];
     struct sv_peers *peers = member->peers = calloc(1, sizeof(*peers));
     if (peers == NULL)
         return sv_fail_memory();
@@ -42,7 +41,7 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
     if (status == SV_OK)
         status = sv_descriptors_require(SV_MEMBER_DESCRIPTORS);
     if (status == SV_OK)
-        status = sv_control_local_host(&member->settings, host, sizeof(host));
+        status = sv_control_local_host(&member->settings, host);
     if (status == SV_OK && member->settings.gpu != SV_UNSET)
         status = sv_gpu_open(member->settings.gpu, &member->gpu);
     /* Later, the program may have parked a stream, and loading would wait behind it. */

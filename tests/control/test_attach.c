@@ -64,7 +64,7 @@ static int get_by_connection(struct member *member)
 {
     (void)member;
     return sv_connection_call(
-        connection, json_pack("{ss so}", "type", "get", "key", sv_wire_from_text("k")), NULL);
+        connection, json_pack("{ss so}", "type", "get", "key", sv_wire_from_text("k")), 0, NULL);
 }
 
 START_TEST(a_group_may_come_first_and_does_not_start_the_clock)
@@ -189,10 +189,10 @@ START_TEST(a_worker_that_goes_leaves_no_rank_or_request_behind)
         json_pack("{ss si si si si si so ss si s{}}", "type", "join", "version", SV_WIRE_VERSION,
                   "role", SV_ROLE_WORKER, "rank", 0, "workers", 1, "servers", 1, "attach",
                   sv_wire_from_text("bare"), "host", "", "heartbeat_ms", RIG_LONG_MS, "card"),
-        NULL));
+        0, NULL));
     member_begin(readers[0], get_by_connection);
     sleep_ms(50);
-    assert_ok(sv_connection_call(connection, json_pack("{ss}", "type", "leave"), NULL));
+    assert_ok(sv_connection_call(connection, json_pack("{ss}", "type", "leave"), 0, NULL));
     assert_ok(sv_control_put(own[0]->control, "k", "v", 1));
     stop();
     ck_assert_int_eq(member_finish(readers[0]), SV_EPEERLOST);

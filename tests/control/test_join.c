@@ -89,8 +89,8 @@ START_TEST(another_protocol_version_is_refused)
     assert_ok(sv_settings_read(&opts, SV_ROLE_WORKER, &settings));
     assert_ok(sv_connection_open(&settings, NULL, NULL, &connection));
     json_t *join = json_pack("{ss si}", "type", "join", "version", SV_WIRE_VERSION + 1);
-    assert_fails(sv_connection_call(connection, join, NULL), SV_EMISMATCH, "same release");
-    assert_fails(sv_connection_call(connection, json_pack("{ss}", "type", "novel"), NULL),
+    assert_fails(sv_connection_call(connection, join, 0, NULL), SV_EMISMATCH, "same release");
+    assert_fails(sv_connection_call(connection, json_pack("{ss}", "type", "novel"), 0, NULL),
                  SV_EPROTO, "not know");
     sv_connection_close(connection);
     sv_scheduler_close(scheduler);
@@ -179,14 +179,14 @@ START_TEST(a_job_that_forms_just_after_an_early_loss_can_end_well)
     assert_ok(sv_settings_read(&opts, SV_ROLE_WORKER, &settings));
     assert_ok(sv_connection_open(&settings, NULL, NULL, &first));
     assert_ok(sv_connection_open(&settings, NULL, NULL, &second));
-    assert_ok(sv_connection_call(second, json_pack("{ss}", "type", "leave"), NULL));
+    assert_ok(sv_connection_call(second, json_pack("{ss}", "type", "leave"), 0, NULL));
     sv_connection_tell(first, join_request(0));
     await_joined(scheduler, SV_ROLE_WORKER, 1);
 
     one_batch = true;
-    assert_ok(sv_connection_call(first, json_pack("{ss}", "type", "leave"), NULL));
+    assert_ok(sv_connection_call(first, json_pack("{ss}", "type", "leave"), 0, NULL));
     sv_connection_tell(first, join_request(0));
-    assert_ok(sv_connection_call(second, join_request(1), NULL));
+    assert_ok(sv_connection_call(second, join_request(1), 0, NULL));
     one_batch = false;
 
     sv_connection_close(first);

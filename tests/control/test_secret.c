@@ -98,8 +98,8 @@ START_TEST(the_default_secret_is_for_loopback_alone)
     struct sv_scheduler *scheduler = rig_scheduler(&opts);
     struct member *member;
     members_join(&opts, &member);
-    char host[64];
-    assert_ok(sv_control_local_host(&member->settings, host, sizeof(host)));
+    char host[SV_SETTING_BYTES];
+    assert_ok(sv_control_local_host(&member->settings, host));
     ck_assert_str_eq(host, "127.0.0.1");
     member_close(member);
     sv_scheduler_close(scheduler);

@@ -137,7 +137,7 @@ static void claim(struct sv_buffer *input, int connection, int kind, const char 
 {
     fuzz_print(input,
                "%d{'type':'claim','id':3,'kind':%d,'name':'%s','definition':'ZA==','spec':'cw==',"
-               "'set':%d,'bytes':64,'spread':1}\n",
+               "'set':%d,'bytes':64,'spread':1,'ranks':''}\n",
                connection, kind, name, set);
 }
 
@@ -160,7 +160,8 @@ void fuzz_write_seeds(void)
     claim(&input, 0, 0, "dA==", 1);
     fuzz_print(&input, "0{'type':'delete','id':4,'claim':1}\n");
     claim(&input, 0, 1, "cw==", 0);
-    fuzz_print(&input, "1{'type':'find','id':2,'claim':2}\n1{'type':'delete','id':3,'claim':1}\n"
+    fuzz_print(&input, "1{'type':'find_id','id':2,'claim':2}\n"
+                       "1{'type':'delete','id':3,'claim':1}\n"
                        "1{'type':'unset','id':4,'key':'aw=='}\n");
     fuzz_seed("deletes", FUZZ_TAKEN, &input);
 

@@ -9,6 +9,17 @@ enum {
     MAX_KEY_BYTES = 1024
 };
 
+/* Send the request that json_pack makes of the arguments. Returns the reply, or NULL and an error.
+ */
+static json_t *ask(struct sv_control *control, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    json_t *request = json_vpack_ex(NULL, 0, format, args), *reply;
+    va_end(args);
+    return sv_connection_call(control->connection, request, 0, &reply) == SV_OK ? reply : NULL;
+}
+
 /* A number that is used as an index, or -1 if it is not below end. */
 static int read_index(const json_t *message, const char *field, json_int_t end)
 {
@@ -41,23 +52,17 @@ static int join(struct sv_control *control, const struct sv_settings *settings, 
 {
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof(host) - 1);
-    json_t *reply,
-        *request = json_pack("{ss si si si si si so so si sI so?}", "type", "join", "version",
-                             SV_WIRE_VERSION, "role", (int)settings->role, "rank", settings->rank,
-                             "workers", settings->workers, "servers", settings->servers, "attach",
-                             sv_wire_from_text(settings->attach), "host", sv_wire_from_text(host),
-                             "pid", (int)getpid(), "heartbeat_ms",
-                             (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "card",
-                             json_deep_copy(peer_info));
     uint64_t timeout_ms = sv_min(settings->join_timeout_ms, SV_LONGEST_MS);
-    json_object_set_new(request, "join_timeout_ms", json_integer((json_int_t)timeout_ms));
-    int rc = sv_connection_call_within(control->connection, request,
-                                       timeout_ms > 0 ? timeout_ms : settings->timeout_ms, &reply);
-    if (rc != SV_OK)
-        return rc;
-    rc = read_roster(control, settings->role, reply);
-    json_decref(reply);
-    return rc;
+    json_t *request = json_pack(
+        "{ss si si si si si so so si sI sI so?}", "type", "join", "version", SV_WIRE_VERSION,
+        "role", (int)settings->role, "rank", settings->rank, "workers", settings->workers,
+        "servers", settings->servers, "attach", sv_wire_from_text(settings->attach), "host",
+        sv_wire_from_text(host), "pid", (int)getpid(), "heartbeat_ms",
+        (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "join_timeout_ms",
+        (json_int_t)timeout_ms, "card", json_deep_copy(peer_info));
+    json_auto_t *reply = NULL;
+    int rc = sv_connection_call(control->connection, request, timeout_ms, &reply);
+    return rc == SV_OK ? read_roster(control, settings->role, reply) : rc;
 }
 
 int sv_control_open(const struct sv_settings *settings, json_t *peer_info,
@@ -116,16 +121,14 @@ int sv_control_barrier(struct sv_control *control, enum sv_arrival arrival, sv_p
 {
     pthread_mutex_lock(&control->barrier_lock);
     json_int_t number = control->barriers_passed + 1;
-    json_t *reply, *request = json_pack("{ss sI si sI}", "type", "barrier", "number", number,
-                                        "arrival", (int)arrival, "cause", (json_int_t)cause);
-    int rc = sv_connection_call(control->connection, request, &reply);
-    if (rc == SV_OK) {
+    json_auto_t *reply = ask(control, "{ss sI si sI}", "type", "barrier", "number", number,
+                             "arrival", (int)arrival, "cause", (json_int_t)cause);
+    if (reply != NULL) {
         control->barriers_passed = number;
         *epoch_p = (uint64_t)sv_wire_int(reply, "epoch");
-        json_decref(reply);
     }
     pthread_mutex_unlock(&control->barrier_lock);
-    return rc == SV_OK ? SV_OK : sv_fail_within("barrier %" JSON_INTEGER_FORMAT, number);
+    return reply != NULL ? SV_OK : sv_fail_within("barrier %" JSON_INTEGER_FORMAT, number);
 }
 
 struct sv_error *sv_error_restarted(struct sv_error *error, sv_peer_id peer)
@@ -161,28 +164,9 @@ int sv_control_put(struct sv_control *control, const char *key, const void *valu
     if (bytes > SV_MAX_VALUE_BYTES)
         return sv_fail(SV_EINVAL, "put of \"%s\": the value has %zu bytes, and may have %d", key,
                        bytes, SV_MAX_VALUE_BYTES);
-    rc = sv_connection_call(control->connection,
-                            json_pack("{ss so so}", "type", "put", "key", sv_wire_from_text(key),
-                                      "value", sv_wire_from_bytes(value, bytes)),
-                            NULL);
-    return rc == SV_OK ? SV_OK : sv_fail_within("put of \"%s\"", key);
-}
-
-static int copy_value(const json_t *reply, void *value, size_t capacity, size_t *bytes_p)
-{
-    size_t bytes;
-    char *found = sv_wire_to_bytes(json_object_get(reply, "value"), &bytes);
-    if (found == NULL)
-        return sv_error_status();
-    if (bytes > 0 && bytes <= capacity)
-        memcpy(value, found, bytes);
-    free(found);
-    if (bytes > capacity)
-        return sv_fail(SV_EINVAL, "the value has %zu bytes, but the buffer holds %zu", bytes,
-                       capacity);
-    if (bytes_p != NULL)
-        *bytes_p = bytes;
-    return SV_OK;
+    json_auto_t *reply = ask(control, "{ss so so}", "type", "put", "key", sv_wire_from_text(key),
+                             "value", sv_wire_from_bytes(value, bytes));
+    return reply != NULL ? SV_OK : sv_fail_within("put of \"%s\"", key);
 }
 
 int sv_control_get(struct sv_control *control, const char *key, void *value, size_t capacity,
@@ -191,15 +175,20 @@ int sv_control_get(struct sv_control *control, const char *key, void *value, siz
     int rc = check_entry(key, value, capacity);
     if (rc != SV_OK)
         return rc;
-    json_t *reply;
-    rc = sv_connection_call(control->connection,
-                            json_pack("{ss so}", "type", "get", "key", sv_wire_from_text(key)),
-                            &reply);
-    if (rc == SV_OK) {
-        rc = copy_value(reply, value, capacity, bytes_p);
-        json_decref(reply);
-    }
-    return rc == SV_OK ? SV_OK : sv_fail_within("get of \"%s\"", key);
+    size_t bytes;
+    json_auto_t *reply = ask(control, "{ss so}", "type", "get", "key", sv_wire_from_text(key));
+    const void *found = reply != NULL ? sv_wire_decode(reply, "value", &bytes) : NULL;
+    if (found == NULL)
+        return sv_fail_within("get of \"%s\"", key);
+    if (bytes > capacity)
+        return sv_fail(SV_EINVAL,
+                       "get of \"%s\": the value has %zu bytes, but the buffer holds %zu", key,
+                       bytes, capacity);
+    if (bytes > 0)
+        memcpy(value, found, bytes);
+    if (bytes_p != NULL)
+        *bytes_p = bytes;
+    return SV_OK;
 }
 
 int sv_control_unset(struct sv_control *control, const char *key)
@@ -207,10 +196,8 @@ int sv_control_unset(struct sv_control *control, const char *key)
     int rc = check_entry(key, NULL, 0);
     if (rc != SV_OK)
         return rc;
-    rc = sv_connection_call(control->connection,
-                            json_pack("{ss so}", "type", "unset", "key", sv_wire_from_text(key)),
-                            NULL);
-    return rc == SV_OK ? SV_OK : sv_fail_within("cannot delete the key \"%s\"", key);
+    json_auto_t *reply = ask(control, "{ss so}", "type", "unset", "key", sv_wire_from_text(key));
+    return reply != NULL ? SV_OK : sv_fail_within("cannot delete the key \"%s\"", key);
 }
 
 static int fail_to_open(enum sv_claim_kind kind, const char *name)
@@ -234,93 +221,58 @@ static int read_grant(const struct sv_control *control, const json_t *record,
     return SV_OK;
 }
 
-/* NULL if memory is short. */
-static json_t *write_ranks(const struct sv_claim *claim)
-{
-    json_t *ranks = json_array();
-    for (int i = 0; i < claim->rank_count; i++) {
-        if (json_array_append_new(ranks, json_integer(claim->ranks[i])) != 0) {
-            json_decref(ranks);
-            return NULL;
-        }
-    }
-    return ranks;
-}
-
 int sv_control_claim(struct sv_control *control, const struct sv_claim *claim,
                      struct sv_grant *grant)
 {
-    json_t *reply,
-        *request = json_pack("{ss si so so so sI sI sI sb}", "type", "claim", "kind",
-                             (int)claim->kind, "name", sv_wire_from_text(claim->name), "definition",
-                             sv_wire_from_text(claim->definition), "spec",
-                             sv_wire_from_bytes(claim->spec, claim->spec_bytes), "set",
-                             (json_int_t)claim->set, "bytes", (json_int_t)claim->bytes, "spread",
-                             (json_int_t)claim->spread, "stored", claim->is_stored);
-    if (claim->ranks != NULL && json_object_set_new(request, "ranks", write_ranks(claim)) != 0) {
-        json_decref(request);
-        return sv_fail_memory();
-    }
-    if (sv_connection_call(control->connection, request, &reply) != SV_OK)
-        return fail_to_open(claim->kind, claim->name);
-    int rc = read_grant(control, reply, grant);
-    json_decref(reply);
-    return rc;
+    size_t rank_bytes = claim->ranks != NULL ? claim->rank_count * sizeof(*claim->ranks) : 0;
+    json_auto_t *reply = ask(
+        control, "{ss si so so so so sI sI sI sb}", "type", "claim", "kind", (int)claim->kind,
+        "name", sv_wire_from_text(claim->name), "definition", sv_wire_from_text(claim->definition),
+        "spec", sv_wire_from_bytes(claim->spec, claim->spec_bytes), "ranks",
+        sv_wire_from_bytes(claim->ranks, rank_bytes), "set", (json_int_t)claim->set, "bytes",
+        (json_int_t)claim->bytes, "spread", (json_int_t)claim->spread, "stored", claim->is_stored);
+    return reply != NULL ? read_grant(control, reply, grant)
+                         : fail_to_open(claim->kind, claim->name);
 }
 
-static int visit_record(const struct sv_control *control, const json_t *record,
-                        sv_claim_visitor *visit, void *context)
+static int visit_record(const struct sv_control *control, json_t *record, sv_claim_visitor *visit,
+                        void *context)
 {
     size_t spec_bytes;
     struct sv_grant grant;
-    if (read_grant(control, record, &grant) != SV_OK)
+    const char *name = sv_wire_decode(record, "name", NULL);
+    const void *spec = sv_wire_decode(record, "spec", &spec_bytes);
+    if (read_grant(control, record, &grant) != SV_OK || name == NULL || spec == NULL)
         return sv_error_status();
-    char *name = sv_wire_to_bytes(json_object_get(record, "name"), NULL);
-    char *spec = sv_wire_to_bytes(json_object_get(record, "spec"), &spec_bytes);
-    int rc = name != NULL && spec != NULL ? visit(context, name, &grant, spec, spec_bytes)
-                                          : sv_error_status();
-    free(name);
-    free(spec);
-    return rc;
+    return visit(context, name, &grant, spec, spec_bytes);
 }
 
 int sv_control_find(struct sv_control *control, enum sv_claim_kind kind, const char *name,
                     sv_claim_visitor *visit, void *context)
 {
-    json_t *reply, *request = json_pack("{ss si so}", "type", "find", "kind", (int)kind, "name",
-                                        sv_wire_from_text(name));
-    if (sv_connection_call(control->connection, request, &reply) != SV_OK)
-        return fail_to_open(kind, name);
-    int rc = visit_record(control, reply, visit, context);
-    json_decref(reply);
-    return rc;
+    json_auto_t *reply = ask(control, "{ss si so}", "type", "find", "kind", (int)kind, "name",
+                             sv_wire_from_text(name));
+    return reply != NULL ? visit_record(control, reply, visit, context) : fail_to_open(kind, name);
 }
 
 int sv_control_find_id(struct sv_control *control, uint32_t id, sv_claim_visitor *visit,
                        void *context)
 {
-    json_t *reply, *request = json_pack("{ss sI}", "type", "find", "claim", (json_int_t)id);
-    int rc = sv_connection_call(control->connection, request, &reply);
-    if (rc != SV_OK)
-        return rc;
-    rc = visit_record(control, reply, visit, context);
-    json_decref(reply);
-    return rc;
+    json_auto_t *reply = ask(control, "{ss sI}", "type", "find_id", "claim", (json_int_t)id);
+    return reply != NULL ? visit_record(control, reply, visit, context) : sv_error_status();
 }
 
 int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p)
 {
-    json_t *reply, *request = json_pack("{ss sI}", "type", "delete", "claim", (json_int_t)id);
+    json_t *request = json_pack("{ss sI}", "type", "delete", "claim", (json_int_t)id);
     if (last_p == NULL) {
         sv_connection_tell(control->connection, request);
         return SV_OK;
     }
-    int rc = sv_connection_call(control->connection, request, &reply);
-    if (rc != SV_OK)
-        return rc;
+    json_auto_t *reply = NULL;
+    int rc = sv_connection_call(control->connection, request, 0, &reply);
     *last_p = sv_wire_bool(reply, "last");
-    json_decref(reply);
-    return SV_OK;
+    return rc;
 }
 
 int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *visit,
@@ -329,16 +281,15 @@ int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *
     int rc = SV_OK;
     json_int_t after = 0;
     for (bool more = true; more && rc == SV_OK;) {
-        json_t *reply, *request = json_pack("{ss sI sI}", "type", "list", "set", (json_int_t)set,
-                                            "after", after);
-        if (sv_connection_call(control->connection, request, &reply) != SV_OK)
+        json_auto_t *reply =
+            ask(control, "{ss sI sI}", "type", "list", "set", (json_int_t)set, "after", after);
+        if (reply == NULL)
             return sv_fail_within("cannot list the tensors");
         const json_t *page = json_object_get(reply, "tensors");
         for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++)
             rc = visit_record(control, json_array_get(page, i), visit, context);
         after = sv_wire_int(reply, "after");
         more = sv_wire_bool(reply, "more");
-        json_decref(reply);
     }
     return rc;
 }

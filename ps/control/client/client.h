@@ -62,7 +62,7 @@ struct sv_job_roster {
 /* The numeric address of this host for the tcp van to listen at, which may stand for all of them.
  * It also fills in settings->scheduler_ip.
  * Returns: SV_EAUTH if that is not loopback and there is no secret. */
-int sv_control_local_host(struct sv_settings *settings, char *host, size_t capacity);
+int sv_control_local_host(struct sv_settings *settings, char host[SV_SETTING_BYTES]);
 
 /* Join, and wait until everyone has. The scheduler may start later than this call.
  * Ownership: settings outlives the control; peer_info is borrowed; the roster belongs to the
@@ -170,12 +170,11 @@ typedef void sv_message_handler(void *context, json_t *message);
 int sv_connection_open(const struct sv_settings *settings, sv_message_handler *handle,
                        void *context, struct sv_connection **connection_p);
 
-/* Send a request and wait for its reply, until the settings' timeout.
+/* Send a request and wait for its reply, for timeout_ms; 0 stands for the settings' timeout.
  * Ownership: takes request, which is NULL if it could not be made; reply_p may be NULL.
  * Threads:   any. */
-int sv_connection_call(struct sv_connection *conn, json_t *request, json_t **reply_p);
-int sv_connection_call_within(struct sv_connection *conn, json_t *request, uint64_t timeout_ms,
-                              json_t **reply_p);
+int sv_connection_call(struct sv_connection *conn, json_t *request, uint64_t timeout_ms,
+                       json_t **reply_p);
 
 /* Send a message that has no reply, if memory allows. Takes it. Threads: any. */
 void sv_connection_tell(struct sv_connection *conn, json_t *message);

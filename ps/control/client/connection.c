@@ -220,11 +220,9 @@ static void *run(void *argument)
 /* Takes message. Needs the lock. */
 static int post(struct sv_connection *conn, json_t *message, json_int_t id)
 {
-    if (json_object_set_new(message, "id", json_integer(id)) != 0) {
-        json_decref(message);
-        return sv_fail_memory();
-    }
-    char *text = sv_wire_dump(message);
+    bool has_id = json_object_set_new(message, "id", json_integer(id)) == 0;
+    char *text = has_id ? json_dumps(message, JSON_COMPACT) : NULL;
+    json_decref(message);
     int rc = SV_OK;
     if (text != NULL && strlen(text) > SV_WIRE_MAX_BYTES)
         rc = sv_fail(SV_EINVAL, "the request has %zu bytes, and the scheduler takes at most %d",
@@ -265,15 +263,11 @@ static int fail_unanswered(const struct sv_connection *conn, uint64_t timeout_ms
                          conn->address.text, (double)timeout_ms / 1000));
 }
 
-int sv_connection_call(struct sv_connection *conn, json_t *request, json_t **reply_p)
-{
-    return sv_connection_call_within(conn, request, conn->settings->timeout_ms, reply_p);
-}
-
 /* After the timeout it asks the scheduler for an error at once, which says who is missing. */
-int sv_connection_call_within(struct sv_connection *conn, json_t *request, uint64_t timeout_ms,
-                              json_t **reply_p)
+int sv_connection_call(struct sv_connection *conn, json_t *request, uint64_t timeout_ms,
+                       json_t **reply_p)
 {
+    timeout_ms = timeout_ms > 0 ? timeout_ms : conn->settings->timeout_ms;
     pthread_mutex_lock(&conn->lock);
     struct call call = { .id = ++conn->last_id };
     int rc = exchange(conn, &call, request, timeout_ms);
@@ -285,7 +279,7 @@ int sv_connection_call_within(struct sv_connection *conn, json_t *request, uint6
         rc = fail_unanswered(conn, timeout_ms);
     pthread_mutex_unlock(&conn->lock);
 
-    const json_t *error = json_object_get(call.reply, "error");
+    json_t *error = json_object_get(call.reply, "error");
     if (error != NULL)
         rc = sv_wire_to_error(error);
     if (rc == SV_OK && reply_p != NULL)

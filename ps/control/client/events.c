@@ -78,7 +78,7 @@ static void pass_on(const struct sv_control *control, enum sv_member_event_kind 
         .peer = peer != NULL ? (sv_peer_id)json_integer_value(peer) : sv_peer(SV_ROLE_SCHEDULER, 0),
         .in_order = sv_wire_bool(message, "in_order"),
         .epoch = (uint64_t)sv_wire_int(message, "epoch"),
-        .peer_info = kind == SV_EVENT_BACK ? json_object_get(message, "card") : NULL,
+        .peer_info = json_object_get(message, "card"),
         .cause = (sv_peer_id)sv_wire_int(message, "cause"),
         .stores = sv_wire_bool(message, "stores"),
         .has_failed = sv_wire_bool(message, "failed"),
@@ -92,20 +92,18 @@ static void pass_on(const struct sv_control *control, enum sv_member_event_kind 
 
 void sv_control_take_message(void *context, json_t *message)
 {
+    static const char *const types[] = {
+        [SV_EVENT_GONE] = "gone",       [SV_EVENT_BACK] = "back",
+        [SV_EVENT_EPOCH] = "epoch",     [SV_EVENT_RECOVER] = "recover",
+        [SV_EVENT_DELETED] = "deleted", [SV_EVENT_VACANT] = "vacant",
+    };
     struct sv_control *control = context;
     if (sv_wire_is(message, "question"))
         take_question(control, sv_wire_string(message, "for"));
-    else if (control->roster_message == NULL) /* until then it has not joined, and has no events */
-        control->roster_message = sv_wire_is(message, "roster") ? json_incref(message) : NULL;
-    else if (sv_wire_is(message, "gone"))
-        pass_on(control, SV_EVENT_GONE, message);
-    else if (sv_wire_is(message, "epoch"))
-        pass_on(control, json_object_get(message, "card") ? SV_EVENT_BACK : SV_EVENT_EPOCH,
-                message);
-    else if (sv_wire_is(message, "recover"))
-        pass_on(control, SV_EVENT_RECOVER, message);
-    else if (sv_wire_is(message, "vacant"))
-        pass_on(control, SV_EVENT_VACANT, message);
-    else if (sv_wire_is(message, "deleted"))
-        pass_on(control, SV_EVENT_DELETED, message);
+    if (sv_wire_is(message, "roster") && control->roster_message == NULL)
+        control->roster_message = json_incref(message);
+    /* Before the roster it has not joined, and has no events. */
+    for (size_t kind = 0; control->roster_message != NULL && kind < SV_COUNT_OF(types); kind++)
+        if (sv_wire_is(message, types[kind]))
+            pass_on(control, kind, message);
 }

@@ -182,7 +182,7 @@ static int find_route(const struct sv_address *scheduler, struct sv_address *loc
     return rc;
 }
 
-int sv_control_local_host(struct sv_settings *settings, char *host, size_t capacity)
+int sv_control_local_host(struct sv_settings *settings, char host[SV_SETTING_BYTES])
 {
     struct sv_address scheduler = { 0 }, local = { 0 };
     int rc = sv_address_resolve(settings, &scheduler);
@@ -209,7 +209,6 @@ int sv_control_local_host(struct sv_settings *settings, char *host, size_t capac
                        "%s chooses %s, beyond loopback, which needs a job secret; set "
                        "SHARDVAN_SECRET to the same random text for every process of the job",
                        settings->interface_source, local.numeric);
-    if ((size_t)snprintf(host, capacity, "%s", local.numeric) >= capacity)
-        return sv_fail(SV_EINVAL, "the address %s does not fit %zu bytes", local.numeric, capacity);
+    memcpy(host, local.numeric, sizeof(local.numeric));
     return SV_OK;
 }

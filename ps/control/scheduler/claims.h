@@ -34,18 +34,14 @@ enum sv_claim_use {
     SV_USE_NONE, /* the worker is no member of that group */
 };
 
-struct sv_claim_name {
-    json_t *key; /* "KIND:NAME", which is also the key under which finders wait in the table */
-    struct sv_job_claim *claims;
-};
-
 struct sv_job_claim {
     enum sv_claim_state state;
     uint64_t id;      /* its key in the job's claims */
     json_int_t order; /* rises with each claim that is published; 0 before */
-    json_int_t kind;
-    struct sv_claim_name *named;
-    json_t *name, *definition, *spec; /* as they came, in base64 */
+    enum sv_claim_kind kind;
+    struct sv_table_entry *named;
+    json_t *definition;
+    json_t *spec; /* as it came, in base64 */
     sv_peer_id opener;
     bool is_stored; /* the servers keep versions of it */
     int first_server;

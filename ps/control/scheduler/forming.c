@@ -41,14 +41,12 @@ static json_t *roster_message(const struct sv_job *job, const struct sv_world *w
 static void finish_join(struct sv_job *job, struct sv_job_member *member)
 {
     const struct sv_world *own = &job->own;
-    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
-        for (int rank = 0; own->joined[role] < own->size[role] && rank < own->size[role]; rank++) {
-            const struct sv_rank_slot *slot = &own->ranks[role][rank];
-            if (sv_rank_is_gone(slot))
-                sv_job_send(
-                    job, &member->route,
-                    sv_wire_gone(sv_peer(role, rank), !sv_rank_is_lost(slot), slot->member->how));
-        }
+    for (int i = 0; sv_world_vacancies(own) > 0 && i < sv_world_size(own); i++) {
+        const struct sv_job_member *other = own->slots[i].member;
+        if (sv_rank_is_gone(&own->slots[i]))
+            sv_job_send(
+                job, &member->route,
+                sv_wire_gone(sv_job_peer(other), other->state == SV_JOB_MEMBER_LEFT, other->how));
     }
     sv_job_reply(job, &member->route, member->join_id, json_pack("{si}", "rank", member->rank));
     sv_members_set_state(job, member, SV_JOB_MEMBER_PRESENT);
@@ -101,7 +99,7 @@ static void take_back(struct sv_job *job, struct sv_job_member *member)
     sv_log(&job->settings.log, SV_LOG_WARN, SV_PEER_FORMAT " is back (%s)", SV_PEER_ARGS(peer),
            member->where);
     sv_job_tell(job, NULL,
-                json_pack("{ss sI sI sO}", "type", "epoch", "epoch", job->epoch, "peer",
+                json_pack("{ss sI sI sO}", "type", "back", "epoch", job->epoch, "peer",
                           (json_int_t)peer, "card", member->peer_info));
     sv_job_send(job, &member->route, roster_message(job, &job->own));
     finish_join(job, member);

@@ -78,7 +78,8 @@ struct sv_world {
     int number;                    /* 0 for the job's own */
     char name[SV_SETTING_BYTES];   /* a group's key in the job's forming; "" for the job's own */
     int size[2];                   /* by role */
-    struct sv_rank_slot *ranks[2]; /* by role, then rank */
+    struct sv_rank_slot *slots;    /* the workers', and then the servers' */
+    struct sv_rank_slot *ranks[2]; /* the same, by role and then rank */
     struct sv_job_member *members; /* those joining or present, in order of arrival */
     int joined[2];                 /* how many those are, by role */
     json_int_t barriers_passed;
@@ -100,6 +101,20 @@ enum sv_job_state {
 struct sv_job_restart {
     json_int_t epoch; /* which began then; 0 if there has been no restart */
     sv_peer_id peer;
+};
+
+/* The users' keys are one more kind of name, after those of enum sv_claim_kind. */
+#define SV_KIND_KEY (SV_CLAIM_GROUP + 1)
+
+/* What the job has under one name: a key's value, or the claims on it. An entry lasts while it has
+ * either, or while a request is served with it or waits under it. */
+struct sv_table_entry {
+    json_t *value;  /* in base64 */
+    uint64_t bytes; /* that the value counts for against the table's limit */
+    struct sv_job_claim *claims;
+    struct sv_table_waiter *waiters;
+    int kind;
+    char name[];
 };
 
 struct sv_job {
@@ -129,10 +144,10 @@ struct sv_job {
     uint64_t waited_ms;                            /* from the first join to form_by_ns */
     uint64_t asked_wait_ms; /* the longest join timeout that one of its own has set, or 0 */
 
-    struct sv_dict entries; /* the key-value table */
-    uint64_t table_bytes;
+    struct sv_dict entries[SV_KIND_KEY + 1]; /* by kind, then name */
+    uint64_t table_bytes;                    /* of the keys that have values */
 
-    struct sv_dict claim_names, claims;     /* by kind and name, and by id */
+    struct sv_dict claims;                  /* by id */
     struct sv_job_claim *tensors, *watched; /* lists; see claims.h */
     uint64_t last_claim;                    /* the last id given out */
     json_int_t last_order;
@@ -145,6 +160,7 @@ struct sv_job_request {
     struct sv_job_member *member; /* NULL before it has joined */
     json_int_t id;
     json_t *body;
+    struct sv_table_entry *entry; /* of its key or name, if it has one */
 };
 
 typedef int sv_job_handler(struct sv_job *job, const struct sv_job_request *request);
@@ -173,13 +189,14 @@ struct sv_error *sv_missing_from_join(struct sv_error *error, const struct sv_jo
                                       const struct sv_world *world, uint64_t after_ms);
 struct sv_error *sv_missing_job(struct sv_error *error, const struct sv_job *job);
 
-/* table.c. A request waits under a key until a wake has results for its member. If it expires
- * first, lack says what did not happen, and must outlive it. */
-typedef json_t *sv_table_answer(void *context, const struct sv_job_member *member); /* or NULL */
-sv_job_handler sv_table_put, sv_table_get, sv_table_delete;
-int sv_table_wait(struct sv_job *job, const struct sv_job_request *request, const char *key,
-                  const char *lack);
-void sv_table_wake(struct sv_job *job, const char *key, sv_table_answer *answer, void *context);
+/* table.c. A request waits under its entry until a wake has results for its member. */
+typedef json_t *sv_table_answer(const struct sv_table_entry *entry,
+                                const struct sv_job_member *member); /* or NULL */
+/* Set request->entry, to that of the request's key or else of its kind and name. */
+int sv_table_enter(struct sv_job *job, struct sv_job_request *request, bool is_key);
+void sv_table_drop_if_unused(struct sv_job *job, struct sv_table_entry *entry);
+sv_job_handler sv_table_put, sv_table_get, sv_table_delete, sv_table_wait;
+void sv_table_wake(struct sv_job *job, struct sv_table_entry *entry, sv_table_answer *answer);
 /* If the request waits here, it no longer does: add to why what it lacked, and return true. */
 bool sv_table_expire(struct sv_job *job, const struct sv_job_request *request,
                      struct sv_error *why);
@@ -188,7 +205,7 @@ void sv_table_report(const struct sv_job_member *member, struct sv_waits *waits,
 void sv_table_free(struct sv_job *job); /* after the members */
 
 /* claims.c */
-sv_job_handler sv_claims_open, sv_claims_find, sv_claims_list;
+sv_job_handler sv_claims_open, sv_claims_find, sv_claims_find_id, sv_claims_list;
 bool sv_claims_are_stored(const struct sv_job *job); /* whether servers keep any of its tensors */
 void sv_claims_free(struct sv_job *job);
 
@@ -265,11 +282,15 @@ static inline bool sv_rank_is_lost(const struct sv_rank_slot *slot)
     return slot->member != NULL && slot->member->state == SV_JOB_MEMBER_LOST;
 }
 
+static inline int sv_world_size(const struct sv_world *world)
+{
+    return world->size[SV_ROLE_WORKER] + world->size[SV_ROLE_SERVER];
+}
+
 /* How many of its members have yet to join, or are gone. */
 static inline int sv_world_vacancies(const struct sv_world *world)
 {
-    return world->size[SV_ROLE_WORKER] - world->joined[SV_ROLE_WORKER] +
-           world->size[SV_ROLE_SERVER] - world->joined[SV_ROLE_SERVER];
+    return sv_world_size(world) - world->joined[SV_ROLE_WORKER] - world->joined[SV_ROLE_SERVER];
 }
 
 /* How many workers are joining or present in groups. */

@@ -103,7 +103,7 @@ int sv_join_check_version(const struct sv_job *job, const json_t *request)
     return SV_OK;
 }
 
-static int read_member(const struct sv_job *job, const json_t *join, struct sv_job_member *member)
+static int read_member(const struct sv_job *job, json_t *join, struct sv_job_member *member)
 {
     int rc = sv_join_check_version(job, join);
     if (rc != SV_OK)
@@ -113,13 +113,12 @@ static int read_member(const struct sv_job *job, const json_t *join, struct sv_j
     if ((role != SV_ROLE_WORKER && role != SV_ROLE_SERVER) || heartbeat_ms <= 0 ||
         member->peer_info == NULL)
         return sv_fail(SV_EPROTO, "the request to join lacks a role, a heartbeat or a peer info");
-    char *host = sv_wire_to_bytes(json_object_get(join, "host"), NULL);
+    const char *host = sv_wire_decode(join, "host", NULL);
     if (host == NULL)
         return sv_error_status();
     member->pid = (int)sv_wire_int(join, "pid");
     snprintf(member->host, sizeof(member->host), "%s", host);
     snprintf(member->where, sizeof(member->where), "pid %d on %s", member->pid, host);
-    free(host);
     member->role = (enum sv_role)role;
     member->rank = (int)sv_wire_int(join, "rank");
     member->heartbeat_ms = sv_min((uint64_t)heartbeat_ms, job->settings.heartbeat_ms);
@@ -127,7 +126,7 @@ static int read_member(const struct sv_job *job, const json_t *join, struct sv_j
 }
 
 /* The first worker to give a name makes its group. */
-static int find_world(struct sv_job *job, const json_t *join, struct sv_job_member *member)
+static int find_world(struct sv_job *job, json_t *join, struct sv_job_member *member)
 {
     if (sv_wire_string(join, "attach")[0] == '\0') {
         member->world = &job->own;
@@ -136,12 +135,9 @@ static int find_world(struct sv_job *job, const json_t *join, struct sv_job_memb
     json_int_t workers = sv_wire_int(join, "workers");
     if (member->role != SV_ROLE_WORKER || workers < 1 || workers > SV_MAX_RANKS)
         return sv_fail(SV_EPROTO, "the request to attach is not a worker's, or lacks a count");
-    char *name = sv_wire_to_bytes(json_object_get(join, "attach"), NULL);
-    if (name == NULL)
-        return sv_error_status();
-    int rc = sv_world_find_or_add(job, name, (int)workers, &member->world);
-    free(name);
-    return rc;
+    const char *name = sv_wire_decode(join, "attach", NULL);
+    return name != NULL ? sv_world_find_or_add(job, name, (int)workers, &member->world)
+                        : sv_error_status();
 }
 
 int sv_join(struct sv_job *job, const struct sv_job_request *request)

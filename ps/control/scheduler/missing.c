@@ -57,18 +57,15 @@ int sv_missing_append_gone(struct sv_error *error, const struct sv_world *world,
                            sv_rank_test *test)
 {
     int count = 0;
-    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
-        for (int rank = 0; rank < world->size[role]; rank++) {
-            const struct sv_rank_slot *slot = &world->ranks[role][rank];
-            if ((roles != SV_BOTH_ROLES && roles != (int)role) || !test(slot))
-                continue;
-            if (count < MAX_GONE)
-                sv_error_append(error, "%s" SV_PEER_FORMAT " (%s) %s", count > 0 ? "; " : "",
-                                sv_world_kind(world, role), rank, slot->member->where,
-                                slot->member->how);
-            if (count++ < SV_ERROR_MAX_BLAMED)
-                sv_error_blame(error, sv_world_peer(world, role, rank));
-        }
+    for (int i = 0; i < sv_world_size(world); i++) {
+        const struct sv_job_member *member = world->slots[i].member;
+        if (!test(&world->slots[i]) || (roles != SV_BOTH_ROLES && roles != (int)member->role))
+            continue;
+        if (count < MAX_GONE)
+            sv_error_append(error, "%s" SV_PEER_FORMAT " (%s) %s", count > 0 ? "; " : "",
+                            SV_PEER_ARGS(sv_job_peer(member)), member->where, member->how);
+        if (count++ < SV_ERROR_MAX_BLAMED)
+            sv_error_blame(error, sv_job_peer(member));
     }
     if (count > MAX_GONE)
         sv_error_append(error, "; and %d more", count - MAX_GONE);

@@ -49,37 +49,53 @@ static int on_expire(struct sv_job *job, const struct sv_job_request *request)
     return waited ? sv_fail_with(&why) : SV_OK;
 }
 
-static int dispatch(struct sv_job *job, const struct sv_job_request *request)
+/* What a request must have before its handler runs. */
+enum need {
+    NOTHING,
+    MEMBER, /* a sender in a world that has formed */
+    KEY,    /* that, and a key, whose entry the handler gets */
+    NAME,   /* the same, with a claim's kind and name in place of a key */
+};
+
+static int serve(struct sv_job *job, struct sv_job_request *request, enum need need,
+                 sv_job_handler *handle)
+{
+    if (need >= MEMBER &&
+        (request->member == NULL || request->member->state != SV_JOB_MEMBER_PRESENT))
+        return sv_fail(SV_EPEERLOST, "the scheduler does not count this process in the job");
+    if (need == NAME && job->own.size[SV_ROLE_SERVER] == 0)
+        return sv_fail(SV_EINVAL, "the job has no servers; start it with at least one");
+    if (need >= KEY && sv_table_enter(job, request, need == KEY) != SV_OK)
+        return sv_error_status();
+    return handle(job, request);
+}
+
+static int dispatch(struct sv_job *job, struct sv_job_request *request)
 {
     static const struct {
         const char *type;
         sv_job_handler *handle;
-        bool needs_job; /* only from a member of a world that has formed */
+        enum need need;
     } handlers[] = {
-        { "ping", on_ping, false },           { "join", on_join, false },
-        { "leave", on_leave, false },         { "expire", on_expire, false },
-        { "status", sv_relay_status, false }, { "report", sv_relay_report, false },
-        { "failed", on_failed, true },        { "barrier", sv_barrier_enter, true },
-        { "put", sv_table_put, true },        { "get", sv_table_get, true },
-        { "unset", sv_table_delete, true },   { "delete", sv_deletion_take, true },
-        { "claim", sv_claims_open, true },    { "find", sv_claims_find, true },
-        { "list", sv_claims_list, true },
+        { "ping", on_ping, NOTHING },           { "join", on_join, NOTHING },
+        { "leave", on_leave, NOTHING },         { "expire", on_expire, NOTHING },
+        { "status", sv_relay_status, NOTHING }, { "report", sv_relay_report, NOTHING },
+        { "failed", on_failed, MEMBER },        { "barrier", sv_barrier_enter, MEMBER },
+        { "put", sv_table_put, KEY },           { "get", sv_table_get, KEY },
+        { "unset", sv_table_delete, KEY },      { "delete", sv_deletion_take, MEMBER },
+        { "claim", sv_claims_open, NAME },      { "find", sv_claims_find, NAME },
+        { "list", sv_claims_list, MEMBER },     { "find_id", sv_claims_find_id, MEMBER },
     };
-    for (size_t i = 0; i < SV_COUNT_OF(handlers); i++) {
-        if (!sv_wire_is(request->body, handlers[i].type))
-            continue;
-        if (handlers[i].needs_job &&
-            (request->member == NULL || request->member->state != SV_JOB_MEMBER_PRESENT))
-            return sv_fail(SV_EPEERLOST, "the scheduler does not count this process in the job");
-        return handlers[i].handle(job, request);
-    }
+    for (size_t i = 0; i < SV_COUNT_OF(handlers); i++)
+        if (sv_wire_is(request->body, handlers[i].type))
+            return serve(job, request, handlers[i].need, handlers[i].handle);
     return sv_fail(SV_EPROTO, "the scheduler (shardvan %s) does not know this request",
                    sv_version());
 }
 
 bool sv_job_serve_one(struct sv_job *job)
 {
-    struct sv_job_request request;
+    struct sv_job_request request = { 0 };
     if (!sv_socket_receive(&job->socket, &request.route, &request.fd, &request.body))
         return false;
     sv_job_end_pending(job, request.fd);
@@ -89,6 +105,8 @@ bool sv_job_serve_one(struct sv_job *job)
         request.member->heard_ns = job->now_ns;
     if (dispatch(job, &request) != SV_OK)
         sv_job_reply_error(job, &request.route, request.id, sv_error_caught());
+    if (request.entry != NULL)
+        sv_table_drop_if_unused(job, request.entry);
     json_decref(request.body);
     return true;
 }

@@ -68,10 +68,9 @@ static void send_world(struct sv_job *job, const struct sv_route *asker,
         sv_error_new(SV_ETIMEDOUT, "barrier %lld: ", world->barriers_passed + 1);
     if (world->state == SV_WORLD_FORMED)
         sv_barrier_append_missing(barrier, job, world);
-    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++)
-        for (int rank = 0; rank < world->size[role]; rank++)
-            if (world->ranks[role][rank].member != NULL)
-                send_member(job, asker, world->ranks[role][rank].member, barrier);
+    for (int i = 0; i < sv_world_size(world); i++)
+        if (world->slots[i].member != NULL)
+            send_member(job, asker, world->slots[i].member, barrier);
     for (const struct sv_job_member *member = world->members; member; member = member->next)
         if (member->rank == SV_UNSET)
             send_member(job, asker, member, barrier);
@@ -99,17 +98,13 @@ int sv_relay_status(struct sv_job *job, const struct sv_job_request *request)
 int sv_relay_report(struct sv_job *job, const struct sv_job_request *request)
 {
     size_t bytes;
-    struct sv_route *asker =
-        (void *)sv_wire_to_bytes(json_object_get(request->body, "for"), &bytes);
+    const struct sv_route *asker = sv_wire_decode(request->body, "for", &bytes);
     if (asker == NULL)
         return sv_error_status();
-    int rc = SV_OK;
     if (bytes != sizeof(*asker) || asker->length == 0 || asker->length > sizeof(asker->bytes))
-        rc = sv_fail(SV_EPROTO, "the report is for nobody");
-    else
-        sv_job_send(job, asker,
-                    json_pack("{ss so sO*}", "type", "report", "from", route_value(&request->route),
-                              "report", json_object_get(request->body, "report")));
-    free(asker);
-    return rc;
+        return sv_fail(SV_EPROTO, "the report is for nobody");
+    sv_job_send(job, asker,
+                json_pack("{ss so sO*}", "type", "report", "from", route_value(&request->route),
+                          "report", json_object_get(request->body, "report")));
+    return SV_OK;
 }

@@ -4,7 +4,8 @@
 /* Takes message. Returns its text, to free, or NULL. */
 static char *dump(struct sv_job *job, json_t *message)
 {
-    char *text = sv_wire_dump(message);
+    char *text = message != NULL ? json_dumps(message, JSON_COMPACT) : NULL;
+    json_decref(message);
     if (text == NULL)
         sv_log(&job->settings.log, SV_LOG_ERROR, "out of memory: a message is lost");
     return text;

@@ -26,22 +26,20 @@ int sv_world_init(struct sv_world *world, int workers, int servers)
 {
     world->size[SV_ROLE_WORKER] = workers;
     world->size[SV_ROLE_SERVER] = servers;
-    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
-        world->ranks[role] = calloc((size_t)world->size[role] + 1, sizeof(struct sv_rank_slot));
-        if (world->ranks[role] == NULL)
-            return sv_fail_memory();
-    }
+    world->slots = calloc((size_t)sv_world_size(world), sizeof(*world->slots));
+    if (world->slots == NULL)
+        return sv_fail_memory();
+    world->ranks[SV_ROLE_WORKER] = world->slots;
+    world->ranks[SV_ROLE_SERVER] = world->slots + workers;
     return SV_OK;
 }
 
 void sv_world_clear(struct sv_world *world)
 {
     sv_assert(world->members == NULL);
-    for (enum sv_role role = SV_ROLE_WORKER; role <= SV_ROLE_SERVER; role++) {
-        for (int rank = 0; world->ranks[role] != NULL && rank < world->size[role]; rank++)
-            sv_job_member_free(world->ranks[role][rank].member);
-        free(world->ranks[role]);
-    }
+    for (int i = 0; world->slots != NULL && i < sv_world_size(world); i++)
+        sv_job_member_free(world->slots[i].member);
+    free(world->slots);
 }
 
 /* A group's name serves only to bring its workers together, and is free once it has formed. */

@@ -62,12 +62,13 @@ int sv_survey(const struct sv_settings *settings, json_t **status_p)
                              .awaited = json_object() };
     sv_cond_init(&survey.changed);
     struct sv_connection *connection = NULL;
-    json_t *reply = NULL;
+    json_auto_t *reply = NULL;
     int rc = survey.awaited != NULL ? sv_connection_open(settings, on_message, &survey, &connection)
                                     : sv_fail_memory();
     if (rc == SV_OK)
-        rc = sv_connection_call(
-            connection, json_pack("{ss si}", "type", "status", "version", SV_WIRE_VERSION), &reply);
+        rc = sv_connection_call(connection,
+                                json_pack("{ss si}", "type", "status", "version", SV_WIRE_VERSION),
+                                0, &reply);
     uint64_t deadline_ns = sv_deadline_ns(settings->timeout_ms);
     pthread_mutex_lock(&survey.lock);
     while (rc == SV_OK && json_object_size(survey.awaited) > 0 &&
@@ -78,7 +79,6 @@ int sv_survey(const struct sv_settings *settings, json_t **status_p)
 
     *status_p = json_pack("{sO so so}", "scheduler", json_object_get(reply, "scheduler"), "parties",
                           survey.worlds, "members", survey.members);
-    json_decref(reply);
     json_decref(survey.awaited);
     pthread_cond_destroy(&survey.changed);
     pthread_mutex_destroy(&survey.lock);

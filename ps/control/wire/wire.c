@@ -22,32 +22,22 @@ json_t *sv_wire_from_text(const char *text)
     return sv_wire_from_bytes(text, strlen(text));
 }
 
-char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p)
+const void *sv_wire_decode(json_t *message, const char *field, size_t *bytes_p)
 {
-    size_t length = json_string_length(value), bytes;
-    char *data = calloc(length + 1, 1);
-    if (data == NULL) {
-        (void)sv_fail_memory();
-        return NULL;
-    }
-    if (!json_is_string(value) ||
-        sodium_base642bin((uint8_t *)data, length, json_string_value(value), length, NULL, &bytes,
-                          NULL, BASE64) != 0) {
-        (void)sv_fail(SV_EPROTO, "a control message lacks a value, or has one that is not base64");
-        free(data);
-        return NULL;
-    }
+    json_t *value = json_object_get(message, field);
+    size_t length = json_string_length(value), bytes = 0;
+    char *data = malloc(length + 1);
+    int rc = SV_OK;
+    if (data != NULL && (!json_is_string(value) ||
+                         sodium_base642bin((uint8_t *)data, length, json_string_value(value),
+                                           length, NULL, &bytes, NULL, BASE64) != 0))
+        rc = sv_fail(SV_EPROTO, "a control message lacks a value, or has one that is not base64");
+    else if (data == NULL || json_string_setn_nocheck(value, data, bytes) != 0)
+        rc = sv_fail_memory();
+    free(data);
     if (bytes_p != NULL)
         *bytes_p = bytes;
-    return data;
-}
-
-size_t sv_wire_bytes(const json_t *value)
-{
-    size_t length = json_string_length(value);
-    while (length > 0 && json_string_value(value)[length - 1] == '=')
-        length--;
-    return length * 3 / 4;
+    return rc == SV_OK ? json_string_value(value) : NULL;
 }
 
 json_t *sv_wire_from_error(const struct sv_error *error)
@@ -59,14 +49,13 @@ json_t *sv_wire_from_error(const struct sv_error *error)
                      "blamed", blamed);
 }
 
-int sv_wire_to_error(const json_t *value)
+int sv_wire_to_error(json_t *value)
 {
-    char *text = sv_wire_to_bytes(json_object_get(value, "text"), NULL);
+    const char *text = sv_wire_decode(value, "text", NULL);
     if (text == NULL)
         return sv_error_status();
     struct sv_error *error =
         sv_error_new(sv_status_of_failure(sv_wire_int(value, "status")), "%s", text);
-    free(text);
     const json_t *blamed = json_object_get(value, "blamed");
     for (size_t i = 0; i < json_array_size(blamed); i++)
         sv_error_blame(error, (sv_peer_id)json_integer_value(json_array_get(blamed, i)));
@@ -98,11 +87,4 @@ json_t *sv_wire_gone(sv_peer_id peer, bool in_order, const char *how)
 {
     return json_pack("{ss sI sb ss}", "type", "gone", "peer", (json_int_t)peer, "in_order",
                      in_order, "how", how);
-}
-
-char *sv_wire_dump(json_t *message)
-{
-    char *text = message != NULL ? json_dumps(message, JSON_COMPACT) : NULL;
-    json_decref(message);
-    return text;
 }

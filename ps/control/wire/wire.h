@@ -12,7 +12,8 @@
  *     unset    key
  *     claim    kind, name, definition, spec, set, ranks, bytes, spread, stored
  *              -> claim, first_server
- *     find     kind and name, or claim -> claim, first_server, set, name, spec
+ *     find     kind, name -> claim, first_server, set, name, spec
+ *     find_id  claim -> the same
  *     list     set, after -> tensors (each as from find), after, more
  *     delete   claim -> last                   whether no other worker has yet to delete it
  *     failed                                   its program has failed; there is no reply
@@ -23,7 +24,8 @@
  *     roster   party, job_workers, barriers, epoch, and the peer infos of workers and servers
  *     gone     peer, in_order, how
  *     recover  peer, cause, epoch              peer waits to begin that epoch, or a later one
- *     epoch    epoch, and peer and card if it begins with that peer's restart
+ *     epoch    epoch                           it has begun, without a restart
+ *     back     epoch, peer, card               it has begun with that peer's restart
  *     vacant   stores, failed                  before the "gone" of the job's last worker
  *     deleted  claims                          all their workers have deleted them
  *     end      in_order, how                   the scheduler serves this member no longer
@@ -33,8 +35,9 @@
  * sends a "report" (for) at once, and another with its report, which the asker gets with "from" as
  * in "member".
  *
- * Users' text and values travel as base64, since they need not be UTF-8. The "version" of join and
- * the form of an error stay the same in every release. */
+ * Users' text and values travel as base64, since they need not be UTF-8; so do a group's ranks,
+ * which are 32-bit numbers, or none for all workers. The "version" of join and the form of an error
+ * stay the same in every release. */
 #ifndef SV_PS_CONTROL_WIRE_WIRE_H
 #define SV_PS_CONTROL_WIRE_WIRE_H
 
@@ -52,15 +55,14 @@
 json_t *sv_wire_from_bytes(const void *data, size_t bytes);
 json_t *sv_wire_from_text(const char *text);
 
-/* And back, with a zero byte after them; free the result. NULL, and an error, on failure. */
-char *sv_wire_to_bytes(const json_t *value, size_t *bytes_p);
-
-/* How many bytes that would give, if the value is well formed. */
-size_t sv_wire_bytes(const json_t *value);
+/* And back: replace the value of a message's field by its bytes, so only once. The result belongs
+ * to the message, is aligned as by malloc, and has a zero byte after it. NULL, and an error, on
+ * failure. bytes_p may be NULL. */
+const void *sv_wire_decode(json_t *message, const char *field, size_t *bytes_p);
 
 /* An error as a JSON value, and back. The second fails with that error. */
 json_t *sv_wire_from_error(const struct sv_error *error);
-int sv_wire_to_error(const json_t *value);
+int sv_wire_to_error(json_t *value);
 
 /* A message's field; 0, false or "" if it has none. */
 bool sv_wire_bool(const json_t *message, const char *field);
@@ -69,9 +71,6 @@ const char *sv_wire_string(const json_t *message, const char *field);
 bool sv_wire_is(const json_t *message, const char *type);
 
 json_t *sv_wire_gone(sv_peer_id peer, bool in_order, const char *how);
-
-/* Takes message, which may be NULL. Returns its text to free, or NULL if memory is short. */
-char *sv_wire_dump(json_t *message);
 
 /* ---- Addresses ---- */
 
