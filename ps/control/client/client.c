@@ -76,7 +76,7 @@ int sv_control_open(const struct sv_settings *settings, json_t *peer_info,
     control->context = context;
     pthread_mutex_init(&control->barrier_lock, NULL);
     pthread_mutex_init(&control->reporter_lock, NULL);
-    sv_cond_init(&control->asked);
+    pthread_cond_init(&control->asked, NULL);
     int rc = sv_connection_open(settings, sv_control_take_message, control, &control->connection);
     if (rc == SV_OK)
         rc = join(control, settings, peer_info);

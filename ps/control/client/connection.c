@@ -326,7 +326,7 @@ int sv_connection_open(const struct sv_settings *settings, sv_message_handler *h
                                     .heartbeat_ms = settings->heartbeat_ms,
                                     .outbox = json_array() };
     pthread_mutex_init(&conn->lock, NULL);
-    sv_cond_init(&conn->changed);
+    pthread_cond_init(&conn->changed, NULL);
     conn->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     int rc = conn->wake_fd < 0      ? sv_fail_errno(errno, "cannot make an eventfd")
              : conn->outbox == NULL ? sv_fail_memory()

@@ -162,7 +162,7 @@ int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **sch
         return sv_error_status();
     }
     pthread_mutex_init(&scheduler->lock, NULL);
-    sv_cond_init(&scheduler->ended);
+    pthread_cond_init(&scheduler->ended, NULL);
     int rc = job_init(&scheduler->job, opts);
     if (rc == SV_OK)
         rc = start_listening(scheduler);

@@ -57,10 +57,10 @@ static void on_message(void *context, json_t *message)
 int sv_survey(const struct sv_settings *settings, json_t **status_p)
 {
     struct survey survey = { .lock = PTHREAD_MUTEX_INITIALIZER,
+                             .changed = PTHREAD_COND_INITIALIZER,
                              .worlds = json_array(),
                              .members = json_array(),
                              .awaited = json_object() };
-    sv_cond_init(&survey.changed);
     struct sv_connection *connection = NULL;
     json_auto_t *reply = NULL;
     int rc = survey.awaited != NULL ? sv_connection_open(settings, on_message, &survey, &connection)
