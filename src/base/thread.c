@@ -144,15 +144,6 @@ void sv_threads_unreserve(void)
     end_turn();
 }
 
-void sv_cond_init(pthread_cond_t *cond)
-{
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(cond, &attributes);
-    pthread_condattr_destroy(&attributes);
-}
-
 bool sv_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline_ns)
 {
     struct timespec deadline = sv_timespec(sv_clock_to_monotonic_ns(deadline_ns));

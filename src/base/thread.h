@@ -18,9 +18,6 @@ void sv_threads_unreserve(void);
 /* Fail for a thread or process that could not start, with the limits to raise. */
 int sv_fail_thread_limit(int errnum, const char *what);
 
-/* A condition variable for sv_cond_wait_until. */
-void sv_cond_init(pthread_cond_t *cond);
-
 /* Wait until signalled, or until deadline_ns of sv_now_ns. Returns false once that has passed.
  * It may also return true without a signal. */
 bool sv_cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, uint64_t deadline_ns);
