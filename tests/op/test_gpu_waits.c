@@ -234,7 +234,9 @@ static void die_amid_nccl_calls(struct worker *worker)
     job_meet(worker, 2);
     for (size_t i = 0; i < SV_COUNT_OF(sums); i++)
         sum_post(&sums[i]);
-    while (job_stats(worker).nccl_calls < calls + 8) /* a window of blocks for each group */
+    /* A window of blocks for each group. Worker 1 may be dead before worker 0 has issued its own.
+     */
+    while (job_stats(worker).nccl_calls < calls + 8 && sv_task_test(sums[0].task) == SV_EAGAIN)
         usleep(100);
     if (worker->rank == 1)
         raise(SIGKILL);
