@@ -150,8 +150,8 @@ int sv_team_get(struct sv_local *local, const struct sv_team_id *id, struct sv_t
 void sv_team_enter(struct sv_team *team, enum sv_team_state state);
 int sv_team_form(struct sv_team *team); /* unless that has begun */
 void sv_team_break(struct sv_team *team, const struct sv_error *why);
-void sv_team_break_for_all(struct sv_team *team,
-                           const struct sv_error *why); /* and tell the others */
+/* Break it, and tell the other members. */
+void sv_team_break_for_all(struct sv_team *team, const struct sv_error *why);
 bool sv_teams_poll(struct sv_module *module);
 bool sv_teams_forming(struct sv_module *module);
 void sv_teams_close(struct sv_local *local);

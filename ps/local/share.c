@@ -2,6 +2,7 @@
 #include "ps/local/internal.h"
 
 #define PAD_ELEMENTS 64
+#define IN_OUTPUT UINT64_MAX
 
 bool sv_share_is_padded(const struct sv_local_share *share)
 {
@@ -22,12 +23,17 @@ struct sv_operand sv_side_element(const struct sv_side *side, uint64_t element)
     return (struct sv_operand){ .data = side->region->base + offset, .dtype = side->dtype };
 }
 
-/* Have the buffer hold this worker's share, from `at` on. */
+/* Have the buffer hold this worker's share: at an offset in its scratch memory, or IN_OUTPUT. */
 static void place(struct sv_share_buffer *buffer, const struct sv_local_share *share,
-                  struct sv_region *region, struct sv_operand at)
+                  enum sv_dtype dtype, uint64_t offset)
 {
     const struct sv_local_stage *stage = share->stage;
     struct sv_range own = sv_share_range(share, stage->team->index);
+    bool in_output = offset == IN_OUTPUT;
+    struct sv_region *region = in_output ? stage->spec.out.region : share->scratch->region;
+    struct sv_operand at = in_output
+                               ? sv_side_element(&stage->spec.out, own.first)
+                               : (struct sv_operand){ share->scratch->data + offset, 0, dtype };
     buffer->at = at;
     buffer->holding = stage->spec.in.holdings[0];
     buffer->holding.range = own;
@@ -57,33 +63,25 @@ int sv_share_place(struct sv_local_share *share)
     bool gathers = stage->terms.gathers;
     bool result_in_output = spec->on_gpu && gathers && !sv_share_is_padded(share);
     bool result_in_sum = !spec->on_gpu && out == sum;
-    struct {
-        struct sv_share_buffer *buffer;
-        enum sv_dtype dtype;
-        bool in_scratch;
-    } uses[] = { { &share->sum, sum, !result_in_output || out != sum },
-                 { &share->sent, wire, wire != sum },
-                 { &share->result, out, gathers && !result_in_output && !result_in_sum } };
-    uint64_t room = sv_round_up(share->elements, PAD_ELEMENTS),
-             offsets[SV_COUNT_OF(uses) + 1] = { 0 };
-    for (size_t i = 0; i < SV_COUNT_OF(uses); i++)
-        offsets[i + 1] =
-            offsets[i] + (uses[i].in_scratch ? room * sv_dtype_size(uses[i].dtype) : 0);
-    uint64_t bytes = offsets[SV_COUNT_OF(uses)];
+    uint64_t room = sv_round_up(share->elements, PAD_ELEMENTS);
+    uint64_t sum_bytes = result_in_output && out == sum ? 0 : room * sv_dtype_size(sum);
+    uint64_t sent_bytes = wire == sum ? 0 : room * sv_dtype_size(wire);
+    uint64_t result_bytes =
+        !gathers || result_in_output || result_in_sum ? 0 : room * sv_dtype_size(out);
+    uint64_t bytes = sum_bytes + sent_bytes + result_bytes;
     if (bytes > 0 && sv_allocation_new(stage->team->local->member->transport,
                                        spec->on_gpu ? SV_HEAP_GPU : SV_HEAP_SCRATCH, bytes,
                                        &share->scratch) != SV_OK)
         return sv_error_status();
-    for (size_t i = 0; i < SV_COUNT_OF(uses); i++) {
-        if (uses[i].in_scratch)
-            place(uses[i].buffer, share, share->scratch->region,
-                  (struct sv_operand){ share->scratch->data + offsets[i], 0, uses[i].dtype });
-        else if (uses[i].buffer == &share->sent || result_in_sum)
-            *uses[i].buffer = share->sum;
-        else if (gathers)
-            place(uses[i].buffer, share, spec->out.region,
-                  sv_side_element(&spec->out, sv_share_range(share, stage->team->index).first));
-    }
+
+    place(&share->sum, share, sum, sum_bytes > 0 ? 0 : IN_OUTPUT);
+    share->sent = share->sum;
+    if (sent_bytes > 0)
+        place(&share->sent, share, wire, sum_bytes);
+    if (result_in_sum)
+        share->result = share->sum;
+    else if (gathers)
+        place(&share->result, share, out, result_in_output ? IN_OUTPUT : sum_bytes + sent_bytes);
     share->result.side.terms = 0;
     return SV_OK;
 }

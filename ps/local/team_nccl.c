@@ -4,7 +4,7 @@
  * A kernel that waits for a dead member ends only with an abort. Until then any free in the process
  * waits for it, and holds up the runtime's next launch; and an abort itself frees. So each team has
  * a thread that forms it and later aborts it, with no help from the runtime or from other teams. */
-#include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdio.h>
 
@@ -31,9 +31,8 @@ struct nccl_team {
     uint64_t check_at_ns; /* when NCCL is next asked for errors */
 
     pthread_t thread;
-    pthread_mutex_t mutex; /* for abort_at_ns; the thread waits on `changed` */
-    pthread_cond_t changed;
-    uint64_t abort_at_ns;
+    _Atomic uint64_t abort_at_ns; /* written with the runtime's lock, and read by the thread */
+    sem_t changed;                /* wakes the thread after that */
     uint64_t unread_since_ns; /* the thread's own: when it first saw an unread departure, or 0 */
     atomic_bool has_aborted;
 };
@@ -71,8 +70,7 @@ static int join(const struct nccl_team *team, struct sv_nccl *nccl)
     return status;
 }
 
-/* Whether no pass has read yet that a member has gone, or the scheduler, which would report that.
- */
+/* Whether a member or the scheduler has gone, and no pass has read that yet. */
 static bool has_unread_departure(const struct nccl_team *team)
 {
     const struct sv_local *local = team->base.local;
@@ -94,10 +92,7 @@ static int must_abort(void *argument)
         team->unread_since_ns = now_ns;
     else if (now_ns - team->unread_since_ns >= SV_TEAM_GRACE_MS * SV_NS_PER_MS)
         return true;
-    pthread_mutex_lock(&team->mutex);
-    bool is_due = now_ns >= team->abort_at_ns;
-    pthread_mutex_unlock(&team->mutex);
-    return is_due;
+    return now_ns >= team->abort_at_ns;
 }
 
 static void nccl_abort(struct sv_team *base, uint64_t grace_ms)
@@ -105,10 +100,8 @@ static void nccl_abort(struct sv_team *base, uint64_t grace_ms)
     struct nccl_team *team = team_of(base);
     if (base->communicator == SV_COMMUNICATOR_NONE)
         return;
-    pthread_mutex_lock(&team->mutex);
     team->abort_at_ns = sv_min(team->abort_at_ns, sv_deadline_ns(grace_ms));
-    pthread_cond_signal(&team->changed);
-    pthread_mutex_unlock(&team->mutex);
+    sem_post(&team->changed);
 }
 
 static void form(struct nccl_team *team)
@@ -144,10 +137,9 @@ static void *run_team(void *argument)
     struct nccl_team *team = argument;
     form(team);
     while (!must_abort(team)) {
-        pthread_mutex_lock(&team->mutex);
-        sv_cond_wait_until(&team->changed, &team->mutex,
-                           sv_min(team->abort_at_ns, sv_deadline_ns(CHECK_MS)));
-        pthread_mutex_unlock(&team->mutex);
+        uint64_t until_ns = sv_min(team->abort_at_ns, sv_deadline_ns(CHECK_MS));
+        struct timespec until = sv_timespec(sv_clock_to_monotonic_ns(until_ns));
+        sem_clockwait(&team->changed, CLOCK_MONOTONIC, &until);
     }
     /* The kernels end, and leave garbage in their outputs. */
     if (team->nccl != NULL)
@@ -163,8 +155,7 @@ static int nccl_form(struct sv_team *base)
     team->member = base->local->member;
     team->ops = team->member->gpu->ops->nccl;
     team->abort_at_ns = SV_NEVER;
-    pthread_mutex_init(&team->mutex, NULL);
-    pthread_cond_init(&team->changed, NULL);
+    sem_init(&team->changed, 0, 0);
     int status = sv_thread_start(&team->thread, "sv-nccl", run_team, team);
     if (status == SV_OK)
         communicator_enter(team, SV_COMMUNICATOR_FORMING);
@@ -257,8 +248,7 @@ static void nccl_close(struct sv_team *base)
     sv_assert(team->calls_in_flight == 0 && base->communicator != SV_COMMUNICATOR_FORMING);
     communicator_enter(team, SV_COMMUNICATOR_NONE);
     pthread_join(team->thread, NULL);
-    pthread_cond_destroy(&team->changed);
-    pthread_mutex_destroy(&team->mutex);
+    sem_destroy(&team->changed);
     team->ops->close(team->nccl);
     if (team->stream != NULL)
         member->gpu->ops->stream_close(member->gpu, team->stream);
