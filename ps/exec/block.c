@@ -1,18 +1,9 @@
 /* The states of a block, and its place in its lane. */
 #include "ps/exec/internal.h"
 
-int sv_exec_open(const struct sv_member *member, struct sv_exec **exec_p)
+void sv_exec_init(struct sv_exec *exec, const struct sv_member *member)
 {
-    struct sv_exec *exec = *exec_p = calloc(1, sizeof(*exec));
-    if (exec == NULL)
-        return sv_fail_memory();
-    exec->member = member;
-    return SV_OK;
-}
-
-void sv_exec_close(struct sv_exec *exec)
-{
-    free(exec);
+    *exec = (struct sv_exec){ .member = member };
 }
 
 static void join_lane(struct sv_exec_block *block)

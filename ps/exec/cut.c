@@ -128,7 +128,8 @@ static uint64_t operand_bytes(const struct sv_chunk *chunk)
     return chunk->extent.rows * chunk->extent.run * sv_dtype_size(chunk->cell->sites[0].dtype);
 }
 
-static int cut_chunk(struct sv_exec_block *block, struct sv_chunk **chunk_p)
+/* Cut the block's next chunk, count its bytes, and run it. */
+static int start_chunk(struct sv_exec_block *block, uint64_t *cut_bytes_p)
 {
     struct sv_cell *cell = block->cutting;
     size_t sites = sv_cell_sites(cell);
@@ -144,10 +145,9 @@ static int cut_chunk(struct sv_exec_block *block, struct sv_chunk **chunk_p)
         chunk->sites[i].offset = sv_cell_offset(cell, &cell->sites[i]);
     }
     uint64_t slot_bytes = lay_out_sites(chunk);
-    int status = slot_bytes > 0 ? take_scratch(chunk, slot_bytes) : SV_OK;
-    if (status != SV_OK) {
+    if (slot_bytes > 0 && take_scratch(chunk, slot_bytes) != SV_OK) {
         free(chunk);
-        return status;
+        return sv_error_status();
     }
     /* What is sent from stored memory takes no slot, but should not flood the links either. */
     chunk->window_bytes = cell->mapped ? 0 : sv_max(slot_bytes, operand_bytes(chunk));
@@ -158,7 +158,8 @@ static int cut_chunk(struct sv_exec_block *block, struct sv_chunk **chunk_p)
         block->cutting = cell->next;
     if (block->cutting == NULL)
         sv_exec_enter(block, SV_EXEC_DRAINING);
-    *chunk_p = chunk;
+    *cut_bytes_p += operand_bytes(chunk);
+    sv_chunk_run(chunk);
     return SV_OK;
 }
 
@@ -187,11 +188,7 @@ bool sv_exec_poll(struct sv_exec *exec)
     uint64_t bytes = 0, most = limits->mapped_bytes * (uint64_t)member->thread_budget.threads;
     for (struct sv_exec_block *block; bytes < most && !sv_reducings_suffice(member->runtime) &&
                                       (block = next_block(exec)) != NULL;) {
-        struct sv_chunk *chunk;
-        if (cut_chunk(block, &chunk) == SV_OK) {
-            bytes += operand_bytes(chunk);
-            sv_chunk_run(chunk);
-        } else {
+        if (start_chunk(block, &bytes) != SV_OK) {
             sv_exec_fail(block, sv_error_prefix(sv_error_caught(), SV_PEER_FORMAT,
                                                 SV_PEER_ARGS(member->self)));
             sv_exec_settle(block);

@@ -22,7 +22,6 @@
 #include "src/kernels/reduce.h"
 #include "src/layout/box.h"
 
-struct sv_exec;
 struct sv_exec_block;
 
 /* A box of a tensor, and where it lies in its owner's memory. Records carry it as it is. */
@@ -80,6 +79,13 @@ struct sv_exec_events {
 
 /* --- Structs that the caller embeds, and zeroes. Their fields are the executor's. --- */
 
+struct sv_exec {
+    const struct sv_member *member;
+    struct sv_exec_lane *lanes; /* that have blocks to cut; the first one's turn is next */
+    uint64_t window_used;       /* bytes */
+    uint64_t kernels_launched;
+};
+
 /* A queue of blocks, which start in order but need not end so. Lanes take turns, so none waits for
  * another. A lane may be freed once its blocks have ended. */
 struct sv_exec_lane {
@@ -119,9 +125,9 @@ struct sv_exec_block {
 
 /* --- The executor --- */
 
-/* It reduces on the member's GPU if that has one. The member need not have joined yet. */
-int sv_exec_open(const struct sv_member *member, struct sv_exec **exec_p);
-void sv_exec_close(struct sv_exec *exec); /* once its blocks have ended; ignores NULL */
+/* It reduces on the member's GPU if that has one. The member need not have joined yet. Once its
+ * blocks have ended, it holds nothing. */
+void sv_exec_init(struct sv_exec *exec, const struct sv_member *member);
 
 /* Start the chunks that the window has room for. Returns whether there were any. Call it in every
  * pass of the runtime, after whatever starts blocks. */

@@ -7,13 +7,6 @@
 
 #include "ps/exec/exec.h"
 
-struct sv_exec {
-    const struct sv_member *member;
-    struct sv_exec_lane *lanes; /* that have blocks to cut; the first one's turn is next */
-    uint64_t window_used;       /* bytes */
-    uint64_t kernels_launched;
-};
-
 /* Where a cell's first element lies for one input or output. */
 struct sv_site {
     struct sv_exec_buffers *buffers; /* NULL for the stored memory */

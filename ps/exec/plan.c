@@ -146,14 +146,17 @@ static int compare_sources(const void *left, const void *right)
     return sv_compare_ranks(&a->piece->order, &b->piece->order);
 }
 
-static int add_cells(struct sv_exec_block *block, uint32_t count)
+static int add_cells(struct sv_exec_block *block)
 {
+    uint32_t count = 0;
+    struct sv_exec_buffers *buffers;
+    DL_FOREACH(block->buffers, buffers)
+        count += buffers->given.count;
     struct source *sources = malloc((count + 1) * (sizeof(*sources) + sizeof(void *)));
     if (sources == NULL)
         return sv_fail_memory();
     const struct sv_box **boxes = (const struct sv_box **)(sources + count);
     struct source *next = sources;
-    struct sv_exec_buffers *buffers;
     DL_FOREACH(block->buffers, buffers)
         for (uint32_t i = 0; i < buffers->given.count; i++)
             *next++ = (struct source){ buffers, &buffers->given.pieces[i] };
@@ -183,11 +186,7 @@ int sv_exec_plan(struct sv_exec *exec, struct sv_exec_block *block, const struct
     block->exec = exec;
     block->spec = *spec;
     sv_exec_enter(block, SV_EXEC_PLANNED);
-    uint32_t count = 0;
-    const struct sv_exec_buffers *buffers;
-    DL_FOREACH(block->buffers, buffers)
-        count += buffers->given.count;
-    int status = add_cells(block, count);
+    int status = add_cells(block);
     if (status != SV_OK)
         sv_exec_enter(block, SV_EXEC_IDLE);
     return status;

@@ -18,7 +18,7 @@ static const struct sv_exec_spec sum_of_two = {
 
 static struct rig *rig;
 static struct sv_member member;
-static struct sv_exec *exec;
+static struct sv_exec exec;
 
 /* A block with one input and one output in this process, and perhaps one of each at the peer. */
 struct trial {
@@ -48,13 +48,7 @@ static void open_executor(enum sv_van_kind van)
                                  .transport = rig->near.transport,
                                  .thread_budget = { .threads = 1, .shared_threads = 1 } };
     assert_ok(sv_runtime_start_threads(member.runtime, &member.thread_budget));
-    assert_ok(sv_exec_open(&member, &exec));
-}
-
-static void close_executor(void)
-{
-    sv_exec_close(exec);
-    rig_stop(rig);
+    sv_exec_init(&exec, &member);
 }
 
 static struct sv_piece whole(uint32_t terms, enum sv_dtype dtype)
@@ -97,7 +91,7 @@ static void add_far(struct trial *trial, enum memory memory)
 static void start(struct trial *trial, const struct sv_exec_spec *spec,
                   const struct sv_exec_step *step)
 {
-    assert_ok(sv_exec_plan(exec, &trial->block, spec));
+    assert_ok(sv_exec_plan(&exec, &trial->block, spec));
     ck_assert(sv_exec_start(&trial->block, &trial->lane, step, &events));
 }
 
@@ -110,7 +104,7 @@ static int finish(struct trial *trial)
 {
     uint64_t deadline_ns = sv_deadline_ns(RIG_PATIENCE_MS);
     while (trial->ends == 0 && sv_now_ns() < deadline_ns)
-        if (!sv_exec_poll(exec))
+        if (!sv_exec_poll(&exec))
             sv_runtime_wait(member.runtime, has_ended, trial, sv_deadline_ns(1));
     ck_assert_int_eq(trial->ends, 1);
     return sv_fail_with(trial->error);
@@ -139,7 +133,7 @@ static void sum_with_peer(enum sv_van_kind van, enum memory memory)
     ck_assert(trial.far.in_bytes == BYTES && trial.far.out_bytes == BYTES);
     free(sums);
     trial_free(&trial);
-    close_executor();
+    rig_stop(rig);
 }
 
 START_TEST(a_sum_of_own_and_fetched_memory_reaches_both)
@@ -159,10 +153,10 @@ START_TEST(a_plan_refuses_inputs_that_lack_a_term)
     open_executor(SV_VAN_TCP);
     struct trial trial = { 0 };
     add_near(&trial, SV_INT32);
-    assert_fails(sv_exec_plan(exec, &trial.block, &sum_of_two), SV_EMISMATCH, "leave a hole");
-    ck_assert(!sv_exec_poll(exec));
+    assert_fails(sv_exec_plan(&exec, &trial.block, &sum_of_two), SV_EMISMATCH, "leave a hole");
+    ck_assert(!sv_exec_poll(&exec));
     trial_free(&trial);
-    close_executor();
+    rig_stop(rig);
 }
 END_TEST
 
@@ -174,7 +168,7 @@ START_TEST(a_stalled_peer_holds_only_its_own_buffers_and_lane)
     add_far(&stalled, PLAIN);
     rig_stall_far(rig);
     start(&stalled, &sum_of_two, NULL);
-    while (sv_exec_poll(exec)) /* until it has filled the window */
+    while (sv_exec_poll(&exec)) /* until it has filled the window */
         continue;
 
     struct sv_exec_spec copy = sum_of_two;
@@ -192,7 +186,7 @@ START_TEST(a_stalled_peer_holds_only_its_own_buffers_and_lane)
     ck_assert(stalled.out[0] == 0 && memcmp(stalled.out, stalled.out + 1, BYTES - 4) == 0);
     trial_free(&stalled);
     trial_free(&other);
-    close_executor();
+    rig_stop(rig);
 }
 END_TEST
 
@@ -236,7 +230,7 @@ START_TEST(a_step_gives_the_outputs_and_the_stored_memory_the_new_weights)
     free(weights);
     free(expected);
     trial_free(&trial);
-    close_executor();
+    rig_stop(rig);
 }
 END_TEST
 

@@ -71,28 +71,22 @@ void sv_block_rounds_explain(struct sv_module *module, struct sv_peer *asker,
     }
 }
 
-static uint64_t version_bytes(const struct sv_version *version)
+static uint64_t bytes_of(const struct sv_allocation *memory)
 {
-    uint64_t bytes = 0;
-    const struct sv_stored *shard;
-    SV_DICT_EACH(shard, &version->shards)
-        bytes += shard->memory->bytes;
-    return bytes;
+    return memory != NULL ? memory->bytes : 0;
 }
 
 static uint64_t stored_bytes(const struct sv_store_server *server)
 {
     uint64_t bytes = 0;
-    const struct sv_server_sequence *sequence;
-    SV_DICT_EACH(sequence, &server->sequences) {
+    const struct sv_server_sequence *tensor;
+    SV_DICT_EACH(tensor, &server->sequences) {
         const struct sv_version *version;
-        DL_FOREACH(sequence->committed, version)
-            bytes += version_bytes(version);
-        if (sequence->writing != NULL)
-            bytes += version_bytes(sequence->writing);
+        DL_FOREACH(tensor->set->committed, version)
+            bytes += bytes_of(sv_version_shard(version, tensor));
+        bytes += bytes_of(sv_version_shard(tensor->set->writing, tensor));
         for (int part = 0; part < SV_PART_COUNT; part++)
-            if (sequence->states[part].memory != NULL)
-                bytes += sequence->states[part].memory->bytes;
+            bytes += bytes_of(tensor->states[part].memory);
     }
     return bytes;
 }

@@ -19,13 +19,6 @@ struct sv_lane {
     struct sv_exec_lane queue;
 };
 
-/* This server's share of one tensor in one version. */
-struct sv_stored {
-    struct sv_server_sequence *tensor;
-    struct sv_allocation *memory;
-    struct sv_progress progress;
-};
-
 enum sv_version_state {
     SV_VERSION_WRITING,
     SV_VERSION_COMMITTED,
@@ -37,7 +30,7 @@ struct sv_version {
     enum sv_version_state state;
     uint32_t users; /* block rounds and snapshots that read or write it */
     uint64_t blocks_written;
-    struct sv_dict shards; /* each an sv_stored, by tensor */
+    struct sv_dict shards; /* by tensor; only version.c knows their type */
     struct sv_version *prev, *next;
 };
 
@@ -155,7 +148,7 @@ struct sv_block_round {
 struct sv_store_server {
     struct sv_module module;
     const struct sv_member *member;
-    struct sv_exec *exec;
+    struct sv_exec exec;
     struct sv_dict sequences;           /* by id */
     struct sv_dict families;            /* the first sequence of each, by claim */
     struct sv_server_sequence *stirred; /* sets */
@@ -200,8 +193,8 @@ int sv_block_round_open(struct sv_server_sequence *sequence, const struct sv_rou
                         bool is_pull, struct sv_block_round **round_p);
 void sv_block_round_enter(struct sv_block_round *round, enum sv_block_round_state state);
 void sv_block_round_advance(struct sv_block_round *round);
-void sv_block_round_fail(struct sv_block_round *round,
-                         const struct sv_error *why); /* and advance */
+/* Keep the first error, and advance. */
+void sv_block_round_fail(struct sv_block_round *round, const struct sv_error *why);
 void sv_block_rounds_end(const struct sv_server_sequence *deleted);
 void sv_block_rounds_free(struct sv_store_server *server);
 

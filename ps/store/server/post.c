@@ -20,7 +20,7 @@ static bool piece_valid(const struct sv_store_server *server, const struct sv_po
         limit = piece->terms > 0 ? record->in_bytes : record->out_bytes;
     if (piece->is_inline ? server->member->gpu != NULL : piece->terms == 0 && piece->key.read_only)
         return false;
-    return limit >= element_bytes && end <= limit - element_bytes;
+    return sv_range_fits(end, element_bytes, limit);
 }
 
 static bool post_valid(const struct sv_server_sequence *sequence,
@@ -37,14 +37,13 @@ static bool post_valid(const struct sv_server_sequence *sequence,
         (record->step > 0 && (sequence->rule.kind == 0 || record->action == SV_PULL)) ||
         record->out_bytes > SV_INLINE_BYTES || !sv_shape_valid(&record->shape, element_bytes))
         return false;
-    uint64_t elements = sv_shape_elements(&record->shape);
-    if (record->range.first > elements || record->range.count > elements - record->range.first ||
+    if (!sv_range_fits(record->range.first, record->range.count,
+                       sv_shape_elements(&record->shape)) ||
         record->text[sizeof(record->text) - 1] != '\0' || record->terms > UINT32_MAX)
         return false;
-    if (stored &&
-        (record->dtype != sequence->dtype || record->shard_offset % element_bytes != 0 ||
-         record->shard_offset > sequence->shard_bytes ||
-         record->range.count * element_bytes > sequence->shard_bytes - record->shard_offset))
+    if (stored && (record->dtype != sequence->dtype || record->shard_offset % element_bytes != 0 ||
+                   !sv_range_fits(record->shard_offset, record->range.count * element_bytes,
+                                  sequence->shard_bytes)))
         return false;
     for (uint32_t i = 0; i < record->piece_count; i++)
         if (!piece_valid(sequence->server, record, &record->pieces[i]))
@@ -147,7 +146,7 @@ void sv_post_answer(struct sv_post *post)
 
 void sv_post_free(struct sv_post *post)
 {
-    if (post != NULL && !post->is_answered)
+    if (post != NULL)
         sv_incoming_close(&post->incoming);
     free(post);
 }

@@ -107,7 +107,7 @@ static int plan(struct sv_block_round *round)
                                  .stored = round->shard,
                                  .stored_offset = agreed->shard_offset,
                                  .reads_stored = round->is_pull };
-    return sv_exec_plan(round->server->exec, &round->block, &spec);
+    return sv_exec_plan(&round->server->exec, &round->block, &spec);
 }
 
 /* A block at a time, so that a large tensor's first push does not hold up the runtime. */

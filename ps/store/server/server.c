@@ -87,7 +87,7 @@ static bool poll_module(struct sv_module *module)
         sv_gather_review(server);
     bool worked = server->deleted != NULL && sv_sequences_reap(server);
     worked |= sv_versions_poll(server);
-    worked |= sv_exec_poll(server->exec);
+    worked |= sv_exec_poll(&server->exec);
     return worked;
 }
 
@@ -105,9 +105,8 @@ int sv_store_server_open(const struct sv_member *member, const struct sv_node_op
     if (server == NULL)
         return sv_fail_memory();
     server->member = member;
+    sv_exec_init(&server->exec, member);
     int status = sv_updates_read(server, opts);
-    if (status == SV_OK)
-        status = sv_exec_open(member, &server->exec);
     if (status != SV_OK) {
         sv_store_server_close(server);
         return status;
@@ -123,7 +122,6 @@ void sv_store_server_close(struct sv_store_server *server)
         return;
     sv_block_rounds_free(server);
     sv_sequences_free(server);
-    sv_exec_close(server->exec);
     free(server->updates);
     free(server);
 }

@@ -6,6 +6,13 @@
  * the next push waits, for one lease at most, and then the readers lose it. */
 #include "ps/store/server/internal.h"
 
+/* This server's share of one tensor in one version. */
+struct sv_stored {
+    struct sv_server_sequence *tensor;
+    struct sv_allocation *memory;
+    struct sv_progress progress;
+};
+
 void sv_versions_stir(struct sv_server_sequence *set)
 {
     if (!set->is_stirred)
@@ -43,33 +50,27 @@ struct sv_allocation *sv_version_shard(const struct sv_version *version,
     return shard != NULL ? shard->memory : NULL;
 }
 
-static void release_shard(struct sv_transport *transport, const struct sv_stored *shard)
+/* The memory becomes the tensor's spare, unless it has one. */
+static void shard_free(void *item)
 {
+    struct sv_stored *shard = item;
     struct sv_server_sequence *tensor = shard->tensor;
     tensor->dependents--;
     if (tensor->spare == NULL)
         tensor->spare = shard->memory;
     else if (tensor->is_deleted)
-        sv_allocation_discard(transport, shard->memory);
+        sv_allocation_discard(tensor->server->member->transport, shard->memory);
     else
-        sv_allocation_free(transport, shard->memory);
+        sv_allocation_free(tensor->server->member->transport, shard->memory);
+    free(shard);
 }
 
-/* Without a transport, the shards' memory is left to go with it. */
-static void version_free(struct sv_transport *transport, struct sv_version *version)
+static void free_if_unused(struct sv_version *version)
 {
-    const struct sv_stored *shard;
-    SV_DICT_EACH(shard, &version->shards)
-        if (transport != NULL)
-            release_shard(transport, shard);
-    sv_dict_free(&version->shards, free);
+    if (version->state != SV_VERSION_DROPPED || version->users > 0)
+        return;
+    sv_dict_free(&version->shards, shard_free);
     free(version);
-}
-
-static void free_if_unused(struct sv_store_server *server, struct sv_version *version)
-{
-    if (version->state == SV_VERSION_DROPPED && version->users == 0)
-        version_free(server->member->transport, version);
 }
 
 /* The caller has moved it between the set's lists. A version that is dropped may be freed. */
@@ -81,7 +82,7 @@ static void enter(const struct sv_server_sequence *set, struct sv_version *versi
     sv_debug(&set->server->member->settings.log, "version %" PRIu64 " of \"%s\": %s -> %s",
              version->number, set->name, names[version->state], names[state]);
     version->state = state;
-    free_if_unused(set->server, version);
+    free_if_unused(version);
 }
 
 static bool held(const struct sv_server_sequence *set, const struct sv_version *version)
@@ -238,12 +239,8 @@ static int add_shard(struct sv_version *version, struct sv_server_sequence *tens
 /* version may be NULL. */
 static void remove_shard(struct sv_version *version, const struct sv_server_sequence *tensor)
 {
-    struct sv_stored *shard = find_shard(version, tensor);
-    if (shard == NULL)
-        return;
-    sv_dict_remove(&version->shards, &tensor, sizeof(void *));
-    release_shard(tensor->server->member->transport, shard);
-    free(shard);
+    if (find_shard(version, tensor) != NULL)
+        shard_free(sv_dict_remove(&version->shards, &tensor, sizeof(void *)));
 }
 
 int sv_version_acquire(struct sv_block_round *round)
@@ -272,7 +269,7 @@ void sv_version_put(struct sv_server_sequence *set, struct sv_version *version)
 {
     sv_assert(version->users > 0);
     version->users--;
-    free_if_unused(set->server, version);
+    free_if_unused(version);
     if (set->committed_count > set->keep)
         sv_versions_stir(set);
 }
@@ -373,9 +370,11 @@ void sv_versions_remove(struct sv_server_sequence *tensor)
 
 void sv_versions_free(struct sv_server_sequence *set)
 {
+    if (set->writing != NULL) /* so that one loop frees them all */
+        DL_APPEND(set->committed, set->writing);
     struct sv_version *version, *next;
-    DL_FOREACH_SAFE(set->committed, version, next)
-        version_free(NULL, version);
-    if (set->writing != NULL)
-        version_free(NULL, set->writing);
+    DL_FOREACH_SAFE(set->committed, version, next) {
+        sv_dict_free(&version->shards, free); /* their memory goes with the transport */
+        free(version);
+    }
 }
