@@ -1,8 +1,4 @@
 /* sv_channel_call and sv_channel_answer: whose turn it is, and sending now or from a stream. */
-#include <inttypes.h>
-#include <shardvan/task.h>
-#include <string.h>
-
 #include "ps/channel/internal.h"
 
 /* What a call and an answer do before they take the lock, because it may ask the GPU's driver. */

@@ -1,6 +1,4 @@
 /* Cancelling and closing one end of a channel, and getting its memory back from the peers. */
-#include <stdlib.h>
-
 #include "ps/channel/internal.h"
 #include "src/base/interrupt.h"
 

@@ -1,6 +1,4 @@
 /* Recording a call or an answer: each tensor's way to each peer, and the copies that it needs. */
-#include <inttypes.h>
-
 #include "ps/channel/internal.h"
 
 /* Find the buffer's region. A stream or a graph may reach the command at any later time, so a
@@ -15,7 +13,6 @@ static int find_span(struct sv_channel *channel, struct sv_span *span)
                                                   : sv_region_holds(span->region));
 }
 
-/* NOLINTNEXTLINE(readability-non-const-parameter): the copy writes to it later */
 static int add_copy(struct sv_command *command, char *to, const struct sv_span *from)
 {
     struct sv_listed_copy copy = { to, from->data, from->bytes };

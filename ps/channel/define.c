@@ -1,8 +1,5 @@
 /* Checking a channel's options, and making the end that they describe. */
-#include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "ps/channel/internal.h"
 

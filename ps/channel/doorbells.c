@@ -1,7 +1,5 @@
 /* The pinned memory through which a channel's engine and its GPU streams signal each other: each
  * slot's doorbells, and its list of the copies that a stream makes after its wait. */
-#include <string.h>
-
 #include "ps/channel/internal.h"
 
 #define SLOT_ALIGN 256
@@ -14,8 +12,7 @@ void sv_channel_note_parked(struct sv_channel *channel)
         struct sv_slot *slot = &channel->slots[i];
         bool wait_came_last =
             channel->is_server ? slot->unanswered > 0 : slot->state == SV_SLOT_IDLE;
-        /* A stream is past its wait once it has reached the next command, or if the bell is open.
-         */
+        /* A stream is past its wait once it has reached the next command, or the bell opens. */
         slot->parked &=
             slot->pending > 0 || (slot->by_stream && wait_came_last && !is_full(channel, i));
         parked = slot->parked ? SV_PARKED_YES : parked;

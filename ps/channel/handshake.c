@@ -1,8 +1,4 @@
 /* How the two ends find each other, and swap the keys of their memory. */
-#include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "ps/channel/internal.h"
 
 #define MAX_MESSAGE_BYTES                                                                          \
@@ -275,8 +271,7 @@ static bool read_offer(struct sv_channel_peer *peer, const struct sv_channel_off
                          record->area.bytes);
 }
 
-/* The mapping is held, since the worker's streams and graphs use it even after the server has gone.
- */
+/* The mapping is held, since the worker's streams and graphs may outlast the server. */
 static char *map_and_hold(struct sv_channel_peer *peer, const struct sv_key *key)
 {
     char *data = sv_link_map(peer->link, key);

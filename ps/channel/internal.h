@@ -4,6 +4,10 @@
 #ifndef SV_PS_CHANNEL_INTERNAL_H
 #define SV_PS_CHANNEL_INTERNAL_H
 
+#include <inttypes.h>
+#include <shardvan/task.h>
+#include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
 #include "ps/channel/channel.h"
@@ -84,8 +88,7 @@ struct sv_channel_write {
 /* A mailbox goes through these in a circle. A worker's begins as TAKEN, and a server's as EMPTY. */
 enum sv_mailbox_state {
     SV_MAILBOX_EMPTY,    /* the peer sends next */
-    SV_MAILBOX_RECEIVED, /* its message has come, but writes of this end's last one are unfinished
-                          */
+    SV_MAILBOX_RECEIVED, /* its message has come, but this end is still writing its last */
     SV_MAILBOX_READY,    /* a wait can take the message */
     SV_MAILBOX_TAKEN,    /* a wait has taken it, and this end sends next */
 };
@@ -360,8 +363,7 @@ void sv_timing_end_wait(struct sv_channel *channel, int slot, int first, int las
 
 /* report.c */
 /* The error of a wait that has timed out, as sv_error_new makes one. It names the peers that the
- * slot lacks. For SV_NO_SLOT it names those that have not opened the channel, or else not called.
- */
+ * slot lacks; for SV_NO_SLOT, those that have not opened the channel, or else not called. */
 #define sv_channel_timeout(channel, slot, waited_ms)                                               \
     sv_channel_explain(channel, slot,                                                              \
                        sv_error_new(SV_ETIMEDOUT, "after %g s,", (double)(waited_ms) / 1000))

@@ -1,7 +1,4 @@
 /* Opening one end of a channel. */
-#include <stdlib.h>
-#include <string.h>
-
 #include "ps/channel/internal.h"
 #include "src/base/opts.h"
 

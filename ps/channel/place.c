@@ -1,6 +1,4 @@
 /* Checking the places that tensors land in, and cutting them into receive buffers. */
-#include <inttypes.h>
-
 #include "ps/channel/internal.h"
 
 int sv_channel_check_buffer(const struct sv_channel *channel, const void *data, uint64_t bytes)

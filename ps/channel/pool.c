@@ -1,6 +1,4 @@
 /* A channel's commands: numbered, and used again, so that a steady exchange allocates nothing. */
-#include <stdlib.h>
-
 #include "ps/channel/internal.h"
 
 struct sv_command *sv_command_take(struct sv_channel *channel)

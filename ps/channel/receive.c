@@ -1,7 +1,4 @@
 /* Reading the messages that arrive: where each tensor lies, and where it belongs. */
-#include <inttypes.h>
-#include <string.h>
-
 #include "ps/channel/internal.h"
 
 static int measure(const struct sv_parcel_record *record, uint64_t *bytes_p)

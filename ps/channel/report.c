@@ -1,6 +1,4 @@
 /* Saying whom a channel waits for, in a timeout's error and in `shardvan status`. */
-#include <inttypes.h>
-
 #include "ps/channel/internal.h"
 
 static struct sv_error *append_missing(const struct sv_channel *channel, int slot,

@@ -1,6 +1,4 @@
 /* Sending a command's messages: the tensors first, then the record that describes them. */
-#include <string.h>
-
 #include "ps/channel/internal.h"
 
 /* Over mapped memory, tensors ride in the record only if they are too small to be worth cache

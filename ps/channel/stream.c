@@ -1,6 +1,4 @@
 /* Putting calls, answers and waits on the caller's GPU stream. watch.c has the engine's side. */
-#include <shardvan/task.h>
-
 #include "ps/channel/internal.h"
 
 #define IDLE_SERVER_MS (UINT64_C(1) << 40) /* 35 years */

@@ -1,8 +1,4 @@
-/* A member's channels as one module, which passes each record and event to those that it concerns.
- */
-#include <stdlib.h>
-#include <string.h>
-
+/* A member's channels as one module, which passes records and events to those they concern. */
 #include "ps/channel/internal.h"
 
 static struct sv_channel_table *table_of(struct sv_module *module)
@@ -13,10 +9,8 @@ static struct sv_channel_table *table_of(struct sv_module *module)
 static int on_record(struct sv_module *module, const struct sv_record *record)
 {
     struct sv_channel_table *table = table_of(module);
-    uint64_t id = 0;
-    if (record->bytes >= sizeof(id))
-        memcpy(&id, record->data, sizeof(id));
-    if (id == 0)
+    const uint64_t *id = record->data;
+    if (record->bytes < sizeof(*id) || *id == 0)
         return sv_record_refuse(record->type, record->bytes);
     if (record->type == SV_RECORD_CHANNEL_OPEN)
         return sv_channel_take_open(table, record);
@@ -25,7 +19,7 @@ static int on_record(struct sv_module *module, const struct sv_record *record)
     struct sv_channel *channel;
     DL_FOREACH(table->channels, channel) {
         struct sv_channel_peer *peer = sv_channel_find_peer(channel, sender);
-        if (peer == NULL || peer->channel_id != id)
+        if (peer == NULL || peer->channel_id != *id)
             continue;
         if (record->type == SV_RECORD_CHANNEL_END)
             return sv_channel_take_end(peer, record);
@@ -34,7 +28,7 @@ static int on_record(struct sv_module *module, const struct sv_record *record)
         return record->type == SV_RECORD_CHANNEL_MESSAGE ? sv_channel_take_message(peer, record)
                                                          : sv_channel_take_offer(peer, record);
     }
-    sv_channel_drop_opens(table, sender, id); /* this end has closed, or has never opened */
+    sv_channel_drop_opens(table, sender, *id); /* this end has closed, or has never opened */
     return SV_OK;
 }
 

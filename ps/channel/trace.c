@@ -1,6 +1,5 @@
 /* A channel's latest calls as a Chrome trace. */
 #include <errno.h>
-#include <stdlib.h>
 
 #include "ps/channel/internal.h"
 

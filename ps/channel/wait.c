@@ -1,7 +1,4 @@
 /* Waiting for messages on the host. */
-#include <shardvan/task.h>
-#include <string.h>
-
 #include "ps/channel/internal.h"
 
 static int await(struct sv_channel *channel, int slot, bool (*is_over)(void *), void *argument,
