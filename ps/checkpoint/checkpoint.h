@@ -50,7 +50,8 @@ struct sv_access {
     /* For memory that only this can touch: copy between it and a buffer of the callee's, in pieces
      * of a few MiB. */
     int (*copy)(void *context, void *to, const void *from, uint64_t bytes);
-    /* Called every few MiB with the bytes done since the last call. An error ends the work. */
+    /* Called at least every few MiB with the bytes done since the last call. An error ends the
+     * work. */
     int (*progress)(void *context, uint64_t bytes);
     void *context;
     /* Called just before bytes of a slice are filled. */
@@ -74,7 +75,8 @@ int sv_draft_check_tensor(const struct sv_draft *draft, const struct sv_saved *t
 void sv_draft_watch(struct sv_draft *draft, void (*progress)(void *context), void *context);
 
 /* Write shard `index` of `count`, and have it on disk. Its receipt says what it holds; it may
- * travel as JSON text. After an error, which names the file and the tensor, the file is gone. */
+ * travel as JSON text. After a failed write, whose error names the file and the tensor, the file is
+ * gone. */
 int sv_shard_write(const char *folder, uint64_t generation, int index, int count,
                    const struct sv_slice *slices, size_t slice_count,
                    const struct sv_access *access, json_t **receipt_p);
@@ -99,9 +101,6 @@ void sv_checkpoint_close(struct sv_checkpoint *checkpoint); /* ignores NULL */
 /* Until it is closed, saves that replace it leave its shards for a later save to remove. This does
  * nothing if they are gone already, or if the file system has no locks. */
 void sv_checkpoint_protect(struct sv_checkpoint *checkpoint);
-
-/* Tells this checkpoint from any other that the folder has held. */
-uint64_t sv_checkpoint_generation(const struct sv_checkpoint *checkpoint);
 
 /* These belong to the checkpoint. Finding gives NULL if it lacks the name. */
 json_t *sv_checkpoint_metadata(const struct sv_checkpoint *checkpoint); /* an object */

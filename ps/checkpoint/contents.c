@@ -1,9 +1,13 @@
 /* Collecting, checking and looking up a checkpoint's tensors, shards and pieces. */
 #include "ps/checkpoint/contents.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+#include "src/base/fork.h"
 
 const char *sv_saved_part(const struct sv_saved *tensor, int part)
 {
@@ -37,11 +41,27 @@ int sv_contents_new(const char *folder, struct sv_checkpoint **checkpoint_p)
     return SV_OK;
 }
 
+/* Unlike flock, fcntl can test for a lock through a read-only descriptor on NFS too. */
+void sv_checkpoint_protect(struct sv_checkpoint *checkpoint)
+{
+    char path[PATH_MAX];
+    uint64_t bytes;
+    if (checkpoint->shard_count == 0 ||
+        sv_path_join(checkpoint->folder, checkpoint->shards[0].name, path) != SV_OK ||
+        sv_file_open(path, &checkpoint->lock_fd, &bytes) != SV_OK)
+        return;
+    sv_fork_exclude(checkpoint->lock_fd); /* or a child would keep the lock */
+    (void)fcntl(checkpoint->lock_fd, F_OFD_SETLK, &(struct flock){ .l_type = F_RDLCK });
+}
+
 void sv_checkpoint_close(struct sv_checkpoint *checkpoint)
 {
     if (checkpoint == NULL)
         return;
-    sv_checkpoint_unprotect(checkpoint);
+    if (checkpoint->lock_fd >= 0) {
+        sv_fork_include(checkpoint->lock_fd);
+        close(checkpoint->lock_fd);
+    }
     free(checkpoint->header_checked);
     sv_buffer_free(&checkpoint->sum_store);
     sv_buffer_free(&checkpoint->piece_store);
@@ -223,11 +243,6 @@ const struct sv_saved_piece *sv_contents_piece(const struct sv_checkpoint *check
 {
     struct sv_saved_piece key = { .tensor = tensor, .part = part, .range.first = element };
     return bsearch(&key, checkpoint->pieces, checkpoint->piece_count, sizeof key, by_holding);
-}
-
-uint64_t sv_checkpoint_generation(const struct sv_checkpoint *checkpoint)
-{
-    return checkpoint->generation;
 }
 
 json_t *sv_checkpoint_metadata(const struct sv_checkpoint *checkpoint)

@@ -17,7 +17,7 @@
 /* An empty file during a save, with the permissions that its shards are to have. */
 #define SV_PERMISSIONS_NAME "permissions.%" PRIu64 ".tmp"
 #define SV_SEGMENT_BYTES (256 * SV_KIB)
-#define SV_CHUNK_BYTES (2 * SV_MIB) /* of one copy, and between reports of progress */
+#define SV_CHUNK_BYTES (2 * SV_MIB) /* the most in one copy, and between reports of progress */
 #define SV_SUM_DIGITS 16
 
 #define sv_fail_in_tensor(name) sv_fail_within("tensor \"%.*s\"", SV_SAFETENSORS_NAME(name))
@@ -34,7 +34,7 @@ struct sv_saved_piece {
 
 struct sv_checkpoint {
     char *folder;
-    uint64_t generation;
+    uint64_t generation; /* tells it from any other that the folder has held */
     json_t *metadata;
     json_t *tensor_names, *shard_names; /* from name to index; they own the names */
     struct sv_buffer tensor_store, shard_store, piece_store, sum_store;
@@ -46,7 +46,7 @@ struct sv_checkpoint {
     const uint64_t *sums;
     size_t tensor_count, shard_count, piece_count;
     bool *header_checked; /* for each shard */
-    int lock_fd;          /* the first shard, after sv_checkpoint_protect; else -1 */
+    int lock_fd;          /* the first shard, read-locked by sv_checkpoint_protect; else -1 */
 };
 
 /* --- contents.c --- */
@@ -54,7 +54,7 @@ struct sv_checkpoint {
 int sv_contents_new(const char *folder, struct sv_checkpoint **checkpoint_p);
 int sv_contents_add_tensor(struct sv_checkpoint *checkpoint, const struct sv_saved *tensor);
 
-/* entry is an element of a manifest's "files", or a receipt, which has the same fields. */
+/* entry is an element of a manifest's "files", or a receipt's "file". */
 int sv_contents_add_shard(struct sv_checkpoint *checkpoint, json_t *entry);
 
 /* The tensor must have been added. sums is the JSON string of its segments' checksums, and the
@@ -76,21 +76,7 @@ int sv_shard_check_size(const struct sv_shard *shard, uint64_t bytes);
 /* part is the name of the slice's part, or NULL if its tensor has none such. */
 int sv_slice_check(const struct sv_slice *slice, const char *part);
 
-/* Gathers small amounts of progress into one report. */
-struct sv_meter {
-    struct sv_access access;
-    uint64_t unreported;
-};
-
-struct sv_meter sv_meter_start(const struct sv_access *access);
-int sv_meter_add(struct sv_meter *meter, uint64_t bytes);
-int sv_meter_report(struct sv_meter *meter);
-
-/* --- protect.c --- */
-
-/* Whether a reader has protected the checkpoint whose first shard has this name. */
-bool sv_shard_is_protected(int folder_fd, const char *name);
-void sv_checkpoint_unprotect(struct sv_checkpoint *checkpoint);
+int sv_access_report(const struct sv_access *access, uint64_t bytes);
 
 /* --- shard_write.c --- */
 

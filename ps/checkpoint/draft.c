@@ -55,7 +55,8 @@ static void note_progress(const struct sv_draft *draft)
         draft->progress(draft->context);
 }
 
-/* Whether this file of a save is a shard of a checkpoint that is being loaded. */
+/* Whether this file of a save is a shard of a checkpoint that is being loaded, which
+ * sv_checkpoint_protect shows by a read lock on its first shard. */
 static bool is_being_read(const struct sv_draft *draft, const char *name)
 {
     char first[NAME_MAX + 1];
@@ -63,7 +64,13 @@ static bool is_being_read(const struct sv_draft *draft, const char *name)
     if (rest == NULL)
         return false;
     snprintf(first, sizeof first, "shard-0%s", rest);
-    return sv_shard_is_protected(dirfd(draft->entries), first);
+    int fd = openat(dirfd(draft->entries), first, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+    struct flock lock = { .l_type = F_WRLCK };
+    bool is_locked = fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+    close(fd);
+    return is_locked;
 }
 
 /* Remove the files of saves: the draft's own if `own`, else all but those of `kept`, which may be

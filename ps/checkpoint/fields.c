@@ -62,7 +62,7 @@ static json_t *rule_to_json(const struct sv_rule *rule)
     if (rule->kind == 0)
         return json_null();
     struct sv_optimizer optimizer = sv_rule_optimizer(rule);
-    json_t *object = json_pack("{s:s}", "kind", sv_optimizer_kind_name(rule->kind));
+    json_auto_t *object = json_pack("{s:s}", "kind", sv_optimizer_kind_name(rule->kind));
     int failed = 0;
     if (rule->kind == SV_CUSTOM) {
         failed |= json_object_set_new(object, "update", json_string(rule->update));
@@ -74,10 +74,7 @@ static json_t *rule_to_json(const struct sv_rule *rule)
                 json_object_set_new(object, numbers[i].name, json_real(*number_in(&optimizer, i)));
     if (SGD & 1U << rule->kind)
         failed |= json_object_set_new(object, "nesterov", json_boolean(optimizer.nesterov));
-    if (failed == 0)
-        return object;
-    json_decref(object);
-    return NULL;
+    return failed == 0 ? json_incref(object) : NULL;
 }
 
 static int read_kind(json_t *object, struct sv_optimizer *optimizer)

@@ -85,23 +85,7 @@ int sv_slice_check(const struct sv_slice *slice, const char *part)
         SV_SAFETENSORS_NAME(tensor->name), slice->range.count, slice->range.first, slice->part);
 }
 
-struct sv_meter sv_meter_start(const struct sv_access *access)
+int sv_access_report(const struct sv_access *access, uint64_t bytes)
 {
-    return access != NULL ? (struct sv_meter){ .access = *access } : (struct sv_meter){ 0 };
-}
-
-int sv_meter_add(struct sv_meter *meter, uint64_t bytes)
-{
-    meter->unreported += bytes;
-    return meter->unreported >= SV_CHUNK_BYTES ? sv_meter_report(meter) : SV_OK;
-}
-
-int sv_meter_report(struct sv_meter *meter)
-{
-    uint64_t bytes = meter->unreported;
-    meter->unreported = 0;
-    /* No bytes are reported too. Otherwise a cancelled save would leave its empty shard behind. */
-    if (meter->access.progress == NULL)
-        return SV_OK;
-    return meter->access.progress(meter->access.context, bytes);
+    return access->progress != NULL ? access->progress(access->context, bytes) : SV_OK;
 }

@@ -106,7 +106,6 @@ static void end(struct sv_checkpoint_job *job, const struct sv_error *error)
     struct sv_checkpoint_client *client = job->client;
     if (error != NULL && !job->all_know && client->group != NULL)
         sv_group_abandon(client->group, error);
-    sv_checkpoint_job_free_tensors(job);
     if (job->windows != NULL)
         sv_windows_advance(job->windows, error != NULL ? error->status : SV_OK);
     sv_windows_close(job->windows);
@@ -182,10 +181,13 @@ static void free_job(struct sv_operation *operation)
     struct sv_checkpoint_job *job = job_of(operation);
     if (job->state != SV_CHECKPOINT_JOB_NEW)
         pthread_join(job->thread, NULL);
-    sv_checkpoint_job_free_tensors(job);
+    for (size_t i = 0; i < job->count; i++)
+        free(job->places[i].name);
+    free(job->places);
+    free(job->tensors);
+    free(job->statuses);
     sv_windows_close(job->windows);
     sv_error_free(job->refusal);
-    free(job->path);
     free(job->metadata);
 }
 

@@ -11,6 +11,7 @@
 #include <limits.h>
 #include <pthread.h>
 
+#include "ps/checkpoint/contents.h"
 #include "ps/checkpoint/records.h"
 #include "ps/checkpoint/windows.h"
 #include "ps/collective/collective.h"
@@ -50,10 +51,10 @@ struct sv_checkpoint_job {
     struct sv_operation operation;
     struct sv_checkpoint_client *client;
     struct sv_checkpoint_job_subject subject;
-    char *path;                     /* the folder's, from the root */
+    char path[2 * PATH_MAX];        /* the folder's, from the root */
     char *metadata;                 /* the caller's, or the checkpoint's */
     const struct sv_error *refusal; /* of this worker's arguments, which the others must hear of */
-    uint64_t generation;            /* that a load expects, or 0 */
+    uint64_t generation;            /* of the files; at first, the one that a load expects, or 0 */
     bool has_pieces;                /* the caller has listed the tensors */
     bool only_checks;               /* a load whose tensors are all NULL */
     pthread_t thread;
@@ -87,7 +88,6 @@ int sv_checkpoint_job_define(struct sv_checkpoint_job *job, const char *folder,
 int sv_checkpoint_job_read_pieces(struct sv_checkpoint_job *job,
                                   const struct sv_checkpoint_opts *opts);
 int sv_checkpoint_job_list_tensors(struct sv_checkpoint_job *job); /* those of the prefix */
-void sv_checkpoint_job_free_tensors(struct sv_checkpoint_job *job);
 
 /* save.c and load.c. All workers have the same tensors and statuses by then. */
 int sv_checkpoint_job_save(struct sv_checkpoint_job *job);
@@ -95,7 +95,7 @@ int sv_checkpoint_job_load(struct sv_checkpoint_job *job);
 
 /* requests.c. Tensors whose statuses have a version take part. replies is by server, or NULL. */
 int sv_checkpoint_job_ask_servers(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
-                                  uint64_t generation, struct sv_buffer *replies);
+                                  struct sv_buffer *replies);
 /* Have a server tell all workers that this one has advanced. It fits sv_draft_watch. */
 void sv_checkpoint_job_report_progress(void *job);
 

@@ -86,24 +86,26 @@ static int read_manifest(struct sv_checkpoint_job *job)
             return status;
         sv_checkpoint_protect(windows->checkpoint);
     }
-    if (job->generation != 0 && job->generation != sv_checkpoint_generation(windows->checkpoint))
+    if (job->generation != 0 && job->generation != windows->checkpoint->generation)
         return sv_fail(SV_EMISMATCH, "another job has just saved there; load it again");
+    job->generation = windows->checkpoint->generation;
     job->metadata = sv_windows_at_last(windows)
-                        ? json_dumps(sv_checkpoint_metadata(windows->checkpoint), JSON_COMPACT)
+                        ? json_dumps(windows->checkpoint->metadata, JSON_COMPACT)
                         : strdup("{}");
     return job->metadata != NULL ? match(job, windows->checkpoint) : sv_fail_memory();
 }
 
-static int lead_staging(struct sv_checkpoint_job *job, bool *staged_p)
+/* Have the servers check or stage the checkpoint. *staged_p says whether any may have staged it. */
+static int lead_reading(struct sv_checkpoint_job *job, bool *staged_p)
 {
-    int status = read_manifest(job);
-    if (status == SV_OK)
-        status = unite_sets(job);
-    if (status != SV_OK)
-        return status;
+    if (read_manifest(job) != SV_OK)
+        return sv_error_status();
+    if (job->only_checks)
+        return sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_CHECK, NULL);
+    if (unite_sets(job) != SV_OK)
+        return sv_error_status();
     *staged_p = true;
-    return sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_STAGE,
-                                         sv_checkpoint_generation(job->windows->checkpoint), NULL);
+    return sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_STAGE, NULL);
 }
 
 /* The status after the last has the size of the metadata. */
@@ -117,15 +119,6 @@ static int share_findings(struct sv_checkpoint_job *job)
         return sv_fail_memory();
     return status == SV_OK ? sv_checkpoint_job_share(job, SV_BROADCAST, job->metadata, *bytes)
                            : status;
-}
-
-static int check_files(struct sv_checkpoint_job *job)
-{
-    int status = SV_OK;
-    if (job->client->member->rank == 0 && (status = read_manifest(job)) == SV_OK)
-        status = sv_checkpoint_job_ask_servers(
-            job, SV_CHECKPOINT_CHECK, sv_checkpoint_generation(job->windows->checkpoint), NULL);
-    return status == SV_OK ? share_findings(job) : status;
 }
 
 static void reserve_versions(struct sv_checkpoint_job *job)
@@ -149,21 +142,19 @@ int sv_checkpoint_job_load(struct sv_checkpoint_job *job)
 {
     bool leads = job->client->member->rank == 0, staged = false;
     int status = sv_checkpoint_job_begin(job, "the servers read and worker 0 waits for them");
-    if (status == SV_OK && job->only_checks)
-        return check_files(job);
     if (status == SV_OK && leads)
-        status = lead_staging(job, &staged);
+        status = lead_reading(job, &staged);
     if (status == SV_OK)
         status = share_findings(job);
     if (status != SV_OK && staged) {
         const struct sv_error *cause = sv_error_caught();
-        (void)sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_DROP, 0, NULL);
+        (void)sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_DROP, NULL);
         return sv_fail_with(cause);
     }
-    if (status != SV_OK)
+    if (status != SV_OK || job->only_checks)
         return status;
     reserve_versions(job);
-    status = leads ? sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_ADOPT, 0, NULL) : SV_OK;
+    status = leads ? sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_ADOPT, NULL) : SV_OK;
     if (status == SV_OK)
         status = sv_checkpoint_job_share(job, SV_BARRIER, NULL, 0);
     if (status == SV_OK)

@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdio_ext.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -50,7 +49,7 @@ static int expect(struct reader *reader, int wanted, const char *why)
 static int read_value(struct reader *reader, json_t **value_p)
 {
     json_error_t error;
-    json_t *value = json_loadf(
+    json_auto_t *value = json_loadf(
         reader->stream,
         JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error);
     reader->position += error.position;
@@ -59,11 +58,9 @@ static int read_value(struct reader *reader, json_t **value_p)
                    ? sv_fail_memory()
                    : fail_syntax(reader, error.text);
     /* The parser finds the end of a number or a word by reading past it. */
-    if (!json_is_object(value) && fseeko(reader->stream, reader->position, SEEK_SET) != 0) {
-        json_decref(value);
+    if (!json_is_object(value) && fseeko(reader->stream, reader->position, SEEK_SET) != 0)
         return sv_fail_errno(errno, "seek");
-    }
-    *value_p = value;
+    *value_p = json_incref(value);
     return SV_OK;
 }
 
@@ -111,14 +108,13 @@ static int read_tensors(struct reader *reader, uint64_t *sum_p)
     if (take(reader, ']'))
         return SV_OK;
     do {
-        json_t *entry = NULL;
+        json_auto_t *entry = NULL;
         int rc = read_value(reader, &entry);
         if (rc != SV_OK)
             return rc;
         *sum_p = sv_sum_next(*sum_p, sv_sum_json(entry));
         if (reader->refusal == NULL && add_tensor(reader->checkpoint, entry) != SV_OK)
             sv_error_keep(&reader->refusal, sv_error_caught());
-        json_decref(entry);
     } while (take(reader, ','));
     return expect(reader, ']', "',' or ']' expected");
 }
@@ -150,11 +146,10 @@ static int read_members(struct reader *reader)
     if (rc != SV_OK || take(reader, '}'))
         return rc;
     do {
-        json_t *name = NULL;
+        json_auto_t *name = NULL;
         rc = read_value(reader, &name);
         if (rc == SV_OK)
             rc = read_member(reader, json_string_value(name));
-        json_decref(name);
     } while (rc == SV_OK && take(reader, ','));
     if (rc == SV_OK)
         rc = expect(reader, '}', "',' or '}' expected");

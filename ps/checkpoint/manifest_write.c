@@ -8,8 +8,7 @@
 
 struct printer {
     const struct sv_checkpoint *checkpoint;
-    int (*put)(void *sink, const void *data, uint64_t bytes);
-    void *sink;
+    struct sv_buffer text;
     bool describes;
     int status; /* after the first error, nothing is printed */
     uint64_t sum;
@@ -19,7 +18,7 @@ static int print_bytes(const char *text, size_t bytes, void *context)
 {
     struct printer *printer = context;
     if (printer->status == SV_OK)
-        printer->status = printer->put(printer->sink, text, bytes);
+        printer->status = sv_buffer_append(&printer->text, text, bytes);
     return printer->status;
 }
 
@@ -67,17 +66,9 @@ static void print_list(struct printer *printer, const char *name, size_t count,
     printer->sum += sv_sum_member(name, sum);
 }
 
-static json_t *unless_failed(json_t *value, int failed)
-{
-    if (failed == 0)
-        return value;
-    json_decref(value);
-    return NULL;
-}
-
 static json_t *list_pieces(const struct sv_checkpoint *checkpoint, size_t tensor, int part)
 {
-    json_t *list = json_array();
+    json_auto_t *list = json_array();
     int failed = 0;
     uint64_t elements = sv_shape_elements(&checkpoint->tensors[tensor].shape);
     for (uint64_t next = 0; next < elements;) {
@@ -90,13 +81,13 @@ static json_t *list_pieces(const struct sv_checkpoint *checkpoint, size_t tensor
                             (json_int_t)piece->range.count, "xxh3", sums));
         next += piece->range.count;
     }
-    return unless_failed(list, failed);
+    return failed == 0 ? json_incref(list) : NULL;
 }
 
 static json_t *tensor_entry(const struct printer *printer, size_t index)
 {
     const struct sv_saved *tensor = &printer->checkpoint->tensors[index];
-    json_t *entry = sv_saved_to_json(tensor);
+    json_auto_t *entry = sv_saved_to_json(tensor);
     json_t *parts = printer->describes ? json_array() : json_object();
     int failed = 0;
     for (int part = 0; part < SV_PART_COUNT; part++) {
@@ -108,7 +99,7 @@ static json_t *tensor_entry(const struct printer *printer, size_t index)
                 json_object_set_new(parts, name, list_pieces(printer->checkpoint, index, part));
     }
     failed |= json_object_set_new(entry, "parts", parts);
-    return unless_failed(entry, failed);
+    return failed == 0 ? json_incref(entry) : NULL;
 }
 
 static json_t *shard_entry(const struct printer *printer, size_t index)
@@ -133,25 +124,21 @@ static int print_contents(struct printer *printer)
     return printer->status;
 }
 
-static int put_in_file(void *output, const void *data, uint64_t bytes)
-{
-    return sv_output_write(output, data, bytes);
-}
-
 int sv_manifest_write(const struct sv_checkpoint *checkpoint, const char *path)
 {
     struct sv_output output;
-    struct printer printer = { .checkpoint = checkpoint, .put = put_in_file, .sink = &output };
+    struct printer printer = { .checkpoint = checkpoint };
     char last[PATH_MAX];
-    int rc = sv_path_join(checkpoint->folder, SV_MANIFEST_NAME, last);
+    int rc = print_contents(&printer);
+    if (rc == SV_OK)
+        rc = sv_path_join(checkpoint->folder, SV_MANIFEST_NAME, last);
     if (rc == SV_OK)
         rc = sv_output_create(path, last, &output);
-    return rc == SV_OK ? sv_output_end(&output, print_contents(&printer)) : rc;
-}
-
-static int put_in_memory(void *buffer, const void *data, uint64_t bytes)
-{
-    return sv_buffer_append(buffer, data, bytes);
+    if (rc == SV_OK)
+        rc = sv_output_end(&output, sv_output_write(&output, printer.text.storage,
+                                                    sv_buffer_bytes(&printer.text)));
+    sv_buffer_free(&printer.text);
+    return rc;
 }
 
 int sv_checkpoint_describe(const char *folder, char **json_p)
@@ -162,17 +149,13 @@ int sv_checkpoint_describe(const char *folder, char **json_p)
     int rc = sv_checkpoint_open(folder, &checkpoint);
     if (rc != SV_OK)
         return rc;
-    struct sv_buffer text = { 0 };
-    struct printer printer = {
-        .checkpoint = checkpoint, .put = put_in_memory, .sink = &text, .describes = true
-    };
-    rc = print_contents(&printer);
+    struct printer printer = { .checkpoint = checkpoint, .describes = true };
+    print_contents(&printer);
+    rc = print_bytes("", 1, &printer);
     if (rc == SV_OK)
-        rc = sv_buffer_append(&text, "", 1);
-    if (rc == SV_OK)
-        *json_p = sv_buffer_data(&text); /* nothing was consumed, so this is its allocation */
+        *json_p = printer.text.storage;
     else
-        sv_buffer_free(&text);
+        sv_buffer_free(&printer.text);
     sv_checkpoint_close(checkpoint);
     return rc;
 }

@@ -1,5 +1,5 @@
 sources += files('contents.c', 'draft.c', 'fields.c', 'io.c', 'manifest_read.c',
-  'manifest_write.c', 'protect.c', 'shard_read.c', 'shard_write.c', 'sum.c')
+  'manifest_write.c', 'shard_read.c', 'shard_write.c', 'sum.c')
 sources += files('server.c', 'server_io.c')
 sources += files('client.c', 'job.c', 'load.c', 'options.c', 'pieces.c', 'requests.c', 'save.c',
   'step.c', 'windows.c')

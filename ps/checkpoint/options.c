@@ -1,7 +1,6 @@
 /* Reading the arguments of a save or a load. */
 #include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -16,16 +15,14 @@ static int read_metadata(struct sv_checkpoint_job *job, const char *text)
         return sv_fail(SV_EINVAL, "the metadata is above the limit of %d bytes",
                        SV_MAX_METADATA_BYTES);
     json_error_t error;
-    json_t *metadata = json_loads(text, JSON_DECODE_ANY, &error);
-    bool is_object = json_is_object(metadata);
-    json_decref(metadata);
+    json_auto_t *metadata = json_loads(text, JSON_DECODE_ANY, &error);
     if (metadata == NULL && json_error_code(&error) == json_error_numeric_overflow)
         return sv_fail(SV_EINVAL,
                        "the metadata has a number beyond 64 signed bits; save it as a string (%s)",
                        error.text);
     if (metadata == NULL && json_error_code(&error) == json_error_null_character)
         return sv_fail(SV_EINVAL, "the metadata has a string with a NUL character");
-    if (!is_object)
+    if (!json_is_object(metadata))
         return sv_fail(SV_EINVAL, "the metadata is not a JSON object%s%s",
                        metadata != NULL ? "" : ": ", metadata != NULL ? "" : error.text);
     job->metadata = strdup(text);
@@ -38,10 +35,8 @@ static int make_path(struct sv_checkpoint_job *job, const char *folder)
     char here[PATH_MAX] = "";
     if (folder[0] != '/' && getcwd(here, sizeof(here)) == NULL)
         return sv_fail_errno(errno, "cannot find the working directory");
-    if (asprintf(&job->path, "%s%s%s", here, folder[0] != '/' ? "/" : "", folder) >= 0)
-        return SV_OK;
-    job->path = NULL;
-    return sv_fail_memory();
+    snprintf(job->path, sizeof(job->path), "%s%s%s", here, folder[0] != '/' ? "/" : "", folder);
+    return SV_OK;
 }
 
 int sv_checkpoint_job_define(struct sv_checkpoint_job *job, const char *folder,

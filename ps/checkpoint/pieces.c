@@ -89,16 +89,3 @@ int sv_checkpoint_job_list_tensors(struct sv_checkpoint_job *job)
         return sv_fail(SV_EINVAL, "no stored tensor's name begins with \"%s\"", prefix);
     return sv_fail(SV_EINVAL, "no stored tensor is open; open them first");
 }
-
-void sv_checkpoint_job_free_tensors(struct sv_checkpoint_job *job)
-{
-    for (size_t i = 0; i < job->count; i++)
-        free(job->places[i].name);
-    free(job->places);
-    free(job->tensors);
-    free(job->statuses);
-    job->places = NULL;
-    job->tensors = NULL;
-    job->statuses = NULL;
-    job->count = 0;
-}

@@ -98,9 +98,9 @@ static uint64_t report_interval_ms(const struct sv_member *member)
 }
 
 static int write_records(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
-                         uint64_t generation, struct sv_buffer *records)
+                         struct sv_buffer *records)
 {
-    struct sv_checkpoint_record head = { .generation = generation,
+    struct sv_checkpoint_record head = { .generation = job->generation,
                                          .action = action,
                                          .window = job->windows->index,
                                          .windows = job->windows->count,
@@ -124,7 +124,6 @@ struct requests {
     struct sv_operation operation;
     struct sv_checkpoint_job *job;
     enum sv_checkpoint_action action;
-    uint64_t generation;
     struct sv_buffer *replies;
 };
 
@@ -152,7 +151,7 @@ static int advance(struct sv_operation *operation)
     struct sv_buffer *records = calloc((size_t)servers, sizeof(*records));
     if (records == NULL)
         return sv_fail_memory();
-    int status = write_records(requests->job, requests->action, requests->generation, records);
+    int status = write_records(requests->job, requests->action, records);
     if (status == SV_OK)
         status = send_records(requests, records);
     for (int server = 0; server < servers; server++)
@@ -173,7 +172,7 @@ static int take_answer(struct sv_operation *operation, const struct sv_answer *a
 }
 
 int sv_checkpoint_job_ask_servers(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
-                                  uint64_t generation, struct sv_buffer *replies)
+                                  struct sv_buffer *replies)
 {
     static const struct sv_operation_ops ops = { .bytes = sizeof(struct requests),
                                                  .advance = advance,
@@ -182,7 +181,7 @@ int sv_checkpoint_job_ask_servers(struct sv_checkpoint_job *job, enum sv_checkpo
     if (task == NULL)
         return sv_fail_memory();
     struct requests *requests = sv_task_item(task, 0);
-    *requests = (struct requests){ requests->operation, job, action, generation, replies };
+    *requests = (struct requests){ requests->operation, job, action, replies };
     if (action == SV_CHECKPOINT_DROP) /* so that it is sent even if the job has been cancelled */
         sv_operation_leave_to_peers(&requests->operation, false);
     sv_runtime_lock(job->client->member->runtime);

@@ -1,6 +1,5 @@
 /* The steps of a save. Only the first worker opens the folder. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "ps/checkpoint/job.h"
 
@@ -32,8 +31,8 @@ static int write_shards(struct sv_checkpoint_job *job)
     struct sv_buffer *replies = calloc((size_t)servers, sizeof(*replies));
     if (replies == NULL)
         return sv_fail_memory();
-    int status = sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_SAVE,
-                                               sv_draft_generation(windows->draft), replies);
+    job->generation = sv_draft_generation(windows->draft);
+    int status = sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_SAVE, replies);
     for (int server = 0; server < servers; server++) {
         struct sv_buffer *reply = &replies[server];
         if (status == SV_OK &&
@@ -52,34 +51,23 @@ static int commit(struct sv_checkpoint_job *job)
     int status = sv_checkpoint_job_begin(job, "writing the manifest");
     if (status != SV_OK)
         return status;
-    json_t *metadata = json_loads(job->metadata != NULL ? job->metadata : "{}", 0, NULL);
+    json_auto_t *metadata = json_loads(job->metadata != NULL ? job->metadata : "{}", 0, NULL);
     if (metadata == NULL)
         return sv_fail_memory();
     sv_draft_watch(windows->draft, sv_checkpoint_job_report_progress, job);
-    status = sv_draft_commit(windows->draft, (const void *)sv_buffer_data(&windows->saved),
-                             sv_buffer_bytes(&windows->saved) / sizeof(struct sv_saved),
-                             windows->receipts, metadata);
-    json_decref(metadata);
-    return status;
+    return sv_draft_commit(windows->draft, (const void *)sv_buffer_data(&windows->saved),
+                           sv_buffer_bytes(&windows->saved) / sizeof(struct sv_saved),
+                           windows->receipts, metadata);
 }
 
-static bool has_restarted_server(const struct sv_checkpoint_job *job,
-                                 const struct sv_tensor *tensor)
-{
-    sv_runtime_lock(job->client->member->runtime);
-    bool found = sv_tensor_has_restarted_server(tensor);
-    sv_runtime_unlock(job->client->member->runtime);
-    return found;
-}
-
-/* So that a good checkpoint is not replaced by a useless one. */
+/* So that a good checkpoint is not replaced by a useless one. Needs the lock. */
 static int check_worth_saving(const struct sv_checkpoint_job *job)
 {
     bool has_value = false;
     for (size_t i = 0; i < job->count; i++) {
         const struct sv_tensor_status *known = &job->statuses[i];
         const struct sv_tensor *tensor = job->tensors[i];
-        if (known->version == 0 && !known->has_witness && has_restarted_server(job, tensor))
+        if (known->version == 0 && !known->has_witness && sv_tensor_has_restarted_server(tensor))
             return sv_fail(SV_EVERSION,
                            "\"%s\" has no value, and its writers and a server have been restarted; "
                            "load a checkpoint, or push it",
@@ -121,8 +109,10 @@ static int lead_save(struct sv_checkpoint_job *job)
 int sv_checkpoint_job_save(struct sv_checkpoint_job *job)
 {
     int status = sv_checkpoint_job_begin(job, "the servers write and worker 0 waits for them");
+    sv_runtime_lock(job->client->member->runtime);
     if (status == SV_OK)
         status = check_worth_saving(job);
+    sv_runtime_unlock(job->client->member->runtime);
     if (status == SV_OK && job->client->member->rank == 0)
         status = lead_save(job);
     return status == SV_OK ? sv_checkpoint_job_share(job, SV_BARRIER, NULL, 0) : status;

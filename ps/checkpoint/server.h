@@ -10,7 +10,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "ps/checkpoint/checkpoint.h"
+#include "ps/checkpoint/contents.h"
 #include "ps/checkpoint/records.h"
 #include "ps/store/server/server.h"
 

@@ -70,7 +70,7 @@ static int save(struct sv_checkpoint_request *request, struct sv_buffer *slices,
                                .rule = request->snapshots[i].rule };
         status = add_slices(request, i, &request->saved[i], slices);
     }
-    json_t *receipt;
+    json_auto_t *receipt = NULL;
     if (status == SV_OK)
         status = sv_shard_write(
             request->folder, record->generation,
@@ -80,7 +80,6 @@ static int save(struct sv_checkpoint_request *request, struct sv_buffer *slices,
     if (status != SV_OK)
         return status;
     request->receipt = json_dumps(receipt, JSON_COMPACT);
-    json_decref(receipt);
     return request->receipt != NULL ? SV_OK : sv_fail_memory();
 }
 
@@ -104,7 +103,7 @@ static int widen_weights(const struct sv_checkpoint_request *request,
 static int add_saved_slices(const struct sv_checkpoint_request *request, struct sv_buffer *slices)
 {
     const struct sv_checkpoint_record *record = request->record;
-    bool same = sv_checkpoint_generation(request->checkpoint) == record->generation;
+    bool same = request->checkpoint->generation == record->generation;
     int status = SV_OK;
     for (uint32_t i = 0; i < record->entry_count && same && status == SV_OK; i++) {
         const struct sv_checkpoint_entry *entry = &record->entries[i];

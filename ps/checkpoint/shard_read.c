@@ -31,7 +31,7 @@ struct fragment {
 
 struct reader {
     struct sv_checkpoint *checkpoint;
-    struct sv_meter meter;
+    struct sv_access access;
     int fd;
     const struct sv_saved_piece *blamed; /* the piece that an error names */
 
@@ -79,7 +79,7 @@ static int check_fragments(struct reader *reader)
 
 static int deliver_fragments(struct reader *reader)
 {
-    const struct sv_access *access = &reader->meter.access;
+    const struct sv_access *access = &reader->access;
     int rc = SV_OK;
     for (int i = 0; rc == SV_OK && i < reader->fragment_count;) {
         const struct fragment *fragment = &reader->fragments[i];
@@ -97,7 +97,7 @@ static int deliver_fragments(struct reader *reader)
         else if (to != NULL && to != from)
             memcpy(to, from, bytes);
         if (rc == SV_OK)
-            rc = sv_meter_add(&reader->meter, bytes);
+            rc = sv_access_report(access, bytes);
     }
     return rc;
 }
@@ -121,7 +121,7 @@ static int add_fragment(struct reader *reader, struct span span)
 {
     const struct fragment *last =
         reader->fragment_count > 0 ? &reader->fragments[reader->fragment_count - 1] : NULL;
-    bool full = reader->fragment_count == MAX_FRAGMENTS, direct = reader->meter.access.copy == NULL;
+    bool full = reader->fragment_count == MAX_FRAGMENTS, direct = reader->access.copy == NULL;
     if (last != NULL && !full && last->span.piece == span.piece &&
         segment_start(&last->span) == segment_start(&span)) {
         reader->fragments[reader->fragment_count++] = (struct fragment){ span, last->segment };
@@ -150,8 +150,8 @@ static int add_span(struct reader *reader, struct span rest)
     while (rc == SV_OK && rest.bytes > 0) {
         struct span fragment = rest;
         fragment.bytes = sv_min(rest.bytes, SV_SEGMENT_BYTES - rest.start % SV_SEGMENT_BYTES);
-        if (fragment.to != NULL && reader->meter.access.prepare != NULL)
-            reader->meter.access.prepare(fragment.to, fragment.bytes);
+        if (fragment.to != NULL && reader->access.prepare != NULL)
+            reader->access.prepare(fragment.to, fragment.bytes);
         rc = add_fragment(reader, fragment);
         rest.start += fragment.bytes;
         rest.bytes -= fragment.bytes;
@@ -194,9 +194,7 @@ static int read_spans(struct reader *reader, size_t index, uint64_t file_bytes,
     reader->checkpoint->header_checked[index] = rc == SV_OK;
     for (size_t i = 0; rc == SV_OK && i < count; i++)
         rc = add_span(reader, spans[i]);
-    if (rc == SV_OK)
-        rc = read_batch(reader);
-    return rc == SV_OK ? sv_meter_report(&reader->meter) : rc;
+    return rc == SV_OK ? read_batch(reader) : rc;
 }
 
 /* The spans, if there are any, are all in this shard, and in order. */
@@ -212,7 +210,7 @@ static int read_shard(struct sv_checkpoint *checkpoint, size_t index, const stru
         return sv_fail_memory();
     memset(reader, 0, offsetof(struct reader, buffer));
     reader->checkpoint = checkpoint;
-    reader->meter = sv_meter_start(access);
+    reader->access = access != NULL ? *access : (struct sv_access){ 0 };
     reader->blamed = count > 0 ? spans[0].piece : NULL;
     int rc = sv_file_open(path, &reader->fd, &file_bytes);
     if (rc == SV_OK) {

@@ -1,16 +1,15 @@
-/* Writing one shard, and its receipt: the manifest's entry for the file, and "pieces", a list of
+/* Writing one shard, and its receipt: "file", the manifest's entry for it, and "pieces", a list of
  * [tensor, part, first, count, offset, checksums]. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "ps/checkpoint/contents.h"
 
 struct writer {
     const struct sv_slice *slices;
     size_t count;
-    struct sv_meter meter;
+    struct sv_access access;
     struct sv_safetensors_plan plan;
     struct sv_output output;
     struct sv_buffer sums;              /* of the slice being written */
@@ -18,7 +17,6 @@ struct writer {
     uint64_t offset;                    /* of that slice in the file */
     const struct sv_slice *unreachable; /* the slice that access->copy has failed on */
     json_t *pieces;
-    const char *permissions; /* the path of a file whose permissions to copy, if it exists */
 };
 
 static uint64_t slice_bytes(const struct sv_slice *slice)
@@ -69,12 +67,12 @@ static int write_chunk(struct writer *writer, const char *data, uint64_t bytes)
         uint64_t sum = sv_sum_bytes(data + done, sv_min(bytes - done, SV_SEGMENT_BYTES));
         rc = sv_buffer_append(&writer->sums, &sum, sizeof sum);
     }
-    return rc == SV_OK ? sv_meter_add(&writer->meter, bytes) : rc;
+    return rc == SV_OK ? sv_access_report(&writer->access, bytes) : rc;
 }
 
 static int write_slice(struct writer *writer, const struct sv_slice *slice)
 {
-    const struct sv_access *access = &writer->meter.access;
+    const struct sv_access *access = &writer->access;
     uint64_t total = slice_bytes(slice);
     for (uint64_t done = 0; done < total; done += SV_CHUNK_BYTES) {
         const char *data = (const char *)slice->data + done;
@@ -112,29 +110,28 @@ static int name_failed_slice(const struct writer *writer)
     return failed != NULL ? sv_fail_in_tensor(failed->tensor->name) : sv_error_status();
 }
 
-static int make_receipt(const struct writer *writer, const char *name, json_t **receipt_p)
+/* permissions is the path of a file whose permissions to copy, if it exists. */
+static int write_file(struct writer *writer, const char *path, const char *permissions)
 {
-    const struct sv_buffer *header = &writer->plan.header;
-    struct sv_shard shard = { name, writer->offset,
-                              sv_sum_bytes(sv_buffer_data(header), sv_buffer_bytes(header)) };
-    *receipt_p = sv_shard_to_json(&shard);
-    return json_object_set(*receipt_p, "pieces", writer->pieces) == 0 ? SV_OK : sv_fail_memory();
-}
-
-static int write_file(struct writer *writer, const char *path, const char *name, json_t **receipt_p)
-{
-    int rc = sv_output_create(path, writer->permissions, &writer->output);
+    int rc = sv_output_create(path, permissions, &writer->output);
     if (rc != SV_OK)
         return rc;
     writer->offset = sv_buffer_bytes(&writer->plan.header);
     rc = sv_output_write(&writer->output, sv_buffer_data(&writer->plan.header), writer->offset);
     for (size_t i = 0; rc == SV_OK && i < writer->count; i++)
         rc = write_slice(writer, &writer->slices[writer->plan.order[i]]);
-    if (rc == SV_OK)
-        rc = sv_meter_report(&writer->meter);
-    if (rc == SV_OK)
-        rc = make_receipt(writer, name, receipt_p);
+    if (rc == SV_OK) /* or a cancelled save would leave an empty shard behind */
+        rc = sv_access_report(&writer->access, 0);
     return sv_output_end(&writer->output, rc) == SV_OK ? SV_OK : name_failed_slice(writer);
+}
+
+/* NULL without memory. */
+static json_t *make_receipt(const struct writer *writer, const char *name)
+{
+    const struct sv_buffer *header = &writer->plan.header;
+    struct sv_shard shard = { name, writer->offset,
+                              sv_sum_bytes(sv_buffer_data(header), sv_buffer_bytes(header)) };
+    return json_pack("{s:o, s:O}", "file", sv_shard_to_json(&shard), "pieces", writer->pieces);
 }
 
 int sv_shard_write(const char *folder, uint64_t generation, int index, int count,
@@ -151,33 +148,28 @@ int sv_shard_write(const char *folder, uint64_t generation, int index, int count
     struct writer writer = {
         .slices = slices,
         .count = slice_count,
-        .meter = sv_meter_start(access),
+        .access = access != NULL ? *access : (struct sv_access){ 0 },
         .bounce = malloc(SV_CHUNK_BYTES),
         .pieces = json_array(),
-        .permissions = permissions,
     };
-    json_t *receipt = NULL;
     int rc =
         writer.bounce != NULL && writer.pieces != NULL ? plan_shard(&writer) : sv_fail_memory();
     if (rc == SV_OK)
-        rc = write_file(&writer, path, name, &receipt);
+        rc = write_file(&writer, path, permissions);
+    if (rc == SV_OK && (*receipt_p = make_receipt(&writer, name)) == NULL)
+        rc = sv_fail_memory();
     sv_safetensors_plan_free(&writer.plan);
     sv_buffer_free(&writer.sums);
     json_decref(writer.pieces);
     free(writer.bounce);
-    if (rc != SV_OK) {
-        json_decref(receipt);
-        return sv_fail_within("cannot write %s", path);
-    }
-    *receipt_p = receipt;
-    return SV_OK;
+    return rc == SV_OK ? SV_OK : sv_fail_within("cannot write %s", path);
 }
 
 int sv_receipt_read(struct sv_checkpoint *checkpoint, size_t shard, json_t *receipt)
 {
     size_t index;
     json_t *entry, *sums;
-    if (sv_contents_add_shard(checkpoint, receipt) != SV_OK)
+    if (sv_contents_add_shard(checkpoint, json_object_get(receipt, "file")) != SV_OK)
         return sv_error_status();
     json_array_foreach(json_object_get(receipt, "pieces"), index, entry) {
         const char *name;

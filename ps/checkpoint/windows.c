@@ -39,15 +39,8 @@ int sv_windows_add_tensor(struct sv_windows *windows, const struct sv_saved *ten
 
 static void close_folder(struct sv_windows *windows)
 {
-    const struct sv_saved *saved = (const void *)sv_buffer_data(&windows->saved);
-    for (size_t i = 0; i < sv_buffer_bytes(&windows->saved) / sizeof(*saved); i++)
-        free((char *)saved[i].name);
-    sv_buffer_free(&windows->saved);
-    json_decref(windows->receipts);
     sv_draft_close(windows->draft);
     sv_checkpoint_close(windows->checkpoint);
-    windows->saved = (struct sv_buffer){ 0 };
-    windows->receipts = NULL;
     windows->draft = NULL;
     windows->checkpoint = NULL;
 }
@@ -64,5 +57,10 @@ void sv_windows_close(struct sv_windows *windows)
     if (windows == NULL || atomic_fetch_sub(&windows->holders, 1) > 1)
         return;
     close_folder(windows);
+    const struct sv_saved *saved = (const void *)sv_buffer_data(&windows->saved);
+    for (size_t i = 0; i < sv_buffer_bytes(&windows->saved) / sizeof(*saved); i++)
+        free((char *)saved[i].name);
+    sv_buffer_free(&windows->saved);
+    json_decref(windows->receipts);
     free(windows);
 }

@@ -7,7 +7,6 @@
 #include "ps/control/wire/wire.h"
 
 #include <arpa/inet.h>
-#include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
