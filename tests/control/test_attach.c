@@ -190,6 +190,8 @@ START_TEST(a_worker_that_goes_leaves_no_rank_or_request_behind)
                   "role", SV_ROLE_WORKER, "rank", 0, "workers", 1, "servers", 1, "attach",
                   sv_wire_from_text("bare"), "host", "", "heartbeat_ms", RIG_LONG_MS, "card"),
         0, NULL));
+    json_t *find = json_pack("{ss si ss}", "type", "find", "kind", SV_CLAIM_GROUP + 1, "name", "");
+    assert_fails(sv_connection_call(connection, find, 0, NULL), SV_EPROTO, "no kind of claim");
     member_begin(readers[0], get_by_connection);
     sleep_ms(50);
     assert_ok(sv_connection_call(connection, json_pack("{ss}", "type", "leave"), 0, NULL));
