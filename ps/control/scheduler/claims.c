@@ -73,7 +73,7 @@ static bool is_visible(const struct sv_job_claim *claim, const struct sv_job_mem
 
 static json_t *record(const struct sv_job_claim *claim)
 {
-    return json_pack("{sI si sI sO sO}", "claim", (json_int_t)claim->id, "first_server",
+    return json_pack("{sI si sI so sO}", "claim", (json_int_t)claim->id, "first_server",
                      claim->first_server, "set",
                      (json_int_t)(claim->set != NULL ? claim->set->id : 0), "name",
                      sv_wire_from_text(claim->named->name), "spec", claim->spec);
