@@ -50,6 +50,6 @@ foreach name, target : targets
   program = executable('fuzz_' + name, 'fuzz_' + name + '.c', target[0], kwargs: fuzzed,
     link_whole: driver, link_with: fuzzed_lib, link_args: fuzzer + wraps)
   test('fuzz-' + name, program, args: ['-seed=1', '-runs=500', '-timeout=60', '-verbosity=0',
-    '-close_fd_mask=2'],
+    '-close_fd_mask=2', '-error_exitcode=1'], # its own, 77, means a skip to meson
     suite: 'fuzz', timeout: 300)
 endforeach
