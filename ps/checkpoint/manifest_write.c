@@ -135,7 +135,7 @@ int sv_manifest_write(const struct sv_checkpoint *checkpoint, const char *path)
     if (rc == SV_OK)
         rc = sv_output_create(path, last, &output);
     if (rc == SV_OK)
-        rc = sv_output_end(&output, sv_output_write(&output, printer.text.storage,
+        rc = sv_output_end(&output, sv_output_write(&output, sv_buffer_data(&printer.text),
                                                     sv_buffer_bytes(&printer.text)));
     sv_buffer_free(&printer.text);
     return rc;
@@ -153,7 +153,7 @@ int sv_checkpoint_describe(const char *folder, char **json_p)
     print_contents(&printer);
     rc = print_bytes("", 1, &printer);
     if (rc == SV_OK)
-        *json_p = printer.text.storage;
+        *json_p = sv_buffer_data(&printer.text); /* nothing was consumed, so free() takes this */
     else
         sv_buffer_free(&printer.text);
     sv_checkpoint_close(checkpoint);
