@@ -48,15 +48,13 @@ void sv_region_keep(struct sv_transport *transport, struct sv_region *region)
     region->lasting = true;
     if (!needs_watch)
         return;
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     region->unwatched = sv_remap_watch(region->base, region->bytes, &region->watch) != SV_OK;
     if (region->unwatched && transport->has_nics && !atomic_flag_test_and_set(&warned))
         sv_log(transport->log, SV_LOG_WARN,
                "cannot watch the buffer at %p for remapping (%s), so the NIC does not keep it "
                "registered, which is slower; use sv_alloc, or allow the system call userfaultfd",
                (void *)region->base, sv_last_error());
-    sv_fail_with(&before);
 }
 
 bool sv_region_remapped(const struct sv_region *region)

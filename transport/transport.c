@@ -122,8 +122,7 @@ int sv_transport_start(struct sv_transport *transport, sv_peer_id self)
 
 void sv_transport_stop(struct sv_transport *transport)
 {
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     const struct sv_error *why = sv_error_new(SV_ECANCELED, "this node is closing");
     sv_runtime_stop(transport->runtime);
     sv_runtime_lock(transport->runtime);
@@ -134,7 +133,6 @@ void sv_transport_stop(struct sv_transport *transport)
             sv_link_close(link, why);
     } while (sv_links_reap(transport) || sv_moves_report(transport));
     sv_runtime_unlock(transport->runtime);
-    sv_fail_with(&before);
 }
 
 void sv_transport_close(struct sv_transport *transport)

@@ -63,15 +63,13 @@ void sv_groups_close(struct sv_groups *groups)
 void sv_group_abort(struct sv_group *group)
 {
     const struct sv_groups *groups = group->groups;
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     sv_runtime_lock(groups->member->runtime);
     group->is_aborted = true;
     sv_scope_visit(groups->tasks, &group->scope, sv_operation_cancel,
                    sv_epoch_why_cancelling(groups->member));
     sv_scope_await(groups->tasks, &group->scope, false, SV_NEVER);
     sv_runtime_unlock(groups->member->runtime);
-    sv_fail_with(&before);
 }
 
 void sv_group_close(struct sv_group *group)

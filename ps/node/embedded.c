@@ -76,7 +76,7 @@ static void *open_server(void *argument)
     int status = sv_server_open(opening->opts, &opening->embedded->server);
     if (status == SV_OK)
         return NULL;
-    sv_error_save(&opening->server_error);
+    sv_error_copy(&opening->server_error, sv_error_caught());
     /* After a timeout the worker has its own, which lists who is missing. */
     opening->server_failed_first = status != SV_ETIMEDOUT && alarm->at_ns == SV_NEVER;
     if (opening->server_failed_first)
@@ -189,8 +189,7 @@ int sv_embedded_await_recovery(const struct sv_embedded *embedded, struct sv_con
 /* The others' faults are theirs to report, so the waits' results are dropped. */
 static void end_by(struct sv_embedded *embedded, uint64_t deadline_ns)
 {
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     /* Without the scheduler, a server would not learn that the others have left. */
     struct alarm alarm = { .at_ns = deadline_ns, .server = embedded->server };
     alarm_set(&alarm);
@@ -205,7 +204,6 @@ static void end_by(struct sv_embedded *embedded, uint64_t deadline_ns)
     alarm_clear(&alarm);
     sv_scheduler_close(embedded->scheduler);
     embedded->scheduler = NULL;
-    sv_fail_with(&before);
 }
 
 void sv_embedded_end(struct sv_embedded *embedded, bool wait)

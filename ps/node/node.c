@@ -84,8 +84,7 @@ void sv_node_mark_failed(struct sv_node *node)
 
 void sv_node_leave(struct sv_node *node)
 {
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     sv_tasks_stop(node->tasks);
     sv_channel_table_close(node->channels);
     sv_store_stop(node->store);
@@ -96,7 +95,6 @@ void sv_node_leave(struct sv_node *node)
     }
     sv_member_leave(&node->member);
     sv_store_leave(node->store);
-    sv_fail_with(&before);
 }
 
 void sv_node_end_embedded(struct sv_node *node, int wait)
@@ -108,8 +106,7 @@ void sv_node_close(struct sv_node *node)
 {
     if (node == NULL)
         return;
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     sv_node_leave(node);
     sv_checkpoint_client_close(node->checkpoints);
     sv_groups_close(node->groups);
@@ -119,5 +116,4 @@ void sv_node_close(struct sv_node *node)
     sv_channel_table_free(node->channels);
     sv_member_close(&node->member);
     free(node);
-    sv_fail_with(&before);
 }

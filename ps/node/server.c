@@ -115,19 +115,16 @@ int sv_server_wait(struct sv_server *server)
 
 void sv_server_leave(struct sv_server *server)
 {
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     sv_channel_table_close(server->channels);
     sv_member_leave(&server->member);
-    sv_fail_with(&before);
 }
 
 void sv_server_close(struct sv_server *server)
 {
     if (server == NULL)
         return;
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     sv_server_leave(server);
     sv_checkpoint_server_close(server->checkpoints); /* first, since its thread may make a pass */
     sv_store_server_close(server->store);
@@ -137,5 +134,4 @@ void sv_server_close(struct sv_server *server)
     pthread_cond_destroy(&server->end_cond);
     pthread_mutex_destroy(&server->end_mutex);
     free(server);
-    sv_fail_with(&before);
 }

@@ -212,12 +212,10 @@ void sv_task_cancel_locked(struct sv_task *task)
     if (sv_task_has_ended(task))
         return;
     /* So that a caller can clean up first, and report its own error afterwards. */
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     const struct sv_error *why = sv_epoch_why_cancelling(task->tasks->member);
     SV_EACH_OPERATION(operation, task)
         sv_operation_cancel(operation, why);
-    sv_fail_with(&before);
 }
 
 void sv_task_cancel(struct sv_task *task)

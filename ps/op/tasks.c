@@ -114,10 +114,8 @@ void sv_tasks_unlock(struct sv_tasks *tasks)
     bool is_quiet = member->gpu == NULL && !sv_member_is_on_duty(member) &&
                     (tasks->running == NULL || tasks->running->next == NULL);
     if (is_quiet && tasks->runnable != NULL) {
-        struct sv_error before;
-        sv_error_save(&before);
+        SV_KEEP_LAST_ERROR;
         poll_tasks(&tasks->module);
-        sv_fail_with(&before);
     }
     if (is_quiet && (tasks->running == NULL || is_unattended(tasks->running)))
         sv_runtime_unlock_briefly(member->runtime);

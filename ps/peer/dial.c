@@ -46,7 +46,7 @@ static void begin_generation(struct sv_peer *peer)
 /* Turn to the peer's new process. The link to the old one is down, and its requests have ended. */
 static void follow_restart(struct sv_peer *peer)
 {
-    sv_assert(peer->requests == NULL);
+    sv_assert(sv_dict_count(&peer->requests) == 0);
     peer->incarnation = peer->info.incarnation;
     begin_generation(peer);
     if (peer->has_left)

@@ -65,8 +65,7 @@ struct sv_peer {
     struct sv_link *link, *accepted;
     uint64_t incarnation, generation;
     const struct sv_error *error;
-    struct sv_request *requests;
-    struct sv_dict incoming;
+    struct sv_dict requests, incoming; /* by id */
     /* On a server: */
     uint64_t relink_by_ns;
     uint64_t first_epoch;               /* in which the worker may still post */
@@ -97,7 +96,6 @@ struct sv_peers {
     uint64_t generation;
     struct sv_epoch epoch;
 
-    struct sv_dict requests;
     struct sv_request *cancelled; /* oldest first */
     uint64_t last_request_id;
 

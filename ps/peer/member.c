@@ -166,7 +166,6 @@ void sv_member_close(struct sv_member *member)
     if (member->gpu != NULL)
         member->gpu->ops->close(member->gpu);
     sv_peers_free(peers);
-    sv_dict_free(&peers->requests, NULL);
     sv_error_free(peers->epoch.last_loss);
     sv_buffer_free(&peers->unread);
     sv_id_set_free(&peers->deleted);

@@ -282,8 +282,8 @@ struct sv_request {
     struct sv_peer *peer;
     sv_request_done *done;
     size_t answer_bytes;
-    uint64_t answer_by_ns; /* once it has been cancelled; else 0 */
-    struct sv_request *prev, *next, *prev_cancelled, *next_cancelled;
+    uint64_t answer_by_ns;          /* once it has been cancelled; else 0 */
+    struct sv_request *prev, *next; /* among those that have been cancelled */
 };
 
 /* Send a copy of the record with the next id, which is one more than the last. A payload of another

@@ -15,11 +15,10 @@ int sv_request_send(struct sv_request *request, struct sv_peer *peer, uint32_t t
     *request = (struct sv_request){
         .id = peers->last_request_id + 1, .peer = peer, .done = done, .answer_bytes = answer_bytes
     };
-    status = sv_dict_add(&peers->requests, request, &request->id, sizeof(request->id));
+    status = sv_dict_add(&peer->requests, request, &request->id, sizeof(request->id));
     if (status != SV_OK)
         return status;
     peers->last_request_id++;
-    DL_APPEND(peer->requests, request);
     uint64_t *sent = sv_link_record(peer->link, type, bytes);
     if (sent != NULL) { /* else the link is closing, which ends the request */
         memcpy(sent, record, bytes);
@@ -48,11 +47,9 @@ struct sv_peer *sv_request_peer(const struct sv_request *request)
 static void complete(struct sv_request *request, const struct sv_error *error, const void *payload,
                      size_t bytes)
 {
-    struct sv_peers *peers = request->peer->member->peers;
-    sv_dict_remove(&peers->requests, &request->id, sizeof(request->id));
-    DL_DELETE(request->peer->requests, request);
+    sv_dict_remove(&request->peer->requests, &request->id, sizeof(request->id));
     if (request->answer_by_ns != 0)
-        DL_DELETE2(peers->cancelled, request, prev_cancelled, next_cancelled);
+        DL_DELETE(request->peer->member->peers->cancelled, request);
     request->done(request, error, payload, bytes);
 }
 
@@ -62,11 +59,10 @@ int sv_request_take_answer(const struct sv_record *record)
     size_t bytes = record->bytes - sizeof(*answer);
     struct sv_request *request = NULL;
     if (record->bytes >= sizeof(*answer))
-        request = sv_dict_find(&record->peer->member->peers->requests, &answer->request_id,
-                               sizeof(answer->request_id));
-    if (request == NULL || request->peer != record->peer ||
-        (!answer->failed && request->answer_bytes != SV_ANY_BYTES &&
-         request->answer_bytes != bytes))
+        request =
+            sv_dict_find(&record->peer->requests, &answer->request_id, sizeof(answer->request_id));
+    if (request == NULL || (!answer->failed && request->answer_bytes != SV_ANY_BYTES &&
+                            request->answer_bytes != bytes))
         return sv_record_refuse(record->type, record->bytes);
     if (answer->failed)
         complete(request, sv_record_error(record, sizeof(*answer)), NULL, 0);
@@ -77,8 +73,9 @@ int sv_request_take_answer(const struct sv_record *record)
 
 void sv_requests_fail(struct sv_peer *peer, const struct sv_error *why)
 {
-    while (peer->requests != NULL)
-        complete(peer->requests, why, NULL, 0);
+    struct sv_request *request;
+    SV_DICT_EACH(request, &peer->requests)
+        complete(request, why, NULL, 0);
 }
 
 void sv_request_cancel(struct sv_request *request, const struct sv_error *why)
@@ -89,7 +86,7 @@ void sv_request_cancel(struct sv_request *request, const struct sv_error *why)
     struct sv_cancel_record record = { request->id };
     sv_record_send(request->peer->link, SV_RECORD_CANCEL, &record, sizeof(record), why);
     request->answer_by_ns = sv_deadline_ns(member->settings.heartbeat_ms);
-    DL_APPEND2(member->peers->cancelled, request, prev_cancelled, next_cancelled);
+    DL_APPEND(member->peers->cancelled, request);
 }
 
 void sv_request_release(struct sv_peer *peer, uint64_t id)

@@ -78,6 +78,7 @@ static bool is_of_other_world(const struct sv_member *member, sv_peer_id id)
 static void peer_free(void *item)
 {
     struct sv_peer *peer = item;
+    sv_dict_free(&peer->requests, NULL);
     sv_dict_free(&peer->incoming, NULL);
     sv_error_free(peer->error);
     sv_error_free(peer->why_skipped);

@@ -58,7 +58,10 @@ static struct sv_dict_slot *search(const struct sv_dict *dict, const void *key, 
         if (slot->hash != hash || slot->number == REMOVED)
             continue;
         const struct sv_dict_entry *entry = &dict->entries[slot->number - 1];
-        if (entry->key_bytes == key_bytes && memcmp(entry->key, key, key_bytes) == 0)
+        /* Most keys are one word, which the compiler compares without a call. */
+        if (entry->key_bytes == key_bytes &&
+            (key_bytes == sizeof(uint64_t) ? memcmp(entry->key, key, sizeof(uint64_t))
+                                           : memcmp(entry->key, key, key_bytes)) == 0)
             return slot;
     }
     return NULL;

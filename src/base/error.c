@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static _Thread_local struct sv_error last;
+static _Thread_local struct sv_error last, *diverted;
 
 static const struct sv_error no_memory = { .status = SV_ENOMEM,
                                            .text =
@@ -15,7 +15,22 @@ static const struct sv_error no_memory = { .status = SV_ENOMEM,
 
 struct sv_error *sv_error_last(void)
 {
-    return &last;
+    return diverted != NULL ? diverted : &last;
+}
+
+struct sv_error *sv_error_slot_divert(struct sv_error *slot)
+{
+    struct sv_error *outer = diverted;
+    slot->status = SV_OK;
+    slot->blamed_count = 0;
+    slot->text[0] = '\0';
+    diverted = slot;
+    return outer;
+}
+
+void sv_error_slot_restore(struct sv_error *const *outer_p)
+{
+    diverted = *outer_p;
 }
 
 /* Formats aside first, because the arguments and tail may be the old text. */
@@ -148,17 +163,18 @@ void sv_error_free(const struct sv_error *kept)
 
 const char *sv_last_error(void)
 {
-    return last.text;
+    return sv_error_last()->text;
 }
 
 size_t sv_last_error_ranks(enum sv_role role, int *ranks, size_t capacity)
 {
+    const struct sv_error *error = sv_error_last();
     size_t count = 0;
-    for (uint32_t i = 0; i < last.blamed_count; i++) {
-        if (sv_peer_role(last.blamed[i]) != role)
+    for (uint32_t i = 0; i < error->blamed_count; i++) {
+        if (sv_peer_role(error->blamed[i]) != role)
             continue;
         if (count < capacity)
-            ranks[count] = sv_peer_rank(last.blamed[i]);
+            ranks[count] = sv_peer_rank(error->blamed[i]);
         count++;
     }
     return count;

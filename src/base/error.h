@@ -69,12 +69,22 @@ static inline int sv_fail_with(const struct sv_error *error)
     return error != NULL ? sv_error_copy(sv_error_last(), error)->status : SV_OK;
 }
 
-/* Save the thread's last error, for sv_fail_with to put back after work whose errors are not the
- * caller's. */
-static inline void sv_error_save(struct sv_error *saved)
-{
-    sv_error_copy(saved, sv_error_last());
-}
+/* Until the end of the enclosing block, errors go to a slot of that block's own. So the caller can
+ * clean up, or do work that is not its own, and still report the error that it had. */
+#define SV_KEEP_LAST_ERROR                                                                         \
+    struct sv_error own_slot;                                                                      \
+    struct sv_error *outer_slot __attribute__((cleanup(sv_error_slot_restore))) =                  \
+        sv_error_slot_divert(&own_slot)
+struct sv_error *sv_error_slot_divert(struct sv_error *slot);
+void sv_error_slot_restore(struct sv_error *const *outer_p);
+
+/* Return the status of a call unless it is SV_OK. It is for functions that have nothing to undo. */
+#define SV_TRY(...)                                                                                \
+    do {                                                                                           \
+        int tried = (__VA_ARGS__);                                                                 \
+        if (tried != SV_OK)                                                                        \
+            return tried;                                                                          \
+    } while (0)
 
 /* Return a new error; one with the text of errnum; and the error that a call has just
  * returned, behind a prefix or with more text at its end. They are macros so that analysers see

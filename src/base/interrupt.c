@@ -36,10 +36,8 @@ uint64_t sv_interrupt_pause_ns(uint64_t deadline_ns)
 
 bool sv_interrupted(void)
 {
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     bool interrupted = hook.check(hook.context) != 0;
-    sv_fail_with(&before);
     due_ns = 0;
     return interrupted;
 }

@@ -21,11 +21,9 @@ _Static_assert(SV_PCI_TEXT_BYTES <= SV_GPU_BUS_ID_BYTES, "a PCI address fits a b
  * error stays as it is, since the caller may be unwinding from it. */
 #define RELEASE(gpu, call, handle)                                                                 \
     do {                                                                                           \
-        struct sv_error earlier;                                                                   \
-        sv_error_save(&earlier);                                                                   \
+        SV_KEEP_LAST_ERROR;                                                                        \
         if ((handle) != NULL)                                                                      \
             (void)SV_ON_GPU(gpu, SV_CUDA(gpu, call, handle));                                      \
-        sv_fail_with(&earlier);                                                                    \
     } while (0)
 
 static void cuda_close(struct sv_gpu *gpu)

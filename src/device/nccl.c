@@ -157,11 +157,9 @@ static void nccl_abort(struct sv_nccl *nccl)
     ncclComm_t comm = nccl->comm;
     nccl->comm = NULL;
     pthread_mutex_unlock(&nccl->mutex);
-    struct sv_error earlier;
-    sv_error_save(&earlier);
+    SV_KEEP_LAST_ERROR;
     if (comm != NULL)
         (void)SV_ON_GPU(nccl->gpu, status_of(nccl, nccl->ncclCommAbort(comm)));
-    sv_fail_with(&earlier);
 }
 
 /* Wait until a call that returned this result is no longer in progress. */

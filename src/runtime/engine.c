@@ -266,12 +266,10 @@ static bool wait_until(struct sv_runtime *runtime, bool (*ready)(void *), void *
 bool sv_runtime_wait(struct sv_runtime *runtime, bool (*ready)(void *), void *argument,
                      uint64_t deadline_ns)
 {
+    SV_KEEP_LAST_ERROR;
     for (;;) {
         uint64_t pause_ns = sv_interrupt_pause_ns(deadline_ns);
-        struct sv_error before;
-        sv_error_save(&before);
         bool is_ready = wait_until(runtime, ready, argument, pause_ns);
-        sv_fail_with(&before);
         if (is_ready || pause_ns == deadline_ns)
             return is_ready;
         sv_runtime_unlock(runtime);
@@ -300,10 +298,8 @@ void sv_runtime_unlock(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;
     if (engine->state == SV_ENGINE_RUNNING) {
-        struct sv_error before;
-        sv_error_save(&before);
+        SV_KEEP_LAST_ERROR;
         hand_over(runtime);
-        sv_fail_with(&before);
         if (engine->followers > 0)
             pthread_cond_broadcast(&engine->passed);
     }
@@ -313,13 +309,11 @@ void sv_runtime_unlock(struct sv_runtime *runtime)
 void sv_runtime_unlock_briefly(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     bool flushed = true;
     const struct sv_poller *poller;
     LL_FOREACH(runtime->pollers, poller)
         flushed &= poller->ops->flush == NULL || poller->ops->flush(poller->context);
-    sv_fail_with(&before);
     if (!flushed || engine->state != SV_ENGINE_RUNNING || engine->waiter != SV_WAITER_NONE ||
         engine->followers > 0 || engine->background_awake || runtime->fences != NULL ||
         runtime->reducings != NULL) {

@@ -37,6 +37,16 @@ void sv_runtime_lock(struct sv_runtime *runtime);
 /* Make one pass, so that what the caller queued is on its way, and unlock. */
 void sv_runtime_unlock(struct sv_runtime *runtime);
 
+/* Hold the lock until the end of the enclosing block. */
+#define SV_LOCK_GUARD(runtime)                                                                     \
+    struct sv_runtime *guarded __attribute__((cleanup(sv_lock_guard_end))) = (runtime);            \
+    sv_runtime_lock(guarded)
+
+static inline void sv_lock_guard_end(struct sv_runtime *const *runtime_p)
+{
+    sv_runtime_unlock(*runtime_p);
+}
+
 /* Unlock with no system call, for a caller that will soon be back and needs no pass until then.
  * What it queued goes at once, but what arrives may be left for up to 2 ms. */
 void sv_runtime_unlock_briefly(struct sv_runtime *runtime);

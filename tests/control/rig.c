@@ -76,7 +76,7 @@ static void *run_call(void *argument)
 {
     struct member *member = argument;
     member->status = member->call(member);
-    sv_error_save(&member->error);
+    sv_error_copy(&member->error, sv_error_caught());
     member->returned = true;
     return NULL;
 }

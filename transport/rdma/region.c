@@ -81,8 +81,7 @@ int sv_rdma_check_room(struct sv_rdma_van *van)
 /* A region that is declined is no error, so the last error stays. */
 static struct ibv_mr *register_region(struct sv_rdma_van *van, const struct sv_region *region)
 {
-    struct sv_error before;
-    sv_error_save(&before);
+    SV_KEEP_LAST_ERROR;
     struct ibv_mr *mr = NULL;
     bool by_dmabuf, *told = region->on_gpu ? &van->told_gpu_failure : &van->told_host_failure;
     if (sv_rdma_register(van, region, &mr, &by_dmabuf) != SV_OK && !*told) {
@@ -92,7 +91,6 @@ static struct ibv_mr *register_region(struct sv_rdma_van *van, const struct sv_r
                "which is slower: %s",
                van->config.nic, region->bytes, region->on_gpu ? "GPU" : "host", sv_last_error());
     }
-    sv_fail_with(&before);
     return mr;
 }
 
