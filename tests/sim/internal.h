@@ -66,7 +66,7 @@ struct sim_process {
     void (*main)(void *);
     void *argument;
     bool ended;
-    uint64_t stalled_until_ns;
+    uint64_t stalled_until_ns, busy_stall_until_ns;
     int shared_locks; /* the library's static mutexes that it holds, which all processes share */
     struct sim_thread *threads;
     struct sim_van *vans;
@@ -84,6 +84,9 @@ void *sim_thread_join(struct sim_thread *thread);
 
 /* sim_notify, for an event that a polling thread may be looking for: it also ends their naps. */
 void sim_stir(struct sim_process *process);
+
+/* The point at which sim_stall_when_busy takes effect. */
+void sim_note_busy(void);
 
 /* A point at which the thread may lose its turn. */
 void sim_step(void);

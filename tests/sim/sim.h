@@ -77,6 +77,10 @@ void sim_kill(struct sim_process *process);
 /* None of its threads runs for this long. Its memory and its NICs stay within reach. */
 void sim_stall(struct sim_process *process, uint64_t ns);
 
+/* The same until ns from now, but it begins inside one of the process's next busy passes: after a
+ * van has delivered, and before the member has acted on that. */
+void sim_stall_when_busy(struct sim_process *process, uint64_t ns);
+
 /* Break one rdma or tcp link, chosen at random. Each end hears of it within `within_ns`. */
 void sim_cut_link(uint64_t within_ns);
 

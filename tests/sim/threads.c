@@ -24,6 +24,7 @@ enum {
     STEPS_PER_PREEMPTION = 16, /* on average, in an erratic run */
     READINGS_PER_NAP = 6,
     STEPS_PER_NAP = 10000,
+    PASSES_PER_STALL = 3,
     FIRST_PID = 1000,
 };
 
@@ -402,6 +403,20 @@ void sim_stall(struct sim_process *process, uint64_t ns)
 {
     sim_note("stalls %s for %g s", process->name, (double)ns / 1e9);
     process->stalled_until_ns = sv_max(process->stalled_until_ns, sim_now_ns() + ns);
+}
+
+void sim_stall_when_busy(struct sim_process *process, uint64_t ns)
+{
+    process->busy_stall_until_ns = sim_now_ns() + ns;
+}
+
+void sim_note_busy(void)
+{
+    struct sim_process *process = sim_own_process();
+    if (process->busy_stall_until_ns <= sim_now_ns() || sim_random(PASSES_PER_STALL) != 0)
+        return;
+    sim_stall(process, process->busy_stall_until_ns - sim_now_ns());
+    sim_sleep(1);
 }
 
 struct start {

@@ -357,6 +357,7 @@ static bool van_progress(struct sv_van *base)
         take(delivery);
     }
     sim_stir(van->process);
+    sim_note_busy();
     return true;
 }
 

@@ -178,12 +178,14 @@ static uint64_t inject_fault(void)
     job.has_faults = true;
     if (victim->process == NULL) /* a reader that has yet to start */
         return 0;
-    if (kind < 35) {
+    if (kind < 30) {
         sim_kill(victim->process);
-    } else if (kind < 62) {
+    } else if (kind < 54) {
         sim_cut_link(sim_random(2) == 0 ? PASS_NS / 10 : HEARTBEAT_NS / 2);
-    } else if (kind < 72) {
+    } else if (kind < 63) {
         sim_cut_nic(host, (int)sim_random((uint64_t)job.nics), ns);
+    } else if (kind < 80) {
+        sim_stall_when_busy(victim->process, ns += HEARTBEAT_NS);
     } else if (kind < 92) {
         stall(victim, ns);
     } else if (kind < 99) {
