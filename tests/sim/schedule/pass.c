@@ -167,7 +167,10 @@ static struct operation *collect(struct pass *pass)
     struct operation *running = NULL;
     uint64_t seen = 0;
     for (struct operation *each = pass->operations; each < pass->operations + pass->count; each++) {
-        int status = each->task != NULL ? sv_task_test(each->task) : SV_OK;
+        int status = each->earlier != NULL ? sv_task_test(each->earlier) : SV_OK;
+        if (status != SV_EAGAIN)
+            note_result(pass, each, status);
+        status = each->task != NULL ? sv_task_test(each->task) : SV_OK;
         if (status == SV_EAGAIN)
             running = sim_random(++seen) == 0 ? each : running;
         else if (each->task != NULL)
