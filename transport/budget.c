@@ -69,8 +69,7 @@ static int commit(const struct sv_region *slab, uint64_t offset, uint64_t bytes)
 int sv_budget_claim(struct sv_budget budget, const struct sv_region *slab, uint64_t from,
                     uint64_t to)
 {
-    int status = SV_OK;
-    for (uint64_t at = from, step; at < to && status == SV_OK; at += step) {
+    for (uint64_t at = from, step; at < to; at += step) {
         uint64_t needed = sv_min(to - at, slab->bytes - sv_budget_resident_bytes(slab));
         if (needed == 0)
             break;
@@ -81,7 +80,7 @@ int sv_budget_claim(struct sv_budget budget, const struct sv_region *slab, uint6
         if (needed > spare)
             return refuse(to - from, &room, spare + (at - from));
         step = sv_min(to - at, sv_round_up(spare / AMPLE_SHARE + 1, SV_HUGE_PAGE_BYTES));
-        status = commit(slab, at, step);
+        SV_TRY(commit(slab, at, step));
     }
-    return status;
+    return SV_OK;
 }

@@ -38,11 +38,10 @@ struct sv_extent {
 static int region_of_new_memory(struct sv_transport *transport, bool on_gpu, uint64_t bytes,
                                 struct sv_region **region_p)
 {
-    int status = sv_region_open(transport, NULL, bytes, on_gpu, false, region_p);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_region_open(transport, NULL, bytes, on_gpu, false, region_p));
     struct sv_region *region = *region_p;
     void *base = NULL;
+    int status = SV_OK;
     if (on_gpu)
         status = transport->config.gpu->ops->alloc(transport->config.gpu, bytes, &base);
     else if ((base = sv_pages_create("shardvan", bytes, &region->memfd)) == NULL)
@@ -71,11 +70,9 @@ static int slab_claim(struct sv_transport *transport, struct sv_slab *slab, uint
     if (slab->heap == SV_HEAP_GPU || end <= slab->claimed)
         return SV_OK;
     end = sv_round_up(end, SV_HUGE_PAGE_BYTES);
-    int status =
-        sv_budget_claim(budget_for(transport, slab->heap), slab->region, slab->claimed, end);
-    if (status == SV_OK)
-        slab->claimed = end;
-    return status;
+    SV_TRY(sv_budget_claim(budget_for(transport, slab->heap), slab->region, slab->claimed, end));
+    slab->claimed = end;
+    return SV_OK;
 }
 
 static void slab_close(struct sv_transport *transport, struct sv_slab *slab)
@@ -131,8 +128,8 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     if (is_large_scratch)
         growth = sv_max(growth, LARGE_SCRATCH_SLAB_BYTES);
     uint64_t ample = growth;
-    if (kind != SV_HEAP_GPU && make_room(transport, kind, span, &ample) != SV_OK)
-        return SV_ENOMEM;
+    if (kind != SV_HEAP_GPU)
+        SV_TRY(make_room(transport, kind, span, &ample));
     growth = sv_min(growth, sv_max(ample, MIN_SLAB_BYTES));
     uint64_t bytes = sv_round_up(sv_max(span, growth), SV_HUGE_PAGE_BYTES);
     struct sv_slab *slab = calloc(1, sizeof(*slab));
@@ -174,10 +171,8 @@ int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, ui
     struct sv_extent *hole = heap->holes;
     while (hole != NULL && (hole->span < span || hole->slab->region->detached_pages != NULL))
         hole = hole->next_hole;
-    int status = hole != NULL ? slab_claim(transport, hole->slab, hole->start + span)
-                              : slab_open(transport, kind, span);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(hole != NULL ? slab_claim(transport, hole->slab, hole->start + span)
+                        : slab_open(transport, kind, span));
     hole = hole != NULL ? hole : heap->holes;
     /* Move the hole to the front, so that the next search skips the holes that are too small. */
     DL_DELETE2(heap->holes, hole, prev_hole, next_hole);
@@ -209,11 +204,9 @@ int sv_allocation_new_pages(struct sv_transport *transport, uint64_t bytes,
                             struct sv_allocation **allocation_p)
 {
     uint64_t page_bytes = (uint64_t)getpagesize();
-    int status = sv_allocation_new(transport, SV_HEAP_HOST,
-                                   sv_round_up(sv_min(bytes, INT64_MAX), page_bytes) + page_bytes,
-                                   allocation_p);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_allocation_new(transport, SV_HEAP_HOST,
+                             sv_round_up(sv_min(bytes, INT64_MAX), page_bytes) + page_bytes,
+                             allocation_p));
     struct sv_allocation *allocation = *allocation_p;
     allocation->offset = sv_round_up(allocation->offset, page_bytes);
     allocation->data = allocation->region->base + allocation->offset;

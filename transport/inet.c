@@ -35,11 +35,10 @@ int sv_inet_parse(const char *address, union sv_inet *inet)
 
 int sv_inet_parse_peer(const struct sv_settings *settings, const char *address, union sv_inet *inet)
 {
-    int rc = sv_inet_parse(address, inet);
-    if (rc != SV_OK ||
-        (inet->any.sa_family == AF_INET ? inet->v4.sin_addr.s_addr != INADDR_ANY
-                                        : !IN6_IS_ADDR_UNSPECIFIED(&inet->v6.sin6_addr)))
-        return rc;
+    SV_TRY(sv_inet_parse(address, inet));
+    if (inet->any.sa_family == AF_INET ? inet->v4.sin_addr.s_addr != INADDR_ANY
+                                       : !IN6_IS_ADDR_UNSPECIFIED(&inet->v6.sin6_addr))
+        return SV_OK;
     return sv_inet_make(settings->scheduler_ip, strrchr(address, ':') + 1, inet);
 }
 

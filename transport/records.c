@@ -16,10 +16,9 @@ struct record_header {
 
 int sv_link_reserve(struct sv_link *link, size_t bytes)
 {
-    int status = sv_fail_with(sv_link_error(link));
-    if (status == SV_OK)
-        status = sv_buffer_reserve(&link->outbox, bytes);
-    return status == SV_OK ? sv_buffer_reserve(&link->inbox, bytes + SV_VAN_MESSAGE_BYTES) : status;
+    SV_TRY(sv_fail_with(sv_link_error(link)));
+    SV_TRY(sv_buffer_reserve(&link->outbox, bytes));
+    return sv_buffer_reserve(&link->inbox, bytes + SV_VAN_MESSAGE_BYTES);
 }
 
 void *sv_link_record(struct sv_link *link, uint32_t type, size_t bytes)
@@ -90,12 +89,10 @@ static int deliver_records(struct sv_link *link)
         size_t whole = sizeof(*header) + sv_round_up(header->bytes, RECORD_ALIGN);
         if (sv_buffer_bytes(&link->inbox) < whole)
             break;
-        int status = header->type < SV_FIRST_RECORD_TYPE
-                         ? sv_move_record(link, header->type, header + 1, header->bytes)
-                         : config->events->record(config->context, link, header->type, header + 1,
-                                                  header->bytes);
-        if (status != SV_OK)
-            return status;
+        SV_TRY(header->type < SV_FIRST_RECORD_TYPE
+                   ? sv_move_record(link, header->type, header + 1, header->bytes)
+                   : config->events->record(config->context, link, header->type, header + 1,
+                                            header->bytes));
         sv_buffer_consume(&link->inbox, whole);
     }
     return SV_OK;

@@ -90,9 +90,10 @@ struct sv_region *sv_region_find(struct sv_transport *transport, uint64_t id)
 int sv_region_pin(struct sv_transport *transport, struct sv_region *region)
 {
     struct sv_gpu *gpu = transport->config.gpu;
-    int status = region->pinned ? SV_OK : gpu->ops->pin(gpu, region->base, region->bytes);
-    region->pinned = status == SV_OK;
-    return status;
+    if (!region->pinned)
+        SV_TRY(gpu->ops->pin(gpu, region->base, region->bytes));
+    region->pinned = true;
+    return SV_OK;
 }
 
 int sv_region_flush(struct sv_transport *transport, struct sv_region *region)

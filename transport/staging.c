@@ -89,12 +89,10 @@ static int piece_start(struct piece *piece)
     struct sv_transport *transport = whole->link->transport;
     struct sv_region *local = whole->transfer.local;
     struct sv_stripes part = cut(whole);
-    int status = sv_allocation_new(transport, SV_HEAP_SCRATCH, part.rows * part.run_bytes,
-                                   &piece->allocation);
-    if (status == SV_OK && local->on_gpu)
-        status = sv_region_pin(transport, piece->allocation->region);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_allocation_new(transport, SV_HEAP_SCRATCH, part.rows * part.run_bytes,
+                             &piece->allocation));
+    if (local->on_gpu)
+        SV_TRY(sv_region_pin(transport, piece->allocation->region));
 
     struct sv_copy_side user = sv_copy_side_of(local, part.local_offset, part.local_stride);
     struct sv_copy_side scratch =
@@ -109,9 +107,9 @@ static int piece_start(struct piece *piece)
     sv_move_init(&piece->move, &spec, on_moved);
     piece->move.for_peer = whole->for_peer;
     piece->move.is_piece = true;
-    status = whole->transfer.write
-                 ? sv_copy_start(transport->runtime, &piece->copy, &piece->fence, on_copied)
-                 : SV_OK;
+    int status = whole->transfer.write
+                     ? sv_copy_start(transport->runtime, &piece->copy, &piece->fence, on_copied)
+                     : SV_OK;
     if (status == SV_OK)
         sv_move_start(whole->link, &piece->move);
     return status == SV_EAGAIN ? SV_OK : status;

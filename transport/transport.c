@@ -115,8 +115,7 @@ int sv_transport_start(struct sv_transport *transport, sv_peer_id self)
 {
     transport->self = self;
     for (struct sv_van *van = transport->vans; van != NULL; van = van->next)
-        if (sv_runtime_watch(transport->runtime, van->fd) != SV_OK)
-            return sv_error_status();
+        SV_TRY(sv_runtime_watch(transport->runtime, van->fd));
     return sv_runtime_start(transport->runtime, transport->nics.rails[0].name);
 }
 
@@ -125,14 +124,13 @@ void sv_transport_stop(struct sv_transport *transport)
     SV_KEEP_LAST_ERROR;
     const struct sv_error *why = sv_error_new(SV_ECANCELED, "this node is closing");
     sv_runtime_stop(transport->runtime);
-    sv_runtime_lock(transport->runtime);
+    SV_LOCK_GUARD(transport->runtime);
     sv_links_flush(transport);
     do {
         struct sv_link *link;
         LL_FOREACH(transport->links, link)
             sv_link_close(link, why);
     } while (sv_links_reap(transport) || sv_moves_report(transport));
-    sv_runtime_unlock(transport->runtime);
 }
 
 void sv_transport_close(struct sv_transport *transport)

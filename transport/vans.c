@@ -17,10 +17,8 @@ static int choose_nics(struct sv_transport *transport)
     const struct sv_gpu *gpu = transport->config.gpu;
     struct sv_nic_choice *nics = &transport->nics;
     unsigned spread = (unsigned)(settings->rank != SV_UNSET ? settings->rank : getpid());
-    int status = sv_nic_choose(settings->sysfs, settings->nic, gpu != NULL ? gpu->bus_id : NULL,
-                               spread, nics);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_nic_choose(settings->sysfs, settings->nic, gpu != NULL ? gpu->bus_id : NULL, spread,
+                         nics));
     nics->rail_count = sv_min(nics->rail_count, settings->rails);
     for (int i = 0; i < nics->rail_count; i++)
         sv_log(transport->log, nics->doubtful && i == 0 ? SV_LOG_WARN : SV_LOG_INFO,

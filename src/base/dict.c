@@ -103,9 +103,8 @@ static int make_room(struct sv_dict *dict)
 int sv_dict_add(struct sv_dict *dict, void *item, const void *key, size_t key_bytes)
 {
     sv_assert(item != NULL && key_bytes <= UINT32_MAX && search(dict, key, key_bytes) == NULL);
-    int status = dict->used < dict->capacity ? SV_OK : make_room(dict);
-    if (status != SV_OK)
-        return status;
+    if (dict->used == dict->capacity)
+        SV_TRY(make_room(dict));
     append(dict, (struct sv_dict_entry){ item, key, (uint32_t)key_bytes, hash_of(key, key_bytes),
                                          ++dict->last_serial });
     dict->count++;

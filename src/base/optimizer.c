@@ -60,9 +60,7 @@ int sv_rule_read(const struct sv_optimizer *given, struct sv_rule *rule)
 {
     const struct sv_optimizer unused = SV_SGD_INIT;
     struct sv_optimizer own = unused;
-    int status = sv_opts_read(&own, given, "SV_SGD_INIT, SV_ADAM_INIT or the like");
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_opts_read(&own, given, "SV_SGD_INIT, SV_ADAM_INIT or the like"));
     if (sv_optimizer_kind_name(own.kind) == NULL)
         return sv_fail(SV_EINVAL, "%d is not a kind of optimizer", (int)own.kind);
     const struct sv_optimizer *sgd = own.kind == SV_SGD || own.kind == SV_CUSTOM ? &own : &unused;
@@ -74,12 +72,11 @@ int sv_rule_read(const struct sv_optimizer *given, struct sv_rule *rule)
         .hyper = { own.lr + 0.0, own.weight_decay + 0.0, sgd->momentum + 0.0, sgd->dampening + 0.0,
                    adam->beta1 + 0.0, adam->beta2 + 0.0, adam->eps + 0.0, sgd->nesterov != 0 },
     };
-    status = own.kind == SV_CUSTOM ? read_custom(&own, &read) : SV_OK;
-    if (status == SV_OK)
-        status = check_numbers(&read);
-    if (status == SV_OK)
-        *rule = read;
-    return status;
+    if (own.kind == SV_CUSTOM)
+        SV_TRY(read_custom(&own, &read));
+    SV_TRY(check_numbers(&read));
+    *rule = read;
+    return SV_OK;
 }
 
 struct sv_optimizer sv_rule_optimizer(const struct sv_rule *rule)

@@ -20,16 +20,16 @@ static int check_size(const void *full, const void *given, const char *init)
 
 int sv_opts_read(void *full, const void *given, const char *init)
 {
-    int status = given != NULL ? check_size(full, given, init) : SV_OK;
-    if (given != NULL && status == SV_OK)
-        memcpy(full, given, *(const size_t *)given);
-    return status;
+    if (given == NULL)
+        return SV_OK;
+    SV_TRY(check_size(full, given, init));
+    memcpy(full, given, *(const size_t *)given);
+    return SV_OK;
 }
 
 int sv_opts_write(void *given, const void *full, const char *init)
 {
-    int status = check_size(full, given, init);
-    if (status == SV_OK)
-        memcpy((size_t *)given + 1, (const size_t *)full + 1, *(size_t *)given - sizeof(size_t));
-    return status;
+    SV_TRY(check_size(full, given, init));
+    memcpy((size_t *)given + 1, (const size_t *)full + 1, *(size_t *)given - sizeof(size_t));
+    return SV_OK;
 }

@@ -1,6 +1,7 @@
 /* Numbers, sizes, times, choices and addresses from text. Nothing here depends on the locale. */
 #include "src/base/parse.h"
 
+#include <ctype.h>
 #include <shardvan/types.h>
 #include <string.h>
 #include <strings.h>
@@ -68,16 +69,11 @@ static bool is_blank(const char *text)
     return text[strspn(text, SPACES)] == '\0';
 }
 
-static bool is_digit(char c)
-{
-    return c >= '0' && c <= '9';
-}
-
 /* Step over digits, if any. Returns false if they overflow. */
 static bool read_digits(const char **text_p, uint64_t *value_p)
 {
     uint64_t value = 0;
-    for (; is_digit(**text_p); ++*text_p)
+    for (; isdigit((unsigned char)**text_p); ++*text_p)
         if (__builtin_mul_overflow(value, 10, &value) ||
             __builtin_add_overflow(value, **text_p - '0', &value))
             return false;
@@ -87,7 +83,7 @@ static bool read_digits(const char **text_p, uint64_t *value_p)
 
 static bool read_whole(const char *text, uint64_t *value_p)
 {
-    return is_digit(*text) && read_digits(&text, value_p) && is_blank(text);
+    return isdigit((unsigned char)*text) && read_digits(&text, value_p) && is_blank(text);
 }
 
 /* Step over a decimal number and one of units, and round up. A number with no unit is scaled by
@@ -97,7 +93,7 @@ static bool read_scaled(const char **text_p, const struct unit *units, uint64_t 
 {
     const char *text = *text_p + strspn(*text_p, SPACES);
     uint64_t whole;
-    if (!is_digit(text[text[0] == '.']) || !read_digits(&text, &whole))
+    if (!isdigit((unsigned char)text[text[0] == '.']) || !read_digits(&text, &whole))
         return false;
     text += *text == '.';
     size_t decimals = strspn(text, "0123456789");
@@ -193,7 +189,7 @@ int sv_parse_size(const char *what, const char *text, uint64_t *bytes_p)
 static bool read_spaced(const char **text_p, uint64_t *value_p)
 {
     *text_p += strspn(*text_p, SPACES);
-    bool read = is_digit(**text_p) && read_digits(text_p, value_p);
+    bool read = isdigit((unsigned char)**text_p) && read_digits(text_p, value_p);
     *text_p += strspn(*text_p, SPACES);
     return read;
 }

@@ -34,12 +34,12 @@ static int parse_place(char *text, struct sv_port_item *item)
 static int parse_item(enum sv_port_setting_kind kind, char *text, struct sv_port_item *item)
 {
     char *value = text, *place = strchr(text, '=') != NULL ? strsep(&value, "=") : NULL;
-    int rc = place != NULL ? parse_place(place, item) : SV_OK;
-    if (rc == SV_OK)
-        rc = sv_parse_int("the value", value, ranges[kind].min, ranges[kind].max, &item->value);
-    if (rc == SV_OK && kind == SV_PORT_MTU && __builtin_popcount((unsigned)item->value) != 1)
+    if (place != NULL)
+        SV_TRY(parse_place(place, item));
+    SV_TRY(sv_parse_int("the value", value, ranges[kind].min, ranges[kind].max, &item->value));
+    if (kind == SV_PORT_MTU && __builtin_popcount((unsigned)item->value) != 1)
         return sv_fail(SV_EINVAL, "an RDMA MTU is 256, 512, 1024, 2048 or 4096");
-    return rc;
+    return SV_OK;
 }
 
 /* "3,5" looks like one value for each rail, and would give 5 to all. */

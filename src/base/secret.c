@@ -78,8 +78,7 @@ static int read_file(int folder, const char *path, char secret[SV_SECRET_DIGITS 
 {
     int fd = openat(folder, NAME, OPEN_FLAGS);
     if (fd < 0 && errno == ENOENT) {
-        if (make_file(folder, path) != SV_OK)
-            return sv_error_status();
+        SV_TRY(make_file(folder, path));
         fd = openat(folder, NAME, OPEN_FLAGS);
     }
     int status = check_private(fd, path);

@@ -115,11 +115,11 @@ static int read_time(uint64_t option_ms, struct source source, uint64_t *ms_p)
         *ms_p = option_ms;
     if (option_ms != 0 || source.text == NULL)
         return SV_OK;
-    int rc = sv_parse_seconds(source.name, source.text, ms_p);
-    if (rc == SV_OK && *ms_p == 0)
+    SV_TRY(sv_parse_seconds(source.name, source.text, ms_p));
+    if (*ms_p == 0)
         return sv_fail(SV_EINVAL, "%s is \"%.100s\"; it must be more than 0 seconds", source.name,
                        source.text);
-    return rc;
+    return SV_OK;
 }
 
 /* Unlike a timeout, this wait may be zero. That is stored as 1 ms, since 0 means unset. */
@@ -128,11 +128,10 @@ static int read_rejoin(uint64_t option_ms, struct source source, uint64_t *ms_p)
     if (option_ms != 0 || source.text == NULL)
         return read_time(option_ms, source, ms_p);
     uint64_t ms = 0;
-    int rc = sv_is_one_of(source.text, "off false no none")
-                 ? SV_OK
-                 : sv_parse_seconds(source.name, source.text, &ms);
+    if (!sv_is_one_of(source.text, "off false no none"))
+        SV_TRY(sv_parse_seconds(source.name, source.text, &ms));
     *ms_p = sv_max(ms, 1);
-    return rc;
+    return SV_OK;
 }
 
 static int read_gpu(int option, struct source source, int *gpu_p)
@@ -169,9 +168,7 @@ static int read_place(const struct sv_node_opts *opts, struct sv_settings *setti
 {
     static const char *const roles[] = { "worker", "server", "scheduler", NULL };
     int process_role = (int)settings->role;
-    int rc = read_choice(variable("SHARDVAN_ROLE"), roles, &process_role);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(read_choice(variable("SHARDVAN_ROLE"), roles, &process_role));
 
     struct source rank = variable("SHARDVAN_RANK"), workers = variable("SHARDVAN_WORKERS");
     const char *rank_name, *count_name;
@@ -190,24 +187,23 @@ static int read_place(const struct sv_node_opts *opts, struct sv_settings *setti
     if (attaches)
         servers.text = NULL;
 
-    rc = read_int("workers", opts->workers, workers, 1, SV_MAX_RANKS, &settings->workers);
-    if (rc == SV_OK)
-        rc = read_int("servers", opts->servers, servers, 0, SV_MAX_RANKS, &settings->servers);
-    if (rc != SV_OK || settings->role == SV_ROLE_SCHEDULER)
-        return rc;
+    SV_TRY(read_int("workers", opts->workers, workers, 1, SV_MAX_RANKS, &settings->workers));
+    SV_TRY(read_int("servers", opts->servers, servers, 0, SV_MAX_RANKS, &settings->servers));
+    if (settings->role == SV_ROLE_SCHEDULER)
+        return SV_OK;
     if (attaches && settings->workers == SV_UNSET)
         return sv_fail(SV_EINVAL,
                        "a worker that attaches must be told how many workers its group \"%s\" has; "
                        "set SHARDVAN_WORKERS, or its option",
                        settings->attach);
-    rc = read_int("rank", opts->rank, rank, 0, SV_MAX_RANKS - 1, &settings->rank);
+    SV_TRY(read_int("rank", opts->rank, rank, 0, SV_MAX_RANKS - 1, &settings->rank));
     int count = settings->role == SV_ROLE_WORKER ? settings->workers : settings->servers;
-    if (rc == SV_OK && count != SV_UNSET && settings->rank >= count)
+    if (count != SV_UNSET && settings->rank >= count)
         return sv_fail(SV_EINVAL, "%s is %d, but the %s has %d %s%s, and ranks start at 0",
                        opts->rank != SV_UNSET ? "the option rank" : rank.name, settings->rank,
                        attaches ? "group" : "job", count, sv_role_name(settings->role),
                        count == 1 ? "" : "s");
-    return rc;
+    return SV_OK;
 }
 
 static int read_embed(const struct sv_node_opts *opts, struct sv_settings *settings)
@@ -218,9 +214,10 @@ static int read_embed(const struct sv_node_opts *opts, struct sv_settings *setti
     bool attaches = settings->attach[0] != '\0';
     if (settings->role != SV_ROLE_WORKER || (attaches && source.text != opts->embed))
         return SV_OK;
-    int embed = SV_EMBED_NONE, rc = read_choice(source, names, &embed);
-    if (rc != SV_OK || embed == SV_EMBED_NONE)
-        return rc;
+    int embed = SV_EMBED_NONE;
+    SV_TRY(read_choice(source, names, &embed));
+    if (embed == SV_EMBED_NONE)
+        return SV_OK;
     if (attaches)
         return sv_fail(SV_EINVAL, "%s is %s, but a worker that attaches can embed nothing",
                        source.name, names[embed]);
@@ -242,12 +239,12 @@ static int read_scheduler(const struct sv_node_opts *opts, struct sv_settings *s
     if (source.text == NULL)
         return sv_fail(SV_EINVAL, "the scheduler's address is not set; start the job with "
                                   "`shardvan launch`, or set SHARDVAN_SCHEDULER to HOST:PORT");
-    int rc = sv_parse_address(source.name, source.text, settings->scheduler_host,
-                              sizeof(settings->scheduler_host), &settings->scheduler_port);
-    if (rc == SV_OK && settings->scheduler_port == 0 && settings->role != SV_ROLE_SCHEDULER)
+    SV_TRY(sv_parse_address(source.name, source.text, settings->scheduler_host,
+                            sizeof(settings->scheduler_host), &settings->scheduler_port));
+    if (settings->scheduler_port == 0 && settings->role != SV_ROLE_SCHEDULER)
         return sv_fail(SV_EINVAL, "%s is \"%.100s\"; give the port that the scheduler took, not 0",
                        source.name, source.text);
-    return rc;
+    return SV_OK;
 }
 
 static int read_secret(const struct sv_node_opts *opts, struct sv_settings *settings)
@@ -261,8 +258,7 @@ static int read_secret(const struct sv_node_opts *opts, struct sv_settings *sett
     settings->has_secret = length > 0;
     char default_secret[SV_SECRET_DIGITS + 1];
     if (!settings->has_secret) {
-        if (sv_default_secret_read(default_secret) != SV_OK)
-            return sv_error_status();
+        SV_TRY(sv_default_secret_read(default_secret));
         secret = default_secret;
         length = SV_SECRET_DIGITS;
     }
@@ -294,15 +290,13 @@ static int read_choices(const struct sv_node_opts *opts, struct sv_settings *set
     static const char *const switches[] = { "auto", "on", "off", NULL };
     static const char *const levels[] = { "off", "error", "warn", "info", "debug", NULL };
     int van = SV_VAN_AUTO, local_reduce = SV_SWITCH_AUTO, level = SV_LOG_WARN - SV_LOG_OFF;
-    int rc = read_choice(SOURCE(opts, van, "VAN"), van_names, &van);
-    if (rc == SV_OK)
-        rc = read_choice(SOURCE(opts, local_reduce, "LOCAL_REDUCE"), switches, &local_reduce);
-    if (rc == SV_OK)
-        rc = read_choice(SOURCE(opts, log, "LOG"), levels, &level);
+    SV_TRY(read_choice(SOURCE(opts, van, "VAN"), van_names, &van));
+    SV_TRY(read_choice(SOURCE(opts, local_reduce, "LOCAL_REDUCE"), switches, &local_reduce));
+    SV_TRY(read_choice(SOURCE(opts, log, "LOG"), levels, &level));
     settings->van = (enum sv_van_kind)van;
     settings->local_reduce = (enum sv_switch)local_reduce;
     settings->log.level = (enum sv_log_level)(SV_LOG_OFF + level);
-    return rc;
+    return SV_OK;
 }
 
 static int read_cores(struct source source, struct sv_settings *settings)
@@ -323,18 +317,51 @@ static int read_rdma_ports(const struct sv_node_opts *opts, struct sv_settings *
         [SV_PORT_RETRIES] = SOURCE(opts, rdma_retries, "RDMA_RETRIES"),
         [SV_PORT_ACK_TIMEOUT] = SOURCE(opts, rdma_ack_timeout, "RDMA_ACK_TIMEOUT"),
     };
-    int rc = SV_OK;
-    for (enum sv_port_setting_kind kind = 0; kind < SV_PORT_SETTING_COUNT && rc == SV_OK; kind++)
+    for (enum sv_port_setting_kind kind = 0; kind < SV_PORT_SETTING_COUNT; kind++)
         if (sources[kind].text != NULL)
-            rc = sv_port_setting_parse(kind, sources[kind].name, sources[kind].text,
-                                       &settings->ports[kind]);
-    return rc;
+            SV_TRY(sv_port_setting_parse(kind, sources[kind].name, sources[kind].text,
+                                         &settings->ports[kind]));
+    return SV_OK;
+}
+
+static int read_all(const struct sv_node_opts *given, struct sv_settings *found)
+{
+    struct sv_node_opts opts = SV_NODE_OPTS_INIT;
+    SV_TRY(sv_opts_read(&opts, given, "SV_NODE_OPTS_INIT"));
+    SV_TRY(read_attach(&opts, found));
+    SV_TRY(read_place(&opts, found));
+    SV_TRY(read_embed(&opts, found));
+    SV_TRY(read_choices(&opts, found));
+    SV_TRY(read_gpu(opts.gpu, variable("SHARDVAN_GPU"), &found->gpu));
+    SV_TRY(read_int("threads", opts.threads, unless_auto(variable("SHARDVAN_THREADS")), 1,
+                    SV_MAX_THREADS, &found->threads));
+    SV_TRY(read_int("rails", opts.rails, unless_auto(variable("SHARDVAN_RAILS")), 1, SV_MAX_RAILS,
+                    &found->rails));
+    if (found->rails == SV_UNSET)
+        found->rails = SV_MAX_RAILS;
+    SV_TRY(read_time(opts.timeout_ms, variable("SHARDVAN_TIMEOUT"), &found->timeout_ms));
+    SV_TRY(read_time(opts.join_timeout_ms, variable("SHARDVAN_JOIN_TIMEOUT"),
+                     &found->join_timeout_ms));
+    SV_TRY(read_time(opts.heartbeat_ms, variable("SHARDVAN_HEARTBEAT"), &found->heartbeat_ms));
+    SV_TRY(read_rejoin(opts.rejoin_ms, variable("SHARDVAN_REJOIN"), &found->rejoin_ms));
+    SV_TRY(read_text(unless_auto(SOURCE(&opts, nic, "NIC")), found->nic));
+    SV_TRY(read_text(SOURCE(&opts, host_id, "HOST_ID"), found->host_id));
+    SV_TRY(read_text(variable("SHARDVAN_SYSFS"), found->sysfs));
+    SV_TRY(read_cores(SOURCE(&opts, cores, "CORES"), found));
+    SV_TRY(read_rdma_ports(&opts, found));
+    struct source ports = SOURCE(&opts, ports, "PORTS");
+    if (ports.text != NULL)
+        SV_TRY(sv_parse_ports(ports.name, ports.text, &found->first_port, &found->last_port));
+    struct source interface = unless_auto(SOURCE(&opts, interface, "INTERFACE"));
+    found->interface_source = interface.name;
+    SV_TRY(read_text(interface, found->interface));
+    SV_TRY(read_scheduler(&opts, found));
+    return read_secret(&opts, found);
 }
 
 int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
                      struct sv_settings *settings)
 {
-    struct sv_node_opts full = SV_NODE_OPTS_INIT;
     struct sv_settings found = {
         .role = role,
         .rank = SV_UNSET,
@@ -345,55 +372,7 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
     };
     default_host_id(found.host_id);
 
-    int rc = sv_opts_read(&full, opts, "SV_NODE_OPTS_INIT");
-    if (rc == SV_OK)
-        rc = read_attach(&full, &found);
-    if (rc == SV_OK)
-        rc = read_place(&full, &found);
-    if (rc == SV_OK)
-        rc = read_embed(&full, &found);
-    if (rc == SV_OK)
-        rc = read_choices(&full, &found);
-    if (rc == SV_OK)
-        rc = read_gpu(full.gpu, variable("SHARDVAN_GPU"), &found.gpu);
-    if (rc == SV_OK)
-        rc = read_int("threads", full.threads, unless_auto(variable("SHARDVAN_THREADS")), 1,
-                      SV_MAX_THREADS, &found.threads);
-    if (rc == SV_OK)
-        rc = read_int("rails", full.rails, unless_auto(variable("SHARDVAN_RAILS")), 1, SV_MAX_RAILS,
-                      &found.rails);
-    if (found.rails == SV_UNSET)
-        found.rails = SV_MAX_RAILS;
-    if (rc == SV_OK)
-        rc = read_time(full.timeout_ms, variable("SHARDVAN_TIMEOUT"), &found.timeout_ms);
-    if (rc == SV_OK)
-        rc = read_time(full.join_timeout_ms, variable("SHARDVAN_JOIN_TIMEOUT"),
-                       &found.join_timeout_ms);
-    if (rc == SV_OK)
-        rc = read_time(full.heartbeat_ms, variable("SHARDVAN_HEARTBEAT"), &found.heartbeat_ms);
-    if (rc == SV_OK)
-        rc = read_rejoin(full.rejoin_ms, variable("SHARDVAN_REJOIN"), &found.rejoin_ms);
-    if (rc == SV_OK)
-        rc = read_text(unless_auto(SOURCE(&full, nic, "NIC")), found.nic);
-    if (rc == SV_OK)
-        rc = read_text(SOURCE(&full, host_id, "HOST_ID"), found.host_id);
-    if (rc == SV_OK)
-        rc = read_text(variable("SHARDVAN_SYSFS"), found.sysfs);
-    if (rc == SV_OK)
-        rc = read_cores(SOURCE(&full, cores, "CORES"), &found);
-    if (rc == SV_OK)
-        rc = read_rdma_ports(&full, &found);
-    struct source ports = SOURCE(&full, ports, "PORTS");
-    if (rc == SV_OK && ports.text != NULL)
-        rc = sv_parse_ports(ports.name, ports.text, &found.first_port, &found.last_port);
-    struct source interface = unless_auto(SOURCE(&full, interface, "INTERFACE"));
-    found.interface_source = interface.name;
-    if (rc == SV_OK)
-        rc = read_text(interface, found.interface);
-    if (rc == SV_OK)
-        rc = read_scheduler(&full, &found);
-    if (rc == SV_OK)
-        rc = read_secret(&full, &found);
+    int status = read_all(opts, &found);
 
     const char *kind =
         found.attach[0] != '\0' ? sv_peer_kind(sv_world_worker(1, 0)) : sv_role_name(role);
@@ -401,9 +380,9 @@ int sv_settings_read(const struct sv_node_opts *opts, enum sv_role role,
     if (found.rank != SV_UNSET)
         snprintf(found.log.tag, sizeof(found.log.tag), SV_PEER_FORMAT, kind, found.rank);
     sv_variables_check(&found.log); /* after a failure too, which a misspelling may explain */
-    if (rc == SV_OK)
+    if (status == SV_OK)
         *settings = found;
-    return rc;
+    return status;
 }
 
 const char *sv_van_name(enum sv_van_kind van)
@@ -414,8 +393,7 @@ const char *sv_van_name(enum sv_van_kind van)
 int sv_van_parse(const char *name, enum sv_van_kind *van_p)
 {
     int van;
-    int rc = sv_parse_choice("the van", name, van_names, &van);
-    if (rc == SV_OK)
-        *van_p = (enum sv_van_kind)van;
-    return rc;
+    SV_TRY(sv_parse_choice("the van", name, van_names, &van));
+    *van_p = (enum sv_van_kind)van;
+    return SV_OK;
 }

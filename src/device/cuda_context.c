@@ -32,15 +32,15 @@ static int find_call(struct sv_gpu *gpu, const char *name, void **call_p)
 {
     enum cudaDriverEntryPointQueryResult found;
 #if CUDART_VERSION >= 12050
-    int rc = SV_CUDA(gpu, cudaGetDriverEntryPointByVersion, name, call_p, 12000,
-                     cudaEnableLegacyStream, &found);
+    SV_TRY(SV_CUDA(gpu, cudaGetDriverEntryPointByVersion, name, call_p, 12000,
+                   cudaEnableLegacyStream, &found));
 #else
-    int rc = SV_CUDA(gpu, cudaGetDriverEntryPoint, name, call_p, cudaEnableLegacyStream, &found);
+    SV_TRY(SV_CUDA(gpu, cudaGetDriverEntryPoint, name, call_p, cudaEnableLegacyStream, &found));
 #endif
-    if (rc == SV_OK && found != cudaDriverEntryPointSuccess)
+    if (found != cudaDriverEntryPointSuccess)
         return sv_fail(SV_EDEVICE, "the NVIDIA driver has no %s; install one for CUDA 12 or later",
                        name);
-    return rc;
+    return SV_OK;
 }
 
 static int start(struct sv_gpu *gpu)
@@ -52,34 +52,28 @@ static int start(struct sv_gpu *gpu)
         void **call_p;
     } calls[] = { SV_CUDA_DRIVER_CALLS(LIST) };
 #undef LIST
-    int rc = SV_OK;
-    for (size_t i = 0; i < SV_COUNT_OF(calls) && rc == SV_OK; i++)
-        rc = find_call(gpu, calls[i].name, calls[i].call_p);
+    for (size_t i = 0; i < SV_COUNT_OF(calls); i++)
+        SV_TRY(find_call(gpu, calls[i].name, calls[i].call_p));
     CUdevice device;
-    if (rc == SV_OK)
-        rc = SV_CUDA_DRIVER(gpu, cuDeviceGet, &device, gpu->index);
-    if (rc == SV_OK)
-        rc = SV_CUDA_DRIVER(gpu, cuDevicePrimaryCtxRetain, &cuda->context, device);
-    cuda->started = rc == SV_OK;
-    return rc;
+    SV_TRY(SV_CUDA_DRIVER(gpu, cuDeviceGet, &device, gpu->index));
+    SV_TRY(SV_CUDA_DRIVER(gpu, cuDevicePrimaryCtxRetain, &cuda->context, device));
+    cuda->started = true;
+    return SV_OK;
 }
 
 int sv_cuda_enter(struct sv_gpu *gpu, struct sv_cuda_visit *visit)
 {
     struct sv_cuda *cuda = sv_cuda_of(gpu);
-    int rc = SV_OK;
     /* In the default mode, our calls would spoil a graph that any other thread is capturing. */
     *visit = (struct sv_cuda_visit){ gpu, CU_STREAM_CAPTURE_MODE_RELAXED };
     if (!cuda->started) {
         pthread_mutex_lock(&cuda->mutex);
-        rc = cuda->started ? SV_OK : start(gpu);
+        int started = cuda->started ? SV_OK : start(gpu);
         pthread_mutex_unlock(&cuda->mutex);
+        SV_TRY(started);
     }
-    if (rc == SV_OK)
-        rc = SV_CUDA_DRIVER(gpu, cuCtxPushCurrent, cuda->context);
-    if (rc != SV_OK)
-        return rc;
-    rc = SV_CUDA_DRIVER(gpu, cuThreadExchangeStreamCaptureMode, &visit->callers_mode);
+    SV_TRY(SV_CUDA_DRIVER(gpu, cuCtxPushCurrent, cuda->context));
+    int rc = SV_CUDA_DRIVER(gpu, cuThreadExchangeStreamCaptureMode, &visit->callers_mode);
     if (rc != SV_OK)
         (void)cuda->cuCtxPopCurrent(&(CUcontext){ NULL });
     return rc;
@@ -90,7 +84,7 @@ int sv_cuda_leave(struct sv_cuda_visit *visit, int rc)
     struct sv_cuda *cuda = sv_cuda_of(visit->gpu);
     CUresult exchanged = cuda->cuThreadExchangeStreamCaptureMode(&visit->callers_mode);
     CUresult popped = cuda->cuCtxPopCurrent(&(CUcontext){ NULL });
-    if (rc == SV_OK)
-        rc = sv_cuda_check_driver(visit->gpu, "cuThreadExchangeStreamCaptureMode", exchanged);
-    return rc == SV_OK ? sv_cuda_check_driver(visit->gpu, "cuCtxPopCurrent", popped) : rc;
+    SV_TRY(rc);
+    SV_TRY(sv_cuda_check_driver(visit->gpu, "cuThreadExchangeStreamCaptureMode", exchanged));
+    return sv_cuda_check_driver(visit->gpu, "cuCtxPopCurrent", popped);
 }

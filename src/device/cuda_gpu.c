@@ -58,12 +58,10 @@ static int cuda_locate(struct sv_gpu *gpu, const void *data, struct sv_gpu_alloc
         CU_POINTER_ATTRIBUTE_BUFFER_ID,
     };
     void *values[] = { &type, &found.gpu, &found.base, &found.bytes, &found.id };
-    int rc = SV_ON_GPU(gpu, SV_CUDA_DRIVER(gpu, cuPointerGetAttributes, SV_COUNT_OF(names), names,
-                                           values, (CUdeviceptr)data));
-    if (rc == SV_OK)
-        *allocation =
-            type == CU_MEMORYTYPE_DEVICE ? found : (struct sv_gpu_allocation){ .gpu = -1 };
-    return rc;
+    SV_TRY(SV_ON_GPU(gpu, SV_CUDA_DRIVER(gpu, cuPointerGetAttributes, SV_COUNT_OF(names), names,
+                                         values, (CUdeviceptr)data)));
+    *allocation = type == CU_MEMORYTYPE_DEVICE ? found : (struct sv_gpu_allocation){ .gpu = -1 };
+    return SV_OK;
 }
 
 static int cuda_pin(struct sv_gpu *gpu, void *data, uint64_t bytes)
@@ -116,15 +114,15 @@ static int cuda_dmabuf_export(struct sv_gpu *gpu, void *data, uint64_t bytes, in
 static int flush_writes(struct sv_gpu *gpu)
 {
     int ordering, ways;
-    int rc = SV_CUDA(gpu, cudaDeviceGetAttribute, &ordering, cudaDevAttrGPUDirectRDMAWritesOrdering,
-                     gpu->index);
-    if (rc != SV_OK || ordering >= cudaGPUDirectRDMAWritesOrderingOwner)
-        return rc;
-    rc = SV_CUDA(gpu, cudaDeviceGetAttribute, &ways, cudaDevAttrGPUDirectRDMAFlushWritesOptions,
-                 gpu->index);
+    SV_TRY(SV_CUDA(gpu, cudaDeviceGetAttribute, &ordering, cudaDevAttrGPUDirectRDMAWritesOrdering,
+                   gpu->index));
+    if (ordering >= cudaGPUDirectRDMAWritesOrderingOwner)
+        return SV_OK;
+    SV_TRY(SV_CUDA(gpu, cudaDeviceGetAttribute, &ways, cudaDevAttrGPUDirectRDMAFlushWritesOptions,
+                   gpu->index));
     /* With no way to flush, submitting the later work is what orders it after the writes. */
-    if (rc != SV_OK || (ways & cudaFlushGPUDirectRDMAWritesOptionHost) == 0)
-        return rc;
+    if ((ways & cudaFlushGPUDirectRDMAWritesOptionHost) == 0)
+        return SV_OK;
     return SV_CUDA(gpu, cudaDeviceFlushGPUDirectRDMAWrites,
                    cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
                    cudaFlushGPUDirectRDMAWritesToOwner);
@@ -139,12 +137,10 @@ static int open_stream(struct sv_gpu *gpu, void **stream_p)
 {
     int lowest, highest;
     cudaStream_t stream;
-    int rc = SV_CUDA(gpu, cudaDeviceGetStreamPriorityRange, &lowest, &highest);
-    if (rc == SV_OK)
-        rc = SV_CUDA(gpu, cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking, highest);
-    if (rc == SV_OK)
-        *stream_p = stream;
-    return rc;
+    SV_TRY(SV_CUDA(gpu, cudaDeviceGetStreamPriorityRange, &lowest, &highest));
+    SV_TRY(SV_CUDA(gpu, cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking, highest));
+    *stream_p = stream;
+    return SV_OK;
 }
 
 static int cuda_stream_open(struct sv_gpu *gpu, void **stream_p)
@@ -197,13 +193,11 @@ static int cuda_stream_set_flag(struct sv_gpu *gpu, void *stream, uint32_t *flag
 static int cuda_stream_captures(struct sv_gpu *gpu, void *stream, bool *captures_p)
 {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    int rc = SV_OK;
     /* The default stream never captures, and asking it fails while a blocking stream does. */
     if (stream != NULL)
-        rc = SV_ON_GPU(gpu, SV_CUDA_DRIVER(gpu, cuStreamIsCapturing, stream, &status));
-    if (rc == SV_OK)
-        *captures_p = status != CU_STREAM_CAPTURE_STATUS_NONE;
-    return rc;
+        SV_TRY(SV_ON_GPU(gpu, SV_CUDA_DRIVER(gpu, cuStreamIsCapturing, stream, &status)));
+    *captures_p = status != CU_STREAM_CAPTURE_STATUS_NONE;
+    return SV_OK;
 }
 
 static int copy_rows(struct sv_gpu *gpu, void *stream, struct sv_gpu_copy copy)
@@ -218,12 +212,11 @@ static int copy_rows(struct sv_gpu *gpu, void *stream, struct sv_gpu_copy copy)
         sv_max(copy.to_stride, copy.from_stride) <= MAX_PITCH_BYTES)
         return SV_CUDA(gpu, cudaMemcpy2DAsync, copy.to, copy.to_stride, copy.from, copy.from_stride,
                        copy.run_bytes, copy.rows, cudaMemcpyDefault, stream);
-    int rc = SV_OK;
-    for (uint64_t row = 0; row < copy.rows && rc == SV_OK; row++)
-        rc = SV_CUDA(gpu, cudaMemcpyAsync, (char *)copy.to + row * copy.to_stride,
-                     (const char *)copy.from + row * copy.from_stride, copy.run_bytes,
-                     cudaMemcpyDefault, stream);
-    return rc;
+    for (uint64_t row = 0; row < copy.rows; row++)
+        SV_TRY(SV_CUDA(gpu, cudaMemcpyAsync, (char *)copy.to + row * copy.to_stride,
+                       (const char *)copy.from + row * copy.from_stride, copy.run_bytes,
+                       cudaMemcpyDefault, stream));
+    return SV_OK;
 }
 
 static int cuda_copy(struct sv_gpu *gpu, void *stream, const struct sv_gpu_copy *copy)
@@ -256,13 +249,10 @@ static int end_capture(struct sv_gpu *gpu, void *stream, void **graph_p)
 {
     cudaGraph_t captured;
     cudaGraphExec_t graph;
-    int rc = SV_CUDA(gpu, cudaStreamEndCapture, stream, &captured);
-    if (rc != SV_OK)
-        return rc;
-    rc = SV_CUDA(gpu, cudaGraphInstantiateWithFlags, &graph, captured, 0);
+    SV_TRY(SV_CUDA(gpu, cudaStreamEndCapture, stream, &captured));
+    int rc = SV_CUDA(gpu, cudaGraphInstantiateWithFlags, &graph, captured, 0);
     RELEASE(gpu, cudaGraphDestroy, captured);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(rc);
     rc = SV_CUDA(gpu, cudaGraphUpload, graph, stream);
     if (rc == SV_OK)
         *graph_p = graph;
@@ -284,10 +274,9 @@ static int cuda_graph_launch(struct sv_gpu *gpu, void *graph, void *stream)
 static int cuda_event_open(struct sv_gpu *gpu, void **event_p)
 {
     cudaEvent_t event;
-    int rc = SV_ON_GPU(gpu, SV_CUDA(gpu, cudaEventCreateWithFlags, &event, cudaEventDisableTiming));
-    if (rc == SV_OK)
-        *event_p = event;
-    return rc;
+    SV_TRY(SV_ON_GPU(gpu, SV_CUDA(gpu, cudaEventCreateWithFlags, &event, cudaEventDisableTiming)));
+    *event_p = event;
+    return SV_OK;
 }
 
 static void cuda_event_close(struct sv_gpu *gpu, void *event)
@@ -317,9 +306,7 @@ static int cuda_event_test(struct sv_gpu *gpu, void *event)
 static int read_bus_id(struct sv_gpu *gpu)
 {
     char text[SV_GPU_BUS_ID_BYTES] = "";
-    int rc = SV_CUDA(gpu, cudaDeviceGetPCIBusId, text, sizeof(text) - 1, gpu->index);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(SV_CUDA(gpu, cudaDeviceGetPCIBusId, text, sizeof(text) - 1, gpu->index));
     uint64_t address = sv_pci_parse(text, strlen(text));
     if (address == SV_PCI_NONE)
         return sv_fail(SV_EDEVICE,
@@ -344,9 +331,7 @@ static int cuda_open(int index, struct sv_gpu **gpu_p)
                        "there is no GPU %d: this process sees %d, numbered from 0; check "
                        "SHARDVAN_GPU and CUDA_VISIBLE_DEVICES",
                        index, count);
-    int rc = read_bus_id(&gpu);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(read_bus_id(&gpu));
     struct sv_cuda *cuda = calloc(1, sizeof(*cuda));
     if (cuda == NULL)
         return sv_fail_memory();

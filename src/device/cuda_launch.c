@@ -67,9 +67,8 @@ static int launch_with_table(struct sv_gpu *gpu, void *stream, const void *kerne
 {
     const uint32_t count = r->in_count + r->out_count;
     void *table;
-    int rc = SV_CUDA(gpu, cudaMallocAsync, &table, count * sizeof(struct sv_operand), stream);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(SV_CUDA(gpu, cudaMallocAsync, &table, count * sizeof(struct sv_operand), stream));
+    int rc = SV_OK;
     for (uint32_t first = 0; first < count && rc == SV_OK; first += SV_GPU_JOB_OPERANDS) {
         job->table = (struct sv_operand *)table + first;
         rc = launch(gpu, stream, sv_gpu_table_kernel(), take_operands(r, first, job), job);
@@ -122,17 +121,13 @@ static int launch_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_li
                        void *room, uint64_t usual_bytes)
 {
     void *mapped;
-    int rc = SV_CUDA(gpu, cudaHostGetDevicePointer, &mapped, (void *)list, 0);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(SV_CUDA(gpu, cudaHostGetDevicePointer, &mapped, (void *)list, 0));
     uint64_t blocks = sv_div_up(usual_bytes, SV_GPU_LIST_THREADS * SV_GPU_LIST_THREAD_BYTES);
     dim3 grid = { sv_min(sv_max(blocks, 1), MAX_LIST_BLOCKS), 1, 1 };
     dim3 block = { SV_GPU_LIST_THREADS, 1, 1 };
     void *arguments[] = { &room, &mapped };
-    rc = SV_CUDA(gpu, cudaLaunchKernel, sv_gpu_fetch_kernel(), (dim3){ 1, 1, 1 }, block, arguments,
-                 0, stream);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(SV_CUDA(gpu, cudaLaunchKernel, sv_gpu_fetch_kernel(), (dim3){ 1, 1, 1 }, block,
+                   arguments, 0, stream));
     return SV_CUDA(gpu, cudaLaunchKernel, sv_gpu_list_kernel(), grid, block, arguments, 0, stream);
 }
 

@@ -124,8 +124,7 @@ static int lock_comm(struct sv_nccl *nccl)
 
 static int read_state(struct sv_nccl *nccl, ncclResult_t *state_p)
 {
-    if (lock_comm(nccl) != SV_OK)
-        return SV_EDEVICE;
+    SV_TRY(lock_comm(nccl));
     ncclResult_t result = nccl->ncclCommGetAsyncError(nccl->comm, state_p);
     pthread_mutex_unlock(&nccl->mutex);
     return status_of(nccl, result);
@@ -166,22 +165,20 @@ static void nccl_abort(struct sv_nccl *nccl)
 static int await(struct sv_nccl *nccl, ncclResult_t result, uint64_t deadline_ns)
 {
     uint64_t since_ns = sv_now_ns();
-    int rc = SV_OK;
-    while (rc == SV_OK && result == ncclInProgress) {
-        rc = read_state(nccl, &result);
-        if (rc == SV_OK && result == ncclInProgress)
-            rc = pause_until(nccl, since_ns, deadline_ns);
+    while (result == ncclInProgress) {
+        SV_TRY(read_state(nccl, &result));
+        if (result == ncclInProgress)
+            SV_TRY(pause_until(nccl, since_ns, deadline_ns));
     }
-    return rc == SV_OK ? status_of(nccl, result) : rc;
+    return status_of(nccl, result);
 }
 
 /* On success, the caller makes one call and passes its result to leave_comm. */
 static int enter_comm(struct sv_nccl *nccl, struct sv_cuda_visit *visit)
 {
-    int rc = sv_cuda_enter(nccl->gpu, visit);
-    if (rc == SV_OK && (rc = lock_comm(nccl)) != SV_OK)
-        return sv_cuda_leave(visit, rc);
-    return rc;
+    SV_TRY(sv_cuda_enter(nccl->gpu, visit));
+    int status = lock_comm(nccl);
+    return status == SV_OK ? SV_OK : sv_cuda_leave(visit, status);
 }
 
 static int leave_comm(struct sv_nccl *nccl, struct sv_cuda_visit *visit, ncclResult_t result)
@@ -232,9 +229,7 @@ static int nccl_all_gather(struct sv_nccl *nccl, const void *in, void *out, uint
 static int nccl_check(struct sv_nccl *nccl)
 {
     ncclResult_t state;
-    int rc = read_state(nccl, &state);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(read_state(nccl, &state));
     if (state != ncclInProgress && status_of(nccl, state) != SV_OK)
         return sv_fail_within("ncclCommGetAsyncError reports a failure");
     return SV_OK;
@@ -245,10 +240,8 @@ static int await_stream(struct sv_nccl *nccl, void *stream, uint64_t deadline_ns
     struct sv_gpu *gpu = nccl->gpu;
     uint64_t since_ns = sv_now_ns();
     void *event;
-    int rc = gpu->ops->event_open(gpu, &event);
-    if (rc != SV_OK)
-        return rc;
-    rc = gpu->ops->event_record(gpu, event, stream);
+    SV_TRY(gpu->ops->event_open(gpu, &event));
+    int rc = gpu->ops->event_record(gpu, event, stream);
     while (rc == SV_OK && (rc = gpu->ops->event_test(gpu, event)) == SV_EAGAIN) {
         rc = nccl_check(nccl);
         if (rc == SV_OK)
@@ -262,11 +255,9 @@ static int warm_up(struct sv_nccl *nccl, int rank, int size, uint64_t deadline_n
 {
     struct sv_gpu *gpu = nccl->gpu;
     void *all = NULL, *stream = NULL;
-    int rc = gpu->ops->alloc(gpu, (uint64_t)size * WARM_UP_BYTES, &all);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(gpu->ops->alloc(gpu, (uint64_t)size * WARM_UP_BYTES, &all));
     char *mine = (char *)all + (uint64_t)rank * WARM_UP_BYTES;
-    rc = gpu->ops->stream_open(gpu, &stream);
+    int rc = gpu->ops->stream_open(gpu, &stream);
     if (rc == SV_OK)
         rc = nccl_reduce_scatter(nccl, all, mine, WARM_UP_BYTES / sizeof(float), SV_FLOAT32,
                                  SV_OP_SUM, stream);

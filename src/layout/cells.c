@@ -59,9 +59,7 @@ static int sweep_axis(struct sweep *sweep, uint64_t axis, uint32_t *active, uint
         open_count = kept;
         sweep->cell.start[axis] = at;
         sweep->cell.size[axis] = next - at;
-        int status = sweep_axis(sweep, axis + 1, open, open_count);
-        if (status != SV_OK)
-            return status;
+        SV_TRY(sweep_axis(sweep, axis + 1, open, open_count));
     }
     return SV_OK;
 }

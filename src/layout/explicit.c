@@ -73,11 +73,9 @@ static int boxes_holdings(const struct sv_layout *layout, const struct sv_shape 
                           enum sv_direction direction, struct sv_holdings **holdings_p)
 {
     const struct boxes *boxes = (const struct boxes *)layout;
-    int status = check_within(boxes, shape);
-    if (status == SV_OK && direction == SV_GIVES && layout->facts.op != SV_OP_COPY)
-        status = check_tiling(boxes, shape);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(check_within(boxes, shape));
+    if (direction == SV_GIVES && layout->facts.op != SV_OP_COPY)
+        SV_TRY(check_tiling(boxes, shape));
     size_t bytes = boxes->count * sizeof(struct sv_holding);
     struct sv_holdings *holdings = malloc(sizeof(*holdings) + bytes);
     if (holdings == NULL)
@@ -137,9 +135,7 @@ static int find_end(const struct sv_holding *holding, uint64_t axes, uint64_t *e
 static int add_box(struct boxes *boxes, const void *given)
 {
     struct sv_layout_box box = SV_LAYOUT_BOX_INIT;
-    int status = sv_opts_read(&box, given, "SV_LAYOUT_BOX_INIT");
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_opts_read(&box, given, "SV_LAYOUT_BOX_INIT"));
     struct sv_shape shape = { .axes = boxes->axes };
     struct sv_holding holding = { .origin = box.offset, .dense = true };
     for (uint64_t axis = 0; axis < shape.axes; axis++) {
@@ -163,9 +159,7 @@ static int add_box(struct boxes *boxes, const void *given)
         }
     }
     uint64_t end;
-    status = find_end(&holding, shape.axes, &end);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(find_end(&holding, shape.axes, &end));
     boxes->buffer_elements = sv_max(boxes->buffer_elements, end);
     boxes->volume = sv_min(boxes->volume + holding.range.count, MAX_ELEMENTS);
     if (boxes->layout.facts.op != SV_OP_COPY)

@@ -1,4 +1,5 @@
 /* Meshes as text for messages, in the syntax that parse.c reads. */
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -34,11 +35,6 @@ static SV_PRINTF(2) void add(struct ends *ends, const char *format, ...)
     }
 }
 
-static bool is_digit(char c)
-{
-    return c >= '0' && c <= '9';
-}
-
 /* Leaves out the middle if need be, but no part of a number. Returns the length. */
 static size_t fit(const struct ends *ends, char *text, size_t capacity)
 {
@@ -46,9 +42,9 @@ static size_t fit(const struct ends *ends, char *text, size_t capacity)
     if (ends->length >= capacity) {
         head = (capacity - sizeof("...")) / 2;
         from -= head;
-        while (head > 0 && is_digit(ends->head[head - 1]))
+        while (head > 0 && isdigit((unsigned char)ends->head[head - 1]))
             head--;
-        while (from < ends->length && is_digit(ends->tail[from % WINDOW_BYTES]))
+        while (from < ends->length && isdigit((unsigned char)ends->tail[from % WINDOW_BYTES]))
             from++;
     }
     size_t used = (size_t)snprintf(text, capacity, "%.*s%s", (int)head, ends->head,

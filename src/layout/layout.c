@@ -56,9 +56,8 @@ static int check_shape(const struct sv_shape *shape)
 int sv_layout_holdings(const struct sv_layout *layout, const struct sv_shape *shape, int rank,
                        enum sv_direction direction, struct sv_holdings **holdings_p)
 {
-    int status = check_shape(shape);
-    return status != SV_OK ? status
-                           : layout->kind->holdings(layout, shape, rank, direction, holdings_p);
+    SV_TRY(check_shape(shape));
+    return layout->kind->holdings(layout, shape, rank, direction, holdings_p);
 }
 
 int sv_layout_local(const struct sv_layout *layout, int axes, const uint64_t *shape, int rank,
@@ -73,13 +72,10 @@ int sv_layout_local(const struct sv_layout *layout, int axes, const uint64_t *sh
     for (int axis = 0; axis < axes && axes <= SV_MAX_AXES; axis++)
         full.size[axis] = shape[axis];
     struct sv_local_part found = { .size = sizeof(found) };
-    int status = sv_opts_read(&found, part, "{ sizeof(struct sv_local_part) }");
+    SV_TRY(sv_opts_read(&found, part, "{ sizeof(struct sv_local_part) }"));
     found = (struct sv_local_part){ .size = part->size };
-    if (status == SV_OK)
-        status = check_shape(&full);
-    if (status == SV_OK)
-        status = layout->kind->local(layout, &full, rank, &found);
-    if (status == SV_OK)
-        memcpy(part, &found, found.size);
-    return status;
+    SV_TRY(check_shape(&full));
+    SV_TRY(layout->kind->local(layout, &full, rank, &found));
+    memcpy(part, &found, found.size);
+    return SV_OK;
 }

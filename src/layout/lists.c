@@ -47,13 +47,9 @@ static int flat_holdings(const struct sv_layout *layout, const struct sv_shape *
     struct sv_local_part part = { 0 };
     struct sv_box whole = { 0 };
     memcpy(whole.size, shape->size, shape->axes * sizeof(uint64_t));
-    int status = flat_local(layout, shape, rank, &part);
-    if (status == SV_OK)
-        status =
-            sv_holdings_dense(&whole, shape->axes, (struct sv_range){ part.first, part.elements },
-                              -part.first, holdings_p);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(flat_local(layout, shape, rank, &part));
+    SV_TRY(sv_holdings_dense(&whole, shape->axes, (struct sv_range){ part.first, part.elements },
+                             -part.first, holdings_p));
     (*holdings_p)->buffer_elements = part.elements;
     (*holdings_p)->order = rank;
     return SV_OK;
@@ -97,19 +93,16 @@ int sv_layout_flat(const int *ranks, int rank_count, const uint64_t *elements, s
 {
     struct sv_roster *roster;
     uint64_t total, first = 0;
-    int status = add_up("the flat layout", elements, count, alignment, layouts, &total);
-    if (status == SV_OK)
-        status = sv_roster_make("the flat layout", ranks, rank_count, &roster);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(add_up("the flat layout", elements, count, alignment, layouts, &total));
+    SV_TRY(sv_roster_make("the flat layout", ranks, rank_count, &roster));
     char listed[32];
     sv_ranks_format(ranks, rank_count, listed, sizeof(listed));
     for (size_t i = 0; i < count; first += sv_round_up(elements[i++], alignment)) {
         struct flat *flat = sv_layout_new(&flat_kind, sizeof(*flat), roster);
         if (flat == NULL) {
             free_layouts(layouts, i);
-            status = SV_ENOMEM;
-            break;
+            sv_roster_release(roster);
+            return SV_ENOMEM;
         }
         flat->tensor = (struct sv_range){ first, elements[i] };
         flat->line_elements = sv_div_up(total, (uint64_t)rank_count);
@@ -121,7 +114,7 @@ int sv_layout_flat(const int *ranks, int rank_count, const uint64_t *elements, s
         layouts[i] = &flat->layout;
     }
     sv_roster_release(roster);
-    return status;
+    return SV_OK;
 }
 
 /* A tensor, or what a rank has so far. */
@@ -162,11 +155,8 @@ int sv_layout_owned(const int *ranks, int rank_count, const uint64_t *bytes, siz
 {
     struct sv_roster *roster;
     uint64_t total;
-    int status = add_up("the owned layout", bytes, count, 1, layouts, &total);
-    if (status == SV_OK)
-        status = sv_roster_make("the owned layout", ranks, rank_count, &roster);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(add_up("the owned layout", bytes, count, 1, layouts, &total));
+    SV_TRY(sv_roster_make("the owned layout", ranks, rank_count, &roster));
     sv_roster_release(roster); /* it has checked the ranks */
     struct load *tensors = calloc(count + (size_t)rank_count, sizeof(*tensors));
     if (tensors == NULL)
@@ -180,6 +170,7 @@ int sv_layout_owned(const int *ranks, int rank_count, const uint64_t *bytes, siz
     }
     qsort(tensors, count, sizeof(*tensors), largest_first);
     const struct sv_mesh_axis alone = SV_MESH_AXIS_INIT;
+    int status = SV_OK;
     for (size_t i = 0; i < count && status == SV_OK; i++) {
         status = sv_layout_mesh(&ranks[heap[0].index], &alone, 1, &layouts[tensors[i].index]);
         add_load(heap, (size_t)rank_count, tensors[i].bytes);

@@ -82,9 +82,7 @@ static int mesh_holdings(const struct sv_layout *layout, const struct sv_shape *
     const struct mesh *mesh = (const struct mesh *)layout;
     int found = sv_roster_find(layout->roster, rank), place = found >= 0 ? found : 0;
     struct sv_box box;
-    int status = cut_box(mesh, shape, place, &box);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(cut_box(mesh, shape, place, &box));
     uint64_t elements = found >= 0 ? sv_box_elements(&box, shape->axes) : 0;
     int first_replica = place;
     bool later_term = false;
@@ -99,9 +97,7 @@ static int mesh_holdings(const struct sv_layout *layout, const struct sv_shape *
     /* One replica sends everything, or replicas that differ would be spliced together. */
     bool is_spare_replica = direction == SV_GIVES && place != first_replica;
     struct sv_range range = { 0, takes_identity || is_spare_replica ? 0 : elements };
-    status = sv_holdings_dense(&box, shape->axes, range, 0, holdings_p);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_holdings_dense(&box, shape->axes, range, 0, holdings_p));
     (*holdings_p)->buffer_elements = elements;
     (*holdings_p)->order = found >= 0 ? layout->roster->listed[first_replica] : rank;
     (*holdings_p)->takes_identity = takes_identity;
@@ -113,13 +109,13 @@ static int mesh_local(const struct sv_layout *layout, const struct sv_shape *sha
 {
     int place = sv_roster_find(layout->roster, rank);
     struct sv_box box;
-    int status = cut_box((const struct mesh *)layout, shape, place >= 0 ? place : 0, &box);
-    if (status == SV_OK && place >= 0) {
+    SV_TRY(cut_box((const struct mesh *)layout, shape, place >= 0 ? place : 0, &box));
+    if (place >= 0) {
         part->elements = sv_box_elements(&box, shape->axes);
         memcpy(part->start, box.start, sizeof(part->start));
         memcpy(part->shape, box.size, sizeof(part->shape));
     }
-    return status;
+    return SV_OK;
 }
 
 static const struct sv_layout_kind mesh_kind = { mesh_holdings, mesh_local };
@@ -146,9 +142,7 @@ static int read_axis(const void *given, struct sv_mesh_axis *axis)
 {
     struct sv_mesh_axis all = SV_MESH_AXIS_INIT;
     *axis = all;
-    int status = sv_opts_read(&all, given, "SV_MESH_AXIS_INIT");
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_opts_read(&all, given, "SV_MESH_AXIS_INIT"));
     if (all.length < 1 || all.length > SV_MAX_RANKS)
         return sv_fail(SV_EINVAL, "the length is %d; it may be 1 to %d", all.length, SV_MAX_RANKS);
     if ((unsigned)all.placement > SV_PARTIAL)
@@ -263,11 +257,9 @@ int sv_layout_mesh(const int *ranks, const struct sv_mesh_axis *axes, int axis_c
         return sv_fail(SV_EINVAL, "sv_layout_mesh: the axes or the place for the layout are NULL");
     struct sv_mesh_axis full[SV_MAX_MESH_AXES];
     struct sv_roster *roster;
-    int rank_count, status = read_axes(axes, axis_count, full, &rank_count);
-    if (status == SV_OK)
-        status = sv_roster_make("the mesh", ranks, rank_count, &roster);
-    if (status != SV_OK)
-        return status;
+    int rank_count;
+    SV_TRY(read_axes(axes, axis_count, full, &rank_count));
+    SV_TRY(sv_roster_make("the mesh", ranks, rank_count, &roster));
     size_t bytes = sizeof(struct mesh);
     for (int i = 0; i < axis_count; i++)
         bytes += full[i].sizes != NULL ? ((size_t)full[i].length + 1) * sizeof(uint64_t) : 0;

@@ -73,11 +73,11 @@ static int take_int(struct parser *parser, const char *what, int min, int max, i
 
 static int take_range(struct parser *parser, int slashes)
 {
-    int first, status = take_int(parser, "a rank", 0, SV_MAX_RANKS - 1, &first), last = first;
-    if (status == SV_OK && take(parser, "-"))
-        status = take_int(parser, "a rank", 0, SV_MAX_RANKS - 1, &last);
-    if (status != SV_OK)
-        return status;
+    int first;
+    SV_TRY(take_int(parser, "a rank", 0, SV_MAX_RANKS - 1, &first));
+    int last = first;
+    if (take(parser, "-"))
+        SV_TRY(take_int(parser, "a rank", 0, SV_MAX_RANKS - 1, &last));
     int count = abs(last - first) + 1;
     parser->rank_count += count;
     if (parser->rank_count > SV_MAX_RANKS)
@@ -125,9 +125,7 @@ static int take_lengths(struct parser *parser)
         if (parser->axis_count == SV_MAX_MESH_AXES)
             return sv_fail(SV_EINVAL, "a mesh has at most %d axes", SV_MAX_MESH_AXES);
         int *length = &parser->axes[parser->axis_count++].length;
-        int status = take_int(parser, "a length", 1, SV_MAX_RANKS, length);
-        if (status != SV_OK)
-            return status;
+        SV_TRY(take_int(parser, "a length", 1, SV_MAX_RANKS, length));
         product *= *length;
     } while (product <= SV_MAX_RANKS && take(parser, "x"));
     if (product != parser->rank_count)
@@ -141,9 +139,7 @@ static int take_mesh(struct parser *parser)
     int slashes = 0;
     parser->axis_count = 1;
     do {
-        int status = take_range(parser, slashes);
-        if (status != SV_OK)
-            return status;
+        SV_TRY(take_range(parser, slashes));
         for (slashes = 0; take(parser, "/");)
             if (++slashes == SV_MAX_MESH_AXES)
                 return sv_fail(SV_EINVAL, "a mesh has at most %d axes", SV_MAX_MESH_AXES);
@@ -160,9 +156,9 @@ static int take_sizes(struct parser *parser, struct sv_mesh_axis *axis)
     struct sv_buffer *sizes = &parser->sizes[axis - parser->axes];
     do {
         int64_t *size = sv_buffer_grow(sizes, sizeof(*size));
-        int status = size != NULL ? take_number(parser, "a size", 0, INT64_MAX, size) : SV_ENOMEM;
-        if (status != SV_OK)
-            return status;
+        if (size == NULL)
+            return SV_ENOMEM;
+        SV_TRY(take_number(parser, "a size", 0, INT64_MAX, size));
     } while (take(parser, "+"));
     size_t count = sv_buffer_bytes(sizes) / sizeof(uint64_t);
     if (count != (size_t)axis->length)
@@ -176,27 +172,26 @@ static int take_sizes(struct parser *parser, struct sv_mesh_axis *axis)
 static int take_shard(struct parser *parser, struct sv_mesh_axis *axis)
 {
     bool open = take(parser, "("), has_split = false;
-    int status =
-        take_int(parser, "a tensor axis", -SV_MAX_AXES, SV_MAX_AXES - 1, &axis->tensor_axis);
+    SV_TRY(take_int(parser, "a tensor axis", -SV_MAX_AXES, SV_MAX_AXES - 1, &axis->tensor_axis));
     axis->placement = SV_SHARD;
-    while (status == SV_OK && open && take(parser, ",")) {
+    while (open && take(parser, ",")) {
         if (take(parser, "order")) {
-            status = take(parser, "=")
-                         ? take_int(parser, "an order", INT_MIN, INT_MAX, &axis->order)
-                         : expected(parser, "\"=\"");
+            if (!take(parser, "="))
+                return expected(parser, "\"=\"");
+            SV_TRY(take_int(parser, "an order", INT_MIN, INT_MAX, &axis->order));
             continue;
         }
         if (has_split)
-            status = expected(parser, "order=N after the split rule");
-        else if (take(parser, "sizes"))
-            status = take(parser, "=") ? take_sizes(parser, axis) : expected(parser, "\"=\"");
+            return expected(parser, "order=N after the split rule");
+        if (take(parser, "sizes"))
+            SV_TRY(take(parser, "=") ? take_sizes(parser, axis) : expected(parser, "\"=\""));
         else if (take(parser, "balanced"))
             axis->split = SV_SPLIT_BALANCED;
         else if (!take(parser, "chunk"))
-            status = expected(parser, "chunk, balanced, sizes=N+N or order=N");
+            return expected(parser, "chunk, balanced, sizes=N+N or order=N");
         has_split = true;
     }
-    return status == SV_OK && open && !take(parser, ")") ? expected(parser, "\")\"") : status;
+    return open && !take(parser, ")") ? expected(parser, "\")\"") : SV_OK;
 }
 
 static int take_placement(struct parser *parser, struct sv_mesh_axis *axis)
@@ -218,17 +213,14 @@ static int take_placement(struct parser *parser, struct sv_mesh_axis *axis)
 
 static int take_layout(struct parser *parser)
 {
-    int count = 0, status = take_mesh(parser);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(take_mesh(parser));
+    int count = 0;
     if (!take(parser, ":"))
         return expected(parser, "\":\" and the placements");
     do {
         if (count == SV_MAX_MESH_AXES)
             return sv_fail(SV_EINVAL, "a mesh has at most %d axes", SV_MAX_MESH_AXES);
-        status = take_placement(parser, &parser->axes[count++]);
-        if (status != SV_OK)
-            return status;
+        SV_TRY(take_placement(parser, &parser->axes[count++]));
     } while (take(parser, ","));
     if (peek(parser) != '\0')
         return expected(parser, "\",\" or the end");

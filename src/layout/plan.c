@@ -27,9 +27,8 @@ static int rank_boxes(const struct sv_layout *layout, const struct sv_shape *sha
                       enum sv_direction direction, struct sv_box *boxes, int *order_p)
 {
     struct sv_holdings *held;
-    int status = sv_layout_holdings(layout, shape, rank, direction, &held), count = 0;
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_layout_holdings(layout, shape, rank, direction, &held));
+    int count = 0;
     if (held->count > 0)
         count = sv_holding_boxes(held->holdings, shape->axes, held->holdings->range, boxes);
     *order_p = held->order;
@@ -145,8 +144,8 @@ static int search_pieces(struct search *search, size_t first, size_t end)
         transfer->from = piece_at(plan, first)->rank;
         return search->visit(search->context, transfer);
     }
-    int status = search_pieces(search, first, middle);
-    return status != SV_OK ? status : search_pieces(search, middle, end);
+    SV_TRY(search_pieces(search, first, middle));
+    return search_pieces(search, middle, end);
 }
 
 int sv_layout_plan_visit(const struct sv_layout_plan *plan, int rank,
@@ -154,21 +153,18 @@ int sv_layout_plan_visit(const struct sv_layout_plan *plan, int rank,
 {
     struct sv_box boxes[SV_MAX_RANGE_BOXES];
     int order = 0, count = rank_boxes(plan->to, &plan->shape, rank, SV_TAKES, boxes, &order);
-    int status = count < 0 ? count : SV_OK;
-    for (int i = 0; i < count && status == SV_OK; i++) {
+    for (int i = 0; i < count; i++) {
         struct search search = { plan, &boxes[i], { .to = rank }, visit, context };
-        status = search_pieces(&search, 0, plan->piece_count);
+        SV_TRY(search_pieces(&search, 0, plan->piece_count));
     }
-    return status;
+    return count < 0 ? count : SV_OK;
 }
 
 int sv_layout_plan_elements(const struct sv_layout *layout, const struct sv_shape *shape, int rank,
                             enum sv_direction direction, uint64_t *elements_p)
 {
     struct sv_holdings *held;
-    int status = sv_layout_holdings(layout, shape, rank, direction, &held);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_layout_holdings(layout, shape, rank, direction, &held));
     *elements_p = 0;
     for (size_t i = 0; i < held->count; i++)
         *elements_p += held->holdings[i].range.count;

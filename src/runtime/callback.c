@@ -64,9 +64,8 @@ static int queue_open(struct sv_runtime *runtime)
 int sv_callback_add(struct sv_runtime *runtime, struct sv_callback **list_p,
                     void (*run)(void *context, int status), void *context)
 {
-    int status = runtime->callbacks == NULL ? queue_open(runtime) : SV_OK;
-    if (status != SV_OK)
-        return status;
+    if (runtime->callbacks == NULL)
+        SV_TRY(queue_open(runtime));
     struct sv_callback *callback = malloc(sizeof(*callback));
     if (callback == NULL)
         return sv_fail_memory();

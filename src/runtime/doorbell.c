@@ -75,9 +75,8 @@ static void note_lending(struct sv_runtime *runtime, struct sv_doorbell_pool *po
 
 static int borrow(struct sv_runtime *runtime, union sv_doorbell **bell_p)
 {
-    int status = runtime->pool == NULL ? pool_open(runtime) : SV_OK;
-    if (status != SV_OK)
-        return status;
+    if (runtime->pool == NULL)
+        SV_TRY(pool_open(runtime));
     if (runtime->pool->idle_count == 0)
         return sv_fail(SV_ENOMEM, "streams wait for %d tasks already, which is the limit",
                        POOL_BELLS);

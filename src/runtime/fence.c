@@ -8,11 +8,8 @@
 int sv_runtime_stream(struct sv_runtime *runtime, enum sv_stream_kind kind, void **stream_p)
 {
     struct sv_gpu *gpu = runtime->gpu;
-    if (runtime->streams[kind] == NULL) {
-        int status = gpu->ops->stream_open(gpu, &runtime->streams[kind]);
-        if (status != SV_OK)
-            return status;
-    }
+    if (runtime->streams[kind] == NULL)
+        SV_TRY(gpu->ops->stream_open(gpu, &runtime->streams[kind]));
     *stream_p = runtime->streams[kind];
     return SV_OK;
 }
@@ -58,10 +55,9 @@ int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *str
     struct sv_gpu *gpu = runtime->gpu;
     fence->stream = stream;
     fence->event = take_spare_event(runtime);
-    int status = fence->event != NULL ? SV_OK : gpu->ops->event_open(gpu, &fence->event);
-    if (status != SV_OK)
-        return status;
-    status = gpu->ops->event_record(gpu, fence->event, stream);
+    if (fence->event == NULL)
+        SV_TRY(gpu->ops->event_open(gpu, &fence->event));
+    int status = gpu->ops->event_record(gpu, fence->event, stream);
     if (status != SV_OK) {
         gpu->ops->event_close(gpu, fence->event);
         return status;

@@ -23,9 +23,8 @@ int sv_runtime_open(const struct sv_settings *settings, struct sv_gpu *gpu,
 int sv_runtime_start(struct sv_runtime *runtime, const char *nic)
 {
     const struct sv_settings *settings = runtime->settings;
-    int status = sv_engine_start(runtime);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_engine_start(runtime));
+    int status = SV_OK;
     cpu_set_t cores = settings->cores;
     if (settings->cores_near)
         status = sv_cores_near(settings->sysfs, nic,

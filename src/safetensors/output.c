@@ -58,10 +58,9 @@ static int create_beside(const char *path, struct sv_output *output)
     snprintf(folder, sizeof folder, "%s", path);
     snprintf(temporary, sizeof temporary, "%s/.shardvan-%d-%" PRIx64 ".tmp", dirname(folder),
              (int)gettid(), sv_now_ns());
-    int rc = sv_output_create(temporary, path, output); /* mkstemp would ignore the umask */
-    if (rc == SV_OK)
-        snprintf(output->target, sizeof output->target, "%s", path);
-    return rc;
+    SV_TRY(sv_output_create(temporary, path, output)); /* mkstemp would ignore the umask */
+    snprintf(output->target, sizeof output->target, "%s", path);
+    return SV_OK;
 }
 
 int sv_output_replace(const char *path, struct sv_output *output)
@@ -110,8 +109,7 @@ static int put(struct sv_output *output, const char *data, uint64_t bytes)
         data += done;
         bytes -= (uint64_t)done;
         output->written += (uint64_t)done;
-        if (write_back(output) != SV_OK)
-            return sv_error_status();
+        SV_TRY(write_back(output));
     }
     return SV_OK;
 }
@@ -129,11 +127,10 @@ int sv_output_write(struct sv_output *output, const void *data, uint64_t bytes)
     if (bytes == 0)
         return SV_OK;
     if (bytes >= SMALL_BYTES) {
-        int rc = put_pending(output);
-        return rc == SV_OK ? put(output, data, bytes) : rc;
+        SV_TRY(put_pending(output));
+        return put(output, data, bytes);
     }
-    if (sv_buffer_append(&output->pending, data, bytes) != SV_OK)
-        return SV_ENOMEM;
+    SV_TRY(sv_buffer_append(&output->pending, data, bytes));
     return sv_buffer_bytes(&output->pending) >= PENDING_BYTES ? put_pending(output) : SV_OK;
 }
 

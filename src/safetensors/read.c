@@ -124,22 +124,15 @@ static int read_tensor(json_t *entry, struct payload payload, struct sv_safetens
         return sv_fail(SV_EINVAL, "dtype is missing, or is not a name");
     uint64_t offsets[2];
     int offset_count = 0;
-    int rc = sv_safetensors_dtype_parse(json_string_value(dtype), &tensor->dtype);
-    if (rc == SV_OK)
-        rc = sv_safetensors_read_sizes(entry, "shape", SV_MAX_AXES, tensor->shape, &tensor->axes);
-    if (rc == SV_OK)
-        rc = sv_safetensors_pack_shape(tensor);
-    if (rc == SV_OK)
-        rc = sv_safetensors_read_sizes(entry, "data_offsets", SV_COUNT_OF(offsets), offsets,
-                                       &offset_count);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_safetensors_dtype_parse(json_string_value(dtype), &tensor->dtype));
+    SV_TRY(sv_safetensors_read_sizes(entry, "shape", SV_MAX_AXES, tensor->shape, &tensor->axes));
+    SV_TRY(sv_safetensors_pack_shape(tensor));
+    SV_TRY(sv_safetensors_read_sizes(entry, "data_offsets", SV_COUNT_OF(offsets), offsets,
+                                     &offset_count));
     if (offset_count != 2 || offsets[0] > offsets[1])
         return sv_fail(SV_EINVAL, "data_offsets is not a start and an end, in that order");
     tensor->bytes = offsets[1] - offsets[0];
-    rc = sv_safetensors_check_size(tensor);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_safetensors_check_size(tensor));
     if (offsets[1] > payload.bytes)
         return sv_fail(SV_EINVAL,
                        "data_offsets end at %" PRIu64 ", but the file has only %" PRIu64
@@ -206,9 +199,7 @@ static int check_coverage(struct sv_safetensors *file, struct payload payload)
 static int read_header(struct sv_safetensors *file)
 {
     uint64_t length;
-    int rc = read_header_length(file, &length);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(read_header_length(file, &length));
     const char *text = (const char *)file->map + SV_SAFETENSORS_LENGTH_BYTES;
     json_error_t error;
     file->header = json_loadb(text, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error);
@@ -218,8 +209,8 @@ static int read_header(struct sv_safetensors *file)
         return sv_fail(SV_EINVAL, "the header is not a JSON object");
     struct payload payload = { text + length,
                                file->map_bytes - SV_SAFETENSORS_LENGTH_BYTES - length };
-    rc = read_entries(file, payload);
-    return rc == SV_OK ? check_coverage(file, payload) : rc;
+    SV_TRY(read_entries(file, payload));
+    return check_coverage(file, payload);
 }
 
 int sv_safetensors_open(const char *path, struct sv_safetensors *file)

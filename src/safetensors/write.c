@@ -28,19 +28,17 @@ static int append(const char *text, size_t bytes, void *header)
 /* Takes value. names holds the names so far. */
 static int add_member(struct sv_buffer *header, json_t *names, const char *name, json_t *value)
 {
-    json_t *member = json_object();
-    int rc = SV_OK;
-    if (member == NULL || value == NULL)
-        rc = sv_fail_memory();
-    else if (json_object_set(member, name, value) != 0)
-        rc = sv_fail(SV_EINVAL, "the name is not UTF-8");
-    else if ((json_object_size(names) > 0 && append(",", 1, header) != 0) ||
-             json_dump_callback(member, append, header, JSON_COMPACT | JSON_EMBED) != 0 ||
-             json_object_set_new(names, name, json_null()) != 0)
-        rc = sv_fail_memory();
-    json_decref(member);
-    json_decref(value);
-    return rc;
+    json_auto_t *member = json_object();
+    json_auto_t *taken = value;
+    if (member == NULL || taken == NULL)
+        return sv_fail_memory();
+    if (json_object_set(member, name, taken) != 0)
+        return sv_fail(SV_EINVAL, "the name is not UTF-8");
+    if ((json_object_size(names) > 0 && append(",", 1, header) != 0) ||
+        json_dump_callback(member, append, header, JSON_COMPACT | JSON_EMBED) != 0 ||
+        json_object_set_new(names, name, json_null()) != 0)
+        return sv_fail_memory();
+    return SV_OK;
 }
 
 static int add_entry(struct sv_buffer *header, json_t *names, const struct sv_safetensor *tensor,
@@ -52,33 +50,14 @@ static int add_entry(struct sv_buffer *header, json_t *names, const struct sv_sa
         json_object_get(names, tensor->name) != NULL)
         return sv_fail(SV_EINVAL, "the name is already taken");
     uint64_t shape[SV_MAX_AXES];
-    int rc = sv_safetensors_check_size(tensor);
-    if (rc == SV_OK)
-        rc = sv_safetensors_unpack_shape(tensor, shape);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_safetensors_check_size(tensor));
+    SV_TRY(sv_safetensors_unpack_shape(tensor, shape));
     if (!sv_range_fits(offset, tensor->bytes, INT64_MAX))
         return sv_fail(SV_EINVAL, "it would end beyond the largest size of a file");
     json_t *entry = json_pack("{s:s, s:o, s:[I,I]}", "dtype", sv_dtype_code(tensor->dtype), "shape",
                               sv_safetensors_shape(shape, (size_t)tensor->axes), "data_offsets",
                               (json_int_t)offset, (json_int_t)offset + (json_int_t)tensor->bytes);
     return add_member(header, names, tensor->name, entry);
-}
-
-static int add_members(struct sv_safetensors_plan *plan, json_t *names,
-                       const struct sv_safetensor *tensors, size_t count, json_t *metadata)
-{
-    if (metadata != NULL &&
-        (sv_safetensors_check_metadata(metadata) != SV_OK ||
-         add_member(&plan->header, names, SV_SAFETENSORS_METADATA, json_incref(metadata)) != SV_OK))
-        return sv_error_status();
-    for (size_t i = 0; i < count; i++) {
-        const struct sv_safetensor *tensor = &tensors[plan->order[i]];
-        if (add_entry(&plan->header, names, tensor, plan->data_bytes) != SV_OK)
-            return sv_fail_within("tensor \"%.*s\"", SV_SAFETENSORS_NAME(tensor->name));
-        plan->data_bytes += tensor->bytes;
-    }
-    return SV_OK;
 }
 
 static int close_header(struct sv_buffer *header)
@@ -94,6 +73,22 @@ static int close_header(struct sv_buffer *header)
     return SV_OK;
 }
 
+static int add_members(struct sv_safetensors_plan *plan, json_t *names,
+                       const struct sv_safetensor *tensors, size_t count, json_t *metadata)
+{
+    if (metadata != NULL) {
+        SV_TRY(sv_safetensors_check_metadata(metadata));
+        SV_TRY(add_member(&plan->header, names, SV_SAFETENSORS_METADATA, json_incref(metadata)));
+    }
+    for (size_t i = 0; i < count; i++) {
+        const struct sv_safetensor *tensor = &tensors[plan->order[i]];
+        if (add_entry(&plan->header, names, tensor, plan->data_bytes) != SV_OK)
+            return sv_fail_within("tensor \"%.*s\"", SV_SAFETENSORS_NAME(tensor->name));
+        plan->data_bytes += tensor->bytes;
+    }
+    return close_header(&plan->header);
+}
+
 int sv_safetensors_plan(const struct sv_safetensor *tensors, size_t count, json_t *metadata,
                         struct sv_safetensors_plan *plan)
 {
@@ -101,22 +96,18 @@ int sv_safetensors_plan(const struct sv_safetensor *tensors, size_t count, json_
         [SV_SAFETENSORS_LENGTH_BYTES] = '{',
     };
     *plan = (struct sv_safetensors_plan){ .order = calloc(count + 1, sizeof *plan->order) };
-    json_t *names = json_object();
-    int rc;
+    json_auto_t *names = json_object();
     if (plan->order == NULL || names == NULL || append(opening, sizeof opening, &plan->header)) {
-        rc = sv_fail_memory();
-    } else {
-        for (size_t i = 0; i < count; i++)
-            plan->order[i] = i;
-        qsort_r(plan->order, count, sizeof *plan->order, widest_first, (void *)tensors);
-        rc = add_members(plan, names, tensors, count, metadata);
-    }
-    json_decref(names);
-    if (rc == SV_OK)
-        rc = close_header(&plan->header);
-    if (rc != SV_OK)
         sv_safetensors_plan_free(plan);
-    return rc;
+        return sv_fail_memory();
+    }
+    for (size_t i = 0; i < count; i++)
+        plan->order[i] = i;
+    qsort_r(plan->order, count, sizeof *plan->order, widest_first, (void *)tensors);
+    int status = add_members(plan, names, tensors, count, metadata);
+    if (status != SV_OK)
+        sv_safetensors_plan_free(plan);
+    return status;
 }
 
 void sv_safetensors_plan_free(struct sv_safetensors_plan *plan)

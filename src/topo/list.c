@@ -136,9 +136,7 @@ static int apply_entries(struct sv_topo *topo, char *text)
     separate(text);
     reset(topo, entry.excludes ? SV_TOPO_CANDIDATE : SV_TOPO_UNWANTED);
     while (text != NULL) {
-        int rc = parse_entry(strsep(&text, ","), &entry);
-        if (rc != SV_OK)
-            return rc;
+        SV_TRY(parse_entry(strsep(&text, ","), &entry));
         if (entry.name[0] != '\0') {
             apply_entry(topo, &entry);
             entry.index++;
@@ -162,8 +160,7 @@ int sv_topo_apply_list(struct sv_topo *topo, const char *wanted)
     char *copy = strndup(wanted, length);
     int rc = copy != NULL ? apply_entries(topo, copy) : sv_fail_memory();
     free(copy);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(rc);
     for (size_t i = 0; i < topo->nic_count; i++) {
         if (topo->nics[i].standing == SV_TOPO_CANDIDATE)
             return SV_OK;

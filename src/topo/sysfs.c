@@ -178,13 +178,11 @@ static int by_address(const void *left, const void *right)
 static int read_gpus(struct sv_topo *topo, const char *root, const struct listing *nodes)
 {
     struct listing functions;
-    int rc = listing_open(&functions, root, "bus/pci/devices");
-    if (rc != SV_OK || functions.count == 0)
-        goto out;
-    topo->gpus = calloc(functions.count, sizeof *topo->gpus);
+    SV_TRY(listing_open(&functions, root, "bus/pci/devices"));
+    topo->gpus = calloc(functions.count + 1, sizeof *topo->gpus);
     if (topo->gpus == NULL) {
-        rc = sv_fail_memory();
-        goto out;
+        listing_close(&functions);
+        return sv_fail_memory();
     }
     for (size_t i = 0; i < functions.count; i++) {
         char function[PATH_MAX];
@@ -198,9 +196,8 @@ static int read_gpus(struct sv_topo *topo, const char *root, const struct listin
         topo->gpu_count++;
     }
     qsort(topo->gpus, topo->gpu_count, sizeof *topo->gpus, by_address);
-out:
     listing_close(&functions);
-    return rc;
+    return SV_OK;
 }
 
 /* A bond and its members all have the bond's GIDs. Soft-RoCE also names its own interface. */
@@ -275,12 +272,11 @@ int sv_topo_read_sysfs(struct sv_topo *topo, const char *sysfs)
         return sv_fail(SV_ENODEV, "\"%s\" is not a readable folder; name the root of a sysfs tree",
                        sysfs);
     struct listing nodes;
-    int rc = listing_open(&nodes, root, "devices/system/node");
-    if (rc == SV_OK)
-        rc = read_gpus(topo, root, &nodes);
+    SV_TRY(listing_open(&nodes, root, "devices/system/node"));
+    int status = read_gpus(topo, root, &nodes);
     read_core_distances(topo, &nodes);
     listing_close(&nodes);
-    return rc == SV_OK ? read_nics(topo, root) : rc;
+    return status == SV_OK ? read_nics(topo, root) : status;
 }
 
 int sv_cores_near(const char *sysfs, const char *nic, const char *gpu_bus_id, cpu_set_t *cores)

@@ -40,9 +40,7 @@ static void pass_over_efas(struct sv_topo *topo)
 
 int sv_topo_choose(struct sv_topo *topo, const char *wanted)
 {
-    int rc = sv_topo_apply_list(topo, wanted);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_topo_apply_list(topo, wanted));
     keep_one_port_of_each_bond(topo);
     pass_over_efas(topo);
     return sv_topo_assign(topo);

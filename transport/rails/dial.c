@@ -23,10 +23,9 @@ int sv_rails_lane_connect(struct sv_rails_lane *lane, const uint8_t *handshake)
     struct sv_van *van = sv_rails_rail_of(lane)->van;
     char address[SV_VAN_ADDRESS_BYTES];
     sv_inet_format(&lane->pair.address, address);
-    int rc = van->ops->connect(van, address, handshake, &lane->wire);
-    if (rc == SV_OK)
-        lane->wire->owner = lane;
-    return rc;
+    SV_TRY(van->ops->connect(van, address, handshake, &lane->wire));
+    lane->wire->owner = lane;
+    return SV_OK;
 }
 
 void sv_rails_dial_close(struct sv_rails_link *link)
@@ -118,9 +117,8 @@ void sv_rails_dial_tend(struct sv_rails_link *link)
 static int dial_open(struct sv_rails_link *link, const char *address, const uint8_t *handshake)
 {
     struct sv_rails_pair pairs[SV_RAILS_MAX_PAIRS];
-    int count, rc = sv_rails_rank_pairs(sv_rails_van_of(link->base.van), address, pairs, &count);
-    if (rc != SV_OK)
-        return rc;
+    int count;
+    SV_TRY(sv_rails_rank_pairs(sv_rails_van_of(link->base.van), address, pairs, &count));
     struct sv_rails_dial *dial = link->dial = calloc(1, sizeof(*dial));
     if (dial == NULL)
         return sv_fail_memory();

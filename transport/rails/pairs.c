@@ -45,9 +45,7 @@ static bool agree(const union sv_inet *a, const union sv_inet *b, const union sv
 
 int sv_rails_find_subnet(struct sv_rails_rail *rail)
 {
-    int rc = sv_inet_parse(rail->van->address, &rail->address);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_inet_parse(rail->van->address, &rail->address));
     struct ifaddrs *interfaces;
     if (getifaddrs(&interfaces) != 0)
         return sv_fail_errno(errno, "cannot list the host's addresses");
@@ -102,9 +100,7 @@ static int parse_rails(const char *address, union sv_inet *rails, int *count_p)
         if (*count_p == SV_MAX_RAILS)
             return sv_fail(SV_EINVAL, "the address \"%s\" has more than %d rails", address,
                            SV_MAX_RAILS);
-        int rc = sv_inet_parse(strsep(&rest, ","), &rails[*count_p]);
-        if (rc != SV_OK)
-            return rc;
+        SV_TRY(sv_inet_parse(strsep(&rest, ","), &rails[*count_p]));
     }
     return SV_OK;
 }
@@ -113,9 +109,8 @@ int sv_rails_rank_pairs(struct sv_rails_van *van, const char *address, struct sv
                         int *count_p)
 {
     union sv_inet peer_rails[SV_MAX_RAILS];
-    int peer_count, rc = parse_rails(address, peer_rails, &peer_count);
-    if (rc != SV_OK)
-        return rc;
+    int peer_count;
+    SV_TRY(parse_rails(address, peer_rails, &peer_count));
     sv_rails_drop_suspects(van, sv_now_ns());
     int count = 0;
     for (int rank = 0; rank <= WORST; rank++) {

@@ -191,11 +191,9 @@ int sv_rails_transfer(struct sv_van_link *base, struct sv_transfer *transfer)
     int lanes[SV_MAX_RAILS];
     int count = link->state == SV_RAILS_UP ? find_lanes(link, transfer, lanes) : 0;
     bool striped_write = write && count > 1;
-    int rc = reserve_pieces(van);
-    if (rc == SV_OK && striped_write && link->striped_write_count == 0)
-        rc = sv_buffer_reserve(&link->held, HELD_BYTES);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(reserve_pieces(van));
+    if (striped_write && link->striped_write_count == 0)
+        SV_TRY(sv_buffer_reserve(&link->held, HELD_BYTES));
     struct sv_rails_split *split = (void *)transfer->van_room;
     *split = (struct sv_rails_split){ .list = striped_write ? &link->striped_writes : &link->splits,
                                       .link = link,

@@ -47,10 +47,8 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
     struct sv_van_config config = van->config;
     config.nic = nic->name;
     config.nic_port = nic->port;
-    int rc = config.rail->open(&config, &rail->van);
-    if (rc != SV_OK)
-        return rc;
-    rc = sv_rails_find_subnet(rail);
+    SV_TRY(config.rail->open(&config, &rail->van));
+    int rc = sv_rails_find_subnet(rail);
     if (rc == SV_OK)
         rc = watch(van, rail->van->fd);
     if (rc != SV_OK) {

@@ -179,9 +179,7 @@ static int adopt(struct sv_rdma_van *van, const struct candidate *best)
     van->path.gid = best->gid;
     snprintf(van->interface, sizeof(van->interface), "%s", best->interface);
     explain_gid(van, scope_of(&inet));
-    int rc = sv_inet_take_port(van->config.settings, &inet, take_port, van);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_inet_take_port(van->config.settings, &inet, take_port, van));
     if (inet.any.sa_family == AF_INET) {
         inet.v4.sin_port = rdma_get_src_port(van->listener);
     } else {
@@ -217,10 +215,9 @@ int sv_rdma_bind(struct sv_rdma_van *van)
                        "or set SHARDVAN_VAN=tcp",
                        strerror(errno));
     sv_fork_exclude(van->cm->fd); /* it holds the port and the connections */
-    int rc = read_gids(van);
-    if (rc == SV_OK)
-        rc = bind_best(van);
-    return rc == SV_OK ? sv_rdma_path_mark(van, van->listener) : rc;
+    SV_TRY(read_gids(van));
+    SV_TRY(bind_best(van));
+    return sv_rdma_path_mark(van, van->listener);
 }
 
 static bool same_gid(const struct ibv_gid_entry *a, const struct ibv_gid_entry *b)
@@ -235,9 +232,7 @@ int sv_rdma_gid_refresh(struct sv_rdma_van *van)
     if (ibv_query_gid_ex(van->verbs, gid->port_num, gid->gid_index, &there, 0) == 0 &&
         same_gid(gid, &there))
         return SV_OK;
-    int rc = read_gids(van);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(read_gids(van));
     for (size_t i = 0; i < van->gid_count; i++) {
         if (same_gid(gid, &van->gids[i])) {
             *gid = van->gids[i];

@@ -10,9 +10,7 @@
 static int try_gpu(struct sv_rdma_van *van, struct sv_gpu *gpu, struct sv_rdma_report *report)
 {
     void *data;
-    int rc = gpu->ops->alloc(gpu, TRIAL_BYTES, &data);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(gpu->ops->alloc(gpu, TRIAL_BYTES, &data));
     struct sv_region region = { .base = data, .bytes = TRIAL_BYTES, .on_gpu = true, .memfd = -1 };
     struct ibv_mr *mr;
     bool by_dmabuf;
@@ -52,15 +50,12 @@ int sv_rdma_inspect(const struct sv_settings *settings, const struct sv_rail *ra
                                     .nic_port = rail->port,
                                     .gpu = gpu };
     struct sv_van *opened;
-    int rc = sv_rdma_van_ops.open(&config, &opened);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_rdma_van_ops.open(&config, &opened));
     struct sv_rdma_report found = { 0 };
     describe_port(sv_rdma_van_of(opened), &found);
-    if (gpu != NULL)
-        rc = try_gpu(sv_rdma_van_of(opened), gpu, &found);
+    int status = gpu != NULL ? try_gpu(sv_rdma_van_of(opened), gpu, &found) : SV_OK;
     opened->ops->close(opened);
-    if (rc == SV_OK)
+    if (status == SV_OK)
         *report = found;
-    return rc;
+    return status;
 }

@@ -163,11 +163,8 @@ int sv_rdma_connect(struct sv_van *base, const char *address, const uint8_t *han
 {
     struct sv_rdma_van *van = sv_rdma_van_of(base);
     union sv_inet peer;
-    int rc = sv_inet_parse(address, &peer);
-    if (rc == SV_OK)
-        rc = sv_rdma_check_usable(van);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_inet_parse(address, &peer));
+    SV_TRY(sv_rdma_check_usable(van));
     if (peer.any.sa_family != van->source.any.sa_family)
         return sv_fail(SV_EMISMATCH,
                        "%s at %s cannot reach %s; give all NICs IPv4 addresses, or only IPv6 ones",
@@ -179,7 +176,7 @@ int sv_rdma_connect(struct sv_van *base, const char *address, const uint8_t *han
     if (rdma_create_id(van->cm, &id, NULL, RDMA_PS_TCP) != 0)
         return sv_rdma_verbs_error(van, "rdma_create_id", errno);
     /* With no source, the routing table would choose the NIC. */
-    rc = sv_rdma_path_mark(van, id);
+    int rc = sv_rdma_path_mark(van, id);
     if (rc == SV_OK && rdma_resolve_addr(id, &van->source.any, &peer.any, ADDRESS_TRY_MS) != 0)
         rc = sv_rdma_verbs_error(van, "rdma_resolve_addr", errno);
     if (rc != SV_OK) {
@@ -223,11 +220,8 @@ static int accept_link(struct sv_rdma_van *van, struct sv_rdma_link *link,
                        const struct rdma_conn_param *asked, struct reply *reply)
 {
     meet(link, asked, asked->retry_count);
-    int rc = sv_rdma_pair_open(link);
-    if (rc == SV_OK)
-        rc = sv_rdma_pair_move(link, IBV_QPS_RTS);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_rdma_pair_open(link));
+    SV_TRY(sv_rdma_pair_move(link, IBV_QPS_RTS));
     reply->mtu = (uint8_t)link->mtu;
     reply->gid_type = (uint8_t)van->path.gid.gid_type;
     struct rdma_conn_param agreed = terms(link, reply, sizeof(*reply));
@@ -272,10 +266,10 @@ static int establish(struct sv_rdma_van *van, struct sv_rdma_link *link, const s
                        sv_rdma_protocol_name(van, van->path.gid.gid_type),
                        sv_rdma_protocol_name(van, event->reply.gid_type));
     meet(link, &event->cm.param.conn, event->reply.mtu);
-    int rc = sv_rdma_pair_move(link, IBV_QPS_RTS);
-    if (rc == SV_OK && rdma_establish(link->id) != 0)
+    SV_TRY(sv_rdma_pair_move(link, IBV_QPS_RTS));
+    if (rdma_establish(link->id) != 0)
         return sv_rdma_verbs_error(van, "rdma_establish", errno);
-    return rc;
+    return SV_OK;
 }
 
 static int take_reply(struct sv_rdma_van *van, struct sv_rdma_link *link, const struct event *event)
@@ -290,11 +284,11 @@ static int take_reply(struct sv_rdma_van *van, struct sv_rdma_link *link, const 
     if (event->cm.event == RDMA_CM_EVENT_REJECTED)
         return sv_fail(SV_EPEERLOST, "the peer refused it");
     /* On iWARP the kernel has done that already. */
-    int rc =
-        event->cm.event == RDMA_CM_EVENT_CONNECT_RESPONSE ? establish(van, link, event) : SV_OK;
-    if (rc == SV_OK && link->state == SV_RDMA_CONNECTING)
+    if (event->cm.event == RDMA_CM_EVENT_CONNECT_RESPONSE)
+        SV_TRY(establish(van, link, event));
+    if (link->state == SV_RDMA_CONNECTING)
         sv_rdma_link_up(link);
-    return rc;
+    return SV_OK;
 }
 
 static int send_request(struct sv_rdma_van *van, struct sv_rdma_link *link)
@@ -302,9 +296,7 @@ static int send_request(struct sv_rdma_van *van, struct sv_rdma_link *link)
     if (!sv_rdma_on_nic(van, link->id))
         return sv_fail(SV_ENODEV, "the route leads through another NIC; add a routing rule for "
                                   "this one's source address");
-    int rc = sv_rdma_pair_open(link);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_rdma_pair_open(link));
     struct rdma_conn_param asked = terms(link, link->handshake, sizeof(link->handshake));
     if (rdma_connect(link->id, &asked) != 0)
         return sv_rdma_verbs_error(van, "rdma_connect", errno);

@@ -158,18 +158,14 @@ int sv_rdma_nic_open(struct sv_rdma_van *van)
     int rc = open_device(van, devices, count);
     if (devices != NULL)
         ibv_free_device_list(devices);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(rc);
     struct ibv_device_attr device;
     int errnum = ibv_query_device(van->verbs, &device);
     if (errnum != 0)
         return sv_rdma_verbs_error(van, "ibv_query_device", errnum);
     struct ibv_port_attr port;
-    rc = check_device(van, &device);
-    if (rc == SV_OK)
-        rc = sv_rdma_port_query(van, SV_ENODEV, &port);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(check_device(van, &device));
+    SV_TRY(sv_rdma_port_query(van, SV_ENODEV, &port));
     set_limits(&van->limits, &device, &port);
     if (van->verbs->device->transport_type == IBV_TRANSPORT_IWARP)
         van->fabric = SV_RDMA_IWARP;

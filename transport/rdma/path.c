@@ -121,8 +121,9 @@ static void overrule(const struct sv_rdma_van *van, struct sv_rdma_link *link,
 int sv_rdma_pair_move(struct sv_rdma_link *link, enum ibv_qp_state last)
 {
     struct sv_rdma_van *van = sv_rdma_van_of(link->base.van);
-    int rc = van->fabric == SV_RDMA_ROCE && last > IBV_QPS_INIT ? sv_rdma_gid_refresh(van) : SV_OK;
-    for (enum ibv_qp_state state = IBV_QPS_INIT; rc == SV_OK && state <= last; state++) {
+    if (van->fabric == SV_RDMA_ROCE && last > IBV_QPS_INIT)
+        SV_TRY(sv_rdma_gid_refresh(van));
+    for (enum ibv_qp_state state = IBV_QPS_INIT; state <= last; state++) {
         struct ibv_qp_attr attributes = { .qp_state = state };
         int mask;
         if (rdma_init_qp_attr(link->id, &attributes, &mask) != 0)
@@ -131,7 +132,7 @@ int sv_rdma_pair_move(struct sv_rdma_link *link, enum ibv_qp_state last)
             overrule(van, link, state, &attributes);
         int errnum = ibv_modify_qp(link->qp, &attributes, mask);
         if (errnum != 0)
-            rc = sv_rdma_verbs_error(van, "ibv_modify_qp", errnum);
+            return sv_rdma_verbs_error(van, "ibv_modify_qp", errnum);
     }
-    return rc;
+    return SV_OK;
 }

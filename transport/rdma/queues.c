@@ -110,8 +110,7 @@ static int grow_receives(struct sv_rdma_van *van, uint32_t wanted)
         return sv_fail(SV_ENOMEM, "%s has no room for more than %zu links; use more NICs",
                        van->config.nic, sv_dict_count(&van->by_qp));
     while (van->buffers < wanted + SEND_BUFFERS)
-        if (add_pool(van) != SV_OK)
-            return sv_error_status();
+        SV_TRY(add_pool(van));
     for (; van->receives < wanted; van->receives++) {
         struct sv_rdma_buffer *buffer = sv_rdma_buffer_take(van);
         if (buffer == NULL)
@@ -171,14 +170,10 @@ int sv_rdma_pair_open(struct sv_rdma_link *link)
     struct sv_rdma_van *van = sv_rdma_van_of(link->base.van);
     uint32_t window = next_window(van);
     uint32_t promised = van->receives_promised + window + SV_RDMA_CREDIT_MESSAGES;
-    int rc = grow_receives(van, promised + count_missing_receives(van) + SPARE_RECEIVES);
-    if (rc == SV_OK)
-        rc = create_qp(van, link);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(grow_receives(van, promised + count_missing_receives(van) + SPARE_RECEIVES));
+    SV_TRY(create_qp(van, link));
     link->qp_num = link->qp->qp_num;
-    if (sv_dict_add(&van->by_qp, link, &link->qp_num, sizeof(link->qp_num)) != SV_OK)
-        return SV_ENOMEM;
+    SV_TRY(sv_dict_add(&van->by_qp, link, &link->qp_num, sizeof(link->qp_num)));
     van->receives_promised = promised;
     link->window = link->owed = window;
     return sv_rdma_pair_move(link, IBV_QPS_INIT);

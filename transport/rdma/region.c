@@ -23,12 +23,9 @@ static int register_dmabuf(struct sv_rdma_van *van, const struct sv_region *regi
     char *start = region->base - lead;
     uint64_t bytes = sv_round_up(lead + region->bytes, page);
     int fd;
-    int rc = gpu->ops->dmabuf_export(gpu, start, bytes, &fd);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(gpu->ops->dmabuf_export(gpu, start, bytes, &fd));
     *mr_p = ibv_reg_dmabuf_mr(van->pd, 0, bytes, (uintptr_t)start, fd, (int)access);
-    if (*mr_p == NULL)
-        rc = sv_rdma_verbs_error(van, "ibv_reg_dmabuf_mr", errno);
+    int rc = *mr_p != NULL ? SV_OK : sv_rdma_verbs_error(van, "ibv_reg_dmabuf_mr", errno);
     close(fd);
     return rc;
 }

@@ -38,8 +38,12 @@ static bool watch(struct sv_rdma_van *van, int fd, void *tag)
     return fcntl(fd, F_SETFL, O_NONBLOCK) == 0 && sv_epoll_add(van->base.fd, fd, tag);
 }
 
-static int start_listening(struct sv_rdma_van *van)
+static int set_up(struct sv_rdma_van *van)
 {
+    SV_TRY(sv_rdma_nic_open(van));
+    SV_TRY(sv_rdma_bind(van));
+    SV_TRY(sv_rdma_queues_open(van));
+    SV_TRY(sv_rdma_check_room(van));
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
     if (!sv_ticker_open(&van->ticker, van->base.fd) || !watch(van, van->cm->fd, van->cm) ||
         !watch(van, van->channel->fd, van->channel) ||
@@ -58,18 +62,10 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     van->base.ops = &sv_rdma_van_ops;
     van->base.fd = van->ticker.fd = -1;
     van->config = *config;
-    int rc = sv_rdma_nic_open(van);
-    if (rc == SV_OK)
-        rc = sv_rdma_bind(van);
-    if (rc == SV_OK)
-        rc = sv_rdma_queues_open(van);
-    if (rc == SV_OK)
-        rc = sv_rdma_check_room(van);
-    if (rc == SV_OK)
-        rc = start_listening(van);
-    if (rc != SV_OK) {
+    int status = set_up(van);
+    if (status != SV_OK) {
         van_close(&van->base);
-        return rc;
+        return status;
     }
     sv_rdma_path_log(van);
     /* Before Linux 5.12, a fork can leave the NIC with the child's copy of a private page. */

@@ -144,10 +144,9 @@ static int take_reply(struct sv_shm_link *link)
 {
     struct sv_shm_packet packet;
     int memfd;
-    int status = sv_shm_packet_receive(link->socket, &packet, &memfd);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_shm_packet_receive(link->socket, &packet, &memfd));
     void *rings;
+    int status = SV_OK;
     if (packet.type != SV_SHM_REPLY)
         status = sv_fail(SV_EPROTO, "it did not greet");
     else if (!link->base.van->events->answered(&link->base, packet.handshake))
@@ -228,14 +227,11 @@ static int shm_connect(struct sv_van *base, const char *address, const uint8_t *
 {
     struct sv_shm_link *link;
     int socket;
-    int status = sv_shm_connect(address, &socket);
-    if (status == SV_OK)
-        status = link_open((struct sv_shm_van *)base, socket, SV_SHM_AWAITING_REPLY, &link);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_shm_connect(address, &socket));
+    SV_TRY(link_open((struct sv_shm_van *)base, socket, SV_SHM_AWAITING_REPLY, &link));
     struct sv_shm_packet packet = { .type = SV_SHM_HANDSHAKE };
     memcpy(packet.handshake, handshake, sizeof(packet.handshake));
-    status = sv_shm_packet_send(socket, &packet, -1);
+    int status = sv_shm_packet_send(socket, &packet, -1);
     if (status != SV_OK) {
         shm_disconnect(&link->base);
         return status;

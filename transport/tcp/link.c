@@ -105,9 +105,7 @@ int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *hand
                    struct sv_van_link **link_p)
 {
     union sv_inet peer;
-    int rc = sv_inet_parse_peer(sv_tcp_van_of(base)->config.settings, address, &peer);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_inet_parse_peer(sv_tcp_van_of(base)->config.settings, address, &peer));
     int fd = sv_private_socket(peer.any.sa_family, SOCK_STREAM);
     if (fd < 0)
         return sv_fail_errno(errno, "cannot open a socket for %s (see ulimit -n)", address);
@@ -119,9 +117,7 @@ int sv_tcp_connect(struct sv_van *base, const char *address, const uint8_t *hand
         return sv_fail_within("tcp link to %s", tried);
     }
     struct sv_tcp_link *link;
-    rc = link_open(sv_tcp_van_of(base), fd, &peer, SV_TCP_DIALING, &link);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(link_open(sv_tcp_van_of(base), fd, &peer, SV_TCP_DIALING, &link));
     sv_tcp_watch(link, EPOLLOUT);
     link->hello.magic = SV_TCP_ASK;
     memcpy(link->hello.handshake, handshake, SV_VAN_HANDSHAKE_BYTES);

@@ -63,8 +63,8 @@ static int take_frame(struct sv_tcp_link *link, struct sv_tcp_header header, cha
         return admit(link, body, true, &link->landing);
     if (header.kind == SV_TCP_READ) {
         struct sv_tcp_cursor payload;
-        int rc = admit(link, body, false, &payload);
-        return rc == SV_OK ? sv_tcp_answer(link, payload) : rc;
+        SV_TRY(admit(link, body, false, &payload));
+        return sv_tcp_answer(link, payload);
     }
     if (header.kind == SV_TCP_ANSWER) {
         link->landing = sv_tcp_cursor_of(link->reading->transfer);
@@ -103,9 +103,7 @@ static int parse(struct sv_tcp_link *link)
                            header.kind, header.body_bytes);
         if ((size_t)(end - at) < sizeof(header) + header.body_bytes)
             break;
-        int rc = take_frame(link, header, at + sizeof(header));
-        if (rc != SV_OK)
-            return rc;
+        SV_TRY(take_frame(link, header, at + sizeof(header)));
         at += sizeof(header) + header.body_bytes;
     }
     link->inbox_bytes = (size_t)(end - at);

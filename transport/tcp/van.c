@@ -48,8 +48,9 @@ static int listen_at(struct sv_tcp_van *van, union sv_inet *inet)
     _Static_assert(sizeof(struct sv_tcp_hello) <= SV_LISTENER_HELLO_BYTES, "the hello fits");
     struct sv_listener_config listener = { van->config.log, SV_TCP_ASK, sizeof(struct sv_tcp_hello),
                                            sv_tcp_accept, &van->base };
-    int socket, rc = sv_inet_take_port(van->config.settings, inet, take_port, &socket);
-    return rc == SV_OK ? sv_listener_open(&listener, socket, &van->listener) : rc;
+    int socket;
+    SV_TRY(sv_inet_take_port(van->config.settings, inet, take_port, &socket));
+    return sv_listener_open(&listener, socket, &van->listener);
 }
 
 static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
