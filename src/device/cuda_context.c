@@ -73,18 +73,18 @@ int sv_cuda_enter(struct sv_gpu *gpu, struct sv_cuda_visit *visit)
         SV_TRY(started);
     }
     SV_TRY(SV_CUDA_DRIVER(gpu, cuCtxPushCurrent, cuda->context));
-    int rc = SV_CUDA_DRIVER(gpu, cuThreadExchangeStreamCaptureMode, &visit->callers_mode);
-    if (rc != SV_OK)
+    int status = SV_CUDA_DRIVER(gpu, cuThreadExchangeStreamCaptureMode, &visit->callers_mode);
+    if (status != SV_OK)
         (void)cuda->cuCtxPopCurrent(&(CUcontext){ NULL });
-    return rc;
+    return status;
 }
 
-int sv_cuda_leave(struct sv_cuda_visit *visit, int rc)
+int sv_cuda_leave(struct sv_cuda_visit *visit, int status)
 {
     struct sv_cuda *cuda = sv_cuda_of(visit->gpu);
     CUresult exchanged = cuda->cuThreadExchangeStreamCaptureMode(&visit->callers_mode);
     CUresult popped = cuda->cuCtxPopCurrent(&(CUcontext){ NULL });
-    SV_TRY(rc);
+    SV_TRY(status);
     SV_TRY(sv_cuda_check_driver(visit->gpu, "cuThreadExchangeStreamCaptureMode", exchanged));
     return sv_cuda_check_driver(visit->gpu, "cuCtxPopCurrent", popped);
 }

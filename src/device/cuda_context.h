@@ -50,8 +50,8 @@ struct sv_cuda_visit {
 /* Make the GPU's primary context current, starting it if need be. Stays may nest. */
 int sv_cuda_enter(struct sv_gpu *gpu, struct sv_cuda_visit *visit);
 
-/* Restore what was current. Returns rc, the stay's result, unless only the restoring failed. */
-int sv_cuda_leave(struct sv_cuda_visit *visit, int rc);
+/* Restore what was current. Returns the stay's status, unless only the restoring failed. */
+int sv_cuda_leave(struct sv_cuda_visit *visit, int status);
 
 /* The status of an expression that is evaluated between those two. */
 #define SV_ON_GPU(gpu, expression)                                                                 \

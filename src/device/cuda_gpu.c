@@ -250,15 +250,15 @@ static int end_capture(struct sv_gpu *gpu, void *stream, void **graph_p)
     cudaGraph_t captured;
     cudaGraphExec_t graph;
     SV_TRY(SV_CUDA(gpu, cudaStreamEndCapture, stream, &captured));
-    int rc = SV_CUDA(gpu, cudaGraphInstantiateWithFlags, &graph, captured, 0);
+    int status = SV_CUDA(gpu, cudaGraphInstantiateWithFlags, &graph, captured, 0);
     RELEASE(gpu, cudaGraphDestroy, captured);
-    SV_TRY(rc);
-    rc = SV_CUDA(gpu, cudaGraphUpload, graph, stream);
-    if (rc == SV_OK)
+    SV_TRY(status);
+    status = SV_CUDA(gpu, cudaGraphUpload, graph, stream);
+    if (status == SV_OK)
         *graph_p = graph;
     else
         cuda_graph_close(gpu, graph);
-    return rc;
+    return status;
 }
 
 static int cuda_capture_end(struct sv_gpu *gpu, void *stream, void **graph_p)

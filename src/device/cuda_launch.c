@@ -68,16 +68,16 @@ static int launch_with_table(struct sv_gpu *gpu, void *stream, const void *kerne
     const uint32_t count = r->in_count + r->out_count;
     void *table;
     SV_TRY(SV_CUDA(gpu, cudaMallocAsync, &table, count * sizeof(struct sv_operand), stream));
-    int rc = SV_OK;
-    for (uint32_t first = 0; first < count && rc == SV_OK; first += SV_GPU_JOB_OPERANDS) {
+    int status = SV_OK;
+    for (uint32_t first = 0; first < count && status == SV_OK; first += SV_GPU_JOB_OPERANDS) {
         job->table = (struct sv_operand *)table + first;
-        rc = launch(gpu, stream, sv_gpu_table_kernel(), take_operands(r, first, job), job);
+        status = launch(gpu, stream, sv_gpu_table_kernel(), take_operands(r, first, job), job);
     }
     job->table = table;
-    if (rc == SV_OK)
-        rc = launch(gpu, stream, kernel, job->rows * job->row_groups, job);
+    if (status == SV_OK)
+        status = launch(gpu, stream, kernel, job->rows * job->row_groups, job);
     int freed = SV_CUDA(gpu, cudaFreeAsync, table, stream);
-    return rc == SV_OK ? freed : rc;
+    return status == SV_OK ? freed : status;
 }
 
 static int launch_reduction(struct sv_gpu *gpu, void *stream, const struct sv_reduction *r)

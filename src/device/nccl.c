@@ -241,14 +241,14 @@ static int await_stream(struct sv_nccl *nccl, void *stream, uint64_t deadline_ns
     uint64_t since_ns = sv_now_ns();
     void *event;
     SV_TRY(gpu->ops->event_open(gpu, &event));
-    int rc = gpu->ops->event_record(gpu, event, stream);
-    while (rc == SV_OK && (rc = gpu->ops->event_test(gpu, event)) == SV_EAGAIN) {
-        rc = nccl_check(nccl);
-        if (rc == SV_OK)
-            rc = pause_until(nccl, since_ns, deadline_ns);
+    int status = gpu->ops->event_record(gpu, event, stream);
+    while (status == SV_OK && (status = gpu->ops->event_test(gpu, event)) == SV_EAGAIN) {
+        status = nccl_check(nccl);
+        if (status == SV_OK)
+            status = pause_until(nccl, since_ns, deadline_ns);
     }
     gpu->ops->event_close(gpu, event);
-    return rc;
+    return status;
 }
 
 static int warm_up(struct sv_nccl *nccl, int rank, int size, uint64_t deadline_ns)
@@ -257,19 +257,19 @@ static int warm_up(struct sv_nccl *nccl, int rank, int size, uint64_t deadline_n
     void *all = NULL, *stream = NULL;
     SV_TRY(gpu->ops->alloc(gpu, (uint64_t)size * WARM_UP_BYTES, &all));
     char *mine = (char *)all + (uint64_t)rank * WARM_UP_BYTES;
-    int rc = gpu->ops->stream_open(gpu, &stream);
-    if (rc == SV_OK)
-        rc = nccl_reduce_scatter(nccl, all, mine, WARM_UP_BYTES / sizeof(float), SV_FLOAT32,
-                                 SV_OP_SUM, stream);
-    if (rc == SV_OK)
-        rc = nccl_all_gather(nccl, mine, all, WARM_UP_BYTES, stream);
-    if (rc == SV_OK)
-        rc = await_stream(nccl, stream, deadline_ns);
-    if (rc != SV_OK)
+    int status = gpu->ops->stream_open(gpu, &stream);
+    if (status == SV_OK)
+        status = nccl_reduce_scatter(nccl, all, mine, WARM_UP_BYTES / sizeof(float), SV_FLOAT32,
+                                     SV_OP_SUM, stream);
+    if (status == SV_OK)
+        status = nccl_all_gather(nccl, mine, all, WARM_UP_BYTES, stream);
+    if (status == SV_OK)
+        status = await_stream(nccl, stream, deadline_ns);
+    if (status != SV_OK)
         nccl_abort(nccl); /* or freeing would wait for its kernels */
     gpu->ops->stream_close(gpu, stream);
     gpu->ops->free(gpu, all);
-    return rc;
+    return status;
 }
 
 static int init_comm(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTES], int rank, int size,

@@ -158,9 +158,9 @@ int sv_topo_apply_list(struct sv_topo *topo, const char *wanted)
         return SV_OK;
     }
     char *copy = strndup(wanted, length);
-    int rc = copy != NULL ? apply_entries(topo, copy) : sv_fail_memory();
+    int status = copy != NULL ? apply_entries(topo, copy) : sv_fail_memory();
     free(copy);
-    SV_TRY(rc);
+    SV_TRY(status);
     for (size_t i = 0; i < topo->nic_count; i++) {
         if (topo->nics[i].standing == SV_TOPO_CANDIDATE)
             return SV_OK;

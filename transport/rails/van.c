@@ -48,12 +48,12 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
     config.nic = nic->name;
     config.nic_port = nic->port;
     SV_TRY(config.rail->open(&config, &rail->van));
-    int rc = sv_rails_find_subnet(rail);
-    if (rc == SV_OK)
-        rc = watch(van, rail->van->fd);
-    if (rc != SV_OK) {
+    int status = sv_rails_find_subnet(rail);
+    if (status == SV_OK)
+        status = watch(van, rail->van->fd);
+    if (status != SV_OK) {
         rail->van->ops->close(rail->van);
-        return rc;
+        return status;
     }
     rail->owner = van;
     rail->van->events = &rail_events;

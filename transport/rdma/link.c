@@ -176,10 +176,10 @@ int sv_rdma_connect(struct sv_van *base, const char *address, const uint8_t *han
     if (rdma_create_id(van->cm, &id, NULL, RDMA_PS_TCP) != 0)
         return sv_rdma_verbs_error(van, "rdma_create_id", errno);
     /* With no source, the routing table would choose the NIC. */
-    int rc = sv_rdma_path_mark(van, id);
-    if (rc == SV_OK && rdma_resolve_addr(id, &van->source.any, &peer.any, ADDRESS_TRY_MS) != 0)
-        rc = sv_rdma_verbs_error(van, "rdma_resolve_addr", errno);
-    if (rc != SV_OK) {
+    int status = sv_rdma_path_mark(van, id);
+    if (status == SV_OK && rdma_resolve_addr(id, &van->source.any, &peer.any, ADDRESS_TRY_MS) != 0)
+        status = sv_rdma_verbs_error(van, "rdma_resolve_addr", errno);
+    if (status != SV_OK) {
         rdma_destroy_id(id);
         return sv_fail_within("rdma link to %s", address);
     }

@@ -155,10 +155,10 @@ int sv_rdma_nic_open(struct sv_rdma_van *van)
 {
     int count = 0;
     struct ibv_device **devices = ibv_get_device_list(&count);
-    int rc = open_device(van, devices, count);
+    int status = open_device(van, devices, count);
     if (devices != NULL)
         ibv_free_device_list(devices);
-    SV_TRY(rc);
+    SV_TRY(status);
     struct ibv_device_attr device;
     int errnum = ibv_query_device(van->verbs, &device);
     if (errnum != 0)

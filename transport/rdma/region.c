@@ -25,9 +25,9 @@ static int register_dmabuf(struct sv_rdma_van *van, const struct sv_region *regi
     int fd;
     SV_TRY(gpu->ops->dmabuf_export(gpu, start, bytes, &fd));
     *mr_p = ibv_reg_dmabuf_mr(van->pd, 0, bytes, (uintptr_t)start, fd, (int)access);
-    int rc = *mr_p != NULL ? SV_OK : sv_rdma_verbs_error(van, "ibv_reg_dmabuf_mr", errno);
+    int status = *mr_p != NULL ? SV_OK : sv_rdma_verbs_error(van, "ibv_reg_dmabuf_mr", errno);
     close(fd);
-    return rc;
+    return status;
 }
 
 int sv_rdma_register(struct sv_rdma_van *van, const struct sv_region *region, struct ibv_mr **mr_p,
