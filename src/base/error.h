@@ -73,7 +73,7 @@ static inline int sv_fail_with(const struct sv_error *error)
  * clean up, or do work that is not its own, and still report the error that it had. */
 #define SV_KEEP_LAST_ERROR                                                                         \
     struct sv_error own_slot;                                                                      \
-    struct sv_error *outer_slot __attribute__((cleanup(sv_error_slot_restore))) =                  \
+    struct sv_error *outer_slot __attribute__((cleanup(sv_error_slot_restore), unused)) =          \
         sv_error_slot_divert(&own_slot)
 struct sv_error *sv_error_slot_divert(struct sv_error *slot);
 void sv_error_slot_restore(struct sv_error *const *outer_p);
