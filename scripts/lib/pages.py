@@ -56,7 +56,7 @@ def read_page(root: Path, path: Path) -> Page:
 
 
 def read_manual(root: Path) -> list[Page]:
-    paths = [*sorted(root.glob("*.md")), *sorted(root.glob("docs/*.md"))]
+    paths = [root / "README.md", *sorted(root.glob("C*.md")), *sorted(root.glob("docs/*.md"))]
     return [read_page(root, path.relative_to(root)) for path in paths]
 
 
