@@ -16,12 +16,10 @@ static int agree(const char *name, struct sv_group *group, const struct sv_error
     highest.count = SV_COUNT_OF(values);
     highest.in = highest.out = values;
     struct sv_task *task;
-    int status = sv_group_post(group, &highest, &task);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_group_post(group, &highest, &task));
     /* Another member may wait out its whole timeout before it comes here. */
     uint64_t patience_ms = timeout_ms == SV_WAIT_DEFAULT ? member->settings.timeout_ms : timeout_ms;
-    status = sv_task_wait(task, sv_max(patience_ms, patience_ms + member->settings.timeout_ms));
+    int status = sv_task_wait(task, sv_max(patience_ms, patience_ms + member->settings.timeout_ms));
     sv_task_free(task);
     if (own != NULL)
         return sv_fail_with(own);

@@ -7,8 +7,7 @@ int sv_echo_post(struct sv_group *alone, int server, enum sv_memory memory, cons
 {
     const struct sv_member *member = alone->groups->member;
     struct sv_sharding sharding;
-    if (sv_sharding_make(member, SV_UINT8, 1, &bytes, &sharding) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_sharding_make(member, SV_UINT8, 1, &bytes, &sharding));
     sharding.blocks = sv_blocks_cut(&sharding.shape, 1, 1);
     sharding.first_server = server;
     struct sv_round_spec spec = { alone->sequence, &sharding, "echo", .scope = &alone->scope };
@@ -21,9 +20,6 @@ int sv_echo_post(struct sv_group *alone, int server, enum sv_memory memory, cons
     struct sv_task *task = sv_task_new(alone->groups->tasks, &sv_round_ops, 1);
     if (task == NULL)
         return sv_fail_memory();
-    sv_runtime_lock(member->runtime);
-    int status = sv_round_define(sv_task_item(task, 0), &spec, &item);
-    status = sv_task_start(task, status, NULL, task_p);
-    sv_runtime_unlock(member->runtime);
-    return status;
+    SV_LOCK_GUARD(member->runtime);
+    return sv_task_start(task, sv_round_define(sv_task_item(task, 0), &spec, &item), NULL, task_p);
 }

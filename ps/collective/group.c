@@ -64,25 +64,22 @@ void sv_group_abort(struct sv_group *group)
 {
     const struct sv_groups *groups = group->groups;
     SV_KEEP_LAST_ERROR;
-    sv_runtime_lock(groups->member->runtime);
+    SV_LOCK_GUARD(groups->member->runtime);
     group->is_aborted = true;
     sv_scope_visit(groups->tasks, &group->scope, sv_operation_cancel,
                    sv_epoch_why_cancelling(groups->member));
     sv_scope_await(groups->tasks, &group->scope, false, SV_NEVER);
-    sv_runtime_unlock(groups->member->runtime);
 }
 
 void sv_group_close(struct sv_group *group)
 {
     if (group == NULL)
         return;
-    struct sv_groups *groups = group->groups;
     sv_group_abort(group);
-    sv_runtime_lock(groups->member->runtime);
+    SV_LOCK_GUARD(group->groups->member->runtime);
     sv_sequence_unclaim(group->sequence);
-    DL_DELETE(groups->open, group);
+    DL_DELETE(group->groups->open, group);
     group_free(group);
-    sv_runtime_unlock(groups->member->runtime);
 }
 
 static int define(struct sv_group *group, const int *ranks, int count)
@@ -105,11 +102,11 @@ static int define(struct sv_group *group, const int *ranks, int count)
             snprintf(name + strlen(name), sizeof(group->name) - strlen(name), format,
                      group->ranks[i]);
     }
-    int status =
-        sv_sequence_new(group->groups->store, name, group->ranks, group->size, &group->sequence);
-    if (status == SV_OK && group->index == SV_UNSET)
+    SV_TRY(
+        sv_sequence_new(group->groups->store, name, group->ranks, group->size, &group->sequence));
+    if (group->index == SV_UNSET)
         return sv_fail(SV_EINVAL, "rank %d is not in %s; only members open it", member->rank, name);
-    return status;
+    return SV_OK;
 }
 
 /* NULL without memory. */
@@ -145,12 +142,11 @@ static int claim(struct sv_group *group)
     sodium_bin2hex(list, sizeof(list), count->list, sizeof(count->list));
     snprintf(key, sizeof(key), "%d/%s/%" PRIu64, member->world, list, earlier);
     int status = sv_sequence_claim(group->sequence, key);
-    sv_runtime_lock(member->runtime);
+    SV_LOCK_GUARD(member->runtime);
     if (status == SV_OK)
         DL_APPEND(group->groups->open, group);
     else
         count->opened--;
-    sv_runtime_unlock(member->runtime);
     return status;
 }
 
@@ -181,9 +177,8 @@ int sv_group_index(const struct sv_group *group)
 
 void sv_group_skip_to(struct sv_group *group, uint64_t rounds)
 {
-    sv_runtime_lock(group->groups->member->runtime);
+    SV_LOCK_GUARD(group->groups->member->runtime);
     sv_sequence_skip_to(group->sequence, rounds);
-    sv_runtime_unlock(group->groups->member->runtime);
 }
 
 int sv_group_stream(struct sv_group *group, void **stream_p)
@@ -192,13 +187,11 @@ int sv_group_stream(struct sv_group *group, void **stream_p)
     if (member->gpu == NULL)
         return sv_fail(SV_ENODEV, "%s has no stream, since this node has no GPU; set SHARDVAN_GPU",
                        group->name);
-    sv_runtime_lock(member->runtime);
-    int status =
-        group->stream == NULL ? member->gpu->ops->stream_open(member->gpu, &group->stream) : SV_OK;
-    if (status == SV_OK)
-        *stream_p = group->stream;
-    sv_runtime_unlock(member->runtime);
-    return status;
+    SV_LOCK_GUARD(member->runtime);
+    if (group->stream == NULL)
+        SV_TRY(member->gpu->ops->stream_open(member->gpu, &group->stream));
+    *stream_p = group->stream;
+    return SV_OK;
 }
 
 static int pair_open(struct sv_group *group, struct sv_pair_key key, struct pair *pair)
@@ -208,10 +201,8 @@ static int pair_open(struct sv_group *group, struct sv_pair_key key, struct pair
     snprintf(name, sizeof(name),
              key.tag != 0 ? "%s, from %d to %d with tag %" PRIu64 : "%s, from %d to %d",
              group->name, ends[0], ends[1], key.tag);
-    int status = sv_sequence_new(group->groups->store, name, ends, key.from != key.to ? 2 : 1,
-                                 &pair->sequence);
-    if (status != SV_OK)
-        return status;
+    int count = key.from != key.to ? 2 : 1;
+    SV_TRY(sv_sequence_new(group->groups->store, name, ends, count, &pair->sequence));
     sv_sequence_pair(pair->sequence, pair->id, group->sequence,
                      sv_server_after(group->groups->member, 0, key.from + key.to));
     return sv_dict_add(&group->pairs, pair, &pair->id, sizeof(pair->id));

@@ -85,10 +85,8 @@ static int define_leg(struct sv_operation *round, struct sv_group *group,
     const struct recipe *recipe = &recipes[collective->kind];
     uint64_t shape[] = { (uint64_t)group->size, (uint64_t)group->size, leg->count };
     struct sv_sharding sharding;
-    int status = sv_sharding_make(group->groups->member, collective->dtype, recipe->member_axes + 1,
-                                  shape + 2 - recipe->member_axes, &sharding);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_sharding_make(group->groups->member, collective->dtype, recipe->member_axes + 1,
+                            shape + 2 - recipe->member_axes, &sharding));
     /* Block 0 is on one server whatever the shape, so members that disagree find out there. */
     sharding.first_server = sv_sequence_next_server(leg->sequence);
 
@@ -121,10 +119,9 @@ static int define_leg(struct sv_operation *round, struct sv_group *group,
     bool has_it = collective->kind == SV_BROADCAST && leg->from == group->index &&
                   (leg->out == NULL || leg->out == leg->in);
     item.action = item.out_bytes == 0 || has_it ? SV_PUSH : SV_PUSH_PULL;
-    status = layout_of(group, recipe->in, leg->from, collective->op, &item.in_layout);
-    if (status == SV_OK)
-        status = layout_of(group, recipe->out, leg->to, collective->op, &item.out_layout);
-    return status == SV_OK ? sv_round_define(round, &spec, &item) : status;
+    SV_TRY(layout_of(group, recipe->in, leg->from, collective->op, &item.in_layout));
+    SV_TRY(layout_of(group, recipe->out, leg->to, collective->op, &item.out_layout));
+    return sv_round_define(round, &spec, &item);
 }
 
 static int define_message(struct sv_operation *round, struct sv_group *group,
@@ -134,8 +131,8 @@ static int define_message(struct sv_operation *round, struct sv_group *group,
                                .to = (uint64_t)leg->to,
                                .tag = collective->tag,
                                .is_all_to_all = collective->kind == SV_ALL_TO_ALL_V };
-    int status = sv_group_pair(group, key, &leg->sequence);
-    return status == SV_OK ? define_leg(round, group, collective, leg) : status;
+    SV_TRY(sv_group_pair(group, key, &leg->sequence));
+    return define_leg(round, group, collective, leg);
 }
 
 static void *advanced(const void *data, uint64_t bytes)
@@ -151,11 +148,11 @@ static int define_empty_round(struct sv_task *task, struct sv_group *group)
     struct sv_collective empty = SV_COLLECTIVE_INIT;
     empty.kind = SV_ALL_TO_ALL_V;
     struct sv_operation *round = sv_task_item(task, 0);
-    int status = define_leg(round, group, &empty, &(struct leg){ .sequence = group->sequence });
+    SV_TRY(define_leg(round, group, &empty, &(struct leg){ .sequence = group->sequence }));
     struct sv_operation *parent = sv_operation_new_parent(round, &sv_plain_parent_ops);
     for (size_t i = 1; parent != NULL && i < 2 * (size_t)group->size; i++)
         sv_operation_adopt(parent, sv_task_item(task, i));
-    return parent != NULL ? status : sv_fail_memory();
+    return parent != NULL ? SV_OK : sv_fail_memory();
 }
 
 /* No member knows all the counts, so each pair has a round of its own. */
@@ -171,20 +168,20 @@ static int define_uneven(struct sv_task *task, struct sv_group *group,
                        sent[self], received[self]);
     uint64_t element_bytes = sv_dtype_size(collective->dtype), in_bytes = 0, out_bytes = 0;
     size_t next = 1;
-    int status = define_empty_round(task, group);
-    for (int other = 0; other < group->size && status == SV_OK; other++) {
+    SV_TRY(define_empty_round(task, group));
+    for (int other = 0; other < group->size; other++) {
         void *in = advanced(collective->in, in_bytes), *out = advanced(collective->out, out_bytes);
-        status = define_message(sv_task_item(task, next++), group, collective,
-                                &(struct leg){ NULL, self, other, sent[other], in, out });
-        if (status == SV_OK && other != self)
-            status = define_message(sv_task_item(task, next++), group, collective,
-                                    &(struct leg){ NULL, other, self, received[other], in, out });
+        struct leg send = { NULL, self, other, sent[other], in, out };
+        struct leg receive = { NULL, other, self, received[other], in, out };
+        SV_TRY(define_message(sv_task_item(task, next++), group, collective, &send));
+        if (other != self)
+            SV_TRY(define_message(sv_task_item(task, next++), group, collective, &receive));
         in_bytes += sent[other] * element_bytes;
         out_bytes += received[other] * element_bytes;
     }
-    if (status == SV_OK && sv_ranges_overlap(collective->in, in_bytes, collective->out, out_bytes))
+    if (sv_ranges_overlap(collective->in, in_bytes, collective->out, out_bytes))
         return sv_fail(SV_EINVAL, "in and out overlap; they must be apart");
-    return status;
+    return SV_OK;
 }
 
 static int define(struct sv_task *task, struct sv_group *group,

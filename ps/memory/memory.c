@@ -57,16 +57,15 @@ void sv_user_buffer_free(struct sv_buffers *buffers, struct sv_user_buffer *buff
 static int allocate(struct sv_buffers *buffers, enum sv_heap_kind heap, uint64_t bytes,
                     void **data_p)
 {
+    SV_LOCK_GUARD(buffers->runtime);
     struct sv_allocation *allocation;
-    int status = sv_allocation_new(buffers->transport, heap, bytes, &allocation);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_allocation_new(buffers->transport, heap, bytes, &allocation));
     struct sv_user_buffer *buffer = malloc(sizeof(*buffer));
     if (buffer != NULL)
         *buffer = (struct sv_user_buffer){ .data = allocation->data,
                                            .region = allocation->region,
                                            .allocation = allocation };
-    status =
+    int status =
         buffer != NULL ? sv_user_buffer_add(buffers, buffer, sv_max(bytes, 1)) : sv_fail_memory();
     if (status == SV_OK) {
         *data_p = allocation->data;
@@ -82,11 +81,8 @@ int sv_buffers_alloc(struct sv_buffers *buffers, enum sv_memory memory, uint64_t
 {
     if (memory != SV_MEMORY_HOST && memory != SV_MEMORY_GPU)
         return sv_fail(SV_EINVAL, "sv_alloc: %d is not a kind of memory", (int)memory);
-    sv_runtime_lock(buffers->runtime);
-    int status =
-        allocate(buffers, memory == SV_MEMORY_GPU ? SV_HEAP_GPU : SV_HEAP_HOST, bytes, data_p);
-    sv_runtime_unlock(buffers->runtime);
-    if (status != SV_OK)
+    enum sv_heap_kind heap = memory == SV_MEMORY_GPU ? SV_HEAP_GPU : SV_HEAP_HOST;
+    if (allocate(buffers, heap, bytes, data_p) != SV_OK)
         return sv_fail_within("sv_alloc");
     if (memory == SV_MEMORY_HOST && bytes >= SV_FEW_PAGES_BYTES)
         sv_pages_prepare(*data_p, bytes);
@@ -97,22 +93,18 @@ int sv_buffers_free(struct sv_buffers *buffers, void *data)
 {
     if (data == NULL)
         return SV_OK;
-    int status = SV_OK;
-    sv_runtime_lock(buffers->runtime);
+    SV_LOCK_GUARD(buffers->runtime);
     struct sv_user_buffer *buffer = sv_user_buffer_find(buffers, data);
-    if (buffer == NULL || buffer->data != data || buffer->allocation == NULL) {
-        status = sv_fail(SV_EINVAL, "sv_free: %p is not a buffer from this node's sv_alloc", data);
-    } else if (buffer->users > 0) {
-        status = sv_fail(
-            SV_EINVAL, "sv_free: a task still uses %p, or a channel does; wait for it first", data);
-    } else {
-        if (buffer->region->on_gpu)
-            sv_transport_trim(buffers->transport);
-        sv_allocation_free(buffers->transport, buffer->allocation);
-        sv_user_buffer_free(buffers, buffer);
-    }
-    sv_runtime_unlock(buffers->runtime);
-    return status;
+    if (buffer == NULL || buffer->data != data || buffer->allocation == NULL)
+        return sv_fail(SV_EINVAL, "sv_free: %p is not a buffer from this node's sv_alloc", data);
+    if (buffer->users > 0)
+        return sv_fail(SV_EINVAL,
+                       "sv_free: a task still uses %p, or a channel does; wait for it first", data);
+    if (buffer->region->on_gpu)
+        sv_transport_trim(buffers->transport);
+    sv_allocation_free(buffers->transport, buffer->allocation);
+    sv_user_buffer_free(buffers, buffer);
+    return SV_OK;
 }
 
 int sv_memory_check(struct sv_gpu *gpu, const char *owner, const char *which, const void *data,
@@ -123,9 +115,7 @@ int sv_memory_check(struct sv_gpu *gpu, const char *owner, const char *which, co
                                            "GPU; set SHARDVAN_GPU or the gpu option")
                       : SV_OK;
     struct sv_gpu_allocation found;
-    int status = gpu->ops->locate(gpu, data, &found);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(gpu->ops->locate(gpu, data, &found));
     if ((found.gpu >= 0) != on_gpu)
         return sv_fail(SV_EINVAL, "%s is in %s memory; set the %s's memory to match", which,
                        on_gpu ? "host" : "GPU", owner);
@@ -148,8 +138,8 @@ int sv_span_find(struct sv_buffers *buffers, struct sv_span *span)
     uint64_t room = buffer->range.end - (uintptr_t)span->data;
     if (buffer->allocation == NULL && span->bytes > room)
         return SV_OK; /* only its start is registered, which is no help */
-    if (buffer->allocation == NULL && sv_registration_check(buffers->gpu, buffer, span) != SV_OK)
-        return SV_EINVAL;
+    if (buffer->allocation == NULL)
+        SV_TRY(sv_registration_check(buffers->gpu, buffer, span));
     if (span->bytes > room)
         return sv_fail(SV_EINVAL,
                        "it takes %" PRIu64 " bytes, but sv_alloc gave only %" PRIu64
@@ -163,17 +153,16 @@ int sv_span_find(struct sv_buffers *buffers, struct sv_span *span)
 
 int sv_span_open(struct sv_buffers *buffers, struct sv_span *span, bool on_gpu, bool read_only)
 {
-    int status = sv_span_find(buffers, span);
-    /* A NIC may not keep an unwatched region, but it can register the span for this task. */
-    if (status == SV_OK && (span->buffer == NULL || sv_region_is_unwatched(span->region))) {
-        span->region = NULL;
-        span->offset = 0;
-        status = sv_region_open(buffers->transport, span->data, span->bytes, on_gpu, read_only,
-                                &span->region);
-    }
+    SV_TRY(sv_span_find(buffers, span));
     if (span->buffer != NULL)
         span->buffer->users++;
-    return status;
+    if (span->buffer != NULL && !sv_region_is_unwatched(span->region))
+        return SV_OK;
+    /* A NIC may not keep an unwatched region, but it can register the span for this task. */
+    span->region = NULL;
+    span->offset = 0;
+    return sv_region_open(buffers->transport, span->data, span->bytes, on_gpu, read_only,
+                          &span->region);
 }
 
 void sv_span_close(struct sv_buffers *buffers, struct sv_span *span)

@@ -83,6 +83,8 @@ static bool is_mapped(char *data, uint64_t bytes)
 
 static int add_registration(struct sv_buffers *buffers, char *data, uint64_t bytes, bool on_gpu)
 {
+    SV_TRY(sv_memory_check(buffers->gpu, "call", "it", data, bytes, on_gpu));
+    SV_LOCK_GUARD(buffers->runtime);
     if (!on_gpu && !is_mapped(data, bytes))
         return sv_fail(SV_EINVAL, "not all of it is mapped; check its size");
     struct sv_registration *registration = describe(buffers, data, bytes, on_gpu);
@@ -110,32 +112,23 @@ int sv_buffers_register(struct sv_buffers *buffers, enum sv_memory memory, void 
     if (data == NULL || bytes == 0 || bytes > UINTPTR_MAX - (uintptr_t)data)
         return sv_fail(SV_EINVAL, "sv_register: %" PRIu64 " bytes at %p are no buffer", bytes,
                        data);
-    bool on_gpu = memory == SV_MEMORY_GPU;
-    int status = sv_memory_check(buffers->gpu, "call", "it", data, bytes, on_gpu);
-    sv_runtime_lock(buffers->runtime);
-    if (status == SV_OK)
-        status = add_registration(buffers, data, bytes, on_gpu);
-    sv_runtime_unlock(buffers->runtime);
-    return status == SV_OK ? SV_OK
-                           : sv_fail_within("sv_register of %" PRIu64 " bytes at %p", bytes, data);
+    if (add_registration(buffers, data, bytes, memory == SV_MEMORY_GPU) != SV_OK)
+        return sv_fail_within("sv_register of %" PRIu64 " bytes at %p", bytes, data);
+    return SV_OK;
 }
 
 int sv_buffers_unregister(struct sv_buffers *buffers, void *data)
 {
-    int status = SV_OK;
-    sv_runtime_lock(buffers->runtime);
+    SV_LOCK_GUARD(buffers->runtime);
     struct sv_user_buffer *buffer = sv_user_buffer_find(buffers, data);
-    if (buffer == NULL || buffer->data != data || buffer->allocation != NULL) {
-        status = sv_fail(SV_EINVAL, "sv_unregister: this node has not registered %p", data);
-    } else if (buffer->users > 0) {
-        status = sv_fail(SV_EINVAL,
-                         "sv_unregister: a task still uses %p, or a channel does; wait "
-                         "for the one, or close the other",
-                         data);
-    } else {
-        sv_region_close(buffers->transport, buffer->region);
-        sv_user_buffer_free(buffers, buffer);
-    }
-    sv_runtime_unlock(buffers->runtime);
-    return status;
+    if (buffer == NULL || buffer->data != data || buffer->allocation != NULL)
+        return sv_fail(SV_EINVAL, "sv_unregister: this node has not registered %p", data);
+    if (buffer->users > 0)
+        return sv_fail(SV_EINVAL,
+                       "sv_unregister: a task still uses %p, or a channel does; wait "
+                       "for the one, or close the other",
+                       data);
+    sv_region_close(buffers->transport, buffer->region);
+    sv_user_buffer_free(buffers, buffer);
+    return SV_OK;
 }

@@ -65,21 +65,19 @@ const char *sv_node_van(const struct sv_node *node, int server)
     if (server < 0 || server >= node->member.servers)
         return NULL;
     enum sv_van_kind van = SV_VAN_AUTO;
-    sv_runtime_lock(node->member.runtime);
+    SV_LOCK_GUARD(node->member.runtime);
     (void)sv_peer_van(sv_member_server(&node->member, server), &van);
-    sv_runtime_unlock(node->member.runtime);
     return sv_van_name(van);
 }
 
 void sv_node_describe_link(struct sv_node *node, int server, char *text, size_t room)
 {
-    sv_runtime_lock(node->member.runtime);
+    SV_LOCK_GUARD(node->member.runtime);
     const struct sv_link *link = sv_peer_link(sv_member_server(&node->member, server));
     if (link != NULL)
         sv_link_describe(link, text, room);
     else
         snprintf(text, room, "none");
-    sv_runtime_unlock(node->member.runtime);
 }
 
 int sv_node_put(struct sv_node *node, const char *key, const void *value, size_t bytes)

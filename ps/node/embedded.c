@@ -42,10 +42,8 @@ struct opening {
 
 static bool is_orphaned(struct sv_server *server)
 {
-    sv_runtime_lock(server->member.runtime);
-    bool orphaned = sv_member_is_orphaned(&server->member);
-    sv_runtime_unlock(server->member.runtime);
-    return orphaned;
+    SV_LOCK_GUARD(server->member.runtime);
+    return sv_member_is_orphaned(&server->member);
 }
 
 static int has_rung(void *context)
@@ -91,11 +89,9 @@ static int open_together(struct sv_embedded *embedded, const struct sv_node_opts
                                .opts = opts,
                                .alarms = { { .at_ns = SV_NEVER }, { .at_ns = SV_NEVER } } };
     pthread_t thread;
-    int status = sv_thread_start(&thread, "sv-open", open_server, &opening);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_thread_start(&thread, "sv-open", open_server, &opening));
     alarm_set(&opening.alarms[SV_ROLE_WORKER]);
-    status = open_worker(context, opts);
+    int status = open_worker(context, opts);
     alarm_clear(&opening.alarms[SV_ROLE_WORKER]);
     if (status != SV_OK)
         opening.alarms[SV_ROLE_SERVER].at_ns = 0;
@@ -128,18 +124,13 @@ int sv_embedded_open(const struct sv_node_opts *opts,
 {
     struct sv_settings settings;
     struct sv_node_opts full = SV_NODE_OPTS_INIT;
-    int status = sv_settings_read(opts, SV_ROLE_WORKER, &settings);
-    if (status == SV_OK)
-        status = sv_opts_read(&full, opts, "SV_NODE_OPTS_INIT");
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_settings_read(opts, SV_ROLE_WORKER, &settings));
+    SV_TRY(sv_opts_read(&full, opts, "SV_NODE_OPTS_INIT"));
     if (settings.embed == SV_EMBED_NONE)
         return open_worker(context, opts);
     bool schedules = (settings.embed & SV_EMBED_SCHEDULER) && settings.rank == 0;
     bool serves = (settings.embed & SV_EMBED_SERVER) && settings.rank < settings.servers;
-    status = require_descriptors(&settings, schedules, serves);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(require_descriptors(&settings, schedules, serves));
 
     struct sv_embedded *embedded = *embedded_p = calloc(1, sizeof(*embedded));
     if (embedded == NULL)

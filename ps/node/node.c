@@ -9,45 +9,28 @@ struct opening {
     bool partly;
 };
 
-static int require_vans(const struct sv_member *member)
-{
-    int status = SV_OK;
-    enum sv_van_kind van;
-    for (int server = 0; server < member->servers && status == SV_OK; server++)
-        status = sv_peer_van(sv_member_server(member, server), &van);
-    return status;
-}
-
-static int open_modules(struct sv_node *node)
-{
-    const struct sv_member *member = &node->member;
-    sv_embedded_watch(node->embedded, member);
-    if (sv_channel_table_new(member, &node->channels) != SV_OK ||
-        sv_tasks_open(member, &node->tasks) != SV_OK ||
-        sv_store_open(member, node->tasks, &node->store) != SV_OK ||
-        sv_groups_open(member, node->tasks, node->store, &node->groups) != SV_OK)
-        return sv_error_status();
-    return sv_checkpoint_client_open(member, node->tasks, node->store, node->groups,
-                                     &node->checkpoints);
-}
-
 static int join(void *context, const struct sv_node_opts *opts)
 {
     const struct opening *opening = context;
-    struct sv_member *member = &opening->node->member;
+    struct sv_node *node = opening->node;
+    struct sv_member *member = &node->member;
     enum sv_switch local_reduce;
-    int status = sv_member_open(member, opts, SV_ROLE_WORKER);
-    if (status == SV_OK)
-        status = sv_local_prepare(member, &local_reduce);
-    if (status == SV_OK)
-        status = sv_member_join(member, local_reduce);
-    if (status == SV_OK && !opening->partly)
-        status = require_vans(member);
-    if (status == SV_OK)
-        status = open_modules(opening->node);
-    if (status == SV_OK)
-        status = sv_member_start(member);
-    return status == SV_OK ? sv_store_start(opening->node->store) : status;
+    SV_TRY(sv_member_open(member, opts, SV_ROLE_WORKER));
+    SV_TRY(sv_local_prepare(member, &local_reduce));
+    SV_TRY(sv_member_join(member, local_reduce));
+    enum sv_van_kind van;
+    for (int server = 0; server < member->servers && !opening->partly; server++)
+        SV_TRY(sv_peer_van(sv_member_server(member, server), &van));
+
+    sv_embedded_watch(node->embedded, member);
+    SV_TRY(sv_channel_table_new(member, &node->channels));
+    SV_TRY(sv_tasks_open(member, &node->tasks));
+    SV_TRY(sv_store_open(member, node->tasks, &node->store));
+    SV_TRY(sv_groups_open(member, node->tasks, node->store, &node->groups));
+    SV_TRY(sv_checkpoint_client_open(member, node->tasks, node->store, node->groups,
+                                     &node->checkpoints));
+    SV_TRY(sv_member_start(member));
+    return sv_store_start(node->store);
 }
 
 static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_node **node_p)

@@ -17,9 +17,8 @@ static int enter(struct sv_node *node, uint64_t epoch)
     const struct sv_error *error = sv_error_status() == SV_EINVAL
                                        ? sv_error_new(SV_EPEERLOST, "%s", sv_error_caught()->text)
                                        : sv_error_caught();
-    sv_runtime_lock(member->runtime);
+    SV_LOCK_GUARD(member->runtime);
     sv_epoch_leave(member);
-    sv_runtime_unlock(member->runtime);
     return sv_fail_with(error);
 }
 
@@ -34,9 +33,8 @@ int sv_node_barrier(struct sv_node *node)
                                     member->self, &epoch);
     if (status == SV_OK)
         return enter(node, epoch);
-    sv_runtime_lock(member->runtime);
+    SV_LOCK_GUARD(member->runtime);
     sv_epoch_note_failure(member, status);
-    sv_runtime_unlock(member->runtime);
     return status;
 }
 
@@ -76,9 +74,8 @@ int sv_node_recover(struct sv_node *node)
     if (status == SV_OK)
         status = enter(node, epoch);
     if (status == SV_OK) {
-        sv_runtime_lock(member->runtime);
+        SV_LOCK_GUARD(member->runtime);
         status = sv_epoch_check_reach(member);
-        sv_runtime_unlock(member->runtime);
     }
     return status == SV_OK ? SV_OK : sv_fail_within("cannot recover");
 }

@@ -74,13 +74,12 @@ static int join(struct sv_server *server, const struct sv_node_opts *given)
     static const struct sv_module_ops ops = { .hear = hear, .poll = poll_end };
     struct sv_member *member = &server->member;
     struct sv_node_opts opts = SV_NODE_OPTS_INIT;
-    if (sv_member_open(member, given, SV_ROLE_SERVER) != SV_OK ||
-        sv_opts_read(&opts, given, "SV_NODE_OPTS_INIT") != SV_OK ||
-        sv_store_server_open(member, &opts, &server->store) != SV_OK ||
-        sv_checkpoint_server_open(member, server->store, &server->checkpoints) != SV_OK ||
-        sv_member_join(member, member->settings.local_reduce) != SV_OK ||
-        sv_channel_table_new(member, &server->channels) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_member_open(member, given, SV_ROLE_SERVER));
+    SV_TRY(sv_opts_read(&opts, given, "SV_NODE_OPTS_INIT"));
+    SV_TRY(sv_store_server_open(member, &opts, &server->store));
+    SV_TRY(sv_checkpoint_server_open(member, server->store, &server->checkpoints));
+    SV_TRY(sv_member_join(member, member->settings.local_reduce));
+    SV_TRY(sv_channel_table_new(member, &server->channels));
     sv_module_add(member, &server->module, &ops);
     sv_log(&member->settings.log, SV_LOG_INFO, "reducing with %s on %d thread(s)",
            member->gpu != NULL ? "CUDA" : sv_isa_name(sv_isa_best()),
@@ -108,9 +107,9 @@ int sv_server_open(const struct sv_node_opts *opts, struct sv_server **server_p)
 
 int sv_server_wait(struct sv_server *server)
 {
-    int status = sv_flag_await(&server->has_ended, &server->end_cond, &server->end_mutex,
-                               "the workers to leave");
-    return status == SV_OK ? sv_fail_with(server->failure) : status;
+    SV_TRY(sv_flag_await(&server->has_ended, &server->end_cond, &server->end_mutex,
+                         "the workers to leave"));
+    return sv_fail_with(server->failure);
 }
 
 void sv_server_leave(struct sv_server *server)

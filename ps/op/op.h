@@ -201,8 +201,7 @@ void *sv_operation_first_child(const struct sv_operation *parent);
 void *sv_operation_next_child(const struct sv_operation *child);
 
 bool sv_operation_is(const struct sv_operation *operation, const struct sv_operation_ops *ops);
-uint64_t
-sv_operation_task_bytes(const struct sv_operation *operation); /* of all its task's items */
+uint64_t sv_operation_task_bytes(const struct sv_operation *operation); /* of all the items */
 
 /* Both return SV_OK, for `advance` to return. */
 int sv_operation_start_children(struct sv_operation *parent);

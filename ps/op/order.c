@@ -107,11 +107,9 @@ static int follow_list(struct access *access, struct sv_interval *list)
     for (; found != NULL; found = sv_intervals_next(found)) {
         struct access *other = SV_CONTAINER_OF(found, struct access, interval);
         struct sv_ordering *earlier = other->owner;
-        int status = depend(ordering, earlier, access == &ordering->accesses[INPUT]);
-        if (status == SV_OK && parent_shares_wait(operation, earlier))
-            status = depend(operation->parent->ordering, earlier, false);
-        if (status != SV_OK)
-            return status;
+        SV_TRY(depend(ordering, earlier, access == &ordering->accesses[INPUT]));
+        if (parent_shares_wait(operation, earlier))
+            SV_TRY(depend(operation->parent->ordering, earlier, false));
         if (!replace(access, other))
             replace(&ordering->accesses[INPUT], other);
     }

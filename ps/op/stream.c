@@ -41,19 +41,18 @@ static int check_stream(struct sv_gpu *gpu, void *stream)
         return sv_fail(SV_ENODEV, "sv_task_wait_stream: this node has no GPU; set SHARDVAN_GPU or "
                                   "the gpu option");
     bool captures;
-    int status = gpu->ops->stream_captures(gpu, stream, &captures);
-    if (status == SV_OK && captures)
+    SV_TRY(gpu->ops->stream_captures(gpu, stream, &captures));
+    if (captures)
         return sv_fail(SV_EINVAL, "a wait for a task cannot be captured in a graph, since the task "
                                   "runs only once; a channel's calls can");
-    return status;
+    return SV_OK;
 }
 
 int sv_task_wait_stream(struct sv_task *task, void *stream)
 {
     const struct sv_member *member = task->tasks->member;
-    int status = check_stream(member->gpu, stream);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(check_stream(member->gpu, stream));
+    int status;
     sv_runtime_lock(member->runtime);
     if (!sv_runtime_wait(member->runtime, has_ended_or_may_park, task,
                          sv_deadline_ns(member->settings.timeout_ms)))

@@ -85,10 +85,10 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
 {
     struct sv_tasks *tasks = task->tasks;
     for (size_t i = 0; i < task->count; i++) {
-        const struct sv_operation_uses *uses =
-            &((struct sv_operation *)sv_task_item(task, i))->uses;
-        task->awaits_stream |= uses->on_gpu;
-        task->bytes += sv_max(uses->in.end - uses->in.start, uses->out.end - uses->out.start);
+        const struct sv_operation *item = sv_task_item(task, i);
+        struct sv_address_range in = item->uses.in, out = item->uses.out;
+        task->awaits_stream |= item->uses.on_gpu;
+        task->bytes += sv_max(in.end - in.start, out.end - out.start);
     }
     if (status == SV_OK && task->awaits_stream)
         status = sv_fence_start(runtime_of(task), &task->fence, stream, on_stream_reached);
@@ -143,25 +143,21 @@ void sv_task_end(struct sv_task *task)
 
 int sv_task_test(struct sv_task *task)
 {
-    struct sv_runtime *runtime = runtime_of(task);
-    sv_runtime_lock(runtime);
-    int status = sv_task_has_ended(task) ? sv_fail_with(task->error)
-                                         : sv_fail(SV_EAGAIN, "the task has not ended");
-    sv_runtime_unlock(runtime);
-    return status;
+    SV_LOCK_GUARD(runtime_of(task));
+    if (!sv_task_has_ended(task))
+        return sv_fail(SV_EAGAIN, "the task has not ended");
+    return sv_fail_with(task->error);
 }
 
 int sv_task_on_end(struct sv_task *task, void (*callback)(void *context, int status), void *context)
 {
     if (callback == NULL)
         return sv_fail(SV_EINVAL, "sv_task_on_end: the callback is NULL");
-    struct sv_runtime *runtime = runtime_of(task);
-    sv_runtime_lock(runtime);
-    int status = sv_callback_add(runtime, &task->callbacks, callback, context);
+    SV_LOCK_GUARD(runtime_of(task));
+    SV_TRY(sv_callback_add(runtime_of(task), &task->callbacks, callback, context));
     if (sv_task_has_ended(task))
-        sv_callbacks_fire(runtime, &task->callbacks, task->error);
-    sv_runtime_unlock(runtime);
-    return status;
+        sv_callbacks_fire(runtime_of(task), &task->callbacks, task->error);
+    return SV_OK;
 }
 
 /* A patient wait counts its time from the last progress of a save or load. Those take as long as
@@ -220,10 +216,8 @@ void sv_task_cancel_locked(struct sv_task *task)
 
 void sv_task_cancel(struct sv_task *task)
 {
-    struct sv_runtime *runtime = runtime_of(task);
-    sv_runtime_lock(runtime);
+    SV_LOCK_GUARD(runtime_of(task));
     sv_task_cancel_locked(task);
-    sv_runtime_unlock(runtime);
 }
 
 void sv_task_free_locked(struct sv_task *task)

@@ -6,12 +6,8 @@ static int dial(struct sv_peer *peer, const struct sv_error *broken)
 {
     const struct sv_member *member = peer->member;
     enum sv_van_kind van;
-    int status = sv_peer_van(peer, &van);
-    if (status == SV_OK)
-        status =
-            sv_link_open(member->transport, peer->id, van, peer->info.addresses[van], &peer->link);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_peer_van(peer, &van));
+    SV_TRY(sv_link_open(member->transport, peer->id, van, peer->info.addresses[van], &peer->link));
     struct sv_hello_record hello = { .incarnation = member->incarnation,
                                      .generation = broken != NULL ? peer->generation : 0,
                                      .is_recovering = sv_epoch_is_ending(&member->peers->epoch) };

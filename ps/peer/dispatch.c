@@ -51,13 +51,14 @@ static void on_down(void *context, struct sv_link *link, const struct sv_error *
     struct sv_peer *peer = sv_peer_find(context, sv_link_peer(link));
     if (peer != NULL && link == peer->accepted) {
         peer->accepted = NULL;
-        sv_incoming_cancel_all(peer, why);
         if (peer->link != NULL)
             sv_link_close(peer->link, why);
     }
-    if (peer != NULL && link == peer->link && sv_member_is_server(context))
+    if (peer == NULL || link != peer->link)
+        return;
+    if (sv_member_is_server(context))
         sv_accept_lose(peer, why);
-    else if (peer != NULL && link == peer->link)
+    else
         sv_dial_lose(peer, why);
 }
 

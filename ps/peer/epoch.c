@@ -55,10 +55,10 @@ int sv_epoch_check_may_push(const struct sv_member *member, bool has_other_write
 {
     if (sv_epoch_is_ending(&member->peers->epoch))
         return sv_fail(SV_EPEERLOST, "this worker has not finished recovering; " SV_RECOVER_TEXT);
-    int status = sv_epoch_check_not_awaited(member);
-    if (status == SV_OK && member->peers->epoch.is_apart && has_other_writers)
+    SV_TRY(sv_epoch_check_not_awaited(member));
+    if (member->peers->epoch.is_apart && has_other_writers)
         return sv_fail(SV_EPEERLOST, "this worker has been restarted; " SV_RECOVER_TEXT);
-    return status;
+    return SV_OK;
 }
 
 void sv_epoch_hear_of_recovery(const struct sv_member *member, const struct sv_member_event *event)

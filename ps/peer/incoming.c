@@ -16,10 +16,9 @@ int sv_incoming_open(struct sv_incoming *incoming, const struct sv_record *recor
                                       .ops = ops };
     if (find(record->peer, incoming->id) != NULL)
         return sv_record_refuse(record->type, record->bytes);
-    int status =
-        sv_dict_add(&record->peer->incoming, incoming, &incoming->id, sizeof(incoming->id));
-    incoming->peer = status == SV_OK ? record->peer : NULL;
-    return status;
+    SV_TRY(sv_dict_add(&record->peer->incoming, incoming, &incoming->id, sizeof(incoming->id)));
+    incoming->peer = record->peer;
+    return SV_OK;
 }
 
 void sv_incoming_close(struct sv_incoming *incoming)

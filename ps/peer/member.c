@@ -17,10 +17,8 @@ static int open_transport(struct sv_member *member, const char *host)
                                           .events = &sv_member_link_events,
                                           .context = member,
                                           .runtime = member->runtime };
-    int status = sv_transport_open(&config, &member->transport);
+    SV_TRY(sv_transport_open(&config, &member->transport));
     sv_poller_add(member->runtime, &member->peers->poller, &sv_member_poller_ops, member);
-    if (status != SV_OK)
-        return status;
     return sv_buffers_open(member->runtime, member->transport, member->gpu, &member->buffers);
 }
 
@@ -34,22 +32,18 @@ int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, en
     pthread_mutex_init(&peers->unread_lock, NULL);
     peers->review_at_ns = peers->give_up_ns = SV_NEVER;
     peers->later_infos = json_array();
-    int status = sv_clock_hold();
-    peers->holds_clock = status == SV_OK;
-    if (status == SV_OK)
-        status = sv_settings_read(opts, role, &member->settings);
-    if (status == SV_OK)
-        status = sv_descriptors_require(SV_MEMBER_DESCRIPTORS);
-    if (status == SV_OK)
-        status = sv_control_local_host(&member->settings, host);
-    if (status == SV_OK && member->settings.gpu != SV_UNSET)
-        status = sv_gpu_open(member->settings.gpu, &member->gpu);
-    /* Later, the program may have parked a stream, and loading would wait behind it. */
-    if (status == SV_OK && member->gpu != NULL)
-        status = member->gpu->ops->load_kernels(member->gpu);
-    if (status == SV_OK)
-        status = sv_runtime_open(&member->settings, member->gpu, &member->runtime);
-    return status == SV_OK ? open_transport(member, host) : status;
+    SV_TRY(sv_clock_hold());
+    peers->holds_clock = true;
+    SV_TRY(sv_settings_read(opts, role, &member->settings));
+    SV_TRY(sv_descriptors_require(SV_MEMBER_DESCRIPTORS));
+    SV_TRY(sv_control_local_host(&member->settings, host));
+    if (member->settings.gpu != SV_UNSET) {
+        SV_TRY(sv_gpu_open(member->settings.gpu, &member->gpu));
+        /* Later, the program may have parked a stream, and loading would wait behind it. */
+        SV_TRY(member->gpu->ops->load_kernels(member->gpu));
+    }
+    SV_TRY(sv_runtime_open(&member->settings, member->gpu, &member->runtime));
+    return open_transport(member, host);
 }
 
 static int count_on_host(const struct sv_member *member, enum sv_role role, int count)
@@ -108,17 +102,14 @@ int sv_member_join(struct sv_member *member, enum sv_switch local_reduce)
 {
     static const struct sv_control_events events = { .event = sv_events_queue,
                                                      .report = sv_member_report };
-    json_t *info = sv_peer_info_write(member, local_reduce);
+    json_auto_t *info = sv_peer_info_write(member, local_reduce);
     if (info == NULL)
         return sv_fail(SV_EINVAL, "the host id is not UTF-8; set SHARDVAN_HOST_ID");
     member->settings.local_reduce = local_reduce;
-    int status = sv_control_open(&member->settings, info, &events, member, &member->control);
-    json_decref(info);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_control_open(&member->settings, info, &events, member, &member->control));
     read_roster(member);
-    if (sv_peers_open(member) != SV_OK || require_descriptors(member) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_peers_open(member));
+    SV_TRY(require_descriptors(member));
     member->incarnation = sv_peer_find(member, member->self)->incarnation;
     member->peers->epoch.is_apart = member->incarnation > 0;
     /* A peer may still hold requests of this rank's earlier process. */

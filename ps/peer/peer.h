@@ -23,9 +23,8 @@
 #include "ps/memory/memory.h"
 #include "transport/transport.h"
 
-#define SV_MEMBER_DESCRIPTORS                                                                      \
-    28                         /* of its runtime, its shm and tcp vans, and its control client     \
-                                */
+/* Those of its runtime, its shm and tcp vans, and its control client. */
+#define SV_MEMBER_DESCRIPTORS 28
 #define SV_SPARE_DESCRIPTORS 8 /* for shared memory and checkpoints */
 
 /* --- The wire. Records are in the byte order of the hosts. --- */
@@ -248,15 +247,15 @@ bool sv_peer_is_lost(const struct sv_peer *peer);
  * began in one generation of the member's may not go on with a peer whose generation is higher. */
 uint64_t sv_peer_generation(const struct sv_peer *peer);
 uint64_t sv_member_generation(const struct sv_member *member);
-uint64_t
-sv_peer_incarnation(const struct sv_peer *peer); /* of the process that the link leads to */
+uint64_t sv_peer_incarnation(const struct sv_peer *peer); /* of the process at its link's end */
 
 /* On a server: why a round of this epoch cannot count on the worker, or NULL. A worker that has
  * gone on to a later epoch still counts for the rounds that it has posted to. */
 const struct sv_error *sv_peer_why_absent(const struct sv_peer *peer, uint64_t epoch,
                                           bool has_posted);
-bool sv_peers_all_present(const struct sv_member *member,
-                          uint64_t epoch); /* that is NULL for all */
+
+/* On a server: whether that gives NULL for every worker. */
+bool sv_peers_all_present(const struct sv_member *member, uint64_t epoch);
 
 /* On a server: whether all of the job's own workers have gone for good. If so, it sets *has_died_p
  * if any did without a goodbye. */

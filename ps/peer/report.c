@@ -21,12 +21,9 @@ static json_t *describe_link(const struct sv_link *link)
     char path[SV_SETTING_BYTES];
     sv_link_describe(link, path, sizeof(path));
     const struct sv_error *error = sv_link_error(link);
-    bool down = error != NULL;
-    return json_pack("{so ss so}", "path", sv_report_text(path), "state",
-                     down               ? "down"
-                     : sv_link_up(link) ? "up"
-                                        : "connecting",
-                     "why", sv_report_text(down ? error->text : NULL));
+    const char *state = error != NULL ? "down" : sv_link_up(link) ? "up" : "connecting";
+    return json_pack("{so ss so}", "path", sv_report_text(path), "state", state, "why",
+                     sv_report_text(error != NULL ? error->text : NULL));
 }
 
 /* The links that are up, or the others, with neighbours that are alike as one run. Returns how many
@@ -34,13 +31,13 @@ static json_t *describe_link(const struct sv_link *link)
 static json_int_t list_links(const struct sighting *seen, size_t count, bool up, json_t *runs)
 {
     json_int_t more = 0;
-    json_t *last = NULL;
+    json_auto_t *last = NULL;
     sv_peer_id last_peer = 0;
     for (size_t i = 0; i < count; i++) {
         sv_peer_id peer = seen[i].peer;
         if ((i > 0 && seen[i - 1].peer == peer) || sv_link_up(seen[i].link) != up)
             continue;
-        json_t *link = describe_link(seen[i].link);
+        json_auto_t *link = describe_link(seen[i].link);
         if (sv_peer_follows(last_peer, peer) && json_equal(link, last)) {
             json_object_set_new(json_array_get(runs, json_array_size(runs) - 1), "last",
                                 json_integer(sv_peer_rank(peer)));
@@ -50,14 +47,12 @@ static json_int_t list_links(const struct sighting *seen, size_t count, bool up,
             json_array_append_new(runs, run);
         } else {
             more++;
-            json_decref(link);
             continue;
         }
         json_decref(last);
-        last = link;
+        last = json_incref(link);
         last_peer = peer;
     }
-    json_decref(last);
     return more;
 }
 

@@ -15,9 +15,7 @@ int sv_request_send(struct sv_request *request, struct sv_peer *peer, uint32_t t
     *request = (struct sv_request){
         .id = peers->last_request_id + 1, .peer = peer, .done = done, .answer_bytes = answer_bytes
     };
-    status = sv_dict_add(&peer->requests, request, &request->id, sizeof(request->id));
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_dict_add(&peer->requests, request, &request->id, sizeof(request->id)));
     peers->last_request_id++;
     uint64_t *sent = sv_link_record(peer->link, type, bytes);
     if (sent != NULL) { /* else the link is closing, which ends the request */

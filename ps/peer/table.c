@@ -7,18 +7,16 @@
 
 json_t *sv_peer_info_write(const struct sv_member *member, enum sv_switch local_reduce)
 {
-    json_t *info = json_pack("{s:s, s:s*, s:i}", "host_id", member->settings.host_id, "gpu",
-                             member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
-                             (int)local_reduce);
+    json_auto_t *info = json_pack("{s:s, s:s*, s:i}", "host_id", member->settings.host_id, "gpu",
+                                  member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
+                                  (int)local_reduce);
     for (enum sv_van_kind van = 0; van < SV_VAN_COUNT; van++) {
         const char *address = sv_transport_address(member->transport, van);
         if (address != NULL &&
-            json_object_set_new(info, sv_van_name(van), json_string(address)) != 0) {
-            json_decref(info);
+            json_object_set_new(info, sv_van_name(van), json_string(address)) != 0)
             return NULL;
-        }
     }
-    return info;
+    return json_incref(info);
 }
 
 int sv_peer_info_read(struct sv_peer *peer, json_t *given)
@@ -52,22 +50,22 @@ static int open_role(struct sv_member *member, enum sv_role role, int count)
 {
     const json_t *infos = sv_control_roster(member->control)->peer_infos[role];
     struct sv_peer *peer = member->peers->by_role[role] = calloc((size_t)count + 1, sizeof(*peer));
-    int status = peer != NULL ? SV_OK : sv_fail_memory();
-    for (int rank = 0; rank < count && status == SV_OK; rank++, peer++) {
-        status = add(member, peer,
-                     role == SV_ROLE_WORKER ? sv_world_worker(member->world, rank)
-                                            : sv_peer(role, rank));
-        if (status == SV_OK)
-            status = sv_peer_info_read(peer, json_array_get(infos, (size_t)rank));
+    if (peer == NULL)
+        return sv_fail_memory();
+    for (int rank = 0; rank < count; rank++, peer++) {
+        sv_peer_id id =
+            role == SV_ROLE_WORKER ? sv_world_worker(member->world, rank) : sv_peer(role, rank);
+        SV_TRY(add(member, peer, id));
+        SV_TRY(sv_peer_info_read(peer, json_array_get(infos, (size_t)rank)));
         peer->incarnation = peer->info.incarnation;
     }
-    return status;
+    return SV_OK;
 }
 
 int sv_peers_open(struct sv_member *member)
 {
-    int status = open_role(member, SV_ROLE_WORKER, member->workers);
-    return status == SV_OK ? open_role(member, SV_ROLE_SERVER, member->servers) : status;
+    SV_TRY(open_role(member, SV_ROLE_WORKER, member->workers));
+    return open_role(member, SV_ROLE_SERVER, member->servers);
 }
 
 static bool is_of_other_world(const struct sv_member *member, sv_peer_id id)

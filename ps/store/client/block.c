@@ -50,10 +50,9 @@ static int draft_holding(struct sv_round *round, const struct sv_holding *holdin
 
 static int draft_side(struct sv_round *round, struct sv_range block, struct side_draft *draft)
 {
-    int status = SV_OK;
-    for (size_t i = 0; i < draft->side->count && status == SV_OK; i++)
-        status = draft_holding(round, &draft->side->holdings[i], block, draft);
-    return status;
+    for (size_t i = 0; i < draft->side->count; i++)
+        SV_TRY(draft_holding(round, &draft->side->holdings[i], block, draft));
+    return SV_OK;
 }
 
 /* Give the pieces their key, or their place in a payload. Returns whether the server gets to them
@@ -120,9 +119,9 @@ static int send_post(struct sv_round *round, struct sv_peer *server, struct sv_r
     record->piece_count = (uint32_t)(in->piece_count + out->piece_count);
     record->in_bytes = in->inline_bytes;
     record->out_bytes = out->inline_bytes;
-    if (in->inline_bytes > 0 && sv_buffer_append(draft, in->side->region->base + in->dense_offset,
-                                                 in->inline_bytes) != SV_OK)
-        return sv_error_status();
+    if (in->inline_bytes > 0)
+        SV_TRY(
+            sv_buffer_append(draft, in->side->region->base + in->dense_offset, in->inline_bytes));
     struct sv_post_note note = {
         .share = share,
         .inline_out = out->inline_bytes > 0 ? out->side->region->base + out->dense_offset : NULL,
@@ -150,16 +149,16 @@ int sv_round_post(void *owner, const struct sv_side *in, const struct sv_side *o
     struct sv_range range = sv_blocks_range(blocks, round->blocks_posted);
     struct side_draft input = { .side = in }, output = { .side = out };
     sv_buffer_consume(&store->draft, sv_buffer_bytes(&store->draft));
-    if (sv_buffer_grow(&store->draft, sizeof(struct sv_post_record)) == NULL ||
-        draft_side(round, range, &input) != SV_OK || draft_side(round, range, &output) != SV_OK)
+    if (sv_buffer_grow(&store->draft, sizeof(struct sv_post_record)) == NULL)
         return sv_error_status();
+    SV_TRY(draft_side(round, range, &input));
+    SV_TRY(draft_side(round, range, &output));
     /* A pull that takes nothing at all still asks one server, whether its version exists. */
     bool is_last = round->blocks_posted + 1 == blocks->count;
-    bool is_needed =
-        round->action != SV_PULL || output.piece_count > 0 || (is_last && !round->has_posted);
-    if (is_needed && (sv_fail_with(sv_link_error(sv_peer_link(server))) != SV_OK ||
-                      send_post(round, server, range, &input, &output, share) != SV_OK))
-        return sv_error_status();
+    if (round->action != SV_PULL || output.piece_count > 0 || (is_last && !round->has_posted)) {
+        SV_TRY(sv_fail_with(sv_link_error(sv_peer_link(server))));
+        SV_TRY(send_post(round, server, range, &input, &output, share));
+    }
     round->blocks_posted++;
     if (is_last)
         sv_operation_leave_to_peers(&round->operation, !round->needs_engine);

@@ -64,20 +64,16 @@ int sv_round_narrow(struct sv_round *round)
     struct sv_operand from = { .data = round->in.data, .dtype = round->in.dtype };
     struct sv_operand to = { .dtype = (enum sv_dtype)round->wire_dtype };
     struct sv_reduction copy = sv_conversion(&from, &to, round->gives->own->buffer_elements);
-    int status = sv_allocation_new(member->transport, round->on_gpu ? SV_HEAP_GPU : SV_HEAP_HOST,
-                                   copy.run * sv_dtype_size(to.dtype), &round->narrowed);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_allocation_new(member->transport, round->on_gpu ? SV_HEAP_GPU : SV_HEAP_HOST,
+                             copy.run * sv_dtype_size(to.dtype), &round->narrowed));
     to.data = round->narrowed->data;
     if (!round->on_gpu) {
         sv_runtime_reduce(member->runtime, &copy, true);
         return SV_OK;
     }
     void *stream;
-    status = sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream);
-    return status == SV_OK
-               ? await_gpu(round, stream, member->gpu->ops->reduce(member->gpu, stream, &copy))
-               : status;
+    SV_TRY(sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream));
+    return await_gpu(round, stream, member->gpu->ops->reduce(member->gpu, stream, &copy));
 }
 
 static uint64_t one_in(enum sv_dtype dtype)
@@ -97,10 +93,9 @@ int sv_round_fill(struct sv_round *round)
         return SV_OK;
     round->identity_bits = round->takes->op == SV_OP_PROD ? one_in(out->dtype) : 0;
     void *stream = NULL;
-    int status =
-        round->on_gpu ? sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream) : SV_OK;
-    if (status != SV_OK)
-        return status;
+    if (round->on_gpu)
+        SV_TRY(sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream));
+    int status = SV_OK;
     /* One element, and then what is there already, again and again. */
     for (uint64_t done = 0, bytes; done < out->bytes && status == SV_OK; done += bytes) {
         bytes = done > 0 ? sv_min(done, out->bytes - done) : sv_dtype_size(out->dtype);

@@ -63,15 +63,14 @@ int sv_sequence_reach(struct sv_sequence *sequence, int first_server, uint32_t s
 int sv_sequence_ask(struct sv_sequence *sequence, struct sv_operation *operation,
                     const struct sv_request_spec *request, struct sv_pins *pins)
 {
-    int status = SV_OK;
-    for (uint32_t i = 0; i < sequence->spread && status == SV_OK; i++) {
+    for (uint32_t i = 0; i < sequence->spread; i++) {
         struct sv_peer *server = sv_sequence_server(sequence, i);
         if (sv_peer_is_lost(server))
             continue;
-        status = sv_operation_request(operation, server, request,
-                                      pins != NULL && i == 0 ? &pins->first_id : NULL);
+        uint64_t *id_p = pins != NULL && i == 0 ? &pins->first_id : NULL;
+        SV_TRY(sv_operation_request(operation, server, request, id_p));
         if (pins != NULL)
-            pins->count += status == SV_OK;
+            pins->count++;
     }
-    return status;
+    return SV_OK;
 }

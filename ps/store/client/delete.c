@@ -81,30 +81,26 @@ static int delete_sequence(struct sv_sequence *sequence)
 int sv_tensor_delete(struct sv_tensor *tensor)
 {
     struct sv_sequence *sequence = &tensor->sequence;
-    struct sv_runtime *runtime = sv_sequence_runtime(sequence);
     if (sequence->owner != NULL)
         return sv_fail(SV_EINVAL, "\"%s\" is an optimizer's state, and is deleted with \"%s\"",
                        sequence->name, sequence->owner->name);
     sv_tensor_ref(tensor);
     int status = delete_sequence(sequence);
-    sv_runtime_lock(runtime);
+    SV_LOCK_GUARD(sv_sequence_runtime(sequence));
     sequence->refs--;
     if (status == SV_OK)
         sv_tensor_retire(tensor);
-    sv_runtime_unlock(runtime);
     return status;
 }
 
 int sv_set_delete(struct sv_set *set)
 {
-    struct sv_runtime *runtime = sv_sequence_runtime(&set->sequence);
     sv_set_ref(set);
     int status = delete_sequence(&set->sequence);
     if (status == SV_OK) {
         sv_set_release(set);
-        sv_runtime_lock(runtime);
+        SV_LOCK_GUARD(sv_sequence_runtime(&set->sequence));
         sv_set_retire(set);
-        sv_runtime_unlock(runtime);
     }
     sv_set_unref(set);
     return status;

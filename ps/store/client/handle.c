@@ -67,7 +67,7 @@ static bool add(struct sv_handles *handles, struct sv_sequence *sequence)
 void *sv_handle_look_up(struct sv_store *store, struct sv_handles *handles, const char *name,
                         struct sv_sequence *added)
 {
-    sv_runtime_lock(store->member->runtime);
+    SV_LOCK_GUARD(store->member->runtime);
     sv_member_catch_up(store->member);
     struct sv_sequence *known = sv_dict_find(&handles->by_name, name, strlen(name));
     /* Ids rise, so a higher one means that the name has been deleted and opened again. */
@@ -76,10 +76,7 @@ void *sv_handle_look_up(struct sv_store *store, struct sv_handles *handles, cons
         unname(handles, known);
         known = NULL;
     }
-    if (known == NULL && added != NULL && add(handles, added))
-        known = added;
-    sv_runtime_unlock(store->member->runtime);
-    return known;
+    return known == NULL && added != NULL && add(handles, added) ? added : known;
 }
 
 void sv_tensor_free(struct sv_tensor *tensor)

@@ -104,10 +104,9 @@ struct sv_tensor {
 
 struct sv_set {
     struct sv_sequence sequence;
-    size_t tensor_count; /* that this worker has opened */
-    size_t handle_count; /* of its tensors, deleted ones included */
-    struct sv_operation
-        *parents[2]; /* of the call that is being read: of its pulls, and its pushes */
+    size_t tensor_count;             /* that this worker has opened */
+    size_t handle_count;             /* of its tensors, deleted ones included */
+    struct sv_operation *parents[2]; /* of the pulls and the pushes of the call being read */
     uint64_t version_to_load;
 };
 
@@ -254,9 +253,11 @@ struct sv_spec {
     int32_t writers[];
 };
 
-/* spec.c. Claiming tells the scheduler, which checks that all workers agree, and takes the id and
- * first server that it grants; sharding is NULL for a set. Reading gives NULL as a failure. */
-int sv_spec_claim(struct sv_sequence *sequence, const struct sv_sharding *sharding);
+/* spec.c. Claiming takes the id and first server of a grant. Unless that is known, it asks the
+ * scheduler, which checks that all workers agree. sharding is NULL for a set. Reading gives NULL
+ * as a failure. */
+int sv_spec_claim(struct sv_sequence *sequence, const struct sv_sharding *sharding,
+                  const struct sv_grant *known);
 const struct sv_spec *sv_spec_read(const void *data, size_t bytes);
 
 /* set.c. Open the set of this id, which the scheduler has given as that of a tensor. */

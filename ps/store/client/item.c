@@ -52,12 +52,8 @@ static int define_side(struct sv_round *round, const struct sv_item *item,
     bool reducible = sv_dtype_reducible(round->sharding.dtype);
     bool has_terms = gives && !round->assigns && (reducible || round->sequence->writer_count > 1);
     enum sv_op op = has_terms ? item->op : SV_OP_COPY;
-    int status = check_dtype(round, which, dtype);
-    if (status == SV_OK)
-        status =
-            sv_view_get(round, gives ? item->in_layout : item->out_layout, op, direction, view);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(check_dtype(round, which, dtype));
+    SV_TRY(sv_view_get(round, gives ? item->in_layout : item->out_layout, op, direction, view));
     if ((*view)->op != SV_OP_COPY && !reducible)
         return sv_fail(SV_EINVAL, "%s can be moved but has no %s; use SV_OP_COPY",
                        sv_dtype_name(round->sharding.dtype), sv_op_name((*view)->op));
@@ -84,20 +80,17 @@ static int check_op(const struct sv_round *round, const struct sv_item *item)
 
 static int define_push(struct sv_round *round, const struct sv_item *item)
 {
-    if (sv_sequence_check_writer(round->sequence) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(sv_sequence_check_writer(round->sequence));
     const struct sv_store *store = round->sequence->store;
     if (sv_sequence_is_stored(round->sequence) && sv_queues_paused(store->tasks) == SV_PAUSE_ALL)
         return sv_fail(SV_EINVAL, "a load is under way; wait for it first");
-    if (sv_epoch_check_may_push(store->member, round->sequence->writer_count > 1) != SV_OK)
-        return SV_EPEERLOST;
+    SV_TRY(sv_epoch_check_may_push(store->member, round->sequence->writer_count > 1));
     if (sv_round_steps(round))
         round->hyper = round->tensor->hyper;
-    if (check_op(round, item) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(check_op(round, item));
     round->wire_dtype = item->wire_dtype;
-    int status = check_dtype(round, "wire", item->wire_dtype);
-    return status == SV_OK ? define_side(round, item, SV_GIVES) : status;
+    SV_TRY(check_dtype(round, "wire", item->wire_dtype));
+    return define_side(round, item, SV_GIVES);
 }
 
 /* Where the tensor's first element would be, if the buffer went on that far. */
@@ -148,11 +141,12 @@ static int open_buffers(struct sv_round *round)
         sv_ranges_overlap(in->data, in->bytes, out->data, out->bytes) && !same_elements(round))
         return sv_fail(SV_EINVAL, "in and out overlap; they must be apart, or have the same "
                                   "elements at the same addresses");
-    int status = round->action & SV_PULL ? sv_span_open(buffers, out, round->on_gpu, false) : SV_OK;
+    if (round->action & SV_PULL)
+        SV_TRY(sv_span_open(buffers, out, round->on_gpu, false));
     bool one_buffer = out->region != NULL && in->data == out->data && in->bytes == out->bytes;
-    if (status == SV_OK && round->action & SV_PUSH && !one_buffer)
-        status = sv_span_open(buffers, in, round->on_gpu, true);
-    return status;
+    if (!(round->action & SV_PUSH) || one_buffer)
+        return SV_OK;
+    return sv_span_open(buffers, in, round->on_gpu, true);
 }
 
 /* Of a buffer with explicit boxes, only the stretch from the first box to the last is used. */
@@ -194,15 +188,12 @@ int sv_round_define(struct sv_operation *operation, const struct sv_round_spec *
     round->assigns = item->action == SV_ASSIGN;
     round->action = round->assigns ? SV_PUSH : item->action;
     round->on_gpu = item->memory == SV_MEMORY_GPU;
-    int status = check_item(round, item);
-    if (status == SV_OK && round->action & SV_PUSH)
-        status = define_push(round, item);
-    if (status == SV_OK && round->action & SV_PULL)
-        status = define_side(round, item, SV_TAKES);
-    if (status == SV_OK)
-        status = open_buffers(round);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(check_item(round, item));
+    if (round->action & SV_PUSH)
+        SV_TRY(define_push(round, item));
+    if (round->action & SV_PULL)
+        SV_TRY(define_side(round, item, SV_TAKES));
+    SV_TRY(open_buffers(round));
     if (spec->agreement_text != NULL) { /* only a tensor caches its views, so this one is its own */
         round->gives->agreement = spec->agreement;
         snprintf(round->gives->text, sizeof(round->gives->text), "%s", spec->agreement_text);

@@ -32,8 +32,7 @@ static int check_has_one(const struct sv_tensor *tensor)
 
 int sv_tensor_optimizer(const struct sv_tensor *tensor, struct sv_optimizer *optimizer)
 {
-    if (check_has_one(tensor) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(check_has_one(tensor));
     struct sv_rule rule = tensor->sequence.rule;
     sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
     rule.hyper = tensor->hyper;
@@ -46,8 +45,7 @@ int sv_tensor_optimizer(const struct sv_tensor *tensor, struct sv_optimizer *opt
 int sv_tensor_tune(struct sv_tensor *tensor, const struct sv_optimizer *optimizer)
 {
     const struct sv_sequence *sequence = &tensor->sequence;
-    if (check_has_one(tensor) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(check_has_one(tensor));
     struct sv_rule rule;
     char texts[2][SV_RULE_TEXT_BYTES];
     int status = sv_rule_read(optimizer, &rule);
@@ -65,8 +63,7 @@ int sv_tensor_tune(struct sv_tensor *tensor, const struct sv_optimizer *optimize
 
 int sv_tensor_steps(const struct sv_tensor *tensor, uint64_t *steps_p)
 {
-    if (check_has_one(tensor) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(check_has_one(tensor));
     if (sv_sequence_check_writer(&tensor->sequence) != SV_OK)
         return sv_fail_within("cannot count the steps of \"%s\"", tensor->sequence.name);
     sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
@@ -78,8 +75,7 @@ int sv_tensor_steps(const struct sv_tensor *tensor, uint64_t *steps_p)
 int sv_tensor_set_steps(struct sv_tensor *tensor, uint64_t steps)
 {
     const struct sv_sequence *sequence = &tensor->sequence;
-    if (check_has_one(tensor) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(check_has_one(tensor));
     int status = sv_sequence_check_writer(sequence);
     if (status == SV_OK && steps > INT64_MAX / 2)
         status = sv_fail(SV_EINVAL, "the number is above 2 to the power of 62");
@@ -94,14 +90,17 @@ int sv_tensor_set_steps(struct sv_tensor *tensor, uint64_t steps)
                            : sv_fail_within("cannot set the steps of \"%s\"", sequence->name);
 }
 
-static int find_part(const struct sv_tensor *tensor, const char *name, int *part_p)
+/* The part of this name, which is opened if need be. */
+static int find_part(struct sv_tensor *tensor, const char *name, struct sv_tensor **state_p)
 {
     const struct sv_sequence *sequence = &tensor->sequence;
+    SV_TRY(sv_sequence_check_writer(sequence));
     char known[64] = "";
     for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++) {
         const char *own = sv_part_name(&sequence->rule, sequence->dtype, part);
         if (own != NULL && name != NULL && strcmp(own, name) == 0) {
-            *part_p = part;
+            SV_TRY(sv_tensor_open_part(tensor, part));
+            *state_p = tensor->states[part];
             return SV_OK;
         }
         if (own != NULL)
@@ -119,9 +118,7 @@ static int define_state(struct sv_tensor *state, struct sv_tensor *tensor, int p
     char name[SV_MAX_NAME_BYTES + 32];
     snprintf(name, sizeof(name), "%s:%s", owner->name,
              sv_part_name(&owner->rule, owner->dtype, part));
-    int status = sv_sequence_open(sequence, owner->store, name);
-    if (status == SV_OK)
-        status = sv_sequence_share_writers(sequence, owner);
+    SV_TRY(sv_sequence_open(sequence, owner->store, name));
     state->sharding = tensor->sharding;
     state->sharding.dtype = SV_FLOAT32;
     sequence->id = owner->id | (uint64_t)part << 32;
@@ -131,7 +128,7 @@ static int define_state(struct sv_tensor *state, struct sv_tensor *tensor, int p
     sequence->first_server = owner->first_server;
     sequence->spread = state->sharding.blocks.spread;
     sequence->shard_bytes = sv_blocks_shard_elements(&state->sharding.blocks) * sizeof(float);
-    return status;
+    return sv_sequence_share_writers(sequence, owner);
 }
 
 int sv_tensor_open_part(struct sv_tensor *tensor, int part)
@@ -149,18 +146,11 @@ int sv_tensor_open_part(struct sv_tensor *tensor, int part)
 
 int sv_tensor_state(struct sv_tensor *tensor, const char *name, struct sv_tensor **state_p)
 {
-    if (check_has_one(tensor) != SV_OK)
-        return SV_EINVAL;
-    int part, status = sv_sequence_check_writer(&tensor->sequence);
-    if (status == SV_OK)
-        status = find_part(tensor, name, &part);
-    sv_runtime_lock(sv_sequence_runtime(&tensor->sequence));
-    if (status == SV_OK)
-        status = sv_tensor_open_part(tensor, part);
-    if (status == SV_OK)
-        *state_p = tensor->states[part];
-    sv_runtime_unlock_briefly(sv_sequence_runtime(&tensor->sequence));
-    return status == SV_OK
-               ? SV_OK
-               : sv_fail_within("cannot open the state of \"%s\"", tensor->sequence.name);
+    SV_TRY(check_has_one(tensor));
+    const struct sv_sequence *sequence = &tensor->sequence;
+    sv_runtime_lock(sv_sequence_runtime(sequence));
+    int status = find_part(tensor, name, state_p);
+    sv_runtime_unlock_briefly(sv_sequence_runtime(sequence));
+    return status == SV_OK ? SV_OK
+                           : sv_fail_within("cannot open the state of \"%s\"", sequence->name);
 }

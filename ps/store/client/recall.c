@@ -82,16 +82,15 @@ static bool is_own(const struct sv_sequence *sequence)
 static int choose(struct sv_store *store, struct sv_tensor *const *tensors, size_t count,
                   bool of_sets, struct sv_buffer *chosen)
 {
-    int status = SV_OK;
     store->visit++;
-    for (size_t i = 0; i < count && status == SV_OK; i++) {
+    for (size_t i = 0; i < count; i++) {
         struct sv_sequence *sequence = of_sets ? tensors[i]->sequence.set : &tensors[i]->sequence;
         if (!is_own(&tensors[i]->sequence) || sequence->visit == store->visit)
             continue;
         sequence->visit = store->visit;
-        status = sv_buffer_append(chosen, &sequence, sizeof(void *));
+        SV_TRY(sv_buffer_append(chosen, &sequence, sizeof(void *)));
     }
-    return status;
+    return SV_OK;
 }
 
 static int recall(struct sv_store *store, struct sv_tensor *const *tensors, size_t count,
@@ -120,36 +119,32 @@ static int recall(struct sv_store *store, struct sv_tensor *const *tensors, size
  * and the second has it committed on the others. */
 static int recall_twice(struct sv_store *store, struct sv_tensor *const *tensors, size_t count)
 {
-    int status = recall(store, tensors, count, true);
-    return status == SV_OK ? recall(store, tensors, count, false) : status;
+    SV_TRY(recall(store, tensors, count, true));
+    return recall(store, tensors, count, false);
 }
 
 /* The parts of the optimizers' state, whose assigns commit apart from the tensors' versions. */
 static int list_parts(struct sv_store *store, struct sv_tensor *const *tensors, size_t count,
                       struct sv_buffer *parts)
 {
-    int status = SV_OK;
-    sv_runtime_lock(store->member->runtime);
+    SV_LOCK_GUARD(store->member->runtime);
     for (size_t i = 0; i < count; i++) {
         const struct sv_sequence *sequence = &tensors[i]->sequence;
-        for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++) {
+        for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++) {
             if (sv_part_name(&sequence->rule, sequence->dtype, part) == NULL || !is_own(sequence))
                 continue;
-            status = sv_tensor_open_part(tensors[i], part);
-            if (status == SV_OK)
-                status = sv_buffer_append(parts, &tensors[i]->states[part], sizeof(void *));
+            SV_TRY(sv_tensor_open_part(tensors[i], part));
+            SV_TRY(sv_buffer_append(parts, &tensors[i]->states[part], sizeof(void *)));
         }
     }
-    sv_runtime_unlock(store->member->runtime);
-    return status;
+    return SV_OK;
 }
 
 int sv_tensors_recall(struct sv_store *store, struct sv_tensor *const *tensors, size_t count)
 {
+    SV_TRY(recall_twice(store, tensors, count));
     struct sv_buffer parts = { 0 };
-    int status = recall_twice(store, tensors, count);
-    if (status == SV_OK)
-        status = list_parts(store, tensors, count, &parts);
+    int status = list_parts(store, tensors, count, &parts);
     if (status == SV_OK && sv_buffer_bytes(&parts) > 0)
         status = recall_twice(store, (void *)sv_buffer_data(&parts),
                               sv_buffer_bytes(&parts) / sizeof(void *));

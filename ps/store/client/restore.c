@@ -66,10 +66,9 @@ int sv_tensor_locate(struct sv_tensor *tensor, struct sv_location *location,
                      struct sv_location *set)
 {
     struct sv_sequence *sequence = &tensor->sequence;
-    int status = locate(sequence, location);
-    if (status == SV_OK && set != NULL && sequence->set->visit != sequence->store->visit)
-        return locate(sequence->set, set);
-    return status;
+    SV_TRY(locate(sequence, location));
+    bool is_first = set != NULL && sequence->set->visit != sequence->store->visit;
+    return is_first ? locate(sequence->set, set) : SV_OK;
 }
 
 int sv_store_unite_versions(struct sv_store *store, struct sv_tensor *const *tensors,

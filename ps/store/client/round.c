@@ -51,10 +51,8 @@ static int prepare(struct sv_round *round)
     const struct sv_sharding *sharding = &round->sharding;
     if (is_paced(round) && sv_operation_await_room(&round->operation, sharding->first_server))
         return SV_EAGAIN;
-    int status = sv_sequence_reach(round->sequence, sharding->first_server, sharding->blocks.spread,
-                                   &round->operation);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_sequence_reach(round->sequence, sharding->first_server, sharding->blocks.spread,
+                             &round->operation));
     enter(round, SV_ROUND_NARROWING);
     return sv_round_narrow(round);
 }
@@ -64,11 +62,9 @@ static int post_blocks(struct sv_round *round)
 {
     enter(round, SV_ROUND_POSTING);
     struct sv_side in = sv_round_in_side(round), out = sv_round_out_side(round);
-    int status = SV_OK;
-    while (round->local == NULL && round->blocks_posted < round->sharding.blocks.count &&
-           status == SV_OK)
-        status = sv_round_post(round, &in, &out, NULL);
-    return status;
+    while (round->local == NULL && round->blocks_posted < round->sharding.blocks.count)
+        SV_TRY(sv_round_post(round, &in, &out, NULL));
+    return SV_OK;
 }
 
 static int advance(struct sv_operation *operation)
@@ -86,9 +82,8 @@ static int advance(struct sv_operation *operation)
     case SV_ROUND_FILLING:
         break;
     }
-    if (round->out.region != NULL &&
-        sv_region_flush(round->sequence->store->member->transport, round->out.region) != SV_OK)
-        return sv_error_status();
+    if (round->out.region != NULL)
+        SV_TRY(sv_region_flush(round->sequence->store->member->transport, round->out.region));
     return sv_operation_finish(operation);
 }
 

@@ -61,7 +61,7 @@ int sv_sequence_set_writers(struct sv_sequence *sequence, const int *ranks, int 
         sequence->writers = NULL;
         return SV_OK;
     }
-    /* Sequence with the same writers wait for the same workers, so they may share a lane. */
+    /* Sequences with the same writers wait for the same workers, so they may share a lane. */
     uint8_t hash[crypto_generichash_BYTES_MIN];
     crypto_generichash(hash, sizeof(hash), (const uint8_t *)writers,
                        (size_t)count * sizeof(*writers), NULL, 0);
@@ -75,11 +75,9 @@ int sv_sequence_new(struct sv_store *store, const char *name, const int *writers
     struct sv_sequence *sequence = *sequence_p = malloc(sizeof(*sequence));
     if (sequence == NULL)
         return sv_fail_memory();
-    int status = sv_sequence_open(sequence, store, name);
+    SV_TRY(sv_sequence_open(sequence, store, name));
     sequence->world = store->member->world;
-    return status == SV_OK
-               ? sv_sequence_set_writers(sequence, writers, count, store->member->workers)
-               : status;
+    return sv_sequence_set_writers(sequence, writers, count, store->member->workers);
 }
 
 void sv_sequence_pair(struct sv_sequence *sequence, uint64_t id, const struct sv_sequence *group,

@@ -9,14 +9,10 @@ static int define(struct sv_set *set, const struct sv_set_opts *given)
     struct sv_sequence *sequence = &set->sequence;
     const struct sv_member *member = sequence->store->member;
     struct sv_set_opts opts = SV_SET_OPTS_INIT;
-    int status = sv_opts_read(&opts, given, "SV_SET_OPTS_INIT");
-    if (status == SV_OK && (opts.keep < 1 || opts.keep > SV_MAX_KEEP))
-        status = sv_fail(SV_EINVAL, "keep is %d, not 1 to %d", opts.keep, SV_MAX_KEEP);
-    if (status == SV_OK)
-        status =
-            sv_sequence_set_writers(sequence, opts.writers, opts.writer_count, member->job_workers);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_opts_read(&opts, given, "SV_SET_OPTS_INIT"));
+    if (opts.keep < 1 || opts.keep > SV_MAX_KEEP)
+        return sv_fail(SV_EINVAL, "keep is %d, not 1 to %d", opts.keep, SV_MAX_KEEP);
+    SV_TRY(sv_sequence_set_writers(sequence, opts.writers, opts.writer_count, member->job_workers));
     sequence->keep = (uint32_t)opts.keep;
     sequence->lease_ms = opts.lease_ms;
     sequence->spread = (uint32_t)member->servers;
@@ -30,17 +26,11 @@ static int open_defined(struct sv_store *store, const char *name, const struct s
     struct sv_set *set = calloc(1, sizeof(*set)), *known = NULL;
     if (set == NULL)
         return sv_fail_memory();
-    int status = sv_sequence_open(&set->sequence, store, name);
-    if (status == SV_OK)
-        status = define(set, opts);
-    if (status != SV_OK) {
+    int status;
+    if (sv_sequence_open(&set->sequence, store, name) != SV_OK || define(set, opts) != SV_OK)
         status = sv_fail_within("cannot open the set \"%s\"", name);
-    } else if (grant != NULL) {
-        set->sequence.id = grant->id;
-        set->sequence.first_server = grant->first_server;
-    } else {
-        status = sv_spec_claim(&set->sequence, NULL);
-    }
+    else
+        status = sv_spec_claim(&set->sequence, NULL, grant);
     if (status == SV_OK &&
         (known = sv_handle_look_up(store, &store->sets, name, &set->sequence)) == NULL)
         status = sv_fail_memory();
@@ -74,9 +64,7 @@ static int open_found(void *context, const char *name, const struct sv_grant *gr
 int sv_store_open_set(struct sv_store *store, const char *name, const struct sv_set_opts *opts,
                       struct sv_set **set_p)
 {
-    int status = sv_name_check(name, "set");
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_name_check(name, "set"));
     if (opts != NULL)
         return open_defined(store, name, opts, NULL, set_p);
     struct sv_set *known = sv_handle_look_up(store, &store->sets, name, NULL);

@@ -4,7 +4,8 @@
 
 #include "ps/store/client/internal.h"
 
-int sv_spec_claim(struct sv_sequence *sequence, const struct sv_sharding *sharding)
+static int ask_scheduler(const struct sv_sequence *sequence, const struct sv_sharding *sharding,
+                         struct sv_grant *grant)
 {
     bool in_set = sequence->set != sequence;
     size_t writer_count = sequence->writers != NULL && !in_set ? (size_t)sequence->writer_count : 0;
@@ -36,14 +37,22 @@ int sv_spec_claim(struct sv_sequence *sequence, const struct sv_sharding *shardi
         claim.bytes = sharding->blocks.elements * sv_dtype_size(sharding->dtype);
         claim.spread = sharding->blocks.spread;
     }
-    struct sv_grant grant;
-    int status = sv_control_claim(sequence->store->member->control, &claim, &grant);
+    int status = sv_control_claim(sequence->store->member->control, &claim, grant);
     free(spec);
-    if (status == SV_OK) {
-        sequence->id = grant.id;
-        sequence->first_server = grant.first_server;
-    }
     return status;
+}
+
+int sv_spec_claim(struct sv_sequence *sequence, const struct sv_sharding *sharding,
+                  const struct sv_grant *known)
+{
+    struct sv_grant grant;
+    if (known != NULL)
+        grant = *known;
+    else
+        SV_TRY(ask_scheduler(sequence, sharding, &grant));
+    sequence->id = grant.id;
+    sequence->first_server = grant.first_server;
+    return SV_OK;
 }
 
 const struct sv_spec *sv_spec_read(const void *data, size_t bytes)
@@ -67,10 +76,9 @@ int sv_sequence_claim(struct sv_sequence *sequence, const char *key)
                               .rank_count = sequence->writer_count,
                               .spread = 1 };
     struct sv_grant grant;
-    int status = sv_control_claim(sequence->store->member->control, &claim, &grant);
-    if (status == SV_OK)
-        sequence->id = sequence->lane = grant.id;
-    return status;
+    SV_TRY(sv_control_claim(sequence->store->member->control, &claim, &grant));
+    sequence->id = sequence->lane = grant.id;
+    return SV_OK;
 }
 
 /* The scheduler has the servers free it once every member has said this, or has gone. */

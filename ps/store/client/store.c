@@ -84,11 +84,10 @@ void sv_store_close(struct sv_store *store)
 
 struct sv_stats sv_store_stats(struct sv_store *store)
 {
-    sv_runtime_lock(store->member->runtime);
+    SV_LOCK_GUARD(store->member->runtime);
     struct sv_stats stats = store->stats;
     stats.size = sizeof(stats);
     stats.staged_bytes = sv_transport_staged_bytes(store->member->transport);
     stats.nccl_calls = sv_local_nccl_calls(store->local);
-    sv_runtime_unlock(store->member->runtime);
     return stats;
 }

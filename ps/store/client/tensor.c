@@ -29,16 +29,12 @@ static int define(struct sv_tensor *tensor, const struct sv_tensor_opts *given)
 {
     struct sv_sequence *sequence = &tensor->sequence;
     struct sv_tensor_opts opts = SV_TENSOR_OPTS_INIT;
-    int status = sv_opts_read(&opts, given, "SV_TENSOR_OPTS_INIT");
-    if (status == SV_OK)
-        status = sv_sharding_make(sequence->store->member, opts.dtype, opts.axes, opts.shape,
-                                  &tensor->sharding);
-    if (status == SV_OK)
-        status = read_keeping(sequence, &opts);
-    if (status == SV_OK && opts.optimizer != NULL)
-        status = sv_tensor_read_optimizer(tensor, opts.optimizer);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_opts_read(&opts, given, "SV_TENSOR_OPTS_INIT"));
+    SV_TRY(sv_sharding_make(sequence->store->member, opts.dtype, opts.axes, opts.shape,
+                            &tensor->sharding));
+    SV_TRY(read_keeping(sequence, &opts));
+    if (opts.optimizer != NULL)
+        SV_TRY(sv_tensor_read_optimizer(tensor, opts.optimizer));
     const struct sv_blocks *blocks = &tensor->sharding.blocks;
     sequence->spread = blocks->spread;
     sequence->dtype = opts.dtype;
@@ -51,6 +47,25 @@ static int define(struct sv_tensor *tensor, const struct sv_tensor_opts *given)
     return sv_sequence_define(sequence, head);
 }
 
+/* Find the store's handle for a defined tensor, which may become that handle. */
+static int find_or_add(struct sv_tensor *tensor, const struct sv_grant *grant,
+                       struct sv_tensor **known_p)
+{
+    struct sv_sequence *sequence = &tensor->sequence;
+    struct sv_store *store = sequence->store;
+    *known_p =
+        grant == NULL ? sv_handle_look_up(store, &store->tensors, sequence->name, NULL) : NULL;
+    if (*known_p != NULL && strcmp((*known_p)->sequence.definition, sequence->definition) == 0)
+        return SV_OK;
+    SV_TRY(sv_spec_claim(sequence, &tensor->sharding, grant));
+    tensor->sharding.first_server = sequence->first_server;
+    if (store->member->incarnation > 0 &&
+        sv_handle_look_up(store, &store->tensors, sequence->name, NULL) == NULL)
+        SV_TRY(sv_tensors_recall(store, &tensor, 1));
+    *known_p = sv_handle_look_up(store, &store->tensors, sequence->name, sequence);
+    return *known_p != NULL ? SV_OK : sv_fail_memory();
+}
+
 /* With a grant, opts are the scheduler's own and need no claim. */
 static int open_defined(struct sv_store *store, const char *name, const struct sv_tensor_opts *opts,
                         const struct sv_grant *grant, struct sv_tensor **tensor_p)
@@ -58,26 +73,11 @@ static int open_defined(struct sv_store *store, const char *name, const struct s
     struct sv_tensor *tensor = calloc(1, sizeof(*tensor)), *known = NULL;
     if (tensor == NULL)
         return sv_fail_memory();
-    int status = sv_sequence_open(&tensor->sequence, store, name);
-    if (status == SV_OK)
-        status = define(tensor, opts);
-    if (status != SV_OK) {
+    int status;
+    if (sv_sequence_open(&tensor->sequence, store, name) != SV_OK || define(tensor, opts) != SV_OK)
         status = sv_fail_within("cannot open the tensor \"%s\"", name);
-    } else if (grant != NULL) {
-        tensor->sequence.id = grant->id;
-        tensor->sequence.first_server = grant->first_server;
-    } else if ((known = sv_handle_look_up(store, &store->tensors, name, NULL)) == NULL ||
-               strcmp(known->sequence.definition, tensor->sequence.definition) != 0) {
-        known = NULL;
-        status = sv_spec_claim(&tensor->sequence, &tensor->sharding);
-    }
-    tensor->sharding.first_server = tensor->sequence.first_server;
-    if (status == SV_OK && known == NULL && store->member->incarnation > 0 &&
-        sv_handle_look_up(store, &store->tensors, name, NULL) == NULL)
-        status = sv_tensors_recall(store, &tensor, 1);
-    if (status == SV_OK && known == NULL &&
-        (known = sv_handle_look_up(store, &store->tensors, name, &tensor->sequence)) == NULL)
-        status = sv_fail_memory();
+    else
+        status = find_or_add(tensor, grant, &known);
     if (known != tensor)
         sv_tensor_free(tensor);
     if (status == SV_OK)
@@ -96,12 +96,10 @@ struct listing {
 /* set may be NULL. Its delete begins here before the scheduler hears of it. */
 static bool is_deleted(struct sv_store *store, uint32_t id, const struct sv_set *set)
 {
-    sv_runtime_lock(store->member->runtime);
+    SV_LOCK_GUARD(store->member->runtime);
     sv_member_catch_up(store->member);
-    bool deleted = sv_member_knows_deleted(store->member, id) ||
-                   (set != NULL && set->sequence.state != SV_HANDLE_OPEN);
-    sv_runtime_unlock(store->member->runtime);
-    return deleted;
+    return sv_member_knows_deleted(store->member, id) ||
+           (set != NULL && set->sequence.state != SV_HANDLE_OPEN);
 }
 
 static int open_listed(void *context, const char *name, const struct sv_grant *grant,
@@ -139,22 +137,18 @@ static int open_listed(void *context, const char *name, const struct sv_grant *g
 /* It must be UTF-8, since checkpoints hold it in JSON. */
 static int check_name(const char *name)
 {
-    if (sv_name_check(name, "tensor") != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(sv_name_check(name, "tensor"));
     json_error_t error;
-    json_t *string = json_pack_ex(&error, 0, "s", name);
+    json_auto_t *string = json_pack_ex(&error, 0, "s", name);
     if (string == NULL && json_error_code(&error) == json_error_invalid_utf8)
         return sv_fail(SV_EINVAL, "cannot open the tensor \"%s\": the name is not UTF-8", name);
-    json_decref(string);
     return SV_OK;
 }
 
 int sv_store_open_tensor(struct sv_store *store, const char *name,
                          const struct sv_tensor_opts *opts, struct sv_tensor **tensor_p)
 {
-    int status = check_name(name);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(check_name(name));
     if (opts != NULL)
         return open_defined(store, name, opts, NULL, tensor_p);
     struct sv_tensor *known = sv_handle_look_up(store, &store->tensors, name, NULL);
@@ -172,12 +166,10 @@ int sv_store_list(struct sv_store *store, struct sv_set *set, struct sv_tensor *
     struct listing listing = { .store = store, .tensors = tensors, .capacity = capacity };
     if (set != NULL && sv_sequence_check_live_unlocked(&set->sequence) != SV_OK)
         return sv_fail_within("cannot list the tensors of \"%s\"", set->sequence.name);
-    int status =
-        sv_control_list(store->member->control, set != NULL ? (uint32_t)set->sequence.id : 0,
-                        open_listed, &listing);
-    if (status == SV_OK)
-        *count_p = listing.count;
-    return status;
+    uint32_t id = set != NULL ? (uint32_t)set->sequence.id : 0;
+    SV_TRY(sv_control_list(store->member->control, id, open_listed, &listing));
+    *count_p = listing.count;
+    return SV_OK;
 }
 
 int sv_store_list_all(struct sv_store *store, struct sv_buffer *tensors)

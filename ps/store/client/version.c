@@ -57,9 +57,9 @@ static void join_turns(struct sv_operation *operation)
 static int begin_on_state(struct access *access)
 {
     struct sv_sequence *part = access->set;
-    int status = part->is_in_use ? SV_EAGAIN : reach(access);
-    if (status != SV_OK)
-        return status;
+    if (part->is_in_use)
+        return SV_EAGAIN;
+    SV_TRY(reach(access));
     part->is_in_use = true;
     EACH_ROUND(round, access)
         round->is_committed = ((const struct sv_tensor *)part->owner)->steps > 0;
@@ -137,11 +137,10 @@ static int number_steps(struct access *access)
 
 static int begin_push(struct access *access)
 {
-    int status = sv_queue_first(&access->set->state_users) != NULL ? SV_EAGAIN : reach(access);
-    if (status == SV_OK)
-        status = number_steps(access);
-    if (status != SV_OK)
-        return status;
+    if (sv_queue_first(&access->set->state_users) != NULL)
+        return SV_EAGAIN;
+    SV_TRY(reach(access));
+    SV_TRY(number_steps(access));
     enter(access, ACCESS_TRANSFERRING);
     return sv_operation_start_children(&access->operation);
 }
@@ -237,16 +236,15 @@ static int start_pulls(struct access *access, bool is_committed)
 static int begin_pull(struct access *access)
 {
     const struct sv_sequence *set = access->set;
-    int status = reach(access);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(reach(access));
     if (access->version == SV_VERSION_DEFAULT)
         access->version = set->last_commit != 0 ? set->last_commit : SV_VERSION_NEWEST;
-    status = access->version == SV_VERSION_NEWEST
-                 ? pin(access)
-                 : start_pulls(access, access->version == set->held);
+    if (access->version == SV_VERSION_NEWEST)
+        SV_TRY(pin(access));
+    else
+        start_pulls(access, access->version == set->held);
     sv_queue_leave(&access->operation);
-    return status;
+    return SV_OK;
 }
 
 static int advance_pull(struct sv_operation *operation)
@@ -295,8 +293,8 @@ static int advance_acquire(struct sv_operation *operation)
 {
     struct access *access = access_of(operation);
     if (access->stage == ACCESS_READY) {
-        int status = reach(access);
-        return status == SV_OK ? pin(access) : status;
+        SV_TRY(reach(access));
+        return pin(access);
     }
     *access->acquired_p = access->version;
     access->set->held_pins = access->pins;
@@ -344,17 +342,15 @@ int sv_set_pin(struct sv_set *set, uint64_t newer_than, uint64_t timeout_ms, uin
 
 void sv_set_choose(struct sv_set *set, uint64_t version)
 {
-    sv_runtime_lock(sv_sequence_runtime(&set->sequence));
+    SV_LOCK_GUARD(sv_sequence_runtime(&set->sequence));
     set->sequence.held = version;
-    sv_runtime_unlock(sv_sequence_runtime(&set->sequence));
 }
 
 void sv_set_release(struct sv_set *set)
 {
-    sv_runtime_lock(sv_sequence_runtime(&set->sequence));
+    SV_LOCK_GUARD(sv_sequence_runtime(&set->sequence));
     release_pins(&set->sequence, &set->sequence.held_pins);
     set->sequence.held = 0;
-    sv_runtime_unlock(sv_sequence_runtime(&set->sequence));
 }
 
 bool sv_version_is_hopeless(const struct sv_operation *operation)

@@ -4,9 +4,7 @@
 
 #include "ps/store/client/internal.h"
 
-enum {
-    CACHED_VIEWS = 8
-};
+#define CACHED_VIEWS 8
 
 void sv_view_put(struct sv_view *view)
 {
@@ -64,14 +62,12 @@ static int work_out(const struct sv_round *round, const struct sv_layout *layout
     view->agreement = facts->agreement;
     view->is_explicit = facts->is_explicit;
     memcpy(view->text, facts->text, strlen(facts->text));
-    int status = check_ranks(round->sequence, facts, view->direction);
-    if (status == SV_OK)
-        status = sv_layout_holdings(layout, &round->sharding.shape, store->member->rank,
-                                    view->direction, &view->own);
-    if (status == SV_OK && !facts->is_explicit)
-        status = sv_local_match(store->local, layout, &round->sharding.shape, view->direction,
-                                view->own, &view->match);
-    return status;
+    const struct sv_shape *shape = &round->sharding.shape;
+    SV_TRY(check_ranks(round->sequence, facts, view->direction));
+    SV_TRY(sv_layout_holdings(layout, shape, store->member->rank, view->direction, &view->own));
+    if (facts->is_explicit)
+        return SV_OK;
+    return sv_local_match(store->local, layout, shape, view->direction, view->own, &view->match);
 }
 
 /* Take the view out of the cache, or make room there. */
@@ -120,9 +116,8 @@ int sv_view_get(const struct sv_round *round, const struct sv_layout *layout, en
     struct sv_view **cache = round->tensor != NULL ? &round->tensor->views : NULL;
     uint64_t identity = layout != NULL ? sv_layout_facts(layout)->identity : op;
     struct sv_view *view = cache != NULL ? take_cached(cache, identity, direction) : NULL;
-    int status = view == NULL ? view_open(round, layout, op, direction, &view) : SV_OK;
-    if (status != SV_OK)
-        return status;
+    if (view == NULL)
+        SV_TRY(view_open(round, layout, op, direction, &view));
     view->identity = identity;
     if (cache != NULL) {
         view->users++;
