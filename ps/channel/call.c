@@ -18,10 +18,10 @@ static int begin(const struct sv_channel *channel, const struct sv_call_args *ar
              sv_channel_check_buffer(channel, parcel->data, bytes) != SV_OK))
             return sv_fail_within("the tensor with key %" PRIu64, parcel->key);
     }
-    int status = sv_places_check(channel, args->places, args->place_count);
-    if (status == SV_OK && channel->gpu != NULL && stream != SV_NO_STREAM)
-        status = channel->gpu->ops->stream_captures(channel->gpu, stream, &head->captured);
-    return status;
+    SV_TRY(sv_places_check(channel, args->places, args->place_count));
+    if (channel->gpu == NULL || stream == SV_NO_STREAM)
+        return SV_OK;
+    return channel->gpu->ops->stream_captures(channel->gpu, stream, &head->captured);
 }
 
 static int dispatch(struct sv_channel *channel, struct sv_command *command, void *stream)
@@ -42,20 +42,19 @@ static int dispatch(struct sv_channel *channel, struct sv_command *command, void
 /* Back-pressure: the slot's last call must have been answered, and every server must be there. */
 static int await_turn(struct sv_channel *channel, struct sv_command_head *head, void *stream)
 {
-    int status = SV_OK;
     if (channel->slots[head->slot].state != SV_SLOT_IDLE) {
-        status = channel->gpu != NULL && stream != SV_NO_STREAM
-                     ? sv_stream_wait(channel, head->slot, stream, head->captured)
-                     : sv_slot_wait(channel, head->slot, SV_WAIT_DEFAULT);
+        SV_TRY(channel->gpu != NULL && stream != SV_NO_STREAM
+                   ? sv_stream_wait(channel, head->slot, stream, head->captured)
+                   : sv_slot_wait(channel, head->slot, SV_WAIT_DEFAULT));
         head->called_ns = sv_monotonic_ns();
     }
-    for (int i = 0; status == SV_OK && channel->any_ended && i < channel->peer_count; i++) {
+    for (int i = 0; channel->any_ended && i < channel->peer_count; i++) {
         if (channel->peers[i].presence != SV_PRESENCE_HERE) {
             sv_channel_fail(channel, channel->peers[i].why_ended);
-            status = sv_fail_with(channel->error);
+            return sv_fail_with(channel->error);
         }
     }
-    return status;
+    return SV_OK;
 }
 
 int sv_channel_call(struct sv_channel *channel, int slot, const struct sv_parcel *parcels,
@@ -100,9 +99,7 @@ static int answer(struct sv_channel *channel, struct sv_command_head *head,
     if (head->captured && !head->deferred)
         return sv_fail(SV_EINVAL, "an answer in a graph must follow sv_channel_wait_stream");
     struct sv_command *command;
-    int status = sv_command_record(channel, head, args, &command);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_command_record(channel, head, args, &command));
     for (int i = head->first; i <= head->last; i++)
         channel->peers[i].mailboxes[head->slot].unanswered = false;
     slot->unanswered -= head->last - head->first + 1;

@@ -79,7 +79,7 @@ int sv_channel_hold(struct sv_channel *channel, uint64_t *users)
     for (size_t i = 0; i < count; i++)
         if (holds[i] == users)
             return SV_OK;
-    int status = sv_buffer_append(&channel->holds, &users, sizeof(users));
-    *users += status == SV_OK;
-    return status;
+    SV_TRY(sv_buffer_append(&channel->holds, &users, sizeof(users)));
+    ++*users;
+    return SV_OK;
 }

@@ -6,11 +6,10 @@ void sv_channel_give_up(struct sv_channel *channel, int status)
 {
     const char *how = status == SV_ECLOSED ? "has closed its end" : "has cancelled it";
     sv_peer_id self = channel->member->self;
-    sv_runtime_lock(channel->runtime);
+    SV_LOCK_GUARD(channel->runtime);
     sv_channel_watch_streams(channel); /* an answer that its stream has reached still goes */
     sv_channel_fail(channel,
                     sv_error_blaming(self, status, SV_PEER_FORMAT " %s", SV_PEER_ARGS(self), how));
-    sv_runtime_unlock(channel->runtime);
 }
 
 void sv_channel_cancel(struct sv_channel *channel)
@@ -20,14 +19,13 @@ void sv_channel_cancel(struct sv_channel *channel)
 
 void sv_channel_begin_draining(struct sv_channel *channel)
 {
-    sv_runtime_lock(channel->runtime);
+    SV_LOCK_GUARD(channel->runtime);
     if (channel->stream_use != SV_STREAMS_UNUSED && !has_failed(channel) &&
         channel->draining_since_ns == 0) {
         channel->draining_since_ns = sv_now_ns();
         channel->review_at_ns = 0;
         sv_channel_debug(channel, "draining, with %d command(s) on streams", channel->watched);
     }
-    sv_runtime_unlock(channel->runtime);
 }
 
 /* A call or an answer that its stream has not reached, or a worker's wait that has not passed. */
@@ -196,22 +194,19 @@ int sv_channel_close(struct sv_channel *channel)
     if (channel->stream != NULL)
         channel->gpu->ops->stream_close(channel->gpu, channel->stream);
 
-    struct sv_runtime *runtime = channel->runtime;
-    sv_runtime_lock(runtime);
+    SV_LOCK_GUARD(channel->runtime);
     sv_channel_set_state(channel, SV_CHANNEL_CLOSING);
     for (int i = 0; i < channel->peer_count; i++)
         sv_channel_send_end(&channel->peers[i]);
     const struct sv_error *on_loan =
         sv_error_of(sv_channel_describe(channel, SV_NO_SLOT, recall_memory(channel)));
     free_locked(channel);
-    sv_runtime_unlock(runtime);
     return sv_fail_with(on_loan != NULL ? on_loan : dropped);
 }
 
 void sv_channel_keep_memory(struct sv_channel *channel)
 {
-    sv_runtime_lock(channel->runtime);
+    SV_LOCK_GUARD(channel->runtime);
     for (int i = 0; i < channel->peer_count; i++)
         sv_allocation_abandon(channel->peers[i].local);
-    sv_runtime_unlock(channel->runtime);
 }

@@ -5,9 +5,9 @@
  * channel on a GPU holds that region. */
 static int find_span(struct sv_channel *channel, struct sv_span *span)
 {
-    int status = sv_span_find(channel->member->buffers, span);
-    if (status != SV_OK || channel->gpu == NULL || span->buffer == NULL)
-        return status;
+    SV_TRY(sv_span_find(channel->member->buffers, span));
+    if (channel->gpu == NULL || span->buffer == NULL)
+        return SV_OK;
     bool is_registered = sv_user_buffer_is_registered(span->buffer);
     return sv_channel_hold(channel, is_registered ? sv_user_buffer_users(span->buffer)
                                                   : sv_region_holds(span->region));
@@ -26,12 +26,12 @@ static int stage(struct sv_command *command, const struct sv_channel_peer *peer,
     const struct sv_channel *channel = peer->channel;
     uint64_t offset = (uint64_t)channel->depth * channel->in_stride +
                       (uint64_t)command->head.slot * channel->out_stride + send->record.offset;
-    int status = add_copy(command, peer->wire->data + offset, &send->from);
+    SV_TRY(add_copy(command, peer->wire->data + offset, &send->from));
     send->from = (struct sv_span){ .data = peer->wire->data + offset,
                                    .region = peer->wire->region,
                                    .offset = peer->wire->offset + offset,
                                    .bytes = send->from.bytes };
-    return status;
+    return SV_OK;
 }
 
 /* Leave the tensor for the worker to fetch, if it lies in a slab that the worker has mapped. */
@@ -65,9 +65,9 @@ static int route(struct sv_command *command, const struct sv_channel_peer *peer,
     if (peer->shares_gpu) {
         if (!channel->is_server || route_by_slab(peer, send))
             return SV_OK;
-        int status = stage(command, peer, send);
+        SV_TRY(stage(command, peer, send));
         route_by_slab(peer, send); /* the area lies in a shared slab */
-        return status;
+        return SV_OK;
     }
     if (van_reaches(peer, &send->from))
         return SV_OK;
@@ -77,9 +77,9 @@ static int route(struct sv_command *command, const struct sv_channel_peer *peer,
         send->from = *staged;
         return SV_OK;
     }
-    int status = stage(command, peer, send);
+    SV_TRY(stage(command, peer, send));
     *staged = send->from;
-    return status;
+    return SV_OK;
 }
 
 /* Add a copy of `model` to the peer's message, if it fits. */
@@ -149,10 +149,10 @@ static int add_parcel(struct sv_channel *channel, struct sv_command *command,
     if (status != SV_OK)
         return sv_fail_within("the tensor with key %" PRIu64, parcel->key);
 
-    for (int i = first; i <= last && status == SV_OK; i++)
-        status = add_send(command, &channel->peers[i], &model, &staged);
+    for (int i = first; i <= last; i++)
+        SV_TRY(add_send(command, &channel->peers[i], &model, &staged));
     /* One peer must not write over the tensor while it is on its way to another. */
-    for (int i = 0; i < channel->peer_count && status == SV_OK; i++)
+    for (int i = 0; i < channel->peer_count; i++)
         if ((i != first || i != last) && lands_on(command, &channel->peers[i], &model.from))
             return sv_fail(SV_EINVAL,
                            "the tensor with key %" PRIu64
@@ -160,7 +160,7 @@ static int add_parcel(struct sv_channel *channel, struct sv_command *command,
                            " writes in this slot; send it from another buffer",
                            parcel->key, first < last ? "all" : "another peer",
                            SV_PEER_ARGS(channel->peers[i].id));
-    return status;
+    return SV_OK;
 }
 
 static int add_place(struct sv_channel *channel, struct sv_command *command,
@@ -175,8 +175,7 @@ static int add_place(struct sv_channel *channel, struct sv_command *command,
         struct sv_buffer *list = &command->messages[i].recvs;
         size_t count;
         const struct sv_recv_buffer *recvs = items_of(list, sizeof(*recvs), &count);
-        if (sv_recv_admit(&channel->peers[i], recvs, count, place->key) != SV_OK)
-            return SV_EINVAL;
+        SV_TRY(sv_recv_admit(&channel->peers[i], recvs, count, place->key));
         struct sv_recv_buffer *recv = sv_buffer_grow(list, sizeof(*recv));
         if (recv == NULL)
             return sv_error_status();
@@ -222,14 +221,14 @@ static int deliver_by_stream(struct sv_command *command, const struct sv_mailbox
     char *area = peer->area_data + (uint64_t)mailbox->slot * peer->channel->out_stride;
     size_t count;
     const struct sv_send_buffer *sends = items_of(&message->sends, sizeof(*sends), &count);
-    int status = SV_OK;
-    for (size_t i = 0; i < count && status == SV_OK; i++) {
+    for (size_t i = 0; i < count; i++) {
         const struct sv_send_buffer *send = &sends[i];
         char *to = send->target != SV_UNSET ? mailbox->target_data[send->target]
                                             : area + send->record.offset;
-        status = send->from.bytes > 0 ? add_copy(command, to, &send->from) : SV_OK;
+        if (send->from.bytes > 0)
+            SV_TRY(add_copy(command, to, &send->from));
     }
-    return status;
+    return SV_OK;
 }
 
 int sv_command_record(struct sv_channel *channel, const struct sv_command_head *head,

@@ -160,9 +160,7 @@ static uint64_t stride_for(uint64_t capacity_bytes)
 int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *opts)
 {
     const struct sv_member *member = channel->member;
-    int status = check_numbers(member, opts);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(check_numbers(member, opts));
     channel->gpu = opts->memory == SV_MEMORY_GPU ? member->gpu : NULL;
     channel->is_server = member->settings.role == SV_ROLE_SERVER;
     channel->depth = opts->depth;
@@ -172,11 +170,10 @@ int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *
     channel->out_stride = stride_for(channel->out_bytes);
     channel->spin_ns =
         sv_min(opts->spin_us != 0 ? opts->spin_us : DEFAULT_SPIN_US, MAX_SPIN_US) * SV_NS_PER_US;
-    status = define_members(channel, opts);
-    if (status == SV_OK)
-        status = define_places(channel, opts);
-    if (status != SV_OK || opts->trace_calls == 0)
-        return status;
+    SV_TRY(define_members(channel, opts));
+    SV_TRY(define_places(channel, opts));
+    if (opts->trace_calls == 0)
+        return SV_OK;
     channel->trace_capacity = opts->trace_calls * (uint64_t)channel->peer_count;
     channel->trace = calloc(channel->trace_capacity, sizeof(*channel->trace));
     return channel->trace != NULL ? SV_OK : sv_fail_memory();

@@ -27,14 +27,11 @@ int sv_channel_doorbells_open(struct sv_channel *channel)
     uint64_t list_bytes = sv_round_up(sizeof(struct sv_copy_list) +
                                           peers * SV_MAX_PARCELS * sizeof(struct sv_listed_copy),
                                       SLOT_ALIGN);
-    int status =
-        sv_allocation_new(channel->transport, SV_HEAP_GPU, depth * list_bytes, &channel->gpu_lists);
-    if (status == SV_OK)
-        status = sv_allocation_new(channel->transport, SV_HEAP_SCRATCH,
-                                   depth * (head_bytes + list_bytes) + sizeof(union sv_doorbell),
-                                   &channel->pinned);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_allocation_new(channel->transport, SV_HEAP_GPU, depth * list_bytes,
+                             &channel->gpu_lists));
+    SV_TRY(sv_allocation_new(channel->transport, SV_HEAP_SCRATCH,
+                             depth * (head_bytes + list_bytes) + sizeof(union sv_doorbell),
+                             &channel->pinned));
     char *next = memset(channel->pinned->data, 0, channel->pinned->bytes);
     for (uint64_t i = 0; i < depth; i++, next += head_bytes + list_bytes) {
         struct sv_slot *slot = &channel->slots[i];
@@ -45,9 +42,8 @@ int sv_channel_doorbells_open(struct sv_channel *channel)
     }
     channel->open_bell = (void *)next;
     sv_doorbell_open(channel->open_bell);
-    status = sv_region_pin(channel->transport, channel->pinned->region);
-    return status == SV_OK ? channel->gpu->ops->stream_open(channel->gpu, &channel->stream)
-                           : status;
+    SV_TRY(sv_region_pin(channel->transport, channel->pinned->region));
+    return channel->gpu->ops->stream_open(channel->gpu, &channel->stream);
 }
 
 void sv_slot_release_stream(struct sv_channel *channel, int index)
@@ -90,11 +86,10 @@ bool sv_channel_doorbells_quiet(const struct sv_channel *channel)
 int sv_channel_copy(struct sv_gpu *gpu, void *stream, const struct sv_listed_copy *copies,
                     size_t count)
 {
-    int status = SV_OK;
-    for (size_t i = 0; i < count && status == SV_OK; i++) {
+    for (size_t i = 0; i < count; i++) {
         uint64_t bytes = copies[i].bytes;
         struct sv_gpu_copy copy = { copies[i].to, copies[i].from, bytes, 1, bytes, bytes };
-        status = gpu->ops->copy(gpu, stream, &copy);
+        SV_TRY(gpu->ops->copy(gpu, stream, &copy));
     }
-    return status;
+    return SV_OK;
 }

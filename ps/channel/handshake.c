@@ -52,13 +52,9 @@ static int make_areas(struct sv_channel_peer *peer)
     struct sv_channel *channel = peer->channel;
     struct sv_transport *transport = channel->transport;
     uint64_t bytes = (uint64_t)channel->depth * (channel->in_stride + channel->out_stride);
-    int status = sv_link_reserve(peer->link, (size_t)channel->depth * MAX_MESSAGE_BYTES);
-    if (status == SV_OK)
-        status = channel->gpu != NULL
-                     ? sv_allocation_new(transport, SV_HEAP_GPU, bytes, &peer->local)
-                     : sv_allocation_new_pages(transport, bytes, &peer->local);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_link_reserve(peer->link, (size_t)channel->depth * MAX_MESSAGE_BYTES));
+    SV_TRY(channel->gpu != NULL ? sv_allocation_new(transport, SV_HEAP_GPU, bytes, &peer->local)
+                                : sv_allocation_new_pages(transport, bytes, &peer->local));
     peer->wire = peer->local;
     if (peer->shares_gpu && !channel->is_server)
         return SV_OK;
@@ -67,15 +63,15 @@ static int make_areas(struct sv_channel_peer *peer)
         return SV_OK;
 
     peer->shares_gpu = false;
-    status = sv_allocation_new(transport, SV_HEAP_SCRATCH, bytes, &peer->wire);
-    if (status == SV_OK && channel->gpu != NULL)
-        status = sv_region_pin(transport, peer->wire->region);
-    if (status == SV_OK && !sv_link_reaches(peer->link, peer->wire->region))
-        status = sv_fail(SV_ENOMEM,
-                         "cannot share %" PRIu64 " bytes with " SV_PEER_FORMAT
-                         "; raise ulimit -l and ulimit -n, or lower the depth or the capacities",
-                         bytes, SV_PEER_ARGS(peer->id));
-    return status;
+    SV_TRY(sv_allocation_new(transport, SV_HEAP_SCRATCH, bytes, &peer->wire));
+    if (channel->gpu != NULL)
+        SV_TRY(sv_region_pin(transport, peer->wire->region));
+    if (!sv_link_reaches(peer->link, peer->wire->region))
+        return sv_fail(SV_ENOMEM,
+                       "cannot share %" PRIu64 " bytes with " SV_PEER_FORMAT
+                       "; raise ulimit -l and ulimit -n, or lower the depth or the capacities",
+                       bytes, SV_PEER_ARGS(peer->id));
+    return SV_OK;
 }
 
 /* Share every slab that the server's GPU heap has now, and keep them until the channel closes. */
@@ -90,8 +86,7 @@ static int list_slabs(struct sv_channel_peer *peer)
         return sv_fail_memory();
     for (; peer->slab_count < count; peer->slab_count++) {
         struct sv_region *slab = sv_heap_slab(transport, SV_HEAP_GPU, peer->slab_count);
-        if (sv_channel_hold(peer->channel, sv_region_holds(slab)) != SV_OK)
-            return sv_error_status();
+        SV_TRY(sv_channel_hold(peer->channel, sv_region_holds(slab)));
         peer->slabs[peer->slab_count] = (struct sv_shared_slab){ slab->base, slab->bytes };
     }
     return SV_OK;
@@ -114,9 +109,8 @@ static int send_offer(struct sv_channel_peer *peer)
 {
     struct sv_channel *channel = peer->channel;
     bool shares_slabs = channel->is_server && peer->shares_gpu;
-    int status = shares_slabs ? list_slabs(peer) : SV_OK;
-    if (status != SV_OK)
-        return status;
+    if (shares_slabs)
+        SV_TRY(list_slabs(peer));
     struct sv_channel_offer_record head = { .channel = peer->channel_id,
                                             .shares_gpu = peer->shares_gpu,
                                             .slab_count = shares_slabs ? peer->slab_count : 0,
@@ -201,20 +195,22 @@ static void answer_opens(struct sv_channel *channel)
 int sv_channel_begin_handshake(struct sv_channel *channel)
 {
     uint64_t id = ++channel->table->last_id;
-    int status = channel->is_server ? SV_OK : sv_epoch_check_not_awaited(channel->member);
-    for (int i = 0; i < channel->peer_count && status == SV_OK; i++) {
+    if (!channel->is_server)
+        SV_TRY(sv_epoch_check_not_awaited(channel->member));
+    for (int i = 0; i < channel->peer_count; i++) {
         struct sv_peer *entry = sv_peer_find(channel->member, channel->peers[i].id);
-        if (channel->is_server) {
-            status = sv_peer_is_lost(entry) ? sv_fail_with(sv_peer_error(entry)) : SV_OK;
-        } else if ((status = sv_peer_reach(entry)) == SV_OK || status == SV_EAGAIN) {
+        if (!channel->is_server) {
+            int status = sv_peer_reach(entry);
+            if (status != SV_OK && status != SV_EAGAIN)
+                return status;
             bind_peer(&channel->peers[i], sv_peer_link(entry), id, true);
             send_open(&channel->peers[i]);
-            status = SV_OK;
+        } else if (sv_peer_is_lost(entry)) {
+            return sv_fail_with(sv_peer_error(entry));
         }
     }
-    if (status == SV_OK)
-        answer_opens(channel);
-    return status;
+    answer_opens(channel);
+    return SV_OK;
 }
 
 int sv_channel_take_open(struct sv_channel_table *table, const struct sv_record *record)

@@ -11,19 +11,15 @@ static int open_place(struct sv_channel *channel, const struct sv_place *place, 
 {
     *span = (struct sv_span){ .data = place->data, .bytes = place_bytes(channel, place) };
     int first, last;
-    int status = sv_channel_select(channel, place->peer, &first, &last);
-    if (status == SV_OK)
-        status = sv_span_open(channel->member->buffers, span, channel->gpu != NULL, false);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_channel_select(channel, place->peer, &first, &last));
+    SV_TRY(sv_span_open(channel->member->buffers, span, channel->gpu != NULL, false));
     sv_region_keep(channel->transport, span->region);
-    for (int i = first; i <= last && status == SV_OK; i++) {
+    for (int i = first; i <= last; i++) {
         struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[slot];
-        status = sv_recv_admit(mailbox->peer, mailbox->recvs, mailbox->recv_count, place->key);
-        if (status == SV_OK)
-            mailbox->recvs[mailbox->recv_count++] = sv_place_slice(place, *span, slot, i - first);
+        SV_TRY(sv_recv_admit(mailbox->peer, mailbox->recvs, mailbox->recv_count, place->key));
+        mailbox->recvs[mailbox->recv_count++] = sv_place_slice(place, *span, slot, i - first);
     }
-    return status;
+    return SV_OK;
 }
 
 static bool is_past_opening(void *channel)
@@ -63,8 +59,12 @@ static int await_opening(struct sv_channel *channel)
         SV_PEER_ARGS(gone)));
 }
 
-static int open_locked(struct sv_channel *channel, const struct sv_channel_opts *opts)
+static int open_end(struct sv_channel *channel, const struct sv_channel_opts *given)
 {
+    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
+    SV_TRY(sv_opts_read(&opts, given, "SV_CHANNEL_OPTS_INIT"));
+    SV_TRY(sv_channel_define(channel, &opts));
+    SV_LOCK_GUARD(channel->runtime);
     struct sv_channel *other;
     DL_FOREACH(channel->table->channels, other)
         if (strcmp(other->name, channel->name) == 0)
@@ -75,7 +75,7 @@ static int open_locked(struct sv_channel *channel, const struct sv_channel_opts 
     if (status == SV_OK && channel->gpu != NULL)
         status = sv_channel_doorbells_open(channel);
     for (size_t i = 0; i < channel->place_count && status == SV_OK; i++)
-        status = open_place(channel, &opts->places[i], (int)(i / opts->place_count),
+        status = open_place(channel, &opts.places[i], (int)(i / opts.place_count),
                             &channel->place_spans[i]);
     if (status == SV_OK)
         status = sv_channel_begin_handshake(channel);
@@ -90,8 +90,7 @@ static int open_locked(struct sv_channel *channel, const struct sv_channel_opts 
 int sv_channel_table_open(struct sv_channel_table *table, const char *name,
                           const struct sv_channel_opts *given, struct sv_channel **channel_p)
 {
-    if (sv_name_check(name, "channel") != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(sv_name_check(name, "channel"));
     struct sv_channel *channel = malloc(sizeof(*channel));
     if (channel == NULL)
         return sv_fail_memory();
@@ -103,16 +102,7 @@ int sv_channel_table_open(struct sv_channel_table *table, const char *name,
                                     .all_map = true,
                                     .active_ns = sv_now_ns(),
                                     .review_at_ns = SV_NEVER };
-    struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
-    int status = channel->name != NULL ? sv_opts_read(&opts, given, "SV_CHANNEL_OPTS_INIT")
-                                       : sv_fail_memory();
-    if (status == SV_OK)
-        status = sv_channel_define(channel, &opts);
-    if (status == SV_OK) {
-        sv_runtime_lock(channel->runtime);
-        status = open_locked(channel, &opts);
-        sv_runtime_unlock(channel->runtime);
-    }
+    int status = channel->name != NULL ? open_end(channel, given) : sv_fail_memory();
     if (status == SV_OK) {
         *channel_p = channel;
         return SV_OK;

@@ -65,14 +65,15 @@ static int transfer(struct sv_mailbox *mailbox, const struct sv_send_buffer *sen
     return SV_OK;
 }
 
-/* Returns the bytes that are to ride in the record, or an error. */
-static int64_t send_tensors(struct sv_mailbox *mailbox, const struct sv_message *message)
+/* Adds the bytes that are to ride in the record to *inline_bytes_p. */
+static int send_tensors(struct sv_mailbox *mailbox, const struct sv_message *message,
+                        size_t *inline_bytes_p)
 {
     const struct sv_channel_peer *peer = mailbox->peer;
     bool may_inline =
         message->bytes <= (peer->maps ? MAPPED_INLINE_BYTES : SV_MESSAGE_INLINE_BYTES) &&
         !peer->wire->region->on_gpu && !peer->area.on_gpu;
-    size_t count, inline_bytes = 0;
+    size_t count;
     struct sv_send_buffer *sends = items_of(&message->sends, sizeof(*sends), &count);
     for (size_t i = 0; i < count; i++) {
         struct sv_send_buffer *send = &sends[i];
@@ -80,15 +81,14 @@ static int64_t send_tensors(struct sv_mailbox *mailbox, const struct sv_message 
             continue;
         if (may_inline && send->from.bytes > 0) {
             send->record.route = SV_ROUTE_INLINE;
-            inline_bytes += sv_round_up(send->from.bytes, 8);
+            *inline_bytes_p += sv_round_up(send->from.bytes, 8);
             continue;
         }
         send->record.route = send->target != SV_UNSET ? SV_ROUTE_PLACE : SV_ROUTE_AREA;
-        if (!peer->shares_gpu && send->from.bytes > 0 &&
-            transfer(mailbox, send, &mailbox->writes[i]) != SV_OK)
-            return sv_error_status();
+        if (!peer->shares_gpu && send->from.bytes > 0)
+            SV_TRY(transfer(mailbox, send, &mailbox->writes[i]));
     }
-    return (int64_t)inline_bytes;
+    return SV_OK;
 }
 
 static void write_record(const struct sv_mailbox *mailbox, const struct sv_message *message,
@@ -163,14 +163,13 @@ static int send_message(struct sv_mailbox *mailbox, struct sv_command *command, 
     }
     if (peer->presence != SV_PRESENCE_HERE || !sv_link_up(peer->link))
         return SV_OK;
-    int64_t inline_bytes = send_tensors(mailbox, message);
-    if (inline_bytes < 0)
-        return (int)inline_bytes;
+    size_t inline_bytes = 0;
+    SV_TRY(send_tensors(mailbox, message, &inline_bytes));
     uint64_t sent_ns = sv_monotonic_ns();
     channel->active_ns = sv_clock_from_monotonic_ns(sent_ns);
     if (!channel->is_server)
         mailbox->timing.sent_ns = sent_ns;
-    write_record(mailbox, message, (size_t)inline_bytes, sent_ns);
+    write_record(mailbox, message, inline_bytes, sent_ns);
     return SV_OK;
 }
 

@@ -56,8 +56,8 @@ int sv_stream_wait(struct sv_channel *channel, int index, void *stream, bool cap
      * in turn depend. If there may be such a call, the host waits first. */
     bool on_host =
         !captured && (sv_process_serves_on_gpu() || sv_member_needs_gpu(channel->member));
-    if (on_host && sv_slot_await(channel, index, timeout_ms) != SV_OK)
-        return SV_ETIMEDOUT;
+    if (on_host)
+        SV_TRY(sv_slot_await(channel, index, timeout_ms));
     slot->parked |= !captured && !on_host;
     note_wait(channel, index, captured);
     if (has_failed(channel))

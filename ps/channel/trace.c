@@ -88,14 +88,12 @@ static int save_trace(struct sv_channel *channel, const char *path)
     for (uint64_t i = 0; added && i < count; i++)
         added = add_call(channel, events, process, &calls[i]);
     free(calls);
-    json_t *trace = json_pack("{so ss}", "traceEvents", events, "displayTimeUnit", "ns");
-    int status = SV_OK;
+    json_auto_t *trace = json_pack("{so ss}", "traceEvents", events, "displayTimeUnit", "ns");
     if (!added || trace == NULL)
-        status = sv_fail_memory();
-    else if (json_dump_file(trace, path, JSON_COMPACT) != 0)
-        status = sv_fail_errno(errno, "cannot write the trace to %s", path);
-    json_decref(trace);
-    return status;
+        return sv_fail_memory();
+    if (json_dump_file(trace, path, JSON_COMPACT) != 0)
+        return sv_fail_errno(errno, "cannot write the trace to %s", path);
+    return SV_OK;
 }
 
 int sv_channel_save_trace(struct sv_channel *channel, const char *path)

@@ -108,8 +108,7 @@ int sv_slot_await(struct sv_channel *channel, int slot, uint64_t timeout_ms)
 int sv_slot_wait(struct sv_channel *channel, int slot, uint64_t timeout_ms)
 {
     channel->slots[slot].by_stream = false;
-    if (sv_slot_await(channel, slot, timeout_ms) != SV_OK)
-        return SV_ETIMEDOUT;
+    SV_TRY(sv_slot_await(channel, slot, timeout_ms));
     if (!has_failed(channel) && can_collect(channel, slot))
         return collect(channel, slot, 0, channel->peer_count - 1);
     sv_channel_fail(channel, why_hopeless(channel, slot));
@@ -149,8 +148,7 @@ static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p
 {
     if (!channel->is_server || channel->stream_use >= SV_STREAMS_WAIT)
         return sv_fail(SV_EINVAL, "sv_channel_wait_any is for a server that waits on the host");
-    if (await(channel, SV_NO_SLOT, is_any_wait_over, channel, timeout_ms) != SV_OK)
-        return SV_ETIMEDOUT;
+    SV_TRY(await(channel, SV_NO_SLOT, is_any_wait_over, channel, timeout_ms));
     if (has_failed(channel))
         return sv_fail_with(channel->error);
     struct sv_channel_peer *gone = departed(channel);
@@ -162,12 +160,10 @@ static int wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p
     }
     const struct sv_mailbox *mailbox = channel->arrivals;
     int index = (int)(mailbox->peer - channel->peers);
-    int status = collect(channel, mailbox->slot, index, index);
-    if (status == SV_OK) {
-        *slot_p = mailbox->slot;
-        *worker_p = sv_peer_rank(mailbox->peer->id);
-    }
-    return status;
+    SV_TRY(collect(channel, mailbox->slot, index, index));
+    *slot_p = mailbox->slot;
+    *worker_p = sv_peer_rank(mailbox->peer->id);
+    return SV_OK;
 }
 
 int sv_channel_wait_any(struct sv_channel *channel, uint64_t timeout_ms, int *slot_p, int *worker_p)

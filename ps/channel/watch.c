@@ -10,16 +10,15 @@ static int take_turn(struct sv_channel *channel, struct sv_command *command)
     if (is_full(channel, head->slot) && (head->deferred || !channel->is_server))
         for (int i = 0; i < channel->peer_count; i++)
             sv_mailbox_take(&channel->peers[i].mailboxes[head->slot]);
-    int status = SV_OK;
-    for (int i = head->first; i <= head->last && status == SV_OK; i++) {
+    for (int i = head->first; i <= head->last; i++) {
         const struct sv_mailbox *mailbox = &channel->peers[i].mailboxes[head->slot];
         if (mailbox->state != SV_MAILBOX_TAKEN)
-            status = sv_fail(SV_EINVAL, "its stream or graph %s twice, with no wait between",
-                             channel->is_server ? "answered" : "called");
-        else if (head->deferred)
-            status = sv_message_match(&command->messages[i], mailbox);
+            return sv_fail(SV_EINVAL, "its stream or graph %s twice, with no wait between",
+                           channel->is_server ? "answered" : "called");
+        if (head->deferred)
+            SV_TRY(sv_message_match(&command->messages[i], mailbox));
     }
-    return status;
+    return SV_OK;
 }
 
 static bool look_at(struct sv_channel *channel, union sv_doorbell *bell)

@@ -181,8 +181,7 @@ static int check_part(const struct sv_checkpoint *checkpoint, size_t tensor, int
         const struct sv_saved_piece *piece = &checkpoint->pieces[*next_p];
         if (piece->tensor != tensor || piece->part != part)
             break;
-        if (check_place(checkpoint, piece) != SV_OK)
-            return SV_EINVAL;
+        SV_TRY(check_place(checkpoint, piece));
         if (piece->range.first < covered)
             return sv_fail(SV_EINVAL, "element %" PRIu64 " is in two pieces, one of them in %s",
                            piece->range.first, checkpoint->shards[piece->shard].name);
@@ -225,8 +224,7 @@ int sv_contents_seal(struct sv_checkpoint *checkpoint)
                                       sv_saved_part(tensor, part));
     }
     for (size_t i = 0; i < checkpoint->shard_count; i++) /* those that hold no tensor too */
-        if (sv_file_check_name(checkpoint->shards[i].name) != SV_OK)
-            return SV_EINVAL;
+        SV_TRY(sv_file_check_name(checkpoint->shards[i].name));
     return SV_OK;
 }
 

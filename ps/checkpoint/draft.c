@@ -174,20 +174,17 @@ static int record_permissions(struct sv_draft *draft)
     if (name[0] == '\0')
         return SV_OK;
     struct sv_output output;
-    int rc = sv_path_join(draft->folder, name, model);
+    SV_TRY(sv_path_join(draft->folder, name, model));
     snprintf(name, sizeof name, SV_PERMISSIONS_NAME, draft->generation);
-    if (rc == SV_OK)
-        rc = sv_path_join(draft->folder, name, path);
-    if (rc == SV_OK)
-        rc = sv_output_create(path, model, &output);
-    return rc == SV_OK ? sv_output_end(&output, SV_OK) : rc;
+    SV_TRY(sv_path_join(draft->folder, name, path));
+    SV_TRY(sv_output_create(path, model, &output));
+    return sv_output_end(&output, SV_OK);
 }
 
 int sv_draft_open(const char *folder, struct sv_draft **draft_p)
 {
     char path[PATH_MAX];
-    if (sv_path_join(folder, SV_MANIFEST_NAME, path) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_path_join(folder, SV_MANIFEST_NAME, path));
     size_t folder_bytes = strlen(folder) + 1;
     struct sv_draft *draft = calloc(1, sizeof *draft + folder_bytes);
     if (draft == NULL)
@@ -257,15 +254,14 @@ static int collect(const struct sv_draft *draft, struct sv_checkpoint *checkpoin
     checkpoint->generation = draft->generation;
     checkpoint->metadata = metadata != NULL ? json_incref(metadata) : json_object();
     for (size_t i = 0; i < count; i++)
-        if (sv_contents_add_tensor(checkpoint, &tensors[i]) != SV_OK)
-            return sv_error_status();
+        SV_TRY(sv_contents_add_tensor(checkpoint, &tensors[i]));
     for (size_t i = 0; i < json_array_size(receipts); i++)
         if (sv_receipt_read(checkpoint, i, json_array_get(receipts, i)) != SV_OK)
             return sv_fail_within("shard %zu", i);
-    int rc = sv_contents_seal(checkpoint);
-    for (size_t i = 0; rc == SV_OK && i < checkpoint->shard_count; i++)
-        rc = find_shard(draft, &checkpoint->shards[i], (int)i, (int)checkpoint->shard_count);
-    return rc;
+    SV_TRY(sv_contents_seal(checkpoint));
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        SV_TRY(find_shard(draft, &checkpoint->shards[i], (int)i, (int)checkpoint->shard_count));
+    return SV_OK;
 }
 
 /* The order on disk: the new shards' names, then the manifest's, and only then the removal of the
@@ -284,19 +280,17 @@ static int publish(struct sv_draft *draft, const struct sv_checkpoint *checkpoin
     if (renameat(folder, name, folder, SV_MANIFEST_NAME) != 0)
         return sv_fail_errno(errno, SV_MANIFEST_NAME ": rename");
     draft->committed = true;
-    int rc = sync_folder(folder);
-    if (rc == SV_OK)
-        sweep(draft, false, NULL);
-    return rc;
+    SV_TRY(sync_folder(folder));
+    sweep(draft, false, NULL);
+    return SV_OK;
 }
 
 int sv_draft_commit(struct sv_draft *draft, const struct sv_saved *tensors, size_t count,
                     json_t *receipts, json_t *metadata)
 {
     struct sv_checkpoint *checkpoint = NULL;
-    int rc = sv_contents_new(draft->folder, &checkpoint);
-    if (rc == SV_OK)
-        rc = collect(draft, checkpoint, tensors, count, receipts, metadata);
+    SV_TRY(sv_contents_new(draft->folder, &checkpoint));
+    int rc = collect(draft, checkpoint, tensors, count, receipts, metadata);
     if (rc == SV_OK)
         rc = publish(draft, checkpoint);
     sv_checkpoint_close(checkpoint);

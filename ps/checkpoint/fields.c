@@ -82,8 +82,7 @@ static int read_kind(json_t *object, struct sv_optimizer *optimizer)
     const char *name = "";
     uint64_t states = 0;
     uint32_t kind = SV_SGD;
-    if (sv_field_text(object, "kind", &name) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(sv_field_text(object, "kind", &name));
     while (sv_optimizer_kind_name(kind) != NULL && strcmp(sv_optimizer_kind_name(kind), name) != 0)
         kind++;
     if (sv_optimizer_kind_name(kind) == NULL)
@@ -101,8 +100,7 @@ static int rule_from_json(json_t *object, struct sv_rule *rule)
     struct sv_optimizer optimizer = SV_SGD_INIT;
     if (json_is_null(object))
         return SV_OK;
-    if (read_kind(object, &optimizer) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(read_kind(object, &optimizer));
     for (size_t i = 0; i < SV_COUNT_OF(numbers); i++) {
         json_t *value = json_object_get(object, numbers[i].name);
         if (json_is_number(value))

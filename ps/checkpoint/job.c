@@ -26,9 +26,8 @@ static int await_earlier_calls(struct sv_checkpoint_job *job)
 {
     struct sv_checkpoint_client *client = job->client;
     const struct sv_member *member = client->member;
-    if (client->group == NULL &&
-        sv_groups_add(client->groups, NULL, 0, true, &client->group) != SV_OK)
-        return sv_error_status();
+    if (client->group == NULL)
+        SV_TRY(sv_groups_add(client->groups, NULL, 0, true, &client->group));
     sv_runtime_lock(member->runtime);
     uint64_t first_round =
         sv_epoch_current(member) * SV_EPOCH_ROUNDS + client->job_count * MAX_ROUNDS;
@@ -74,12 +73,10 @@ static int agree_on_subject(struct sv_checkpoint_job *job)
 {
     const struct sv_checkpoint_job_subject *own = &job->subject;
     struct sv_checkpoint_job_subject first = *own;
-    int status = sv_checkpoint_job_share(job, SV_BROADCAST, &first, sizeof(first));
-    if (status != SV_OK ||
-        (first.loads == own->loads && first.window == own->window &&
-         first.windows == own->windows && strcmp(first.folder, own->folder) == 0 &&
-         strcmp(first.prefix, own->prefix) == 0))
-        return status;
+    SV_TRY(sv_checkpoint_job_share(job, SV_BROADCAST, &first, sizeof(first)));
+    if (first.loads == own->loads && first.window == own->window && first.windows == own->windows &&
+        strcmp(first.folder, own->folder) == 0 && strcmp(first.prefix, own->prefix) == 0)
+        return SV_OK;
     struct sv_error *error = sv_error_new(SV_EMISMATCH, "the workers disagree: ");
     append_subject(error, 0, &first);
     append_subject(sv_error_append(error, ", but "), job->client->member->rank, own);
@@ -110,13 +107,12 @@ static void end(struct sv_checkpoint_job *job, const struct sv_error *error)
         sv_windows_advance(job->windows, error != NULL ? error->status : SV_OK);
     sv_windows_close(job->windows);
     job->windows = NULL;
-    sv_runtime_lock(client->member->runtime);
+    SV_LOCK_GUARD(client->member->runtime);
     job->doing = NULL;
     sv_checkpoint_job_set_state(job, SV_CHECKPOINT_JOB_DONE);
     if (error != NULL)
         sv_operation_fail(&job->operation, error);
     sv_operation_wake(&job->operation);
-    sv_runtime_unlock(client->member->runtime);
 }
 
 static void *run(void *argument)

@@ -31,9 +31,10 @@ static int check_loadable(const struct sv_checkpoint_job *job, size_t index,
                        "lacks the tensor \"%s\"; open it after the load, or choose tensors with a "
                        "prefix",
                        place->name);
-    int status = job->only_checks ? SV_OK : check_alike(job->tensors[index], &place->shape, saved);
-    if (status != SV_OK || saved->version > 0)
-        return status;
+    if (!job->only_checks)
+        SV_TRY(check_alike(job->tensors[index], &place->shape, saved));
+    if (saved->version > 0)
+        return SV_OK;
     if (job->has_pieces)
         return sv_fail(SV_EMISMATCH, "has no value for \"%s\"", saved->name);
     if (job->statuses[index].version > 0)
@@ -68,11 +69,9 @@ static int match(struct sv_checkpoint_job *job, const struct sv_checkpoint *chec
 /* The tensors of a set get one version, which has them all. */
 static int unite_sets(struct sv_checkpoint_job *job)
 {
-    sv_runtime_lock(job->client->member->runtime);
-    int status = sv_store_unite_versions(job->client->store, job->tensors, job->statuses,
-                                         job->count, job->has_pieces ? "window" : "prefix");
-    sv_runtime_unlock(job->client->member->runtime);
-    return status;
+    SV_LOCK_GUARD(job->client->member->runtime);
+    return sv_store_unite_versions(job->client->store, job->tensors, job->statuses, job->count,
+                                   job->has_pieces ? "window" : "prefix");
 }
 
 /* The first window opens it for all. The servers read the manifest after it has been protected, so
@@ -81,9 +80,7 @@ static int read_manifest(struct sv_checkpoint_job *job)
 {
     struct sv_windows *windows = job->windows;
     if (windows->index == 0) {
-        int status = sv_checkpoint_open(job->path, &windows->checkpoint);
-        if (status != SV_OK)
-            return status;
+        SV_TRY(sv_checkpoint_open(job->path, &windows->checkpoint));
         sv_checkpoint_protect(windows->checkpoint);
     }
     if (job->generation != 0 && job->generation != windows->checkpoint->generation)
@@ -98,12 +95,10 @@ static int read_manifest(struct sv_checkpoint_job *job)
 /* Have the servers check or stage the checkpoint. *staged_p says whether any may have staged it. */
 static int lead_reading(struct sv_checkpoint_job *job, bool *staged_p)
 {
-    if (read_manifest(job) != SV_OK)
-        return sv_error_status();
+    SV_TRY(read_manifest(job));
     if (job->only_checks)
         return sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_CHECK, NULL);
-    if (unite_sets(job) != SV_OK)
-        return sv_error_status();
+    SV_TRY(unite_sets(job));
     *staged_p = true;
     return sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_STAGE, NULL);
 }
@@ -113,37 +108,26 @@ static int share_findings(struct sv_checkpoint_job *job)
 {
     uint64_t *bytes = &job->statuses[job->count].rounds;
     *bytes = job->metadata != NULL ? strlen(job->metadata) + 1 : 0;
-    int status = sv_checkpoint_job_share(job, SV_BROADCAST, job->statuses,
-                                         (job->count + 1) * sizeof(*job->statuses));
-    if (status == SV_OK && job->metadata == NULL && (job->metadata = malloc(*bytes)) == NULL)
+    SV_TRY(sv_checkpoint_job_share(job, SV_BROADCAST, job->statuses,
+                                   (job->count + 1) * sizeof(*job->statuses)));
+    if (job->metadata == NULL && (job->metadata = malloc(*bytes)) == NULL)
         return sv_fail_memory();
-    return status == SV_OK ? sv_checkpoint_job_share(job, SV_BROADCAST, job->metadata, *bytes)
-                           : status;
+    return sv_checkpoint_job_share(job, SV_BROADCAST, job->metadata, *bytes);
 }
 
 static void reserve_versions(struct sv_checkpoint_job *job)
 {
-    sv_runtime_lock(job->client->member->runtime);
+    SV_LOCK_GUARD(job->client->member->runtime);
     sv_checkpoint_job_set_state(job, SV_CHECKPOINT_JOB_IRREVOCABLE);
     for (size_t i = 0; i < job->count; i++)
         sv_tensor_reserve_version(job->tensors[i], job->statuses[i].version);
-    sv_runtime_unlock(job->client->member->runtime);
-}
-
-static void restore_tensors(struct sv_checkpoint_job *job)
-{
-    sv_runtime_lock(job->client->member->runtime);
-    for (size_t i = 0; i < job->count; i++)
-        sv_tensor_restore(job->tensors[i], &job->statuses[i]);
-    sv_runtime_unlock(job->client->member->runtime);
 }
 
 int sv_checkpoint_job_load(struct sv_checkpoint_job *job)
 {
     bool leads = job->client->member->rank == 0, staged = false;
-    int status = sv_checkpoint_job_begin(job, "the servers read and worker 0 waits for them");
-    if (status == SV_OK && leads)
-        status = lead_reading(job, &staged);
+    SV_TRY(sv_checkpoint_job_begin(job, "the servers read and worker 0 waits for them"));
+    int status = leads ? lead_reading(job, &staged) : SV_OK;
     if (status == SV_OK)
         status = share_findings(job);
     if (status != SV_OK && staged) {
@@ -154,10 +138,11 @@ int sv_checkpoint_job_load(struct sv_checkpoint_job *job)
     if (status != SV_OK || job->only_checks)
         return status;
     reserve_versions(job);
-    status = leads ? sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_ADOPT, NULL) : SV_OK;
-    if (status == SV_OK)
-        status = sv_checkpoint_job_share(job, SV_BARRIER, NULL, 0);
-    if (status == SV_OK)
-        restore_tensors(job);
-    return status;
+    if (leads)
+        SV_TRY(sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_ADOPT, NULL));
+    SV_TRY(sv_checkpoint_job_share(job, SV_BARRIER, NULL, 0));
+    SV_LOCK_GUARD(job->client->member->runtime);
+    for (size_t i = 0; i < job->count; i++)
+        sv_tensor_restore(job->tensors[i], &job->statuses[i]);
+    return SV_OK;
 }

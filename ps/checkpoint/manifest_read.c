@@ -79,9 +79,8 @@ static int add_part(struct sv_checkpoint *checkpoint, const struct sv_saved *ten
             sv_field_number(entry, "first", &piece.range.first) != SV_OK ||
             sv_field_number(entry, "count", &piece.range.count) != SV_OK)
             return sv_fail_within("%s", sv_saved_part(tensor, part));
-        if (sv_contents_add_piece(checkpoint, tensor->name, piece,
-                                  json_object_get(entry, "xxh3")) != SV_OK)
-            return sv_error_status();
+        SV_TRY(
+            sv_contents_add_piece(checkpoint, tensor->name, piece, json_object_get(entry, "xxh3")));
     }
     return SV_OK;
 }
@@ -89,9 +88,8 @@ static int add_part(struct sv_checkpoint *checkpoint, const struct sv_saved *ten
 static int add_tensor(struct sv_checkpoint *checkpoint, json_t *entry)
 {
     struct sv_saved tensor;
-    if (sv_saved_from_json(entry, &tensor) != SV_OK ||
-        sv_contents_add_tensor(checkpoint, &tensor) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_saved_from_json(entry, &tensor));
+    SV_TRY(sv_contents_add_tensor(checkpoint, &tensor));
     json_t *parts = json_object_get(entry, "parts");
     for (int part = 0; part < SV_PART_COUNT; part++) {
         const char *name = sv_saved_part(&tensor, part);
@@ -109,9 +107,7 @@ static int read_tensors(struct reader *reader, uint64_t *sum_p)
         return SV_OK;
     do {
         json_auto_t *entry = NULL;
-        int rc = read_value(reader, &entry);
-        if (rc != SV_OK)
-            return rc;
+        SV_TRY(read_value(reader, &entry));
         *sum_p = sv_sum_next(*sum_p, sv_sum_json(entry));
         if (reader->refusal == NULL && add_tensor(reader->checkpoint, entry) != SV_OK)
             sv_error_keep(&reader->refusal, sv_error_caught());
@@ -123,37 +119,33 @@ static int read_member(struct reader *reader, const char *name)
 {
     if (name == NULL || json_object_get(reader->head, name) != NULL)
         return fail_syntax(reader, "the name of a new member expected");
-    json_t *value = NULL;
+    json_auto_t *value = NULL;
     uint64_t sum = 0;
-    int rc = expect(reader, ':', "':' expected");
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(expect(reader, ':', "':' expected"));
     if (strcmp(name, "tensors") == 0 && take(reader, '[')) {
         value = json_array();
-        rc = read_tensors(reader, &sum);
-    } else if ((rc = read_value(reader, &value)) == SV_OK) {
+        SV_TRY(read_tensors(reader, &sum));
+    } else {
+        SV_TRY(read_value(reader, &value));
         sum = sv_sum_json(value);
     }
     if (strcmp(name, "xxh3") != 0)
         reader->sum += sv_sum_member(name, sum);
-    return json_object_set_new(reader->head, name, value) != 0 && rc == SV_OK ? sv_fail_memory()
-                                                                              : rc;
+    return json_object_set(reader->head, name, value) == 0 ? SV_OK : sv_fail_memory();
 }
 
 static int read_members(struct reader *reader)
 {
-    int rc = expect(reader, '{', "'{' expected");
-    if (rc != SV_OK || take(reader, '}'))
-        return rc;
+    SV_TRY(expect(reader, '{', "'{' expected"));
+    if (take(reader, '}'))
+        return SV_OK;
     do {
         json_auto_t *name = NULL;
-        rc = read_value(reader, &name);
-        if (rc == SV_OK)
-            rc = read_member(reader, json_string_value(name));
-    } while (rc == SV_OK && take(reader, ','));
-    if (rc == SV_OK)
-        rc = expect(reader, '}', "',' or '}' expected");
-    return rc == SV_OK ? expect(reader, EOF, "the end of the file expected") : rc;
+        SV_TRY(read_value(reader, &name));
+        SV_TRY(read_member(reader, json_string_value(name)));
+    } while (take(reader, ','));
+    SV_TRY(expect(reader, '}', "',' or '}' expected"));
+    return expect(reader, EOF, "the end of the file expected");
 }
 
 static bool has_our_name(json_t *head)
@@ -168,8 +160,7 @@ static int check_format(json_t *head)
     if (!has_our_name(head))
         return sv_fail(SV_EINVAL, "it is another program's: its \"format\" is not \"%s\"",
                        SV_MANIFEST_FORMAT);
-    if (sv_field_number(head, "version", &version) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(sv_field_number(head, "version", &version));
     if (version != SV_MANIFEST_VERSION)
         return sv_fail(SV_EINVAL, "it has format version %" PRIu64 ", and shardvan %s reads %d%s",
                        version, sv_version(), SV_MANIFEST_VERSION,
@@ -182,9 +173,8 @@ static int read_head(struct sv_checkpoint *checkpoint, json_t *head)
     uint64_t segment_bytes = 0;
     json_t *files = json_object_get(head, "files"), *entry;
     size_t index;
-    if (sv_field_number(head, "generation", &checkpoint->generation) != SV_OK ||
-        sv_field_number(head, "segment_bytes", &segment_bytes) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(sv_field_number(head, "generation", &checkpoint->generation));
+    SV_TRY(sv_field_number(head, "segment_bytes", &segment_bytes));
     if (segment_bytes != SV_SEGMENT_BYTES)
         return sv_fail(SV_EINVAL, "\"segment_bytes\" is not %" PRIu64, SV_SEGMENT_BYTES);
     checkpoint->metadata = json_incref(json_object_get(head, "metadata"));
@@ -194,8 +184,7 @@ static int read_head(struct sv_checkpoint *checkpoint, json_t *head)
         return sv_fail(SV_EINVAL, "\"%s\" is missing, or is not a list",
                        json_is_array(files) ? "tensors" : "files");
     json_array_foreach(files, index, entry)
-        if (sv_contents_add_shard(checkpoint, entry) != SV_OK)
-            return sv_error_status();
+        SV_TRY(sv_contents_add_shard(checkpoint, entry));
     return SV_OK;
 }
 
@@ -203,14 +192,13 @@ static int read_head(struct sv_checkpoint *checkpoint, json_t *head)
 static int read_manifest(struct reader *reader)
 {
     uint64_t sum = 0;
-    if (read_members(reader) != SV_OK || check_format(reader->head) != SV_OK ||
-        read_head(reader->checkpoint, reader->head) != SV_OK)
-        return sv_error_status();
+    SV_TRY(read_members(reader));
+    SV_TRY(check_format(reader->head));
+    SV_TRY(read_head(reader->checkpoint, reader->head));
     if (reader->refusal != NULL)
         return sv_fail_with(reader->refusal);
-    if (sv_contents_seal(reader->checkpoint) != SV_OK ||
-        sv_field_sum(reader->head, "xxh3", &sum) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_contents_seal(reader->checkpoint));
+    SV_TRY(sv_field_sum(reader->head, "xxh3", &sum));
     return sum == reader->sum
                ? SV_OK
                : sv_fail(SV_EINVAL, "it has been altered: it does not match its own checksum");
@@ -220,9 +208,7 @@ static int open_stream(const char *path, FILE **stream_p)
 {
     uint64_t bytes;
     int fd = -1;
-    int rc = sv_file_open(path, &fd, &bytes);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_file_open(path, &fd, &bytes));
     *stream_p = fdopen(fd, "r");
     if (*stream_p == NULL) {
         close(fd);
@@ -236,8 +222,7 @@ int sv_manifest_read(const char *folder, bool *ours_p, struct sv_checkpoint **ch
 {
     char path[PATH_MAX];
     *ours_p = false;
-    if (sv_path_join(folder, SV_MANIFEST_NAME, path) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_path_join(folder, SV_MANIFEST_NAME, path));
     struct reader reader = { .head = json_object() };
     int rc = reader.head != NULL ? sv_contents_new(folder, &reader.checkpoint) : sv_fail_memory();
     if (rc == SV_OK)

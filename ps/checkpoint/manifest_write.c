@@ -129,9 +129,8 @@ int sv_manifest_write(const struct sv_checkpoint *checkpoint, const char *path)
     struct sv_output output;
     struct printer printer = { .checkpoint = checkpoint };
     char last[PATH_MAX];
+    SV_TRY(sv_path_join(checkpoint->folder, SV_MANIFEST_NAME, last));
     int rc = print_contents(&printer);
-    if (rc == SV_OK)
-        rc = sv_path_join(checkpoint->folder, SV_MANIFEST_NAME, last);
     if (rc == SV_OK)
         rc = sv_output_create(path, last, &output);
     if (rc == SV_OK)
@@ -146,12 +145,10 @@ int sv_checkpoint_describe(const char *folder, char **json_p)
     if (folder == NULL || json_p == NULL)
         return sv_fail(SV_EINVAL, "sv_checkpoint_describe needs a folder and a place for the text");
     struct sv_checkpoint *checkpoint = NULL;
-    int rc = sv_checkpoint_open(folder, &checkpoint);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_checkpoint_open(folder, &checkpoint));
     struct printer printer = { .checkpoint = checkpoint, .describes = true };
     print_contents(&printer);
-    rc = print_bytes("", 1, &printer);
+    int rc = print_bytes("", 1, &printer);
     if (rc == SV_OK)
         *json_p = sv_buffer_data(&printer.text); /* nothing was consumed, so free() takes this */
     else

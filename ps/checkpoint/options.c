@@ -52,13 +52,14 @@ int sv_checkpoint_job_define(struct sv_checkpoint_job *job, const char *folder,
         status = sv_windows_open(1, &job->windows);
     if (folder == NULL || folder[0] == '\0' || strcmp(folder, subject->folder) != 0)
         return sv_fail(SV_EINVAL, "the folder needs a path of 1 to %d bytes", PATH_MAX - 1);
-    if (status == SV_OK && opts.prefix != NULL &&
-        (status = sv_name_check(opts.prefix, "prefix")) == SV_OK)
+    SV_TRY(status);
+    if (opts.prefix != NULL) {
+        SV_TRY(sv_name_check(opts.prefix, "prefix"));
         snprintf(subject->prefix, sizeof(subject->prefix), "%s", opts.prefix);
-    if (status == SV_OK && opts.metadata != NULL)
-        status = read_metadata(job, opts.metadata);
-    if (status == SV_OK)
-        status = sv_checkpoint_job_read_pieces(job, &opts);
+    }
+    if (opts.metadata != NULL)
+        SV_TRY(read_metadata(job, opts.metadata));
+    SV_TRY(sv_checkpoint_job_read_pieces(job, &opts));
     job->generation = opts.generation;
-    return status == SV_OK ? make_path(job, folder) : status;
+    return make_path(job, folder);
 }

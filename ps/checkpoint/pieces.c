@@ -27,10 +27,8 @@ static int add_piece(struct sv_checkpoint_job *job, const struct sv_checkpoint_p
         return sv_fail(SV_EINVAL, "\"%s\" is not a stored tensor of this node without an optimizer",
                        sv_tensor_name(tensor));
     struct sv_sharding whole;
-    int status = sv_sharding_make(job->client->member, sv_tensor_sharding(tensor)->dtype,
-                                  piece->axes, piece->shape, &whole);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_sharding_make(job->client->member, sv_tensor_sharding(tensor)->dtype, piece->axes,
+                            piece->shape, &whole));
     if (!sv_range_fits(piece->first, sv_tensor_sharding(tensor)->blocks.elements,
                        whole.blocks.elements))
         return sv_fail(SV_EINVAL, "\"%s\" does not fit in it from element %" PRIu64,
@@ -54,8 +52,7 @@ int sv_checkpoint_job_read_pieces(struct sv_checkpoint_job *job,
         return sv_fail_memory();
     for (size_t i = 0; i < opts->piece_count; i++) {
         const struct sv_checkpoint_piece *piece = &opts->pieces[i];
-        if (sv_name_check(piece->name, "saved tensor") != SV_OK)
-            return sv_error_status();
+        SV_TRY(sv_name_check(piece->name, "saved tensor"));
         if (add_piece(job, piece) != SV_OK)
             return sv_fail_within("a piece of \"%s\"", piece->name);
     }
@@ -69,22 +66,22 @@ int sv_checkpoint_job_list_tensors(struct sv_checkpoint_job *job)
     int status = sv_store_list_all(job->client->store, &all);
     size_t count = sv_buffer_bytes(&all) / sizeof(void *);
     job->tensors = (void *)sv_buffer_data(&all); /* nothing was consumed, so free() takes this */
+    SV_TRY(status);
     uint64_t shortfall = INT64_MAX - count;
     job->places = calloc(count + 1, sizeof(*job->places));
-    if (status == SV_OK && job->places == NULL)
+    if (job->places == NULL)
         return sv_fail_memory();
-    if (status == SV_OK)
-        status = sv_checkpoint_job_share(job, SV_ALL_REDUCE, &shortfall, sizeof(shortfall));
+    SV_TRY(sv_checkpoint_job_share(job, SV_ALL_REDUCE, &shortfall, sizeof(shortfall)));
     const char *prefix = job->subject.prefix;
-    for (size_t i = 0; i < INT64_MAX - shortfall && status == SV_OK; i++) {
+    for (size_t i = 0; i < INT64_MAX - shortfall; i++) {
         struct sv_tensor *tensor = job->tensors[i];
         const char *name = sv_tensor_name(tensor);
         if (sv_store_keeps(job->client->store, tensor) &&
             strncmp(name, prefix, strlen(prefix)) == 0)
-            status = add(job, tensor, name + strlen(prefix), &sv_tensor_sharding(tensor)->shape, 0);
+            SV_TRY(add(job, tensor, name + strlen(prefix), &sv_tensor_sharding(tensor)->shape, 0));
     }
-    if (status != SV_OK || job->count > 0)
-        return status;
+    if (job->count > 0)
+        return SV_OK;
     if (prefix[0] != '\0')
         return sv_fail(SV_EINVAL, "no stored tensor's name begins with \"%s\"", prefix);
     return sv_fail(SV_EINVAL, "no stored tensor is open; open them first");

@@ -25,21 +25,19 @@ static int place_entry(const struct sv_saved_place *place, struct sv_buffer *str
 static int add_to_servers(const struct sv_member *member, const struct sv_location *location,
                           struct sv_checkpoint_entry entry, struct sv_buffer *records)
 {
-    int status = SV_OK;
     entry.sequence = location->sequence;
-    for (uint32_t i = 0; i < location->spread && status == SV_OK; i++) {
+    for (uint32_t i = 0; i < location->spread; i++) {
         entry.first_block = entry.first_block != SV_NO_BLOCK ? i : SV_NO_BLOCK;
-        status = add_entry(&records[sv_server_after(member, location->first_server, i)], &entry);
+        SV_TRY(add_entry(&records[sv_server_after(member, location->first_server, i)], &entry));
     }
-    return status;
+    return SV_OK;
 }
 
 static int add_tensors(struct sv_checkpoint_job *job, enum sv_checkpoint_action action,
                        struct sv_buffer *records, struct sv_buffer *strings)
 {
-    int status = SV_OK;
     sv_store_begin_visit(job->client->store);
-    for (size_t i = 0; i < job->count && status == SV_OK; i++) {
+    for (size_t i = 0; i < job->count; i++) {
         const struct sv_tensor_status *known = &job->statuses[i];
         struct sv_checkpoint_entry entry = { .version = known->version,
                                              .shape = sv_tensor_sharding(job->tensors[i])->shape,
@@ -49,37 +47,34 @@ static int add_tensors(struct sv_checkpoint_job *job, enum sv_checkpoint_action 
             continue;
         /* Servers that have no block of a set still count the versions that are loaded. */
         struct sv_location tensor, set = { 0 };
-        status =
-            sv_tensor_locate(job->tensors[i], &tensor, action == SV_CHECKPOINT_STAGE ? &set : NULL);
-        if (status == SV_OK)
-            status = place_entry(&job->places[i], strings, &entry);
-        if (status == SV_OK)
-            status = add_to_servers(job->client->member, &tensor, entry, records);
+        SV_TRY(sv_tensor_locate(job->tensors[i], &tensor,
+                                action == SV_CHECKPOINT_STAGE ? &set : NULL));
+        SV_TRY(place_entry(&job->places[i], strings, &entry));
+        SV_TRY(add_to_servers(job->client->member, &tensor, entry, records));
         entry.first_block = SV_NO_BLOCK;
-        if (status == SV_OK)
-            status = add_to_servers(job->client->member, &set, entry, records);
+        SV_TRY(add_to_servers(job->client->member, &set, entry, records));
     }
-    return status;
+    return SV_OK;
 }
 
 /* The servers share the tensors to check by blocks, as if they stored them. */
 static int add_checks(struct sv_checkpoint_job *job, struct sv_buffer *records,
                       struct sv_buffer *strings)
 {
-    int status = SV_OK, server = 0;
-    for (size_t i = 0; i < job->count && status == SV_OK; i++) {
+    int server = 0;
+    for (size_t i = 0; i < job->count; i++) {
         char *name = job->places[i].name;
         const struct sv_saved *saved = sv_checkpoint_find(job->windows->checkpoint, name);
         struct sv_blocks blocks =
             sv_blocks_cut(&saved->shape, sv_dtype_size(saved->dtype), job->client->member->servers);
         struct sv_checkpoint_entry entry = { 0 };
-        status = place_entry(&(struct sv_saved_place){ name, saved->shape, 0 }, strings, &entry);
-        for (; entry.first_block < blocks.spread && status == SV_OK; entry.first_block++) {
-            status = add_entry(&records[server], &entry);
+        SV_TRY(place_entry(&(struct sv_saved_place){ name, saved->shape, 0 }, strings, &entry));
+        for (; entry.first_block < blocks.spread; entry.first_block++) {
+            SV_TRY(add_entry(&records[server], &entry));
             server = sv_server_after(job->client->member, server, 1);
         }
     }
-    return status;
+    return SV_OK;
 }
 
 static int add_strings(struct sv_buffer *record, const struct sv_buffer *strings)
@@ -105,19 +100,18 @@ static int write_records(struct sv_checkpoint_job *job, enum sv_checkpoint_actio
                                          .window = job->windows->index,
                                          .windows = job->windows->count,
                                          .report_ms = report_interval_ms(job->client->member) };
-    struct sv_buffer strings = { 0 };
+    __attribute__((cleanup(sv_buffer_free))) struct sv_buffer strings = { 0 };
     int servers = job->client->member->servers;
-    int status = sv_buffer_append(&strings, job->path, strlen(job->path) + 1);
-    for (int server = 0; server < servers && status == SV_OK; server++)
-        status = sv_buffer_append(&records[server], &head, sizeof(head));
-    if (status == SV_OK && (action == SV_CHECKPOINT_SAVE || action == SV_CHECKPOINT_STAGE))
-        status = add_tensors(job, action, records, &strings);
-    if (status == SV_OK && action == SV_CHECKPOINT_CHECK)
-        status = add_checks(job, records, &strings);
-    for (int server = 0; server < servers && status == SV_OK; server++)
-        status = add_strings(&records[server], &strings);
-    sv_buffer_free(&strings);
-    return status;
+    SV_TRY(sv_buffer_append(&strings, job->path, strlen(job->path) + 1));
+    for (int server = 0; server < servers; server++)
+        SV_TRY(sv_buffer_append(&records[server], &head, sizeof(head)));
+    if (action == SV_CHECKPOINT_SAVE || action == SV_CHECKPOINT_STAGE)
+        SV_TRY(add_tensors(job, action, records, &strings));
+    if (action == SV_CHECKPOINT_CHECK)
+        SV_TRY(add_checks(job, records, &strings));
+    for (int server = 0; server < servers; server++)
+        SV_TRY(add_strings(&records[server], &strings));
+    return SV_OK;
 }
 
 struct requests {
@@ -193,11 +187,10 @@ int sv_checkpoint_job_ask_servers(struct sv_checkpoint_job *job, enum sv_checkpo
 void sv_checkpoint_job_report_progress(void *job)
 {
     const struct sv_checkpoint_client *client = ((struct sv_checkpoint_job *)job)->client;
-    sv_runtime_lock(client->member->runtime);
+    SV_LOCK_GUARD(client->member->runtime);
     if (sv_tasks_idle_ms(client->tasks) >= report_interval_ms(client->member)) {
         sv_record_send(sv_peer_link(sv_member_server(client->member, 0)), SV_RECORD_PROGRESS, NULL,
                        0, NULL);
         sv_tasks_note_progress(client->tasks);
     }
-    sv_runtime_unlock(client->member->runtime);
 }

@@ -6,8 +6,7 @@
 /* Add this window's tensors to those of the manifest. A tensor counts with its first piece. */
 static int list_saved(struct sv_checkpoint_job *job)
 {
-    int status = SV_OK;
-    for (size_t i = 0; i < job->count && status == SV_OK; i++) {
+    for (size_t i = 0; i < job->count; i++) {
         const struct sv_tensor *tensor = job->tensors[i];
         const struct sv_saved_place *place = &job->places[i];
         struct sv_saved saved = { .name = place->name,
@@ -17,11 +16,11 @@ static int list_saved(struct sv_checkpoint_job *job)
                                   .steps = job->statuses[i].steps,
                                   .rule = *sv_tensor_rule(tensor) };
         saved.rule.hyper = job->statuses[i].hyper;
-        status = sv_draft_check_tensor(job->windows->draft, &saved);
-        if (status == SV_OK && place->first == 0)
-            status = sv_windows_add_tensor(job->windows, &saved);
+        SV_TRY(sv_draft_check_tensor(job->windows->draft, &saved));
+        if (place->first == 0)
+            SV_TRY(sv_windows_add_tensor(job->windows, &saved));
     }
-    return status;
+    return SV_OK;
 }
 
 static int write_shards(struct sv_checkpoint_job *job)
@@ -48,9 +47,7 @@ static int write_shards(struct sv_checkpoint_job *job)
 static int commit(struct sv_checkpoint_job *job)
 {
     const struct sv_windows *windows = job->windows;
-    int status = sv_checkpoint_job_begin(job, "writing the manifest");
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_checkpoint_job_begin(job, "writing the manifest"));
     json_auto_t *metadata = json_loads(job->metadata != NULL ? job->metadata : "{}", 0, NULL);
     if (metadata == NULL)
         return sv_fail_memory();
@@ -60,9 +57,10 @@ static int commit(struct sv_checkpoint_job *job)
                            windows->receipts, metadata);
 }
 
-/* So that a good checkpoint is not replaced by a useless one. Needs the lock. */
+/* So that a good checkpoint is not replaced by a useless one. */
 static int check_worth_saving(const struct sv_checkpoint_job *job)
 {
+    SV_LOCK_GUARD(job->client->member->runtime);
     bool has_value = false;
     for (size_t i = 0; i < job->count; i++) {
         const struct sv_tensor_status *known = &job->statuses[i];
@@ -86,14 +84,13 @@ static int check_worth_saving(const struct sv_checkpoint_job *job)
 static int lead_save(struct sv_checkpoint_job *job)
 {
     struct sv_windows *windows = job->windows;
-    int status = SV_OK;
     if (windows->index == 0) {
         windows->receipts = json_array();
-        status = windows->receipts != NULL ? sv_draft_open(job->path, &windows->draft)
-                                           : sv_fail_memory();
+        if (windows->receipts == NULL)
+            return sv_fail_memory();
+        SV_TRY(sv_draft_open(job->path, &windows->draft));
     }
-    if (status == SV_OK)
-        status = list_saved(job);
+    int status = list_saved(job);
     if (status == SV_OK)
         status = write_shards(job);
     if (status == SV_OK && sv_windows_at_last(windows))
@@ -108,12 +105,9 @@ static int lead_save(struct sv_checkpoint_job *job)
 
 int sv_checkpoint_job_save(struct sv_checkpoint_job *job)
 {
-    int status = sv_checkpoint_job_begin(job, "the servers write and worker 0 waits for them");
-    sv_runtime_lock(job->client->member->runtime);
-    if (status == SV_OK)
-        status = check_worth_saving(job);
-    sv_runtime_unlock(job->client->member->runtime);
-    if (status == SV_OK && job->client->member->rank == 0)
-        status = lead_save(job);
-    return status == SV_OK ? sv_checkpoint_job_share(job, SV_BARRIER, NULL, 0) : status;
+    SV_TRY(sv_checkpoint_job_begin(job, "the servers write and worker 0 waits for them"));
+    SV_TRY(check_worth_saving(job));
+    if (job->client->member->rank == 0)
+        SV_TRY(lead_save(job));
+    return sv_checkpoint_job_share(job, SV_BARRIER, NULL, 0);
 }

@@ -158,9 +158,8 @@ static void *run_thread(void *argument)
     if (sv_checkpoint_request_work(request) != SV_OK)
         sv_error_keep(&request->error,
                       sv_error_prefix(sv_error_caught(), "server %d", member->rank));
-    sv_runtime_lock(member->runtime);
+    SV_LOCK_GUARD(member->runtime);
     enter(request, SV_CHECKPOINT_FINISHED);
-    sv_runtime_unlock(member->runtime);
     return NULL;
 }
 
@@ -181,14 +180,11 @@ static int start_thread(struct sv_checkpoint_request *request)
     request->state_changes = sv_store_server_state_changes(server->store);
     request->checkpoint = server->loading;
     server->loading = NULL;
-    int status = server->member->gpu != NULL
-                     ? sv_runtime_stream(server->member->runtime, SV_STREAM_MAIN, &request->stream)
-                     : SV_OK;
-    if (status == SV_OK)
-        status = sv_thread_start(&request->thread, "sv-checkpoint", run_thread, request);
-    if (status == SV_OK)
-        enter(request, SV_CHECKPOINT_WORKING);
-    return status;
+    if (server->member->gpu != NULL)
+        SV_TRY(sv_runtime_stream(server->member->runtime, SV_STREAM_MAIN, &request->stream));
+    SV_TRY(sv_thread_start(&request->thread, "sv-checkpoint", run_thread, request));
+    enter(request, SV_CHECKPOINT_WORKING);
+    return SV_OK;
 }
 
 /* Do a queued request, or start its thread. Returns SV_EAGAIN if it must stay queued. */

@@ -11,18 +11,13 @@ static int on_progress(void *context, uint64_t bytes)
     return atomic_load(&request->is_answered) ? sv_fail(SV_ECANCELED, "it was cancelled") : SV_OK;
 }
 
-static int finish_gpu_work(const struct sv_checkpoint_request *request, int status)
-{
-    struct sv_gpu *gpu = request->server->member->gpu;
-    return status == SV_OK ? gpu->ops->stream_sync(gpu, request->stream) : status;
-}
-
 static int copy_with_gpu(void *context, void *to, const void *from, uint64_t bytes)
 {
     const struct sv_checkpoint_request *request = context;
     struct sv_gpu *gpu = request->server->member->gpu;
     struct sv_gpu_copy copy = { to, from, bytes, 1, bytes, bytes };
-    return finish_gpu_work(request, gpu->ops->copy(gpu, request->stream, &copy));
+    SV_TRY(gpu->ops->copy(gpu, request->stream, &copy));
+    return gpu->ops->stream_sync(gpu, request->stream);
 }
 
 /* One slice for each of an entry's blocks, in each part that both the store and `tensor` have. */
@@ -49,8 +44,8 @@ static int add_slices(const struct sv_checkpoint_request *request, uint32_t inde
             slice.range.first += entry->first;
             if (!checks)
                 slice.data = parts[part]->data + sv_blocks_place(&blocks, block) * element_bytes;
-            if (slice.range.count > 0 && sv_buffer_append(slices, &slice, sizeof(slice)) != SV_OK)
-                return sv_error_status();
+            if (slice.range.count > 0)
+                SV_TRY(sv_buffer_append(slices, &slice, sizeof(slice)));
         }
     }
     return SV_OK;
@@ -61,24 +56,19 @@ static int save(struct sv_checkpoint_request *request, struct sv_buffer *slices,
 {
     const struct sv_member *member = request->server->member;
     const struct sv_checkpoint_record *record = request->record;
-    int status = SV_OK;
-    for (uint32_t i = 0; i < record->entry_count && status == SV_OK; i++) {
+    for (uint32_t i = 0; i < record->entry_count; i++) {
         request->saved[i] =
             (struct sv_saved){ .name = request->folder + record->entries[i].name_offset,
                                .dtype = request->snapshots[i].dtype,
                                .shape = { 1, { record->entries[i].saved_elements } },
                                .rule = request->snapshots[i].rule };
-        status = add_slices(request, i, &request->saved[i], slices);
+        SV_TRY(add_slices(request, i, &request->saved[i], slices));
     }
     json_auto_t *receipt = NULL;
-    if (status == SV_OK)
-        status = sv_shard_write(
-            request->folder, record->generation,
-            (int)record->window * member->servers + member->rank,
-            (int)record->windows * member->servers, (const void *)sv_buffer_data(slices),
-            sv_buffer_bytes(slices) / sizeof(struct sv_slice), access, &receipt);
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_shard_write(
+        request->folder, record->generation, (int)record->window * member->servers + member->rank,
+        (int)record->windows * member->servers, (const void *)sv_buffer_data(slices),
+        sv_buffer_bytes(slices) / sizeof(struct sv_slice), access, &receipt));
     request->receipt = json_dumps(receipt, JSON_COMPACT);
     return request->receipt != NULL ? SV_OK : sv_fail_memory();
 }
@@ -93,8 +83,10 @@ static int widen_weights(const struct sv_checkpoint_request *request,
                                .dtype = snapshot->dtype };
     struct sv_operand to = { .data = master->data, .dtype = SV_FLOAT32 };
     struct sv_reduction copy = sv_conversion(&from, &to, master->bytes / sizeof(float));
-    if (gpu != NULL)
-        return finish_gpu_work(request, gpu->ops->reduce(gpu, request->stream, &copy));
+    if (gpu != NULL) {
+        SV_TRY(gpu->ops->reduce(gpu, request->stream, &copy));
+        return gpu->ops->stream_sync(gpu, request->stream);
+    }
     sv_reduce_cpu(sv_isa_for(&copy), &copy);
     return SV_OK;
 }
@@ -104,8 +96,7 @@ static int add_saved_slices(const struct sv_checkpoint_request *request, struct 
 {
     const struct sv_checkpoint_record *record = request->record;
     bool same = request->checkpoint->generation == record->generation;
-    int status = SV_OK;
-    for (uint32_t i = 0; i < record->entry_count && same && status == SV_OK; i++) {
+    for (uint32_t i = 0; i < record->entry_count && same; i++) {
         const struct sv_checkpoint_entry *entry = &record->entries[i];
         if (entry->first_block == SV_NO_BLOCK)
             continue;
@@ -114,10 +105,11 @@ static int add_saved_slices(const struct sv_checkpoint_request *request, struct 
         same =
             saved != NULL && sv_shape_elements(&saved->shape) == entry->saved_elements &&
             (record->action == SV_CHECKPOINT_CHECK || saved->dtype == request->snapshots[i].dtype);
-        status = same ? add_slices(request, i, saved, slices) : SV_OK;
+        if (same)
+            SV_TRY(add_slices(request, i, saved, slices));
     }
     if (same)
-        return status;
+        return SV_OK;
     return sv_fail(SV_EMISMATCH, "it finds another checkpoint there than worker 0 does; load "
                                  "from a folder that all hosts share, and that no job saves to");
 }
@@ -126,19 +118,16 @@ static int add_saved_slices(const struct sv_checkpoint_request *request, struct 
 static int stage(struct sv_checkpoint_request *request, struct sv_buffer *slices,
                  const struct sv_access *access)
 {
-    int status = request->checkpoint == NULL
-                     ? sv_checkpoint_open(request->folder, &request->checkpoint)
-                     : SV_OK;
-    if (status == SV_OK)
-        status = add_saved_slices(request, slices);
-    if (status == SV_OK)
-        status = sv_checkpoint_read(request->checkpoint, (const void *)sv_buffer_data(slices),
-                                    sv_buffer_bytes(slices) / sizeof(struct sv_slice), access);
-    for (uint32_t i = 0; i < request->record->entry_count && status == SV_OK; i++)
+    if (request->checkpoint == NULL)
+        SV_TRY(sv_checkpoint_open(request->folder, &request->checkpoint));
+    SV_TRY(add_saved_slices(request, slices));
+    SV_TRY(sv_checkpoint_read(request->checkpoint, (const void *)sv_buffer_data(slices),
+                              sv_buffer_bytes(slices) / sizeof(struct sv_slice), access));
+    for (uint32_t i = 0; i < request->record->entry_count; i++)
         if (!request->record->entries[i].has_state &&
             request->snapshots[i].parts[SV_PART_MASTER] != NULL)
-            status = widen_weights(request, &request->snapshots[i]);
-    return status;
+            SV_TRY(widen_weights(request, &request->snapshots[i]));
+    return SV_OK;
 }
 
 int sv_checkpoint_request_work(struct sv_checkpoint_request *request)
@@ -148,9 +137,7 @@ int sv_checkpoint_request_work(struct sv_checkpoint_request *request)
                                 .progress = on_progress,
                                 .context = request,
                                 .prepare = has_gpu ? NULL : sv_pages_prepare };
-    struct sv_buffer slices = { 0 };
-    int status =
-        (request->record->action == SV_CHECKPOINT_SAVE ? save : stage)(request, &slices, &access);
-    sv_buffer_free(&slices);
-    return status;
+    __attribute__((cleanup(sv_buffer_free))) struct sv_buffer slices = { 0 };
+    return (request->record->action == SV_CHECKPOINT_SAVE ? save : stage)(request, &slices,
+                                                                          &access);
 }

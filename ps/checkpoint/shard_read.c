@@ -80,8 +80,7 @@ static int check_fragments(struct reader *reader)
 static int deliver_fragments(struct reader *reader)
 {
     const struct sv_access *access = &reader->access;
-    int rc = SV_OK;
-    for (int i = 0; rc == SV_OK && i < reader->fragment_count;) {
+    for (int i = 0; i < reader->fragment_count;) {
         const struct fragment *fragment = &reader->fragments[i];
         char *to = fragment->span.to, *from = fragment_data(fragment);
         uint64_t bytes = fragment->span.bytes;
@@ -93,13 +92,12 @@ static int deliver_fragments(struct reader *reader)
             bytes += reader->fragments[i].span.bytes;
         reader->blamed = fragment->span.piece;
         if (to != NULL && access->copy != NULL)
-            rc = access->copy(access->context, to, from, bytes);
+            SV_TRY(access->copy(access->context, to, from, bytes));
         else if (to != NULL && to != from)
             memcpy(to, from, bytes);
-        if (rc == SV_OK)
-            rc = sv_access_report(access, bytes);
+        SV_TRY(sv_access_report(access, bytes));
     }
-    return rc;
+    return SV_OK;
 }
 
 static int read_batch(struct reader *reader)
@@ -107,14 +105,12 @@ static int read_batch(struct reader *reader)
     if (reader->fragment_count == 0)
         return SV_OK;
     reader->blamed = reader->fragments[0].span.piece;
-    int rc = sv_file_read(reader->fd, reader->offset, reader->segments, reader->segment_count);
-    if (rc == SV_OK)
-        rc = check_fragments(reader);
-    if (rc == SV_OK)
-        rc = deliver_fragments(reader);
+    SV_TRY(sv_file_read(reader->fd, reader->offset, reader->segments, reader->segment_count));
+    SV_TRY(check_fragments(reader));
+    SV_TRY(deliver_fragments(reader));
     reader->fragment_count = reader->segment_count = 0;
     reader->bytes = 0;
-    return rc;
+    return SV_OK;
 }
 
 static int add_fragment(struct reader *reader, struct span span)
@@ -131,9 +127,7 @@ static int add_fragment(struct reader *reader, struct span span)
     /* A batch fits a core's own cache. It is larger for access->copy, whose calls are slow. */
     if (full || offset != reader->offset + reader->bytes ||
         reader->bytes + bytes > (direct ? SV_SEGMENT_BYTES : SV_CHUNK_BYTES)) {
-        int rc = read_batch(reader);
-        if (rc != SV_OK)
-            return rc;
+        SV_TRY(read_batch(reader));
         reader->offset = offset;
     }
     char *segment =
@@ -146,37 +140,36 @@ static int add_fragment(struct reader *reader, struct span span)
 
 static int add_span(struct reader *reader, struct span rest)
 {
-    int rc = SV_OK;
-    while (rc == SV_OK && rest.bytes > 0) {
+    while (rest.bytes > 0) {
         struct span fragment = rest;
         fragment.bytes = sv_min(rest.bytes, SV_SEGMENT_BYTES - rest.start % SV_SEGMENT_BYTES);
         if (fragment.to != NULL && reader->access.prepare != NULL)
             reader->access.prepare(fragment.to, fragment.bytes);
-        rc = add_fragment(reader, fragment);
+        SV_TRY(add_fragment(reader, fragment));
         rest.start += fragment.bytes;
         rest.bytes -= fragment.bytes;
         rest.to = rest.to != NULL ? rest.to + fragment.bytes : NULL;
     }
-    return rc;
+    return SV_OK;
 }
 
 static int check_header(int fd, const struct sv_shard *shard)
 {
     uint64_t length = 0;
-    int rc = sv_file_read(fd, 0, &(struct iovec){ &length, sizeof length }, 1);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_file_read(fd, 0, &(struct iovec){ &length, sizeof length }, 1));
     bool sound =
         length <= SV_SAFETENSORS_MAX_HEADER_BYTES && length + sizeof length <= shard->bytes;
     if (sound) {
         size_t bytes = length + sizeof length;
         void *header = malloc(bytes);
-        rc = header != NULL ? sv_file_read(fd, 0, &(struct iovec){ header, bytes }, 1)
-                            : sv_fail_memory();
-        sound = rc != SV_OK || sv_sum_bytes(header, bytes) == shard->header_sum;
+        if (header == NULL)
+            return sv_fail_memory();
+        int rc = sv_file_read(fd, 0, &(struct iovec){ header, bytes }, 1);
+        sound = rc == SV_OK && sv_sum_bytes(header, bytes) == shard->header_sum;
         free(header);
+        SV_TRY(rc);
     }
-    return sound ? rc
+    return sound ? SV_OK
                  : sv_fail(SV_EINVAL,
                            "the file has been altered: its header does not match its checksum");
 }
@@ -203,8 +196,7 @@ static int read_shard(struct sv_checkpoint *checkpoint, size_t index, const stru
 {
     char path[PATH_MAX];
     uint64_t file_bytes = 0;
-    if (sv_path_join(checkpoint->folder, checkpoint->shards[index].name, path) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_path_join(checkpoint->folder, checkpoint->shards[index].name, path));
     struct reader *reader = malloc(sizeof *reader);
     if (reader == NULL)
         return sv_fail_memory();
@@ -253,9 +245,9 @@ static int cut_slice(const struct sv_checkpoint *checkpoint, const struct sv_sli
     if (own.tensor == NULL)
         return sv_fail(SV_EINVAL, "it has no tensor \"%.*s\"",
                        SV_SAFETENSORS_NAME(slice->tensor->name));
-    int rc = sv_slice_check(&own, sv_saved_part(own.tensor, own.part));
+    SV_TRY(sv_slice_check(&own, sv_saved_part(own.tensor, own.part)));
     uint64_t unit = sv_dtype_size(sv_part_dtype(own.tensor->dtype, own.part));
-    for (uint64_t done = 0; rc == SV_OK && done < own.range.count;) {
+    for (uint64_t done = 0; done < own.range.count;) {
         const struct sv_saved_piece *piece =
             sv_contents_piece(checkpoint, (size_t)(own.tensor - checkpoint->tensors), own.part,
                               own.range.first + done);
@@ -263,47 +255,41 @@ static int cut_slice(const struct sv_checkpoint *checkpoint, const struct sv_sli
         uint64_t taken = sv_min(own.range.count - done, piece->range.count - skipped);
         struct span span = { piece, skipped * unit, taken * unit,
                              own.data != NULL ? (char *)own.data + done * unit : NULL };
-        rc = sv_buffer_append(store, &span, sizeof span);
+        SV_TRY(sv_buffer_append(store, &span, sizeof span));
         done += taken;
     }
-    return rc;
+    return SV_OK;
 }
 
 int sv_checkpoint_read(struct sv_checkpoint *checkpoint, const struct sv_slice *slices,
                        size_t count, const struct sv_access *access)
 {
-    struct sv_buffer store = { 0 };
-    int rc = SV_OK;
-    for (size_t i = 0; rc == SV_OK && i < count; i++)
+    __attribute__((cleanup(sv_buffer_free))) struct sv_buffer store = { 0 };
+    for (size_t i = 0; i < count; i++)
         if (cut_slice(checkpoint, &slices[i], &store) != SV_OK)
-            rc = sv_fail_within("cannot read the checkpoint in %s", checkpoint->folder);
+            return sv_fail_within("cannot read the checkpoint in %s", checkpoint->folder);
     size_t span_count;
     const struct span *spans = sort_spans(&store, &span_count);
-    for (size_t first = 0, end = 0; rc == SV_OK && first < span_count; first = end) {
+    for (size_t first = 0, end = 0; first < span_count; first = end) {
         size_t shard = spans[first].piece->shard;
         while (end < span_count && spans[end].piece->shard == shard)
             end++;
-        rc = read_shard(checkpoint, shard, spans + first, end - first, access);
+        SV_TRY(read_shard(checkpoint, shard, spans + first, end - first, access));
     }
-    sv_buffer_free(&store);
-    return rc;
+    return SV_OK;
 }
 
 int sv_checkpoint_verify(struct sv_checkpoint *checkpoint, size_t shard,
                          const struct sv_access *access)
 {
-    struct sv_buffer store = { 0 };
-    int rc = SV_OK;
-    for (size_t i = 0; rc == SV_OK && i < checkpoint->piece_count; i++) {
+    __attribute__((cleanup(sv_buffer_free))) struct sv_buffer store = { 0 };
+    for (size_t i = 0; i < checkpoint->piece_count; i++) {
         struct span span = { &checkpoint->pieces[i], 0, checkpoint->pieces[i].bytes, NULL };
         if (span.piece->shard == shard)
-            rc = sv_buffer_append(&store, &span, sizeof span);
+            SV_TRY(sv_buffer_append(&store, &span, sizeof span));
     }
     size_t count;
     const struct span *spans = sort_spans(&store, &count);
     checkpoint->header_checked[shard] = false;
-    if (rc == SV_OK)
-        rc = read_shard(checkpoint, shard, spans, count, access);
-    sv_buffer_free(&store);
-    return rc;
+    return read_shard(checkpoint, shard, spans, count, access);
 }

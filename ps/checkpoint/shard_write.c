@@ -29,8 +29,7 @@ static int describe_slice(const struct sv_slice *slice, struct sv_safetensor *en
     const struct sv_saved *tensor = slice->tensor;
     const char *part = sv_part_name(&tensor->rule, tensor->dtype, slice->part);
     char *name;
-    if (sv_slice_check(slice, part) != SV_OK)
-        return SV_EINVAL;
+    SV_TRY(sv_slice_check(slice, part));
     if (asprintf(&name, "%s/%" PRIu64 "/%s", part, slice->range.first, tensor->name) < 0)
         return sv_fail_memory();
     *entry = (struct sv_safetensor){
@@ -62,12 +61,12 @@ static int plan_shard(struct writer *writer)
 /* Writing comes first: it brings the bytes into the cache for the checksums. */
 static int write_chunk(struct writer *writer, const char *data, uint64_t bytes)
 {
-    int rc = sv_output_write(&writer->output, data, bytes);
-    for (uint64_t done = 0; rc == SV_OK && done < bytes; done += SV_SEGMENT_BYTES) {
+    SV_TRY(sv_output_write(&writer->output, data, bytes));
+    for (uint64_t done = 0; done < bytes; done += SV_SEGMENT_BYTES) {
         uint64_t sum = sv_sum_bytes(data + done, sv_min(bytes - done, SV_SEGMENT_BYTES));
-        rc = sv_buffer_append(&writer->sums, &sum, sizeof sum);
+        SV_TRY(sv_buffer_append(&writer->sums, &sum, sizeof sum));
     }
-    return rc == SV_OK ? sv_access_report(&writer->access, bytes) : rc;
+    return sv_access_report(&writer->access, bytes);
 }
 
 static int write_slice(struct writer *writer, const struct sv_slice *slice)
@@ -77,14 +76,13 @@ static int write_slice(struct writer *writer, const struct sv_slice *slice)
     for (uint64_t done = 0; done < total; done += SV_CHUNK_BYTES) {
         const char *data = (const char *)slice->data + done;
         uint64_t bytes = sv_min(total - done, SV_CHUNK_BYTES);
-        int rc = SV_OK;
         if (access->copy != NULL) {
-            rc = access->copy(access->context, writer->bounce, data, bytes);
-            writer->unreachable = rc != SV_OK ? slice : NULL;
+            writer->unreachable = slice;
+            SV_TRY(access->copy(access->context, writer->bounce, data, bytes));
+            writer->unreachable = NULL;
             data = writer->bounce;
         }
-        if (rc != SV_OK || (rc = write_chunk(writer, data, bytes)) != SV_OK)
-            return rc;
+        SV_TRY(write_chunk(writer, data, bytes));
     }
     size_t sum_bytes = sv_buffer_bytes(&writer->sums);
     json_t *sums =
@@ -113,11 +111,9 @@ static int name_failed_slice(const struct writer *writer)
 /* permissions is the path of a file whose permissions to copy, if it exists. */
 static int write_file(struct writer *writer, const char *path, const char *permissions)
 {
-    int rc = sv_output_create(path, permissions, &writer->output);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_output_create(path, permissions, &writer->output));
     writer->offset = sv_buffer_bytes(&writer->plan.header);
-    rc = sv_output_write(&writer->output, sv_buffer_data(&writer->plan.header), writer->offset);
+    int rc = sv_output_write(&writer->output, sv_buffer_data(&writer->plan.header), writer->offset);
     for (size_t i = 0; rc == SV_OK && i < writer->count; i++)
         rc = write_slice(writer, &writer->slices[writer->plan.order[i]]);
     if (rc == SV_OK) /* or a cancelled save would leave an empty shard behind */
@@ -140,11 +136,9 @@ int sv_shard_write(const char *folder, uint64_t generation, int index, int count
 {
     char name[NAME_MAX], path[PATH_MAX], permissions[PATH_MAX];
     snprintf(name, sizeof name, SV_PERMISSIONS_NAME, generation);
-    if (sv_path_join(folder, name, permissions) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_path_join(folder, name, permissions));
     snprintf(name, sizeof name, SV_SHARD_NAME, index, count, generation);
-    if (sv_path_join(folder, name, path) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_path_join(folder, name, path));
     struct writer writer = {
         .slices = slices,
         .count = slice_count,
@@ -169,8 +163,7 @@ int sv_receipt_read(struct sv_checkpoint *checkpoint, size_t shard, json_t *rece
 {
     size_t index;
     json_t *entry, *sums;
-    if (sv_contents_add_shard(checkpoint, json_object_get(receipt, "file")) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_contents_add_shard(checkpoint, json_object_get(receipt, "file")));
     json_array_foreach(json_object_get(receipt, "pieces"), index, entry) {
         const char *name;
         int part;

@@ -13,13 +13,11 @@ void sv_checkpoint_job_set_state(struct sv_checkpoint_job *job, enum sv_checkpoi
 int sv_checkpoint_job_begin(struct sv_checkpoint_job *job, const char *doing)
 {
     const struct sv_member *member = job->client->member;
-    sv_runtime_lock(member->runtime);
+    SV_LOCK_GUARD(member->runtime);
     job->doing = doing;
-    int status = job->state == SV_CHECKPOINT_JOB_CANCELLED
-                     ? sv_fail_with(sv_epoch_why_cancelling(member))
-                     : SV_OK;
-    sv_runtime_unlock(member->runtime);
-    return status;
+    if (job->state == SV_CHECKPOINT_JOB_CANCELLED)
+        return sv_fail_with(sv_epoch_why_cancelling(member));
+    return SV_OK;
 }
 
 int sv_checkpoint_job_await(struct sv_checkpoint_job *job, struct sv_task *inner)
@@ -46,10 +44,8 @@ int sv_checkpoint_job_share(struct sv_checkpoint_job *job, enum sv_collective_ki
     collective.count = bytes / sv_dtype_size(collective.dtype);
     collective.in = collective.out = data;
     struct sv_task *inner;
-    int status = sv_group_post(job->client->group, &collective, &inner);
-    if (status != SV_OK)
-        return status;
-    status = sv_checkpoint_job_await(job, inner);
+    SV_TRY(sv_group_post(job->client->group, &collective, &inner));
+    int status = sv_checkpoint_job_await(job, inner);
     /* If only this worker's link has broken, the round may have succeeded for the others. */
     job->all_know = status != SV_OK && status != SV_EPEERLOST;
     return status;

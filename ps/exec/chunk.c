@@ -191,11 +191,8 @@ static int reduce_on_gpu(struct sv_chunk *chunk, const struct sv_reduction *redu
     bool aside = block->spec.stored == NULL && !block->spec.is_serial &&
                  block->exec->kernels_launched++ % 2 == 1;
     void *stream;
-    int status =
-        sv_runtime_stream(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN, &stream);
-    if (status != SV_OK)
-        return status;
-    status = member->gpu->ops->reduce(member->gpu, stream, reduction);
+    SV_TRY(sv_runtime_stream(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN, &stream));
+    int status = member->gpu->ops->reduce(member->gpu, stream, reduction);
     if (status == SV_OK)
         status = sv_fence_start(member->runtime, &chunk->fence, stream, on_reduced_on_gpu);
     if (status == SV_OK)

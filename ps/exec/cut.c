@@ -88,14 +88,14 @@ static int take_scratch(struct sv_chunk *chunk, uint64_t bytes)
 {
     const struct sv_member *member = chunk->block->exec->member;
     enum sv_heap_kind heap = member->gpu != NULL ? SV_HEAP_GPU : SV_HEAP_SCRATCH;
-    int status = sv_allocation_new(member->transport, heap, bytes, &chunk->scratch);
-    for (uint32_t i = 0; i < sv_cell_sites(chunk->cell) && status == SV_OK; i++) {
+    SV_TRY(sv_allocation_new(member->transport, heap, bytes, &chunk->scratch));
+    for (uint32_t i = 0; i < sv_cell_sites(chunk->cell); i++) {
         if (chunk->sites[i].region == NULL) {
             chunk->sites[i].region = chunk->scratch->region;
             chunk->sites[i].local_offset += chunk->scratch->offset;
         }
     }
-    return status;
+    return SV_OK;
 }
 
 static uint64_t chunk_elements(const struct sv_exec_block *block)

@@ -103,10 +103,10 @@ static int add_cell(void *context, const struct sv_box *box, const uint32_t *cov
         terms += planner->sources[covering[i]].piece->terms;
         inputs += planner->sources[covering[i]].piece->terms > 0;
     }
-    int status = check_terms(spec, box, terms);
+    SV_TRY(check_terms(spec, box, terms));
     bool stores = spec->stored != NULL && !spec->reads_stored;
-    if (status != SV_OK || (inputs == count && !stores))
-        return status;
+    if (inputs == count && !stores)
+        return SV_OK;
 
     struct sv_cell *cell = malloc(sizeof(*cell) + (count + 1) * sizeof(cell->sites[0]));
     if (cell == NULL)

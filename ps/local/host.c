@@ -176,8 +176,8 @@ static int take_for_team(struct sv_local *local, int sender, const struct sv_rec
         id->on_gpu > 1 || (id->members & ~local->able[id->on_gpu]) != 0)
         return sv_record_refuse(record->type, record->bytes);
     struct sv_team *team;
-    int status = sv_team_get(local, id, &team);
-    return status == SV_OK ? kinds[record->type].take(team, sender, record) : status;
+    SV_TRY(sv_team_get(local, id, &team));
+    return kinds[record->type].take(team, sender, record);
 }
 
 static int take(struct sv_module *module, const struct sv_record *record)
@@ -239,28 +239,23 @@ int sv_local_start(struct sv_local *local)
     if (local == NULL || !takes_part(local, true))
         return SV_OK;
     struct sv_team *team;
-    sv_runtime_lock(local->member->runtime);
-    int status = sv_team_get(local, &(struct sv_team_id){ 0, local->able[true], true }, &team);
-    if (status == SV_OK)
-        status = sv_team_form(team);
+    SV_LOCK_GUARD(local->member->runtime);
+    SV_TRY(sv_team_get(local, &(struct sv_team_id){ 0, local->able[true], true }, &team));
+    SV_TRY(sv_team_form(team));
     /* Each step of forming has a deadline of its own. */
     sv_runtime_wait(local->member->runtime, none_forming, &local->module, SV_NEVER);
-    if (status == SV_OK && team->communicator != SV_COMMUNICATOR_FORMED)
-        status = sv_fail_with(team->why_broken);
-    sv_runtime_unlock(local->member->runtime);
-    return status;
+    return team->communicator == SV_COMMUNICATOR_FORMED ? SV_OK : sv_fail_with(team->why_broken);
 }
 
 void sv_local_stop(struct sv_local *local)
 {
     if (local == NULL)
         return;
-    sv_runtime_lock(local->member->runtime);
+    SV_LOCK_GUARD(local->member->runtime);
     for (struct sv_team *team = local->teams; team != NULL; team = team->next)
         if (team->communicator == SV_COMMUNICATOR_FORMING)
             team->ops->abort(team, 0);
     sv_runtime_wait(local->member->runtime, none_forming, &local->module, SV_NEVER);
-    sv_runtime_unlock(local->member->runtime);
 }
 
 void sv_local_close(struct sv_local *local)

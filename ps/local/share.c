@@ -69,10 +69,10 @@ int sv_share_place(struct sv_local_share *share)
     uint64_t result_bytes =
         !gathers || result_in_output || result_in_sum ? 0 : room * sv_dtype_size(out);
     uint64_t bytes = sum_bytes + sent_bytes + result_bytes;
-    if (bytes > 0 && sv_allocation_new(stage->team->local->member->transport,
-                                       spec->on_gpu ? SV_HEAP_GPU : SV_HEAP_SCRATCH, bytes,
-                                       &share->scratch) != SV_OK)
-        return sv_error_status();
+    if (bytes > 0)
+        SV_TRY(sv_allocation_new(stage->team->local->member->transport,
+                                 spec->on_gpu ? SV_HEAP_GPU : SV_HEAP_SCRATCH, bytes,
+                                 &share->scratch));
 
     place(&share->sum, share, sum, sum_bytes > 0 ? 0 : IN_OUTPUT);
     share->sent = share->sum;

@@ -20,8 +20,7 @@ int sv_local_match(const struct sv_local *local, const struct sv_layout *layout,
     for (int index = 0; index < count; index++) {
         struct sv_holdings *other;
         int rank = sv_peer_rank(sv_peer_name(local->peers[index]));
-        if (sv_layout_holdings(layout, shape, rank, direction, &other) != SV_OK)
-            return sv_error_status();
+        SV_TRY(sv_layout_holdings(layout, shape, rank, direction, &other));
         bool is_alike = same_elements(own->holdings, own->count, other->holdings, other->count);
         match->workers |= (uint64_t)is_alike << index;
         for (int on_gpu = 0; is_alike && on_gpu < 2; on_gpu++)
@@ -67,8 +66,8 @@ int sv_local_stage_open(struct sv_local *local, const struct sv_local_spec *spec
     if (!sv_members_have(id.members, local->index) || __builtin_popcountll(id.members) < 2)
         return SV_OK;
     struct sv_team *team;
-    if (sv_team_get(local, &id, &team) != SV_OK || sv_team_form(team) != SV_OK)
-        return sv_error_status();
+    SV_TRY(sv_team_get(local, &id, &team));
+    SV_TRY(sv_team_form(team));
     struct sv_local_stage *stage = *stage_p = malloc(sizeof(*stage));
     if (stage == NULL)
         return sv_fail_memory();
@@ -175,21 +174,20 @@ static int begin_blocks(struct sv_local_stage *stage)
 {
     const struct sv_blocks *blocks = stage->spec.blocks;
     const struct sv_team *team = stage->team;
-    int status = SV_OK;
     if (stage->state == SV_LOCAL_STAGE_WAITING) {
         sv_assert(stage->terms.round.number > 0);
         STAGE_DEBUG(stage, "begins, with %" PRIu64 " calls to make", stage->calls_left);
         stage->state = SV_LOCAL_STAGE_RUNNING;
-        status = sv_dict_add(&team->local->running, stage, &stage->terms.round,
-                             sizeof(struct sv_round_id));
+        SV_TRY(sv_dict_add(&team->local->running, stage, &stage->terms.round,
+                           sizeof(struct sv_round_id)));
     }
     if (team->state == SV_TEAM_BROKEN && stage->calls_left > 0)
         return sv_fail_with(team->why_broken);
     uint64_t window = sv_min(sv_max(2 * (uint64_t)blocks->spread, MIN_WINDOW), MAX_WINDOW);
-    while (status == SV_OK && team->communicator != SV_COMMUNICATOR_FORMING &&
-           stage->blocks_begun < blocks->count && stage->window_used < window)
-        status = begin_block(stage);
-    return status;
+    while (team->communicator != SV_COMMUNICATOR_FORMING && stage->blocks_begun < blocks->count &&
+           stage->window_used < window)
+        SV_TRY(begin_block(stage));
+    return SV_OK;
 }
 
 static void post(struct sv_local_share *share)

@@ -36,11 +36,12 @@ int sv_team_form(struct sv_team *team)
     if (team->state != SV_TEAM_NEW)
         return SV_OK;
     int status = sv_peer_reach(team->leader);
-    if (status == SV_OK || status == SV_EAGAIN)
-        status = team->ops->form(team);
-    if (status == SV_OK && team->state == SV_TEAM_NEW)
+    if (status != SV_OK && status != SV_EAGAIN)
+        return status;
+    SV_TRY(team->ops->form(team));
+    if (team->state == SV_TEAM_NEW)
         sv_team_enter(team, SV_TEAM_RUNNING);
-    return status;
+    return SV_OK;
 }
 
 void sv_team_break(struct sv_team *team, const struct sv_error *why)
@@ -70,9 +71,8 @@ void sv_team_break_for_all(struct sv_team *team, const struct sv_error *why)
 
 bool sv_teams_forming(struct sv_module *module)
 {
-    const struct sv_team *team = SV_CONTAINER_OF(module, struct sv_local, module)->teams;
-    while (team != NULL && team->communicator != SV_COMMUNICATOR_FORMING)
-        team = team->next;
+    const struct sv_team *team, *teams = SV_CONTAINER_OF(module, struct sv_local, module)->teams;
+    LL_SEARCH_SCALAR(teams, team, communicator, SV_COMMUNICATOR_FORMING);
     return team != NULL;
 }
 

@@ -58,16 +58,13 @@ static int join(const struct nccl_team *team, struct sv_nccl *nccl)
     const struct sv_team *base = &team->base;
     uint8_t id[SV_NCCL_ID_BYTES];
     char key[96];
-    size_t bytes;
     snprintf(key, sizeof(key), "shardvan/nccl/%u/%" PRIu64 "/%" PRIx64, sv_peer_name(base->leader),
              base->id.group, base->id.members);
-    int status = base->index == 0 ? team->ops->make_id(nccl, id)
-                                  : sv_control_get(member->control, key, id, sizeof(id), &bytes);
-    if (status == SV_OK && base->index == 0)
-        status = sv_control_put(member->control, key, id, sizeof(id));
-    if (status == SV_OK)
-        status = team->ops->join(nccl, id, base->index, base->size, member->settings.timeout_ms);
-    return status;
+    SV_TRY(base->index == 0 ? team->ops->make_id(nccl, id)
+                            : sv_control_get(member->control, key, id, sizeof(id), NULL));
+    if (base->index == 0)
+        SV_TRY(sv_control_put(member->control, key, id, sizeof(id)));
+    return team->ops->join(nccl, id, base->index, base->size, member->settings.timeout_ms);
 }
 
 /* Whether a member or the scheduler has gone, and no pass has read that yet. */
@@ -113,7 +110,7 @@ static void form(struct nccl_team *team)
     if (status == SV_OK)
         status = join(team, nccl);
     sv_set_interrupt(NULL, NULL);
-    sv_runtime_lock(member->runtime);
+    SV_LOCK_GUARD(member->runtime);
     team->nccl = nccl;
     if (status == SV_OK)
         status = member->gpu->ops->stream_open(member->gpu, &team->stream);
@@ -129,7 +126,6 @@ static void form(struct nccl_team *team)
     const struct sv_local_stage *stage;
     SV_DICT_EACH(stage, &team->base.local->running)
         stage->spec.ops->wake(stage->spec.owner);
-    sv_runtime_unlock(member->runtime);
 }
 
 static void *run_team(void *argument)
@@ -156,10 +152,9 @@ static int nccl_form(struct sv_team *base)
     team->ops = team->member->gpu->ops->nccl;
     team->abort_at_ns = SV_NEVER;
     sem_init(&team->changed, 0, 0);
-    int status = sv_thread_start(&team->thread, "sv-nccl", run_team, team);
-    if (status == SV_OK)
-        communicator_enter(team, SV_COMMUNICATOR_FORMING);
-    return status;
+    SV_TRY(sv_thread_start(&team->thread, "sv-nccl", run_team, team));
+    communicator_enter(team, SV_COMMUNICATOR_FORMING);
+    return SV_OK;
 }
 
 /* NCCL has failed. The team breaks with this error, unless news of a member's death comes first. */
@@ -187,14 +182,14 @@ static int scatter(const struct nccl_team *team, struct sv_local_share *share)
     struct sv_operand input = sv_side_element(&spec->in, share->block.first);
     struct sv_operand wide = { .data = team->wide->data, .dtype = share->sum.at.dtype };
     bool is_copied = sv_share_is_padded(share) || input.dtype != wide.dtype;
-    int status = is_copied ? convert(team, input, wide, share->block.count) : SV_OK;
-    if (status == SV_OK)
-        status = team->ops->reduce_scatter(team->nccl, is_copied ? wide.data : input.data,
-                                           share->sum.at.data, share->elements, wide.dtype,
-                                           spec->op, team->stream);
-    if (status == SV_OK && share->sent.at.data != share->sum.at.data)
-        status = convert(team, share->sum.at, share->sent.at, share->elements);
-    return status;
+    if (is_copied)
+        SV_TRY(convert(team, input, wide, share->block.count));
+    SV_TRY(team->ops->reduce_scatter(team->nccl, is_copied ? wide.data : input.data,
+                                     share->sum.at.data, share->elements, wide.dtype, spec->op,
+                                     team->stream));
+    if (share->sent.at.data == share->sum.at.data)
+        return SV_OK;
+    return convert(team, share->sum.at, share->sent.at, share->elements);
 }
 
 static int gather(const struct nccl_team *team, struct sv_local_share *share)
@@ -202,12 +197,11 @@ static int gather(const struct nccl_team *team, struct sv_local_share *share)
     struct sv_operand output = sv_side_element(&share->stage->spec.out, share->block.first);
     struct sv_operand wide = { .data = team->wide->data, .dtype = output.dtype };
     bool padded = sv_share_is_padded(share);
-    int status = sv_region_flush(team->member->transport, share->result.side.region);
-    if (status == SV_OK)
-        status = team->ops->all_gather(team->nccl, share->result.at.data,
-                                       padded ? wide.data : output.data,
-                                       share->elements * sv_dtype_size(output.dtype), team->stream);
-    return status == SV_OK && padded ? convert(team, wide, output, share->block.count) : status;
+    SV_TRY(sv_region_flush(team->member->transport, share->result.side.region));
+    SV_TRY(team->ops->all_gather(team->nccl, share->result.at.data,
+                                 padded ? wide.data : output.data,
+                                 share->elements * sv_dtype_size(output.dtype), team->stream));
+    return padded ? convert(team, wide, output, share->block.count) : SV_OK;
 }
 
 /* A call that NCCL has aborted reaches its fence too, so only NCCL can tell that it was made. */

@@ -106,10 +106,9 @@ static int offer_part(struct sv_team *base, struct sv_local_share *share, int in
         part = sv_side_element(&share->stage->spec.in, range.first);
         if (!sv_link_reaches(link, region)) {
             uint64_t size = sv_dtype_size(part.dtype), room = share->elements * size;
-            if (share->input_copy == NULL &&
-                sv_allocation_new(base->local->member->transport, SV_HEAP_SCRATCH,
-                                  room * (uint64_t)(base->size - 1), &share->input_copy) != SV_OK)
-                return sv_error_status();
+            if (share->input_copy == NULL)
+                SV_TRY(sv_allocation_new(base->local->member->transport, SV_HEAP_SCRATCH,
+                                         room * (uint64_t)(base->size - 1), &share->input_copy));
             char *copy =
                 share->input_copy->data + room * (uint64_t)(member - (member > base->index));
             part.data = memcpy(copy, part.data, range.count * size);
@@ -141,8 +140,7 @@ static int offer(struct shm_team *team)
     team->unoffered = share->next_call;
     team->offered_bytes += bytes_of(share);
     EACH_MATE(team, index)
-        if (offer_part(&team->base, share, index) != SV_OK)
-            return sv_error_status();
+        SV_TRY(offer_part(&team->base, share, index));
     return SV_OK;
 }
 
@@ -216,9 +214,8 @@ static int read_parts(struct shm_team *team)
     EACH_MATE(team, index) {
         int member = sv_members_before(team->base.id.members, index);
         uint64_t count = sv_share_range(share, scatters(share) ? team->base.index : member).count;
-        if (map_part(&team->mates[index], count, share->stage->terms.scatter_dtype,
-                     &parts[member]) != SV_OK)
-            return sv_error_status();
+        SV_TRY(map_part(&team->mates[index], count, share->stage->terms.scatter_dtype,
+                        &parts[member]));
     }
     (scatters(share) ? reduce : gather)(&team->base, share, parts);
     team->unread = share->next_call;

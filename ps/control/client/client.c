@@ -61,8 +61,8 @@ static int join(struct sv_control *control, const struct sv_settings *settings, 
         (json_int_t)sv_min(settings->heartbeat_ms, INT64_MAX), "join_timeout_ms",
         (json_int_t)timeout_ms, "card", json_deep_copy(peer_info));
     json_auto_t *reply = NULL;
-    int rc = sv_connection_call(control->connection, request, timeout_ms, &reply);
-    return rc == SV_OK ? read_roster(control, settings->role, reply) : rc;
+    SV_TRY(sv_connection_call(control->connection, request, timeout_ms, &reply));
+    return read_roster(control, settings->role, reply);
 }
 
 int sv_control_open(const struct sv_settings *settings, json_t *peer_info,
@@ -158,9 +158,7 @@ static int check_entry(const char *key, const void *value, size_t bytes)
 
 int sv_control_put(struct sv_control *control, const char *key, const void *value, size_t bytes)
 {
-    int rc = check_entry(key, value, bytes);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(check_entry(key, value, bytes));
     if (bytes > SV_MAX_VALUE_BYTES)
         return sv_fail(SV_EINVAL, "put of \"%s\": the value has %zu bytes, and may have %d", key,
                        bytes, SV_MAX_VALUE_BYTES);
@@ -172,9 +170,7 @@ int sv_control_put(struct sv_control *control, const char *key, const void *valu
 int sv_control_get(struct sv_control *control, const char *key, void *value, size_t capacity,
                    size_t *bytes_p)
 {
-    int rc = check_entry(key, value, capacity);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(check_entry(key, value, capacity));
     size_t bytes;
     json_auto_t *reply = ask(control, "{ss so}", "type", "get", "key", sv_wire_from_text(key));
     const void *found = reply != NULL ? sv_wire_decode(reply, "value", &bytes) : NULL;
@@ -193,9 +189,7 @@ int sv_control_get(struct sv_control *control, const char *key, void *value, siz
 
 int sv_control_unset(struct sv_control *control, const char *key)
 {
-    int rc = check_entry(key, NULL, 0);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(check_entry(key, NULL, 0));
     json_auto_t *reply = ask(control, "{ss so}", "type", "unset", "key", sv_wire_from_text(key));
     return reply != NULL ? SV_OK : sv_fail_within("cannot delete the key \"%s\"", key);
 }
@@ -278,18 +272,17 @@ int sv_control_delete(struct sv_control *control, uint32_t id, bool *last_p)
 int sv_control_list(struct sv_control *control, uint32_t set, sv_claim_visitor *visit,
                     void *context)
 {
-    int rc = SV_OK;
     json_int_t after = 0;
-    for (bool more = true; more && rc == SV_OK;) {
+    for (bool more = true; more;) {
         json_auto_t *reply =
             ask(control, "{ss sI sI}", "type", "list", "set", (json_int_t)set, "after", after);
         if (reply == NULL)
             return sv_fail_within("cannot list the tensors");
         const json_t *page = json_object_get(reply, "tensors");
-        for (size_t i = 0; i < json_array_size(page) && rc == SV_OK; i++)
-            rc = visit_record(control, json_array_get(page, i), visit, context);
+        for (size_t i = 0; i < json_array_size(page); i++)
+            SV_TRY(visit_record(control, json_array_get(page, i), visit, context));
         after = sv_wire_int(reply, "after");
         more = sv_wire_bool(reply, "more");
     }
-    return rc;
+    return SV_OK;
 }

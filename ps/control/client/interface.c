@@ -60,11 +60,10 @@ static int read_list(const char *setting, struct list *list)
     text += list->excludes;
     list->exact = *text == '=';
     text += list->exact;
-    int rc = SV_OK;
-    for (char *word = strtok_r(text, SEPARATORS, &rest); word != NULL && rc == SV_OK;
+    for (char *word = strtok_r(text, SEPARATORS, &rest); word != NULL;
          word = strtok_r(NULL, SEPARATORS, &rest))
-        rc = read_item(word, &list->items[list->count++]);
-    return rc == SV_OK && list->count == 0 ? sv_fail(SV_EINVAL, "it lists nothing") : rc;
+        SV_TRY(read_item(word, &list->items[list->count++]));
+    return list->count == 0 ? sv_fail(SV_EINVAL, "it lists nothing") : SV_OK;
 }
 
 static bool is_in_subnet(const struct item *item, const struct sv_address *address)
@@ -125,9 +124,8 @@ static bool read_address(const struct ifaddrs *interface, struct sv_address *add
 static int choose(const char *setting, const struct ifaddrs *interfaces, struct sv_address *address)
 {
     struct list list = { 0 };
-    int rc = read_list(setting, &list), best = UNUSABLE;
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(read_list(setting, &list));
+    int best = UNUSABLE;
     struct sv_address usual = *address, candidate = { 0 };
     for (const struct ifaddrs *each = interfaces; each != NULL; each = each->ifa_next) {
         int its =
@@ -185,11 +183,8 @@ static int find_route(const struct sv_address *scheduler, struct sv_address *loc
 int sv_control_local_host(struct sv_settings *settings, char host[SV_SETTING_BYTES])
 {
     struct sv_address scheduler = { 0 }, local = { 0 };
-    int rc = sv_address_resolve(settings, &scheduler);
-    if (rc == SV_OK)
-        rc = find_route(&scheduler, &local);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_address_resolve(settings, &scheduler));
+    SV_TRY(find_route(&scheduler, &local));
     if (!local.loopback && !settings->has_secret)
         return sv_fail(SV_EAUTH,
                        "the scheduler at %s is beyond loopback, which needs a job secret; set "
@@ -199,11 +194,9 @@ int sv_control_local_host(struct sv_settings *settings, char host[SV_SETTING_BYT
 
     local.wildcard = scheduler.wildcard && settings->has_secret;
     if (settings->interface[0] != '\0')
-        rc = choose_interface(settings, &local);
+        SV_TRY(choose_interface(settings, &local));
     else if (local.wildcard)
-        rc = sv_address_set_all(&local);
-    if (rc != SV_OK)
-        return rc;
+        SV_TRY(sv_address_set_all(&local));
     if (!local.loopback && !settings->has_secret)
         return sv_fail(SV_EAUTH,
                        "%s chooses %s, beyond loopback, which needs a job secret; set "

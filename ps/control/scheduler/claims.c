@@ -193,9 +193,7 @@ static int place(struct sv_job *job, const struct sv_job_request *request, struc
 {
     json_t *body = request->body;
     struct sv_table_entry *named = request->entry;
-    int rc = check_new(job, request);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(check_new(job, request));
     struct sv_job_claim *claim = malloc(sizeof(*claim));
     if (claim == NULL)
         return sv_fail_memory();
@@ -210,7 +208,7 @@ static int place(struct sv_job *job, const struct sv_job_request *request, struc
         .set = named->kind == SV_CLAIM_TENSOR ? set : NULL,
         .world = named->kind == SV_CLAIM_GROUP ? request->member->world : &job->own,
     };
-    rc = excuse(claim, body);
+    int rc = excuse(claim, body);
     if (rc == SV_OK)
         rc = sv_dict_add(&job->claims, claim, &claim->id, sizeof(claim->id));
     if (rc != SV_OK) {
@@ -296,8 +294,8 @@ int sv_claims_open(struct sv_job *job, const struct sv_job_request *request)
     DL_FOREACH2(request->entry->claims, claim, next[SV_IN_NAME])
         if (claim->state == SV_CLAIM_PROVISIONAL && is_alike(claim, request))
             break;
-    if (claim == NULL && place(job, request, set, &claim) != SV_OK)
-        return sv_error_status();
+    if (claim == NULL)
+        SV_TRY(place(job, request, set, &claim));
     if (request->member->world == claim->world)
         publish(job, claim, sv_job_peer(request->member));
     return answer_grant(job, request, claim);
@@ -319,9 +317,7 @@ int sv_claims_find_id(struct sv_job *job, const struct sv_job_request *request)
 int sv_claims_list(struct sv_job *job, const struct sv_job_request *request)
 {
     struct sv_job_claim *set;
-    int rc = find_set(job, request->body, &set);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(find_set(job, request->body, &set));
     enum sv_claim_list list = set != NULL ? SV_IN_SET : SV_IN_JOB;
     json_int_t after = sv_wire_int(request->body, "after");
     const struct sv_job_claim *tensor = set != NULL ? set->tensors : job->tensors;
@@ -341,9 +337,8 @@ int sv_claims_list(struct sv_job *job, const struct sv_job_request *request)
 
 bool sv_claims_are_stored(const struct sv_job *job)
 {
-    const struct sv_job_claim *tensor = job->tensors;
-    while (tensor != NULL && !tensor->is_stored)
-        tensor = tensor->next[SV_IN_JOB];
+    const struct sv_job_claim *tensor;
+    DL_SEARCH_SCALAR2(job->tensors, tensor, is_stored, true, next[SV_IN_JOB]);
     return tensor != NULL;
 }
 

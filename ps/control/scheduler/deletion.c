@@ -12,8 +12,7 @@ static bool is_unused(const struct sv_job_claim *claim)
 
 static int note_deleted(struct sv_job *job, struct sv_job_claim *claim, int rank)
 {
-    if (sv_claims_track_uses(claim) != SV_OK)
-        return SV_ENOMEM;
+    SV_TRY(sv_claims_track_uses(claim));
     sv_debug(&job->settings.log, "claim %lld: deleted by worker %d", (json_int_t)claim->id, rank);
     claim->uses[rank] = SV_USE_DELETED;
     if (is_unused(claim)) {
@@ -23,8 +22,7 @@ static int note_deleted(struct sv_job *job, struct sv_job_claim *claim, int rank
     sv_claims_watch(job, claim);
     struct sv_job_claim *tensor, *next;
     DL_FOREACH_SAFE2(claim->tensors, tensor, next, next[SV_IN_SET])
-        if (note_deleted(job, tensor, rank) != SV_OK)
-            return SV_ENOMEM;
+        SV_TRY(note_deleted(job, tensor, rank));
     return SV_OK;
 }
 
@@ -35,8 +33,8 @@ int sv_deletion_take(struct sv_job *job, const struct sv_job_request *request)
     struct sv_job_claim *claim = sv_claims_by_id(job, id);
     if (claim != NULL && (member->role != SV_ROLE_WORKER || member->world != claim->world))
         return sv_fail(SV_EINVAL, "only the workers that share it can delete it");
-    if (claim != NULL && note_deleted(job, claim, member->rank) != SV_OK)
-        return SV_ENOMEM;
+    if (claim != NULL)
+        SV_TRY(note_deleted(job, claim, member->rank));
     return sv_job_answer(
         job, request, json_pack("{sb}", "last", claim != NULL && sv_claims_by_id(job, id) == NULL));
 }

@@ -105,9 +105,7 @@ int sv_join_check_version(const struct sv_job *job, const json_t *request)
 
 static int read_member(const struct sv_job *job, json_t *join, struct sv_job_member *member)
 {
-    int rc = sv_join_check_version(job, join);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_join_check_version(job, join));
     json_int_t role = sv_wire_int(join, "role"), heartbeat_ms = sv_wire_int(join, "heartbeat_ms");
     member->peer_info = json_incref(json_object_get(join, "card"));
     if ((role != SV_ROLE_WORKER && role != SV_ROLE_SERVER) || heartbeat_ms <= 0 ||

@@ -25,9 +25,7 @@ int sv_members_add(struct sv_job *job, const struct sv_job_request *request,
     member->fd = request->fd;
     member->join_id = request->id;
     member->heard_ns = job->now_ns;
-    int rc = sv_dict_add(&job->members, member, &member->route, sizeof(member->route));
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_dict_add(&job->members, member, &member->route, sizeof(member->route)));
     DL_APPEND(world->members, member);
     if (member->rank != SV_UNSET) {
         struct sv_rank_slot *slot = &world->ranks[member->role][member->rank];

@@ -65,8 +65,8 @@ static int serve(struct sv_job *job, struct sv_job_request *request, enum need n
         return sv_fail(SV_EPEERLOST, "the scheduler does not count this process in the job");
     if (need == NAME && job->own.size[SV_ROLE_SERVER] == 0)
         return sv_fail(SV_EINVAL, "the job has no servers; start it with at least one");
-    if (need >= KEY && sv_table_enter(job, request, need == KEY) != SV_OK)
-        return sv_error_status();
+    if (need >= KEY)
+        SV_TRY(sv_table_enter(job, request, need == KEY));
     return handle(job, request);
 }
 

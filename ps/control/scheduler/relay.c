@@ -78,9 +78,7 @@ static void send_world(struct sv_job *job, const struct sv_route *asker,
 
 int sv_relay_status(struct sv_job *job, const struct sv_job_request *request)
 {
-    int rc = sv_join_check_version(job, request->body);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_join_check_version(job, request->body));
     send_world(job, &request->route, &job->own);
     const struct sv_job_member *member;
     SV_DICT_EACH(member, &job->members) {

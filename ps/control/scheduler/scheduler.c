@@ -83,26 +83,24 @@ static int start_listening(struct sv_scheduler *scheduler)
     const struct sv_settings *settings = &scheduler->job.settings;
     const char *host = settings->scheduler_host;
     struct sv_address address;
-    int rc = sv_address_resolve(settings, &address);
+    SV_TRY(sv_address_resolve(settings, &address));
     /* The host's own name, which is loopback here; see ps/control/wire/address.c. */
-    bool is_own_name = rc == SV_OK && address.loopback && address.wildcard;
+    bool is_own_name = address.loopback && address.wildcard;
     if (is_own_name && settings->has_secret)
-        rc = sv_address_set_all(&address);
+        SV_TRY(sv_address_set_all(&address));
     else if (is_own_name)
         sv_log(&settings->log, SV_LOG_WARN,
                "%s is %s here, which other hosts cannot reach; for them, set SHARDVAN_SECRET", host,
                address.numeric);
-    if (rc != SV_OK)
-        return rc;
     if (!address.loopback && !settings->has_secret)
         return sv_fail(SV_EAUTH,
                        "the scheduler needs a job secret to listen at %s, beyond loopback; set "
                        "SHARDVAN_SECRET to the same random text for every process of the job",
                        address.text);
     unsigned port = 0;
-    rc = sv_socket_listen(&scheduler->job.socket, settings, &address, &port);
+    SV_TRY(sv_socket_listen(&scheduler->job.socket, settings, &address, &port));
     sv_address_format(host, port, scheduler->address);
-    return rc;
+    return SV_OK;
 }
 
 static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
@@ -113,9 +111,7 @@ static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
     if (job->spare_fd < 0)
         return sv_fail_errno(errno, "cannot %s",
                              job->wake_fd < 0 ? "make an eventfd" : "copy a descriptor");
-    int rc = sv_settings_read(opts, SV_ROLE_SCHEDULER, &job->settings);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_settings_read(opts, SV_ROLE_SCHEDULER, &job->settings));
     if (settings->workers == SV_UNSET || settings->servers == SV_UNSET)
         return sv_fail(SV_EINVAL,
                        "the scheduler must be told how many workers and servers the job "
@@ -194,9 +190,8 @@ struct sv_job_progress sv_scheduler_progress(struct sv_scheduler *scheduler)
 
 int sv_scheduler_wait(struct sv_scheduler *scheduler)
 {
-    int status =
-        sv_flag_await(&scheduler->over, &scheduler->ended, &scheduler->lock, "the job's end");
-    return status != SV_OK ? status : sv_fail_with(scheduler->job.outcome);
+    SV_TRY(sv_flag_await(&scheduler->over, &scheduler->ended, &scheduler->lock, "the job's end"));
+    return sv_fail_with(scheduler->job.outcome);
 }
 
 void sv_scheduler_close(struct sv_scheduler *scheduler)

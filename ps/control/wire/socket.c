@@ -88,14 +88,12 @@ static bool open_one(struct sv_socket *socket, int type, void **opened_p)
  * descriptors cannot be had, so this makes sure of both beforehand. */
 static int open_context(struct sv_socket *socket, int type)
 {
-    int rc = sv_descriptors_require(CONTEXT_DESCRIPTORS);
-    if (rc != SV_OK)
-        return rc;
+    SV_TRY(sv_descriptors_require(CONTEXT_DESCRIPTORS));
     lock_contexts();
     socket->context = zmq_ctx_new();
     unlock_contexts();
-    rc = socket->context != NULL ? sv_threads_reserve(CONTEXT_THREADS, "ZeroMQ's threads")
-                                 : sv_fail_errno(errno, "cannot start ZeroMQ");
+    int rc = socket->context != NULL ? sv_threads_reserve(CONTEXT_THREADS, "ZeroMQ's threads")
+                                     : sv_fail_errno(errno, "cannot start ZeroMQ");
     if (rc == SV_OK) {
         if (!open_one(socket, type, &socket->data))
             rc = sv_fail_errno(errno, "cannot open a ZeroMQ socket");
@@ -133,8 +131,7 @@ static bool attach(int (*how)(void *, const char *), void *data, const struct sv
 int sv_socket_connect(struct sv_socket *socket, const struct sv_settings *settings,
                       const struct sv_address *address)
 {
-    if (open_context(socket, ZMQ_DEALER) != SV_OK)
-        return sv_error_status();
+    SV_TRY(open_context(socket, ZMQ_DEALER));
     if (set_up_data(socket, settings, address) &&
         set_key(socket->data, ZMQ_CURVE_SERVERKEY, socket->scheduler.public_key) &&
         set_key(socket->data, ZMQ_CURVE_PUBLICKEY, socket->member.public_key) &&

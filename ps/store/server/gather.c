@@ -63,10 +63,9 @@ static int find_push(struct sv_server_sequence *sequence, const struct sv_record
         return sv_fail(SV_EPROTO, "it pushed twice to one round, or is not one of its writers");
     if (*round_p != NULL)
         return SV_OK;
-    int status = sv_block_round_open(sequence, id, false, round_p);
-    if (status == SV_OK)
-        count_missing(*round_p);
-    return status;
+    SV_TRY(sv_block_round_open(sequence, id, false, round_p));
+    count_missing(*round_p);
+    return SV_OK;
 }
 
 /* Each worker's pulls have a lane of their own, so that a slow reader holds up nobody else. */
@@ -76,22 +75,20 @@ static int open_pull(struct sv_server_sequence *sequence, const struct sv_post *
     struct sv_lane *lane = sv_lane_get(&sequence->server->pull_lanes, (uint64_t)post->sender);
     if (lane == NULL)
         return sv_fail_memory();
-    int status = sv_block_round_open(sequence, &post->record->round, true, round_p);
-    if (status == SV_OK)
-        (*round_p)->lane = lane;
-    return status;
+    SV_TRY(sv_block_round_open(sequence, &post->record->round, true, round_p));
+    (*round_p)->lane = lane;
+    return SV_OK;
 }
 
 int sv_gather_post(struct sv_server_sequence *sequence, const struct sv_record *record)
 {
     struct sv_post *post;
-    int status = sv_post_open(sequence, record, &post), writer = 0;
-    if (status != SV_OK)
-        return status;
+    SV_TRY(sv_post_open(sequence, record, &post));
     struct sv_block_round *round;
-    status = post->record->action == SV_PULL
-                 ? open_pull(sequence, post, &round)
-                 : find_push(sequence, record, &post->record->round, &round, &writer);
+    int writer = 0;
+    int status = post->record->action == SV_PULL
+                     ? open_pull(sequence, post, &round)
+                     : find_push(sequence, record, &post->record->round, &round, &writer);
     if (status != SV_OK) {
         sv_post_free(post);
         return status;
@@ -111,9 +108,8 @@ int sv_gather_abandon(struct sv_server_sequence *sequence, const struct sv_recor
 {
     const struct sv_abandon_record *abandon = record->data;
     struct sv_block_round *round;
-    int writer, status = find_push(sequence, record, &abandon->round, &round, &writer);
-    if (status != SV_OK)
-        return status;
+    int writer;
+    SV_TRY(find_push(sequence, record, &abandon->round, &round, &writer));
     mark_seen(round, writer);
     sv_block_round_fail(round, sv_record_error(record, sizeof(*abandon)));
     return SV_OK;

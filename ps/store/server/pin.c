@@ -68,10 +68,9 @@ int sv_pin_open(struct sv_server_sequence *set, const struct sv_record *record)
     *pin = (struct sv_pin){ .above = request->above,
                             .reader = sv_peer_name(record->peer),
                             .set = set };
-    int status = sv_incoming_open(&pin->incoming, record, &ops);
-    if (status != SV_OK) {
+    if (sv_incoming_open(&pin->incoming, record, &ops) != SV_OK) {
         free(pin);
-        return status;
+        return sv_error_status();
     }
     DL_APPEND(set->pins, pin);
     sv_versions_stir(set);

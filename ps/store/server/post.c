@@ -118,8 +118,8 @@ int sv_post_check_agreement(const struct sv_post *first, const struct sv_post *p
         return SV_OK;
     /* A restarted server cannot tell a writer that lost its answer whether its last step counted.
      * The writers may then differ by one, and the remedy is to load the weights. */
-    if (a->step > 0 && b->step > 0 && sv_state_check_weights(post->round) != SV_OK)
-        return SV_EVERSION;
+    if (a->step > 0 && b->step > 0)
+        SV_TRY(sv_state_check_weights(post->round));
     struct sv_error *error = sv_error_blaming(first->sender, SV_EMISMATCH, "the writers disagree");
     sv_error_blame(error, post->sender);
     if (agree_on_tensor) {

@@ -125,23 +125,19 @@ static int start(struct sv_block_round *round)
 {
     static const struct sv_exec_events events = { .done = on_done, .draining = on_draining };
     const struct sv_server_sequence *sequence = round->sequence;
-    int status = sequence->keep > 0 ? sv_version_acquire(round) : SV_OK;
-    if (status != SV_OK)
-        return status;
+    if (sequence->keep > 0)
+        SV_TRY(sv_version_acquire(round));
     bool is_part = sequence->owner != NULL;
     bool steps = round->step != NULL &&
                  (round->first_post->record->step > 0 || sv_has_part(sequence, SV_PART_MASTER));
     round->uses_state = is_part || steps;
     round->server->state_rounds += round->uses_state;
     if (is_part)
-        status = sv_state_acquire_part(round);
-    if (status == SV_OK)
-        status = plan(round);
+        SV_TRY(sv_state_acquire_part(round));
+    SV_TRY(plan(round));
     /* After the plan, so that boxes that are wrong leave the state as it is. */
-    if (status == SV_OK && steps)
-        status = sv_state_acquire_step(round);
-    if (status != SV_OK)
-        return status;
+    if (steps)
+        SV_TRY(sv_state_acquire_step(round));
     round->server->state_changes += round->uses_state && !round->is_pull;
     prepare_pages(round);
     bool runs = sv_exec_start(&round->block, &round->lane->queue,

@@ -106,10 +106,9 @@ int sv_store_server_open(const struct sv_member *member, const struct sv_node_op
         return sv_fail_memory();
     server->member = member;
     sv_exec_init(&server->exec, member);
-    int status = sv_updates_read(server, opts);
-    if (status != SV_OK) {
+    if (sv_updates_read(server, opts) != SV_OK) {
         sv_store_server_close(server);
-        return status;
+        return sv_error_status();
     }
     sv_module_add(member, &server->module, &ops);
     *server_p = server;

@@ -41,14 +41,13 @@ int sv_snapshot_borrow(struct sv_snapshot *snapshot)
     snapshot->parts[SV_PART_WEIGHTS] = weights;
     snapshot->borrowed = newest;
     newest->users++;
-    int status = SV_OK;
-    for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++) {
+    for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++) {
         if (!sv_has_part(tensor, part))
             continue;
-        status = sv_state_reach(tensor, part, snapshot->progress.steps > 0);
+        SV_TRY(sv_state_reach(tensor, part, snapshot->progress.steps > 0));
         snapshot->parts[part] = tensor->states[part].memory;
     }
-    return status;
+    return SV_OK;
 }
 
 uint64_t sv_store_server_state_changes(const struct sv_store_server *server)
@@ -58,21 +57,21 @@ uint64_t sv_store_server_state_changes(const struct sv_store_server *server)
 
 int sv_snapshot_alloc(struct sv_snapshot *snapshot, bool with_state)
 {
-    int status = SV_OK, end = with_state ? SV_PART_COUNT : SV_PART_STATE;
-    for (int part = 0; part < end && status == SV_OK; part++)
+    for (int part = 0; part < (with_state ? SV_PART_COUNT : SV_PART_STATE); part++)
         if (sv_has_part(snapshot->sequence, part))
-            status = sv_part_alloc(snapshot->sequence, part, &snapshot->parts[part]);
-    return status;
+            SV_TRY(sv_part_alloc(snapshot->sequence, part, &snapshot->parts[part]));
+    return SV_OK;
 }
 
 int sv_snapshots_adopt(struct sv_store_server *server, struct sv_snapshot *snapshots, size_t count)
 {
     /* A round that has failed may still be sending from the state that is about to go. */
-    int status = server->state_rounds > 0 ? SV_EAGAIN : SV_OK;
-    for (size_t i = 0; i < count && status == SV_OK; i++)
-        status = sv_version_adopt(&snapshots[i]);
+    if (server->state_rounds > 0)
+        return SV_EAGAIN;
+    for (size_t i = 0; i < count; i++)
+        SV_TRY(sv_version_adopt(&snapshots[i]));
     /* Each snapshot gets the old state in exchange, and frees that when it is closed. */
-    for (size_t i = 0; i < count && status == SV_OK; i++) {
+    for (size_t i = 0; i < count; i++) {
         struct sv_snapshot *snapshot = &snapshots[i];
         for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++) {
             struct sv_state *state = &snapshot->sequence->states[part];
@@ -82,5 +81,5 @@ int sv_snapshots_adopt(struct sv_store_server *server, struct sv_snapshot *snaps
         }
         sv_version_confirm(snapshot->sequence->set, snapshot->version);
     }
-    return status;
+    return SV_OK;
 }

@@ -62,10 +62,9 @@ static int zero(const struct sv_member *member, const struct sv_allocation *memo
     }
     /* A pull may be sent from it with no kernel in between, so the stream's order is not enough. */
     void *stream;
-    int status = sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream);
-    if (status == SV_OK)
-        status = member->gpu->ops->zero(member->gpu, stream, memory->data, memory->bytes);
-    return status == SV_OK ? member->gpu->ops->stream_sync(member->gpu, stream) : status;
+    SV_TRY(sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream));
+    SV_TRY(member->gpu->ops->zero(member->gpu, stream, memory->data, memory->bytes));
+    return member->gpu->ops->stream_sync(member->gpu, stream);
 }
 
 int sv_state_reach(struct sv_server_sequence *tensor, int part, bool was_written)
@@ -79,8 +78,9 @@ int sv_state_reach(struct sv_server_sequence *tensor, int part, bool was_written
                        "server %d has been restarted, and has no \"%s\"; load a checkpoint, or "
                        "assign the weights and the state",
                        server->member->rank, sv_part_name(&tensor->rule, tensor->dtype, part));
-    int status = sv_part_alloc(tensor, part, &state->memory);
-    if (status == SV_OK && (status = zero(server->member, state->memory)) != SV_OK) {
+    SV_TRY(sv_part_alloc(tensor, part, &state->memory));
+    int status = zero(server->member, state->memory);
+    if (status != SV_OK) {
         sv_allocation_free(server->member->transport, state->memory);
         state->memory = NULL;
     }
@@ -141,12 +141,9 @@ static int add_part(struct sv_block_round *round, int part)
 {
     struct sv_stepping *stepping = &round->step->given.stepping;
     const struct sv_state *state = &round->sequence->states[part];
-    int status =
-        stepping->number > 0 ? sv_state_reach(round->sequence, part, stepping->number > 1) : SV_OK;
-    if (status == SV_OK)
-        status = begin_change(round->sequence, part, round->id.number);
-    if (status != SV_OK)
-        return status;
+    if (stepping->number > 0)
+        SV_TRY(sv_state_reach(round->sequence, part, stepping->number > 1));
+    SV_TRY(begin_change(round->sequence, part, round->id.number));
     bool is_master = part == SV_PART_MASTER;
     int index = part - SV_PART_STATE;
     if (stepping->number > 0)
@@ -170,8 +167,7 @@ int sv_state_acquire_step(struct sv_block_round *round)
     const struct sv_post_record *agreed = round->first_post->record;
     if (agreed->step == 0) /* an assign, which gives the master weights the unrounded values */
         return add_part(round, SV_PART_MASTER);
-    if (sv_state_check_weights(round) != SV_OK)
-        return SV_EVERSION;
+    SV_TRY(sv_state_check_weights(round));
     /* These stay until a later version commits. */
     const struct sv_allocation *weights = sv_version_shard(sv_version_newest(tensor->set), tensor);
     struct sv_round_step *step = round->step;
@@ -189,11 +185,10 @@ int sv_state_acquire_step(struct sv_block_round *round)
                                          .check = check_update };
     step->given.stepping.rule.hyper = agreed->hyper;
     step->optimizer = sv_rule_optimizer(&step->given.stepping.rule);
-    int status = SV_OK;
-    for (int part = SV_PART_MASTER; part < SV_PART_COUNT && status == SV_OK; part++)
+    for (int part = SV_PART_MASTER; part < SV_PART_COUNT; part++)
         if (sv_has_part(tensor, part))
-            status = add_part(round, part);
-    return status;
+            SV_TRY(add_part(round, part));
+    return SV_OK;
 }
 
 /* Returns whether that round has written the part. */

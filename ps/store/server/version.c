@@ -169,8 +169,8 @@ static int find_for_pull(struct sv_block_round *round)
                        "it was dropped or never committed; server %d holds versions %" PRIu64
                        " to %" PRIu64 " (keep is %u)",
                        round->server->member->rank, set->committed->number, newest(set), set->keep);
-    int status = sv_versions_check_writers(set);
-    return status != SV_OK ? status : SV_EAGAIN;
+    SV_TRY(sv_versions_check_writers(set));
+    return SV_EAGAIN;
 }
 
 /* Drop the version being written, unless it has this number. Returns whether it has. */
@@ -213,9 +213,9 @@ static int find_for_push(struct sv_block_round *round)
         sv_versions_stir(set);
         return SV_EAGAIN;
     }
-    int status = begin_writing(set, round->id.number);
+    SV_TRY(begin_writing(set, round->id.number));
     round->version = set->writing;
-    return status;
+    return SV_OK;
 }
 
 /* Takes the memory over. */
@@ -226,10 +226,9 @@ static int add_shard(struct sv_version *version, struct sv_server_sequence *tens
     if (shard == NULL)
         return sv_fail_memory();
     *shard = (struct sv_stored){ .tensor = tensor, .memory = *memory_p, .progress = progress };
-    int status = sv_dict_add(&version->shards, shard, &shard->tensor, sizeof(void *));
-    if (status != SV_OK) {
+    if (sv_dict_add(&version->shards, shard, &shard->tensor, sizeof(void *)) != SV_OK) {
         free(shard);
-        return status;
+        return sv_error_status();
     }
     tensor->dependents++;
     *memory_p = NULL;
@@ -246,9 +245,7 @@ static void remove_shard(struct sv_version *version, const struct sv_server_sequ
 int sv_version_acquire(struct sv_block_round *round)
 {
     struct sv_server_sequence *tensor = round->sequence;
-    int status = round->is_pull ? find_for_pull(round) : find_for_push(round);
-    if (round->version == NULL)
-        return status;
+    SV_TRY(round->is_pull ? find_for_pull(round) : find_for_push(round));
     round->version->users++;
     round->shard = sv_version_shard(round->version, tensor);
     if (round->shard != NULL)
@@ -256,13 +253,13 @@ int sv_version_acquire(struct sv_block_round *round)
     if (round->is_pull)
         return sv_fail(SV_EVERSION, "that version of its set was published without it");
     if (tensor->spare == NULL)
-        status = sv_part_alloc(tensor, SV_PART_WEIGHTS, &tensor->spare);
+        SV_TRY(sv_part_alloc(tensor, SV_PART_WEIGHTS, &tensor->spare));
     round->shard = tensor->spare;
     const struct sv_post_record *agreed = round->first_post->record;
     struct sv_progress progress = agreed->step > 0
                                       ? (struct sv_progress){ agreed->step, agreed->hyper }
                                       : progress_of(tensor);
-    return status == SV_OK ? add_shard(round->version, tensor, progress, &tensor->spare) : status;
+    return add_shard(round->version, tensor, progress, &tensor->spare);
 }
 
 void sv_version_put(struct sv_server_sequence *set, struct sv_version *version)
@@ -278,9 +275,9 @@ int sv_version_adopt(struct sv_snapshot *snapshot)
 {
     struct sv_server_sequence *tensor = snapshot->sequence;
     struct sv_allocation **weights_p = &snapshot->parts[SV_PART_WEIGHTS];
-    int status = begin_writing(tensor->set, snapshot->version);
-    if (status != SV_OK || *weights_p == NULL)
-        return status;
+    SV_TRY(begin_writing(tensor->set, snapshot->version));
+    if (*weights_p == NULL)
+        return SV_OK;
     /* An attempt that never committed may have left a shard under the same number. */
     if (tensor->set->writing->users > 0)
         return SV_EAGAIN;
