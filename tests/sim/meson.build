@@ -23,8 +23,8 @@ foreach file, calls : simulated
   wraps += '-Wl,--wrap=' + ',--wrap='.join(calls.split())
 endforeach
 simulation = declare_dependency(dependencies: testing, link_args: wraps,
-  link_whole: static_library('simulation', 'events.c', 'network.c', 'regions.c', 'threads.c',
-    'van.c', simulated.keys(), dependencies: testing))
+  link_whole: static_library('simulation', 'events.c', 'network.c', 'regions.c', 'roles.c',
+    'threads.c', 'van.c', simulated.keys(), dependencies: testing))
 
 schedules = executable('schedules', 'schedule/buffers.c', 'schedule/job.c', 'schedule/main.c',
   'schedule/operations.c', 'schedule/pass.c', 'schedule/reader.c', 'schedule/server.c',

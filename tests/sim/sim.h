@@ -69,6 +69,11 @@ void sim_notify(struct sim_process *process);
 /* Options with the cluster's scheduler and secret, and the calling process's host. */
 struct sv_node_opts sim_node_opts(void);
 
+/* Be the scheduler, or a server of the store, until the job is over. The first returns its outcome.
+ */
+int sim_run_scheduler(struct sv_node_opts opts);
+void sim_run_server(struct sv_node_opts opts);
+
 /* ---- Faults ---- */
 
 /* As SIGKILL: its threads never run again, and its peers see its connections close. */

@@ -39,20 +39,12 @@ static struct sv_node_opts opts_of(int rank)
 static void schedule(void *unused)
 {
     (void)unused;
-    struct sv_node_opts opts = opts_of(SV_UNSET);
-    struct sv_scheduler *scheduler;
-    sim_must(sv_scheduler_open(&opts, &scheduler));
-    sim_must(sv_scheduler_wait(scheduler));
-    sv_scheduler_close(scheduler);
+    sim_must(sim_run_scheduler(opts_of(SV_UNSET)));
 }
 
 static void serve(void *rank)
 {
-    struct sv_node_opts opts = opts_of(*(int *)rank);
-    struct sv_server *server;
-    sim_must(sv_server_open(&opts, &server));
-    sim_must(sv_server_wait(server));
-    sv_server_close(server);
+    sim_run_server(opts_of(*(int *)rank));
 }
 
 static void sum(struct sv_node *node, struct sv_tensor *tensor, float *data)

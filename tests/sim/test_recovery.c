@@ -22,21 +22,13 @@ static struct sv_node_opts opts_of(int rank)
 static void schedule(void *unused)
 {
     (void)unused;
-    struct sv_node_opts opts = opts_of(SV_UNSET);
-    struct sv_scheduler *scheduler;
-    sim_must(sv_scheduler_open(&opts, &scheduler));
-    sv_scheduler_wait(scheduler);
-    sv_scheduler_close(scheduler);
+    sim_run_scheduler(opts_of(SV_UNSET));
 }
 
 static void serve(void *unused)
 {
     (void)unused;
-    struct sv_node_opts opts = opts_of(0);
-    struct sv_server *server;
-    sim_must(sv_server_open(&opts, &server));
-    sim_must(sv_server_wait(server));
-    sv_server_close(server);
+    sim_run_server(opts_of(0));
 }
 
 static void run_worker(void *rank)
