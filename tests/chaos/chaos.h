@@ -7,7 +7,7 @@
 #include <stdbool.h>
 
 enum {
-    LETTER_FLOATS = 3000 /* of a request, and of an answer */
+    MESSAGE_FLOATS = 3000 /* of a request, and of an answer */
 };
 
 void say(const char *word, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -33,7 +33,7 @@ void wrong(const char *what, const char *detail)
 struct sv_channel_opts chaos_channel(void)
 {
     struct sv_channel_opts opts = SV_CHANNEL_OPTS_INIT;
-    opts.request_bytes = opts.answer_bytes = LETTER_FLOATS * sizeof(float);
+    opts.request_bytes = opts.answer_bytes = MESSAGE_FLOATS * sizeof(float);
     opts.spin_us = 50;
     return opts;
 }
@@ -48,7 +48,7 @@ static int answer_batch(struct sv_server *server, struct sv_channel *channel)
         if (status != SV_OK)
             break;
         struct sv_parcel answer = *request;
-        for (size_t i = 0; i < LETTER_FLOATS; i++)
+        for (size_t i = 0; i < MESSAGE_FLOATS; i++)
             ((float *)answer.data)[i] += (float)sv_server_rank(server);
         status = sv_channel_answer(channel, 0, worker, &answer, 1, NULL);
     }
@@ -60,7 +60,7 @@ static void *serve_channels(void *server)
     struct sv_channel_opts opts = chaos_channel();
     while (!ending) {
         struct sv_channel *channel = NULL;
-        int status = sv_server_channel_open(server, "letters", &opts, &channel);
+        int status = sv_server_channel_open(server, "messages", &opts, &channel);
         while (status == SV_OK)
             status = answer_batch(server, channel);
         sv_channel_close(channel);

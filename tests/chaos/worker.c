@@ -223,15 +223,15 @@ static int run_store(struct worker *worker)
 
 static int run_exchange(struct worker *worker)
 {
-    static float request[LETTER_FLOATS];
+    static float request[MESSAGE_FLOATS];
     struct sv_channel_opts opts = chaos_channel();
     int status = worker->channel == NULL
-                     ? sv_channel_open(worker->node, "letters", &opts, &worker->channel)
+                     ? sv_channel_open(worker->node, "messages", &opts, &worker->channel)
                      : SV_OK;
     float value = pass_value(worker) + (float)worker->rank;
-    for (size_t i = 0; i < LETTER_FLOATS; i++)
+    for (size_t i = 0; i < MESSAGE_FLOATS; i++)
         request[i] = value;
-    struct sv_parcel parcel = { 1, SV_EVERY, SV_FLOAT32, 1, { LETTER_FLOATS }, request };
+    struct sv_parcel parcel = { 1, SV_EVERY, SV_FLOAT32, 1, { MESSAGE_FLOATS }, request };
     if (status == SV_OK)
         status = sv_channel_call(worker->channel, 0, &parcel, 1, NULL, 0, NULL);
     if (status == SV_OK)
@@ -241,7 +241,7 @@ static int run_exchange(struct worker *worker)
         size_t count;
         status = sv_channel_received(worker->channel, 0, server, &answer, &count);
         if (status == SV_OK)
-            guarded_expect(&(struct guarded){ answer->data, LETTER_FLOATS, false },
+            guarded_expect(&(struct guarded){ answer->data, MESSAGE_FLOATS, false },
                            value + (float)server, 0, "an answer");
     }
     return status;

@@ -94,7 +94,7 @@ void fuzz_write_seeds(void)
     for (int peer = 1; peer <= SV_MAX_RANKS; peer += SV_MAX_RANKS - 1)
         fuzz_print(&input,
                    "{'type':'gone','peer':%d,'in_order':false,'how':'died'}\n"
-                   "{'type':'back','epoch':1,'peer':%d,'card':" SCRIPT_CARD "}\n",
+                   "{'type':'back','epoch':1,'peer':%d,'card':" SCRIPT_PEER_INFO "}\n",
                    peer, peer);
     print_replies(&input, 0);
     fuzz_seed("restarts", FUZZ_TAKEN, &input);
@@ -120,7 +120,7 @@ void fuzz_write_seeds(void)
     fuzz_seed("no-such-server-is-gone", FUZZ_TAKEN, &input);
 
     script_welcome(&input, 0);
-    fuzz_print(&input, "{'type':'back','epoch':1,'peer':%u,'card':" SCRIPT_CARD "}\n",
+    fuzz_print(&input, "{'type':'back','epoch':1,'peer':%u,'card':" SCRIPT_PEER_INFO "}\n",
                sv_peer(SV_ROLE_SERVER, 0));
     print_replies(&input, 0);
     fuzz_seed("server-is-back-without-having-gone", FUZZ_TAKEN, &input);

@@ -99,7 +99,8 @@ void script_welcome(struct sv_buffer *script, int rank)
     fuzz_print(script,
                "{'type':'welcome','heartbeat_ms':20000}\n"
                "{'type':'roster','party':0,'job_workers':2,'barriers':0,'epoch':0,"
-               "'workers':[" SCRIPT_CARD "," SCRIPT_CARD "],'servers':[" SCRIPT_CARD "]}\n"
+               "'workers':[" SCRIPT_PEER_INFO "," SCRIPT_PEER_INFO "],'servers':[" SCRIPT_PEER_INFO
+               "]}\n"
                "{'type':'reply','rank':%d}\n",
                rank);
 }

@@ -12,7 +12,7 @@
 /* Returns the options for the member that is to hear it. The script is borrowed. */
 struct sv_node_opts script_start(const void *script, size_t bytes);
 
-#define SCRIPT_CARD "{'host_id':'here','local_reduce':0,'life':0,'shm':'a/b'}"
+#define SCRIPT_PEER_INFO "{'host_id':'here','local_reduce':0,'life':0,'shm':'a/b'}"
 
 /* Append what admits that rank to a job of two workers and one server. */
 void script_welcome(struct sv_buffer *script, int rank);

@@ -1,4 +1,4 @@
-test('crew', executable('test_threads', 'test_threads.c', dependencies: testing), suite: 'unit')
+test('thread-budget', executable('test_threads', 'test_threads.c', dependencies: testing), suite: 'unit')
 
 relink = executable('test_relink', 'test_relink.c', dependencies: job_rig)
 test('relink-tcp', relink, args: 'tcp', suite: 'job', timeout: 600)

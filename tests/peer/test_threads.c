@@ -65,7 +65,7 @@ END_TEST
 
 int main(void)
 {
-    return SUITE_RUN("crew", values_worked_out_by_hand,
+    return SUITE_RUN("thread budget", values_worked_out_by_hand,
                      members_that_work_at_once_have_no_more_threads_than_cores,
                      a_host_may_lack_either_role_and_a_setting_wins);
 }

@@ -163,11 +163,11 @@ static void die_in_every_incarnation(struct worker *worker)
         struct sv_tensor *target;
         enum sv_action action;
         int commits;
-    } lives[] = {
+    } incarnations[] = {
         { 1, 96, 4, tensor, SV_PUSH, 0 },     { 1, 96, 4, tensor, SV_ASSIGN, 0 },
         { 1, 96, 4, momentum, SV_ASSIGN, 0 }, { 1, 96, 4, tensor, SV_PUSH, 1 },
         { 2, 86, 10, momentum, SV_ASSIGN, 1 }, { 2, 86, 8, NULL, SV_PUSH, 0 },
-    }, *incarnation = &lives[worker->restart];
+    }, *incarnation = &incarnations[worker->restart];
     if (worker->restart == 0) {
         assert_ok(move(worker, tensor, SV_ASSIGN, 100));
         assert_ok(move(worker, tensor, SV_PUSH, 4));

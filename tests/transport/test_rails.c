@@ -125,7 +125,7 @@ static void link_up(struct rig *rig, int lanes)
         rig->link = rig_connect(rig);
         rig_ask(rig, ASK_COUNT, NULL, 0);
         for (uint64_t end_ns = sv_deadline_ns(3000); lanes_of(rig) < lanes && sv_now_ns() < end_ns;)
-            idle(rig, deadline_ns, "strands");
+            idle(rig, deadline_ns, "lanes");
         ck_assert_int_le(lanes_of(rig), lanes);
         if (lanes_of(rig) == lanes)
             return;
