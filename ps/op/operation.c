@@ -241,7 +241,9 @@ static bool must_wait(struct sv_operation *operation)
 
 static void release(struct sv_operation *operation)
 {
-    if (operation->has_failed && operation->task->doorbell != NULL)
+    /* A parent has no scope, and may fail after its children have ended. */
+    const struct sv_operation *root = operation->parent != NULL ? operation->parent : operation;
+    if (root->has_failed && operation->task->doorbell != NULL)
         sv_scope_keep_failure(operation);
     sv_scope_count(operation, -1);
     if (operation->ops->release != NULL)

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "ps/peer/peer.h"
 #include "tests/device/rig.h"
 #include "tests/support/job.h"
 
@@ -12,6 +13,27 @@ enum {
     LATE_US = 100000,
     HANG_S = 30, /* after which a worker ends the test */
 };
+
+__typeof__(sv_request_send) __real_sv_request_send, __wrap_sv_request_send;
+__typeof__(sv_region_flush) __real_sv_region_flush, __wrap_sv_region_flush;
+
+static _Atomic bool refuses_commits;
+static _Atomic int flushes;
+
+int __wrap_sv_request_send(struct sv_request *request, struct sv_peer *peer, uint32_t type,
+                           const void *record, size_t bytes, size_t answer_bytes,
+                           sv_request_done *done)
+{
+    if (type == SV_RECORD_COMMIT && refuses_commits)
+        return sv_fail(SV_ENOMEM, "no room for a commit");
+    return __real_sv_request_send(request, peer, type, record, bytes, answer_bytes, done);
+}
+
+int __wrap_sv_region_flush(struct sv_transport *transport, struct sv_region *region)
+{
+    flushes++;
+    return __real_sv_region_flush(transport, region);
+}
 
 /* An all-reduce in place, of ordinary GPU memory. */
 struct sum {
@@ -170,6 +192,54 @@ START_TEST(a_stream_that_waits_in_vain_is_released_and_the_next_post_says_so)
 }
 END_TEST
 
+static void fail_a_commit_under_a_stream(struct worker *worker)
+{
+    alarm(HANG_S);
+    struct sv_item item =
+        job_item(job_tensor(worker, "w", SV_FLOAT32, COUNT, 1), spare_memory(worker));
+    item.memory = SV_MEMORY_GPU;
+    assert_ok(sv_task_finish(job_post(worker, &item)));
+    if (worker->rank == 1) {
+        job_meet(worker, 2);
+        (void)sv_task_finish(job_post(worker, &item));
+        job_meet(worker, 2);
+        return;
+    }
+    refuses_commits = true;
+    struct sv_task *task = job_post(worker, &item);
+    assert_ok(sv_task_wait_stream(task, worker->stream));
+    job_meet(worker, 2);
+    assert_fails(sv_task_finish(task), SV_ENOMEM, "no room for a commit");
+    assert_fails(sv_post(worker->node, &item, 1, worker->stream, &task), SV_ENOMEM,
+                 "an earlier call failed while a stream waited");
+    job_meet(worker, 2);
+}
+
+START_TEST(the_next_post_tells_of_a_commit_that_failed_while_a_stream_waited)
+{
+    job_run(parking_plan(), fail_a_commit_under_a_stream);
+}
+END_TEST
+
+static void cancel_a_posted_sum(struct worker *worker)
+{
+    struct sum sum = sum_open(worker, COUNT);
+    if (worker->rank == 0) {
+        int before = flushes;
+        sum_post(&sum);
+        job_await_reason(sum.task, "worker 1");
+        sv_task_free(sum.task);
+        ck_assert_int_eq(flushes, before + 1);
+    }
+    job_meet(worker, 2);
+}
+
+START_TEST(a_nics_writes_to_the_output_of_a_failed_round_are_flushed)
+{
+    job_run(parking_plan(), cancel_a_posted_sum);
+}
+END_TEST
+
 /* The workers disagree on the first tensor's op, and the task goes on waiting for the second. */
 static void delete_under_a_stream(struct worker *worker)
 {
@@ -294,6 +364,8 @@ int main(int argc, char **argv)
     return SUITE_RUN("waits on a GPU", a_free_may_follow_a_streams_wait_for_a_late_peer,
                      a_servers_death_releases_a_stream_that_a_free_waits_for,
                      a_stream_that_waits_in_vain_is_released_and_the_next_post_says_so,
+                     the_next_post_tells_of_a_commit_that_failed_while_a_stream_waited,
+                     a_nics_writes_to_the_output_of_a_failed_round_are_flushed,
                      a_tensor_may_be_deleted_while_a_stream_waits_for_the_rest_of_its_call,
                      a_wait_for_a_task_is_not_captured, a_death_ends_nccl_calls_on_two_groups,
                      a_node_closes_though_a_member_died_before_joining_a_groups_nccl);

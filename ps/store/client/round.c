@@ -163,6 +163,9 @@ static void release(struct sv_operation *operation)
     if (round->sequence == NULL)
         return;
     const struct sv_member *member = round->sequence->store->member;
+    /* It has failed, and what a NIC wrote must not land after the program's own next write. */
+    if (round->stage == SV_ROUND_POSTING && round->out.region != NULL)
+        (void)sv_region_flush(member->transport, round->out.region);
     sv_local_stage_close(round->local);
     round->local = NULL;
     sv_allocation_free(member->transport, round->narrowed);
