@@ -47,8 +47,8 @@ int sv_task_wait_stream(struct sv_task *task, void *stream);
  * Threads:    one thread of the node runs all its callbacks, in the order in which they become due,
  *             with no lock held. A wait for the task may return before them. One that blocks holds
  *             up the later callbacks, and nothing else. It may post, wait and call anything but
- *             sv_node_leave and sv_node_close. Those two wait for all callbacks, which must then
- *             call nothing on the node but sv_task_free.
+ *             sv_node_leave and sv_node_close, which there only log an error. Elsewhere those two
+ *             wait for all callbacks, which must then call nothing on the node but sv_task_free.
  * Returns:    an error if the callback will not run. */
 int sv_task_on_end(struct sv_task *task, void (*callback)(void *context, int status),
                    void *context);

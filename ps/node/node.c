@@ -65,8 +65,24 @@ void sv_node_mark_failed(struct sv_node *node)
         sv_control_mark_failed(node->member.control);
 }
 
+/* Leaving waits for the callbacks, and so would wait for itself. */
+static bool refuse_in_callback(const struct sv_node *node, const char *call)
+{
+    if (node->tasks == NULL)
+        return false;
+    SV_LOCK_GUARD(node->member.runtime);
+    if (!sv_callbacks_run_here(node->member.runtime))
+        return false;
+    (void)sv_fail(SV_EINVAL, "%s does nothing in a task's callback; call it on another thread",
+                  call);
+    sv_log(&node->member.settings.log, SV_LOG_ERROR, "%s", sv_last_error());
+    return true;
+}
+
 void sv_node_leave(struct sv_node *node)
 {
+    if (refuse_in_callback(node, __func__))
+        return;
     SV_KEEP_LAST_ERROR;
     sv_tasks_stop(node->tasks);
     sv_channel_table_close(node->channels);
@@ -87,7 +103,7 @@ void sv_node_end_embedded(struct sv_node *node, int wait)
 
 void sv_node_close(struct sv_node *node)
 {
-    if (node == NULL)
+    if (node == NULL || refuse_in_callback(node, __func__))
         return;
     SV_KEEP_LAST_ERROR;
     sv_node_leave(node);

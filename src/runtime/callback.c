@@ -93,12 +93,17 @@ void sv_callbacks_fire(struct sv_runtime *runtime, struct sv_callback **list_p,
     *list_p = NULL;
 }
 
+bool sv_callbacks_run_here(const struct sv_runtime *runtime)
+{
+    return runtime->callbacks != NULL && pthread_equal(pthread_self(), runtime->callbacks->thread);
+}
+
 void sv_callbacks_await(struct sv_runtime *runtime)
 {
     struct sv_callback_queue *queue = runtime->callbacks;
     if (queue == NULL)
         return;
-    sv_assert(!pthread_equal(pthread_self(), queue->thread));
+    sv_assert(!sv_callbacks_run_here(runtime));
     sv_runtime_unlock(runtime);
     pthread_mutex_lock(&queue->mutex);
     queue->ending = true;

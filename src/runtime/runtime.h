@@ -107,6 +107,8 @@ int sv_callback_add(struct sv_runtime *runtime, struct sv_callback **list_p,
 void sv_callbacks_fire(struct sv_runtime *runtime, struct sv_callback **list_p,
                        const struct sv_error *error);
 
+bool sv_callbacks_run_here(const struct sv_runtime *runtime); /* on the calling thread */
+
 /* Give up the lock until every callback has returned, and end their thread. Meanwhile only they may
  * add more, and the background thread must run if some are yet to be fired. Closing needs this. */
 void sv_callbacks_await(struct sv_runtime *runtime);

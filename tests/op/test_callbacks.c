@@ -17,6 +17,7 @@ static const struct job_plan pair = { .workers = 2, .servers = 1 };
 
 /* A sum of one number over all workers, and what its callbacks have seen. */
 struct sum {
+    struct sv_node *node;
     struct sv_group *group;
     struct sv_task *task;
     int32_t value;
@@ -183,6 +184,37 @@ START_TEST(a_blocked_callback_holds_up_only_later_callbacks)
 }
 END_TEST
 
+static void try_to_leave_and_close(void *context, int status)
+{
+    struct sum *sum = context;
+    sv_node_leave(sum->node);
+    ck_assert_msg(strstr(sv_last_error(), "sv_node_leave does nothing") != NULL, "%s",
+                  sv_last_error());
+    sv_node_close(sum->node);
+    note(sum, status);
+}
+
+static void sum_after_closing_in_a_callback(struct worker *worker)
+{
+    struct sum sum;
+    sum_start(&sum, worker);
+    sum.node = worker->node;
+    assert_ok(sv_task_on_end(sum.task, try_to_leave_and_close, &sum));
+    sem_wait(&sum.called);
+    ck_assert_msg(strstr(sum.text, "sv_node_close does nothing") != NULL, "%s", sum.text);
+    assert_ok(sv_task_finish(sum.task));
+    assert_ok(sum_post(&sum));
+    assert_ok(sv_task_finish(sum.task));
+    ck_assert_int_eq(sum.value, 2);
+    sv_node_leave(worker->node);
+}
+
+START_TEST(leaving_and_closing_in_a_callback_are_refused)
+{
+    job_run(pair, sum_after_closing_in_a_callback);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
@@ -190,5 +222,6 @@ int main(int argc, char **argv)
     return SUITE_RUN("callbacks", each_callback_runs_once_though_nobody_waits,
                      freeing_and_leaving_report_the_cancel_and_leaving_waits_for_callbacks,
                      a_callback_may_free_post_and_wait,
-                     a_blocked_callback_holds_up_only_later_callbacks);
+                     a_blocked_callback_holds_up_only_later_callbacks,
+                     leaving_and_closing_in_a_callback_are_refused);
 }
