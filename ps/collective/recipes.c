@@ -116,6 +116,7 @@ static int define_leg(struct sv_operation *round, struct sv_group *group,
     item.in_bytes = bytes_of(group, &sharding, recipe->in, leg->from);
     item.out = leg->out;
     item.out_bytes = bytes_of(group, &sharding, recipe->out, leg->to);
+    /* The root of a broadcast in place has its output already. */
     bool has_it = collective->kind == SV_BROADCAST && leg->from == group->index &&
                   (leg->out == NULL || leg->out == leg->in);
     item.action = item.out_bytes == 0 || has_it ? SV_PUSH : SV_PUSH_PULL;

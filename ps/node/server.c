@@ -6,7 +6,6 @@
 #include "ps/node/internal.h"
 #include "src/base/interrupt.h"
 #include "src/base/opts.h"
-#include "src/base/thread.h"
 #include "src/kernels/reduce.h"
 
 static void hear(struct sv_module *module, const struct sv_event *event)

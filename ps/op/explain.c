@@ -6,6 +6,9 @@
 #include "ps/op/internal.h"
 
 enum {
+    /* How long a timed-out wait may go on to learn why, and how long a report may. */
+    MIN_PATIENCE_MS = 200,
+    MAX_PATIENCE_MS = 1000,
     REPORT_PATIENCE_MS = 500,
     MAX_HOPS = 32, /* from one operation to what it waits for; a program can make them a circle */
 };
@@ -185,8 +188,9 @@ static bool are_settled(void *argument)
     return answered || (asked->task != NULL && asked->task->unended == 0);
 }
 
-int sv_task_explain_timeout(struct sv_task *task, uint64_t waited_ms, uint64_t patience_ms)
+int sv_task_explain_timeout(struct sv_task *task, uint64_t waited_ms)
 {
+    uint64_t patience_ms = sv_min(sv_max(waited_ms, MIN_PATIENCE_MS), MAX_PATIENCE_MS);
     struct inquiry inquiry = { 0 };
     sv_error_init(&inquiry.finding, SV_ETIMEDOUT, "timed out after %g s", (double)waited_ms / 1000);
     begin(&inquiry, task, false);

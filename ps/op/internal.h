@@ -108,9 +108,9 @@ void sv_task_free_locked(struct sv_task *task);
 /* stream.c */
 bool sv_tasks_cancel_overdue(struct sv_tasks *tasks);
 
-/* explain.c. The first returns why the task has not ended, asking peers for at most patience_ms,
- * or its result if it ends meanwhile. After the second, the tasks may be gone. */
-int sv_task_explain_timeout(struct sv_task *task, uint64_t waited_ms, uint64_t patience_ms);
+/* explain.c. The first returns why the task has not ended, or its result if it ends while the peers
+ * are asked. After the second, the tasks may be gone. */
+int sv_task_explain_timeout(struct sv_task *task, uint64_t waited_ms);
 void sv_tasks_report_waits(const struct sv_task *const *tasks, size_t count, struct sv_waits *waits,
                            uint64_t now_ns);
 

@@ -5,8 +5,6 @@
  * a peer may be waiting for. Until then the caller waits on the host. */
 #include "ps/op/internal.h"
 
-#define PATIENCE_MS 1000 /* how long a wait that has timed out may go on, to learn why */
-
 bool sv_tasks_cancel_overdue(struct sv_tasks *tasks)
 {
     const struct sv_member *member = tasks->member;
@@ -56,7 +54,7 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
     sv_runtime_lock(member->runtime);
     if (!sv_runtime_wait(member->runtime, has_ended_or_may_park, task,
                          sv_deadline_ns(member->settings.timeout_ms)))
-        status = sv_task_explain_timeout(task, member->settings.timeout_ms, PATIENCE_MS);
+        status = sv_task_explain_timeout(task, member->settings.timeout_ms);
     else if (sv_task_has_ended(task))
         status = sv_fail_with(task->error);
     else

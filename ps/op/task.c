@@ -3,10 +3,6 @@
 
 #include "ps/op/internal.h"
 
-/* How long a timed-out wait may go on, to learn why. */
-#define MIN_PATIENCE_MS 200
-#define MAX_PATIENCE_MS 1000
-
 static struct sv_runtime *runtime_of(const struct sv_task *task)
 {
     return task->tasks->member->runtime;
@@ -182,8 +178,7 @@ static int wait_locked(struct sv_task *task, uint64_t timeout_ms)
         timeout_ms = task->tasks->member->settings.timeout_ms;
     if (await_end(task, timeout_ms, is_default))
         return sv_fail_with(task->error);
-    return sv_task_explain_timeout(task, timeout_ms,
-                                   sv_min(sv_max(timeout_ms, MIN_PATIENCE_MS), MAX_PATIENCE_MS));
+    return sv_task_explain_timeout(task, timeout_ms);
 }
 
 int sv_task_wait(struct sv_task *task, uint64_t timeout_ms)

@@ -43,7 +43,6 @@ void sv_member_catch_up(const struct sv_member *member)
 
 static void mark_left(struct sv_peer *peer, bool in_order, const struct sv_error *why)
 {
-    bool is_server = sv_member_is_server(peer->member);
     if (peer->info.incarnation < peer->incarnation) /* its successor has said hello already */
         return;
     peer->has_left = true;
@@ -53,7 +52,7 @@ static void mark_left(struct sv_peer *peer, bool in_order, const struct sv_error
     /* A worker ends its tasks before it says goodbye, so there is nothing more to hear. */
     if (peer->link != NULL)
         sv_link_expire(peer->link, why);
-    else if (!is_server)
+    else if (!sv_member_is_server(peer->member))
         sv_dial_lose(peer, why);
     else if (sv_peer_role(peer->id) == SV_ROLE_WORKER)
         sv_accept_lose(peer, why);

@@ -1,10 +1,8 @@
 /* A sorted array of runs of ids. */
-#include "ps/peer/id_set.h"
-
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/base/error.h"
+#include "ps/peer/internal.h"
 
 struct sv_id_run {
     uint64_t first, last;

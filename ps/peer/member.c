@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "ps/peer/internal.h"
-#include "ps/peer/threads.h"
 #include "src/base/cgroup.h"
 #include "src/base/descriptors.h"
 

@@ -54,11 +54,11 @@ static void complete(struct sv_request *request, const struct sv_error *error, c
 int sv_request_take_answer(const struct sv_record *record)
 {
     const struct sv_answer_record *answer = record->data;
+    if (record->bytes < sizeof(*answer))
+        return sv_record_refuse(record->type, record->bytes);
     size_t bytes = record->bytes - sizeof(*answer);
-    struct sv_request *request = NULL;
-    if (record->bytes >= sizeof(*answer))
-        request =
-            sv_dict_find(&record->peer->requests, &answer->request_id, sizeof(answer->request_id));
+    struct sv_request *request =
+        sv_dict_find(&record->peer->requests, &answer->request_id, sizeof(answer->request_id));
     if (request == NULL || (!answer->failed && request->answer_bytes != SV_ANY_BYTES &&
                             request->answer_bytes != bytes))
         return sv_record_refuse(record->type, record->bytes);
@@ -103,10 +103,10 @@ bool sv_requests_poll(const struct sv_member *member)
         return false;
     }
     sv_peer_id id = oldest->peer->id;
-    sv_link_close(oldest->peer->link,
-                  sv_error_blaming(id, SV_EPEERLOST,
-                                   SV_PEER_FORMAT
-                                   " left a cancel unanswered for %g s, and was cut off",
-                                   SV_PEER_ARGS(id), (double)member->settings.heartbeat_ms / 1000));
+    double seconds = (double)member->settings.heartbeat_ms / 1000;
+    const struct sv_error *why = sv_error_blaming(
+        id, SV_EPEERLOST, SV_PEER_FORMAT " left a cancel unanswered for %g s, and was cut off",
+        SV_PEER_ARGS(id), seconds);
+    sv_link_close(oldest->peer->link, why);
     return true;
 }

@@ -2,7 +2,7 @@
  *
  * While workers only wait, the servers divide all the cores. While they copy, a server has an equal
  * share, and the workers divide the rest. More threads than cores made that a third slower. */
-#include "ps/peer/threads.h"
+#include "ps/peer/internal.h"
 
 enum {
     MAX_SERVER_THREADS = 16,

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "ps/peer/threads.h"
+#include "ps/peer/internal.h"
 #include "src/base/thread.h"
 #include "tests/support/suite.h"
 

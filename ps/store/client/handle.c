@@ -4,7 +4,6 @@
  * of that. It is freed when it has been deleted and has no references. A handle whose claim the
  * scheduler has dropped, such as an attached worker's, is refused too, and loses its name when that
  * is next opened. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "ps/store/client/internal.h"

@@ -125,13 +125,14 @@ static int open_listed(void *context, const char *name, const struct sv_grant *g
     struct sv_tensor *tensor;
     if (status == SV_OK)
         status = open_defined(listing->store, name, &opts, grant, &tensor);
-    if (status != SV_OK && !listing->is_by_name && is_deleted(listing->store, grant->id, opts.set))
-        return SV_OK; /* since the scheduler made the list */
-    if (status == SV_OK && listing->all != NULL)
+    if (status != SV_OK) /* it may have been deleted since the scheduler made the list */
+        return !listing->is_by_name && is_deleted(listing->store, grant->id, opts.set) ? SV_OK
+                                                                                       : status;
+    if (listing->all != NULL)
         return sv_buffer_append(listing->all, &tensor, sizeof(void *));
-    if (status == SV_OK && listing->count++ < listing->capacity)
+    if (listing->count++ < listing->capacity)
         listing->tensors[listing->count - 1] = tensor;
-    return status;
+    return SV_OK;
 }
 
 /* It must be UTF-8, since checkpoints hold it in JSON. */
