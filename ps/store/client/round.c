@@ -141,7 +141,7 @@ static void inspect(const struct sv_operation *operation, struct sv_operation_fa
     const struct sv_round *round = round_of(operation);
     *facts = (struct sv_operation_facts){ .kind = kind_of(round),
                                           .name = round->sequence->name,
-                                          .round = { round->sequence->id, round->number },
+                                          .round = { round->sequence->id, round->number, 0 },
                                           .delay = sv_local_stage_delay(round->local),
                                           .holder = sv_local_stage_leader(round->local) };
 }
