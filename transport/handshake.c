@@ -78,13 +78,8 @@ static int remember(struct sv_auth *auth, const uint8_t *nonce)
 {
     if (sv_dict_find(&auth->nonces, nonce, NONCE_BYTES) != NULL)
         return sv_fail(SV_EAUTH, "its greeting has been used before");
-    void *copy = malloc(NONCE_BYTES);
-    if (copy == NULL)
-        return sv_fail_memory();
-    int status = sv_dict_add(&auth->nonces, copy, memcpy(copy, nonce, NONCE_BYTES), NONCE_BYTES);
-    if (status != SV_OK)
-        free(copy);
-    return status;
+    return sv_dict_obtain(&auth->nonces, nonce, NONCE_BYTES, NONCE_BYTES) != NULL ? SV_OK
+                                                                                  : SV_ENOMEM;
 }
 
 int sv_handshake_check(struct sv_auth *auth, const uint8_t *handshake, uint8_t *reply,

@@ -112,19 +112,11 @@ static int define(struct sv_group *group, const int *ranks, int count)
 /* NULL without memory. */
 static struct group_count *count_of(const struct sv_group *group)
 {
-    struct sv_dict *counts = &group->groups->counts;
-    struct group_count key = { 0 }, *count;
+    uint8_t list[SV_GROUP_LIST_BYTES] = { 0 };
     if (!group->is_internal)
-        crypto_generichash(key.list, sizeof(key.list), (const uint8_t *)group->ranks,
+        crypto_generichash(list, sizeof(list), (const uint8_t *)group->ranks,
                            (size_t)group->size * sizeof(int), NULL, 0);
-    if ((count = sv_dict_find(counts, key.list, sizeof(key.list))) != NULL ||
-        (count = malloc(sizeof(*count))) == NULL)
-        return count;
-    *count = key;
-    if (sv_dict_add(counts, count, count->list, sizeof(count->list)) == SV_OK)
-        return count;
-    free(count);
-    return NULL;
+    return sv_dict_obtain(&group->groups->counts, list, sizeof(list), sizeof(struct group_count));
 }
 
 /* Its key says how many groups of the same list came before it. */

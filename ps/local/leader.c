@@ -4,6 +4,7 @@
 /* One round's votes. After an abort it stays until every member has quit, to answer those who have
  * yet to vote. */
 struct ballot {
+    struct sv_round_id round;    /* its key */
     struct sv_local_terms terms; /* of the first vote */
     int first_voter;
     uint64_t announced[SV_PHASE_COUNT]; /* how many calls */
@@ -17,21 +18,19 @@ static struct ballot *ballot_find(const struct sv_local *local, const struct sv_
     return sv_dict_find(&local->ballots, round, sizeof(*round));
 }
 
-/* Returns NULL without memory. */
-static struct ballot *ballot_open(struct sv_local *local, const struct sv_local_terms *terms,
-                                  int voter)
+/* Find the round's ballot, or open it with these terms. */
+static int ballot_get(struct sv_local *local, const struct sv_local_terms *terms, int voter,
+                      struct ballot **ballot_p)
 {
-    struct ballot *ballot =
-        calloc(1, sizeof(*ballot) + (size_t)local->size * sizeof(ballot->votes[0]));
+    size_t bytes = sizeof(struct ballot) + (size_t)local->size * sizeof((*ballot_p)->votes[0]);
+    struct ballot *ballot = *ballot_p =
+        sv_dict_obtain(&local->ballots, &terms->round, sizeof(terms->round), bytes);
     if (ballot == NULL)
-        return NULL;
-    ballot->terms = *terms;
-    ballot->first_voter = voter;
-    ballot->yet_to_quit = terms->team.members;
-    if (sv_dict_add(&local->ballots, ballot, &ballot->terms.round, sizeof(terms->round)) == SV_OK)
-        return ballot;
-    free(ballot);
-    return NULL;
+        return SV_ENOMEM;
+    if (ballot->terms.team.members == 0)
+        *ballot =
+            (struct ballot){ terms->round, *terms, voter, .yet_to_quit = terms->team.members };
+    return SV_OK;
 }
 
 void sv_ballot_free(void *item)
@@ -42,8 +41,7 @@ void sv_ballot_free(void *item)
 
 static void ballot_close(struct sv_local *local, struct ballot *ballot)
 {
-    sv_ballot_free(
-        sv_dict_remove(&local->ballots, &ballot->terms.round, sizeof(struct sv_round_id)));
+    sv_ballot_free(sv_dict_remove(&local->ballots, &ballot->round, sizeof(ballot->round)));
 }
 
 /* The first abort is told to the whole host, since members may disagree on who is in the team. A
@@ -128,9 +126,8 @@ int sv_leader_take_vote(struct sv_team *team, int sender, const struct sv_record
         return sv_record_refuse(record->type, record->bytes);
     if (repeat_break(team))
         return SV_OK;
-    struct ballot *ballot = ballot_find(team->local, &vote->terms.round);
-    if (ballot == NULL && (ballot = ballot_open(team->local, &vote->terms, sender)) == NULL)
-        return sv_fail_memory();
+    struct ballot *ballot;
+    SV_TRY(ballot_get(team->local, &vote->terms, sender, &ballot));
     if (ballot->why_aborted != NULL)
         ballot_abort(team->local, ballot, sender, ballot->why_aborted);
     else if (memcmp(&vote->terms, &ballot->terms, sizeof(vote->terms)) != 0)
@@ -148,8 +145,7 @@ int sv_leader_take_quit(struct sv_team *team, int sender, const struct sv_record
     if (repeat_break(team) || (ballot == NULL && quit->has_voted))
         return SV_OK;
     struct sv_local_terms terms = { .team = quit->team, .round = quit->round };
-    if (ballot == NULL && (ballot = ballot_open(team->local, &terms, sender)) == NULL)
-        return sv_fail_memory();
+    SV_TRY(ballot_get(team->local, &terms, sender, &ballot));
     ballot_abort(team->local, ballot, sender, sv_record_error(record, sizeof(*quit)));
     ballot->yet_to_quit &= ~(UINT64_C(1) << sender);
     if (ballot->yet_to_quit == 0)

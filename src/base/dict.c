@@ -117,6 +117,19 @@ void *sv_dict_find(const struct sv_dict *dict, const void *key, size_t key_bytes
     return slot != NULL ? dict->entries[slot->number - 1].item : NULL;
 }
 
+void *sv_dict_obtain(struct sv_dict *dict, const void *key, size_t key_bytes, size_t item_bytes)
+{
+    void *item = sv_dict_find(dict, key, key_bytes);
+    if (item != NULL)
+        return item;
+    item = calloc(1, item_bytes);
+    if (item != NULL && sv_dict_add(dict, item, memcpy(item, key, key_bytes), key_bytes) == SV_OK)
+        return item;
+    free(item);
+    (void)sv_fail_memory();
+    return NULL;
+}
+
 void *sv_dict_remove(struct sv_dict *dict, const void *key, size_t key_bytes)
 {
     struct sv_dict_slot *slot = search(dict, key, key_bytes);

@@ -23,6 +23,10 @@ int sv_dict_add(struct sv_dict *dict, void *item, const void *key, size_t key_by
 void *sv_dict_find(const struct sv_dict *dict, const void *key, size_t key_bytes);
 void *sv_dict_remove(struct sv_dict *dict, const void *key, size_t key_bytes);
 
+/* For a dict of items from malloc that begin with their keys: the item with that key. If there is
+ * none, one of item_bytes is added, and is zero after its key. NULL means SV_ENOMEM. */
+void *sv_dict_obtain(struct sv_dict *dict, const void *key, size_t key_bytes, size_t item_bytes);
+
 size_t sv_dict_count(const struct sv_dict *dict);
 
 /* The oldest item after the cursor, which starts at 0, or NULL. Any items may be added and removed

@@ -43,25 +43,13 @@ struct sv_shm_mapping {
 };
 
 struct sv_shm_export {
+    uint64_t allocation_id; /* its key */
     struct sv_gpu_allocation allocation;
     uint64_t id;      /* new after each recall, so that a late recall cannot undo a later loan */
     uint64_t regions; /* that are open in it, and have it as their state */
     bool has_handle, is_reused;
     uint8_t handle[SV_GPU_IPC_BYTES];
 };
-
-/* A zeroed loan or mapping with this id, which is the first member of both; or NULL. */
-static void *add_item(struct sv_dict *dict, uint64_t id, size_t bytes)
-{
-    uint64_t *item = calloc(1, bytes);
-    if (item == NULL)
-        return NULL;
-    *item = id;
-    if (sv_dict_add(dict, item, item, sizeof(id)) == SV_OK)
-        return item;
-    free(item);
-    return NULL;
-}
 
 static struct sv_shm_loan *find_loan(struct sv_shm_link *link, uint64_t id)
 {
@@ -72,7 +60,7 @@ static bool lend(struct sv_shm_link *link, uint64_t id, uint64_t bytes, int memf
 {
     if (find_loan(link, id) != NULL)
         return true;
-    if (add_item(&link->loans, id, sizeof(struct sv_shm_loan)) == NULL)
+    if (sv_dict_obtain(&link->loans, &id, sizeof(id), sizeof(struct sv_shm_loan)) == NULL)
         return false;
     struct sv_shm_packet packet = { .type = SV_SHM_SHARE, .id = id, .bytes = bytes };
     if (memfd < 0 || sv_shm_packet_send(link->socket, &packet, memfd) == SV_OK)
@@ -101,9 +89,9 @@ static void recall_freed_allocations(struct sv_shm_van *van)
     SV_DICT_EACH(export, &van->exports) {
         struct sv_gpu_allocation now;
         if (export->regions == 0 && gpu->ops->locate(gpu, export->allocation.base, &now) == SV_OK &&
-            now.id != export->allocation.id) {
+            now.id != export->allocation_id) {
             recall(van, export->id);
-            free(sv_dict_remove(&van->exports, &export->allocation.id, sizeof(now.id)));
+            free(sv_dict_remove(&van->exports, &export->allocation_id, sizeof(now.id)));
         }
     }
 }
@@ -119,7 +107,7 @@ static struct sv_shm_export *export_of(struct sv_shm_van *van, const void *data)
     if (export != NULL)
         return export;
     recall_freed_allocations(van); /* this one may have the address of one of them */
-    export = calloc(1, sizeof(*export));
+    export = sv_dict_obtain(&van->exports, &allocation.id, sizeof(allocation.id), sizeof(*export));
     if (export == NULL)
         return NULL;
     export->allocation = allocation;
@@ -127,10 +115,7 @@ static struct sv_shm_export *export_of(struct sv_shm_van *van, const void *data)
     export->has_handle = gpu->ops->ipc_export(gpu, allocation.base, export->handle) == SV_OK;
     if (!export->has_handle)
         sv_log(van->config.log, SV_LOG_INFO, "staging a GPU buffer: %s", sv_last_error());
-    if (sv_dict_add(&van->exports, export, &export->allocation.id, sizeof(allocation.id)) == SV_OK)
-        return export;
-    free(export);
-    return NULL;
+    return export;
 }
 
 static bool offer_gpu_region(struct sv_shm_link *link, struct sv_region *region,
@@ -269,7 +254,8 @@ void sv_shm_drop_mappings(struct sv_shm_link *link)
 
 static void map_slab(struct sv_shm_link *link, const struct sv_shm_packet *packet, int memfd)
 {
-    struct sv_shm_mapping *mapping = add_item(&link->mappings, packet->id, sizeof(*mapping));
+    struct sv_shm_mapping *mapping =
+        sv_dict_obtain(&link->mappings, &packet->id, sizeof(packet->id), sizeof(*mapping));
     if (mapping == NULL)
         return;
     mapping->bytes = packet->bytes;
@@ -302,7 +288,8 @@ int sv_shm_take_packets(struct sv_shm_link *link)
 static struct sv_shm_mapping *map_allocation(struct sv_shm_link *link, const struct shm_key *key)
 {
     const struct sv_van_config *config = &sv_shm_van_of(link)->config;
-    struct sv_shm_mapping *mapping = add_item(&link->mappings, key->id, sizeof(*mapping));
+    struct sv_shm_mapping *mapping =
+        sv_dict_obtain(&link->mappings, &key->id, sizeof(key->id), sizeof(*mapping));
     if (mapping == NULL)
         return NULL;
     void *base;

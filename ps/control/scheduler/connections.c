@@ -25,12 +25,9 @@ void sv_job_end_pending(struct sv_job *job, int fd)
 static void note_accepted(struct sv_job *job, int fd)
 {
     sv_job_end_pending(job, fd);
-    struct pending *pending = malloc(sizeof(*pending));
-    if (pending == NULL)
-        return;
-    *pending = (struct pending){ .fd = fd, .number = ++job->accepted };
-    if (sv_dict_add(&job->pending, pending, &pending->fd, sizeof(fd)) != SV_OK)
-        free(pending);
+    struct pending *pending = sv_dict_obtain(&job->pending, &fd, sizeof(fd), sizeof(*pending));
+    if (pending != NULL)
+        pending->number = ++job->accepted;
 }
 
 void sv_job_read_events(struct sv_job *job)

@@ -72,7 +72,9 @@ static int find_push(struct sv_server_sequence *sequence, const struct sv_record
 static int open_pull(struct sv_server_sequence *sequence, const struct sv_post *post,
                      struct sv_block_round **round_p)
 {
-    struct sv_lane *lane = sv_lane_get(&sequence->server->pull_lanes, (uint64_t)post->sender);
+    uint64_t id = post->sender;
+    struct sv_lane *lane =
+        sv_dict_obtain(&sequence->server->pull_lanes, &id, sizeof(id), sizeof(*lane));
     if (lane == NULL)
         return sv_fail_memory();
     SV_TRY(sv_block_round_open(sequence, &post->record->round, true, round_p));

@@ -175,7 +175,6 @@ bool sv_sequences_reap(struct sv_store_server *server); /* free the deleted that
 void sv_sequences_free(struct sv_store_server *server);
 int sv_writer_index(const struct sv_server_sequence *sequence, sv_peer_id peer); /* or -1 */
 sv_peer_id sv_writer_peer(const struct sv_server_sequence *sequence, int writer);
-struct sv_lane *sv_lane_get(struct sv_dict *lanes, uint64_t id); /* NULL if memory is short */
 
 /* post.c */
 int sv_post_open(const struct sv_server_sequence *sequence, const struct sv_record *record,

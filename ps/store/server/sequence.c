@@ -47,18 +47,6 @@ static bool declaration_valid(struct sv_store_server *server,
            record->writer_count == (set->writers != NULL ? (uint32_t)set->writer_count : 0);
 }
 
-struct sv_lane *sv_lane_get(struct sv_dict *lanes, uint64_t id)
-{
-    struct sv_lane *lane = sv_dict_find(lanes, &id, sizeof(id));
-    if (lane != NULL || (lane = calloc(1, sizeof(*lane))) == NULL)
-        return lane;
-    lane->id = id;
-    if (sv_dict_add(lanes, lane, &lane->id, sizeof(id)) == SV_OK)
-        return lane;
-    free(lane);
-    return NULL;
-}
-
 /* Takes the sequence over. */
 static int add(struct sv_server_sequence *sequence)
 {
@@ -96,7 +84,8 @@ int sv_sequences_declare(struct sv_store_server *server, const struct sv_record 
         return sv_record_refuse(SV_RECORD_DECLARE, bytes);
     if (sv_sequences_find(server, record->sequence) != NULL)
         return SV_OK; /* the scheduler has seen to it that workers agree */
-    struct sv_lane *lane = sv_lane_get(&server->lanes, record->lane);
+    struct sv_lane *lane =
+        sv_dict_obtain(&server->lanes, &record->lane, sizeof(lane->id), sizeof(*lane));
     struct sv_server_sequence *sequence =
         lane != NULL ? malloc(sizeof(*sequence) + bytes - sizeof(*record) + 1) : NULL;
     if (sequence == NULL)

@@ -222,14 +222,11 @@ static int find_for_push(struct sv_block_round *round)
 static int add_shard(struct sv_version *version, struct sv_server_sequence *tensor,
                      struct sv_progress progress, struct sv_allocation **memory_p)
 {
-    struct sv_stored *shard = malloc(sizeof(*shard));
+    struct sv_stored *shard =
+        sv_dict_obtain(&version->shards, &tensor, sizeof(void *), sizeof(*shard));
     if (shard == NULL)
-        return sv_fail_memory();
+        return SV_ENOMEM;
     *shard = (struct sv_stored){ .tensor = tensor, .memory = *memory_p, .progress = progress };
-    if (sv_dict_add(&version->shards, shard, &shard->tensor, sizeof(void *)) != SV_OK) {
-        free(shard);
-        return sv_error_status();
-    }
     tensor->dependents++;
     *memory_p = NULL;
     return SV_OK;
