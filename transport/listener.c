@@ -163,7 +163,7 @@ void sv_listener_serve(struct sv_listener *listener)
 int sv_listener_open(const struct sv_listener_config *config, int socket,
                      struct sv_listener **listener_p)
 {
-    struct sv_listener *listener = malloc(sizeof(*listener));
+    struct sv_listener *listener = *listener_p = malloc(sizeof(*listener));
     if (listener == NULL) {
         close(socket);
         return sv_fail_memory();
@@ -174,12 +174,8 @@ int sv_listener_open(const struct sv_listener_config *config, int socket,
                                       .events = epoll_create1(EPOLL_CLOEXEC) };
     if (!sv_ticker_open(&listener->ticker, listener->events) ||
         !sv_epoll_add(listener->events, socket, &listener->socket) ||
-        !sv_epoll_add(config->van->fd, listener->events, listener)) {
-        int status = sv_fail_errno(errno, "cannot watch its listener (see ulimit -n)");
-        sv_listener_close(listener);
-        return status;
-    }
-    *listener_p = listener;
+        !sv_epoll_add(config->van->fd, listener->events, listener))
+        return sv_fail_errno(errno, "cannot watch its listener (see ulimit -n)");
     return SV_OK;
 }
 

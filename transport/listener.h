@@ -24,8 +24,8 @@ struct sv_listener_config {
     struct sv_van *van;
 };
 
-/* Takes socket, even on failure. The van's epoll set gets an event whose data is the listener
- * whenever sv_listener_serve has work. */
+/* Takes socket. The caller closes *listener_p even after a failure. The van's epoll set gets an
+ * event whose data is the listener whenever sv_listener_serve has work. */
 int sv_listener_open(const struct sv_listener_config *config, int socket,
                      struct sv_listener **listener_p);
 void sv_listener_serve(struct sv_listener *listener);

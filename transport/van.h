@@ -152,7 +152,8 @@ struct sv_van_ops {
      * name a NIC, the member goes on without it if it cannot open. */
     bool uses_nics;
 
-    /* Listens at once. config is copied; what it points to outlives the van. */
+    /* Listens at once. config is copied; what it points to outlives the van. It sets *van_p as soon
+     * as there is something to close, which sv_van_open does after a failure. */
     int (*open)(const struct sv_van_config *config, struct sv_van **van_p);
     /* Every link that has an owner is disconnected, and every region forgotten, before this. */
     void (*close)(struct sv_van *van);
@@ -199,6 +200,9 @@ struct sv_van_ops {
 };
 
 extern const struct sv_van_ops sv_shm_van_ops, sv_rails_van_ops, sv_rdma_van_ops, sv_tcp_van_ops;
+
+int sv_van_open(const struct sv_van_ops *ops, const struct sv_van_config *config,
+                struct sv_van **van_p);
 
 /* The vans that transports open. A test may put its own here while no transport is opening. */
 extern struct sv_van_table {

@@ -11,6 +11,16 @@ struct sv_van_table sv_vans = {
     .rail = &sv_rdma_van_ops,
 };
 
+int sv_van_open(const struct sv_van_ops *ops, const struct sv_van_config *config,
+                struct sv_van **van_p)
+{
+    *van_p = NULL;
+    int status = ops->open(config, van_p);
+    if (status != SV_OK && *van_p != NULL)
+        ops->close(*van_p);
+    return status;
+}
+
 static int choose_nics(struct sv_transport *transport)
 {
     const struct sv_settings *settings = transport->config.settings;
@@ -35,7 +45,8 @@ static int open_van(struct sv_transport *transport, const struct sv_van_ops *ops
                                     .rail = sv_vans.rail,
                                     .gpu = transport->config.gpu };
     struct sv_van *van;
-    if ((ops->uses_nics && choose_nics(transport) != SV_OK) || ops->open(&config, &van) != SV_OK)
+    if ((ops->uses_nics && choose_nics(transport) != SV_OK) ||
+        sv_van_open(ops, &config, &van) != SV_OK)
         return sv_fail_within("the %s van cannot start", sv_van_name(ops->kind));
     van->events = &sv_link_events;
     van->owner = transport;

@@ -7,17 +7,12 @@
 int sv_runtime_open(const struct sv_settings *settings, struct sv_gpu *gpu,
                     struct sv_runtime **runtime_p)
 {
-    struct sv_runtime *runtime = malloc(sizeof(*runtime));
+    struct sv_runtime *runtime = *runtime_p = malloc(sizeof(*runtime));
     if (runtime == NULL)
         return sv_fail_memory();
     *runtime = (struct sv_runtime){ .settings = settings, .gpu = gpu };
     sv_runtime_count_gpu(runtime, 1);
-    int status = sv_engine_open(&runtime->engine);
-    if (status == SV_OK)
-        *runtime_p = runtime;
-    else
-        sv_runtime_close(runtime);
-    return status;
+    return sv_engine_open(&runtime->engine);
 }
 
 int sv_runtime_start(struct sv_runtime *runtime, const char *nic)

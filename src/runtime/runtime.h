@@ -18,7 +18,8 @@
 
 struct sv_runtime;
 
-/* The settings and the GPU, which may be NULL, outlive the runtime. */
+/* The settings and the GPU, which may be NULL, outlive the runtime. The caller closes *runtime_p
+ * even after a failure. */
 int sv_runtime_open(const struct sv_settings *settings, struct sv_gpu *gpu,
                     struct sv_runtime **runtime_p);
 

@@ -277,7 +277,7 @@ static bool admits(struct rig *rig, int rail, const uint8_t *handshake)
     };
     struct sv_van *van;
     struct sv_van_link *link;
-    assert_ok(sv_rdma_van_ops.open(&config, &van));
+    assert_ok(sv_van_open(&sv_rdma_van_ops, &config, &van));
     van->events = &events;
     van->owner = &knock;
     assert_ok(van->ops->connect(van, rail == 0 ? first : second, handshake, &link));

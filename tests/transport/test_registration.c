@@ -226,9 +226,9 @@ START_TEST(missing_device_comes_with_a_remedy)
 {
     struct sv_van_config config = { .log = &quiet, .nic = "no_such_nic", .nic_port = 1 };
     struct sv_van *opened;
-    assert_fails(sv_rdma_van_ops.open(&config, &opened), SV_ENODEV, "set SHARDVAN_");
+    assert_fails(sv_van_open(&sv_rdma_van_ops, &config, &opened), SV_ENODEV, "set SHARDVAN_");
     config.nic = NULL;
-    assert_fails(sv_rdma_van_ops.open(&config, &opened), SV_ENODEV, "set SHARDVAN_");
+    assert_fails(sv_van_open(&sv_rdma_van_ops, &config, &opened), SV_ENODEV, "set SHARDVAN_");
 }
 END_TEST
 

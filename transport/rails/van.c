@@ -47,7 +47,7 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
     struct sv_van_config config = van->config;
     config.nic = nic->name;
     config.nic_port = nic->port;
-    SV_TRY(config.rail->open(&config, &rail->van));
+    SV_TRY(sv_van_open(config.rail, &config, &rail->van));
     int status = sv_rails_find_subnet(rail);
     if (status == SV_OK)
         status = watch(van, rail->van->fd);
@@ -97,17 +97,10 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
     van->tick_ns = van->timer_ns = SV_NEVER;
     van->config = *config;
-    int rc = watch(van, van->timer);
-    if (rc == SV_OK)
-        rc = add_rails(van);
-    if (rc == SV_OK)
-        rc = sv_rails_stripes_open(van);
-    if (rc != SV_OK) {
-        van_close(&van->base);
-        return rc;
-    }
     *van_p = &van->base;
-    return SV_OK;
+    SV_TRY(watch(van, van->timer));
+    SV_TRY(add_rails(van));
+    return sv_rails_stripes_open(van);
 }
 
 /* Setting the timer also makes it unreadable. */

@@ -50,7 +50,7 @@ int sv_rdma_inspect(const struct sv_settings *settings, const struct sv_rail *ra
                                     .nic_port = rail->port,
                                     .gpu = gpu };
     struct sv_van *opened;
-    SV_TRY(sv_rdma_van_ops.open(&config, &opened));
+    SV_TRY(sv_van_open(&sv_rdma_van_ops, &config, &opened));
     struct sv_rdma_report found = { 0 };
     describe_port(sv_rdma_van_of(opened), &found);
     int status = gpu != NULL ? try_gpu(sv_rdma_van_of(opened), gpu, &found) : SV_OK;

@@ -38,8 +38,16 @@ static bool watch(struct sv_rdma_van *van, int fd, void *tag)
     return fcntl(fd, F_SETFL, O_NONBLOCK) == 0 && sv_epoll_add(van->base.fd, fd, tag);
 }
 
-static int set_up(struct sv_rdma_van *van)
+static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
 {
+    struct sv_rdma_van *van = calloc(1, sizeof(*van));
+    if (van == NULL)
+        return sv_fail_memory();
+    van->base.ops = &sv_rdma_van_ops;
+    van->base.fd = van->ticker.fd = -1;
+    van->config = *config;
+    *van_p = &van->base;
+
     SV_TRY(sv_rdma_nic_open(van));
     SV_TRY(sv_rdma_bind(van));
     SV_TRY(sv_rdma_queues_open(van));
@@ -51,22 +59,7 @@ static int set_up(struct sv_rdma_van *van)
         return sv_fail_errno(errno, "cannot set up the rdma van's descriptors");
     if (rdma_listen(van->listener, BACKLOG) != 0)
         return sv_rdma_verbs_error(van, "rdma_listen", errno);
-    return SV_OK;
-}
 
-static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
-{
-    struct sv_rdma_van *van = calloc(1, sizeof(*van));
-    if (van == NULL)
-        return sv_fail_memory();
-    van->base.ops = &sv_rdma_van_ops;
-    van->base.fd = van->ticker.fd = -1;
-    van->config = *config;
-    int status = set_up(van);
-    if (status != SV_OK) {
-        van_close(&van->base);
-        return status;
-    }
     sv_rdma_path_log(van);
     /* Before Linux 5.12, a fork can leave the NIC with the child's copy of a private page. */
     van->fork_safe = ibv_is_fork_initialized() != IBV_FORK_DISABLED;
@@ -74,7 +67,6 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
         sv_log(config->log, SV_LOG_WARN,
                "on this kernel RDMA is not safe in a process that forks, and buffers that are not "
                "from sv_alloc are copied; set RDMAV_FORK_SAFE=1");
-    *van_p = &van->base;
     return SV_OK;
 }
 

@@ -256,19 +256,14 @@ static int shm_open_van(const struct sv_van_config *config, struct sv_van **van_
     if (van == NULL)
         return sv_fail_memory();
     *van = (struct sv_shm_van){ .base.ops = &sv_shm_van_ops, .config = *config };
+    *van_p = &van->base;
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
     _Static_assert(sizeof(struct sv_shm_packet) <= SV_LISTENER_HELLO_BYTES, "the hello fits");
     struct sv_listener_config listener = { config->log, SV_SHM_HANDSHAKE,
                                            sizeof(struct sv_shm_packet), on_accepted, &van->base };
-    int socket, status = sv_shm_listen(van->base.address, &socket);
-    if (status == SV_OK)
-        status = sv_listener_open(&listener, socket, &van->listener);
-    if (status != SV_OK) {
-        shm_close(&van->base);
-        return status;
-    }
-    *van_p = &van->base;
-    return SV_OK;
+    int socket;
+    SV_TRY(sv_shm_listen(van->base.address, &socket));
+    return sv_listener_open(&listener, socket, &van->listener);
 }
 
 const struct sv_van_ops sv_shm_van_ops = {

@@ -40,19 +40,6 @@ static int take_port(void *context, union sv_inet *inet)
     return taken ? 0 : errno;
 }
 
-static int listen_at(struct sv_tcp_van *van, union sv_inet *inet)
-{
-    van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    if (!sv_ticker_open(&van->ticker, van->base.fd))
-        return sv_fail_errno(errno, "cannot set up the tcp van's descriptors");
-    _Static_assert(sizeof(struct sv_tcp_hello) <= SV_LISTENER_HELLO_BYTES, "the hello fits");
-    struct sv_listener_config listener = { van->config.log, SV_TCP_ASK, sizeof(struct sv_tcp_hello),
-                                           sv_tcp_accept, &van->base };
-    int socket;
-    SV_TRY(sv_inet_take_port(van->config.settings, inet, take_port, &socket));
-    return sv_listener_open(&listener, socket, &van->listener);
-}
-
 static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
 {
     union sv_inet inet;
@@ -63,14 +50,18 @@ static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
         return sv_fail_memory();
     van->base.ops = &sv_tcp_van_ops;
     van->config = *config;
-    int rc = listen_at(van, &inet);
-    if (rc != SV_OK) {
-        tcp_close(&van->base);
-        return rc;
-    }
-    sv_inet_format(&inet, van->base.address);
     *van_p = &van->base;
-    return SV_OK;
+    van->base.fd = epoll_create1(EPOLL_CLOEXEC);
+    if (!sv_ticker_open(&van->ticker, van->base.fd))
+        return sv_fail_errno(errno, "cannot set up the tcp van's descriptors");
+
+    _Static_assert(sizeof(struct sv_tcp_hello) <= SV_LISTENER_HELLO_BYTES, "the hello fits");
+    struct sv_listener_config listener = { config->log, SV_TCP_ASK, sizeof(struct sv_tcp_hello),
+                                           sv_tcp_accept, &van->base };
+    int socket;
+    SV_TRY(sv_inet_take_port(config->settings, &inet, take_port, &socket));
+    sv_inet_format(&inet, van->base.address);
+    return sv_listener_open(&listener, socket, &van->listener);
 }
 
 static void serve(struct sv_tcp_link *link, uint32_t events)

@@ -101,17 +101,13 @@ int sv_store_server_open(const struct sv_member *member, const struct sv_node_op
                                               .poll = poll_module,
                                               .explain = sv_block_rounds_explain,
                                               .report = sv_block_rounds_report };
-    struct sv_store_server *server = calloc(1, sizeof(*server));
+    struct sv_store_server *server = *server_p = calloc(1, sizeof(*server));
     if (server == NULL)
         return sv_fail_memory();
     server->member = member;
     sv_exec_init(&server->exec, member);
-    if (sv_updates_read(server, opts) != SV_OK) {
-        sv_store_server_close(server);
-        return sv_error_status();
-    }
+    SV_TRY(sv_updates_read(server, opts));
     sv_module_add(member, &server->module, &ops);
-    *server_p = server;
     return SV_OK;
 }
 

@@ -26,7 +26,7 @@
 struct sv_store_server;
 
 /* Between opening the member and joining, so that wrong updates in opts, which are complete, fail
- * early. It adds itself as a module. */
+ * early. It adds itself as a module. The caller closes *server_p even after a failure. */
 int sv_store_server_open(const struct sv_member *member, const struct sv_node_opts *opts,
                          struct sv_store_server **server_p);
 void sv_store_server_close(struct sv_store_server *server); /* after leaving; ignores NULL */
