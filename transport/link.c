@@ -33,7 +33,10 @@ static void link_attach(struct sv_link *link, struct sv_van_link *wire)
 {
     link->wire = wire;
     wire->owner = link;
-    LL_PREPEND(link->transport->links, link);
+    struct sv_link **at = &link->transport->links;
+    while (*at != NULL && (*at)->peer < link->peer)
+        at = &(*at)->next;
+    LL_PREPEND(*at, link);
 }
 
 int sv_link_open(struct sv_transport *transport, sv_peer_id peer, enum sv_van_kind kind,
@@ -158,8 +161,7 @@ bool sv_link_up(const struct sv_link *link)
     return link->state == SV_LINK_UP || link->state == SV_LINK_EXPIRING;
 }
 
-const struct sv_link *sv_link_older(const struct sv_transport *transport,
-                                    const struct sv_link *link)
+const struct sv_link *sv_link_next(const struct sv_transport *transport, const struct sv_link *link)
 {
     return link != NULL ? link->next : transport->links;
 }

@@ -70,9 +70,10 @@ void sv_link_expire(struct sv_link *link, const struct sv_error *why);
 /* Whether the handshake has succeeded, and it is not closing. Offers and moves need that. */
 bool sv_link_up(const struct sv_link *link);
 
-/* The link that was made before this one, or for NULL the newest. NULL after the oldest. */
-const struct sv_link *sv_link_older(const struct sv_transport *transport,
-                                    const struct sv_link *link);
+/* The link after this one, or for NULL the first; NULL after the last. They are in the order of
+ * their peers, and a peer's newest comes first. */
+const struct sv_link *sv_link_next(const struct sv_transport *transport,
+                                   const struct sv_link *link);
 
 sv_peer_id sv_link_peer(const struct sv_link *link);
 

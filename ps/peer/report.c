@@ -1,20 +1,6 @@
 /* What every member tells `shardvan status`: its links, and its modules' shares. */
-#include <stdlib.h>
 
 #include "ps/peer/internal.h"
-
-struct sighting {
-    sv_peer_id peer;
-    size_t age; /* 0 for the newest */
-    const struct sv_link *link;
-};
-
-static int compare_sightings(const void *a, const void *b)
-{
-    const struct sighting *left = a, *right = b;
-    return left->peer != right->peer ? sv_compare_ranks(&left->peer, &right->peer)
-                                     : (left->age > right->age) - (left->age < right->age);
-}
 
 static json_t *describe_link(const struct sv_link *link)
 {
@@ -28,16 +14,17 @@ static json_t *describe_link(const struct sv_link *link)
 
 /* The links that are up, or the others, with neighbours that are alike as one run. Returns how many
  * there was no room for. */
-static json_int_t list_links(const struct sighting *seen, size_t count, bool up, json_t *runs)
+static json_int_t list_links(const struct sv_transport *transport, bool up, json_t *runs)
 {
     json_int_t more = 0;
     json_auto_t *last = NULL;
     sv_peer_id last_peer = 0;
-    for (size_t i = 0; i < count; i++) {
-        sv_peer_id peer = seen[i].peer;
-        if ((i > 0 && seen[i - 1].peer == peer) || sv_link_up(seen[i].link) != up)
+    for (const struct sv_link *each = sv_link_next(transport, NULL), *before = NULL; each != NULL;
+         before = each, each = sv_link_next(transport, each)) {
+        sv_peer_id peer = sv_link_peer(each);
+        if ((before != NULL && sv_link_peer(before) == peer) || sv_link_up(each) != up)
             continue;
-        json_auto_t *link = describe_link(seen[i].link);
+        json_auto_t *link = describe_link(each);
         if (sv_peer_follows(last_peer, peer) && json_equal(link, last)) {
             json_object_set_new(json_array_get(runs, json_array_size(runs) - 1), "last",
                                 json_integer(sv_peer_rank(peer)));
@@ -59,22 +46,13 @@ static json_int_t list_links(const struct sighting *seen, size_t count, bool up,
 /* Only the newest link to each peer is listed. Returns how many links have gone down. */
 static uint64_t report_links(const struct sv_transport *transport, json_t *report)
 {
-    struct sv_buffer all = { 0 };
-    size_t count = 0;
     uint64_t broken = 0;
-    for (const struct sv_link *link = NULL; (link = sv_link_older(transport, link)) != NULL;) {
-        struct sighting sighting = { sv_link_peer(link), count, link };
-        count += sv_buffer_append(&all, &sighting, sizeof(sighting)) == SV_OK;
+    for (const struct sv_link *link = NULL; (link = sv_link_next(transport, link)) != NULL;)
         broken += sv_link_error(link) != NULL;
-    }
-    struct sighting *seen = (void *)sv_buffer_data(&all);
-    if (count > 0)
-        qsort(seen, count, sizeof(*seen), compare_sightings);
     json_t *runs = json_array();
-    json_int_t more = list_links(seen, count, false, runs);
-    more += list_links(seen, count, true, runs);
+    json_int_t more = list_links(transport, false, runs);
+    more += list_links(transport, true, runs);
     json_object_update_new(report, json_pack("{so sI}", "links", runs, "more_links", more));
-    sv_buffer_free(&all);
     return broken;
 }
 
