@@ -3,10 +3,11 @@
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <utlist.h>
 
 #include "ps/collective/internal.h"
+
+#include "src/base/text.h"
 
 /* It outlives the groups, since a worker's n-th group of a list meets the others' n-th. */
 struct group_count {
@@ -99,8 +100,7 @@ static int define(struct sv_group *group, const int *ranks, int count)
         group->index = group->ranks[i] == member->rank ? i : group->index;
         const char *format = i == SV_GROUP_NAMED_RANKS ? ",..." : i > 0 ? ",%d" : " %d";
         if (i <= SV_GROUP_NAMED_RANKS)
-            snprintf(name + strlen(name), sizeof(group->name) - strlen(name), format,
-                     group->ranks[i]);
+            sv_text_append(name, sizeof(group->name), format, group->ranks[i]);
     }
     SV_TRY(
         sv_sequence_new(group->groups->store, name, group->ranks, group->size, &group->sequence));

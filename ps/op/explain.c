@@ -1,9 +1,10 @@
 /* Finding out why a task has not ended: which operation holds it up, and what the peers know. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "ps/op/internal.h"
+
+#include "src/base/text.h"
 
 enum {
     /* How long a timed-out wait may go on to learn why, and how long a report may. */
@@ -92,8 +93,7 @@ static void on_answered(struct sv_request *request, const struct sv_error *answe
     if (inquiry == NULL || answer == NULL || sv_link_error(sv_peer_link(peer)) != NULL)
         return;
     if (peer != inquiry->holder) {
-        size_t used = strlen(inquiry->others);
-        snprintf(inquiry->others + used, sizeof(inquiry->others) - used, "%s", answer->text);
+        sv_text_append(inquiry->others, sizeof(inquiry->others), "%s", answer->text);
         return;
     }
     inquiry->holder = NULL;

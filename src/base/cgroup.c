@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "src/base/text.h"
 #include "src/base/util.h"
 
 #define NO_LIMIT UINT64_MAX
@@ -119,20 +120,6 @@ static bool cgroup_ascend(struct cgroup *cgroup)
     return slash != NULL;
 }
 
-/* A small file, cut to fit; "" if it cannot be read. */
-struct text {
-    char bytes[4096];
-};
-
-static const char *read_text(const char *folder, const char *name, struct text *text)
-{
-    FILE *file = open_in(folder, name);
-    text->bytes[file != NULL ? fread(text->bytes, 1, sizeof(text->bytes) - 1, file) : 0] = '\0';
-    if (file != NULL)
-        fclose(file);
-    return text->bytes;
-}
-
 /* The number at the start of text. "max" and "-1" mean no limit. */
 static uint64_t number_or(const char *text, uint64_t otherwise)
 {
@@ -142,8 +129,8 @@ static uint64_t number_or(const char *text, uint64_t otherwise)
 
 static uint64_t read_number(const struct cgroup *cgroup, const char *name, uint64_t otherwise)
 {
-    struct text text;
-    return number_or(read_text(cgroup->folder, name, &text), otherwise);
+    char text[SV_FILE_TEXT_BYTES];
+    return number_or(sv_text_read(cgroup->folder, name, text), otherwise);
 }
 
 /* The number on the line that starts with key. */
@@ -157,11 +144,11 @@ static uint64_t field_or(const char *text, const char *key, uint64_t otherwise)
 
 static uint64_t quota_in_cores(const struct cgroup *cgroup)
 {
-    struct text text;
+    char text[SV_FILE_TEXT_BYTES];
     const char *name = cgroup->is_v1 ? "cpu.cfs_quota_us" : "cpu.max";
-    uint64_t quota = number_or(read_text(cgroup->folder, name, &text), NO_LIMIT);
+    uint64_t quota = number_or(sv_text_read(cgroup->folder, name, text), NO_LIMIT);
     uint64_t period = cgroup->is_v1 ? read_number(cgroup, "cpu.cfs_period_us", 0)
-                                    : number_or(text.bytes + strcspn(text.bytes, " "), 0);
+                                    : number_or(text + strcspn(text, " "), 0);
     return quota != NO_LIMIT && period > 0 ? sv_max(quota / period, 1) : NO_LIMIT;
 }
 
@@ -194,8 +181,8 @@ static uint64_t left_of(const struct cgroup *cgroup, uint64_t limit, const char 
 uint64_t sv_thread_room(const char *root)
 {
     /* The limit is on the user's threads; loadavg has all of the host's, after the slash. */
-    struct text text;
-    const char *slash = strchr(read_text(root, "proc/loadavg", &text), '/');
+    char text[SV_FILE_TEXT_BYTES];
+    const char *slash = strchr(sv_text_read(root, "proc/loadavg", text), '/');
     struct rlimit limit = { .rlim_cur = RLIM_INFINITY };
     getrlimit(RLIMIT_NPROC, &limit);
     uint64_t used = slash != NULL ? number_or(slash + 1, 0) : 0;
@@ -211,8 +198,8 @@ uint64_t sv_thread_room(const char *root)
 /* Shared memory is counted as cache, but is on neither list of file pages. */
 static void read_level_v1(const struct cgroup *cgroup, struct leftovers *left)
 {
-    struct text text;
-    const char *stat = read_text(cgroup->folder, "memory.stat", &text);
+    char text[SV_FILE_TEXT_BYTES];
+    const char *stat = sv_text_read(cgroup->folder, "memory.stat", text);
     uint64_t cache =
         field_or(stat, "total_active_file ", 0) + field_or(stat, "total_inactive_file ", 0);
     /* The second limit also covers the levels above a container's mount. */
@@ -234,8 +221,8 @@ static void read_level_v2(const struct cgroup *cgroup, struct leftovers *left)
     uint64_t limit = read_number(cgroup, "memory.max", NO_LIMIT);
     if (limit == NO_LIMIT)
         return;
-    struct text text;
-    const char *stat = read_text(cgroup->folder, "memory.stat", &text);
+    char text[SV_FILE_TEXT_BYTES];
+    const char *stat = sv_text_read(cgroup->folder, "memory.stat", text);
     uint64_t cache = field_or(stat, "active_file ", 0) + field_or(stat, "inactive_file ", 0) +
                      field_or(stat, "slab_reclaimable ", 0);
     left->memory = sv_min(left->memory, left_of(cgroup, limit, "memory.current", cache));
@@ -255,8 +242,8 @@ static uint64_t plus(uint64_t a, uint64_t b)
 
 struct sv_memory_room sv_memory_room(const char *root)
 {
-    struct text text;
-    const char *meminfo = read_text(root, "proc/meminfo", &text);
+    char text[SV_FILE_TEXT_BYTES];
+    const char *meminfo = sv_text_read(root, "proc/meminfo", text);
     struct leftovers left = { .memory = NO_LIMIT,
                               .swap = meminfo_bytes(meminfo, "SwapFree:", 0),
                               .both = NO_LIMIT,

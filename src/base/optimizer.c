@@ -8,6 +8,7 @@
 
 #include "src/base/error.h"
 #include "src/base/opts.h"
+#include "src/base/text.h"
 #include "src/base/util.h"
 
 const char *sv_optimizer_kind_name(uint32_t kind)
@@ -127,8 +128,7 @@ static void append_number(char *text, const char *before, double value)
         if (strtod(digits, NULL) == value)
             break;
     }
-    size_t used = strlen(text);
-    snprintf(text + used, SV_RULE_TEXT_BYTES - used, "%s%s", before, digits);
+    sv_text_append(text, SV_RULE_TEXT_BYTES, "%s%s", before, digits);
 }
 
 const char *sv_rule_format(const struct sv_rule *rule, char text[SV_RULE_TEXT_BYTES])
@@ -152,8 +152,7 @@ const char *sv_rule_format(const struct sv_rule *rule, char text[SV_RULE_TEXT_BY
         append_number(text, " ", hyper->beta2);
         append_number(text, ", eps ", hyper->eps);
     }
-    size_t used = strlen(text);
-    snprintf(text + used, SV_RULE_TEXT_BYTES - used, ")");
+    sv_text_append(text, SV_RULE_TEXT_BYTES, ")");
     return text;
 }
 

@@ -12,6 +12,7 @@
 #include "src/base/opts.h"
 #include "src/base/parse.h"
 #include "src/base/secret.h"
+#include "src/base/text.h"
 #include "src/base/util.h"
 
 #define DEFAULT_HEARTBEAT_MS 20000
@@ -271,18 +272,13 @@ static int read_secret(const struct sv_node_opts *opts, struct sv_settings *sett
  * is there for people, and for machines that were cloned while running. */
 static void default_host_id(char id[SV_SETTING_BYTES])
 {
-    char name[HOST_NAME_MAX + 1] = "", boot[9] = "";
+    char name[HOST_NAME_MAX + 1] = "", boot[SV_FILE_TEXT_BYTES];
     gethostname(name, sizeof(name) - 1);
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (file != NULL) {
-        if (fgets(boot, sizeof(boot), file) == NULL)
-            boot[0] = '\0';
-        fclose(file);
-    }
+    sv_text_read("/proc/sys/kernel/random", "boot_id", boot);
     struct stat network;
     if (stat("/proc/thread-self/ns/net", &network) != 0)
         network.st_ino = 0;
-    snprintf(id, SV_SETTING_BYTES, "%s/%s-%jx", name, boot, (uintmax_t)network.st_ino);
+    snprintf(id, SV_SETTING_BYTES, "%s/%.8s-%jx", name, boot, (uintmax_t)network.st_ino);
 }
 
 static int read_choices(const struct sv_node_opts *opts, struct sv_settings *settings)

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "src/base/text.h"
 #include "src/base/util.h"
 
 struct sv_shape sv_shape_of(const uint64_t *sizes, uint64_t axes)
@@ -35,12 +36,11 @@ uint64_t sv_shape_elements(const struct sv_shape *shape)
 
 const char *sv_shape_format(const struct sv_shape *shape, char text[SV_SHAPE_TEXT_BYTES])
 {
-    size_t used = 0;
-    text[used++] = '(';
+    snprintf(text, SV_SHAPE_TEXT_BYTES, "(");
     for (uint64_t axis = 0; axis < shape->axes; axis++)
-        used += (size_t)snprintf(text + used, SV_SHAPE_TEXT_BYTES - used, "%s%" PRIu64,
-                                 axis > 0 ? ", " : "", shape->size[axis]);
-    snprintf(text + used, SV_SHAPE_TEXT_BYTES - used, ")");
+        sv_text_append(text, SV_SHAPE_TEXT_BYTES, "%s%" PRIu64, axis > 0 ? ", " : "",
+                       shape->size[axis]);
+    sv_text_append(text, SV_SHAPE_TEXT_BYTES, ")");
     return text;
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "src/base/error.h"
+#include "src/base/text.h"
 #include "src/topo/topo.h"
 
 const char *sv_topo_label(const struct sv_topo *topo, const struct sv_topo_nic *nic,
@@ -95,17 +96,16 @@ void sv_topo_explain(const struct sv_topo *topo, const struct sv_topo_gpu *gpu,
     for (size_t i = 0; i < topo->gpu_count; i++)
         sharers += topo->gpus[i].rails.nics[0] == first;
 
-    char share[64] = "", load[48] = "", lost[SV_TOPO_LABEL_BYTES + 48] = "";
+    bool has_path = first->device.address != SV_PCI_NONE;
+    snprintf(text, SV_TOPO_REASON_BYTES, "%s to GPU %s%s",
+             has_path ? sv_topo_class_name(sv_topo_measure(gpu, first).class) : "no PCI path",
+             bus_id, gpu->device.in_file.path[0] != '\0' ? " by NCCL_TOPO_FILE" : "");
     if (ties > (size_t)gpu->rails.count)
-        snprintf(share, sizeof share, ", its share of %zu that tie", ties);
+        sv_text_append(text, SV_TOPO_REASON_BYTES, ", its share of %zu that tie", ties);
     if (sharers > 1)
-        snprintf(load, sizeof load, ", serving %zu GPUs", sharers);
+        sv_text_append(text, SV_TOPO_REASON_BYTES, ", serving %zu GPUs", sharers);
     if (loser != NULL)
-        snprintf(lost, sizeof lost, "; %s (%s) %s", sv_topo_label(topo, loser, label),
-                 sv_topo_class_name(sv_topo_measure(gpu, loser).class), why_not(gpu, loser));
-    snprintf(
-        text, SV_TOPO_REASON_BYTES, "%s to GPU %s%s%s%s%s",
-        first->device.address != SV_PCI_NONE ? sv_topo_class_name(sv_topo_measure(gpu, first).class)
-                                             : "no PCI path",
-        bus_id, gpu->device.in_file.path[0] != '\0' ? " by NCCL_TOPO_FILE" : "", share, load, lost);
+        sv_text_append(text, SV_TOPO_REASON_BYTES, "; %s (%s) %s",
+                       sv_topo_label(topo, loser, label),
+                       sv_topo_class_name(sv_topo_measure(gpu, loser).class), why_not(gpu, loser));
 }

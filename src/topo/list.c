@@ -1,11 +1,10 @@
 /* Applying SHARDVAN_NIC, which has the form of NCCL_IB_HCA: [^][=]NAME[:PORT],... */
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "src/base/error.h"
 #include "src/base/parse.h"
+#include "src/base/text.h"
 #include "src/topo/topo.h"
 
 enum {
@@ -19,17 +18,9 @@ struct entry {
     int port, index;
 };
 
-static void SV_PRINTF(2) add_note(struct sv_topo *topo, const char *format, ...)
-{
-    char note[SV_TOPO_NOTES_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(note, sizeof note, format, arguments);
-    va_end(arguments);
-    size_t used = strlen(topo->notes);
-    snprintf(topo->notes + used, sizeof topo->notes - used, "%s%s",
-             used == 0 ? "in SHARDVAN_NIC, " : "; ", note);
-}
+#define add_note(topo, format, ...)                                                                \
+    sv_text_append((topo)->notes, sizeof(topo)->notes, "%s" format,                                \
+                   (topo)->notes[0] == '\0' ? "in SHARDVAN_NIC, " : "; ", __VA_ARGS__)
 
 static char *trim(char *text)
 {

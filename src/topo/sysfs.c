@@ -3,15 +3,14 @@
 #include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "src/base/error.h"
 #include "src/base/parse.h"
+#include "src/base/text.h"
 #include "src/base/util.h"
 #include "src/topo/topo.h"
 
@@ -21,7 +20,6 @@ enum {
     VENDOR_AMAZON = 0x1d0f, /* whose only RDMA device is the EFA */
     BASE_CLASS_DISPLAY = 0x03,
     BASE_CLASS_ACCELERATOR = 0x12,
-    ATTRIBUTE_BYTES = 4097, /* a page and a terminator */
 };
 
 struct listing {
@@ -59,31 +57,19 @@ static void listing_close(struct listing *listing)
     free((void *)listing->entries);
 }
 
-static void read_attribute(const char *folder, const char *name, char text[ATTRIBUTE_BYTES])
-{
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t bytes = fd >= 0 ? read(fd, text, ATTRIBUTE_BYTES - 1) : 0;
-    text[bytes > 0 ? bytes : 0] = '\0';
-    if (fd >= 0)
-        close(fd);
-}
-
 /* The number that an attribute starts with, or -1. */
 static int read_number(const char *folder, const char *name)
 {
-    char text[ATTRIBUTE_BYTES], *end;
-    read_attribute(folder, name, text);
-    long value = strtol(text, &end, 0);
+    char text[SV_FILE_TEXT_BYTES], *end;
+    long value = strtol(sv_text_read(folder, name, text), &end, 0);
     return end != text && value >= 0 && value <= INT_MAX ? (int)value : -1;
 }
 
 /* An attribute's last word, such as "DOWN" of "1: DOWN". */
 static void read_word(const char *folder, const char *name, char word[SV_TOPO_WORD_BYTES])
 {
-    char text[ATTRIBUTE_BYTES];
-    read_attribute(folder, name, text);
+    char text[SV_FILE_TEXT_BYTES];
+    sv_text_read(folder, name, text);
     text[strcspn(text, "\n")] = '\0';
     const char *space = strrchr(text, ' ');
     snprintf(word, SV_TOPO_WORD_BYTES, "%.*s", SV_TOPO_WORD_BYTES - 1,
@@ -93,9 +79,8 @@ static void read_word(const char *folder, const char *name, char word[SV_TOPO_WO
 /* "2.5 Gb/sec (1X SDR)". strtod would take its decimal point from the program's locale. */
 static double read_rate_gbps(const char *port)
 {
-    char text[ATTRIBUTE_BYTES], *end;
-    read_attribute(port, "rate", text);
-    double whole = (double)strtol(text, &end, 10);
+    char text[SV_FILE_TEXT_BYTES], *end;
+    double whole = (double)strtol(sv_text_read(port, "rate", text), &end, 10);
     return *end == '.' ? whole + (double)strtol(end + 1, NULL, 10) / 10 : whole;
 }
 
@@ -133,9 +118,9 @@ static int node_at(const struct listing *nodes, size_t index)
 static void read_numa_distances(const struct listing *nodes, int from,
                                 uint8_t distances[SV_TOPO_MAX_NODES])
 {
-    char name[32], text[ATTRIBUTE_BYTES], *next = text;
+    char name[32], text[SV_FILE_TEXT_BYTES], *next = text;
     snprintf(name, sizeof name, "node%d/distance", from);
-    read_attribute(nodes->folder, name, text);
+    sv_text_read(nodes->folder, name, text);
     for (size_t i = 0; i < nodes->count; i++) {
         int node = node_at(nodes, i);
         uint8_t distance = node >= 0 ? (uint8_t)strtoul(next, &next, 10) : 0;
@@ -150,8 +135,8 @@ static void read_core_distances(struct sv_topo *topo, const struct listing *node
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
         return;
     for (size_t i = 0; i < nodes->count; i++) {
-        char folder[PATH_MAX], list[ATTRIBUTE_BYTES];
-        read_attribute(listing_path(nodes, i, folder), "cpulist", list);
+        char folder[PATH_MAX], list[SV_FILE_TEXT_BYTES];
+        sv_text_read(listing_path(nodes, i, folder), "cpulist", list);
         if (!isdigit((unsigned char)list[0]) || sv_parse_cores("cpulist", list, &cores) != SV_OK)
             continue;
         CPU_AND(&cores, &cores, &allowed);
@@ -281,14 +266,14 @@ int sv_topo_read_sysfs(struct sv_topo *topo, const char *sysfs)
 
 int sv_cores_near(const char *sysfs, const char *nic, const char *gpu_bus_id, cpu_set_t *cores)
 {
-    char folder[PATH_MAX], list[ATTRIBUTE_BYTES] = "";
+    char folder[PATH_MAX], list[SV_FILE_TEXT_BYTES] = "";
     if (nic[0] != '\0') {
         snprintf(folder, sizeof folder, "%s/class/infiniband/%s/device", sysfs, nic);
-        read_attribute(folder, "local_cpulist", list);
+        sv_text_read(folder, "local_cpulist", list);
     }
     if (list[0] == '\0' && gpu_bus_id != NULL) {
         snprintf(folder, sizeof folder, "%s/bus/pci/devices/%s", sysfs, gpu_bus_id);
-        read_attribute(folder, "local_cpulist", list);
+        sv_text_read(folder, "local_cpulist", list);
     }
     if (sv_parse_cores("local_cpulist", list, cores) != SV_OK)
         return sv_fail(SV_ENODEV, "%s lists no cores near a NIC or a GPU of this node", sysfs);

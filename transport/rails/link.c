@@ -1,9 +1,9 @@
 /* The life of a link over several rails: coming up, failing and closing. */
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "transport/rails/rails.h"
+
+#include "src/base/text.h"
 
 #define FAREWELL_MS 5000 /* for the peer to hear which lane has failed, behind its transfers */
 
@@ -78,12 +78,10 @@ void sv_rails_describe(struct sv_van_link *base, char *text, size_t room)
 {
     const struct sv_rails_link *link = sv_rails_link_of(base);
     text[0] = '\0';
-    for (int i = 0; i < link->lane_count; i++) {
-        size_t used = strlen(text);
+    for (int i = 0; i < link->lane_count; i++)
         if (link->lanes[i].state == SV_RAILS_CARRYING)
-            snprintf(text + used, room - used, "%s%s", used > 0 ? "+" : "",
-                     sv_rails_rail_of(&link->lanes[i])->name);
-    }
+            sv_text_append(text, room, "%s%s", text[0] != '\0' ? "+" : "",
+                           sv_rails_rail_of(&link->lanes[i])->name);
 }
 
 void sv_rails_fail(struct sv_rails_lane *lane, const struct sv_error *why)

@@ -2,11 +2,12 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 
 #include "transport/rails/rails.h"
+
+#include "src/base/text.h"
 
 /* Links whose times lie this close share a tick. */
 #define TICK_NS (50 * SV_NS_PER_MS)
@@ -63,10 +64,9 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
         snprintf(rail->name, sizeof(rail->name), "%s", nic->name);
     else
         snprintf(rail->name, sizeof(rail->name), "%.50s:%d", nic->name, nic->port);
-    char *end = strchr(van->base.address, '\0');
-    if (van->rail_count++ > 0)
-        *end++ = ',';
-    memcpy(end, rail->van->address, strlen(rail->van->address) + 1);
+    sv_text_append(van->base.address, sizeof(van->base.address), "%s%s",
+                   van->rail_count > 0 ? "," : "", rail->van->address);
+    van->rail_count++;
     return SV_OK;
 }
 

@@ -6,6 +6,7 @@
 #include "ps/store/client/internal.h"
 #include "src/base/dtype.h"
 #include "src/base/opts.h"
+#include "src/base/text.h"
 
 int sv_tensor_read_optimizer(struct sv_tensor *tensor, const struct sv_optimizer *optimizer)
 {
@@ -104,8 +105,7 @@ static int find_part(struct sv_tensor *tensor, const char *name, struct sv_tenso
             return SV_OK;
         }
         if (own != NULL)
-            snprintf(known + strlen(known), sizeof(known) - strlen(known), "%s%s",
-                     known[0] != '\0' ? ", " : "", own);
+            sv_text_append(known, sizeof(known), "%s%s", known[0] != '\0' ? ", " : "", own);
     }
     return sv_fail(SV_EINVAL, "it has no \"%.64s\", but %s", name != NULL ? name : "",
                    known[0] != '\0' ? known : "none at all");
