@@ -177,9 +177,8 @@ int sv_allocation_new(struct sv_transport *transport, enum sv_heap_kind kind, ui
     /* Move the hole to the front, so that the next search skips the holes that are too small. */
     DL_DELETE2(heap->holes, hole, prev_hole, next_hole);
     DL_PREPEND2(heap->holes, hole, prev_hole, next_hole);
-    struct sv_extent *extent = calloc(1, sizeof(*extent));
-    if (extent == NULL)
-        return sv_fail_memory();
+    struct sv_extent *extent;
+    SV_TRY(sv_calloc(&extent, 1));
     struct sv_slab *slab = hole->slab;
     extent->slab = slab;
     extent->start = hole->start;

@@ -132,9 +132,8 @@ static int add_watch(struct sv_remap_watch *watch)
 
 int sv_remap_watch(const void *data, uint64_t bytes, struct sv_remap_watch **watch_p)
 {
-    struct sv_remap_watch *watch = calloc(1, sizeof(*watch));
-    if (watch == NULL)
-        return sv_fail_memory();
+    struct sv_remap_watch *watch;
+    SV_TRY(sv_calloc(&watch, 1));
     uintptr_t page = (uintptr_t)getpagesize();
     watch->start = (uintptr_t)data / page * page;
     watch->end = sv_round_up((uintptr_t)data + bytes, page);

@@ -93,9 +93,8 @@ static void release(struct sv_transport *transport)
 int sv_transport_open(const struct sv_transport_config *config, struct sv_transport **transport_p)
 {
     static const struct sv_poller_ops ops = { receive, report_moves, send_and_reap, arm, flush };
-    struct sv_transport *transport = calloc(1, sizeof(*transport));
-    if (transport == NULL)
-        return sv_fail_memory();
+    struct sv_transport *transport;
+    SV_TRY(sv_calloc(&transport, 1));
     transport->config = *config;
     transport->log = &config->settings->log;
     transport->runtime = config->runtime;

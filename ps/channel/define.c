@@ -25,9 +25,7 @@ static int side_read(struct side *side, const int *ranks, int count)
         return sv_fail(SV_EINVAL, "%s_count is %d; list 1 to %d ranks, or leave both unset", role,
                        count, side->job_count);
     side->count = all ? side->job_count : count;
-    side->has = calloc((size_t)side->job_count, sizeof(bool));
-    if (side->has == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&side->has, (size_t)side->job_count));
     for (int i = 0; i < side->count; i++) {
         int rank = all ? i : ranks[i];
         if (rank < 0 || rank >= side->job_count)
@@ -72,16 +70,13 @@ static int write_definition(struct sv_channel *channel, const struct sv_channel_
 
 static int make_peers(struct sv_channel *channel, const struct side *side)
 {
-    channel->peers = calloc((size_t)side->count, sizeof(*channel->peers));
-    channel->slots = calloc((size_t)channel->depth, sizeof(*channel->slots));
-    if (channel->peers == NULL || channel->slots == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&channel->peers, (size_t)side->count));
+    SV_TRY(sv_calloc(&channel->slots, (size_t)channel->depth));
     for (int rank = 0; rank < side->job_count; rank++) {
         if (!side->has[rank])
             continue;
-        struct sv_mailbox *mailboxes = calloc((size_t)channel->depth, sizeof(*mailboxes));
-        if (mailboxes == NULL)
-            return sv_fail_memory();
+        struct sv_mailbox *mailboxes;
+        SV_TRY(sv_calloc(&mailboxes, (size_t)channel->depth));
         struct sv_channel_peer *peer = &channel->peers[channel->peer_count++];
         *peer = (struct sv_channel_peer){ .channel = channel,
                                           .id = sv_peer(side->role, rank),
@@ -125,9 +120,7 @@ static int define_places(struct sv_channel *channel, const struct sv_channel_opt
         return sv_fail(SV_EINVAL, "place_count is %zu; give up to %d places for each worker",
                        opts->place_count, SV_MAX_PARCELS);
     size_t count = opts->place_count * (size_t)channel->depth;
-    channel->place_spans = calloc(count, sizeof(*channel->place_spans));
-    if (channel->place_spans == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&channel->place_spans, count));
     channel->place_count = count;
     return sv_places_check(channel, opts->places, count);
 }
@@ -175,6 +168,5 @@ int sv_channel_define(struct sv_channel *channel, const struct sv_channel_opts *
     if (opts->trace_calls == 0)
         return SV_OK;
     channel->trace_capacity = opts->trace_calls * (uint64_t)channel->peer_count;
-    channel->trace = calloc(channel->trace_capacity, sizeof(*channel->trace));
-    return channel->trace != NULL ? SV_OK : sv_fail_memory();
+    return sv_calloc(&channel->trace, channel->trace_capacity);
 }

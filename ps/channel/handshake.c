@@ -81,9 +81,7 @@ static int list_slabs(struct sv_channel_peer *peer)
     size_t count = 1; /* there is at least the slab of the areas */
     while (sv_heap_slab(transport, SV_HEAP_GPU, count) != NULL)
         count++;
-    peer->slabs = calloc(count, sizeof(*peer->slabs));
-    if (peer->slabs == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&peer->slabs, count));
     for (; peer->slab_count < count; peer->slab_count++) {
         struct sv_region *slab = sv_heap_slab(transport, SV_HEAP_GPU, peer->slab_count);
         SV_TRY(sv_channel_hold(peer->channel, sv_region_holds(slab)));

@@ -91,9 +91,8 @@ int sv_channel_table_open(struct sv_channel_table *table, const char *name,
                           const struct sv_channel_opts *given, struct sv_channel **channel_p)
 {
     SV_TRY(sv_name_check(name, "channel"));
-    struct sv_channel *channel = malloc(sizeof(*channel));
-    if (channel == NULL)
-        return sv_fail_memory();
+    struct sv_channel *channel;
+    SV_TRY(sv_calloc(&channel, 1));
     *channel = (struct sv_channel){ .table = table,
                                     .member = table->member,
                                     .runtime = table->member->runtime,

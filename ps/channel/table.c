@@ -80,9 +80,8 @@ int sv_channel_table_new(const struct sv_member *member, struct sv_channel_table
                                               .hear = on_event,
                                               .poll = on_poll,
                                               .report = on_report };
-    struct sv_channel_table *table = *table_p = calloc(1, sizeof(*table));
-    if (table == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(table_p, 1));
+    struct sv_channel_table *table = *table_p;
     table->member = member;
     /* So that no id meets one that an earlier process of this rank has used. */
     table->last_id = member->incarnation * SV_EPOCH_ROUNDS;

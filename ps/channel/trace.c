@@ -73,9 +73,8 @@ static int save_trace(struct sv_channel *channel, const char *path)
         return sv_fail(SV_EINVAL, "the path of the trace is NULL");
     if (channel->trace == NULL)
         return sv_fail(SV_EINVAL, "it keeps no trace; set trace_calls when you open it");
-    struct sv_timing *calls = calloc(channel->trace_capacity, sizeof(*calls));
-    if (calls == NULL)
-        return sv_fail_memory();
+    struct sv_timing *calls;
+    SV_TRY(sv_calloc(&calls, channel->trace_capacity));
     sv_runtime_lock(channel->runtime);
     uint64_t count = sv_min(channel->traced, channel->trace_capacity);
     for (uint64_t i = 0; i < count; i++)

@@ -22,9 +22,8 @@ int sv_checkpoint_client_open(const struct sv_member *member, struct sv_tasks *t
 {
     static const struct sv_module_ops ops = { SV_RECORD_PROGRESS, SV_RECORD_PROGRESS,
                                               .take = take_progress, .hear = hear };
-    struct sv_checkpoint_client *client = *client_p = malloc(sizeof(*client));
-    if (client == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(client_p, 1));
+    struct sv_checkpoint_client *client = *client_p;
     *client = (struct sv_checkpoint_client){
         .member = member, .tasks = tasks, .store = store, .groups = groups
     };

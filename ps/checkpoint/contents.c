@@ -23,9 +23,8 @@ uint64_t sv_saved_bytes(const struct sv_saved *tensor, int part)
 
 int sv_contents_new(const char *folder, struct sv_checkpoint **checkpoint_p)
 {
-    struct sv_checkpoint *checkpoint = malloc(sizeof *checkpoint);
-    if (checkpoint == NULL)
-        return sv_fail_memory();
+    struct sv_checkpoint *checkpoint;
+    SV_TRY(sv_calloc(&checkpoint, 1));
     *checkpoint = (struct sv_checkpoint){
         .folder = strdup(folder),
         .tensor_names = json_object(),
@@ -208,9 +207,7 @@ int sv_contents_seal(struct sv_checkpoint *checkpoint)
     checkpoint->shard_count = json_object_size(checkpoint->shard_names);
     checkpoint->piece_count =
         sv_buffer_bytes(&checkpoint->piece_store) / sizeof(struct sv_saved_piece);
-    checkpoint->header_checked = calloc(checkpoint->shard_count + 1, sizeof(bool));
-    if (checkpoint->header_checked == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&checkpoint->header_checked, checkpoint->shard_count + 1));
     if (pieces != NULL)
         qsort(pieces, checkpoint->piece_count, sizeof(struct sv_saved_piece), by_element);
 

@@ -85,9 +85,7 @@ static int agree_on_subject(struct sv_checkpoint_job *job)
 
 static int gather_statuses(struct sv_checkpoint_job *job)
 {
-    job->statuses = calloc(job->count + 1, sizeof(*job->statuses));
-    if (job->statuses == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&job->statuses, job->count + 1));
     if (job->only_checks)
         return SV_OK;
     sv_runtime_lock(job->client->member->runtime);

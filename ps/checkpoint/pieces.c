@@ -46,10 +46,8 @@ int sv_checkpoint_job_read_pieces(struct sv_checkpoint_job *job,
         return sv_fail(SV_EINVAL, "windows and pieces go together, and without a prefix");
     job->has_pieces = true;
     job->only_checks = job->subject.loads && opts->pieces[0].tensor == NULL;
-    job->tensors = calloc(opts->piece_count, sizeof(struct sv_tensor *));
-    job->places = calloc(opts->piece_count, sizeof(*job->places));
-    if (job->tensors == NULL || job->places == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&job->tensors, opts->piece_count));
+    SV_TRY(sv_calloc(&job->places, opts->piece_count));
     for (size_t i = 0; i < opts->piece_count; i++) {
         const struct sv_checkpoint_piece *piece = &opts->pieces[i];
         SV_TRY(sv_name_check(piece->name, "saved tensor"));
@@ -68,9 +66,7 @@ int sv_checkpoint_job_list_tensors(struct sv_checkpoint_job *job)
     job->tensors = (void *)sv_buffer_data(&all); /* nothing was consumed, so free() takes this */
     SV_TRY(status);
     uint64_t shortfall = INT64_MAX - count;
-    job->places = calloc(count + 1, sizeof(*job->places));
-    if (job->places == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&job->places, count + 1));
     SV_TRY(sv_checkpoint_job_share(job, SV_ALL_REDUCE, &shortfall, sizeof(shortfall)));
     const char *prefix = job->subject.prefix;
     for (size_t i = 0; i < INT64_MAX - shortfall; i++) {

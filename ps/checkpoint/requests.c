@@ -142,9 +142,8 @@ static int advance(struct sv_operation *operation)
 {
     struct requests *requests = (struct requests *)operation;
     int servers = requests->job->client->member->servers;
-    struct sv_buffer *records = calloc((size_t)servers, sizeof(*records));
-    if (records == NULL)
-        return sv_fail_memory();
+    struct sv_buffer *records;
+    SV_TRY(sv_calloc(&records, (size_t)servers));
     int status = write_records(requests->job, requests->action, records);
     if (status == SV_OK)
         status = send_records(requests, records);

@@ -27,9 +27,8 @@ static int write_shards(struct sv_checkpoint_job *job)
 {
     struct sv_windows *windows = job->windows;
     int servers = job->client->member->servers;
-    struct sv_buffer *replies = calloc((size_t)servers, sizeof(*replies));
-    if (replies == NULL)
-        return sv_fail_memory();
+    struct sv_buffer *replies;
+    SV_TRY(sv_calloc(&replies, (size_t)servers));
     job->generation = sv_draft_generation(windows->draft);
     int status = sv_checkpoint_job_ask_servers(job, SV_CHECKPOINT_SAVE, replies);
     for (int server = 0; server < servers; server++) {

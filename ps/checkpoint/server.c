@@ -279,9 +279,8 @@ int sv_checkpoint_server_open(const struct sv_member *member, struct sv_store_se
                                               .take = take,
                                               .hear = hear,
                                               .poll = poll_module };
-    struct sv_checkpoint_server *server = *server_p = calloc(1, sizeof(*server));
-    if (server == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(server_p, 1));
+    struct sv_checkpoint_server *server = *server_p;
     server->member = member;
     server->store = store;
     sv_module_add(member, &server->module, &ops);

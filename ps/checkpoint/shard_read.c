@@ -197,9 +197,8 @@ static int read_shard(struct sv_checkpoint *checkpoint, size_t index, const stru
     char path[PATH_MAX];
     uint64_t file_bytes = 0;
     SV_TRY(sv_path_join(checkpoint->folder, checkpoint->shards[index].name, path));
-    struct reader *reader = malloc(sizeof *reader);
-    if (reader == NULL)
-        return sv_fail_memory();
+    struct reader *reader;
+    SV_TRY(sv_calloc(&reader, 1));
     memset(reader, 0, offsetof(struct reader, buffer));
     reader->checkpoint = checkpoint;
     reader->access = access != NULL ? *access : (struct sv_access){ 0 };

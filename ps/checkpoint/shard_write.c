@@ -44,9 +44,8 @@ static int describe_slice(const struct sv_slice *slice, struct sv_safetensor *en
 
 static int plan_shard(struct writer *writer)
 {
-    struct sv_safetensor *entries = calloc(writer->count + 1, sizeof *entries);
-    if (entries == NULL)
-        return sv_fail_memory();
+    struct sv_safetensor *entries;
+    SV_TRY(sv_calloc(&entries, writer->count + 1));
     int rc = SV_OK;
     for (size_t i = 0; rc == SV_OK && i < writer->count; i++)
         rc = describe_slice(&writer->slices[i], &entries[i]);

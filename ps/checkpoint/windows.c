@@ -10,9 +10,8 @@ int sv_windows_open(int count, struct sv_windows **windows_p)
 {
     if (count < 1 || count > SV_MAX_WINDOWS)
         return sv_fail(SV_EINVAL, "there are %d windows, not 1 to %d", count, SV_MAX_WINDOWS);
-    struct sv_windows *windows = calloc(1, sizeof(*windows));
-    if (windows == NULL)
-        return sv_fail_memory();
+    struct sv_windows *windows;
+    SV_TRY(sv_calloc(&windows, 1));
     windows->count = (uint32_t)count;
     *windows_p = sv_windows_hold(windows);
     return SV_OK;

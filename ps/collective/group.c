@@ -44,8 +44,7 @@ static void group_free(struct sv_group *group)
 int sv_groups_open(const struct sv_member *member, struct sv_tasks *tasks, struct sv_store *store,
                    struct sv_groups **groups_p)
 {
-    if ((*groups_p = malloc(sizeof(**groups_p))) == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(groups_p, 1));
     **groups_p = (struct sv_groups){ .member = member, .tasks = tasks, .store = store };
     return SV_OK;
 }
@@ -89,10 +88,8 @@ static int define(struct sv_group *group, const int *ranks, int count)
     group->size = ranks != NULL ? count : member->workers;
     if (group->size < 1 || group->size > SV_MAX_RANKS)
         return sv_fail(SV_EINVAL, "it has %d ranks, not 1 to %d", count, member->workers);
-    group->ranks = malloc((size_t)group->size * sizeof(int));
-    group->layouts = calloc(SV_GROUP_LAYOUTS + (size_t)group->size, sizeof(struct sv_layout *));
-    if (group->ranks == NULL || group->layouts == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&group->ranks, (size_t)group->size));
+    SV_TRY(sv_calloc(&group->layouts, SV_GROUP_LAYOUTS + (size_t)group->size));
     char *name = group->name;
     snprintf(name, sizeof(group->name), "the group");
     for (int i = 0; i < group->size; i++) {
@@ -145,9 +142,8 @@ static int claim(struct sv_group *group)
 int sv_groups_add(struct sv_groups *groups, const int *ranks, int count, bool is_internal,
                   struct sv_group **group_p)
 {
-    struct sv_group *group = malloc(sizeof(*group));
-    if (group == NULL)
-        return sv_fail_memory();
+    struct sv_group *group;
+    SV_TRY(sv_calloc(&group, 1));
     *group = (struct sv_group){ .groups = groups, .index = SV_UNSET, .is_internal = is_internal };
     if (define(group, ranks, count) != SV_OK || claim(group) != SV_OK) {
         group_free(group);
@@ -213,8 +209,7 @@ int sv_group_pair(struct sv_group *group, struct sv_pair_key key, struct sv_sequ
     uint64_t id = pair_id(group, key);
     struct pair *pair = sv_dict_find(&group->pairs, &id, sizeof(id));
     if (pair == NULL) {
-        if ((pair = calloc(1, sizeof(*pair))) == NULL)
-            return sv_fail_memory();
+        SV_TRY(sv_calloc(&pair, 1));
         pair->id = id;
         if (pair_open(group, key, pair) != SV_OK) {
             pair_free(pair);

@@ -221,8 +221,7 @@ int sv_local_open(const struct sv_member *member, sv_local_namer *namer, void *c
         log_choice(&found, false);
     if (!takes_part(&found, false) && !takes_part(&found, true))
         return SV_OK;
-    if ((*local_p = malloc(sizeof(found))) == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(local_p, 1));
     **local_p = found;
     sv_module_add(member, &(*local_p)->module, &module_ops);
     sv_member_count_duty(member, 1); /* the others' votes may come at any time */

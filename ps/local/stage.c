@@ -151,9 +151,8 @@ static void vote(struct sv_local_share *share, enum sv_phase phase)
 /* A block of which the team holds nothing takes no call, but is still posted. */
 static int begin_block(struct sv_local_stage *stage)
 {
-    struct sv_local_share *share = calloc(1, sizeof(*share));
-    if (share == NULL)
-        return sv_fail_memory();
+    struct sv_local_share *share;
+    SV_TRY(sv_calloc(&share, 1));
     share->stage = stage;
     share->block = held_of_block(&stage->spec, stage->blocks_begun);
     share->state = SV_SHARE_SCATTERED;

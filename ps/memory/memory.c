@@ -8,8 +8,7 @@
 int sv_buffers_open(struct sv_runtime *runtime, struct sv_transport *transport, struct sv_gpu *gpu,
                     struct sv_buffers **buffers_p)
 {
-    if ((*buffers_p = malloc(sizeof(**buffers_p))) == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(buffers_p, 1));
     **buffers_p = (struct sv_buffers){ .runtime = runtime, .transport = transport, .gpu = gpu };
     return SV_OK;
 }

@@ -132,9 +132,8 @@ int sv_embedded_open(const struct sv_node_opts *opts,
     bool serves = (settings.embed & SV_EMBED_SERVER) && settings.rank < settings.servers;
     SV_TRY(require_descriptors(&settings, schedules, serves));
 
-    struct sv_embedded *embedded = *embedded_p = calloc(1, sizeof(*embedded));
-    if (embedded == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(embedded_p, 1));
+    struct sv_embedded *embedded = *embedded_p;
     /* A launcher's variables speak to workers alone. */
     full.rank = settings.rank;
     full.workers = settings.workers;

@@ -35,9 +35,8 @@ static int join(void *context, const struct sv_node_opts *opts)
 
 static int open_node(const struct sv_node_opts *opts, bool partly, struct sv_node **node_p)
 {
-    struct sv_node *node = calloc(1, sizeof(*node));
-    if (node == NULL)
-        return sv_fail_memory();
+    struct sv_node *node;
+    SV_TRY(sv_calloc(&node, 1));
     int status = sv_embedded_open(opts, join, &(struct opening){ node, partly }, &node->embedded);
     if (status != SV_OK) {
         sv_node_leave(node);

@@ -88,9 +88,8 @@ static int join(struct sv_server *server, const struct sv_node_opts *given)
 
 int sv_server_open(const struct sv_node_opts *opts, struct sv_server **server_p)
 {
-    struct sv_server *server = calloc(1, sizeof(*server));
-    if (server == NULL)
-        return sv_fail_memory();
+    struct sv_server *server;
+    SV_TRY(sv_calloc(&server, 1));
     server->end_at_ns = SV_NEVER;
     server->vacancy.stores = true;
     pthread_mutex_init(&server->end_mutex, NULL);

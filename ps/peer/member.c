@@ -24,9 +24,8 @@ static int open_transport(struct sv_member *member, const char *host)
 int sv_member_open(struct sv_member *member, const struct sv_node_opts *opts, enum sv_role role)
 {
     char host[SV_SETTING_BYTES];
-    struct sv_peers *peers = member->peers = calloc(1, sizeof(*peers));
-    if (peers == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&member->peers, 1));
+    struct sv_peers *peers = member->peers;
     pthread_mutex_init(&peers->report_lock, NULL);
     pthread_mutex_init(&peers->unread_lock, NULL);
     peers->review_at_ns = peers->give_up_ns = SV_NEVER;

@@ -49,9 +49,8 @@ static int add(const struct sv_member *member, struct sv_peer *peer, sv_peer_id 
 static int open_role(struct sv_member *member, enum sv_role role, int count)
 {
     const json_t *infos = sv_control_roster(member->control)->peer_infos[role];
-    struct sv_peer *peer = member->peers->by_role[role] = calloc((size_t)count + 1, sizeof(*peer));
-    if (peer == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&member->peers->by_role[role], (size_t)count + 1));
+    struct sv_peer *peer = member->peers->by_role[role];
     for (int rank = 0; rank < count; rank++, peer++) {
         sv_peer_id id =
             role == SV_ROLE_WORKER ? sv_world_worker(member->world, rank) : sv_peer(role, rank);

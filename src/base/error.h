@@ -11,6 +11,7 @@
 #define SV_BASE_ERROR_H
 
 #include <shardvan/status.h>
+#include <stdlib.h>
 
 #include "src/base/peer.h"
 
@@ -94,6 +95,12 @@ void sv_error_slot_restore(struct sv_error *const *outer_p);
 #define sv_fail_within(...) (sv_error_prefix(sv_error_last(), __VA_ARGS__), sv_error_status())
 #define sv_fail_adding(...) (sv_error_append(sv_error_last(), __VA_ARGS__), sv_error_status())
 #define sv_fail_memory() sv_fail(SV_ENOMEM, "out of memory in %s", __func__)
+
+/* Set *pointer_p to count zeroed items of its type, which free() takes. Gives SV_OK or SV_ENOMEM.
+ */
+#define sv_calloc(pointer_p, count)                                                                \
+    ((*(pointer_p) = calloc(count, sizeof(__typeof__(**(pointer_p))))) != NULL ? SV_OK             \
+                                                                               : sv_fail_memory())
 
 /* The status with which a peer says that something failed, which must read as a failure here. */
 static inline int sv_status_of_failure(int64_t given)

@@ -332,9 +332,8 @@ static int cuda_open(int index, struct sv_gpu **gpu_p)
                        "SHARDVAN_GPU and CUDA_VISIBLE_DEVICES",
                        index, count);
     SV_TRY(read_bus_id(&gpu));
-    struct sv_cuda *cuda = calloc(1, sizeof(*cuda));
-    if (cuda == NULL)
-        return sv_fail_memory();
+    struct sv_cuda *cuda;
+    SV_TRY(sv_calloc(&cuda, 1));
     cuda->gpu = gpu;
     pthread_mutex_init(&cuda->mutex, NULL);
     *gpu_p = &cuda->gpu;

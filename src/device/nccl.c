@@ -317,9 +317,8 @@ static void nccl_close(struct sv_nccl *nccl)
 
 static int nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p)
 {
-    struct sv_nccl *nccl = calloc(1, sizeof(*nccl));
-    if (nccl == NULL)
-        return sv_fail_memory();
+    struct sv_nccl *nccl;
+    SV_TRY(sv_calloc(&nccl, 1));
     nccl->gpu = gpu;
     pthread_mutex_init(&nccl->mutex, NULL);
     int rc = load(nccl);

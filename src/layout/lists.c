@@ -158,9 +158,8 @@ int sv_layout_owned(const int *ranks, int rank_count, const uint64_t *bytes, siz
     SV_TRY(add_up("the owned layout", bytes, count, 1, layouts, &total));
     SV_TRY(sv_roster_make("the owned layout", ranks, rank_count, &roster));
     sv_roster_release(roster); /* it has checked the ranks */
-    struct load *tensors = calloc(count + (size_t)rank_count, sizeof(*tensors));
-    if (tensors == NULL)
-        return sv_fail_memory();
+    struct load *tensors;
+    SV_TRY(sv_calloc(&tensors, count + (size_t)rank_count));
     struct load *heap = tensors + count;
     for (size_t i = 0; i < (size_t)rank_count; i++)
         heap[i].index = i;

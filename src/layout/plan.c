@@ -81,9 +81,7 @@ static const struct sv_box *bound(struct sv_layout_plan *plan, size_t first, siz
 
 static int index_pieces(struct sv_layout_plan *plan)
 {
-    plan->bounds = calloc(plan->piece_count, sizeof(*plan->bounds));
-    if (plan->bounds == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&plan->bounds, plan->piece_count));
     qsort(sv_buffer_data(&plan->pieces), plan->piece_count, sizeof(struct piece), by_position);
     bound(plan, 0, plan->piece_count);
     return SV_OK;
@@ -95,9 +93,8 @@ int sv_layout_plan_make(const struct sv_layout *from, const struct sv_layout *to
     if (from->facts.is_explicit || to->facts.is_explicit)
         return sv_fail(SV_EINVAL, "cannot plan from %s to %s: boxes tell of one rank only",
                        from->facts.text, to->facts.text);
-    struct sv_layout_plan *plan = malloc(sizeof(*plan));
-    if (plan == NULL)
-        return sv_fail_memory();
+    struct sv_layout_plan *plan;
+    SV_TRY(sv_calloc(&plan, 1));
     *plan = (struct sv_layout_plan){ .to = to, .shape = *shape };
     uint64_t elements;
     /* Asking about one rank checks the layout for all. */

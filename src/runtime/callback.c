@@ -48,9 +48,8 @@ static void *run_callbacks(void *argument)
 
 static int queue_open(struct sv_runtime *runtime)
 {
-    struct sv_callback_queue *queue = malloc(sizeof(*queue));
-    if (queue == NULL)
-        return sv_fail_memory();
+    struct sv_callback_queue *queue;
+    SV_TRY(sv_calloc(&queue, 1));
     *queue = (struct sv_callback_queue){ .mutex = PTHREAD_MUTEX_INITIALIZER,
                                          .changed = PTHREAD_COND_INITIALIZER };
     int status = sv_thread_start(&queue->thread, "sv-callbacks", run_callbacks, queue);

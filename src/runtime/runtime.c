@@ -7,9 +7,8 @@
 int sv_runtime_open(const struct sv_settings *settings, struct sv_gpu *gpu,
                     struct sv_runtime **runtime_p)
 {
-    struct sv_runtime *runtime = *runtime_p = malloc(sizeof(*runtime));
-    if (runtime == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(runtime_p, 1));
+    struct sv_runtime *runtime = *runtime_p;
     *runtime = (struct sv_runtime){ .settings = settings, .gpu = gpu };
     sv_runtime_count_gpu(runtime, 1);
     return sv_engine_open(&runtime->engine);

@@ -144,9 +144,7 @@ static int read_tensor(json_t *entry, struct payload payload, struct sv_safetens
 
 static int read_entries(struct sv_safetensors *file, struct payload payload)
 {
-    file->tensors = calloc(json_object_size(file->header) + 1, sizeof *file->tensors);
-    if (file->tensors == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&file->tensors, json_object_size(file->header) + 1));
     const char *name;
     json_t *entry;
     json_object_foreach(file->header, name, entry) {

@@ -137,27 +137,27 @@ static void deal_round(struct search *search, int count)
     }
 }
 
+static int deal(struct search *search)
+{
+    const struct sv_topo *topo = search->topo;
+    SV_TRY(sv_calloc(&search->best, topo->gpu_count * topo->nic_count));
+    SV_TRY(sv_calloc(&search->nics, topo->nic_count));
+    SV_TRY(sv_calloc(&search->queue, topo->nic_count));
+    deal_first_rails(search);
+    keep_to_link_layers(search);
+    for (int count = 1; count < SV_MAX_RAILS; count++)
+        deal_round(search, count);
+    return SV_OK;
+}
+
 int sv_topo_assign(struct sv_topo *topo)
 {
     for (size_t gpu = 0; gpu < topo->gpu_count; gpu++)
         topo->gpus[gpu].rails = (struct sv_topo_rails){ 0 };
     if (topo->gpu_count == 0 || topo->nic_count == 0)
         return SV_OK;
-    struct search search = {
-        .topo = topo,
-        .best = calloc(topo->gpu_count * topo->nic_count, sizeof *search.best),
-        .nics = calloc(topo->nic_count, sizeof *search.nics),
-        .queue = calloc(topo->nic_count, sizeof *search.queue),
-    };
-    int rc = SV_OK;
-    if (search.best == NULL || search.nics == NULL || search.queue == NULL) {
-        rc = sv_fail_memory();
-    } else {
-        deal_first_rails(&search);
-        keep_to_link_layers(&search);
-        for (int count = 1; count < SV_MAX_RAILS; count++)
-            deal_round(&search, count);
-    }
+    struct search search = { .topo = topo };
+    int rc = deal(&search);
     free(search.queue);
     free(search.nics);
     free(search.best);

@@ -119,9 +119,8 @@ static int dial_open(struct sv_rails_link *link, const char *address, const uint
     struct sv_rails_pair pairs[SV_RAILS_MAX_PAIRS];
     int count;
     SV_TRY(sv_rails_rank_pairs(sv_rails_van_of(link->base.van), address, pairs, &count));
-    struct sv_rails_dial *dial = link->dial = calloc(1, sizeof(*dial));
-    if (dial == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&link->dial, 1));
+    struct sv_rails_dial *dial = link->dial;
     memcpy(dial->handshake, handshake, sizeof(dial->handshake));
     dial->count = count;
     for (int i = 0; i < count; i++)

@@ -52,9 +52,8 @@ static int reserve_pieces(struct sv_rails_van *van)
     if (van->free_piece_count >= 2 * SV_MAX_RAILS)
         return SV_OK;
     for (int i = 0; i < PIECES_AT_ONCE; i++) {
-        struct sv_rails_piece *piece = malloc(sizeof(*piece));
-        if (piece == NULL)
-            return sv_fail_memory();
+        struct sv_rails_piece *piece;
+        SV_TRY(sv_calloc(&piece, 1));
         give_piece(van, piece);
     }
     return SV_OK;

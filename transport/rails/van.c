@@ -89,9 +89,8 @@ static int add_rails(struct sv_rails_van *van)
 
 static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
 {
-    struct sv_rails_van *van = calloc(1, sizeof(*van));
-    if (van == NULL)
-        return sv_fail_memory();
+    struct sv_rails_van *van;
+    SV_TRY(sv_calloc(&van, 1));
     van->base.ops = &sv_rails_van_ops;
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
     van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);

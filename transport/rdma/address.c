@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <ifaddrs.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "src/base/fork.h"
@@ -34,9 +33,7 @@ static int read_gids(struct sv_rdma_van *van)
     if (van->fabric == SV_RDMA_IWARP)
         return SV_OK;
     if (van->gids == NULL)
-        van->gids = calloc(van->limits.gids, sizeof(*van->gids));
-    if (van->gids == NULL)
-        return sv_fail_memory();
+        SV_TRY(sv_calloc(&van->gids, van->limits.gids));
     ssize_t count = ibv_query_gid_table(van->verbs, van->gids, van->limits.gids, 0);
     if (count < 0)
         return sv_rdma_verbs_error(van, "ibv_query_gid_table", (int)-count);

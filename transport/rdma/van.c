@@ -40,9 +40,8 @@ static bool watch(struct sv_rdma_van *van, int fd, void *tag)
 
 static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
 {
-    struct sv_rdma_van *van = calloc(1, sizeof(*van));
-    if (van == NULL)
-        return sv_fail_memory();
+    struct sv_rdma_van *van;
+    SV_TRY(sv_calloc(&van, 1));
     van->base.ops = &sv_rdma_van_ops;
     van->base.fd = van->ticker.fd = -1;
     van->config = *config;

@@ -252,9 +252,8 @@ static void shm_close(struct sv_van *base)
 
 static int shm_open_van(const struct sv_van_config *config, struct sv_van **van_p)
 {
-    struct sv_shm_van *van = malloc(sizeof(*van));
-    if (van == NULL)
-        return sv_fail_memory();
+    struct sv_shm_van *van;
+    SV_TRY(sv_calloc(&van, 1));
     *van = (struct sv_shm_van){ .base.ops = &sv_shm_van_ops, .config = *config };
     *van_p = &van->base;
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);

@@ -45,9 +45,8 @@ static int tcp_open(const struct sv_van_config *config, struct sv_van **van_p)
     union sv_inet inet;
     if (sv_inet_make(config->host, "0", &inet) != SV_OK)
         return sv_fail_within("the tcp van cannot listen");
-    struct sv_tcp_van *van = calloc(1, sizeof(*van));
-    if (van == NULL)
-        return sv_fail_memory();
+    struct sv_tcp_van *van;
+    SV_TRY(sv_calloc(&van, 1));
     van->base.ops = &sv_tcp_van_ops;
     van->config = *config;
     *van_p = &van->base;

@@ -69,9 +69,8 @@ int sv_control_open(const struct sv_settings *settings, json_t *peer_info,
                     const struct sv_control_events *events, void *context,
                     struct sv_control **control_p)
 {
-    struct sv_control *control = calloc(1, sizeof(*control));
-    if (control == NULL)
-        return sv_fail_memory();
+    struct sv_control *control;
+    SV_TRY(sv_calloc(&control, 1));
     control->events = *events;
     control->context = context;
     pthread_mutex_init(&control->barrier_lock, NULL);

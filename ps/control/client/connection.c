@@ -312,9 +312,8 @@ static void connection_free(struct sv_connection *conn)
 int sv_connection_open(const struct sv_settings *settings, sv_message_handler *handle,
                        void *context, struct sv_connection **connection_p)
 {
-    struct sv_connection *conn = malloc(sizeof(*conn));
-    if (conn == NULL)
-        return sv_fail_memory();
+    struct sv_connection *conn;
+    SV_TRY(sv_calloc(&conn, 1));
     if (sv_clock_hold() != SV_OK) {
         free(conn);
         return sv_error_status();

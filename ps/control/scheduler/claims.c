@@ -161,9 +161,7 @@ static int check_new(const struct sv_job *job, const struct sv_job_request *requ
 
 int sv_claims_track_uses(struct sv_job_claim *claim)
 {
-    if (claim->uses == NULL)
-        claim->uses = calloc((size_t)sv_claims_workers(claim), sizeof(*claim->uses));
-    return claim->uses != NULL ? SV_OK : sv_fail_memory();
+    return claim->uses != NULL ? SV_OK : sv_calloc(&claim->uses, (size_t)sv_claims_workers(claim));
 }
 
 /* Note who has no need to delete a new claim: for a group, those outside the request's ranks; for a
@@ -194,9 +192,8 @@ static int place(struct sv_job *job, const struct sv_job_request *request, struc
     json_t *body = request->body;
     struct sv_table_entry *named = request->entry;
     SV_TRY(check_new(job, request));
-    struct sv_job_claim *claim = malloc(sizeof(*claim));
-    if (claim == NULL)
-        return sv_fail_memory();
+    struct sv_job_claim *claim;
+    SV_TRY(sv_calloc(&claim, 1));
     *claim = (struct sv_job_claim){
         .id = job->last_claim + 1,
         .kind = named->kind,

@@ -142,9 +142,8 @@ int sv_join(struct sv_job *job, const struct sv_job_request *request)
 {
     if (request->member != NULL)
         return sv_fail(SV_EPROTO, "this connection has already joined");
-    struct sv_job_member *member = calloc(1, sizeof(*member));
-    if (member == NULL)
-        return sv_fail_memory();
+    struct sv_job_member *member;
+    SV_TRY(sv_calloc(&member, 1));
     int rc = read_member(job, request->body, member);
     if (rc == SV_OK)
         rc = find_world(job, request->body, member);

@@ -121,9 +121,7 @@ static int job_init(struct sv_job *job, const struct sv_node_opts *opts)
     snprintf(job->where, sizeof(job->where), "pid %d on %s", (int)getpid(), host);
     job->beat_ns = sv_beat_ns(settings->heartbeat_ms);
     job->form_by_ns = SV_NEVER;
-    job->server_bytes = calloc((size_t)settings->servers + 1, sizeof(*job->server_bytes));
-    if (job->server_bytes == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&job->server_bytes, (size_t)settings->servers + 1));
     return sv_world_init(&job->own, settings->workers, settings->servers);
 }
 
@@ -150,9 +148,8 @@ int sv_scheduler_open(const struct sv_node_opts *opts, struct sv_scheduler **sch
 {
     if (scheduler_p == NULL)
         return sv_fail(SV_EINVAL, "sv_scheduler_open: scheduler_p is NULL");
-    struct sv_scheduler *scheduler = calloc(1, sizeof(*scheduler));
-    if (scheduler == NULL)
-        return sv_fail_memory();
+    struct sv_scheduler *scheduler;
+    SV_TRY(sv_calloc(&scheduler, 1));
     if (sv_clock_hold() != SV_OK) {
         free(scheduler);
         return sv_error_status();

@@ -52,9 +52,8 @@ static void waiter_free(struct sv_job *job, struct sv_table_waiter *waiter)
 
 int sv_table_wait(struct sv_job *job, const struct sv_job_request *request)
 {
-    struct sv_table_waiter *waiter = malloc(sizeof(*waiter));
-    if (waiter == NULL)
-        return sv_fail_memory();
+    struct sv_table_waiter *waiter;
+    SV_TRY(sv_calloc(&waiter, 1));
     *waiter = (struct sv_table_waiter){ .member = request->member,
                                         .id = request->id,
                                         .since_ns = job->now_ns,

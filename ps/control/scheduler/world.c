@@ -26,9 +26,7 @@ int sv_world_init(struct sv_world *world, int workers, int servers)
 {
     world->size[SV_ROLE_WORKER] = workers;
     world->size[SV_ROLE_SERVER] = servers;
-    world->slots = calloc((size_t)sv_world_size(world), sizeof(*world->slots));
-    if (world->slots == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&world->slots, (size_t)sv_world_size(world)));
     world->ranks[SV_ROLE_WORKER] = world->slots;
     world->ranks[SV_ROLE_SERVER] = world->slots + workers;
     return SV_OK;
@@ -50,8 +48,7 @@ int sv_world_find_or_add(struct sv_job *job, const char *name, int workers,
     struct sv_world *world = *world_p = sv_dict_find(&job->forming, name, length);
     if (world != NULL)
         return SV_OK;
-    if ((world = calloc(1, sizeof(*world))) == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&world, 1));
     world->number = SV_WORLD_UNNUMBERED;
     memcpy(world->name, name, length);
     if (sv_world_init(world, workers, 0) != SV_OK ||

@@ -143,13 +143,10 @@ static int list_parts(struct sv_store *store, struct sv_tensor *const *tensors, 
 int sv_tensors_recall(struct sv_store *store, struct sv_tensor *const *tensors, size_t count)
 {
     SV_TRY(recall_twice(store, tensors, count));
-    struct sv_buffer parts = { 0 };
-    int status = list_parts(store, tensors, count, &parts);
-    if (status == SV_OK && sv_buffer_bytes(&parts) > 0)
-        status = recall_twice(store, (void *)sv_buffer_data(&parts),
-                              sv_buffer_bytes(&parts) / sizeof(void *));
-    sv_buffer_free(&parts);
-    return status;
+    __attribute__((cleanup(sv_buffer_free))) struct sv_buffer parts = { 0 };
+    SV_TRY(list_parts(store, tensors, count, &parts));
+    count = sv_buffer_bytes(&parts) / sizeof(void *);
+    return count > 0 ? recall_twice(store, (void *)sv_buffer_data(&parts), count) : SV_OK;
 }
 
 int sv_store_recall(struct sv_store *store)

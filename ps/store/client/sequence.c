@@ -42,9 +42,8 @@ int sv_sequence_set_writers(struct sv_sequence *sequence, const int *ranks, int 
     if (ranks == NULL || count < 1 || count > SV_MAX_RANKS)
         return sv_fail(SV_EINVAL, "the count of ranks is %d; list 1 to %d, or leave both unset",
                        count, workers);
-    int32_t *writers = sequence->writers = malloc((size_t)count * sizeof(*writers));
-    if (writers == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&sequence->writers, (size_t)count));
+    int32_t *writers = sequence->writers;
     for (int i = 0; i < count; i++) {
         writers[i] = ranks[i];
         if (ranks[i] < 0 || ranks[i] >= workers)
@@ -72,9 +71,8 @@ int sv_sequence_set_writers(struct sv_sequence *sequence, const int *ranks, int 
 int sv_sequence_new(struct sv_store *store, const char *name, const int *writers, int count,
                     struct sv_sequence **sequence_p)
 {
-    struct sv_sequence *sequence = *sequence_p = malloc(sizeof(*sequence));
-    if (sequence == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(sequence_p, 1));
+    struct sv_sequence *sequence = *sequence_p;
     SV_TRY(sv_sequence_open(sequence, store, name));
     sequence->world = store->member->world;
     return sv_sequence_set_writers(sequence, writers, count, store->member->workers);

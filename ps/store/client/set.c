@@ -1,5 +1,4 @@
 /* Opening sets. */
-#include <stdlib.h>
 
 #include "ps/store/client/internal.h"
 #include "src/base/opts.h"
@@ -23,9 +22,8 @@ static int define(struct sv_set *set, const struct sv_set_opts *given)
 static int open_defined(struct sv_store *store, const char *name, const struct sv_set_opts *opts,
                         const struct sv_grant *grant, struct sv_set **set_p)
 {
-    struct sv_set *set = calloc(1, sizeof(*set)), *known = NULL;
-    if (set == NULL)
-        return sv_fail_memory();
+    struct sv_set *set, *known = NULL;
+    SV_TRY(sv_calloc(&set, 1));
     int status;
     if (sv_sequence_open(&set->sequence, store, name) != SV_OK || define(set, opts) != SV_OK)
         status = sv_fail_within("cannot open the set \"%s\"", name);

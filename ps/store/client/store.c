@@ -45,9 +45,8 @@ static const char *name_of(void *store, uint64_t id)
 int sv_store_open(const struct sv_member *member, struct sv_tasks *tasks, struct sv_store **store_p)
 {
     static const struct sv_module_ops ops = { .hear = hear, .report = report };
-    struct sv_store *store = *store_p = calloc(1, sizeof(*store));
-    if (store == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(store_p, 1));
+    struct sv_store *store = *store_p;
     store->member = member;
     store->tasks = tasks;
     sv_module_add(member, &store->module, &ops);

@@ -1,6 +1,5 @@
 /* Opening, listing and describing tensors. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "ps/store/client/internal.h"
@@ -70,9 +69,8 @@ static int find_or_add(struct sv_tensor *tensor, const struct sv_grant *grant,
 static int open_defined(struct sv_store *store, const char *name, const struct sv_tensor_opts *opts,
                         const struct sv_grant *grant, struct sv_tensor **tensor_p)
 {
-    struct sv_tensor *tensor = calloc(1, sizeof(*tensor)), *known = NULL;
-    if (tensor == NULL)
-        return sv_fail_memory();
+    struct sv_tensor *tensor, *known = NULL;
+    SV_TRY(sv_calloc(&tensor, 1));
     int status;
     if (sv_sequence_open(&tensor->sequence, store, name) != SV_OK || define(tensor, opts) != SV_OK)
         status = sv_fail_within("cannot open the tensor \"%s\"", name);

@@ -162,9 +162,8 @@ static int commit(struct access *access)
     const struct sv_member *member = set->store->member;
     enter(access, ACCESS_COMMITTING);
     set->last_whole = access->version;
-    uint64_t *block_counts = calloc((size_t)member->servers, sizeof(*block_counts));
-    if (block_counts == NULL)
-        return sv_fail_memory();
+    uint64_t *block_counts;
+    SV_TRY(sv_calloc(&block_counts, (size_t)member->servers));
     EACH_ROUND(round, access) {
         const struct sv_blocks *blocks = &round->sharding.blocks;
         round->tensor->version = access->version;

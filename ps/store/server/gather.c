@@ -124,9 +124,7 @@ int sv_gather_forgo(struct sv_server_sequence *set, const struct sv_record *reco
     if (writer < 0 || set->set != set || sv_peer_generation(record->peer) == 0)
         return sv_record_refuse(record->type, record->bytes);
     if (set->forgone == NULL)
-        set->forgone = calloc((size_t)set->writer_count, sizeof(*set->forgone));
-    if (set->forgone == NULL)
-        return sv_fail_memory();
+        SV_TRY(sv_calloc(&set->forgone, (size_t)set->writer_count));
     set->forgone[writer] = forgo->last_round;
     sv_version_confirm(set, forgo->last_whole);
     set->server->needs_review = true;

@@ -101,9 +101,8 @@ int sv_store_server_open(const struct sv_member *member, const struct sv_node_op
                                               .poll = poll_module,
                                               .explain = sv_block_rounds_explain,
                                               .report = sv_block_rounds_report };
-    struct sv_store_server *server = *server_p = calloc(1, sizeof(*server));
-    if (server == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(server_p, 1));
+    struct sv_store_server *server = *server_p;
     server->member = member;
     sv_exec_init(&server->exec, member);
     SV_TRY(sv_updates_read(server, opts));

@@ -16,9 +16,7 @@ int sv_updates_read(struct sv_store_server *server, const struct sv_node_opts *o
                        (const void *)opts->updates);
     if (opts->update_count > 0 && server->member->gpu != NULL)
         return sv_fail(SV_EINVAL, "updates run on the CPU, but this server has a GPU");
-    server->updates = calloc((size_t)opts->update_count + 1, sizeof(*server->updates));
-    if (server->updates == NULL)
-        return sv_fail_memory();
+    SV_TRY(sv_calloc(&server->updates, (size_t)opts->update_count + 1));
     for (int i = 0; i < opts->update_count; i++) {
         const struct sv_update *given = &opts->updates[i];
         struct sv_known_update *update = &server->updates[i];
