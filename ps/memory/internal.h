@@ -14,7 +14,7 @@ struct sv_buffers {
 
 /* A buffer from sv_alloc, or one that is registered. */
 struct sv_user_buffer {
-    struct sv_interval range;
+    struct sv_interval range; /* first, so that freeing the set frees this */
     char *data;
     struct sv_region *region;
     struct sv_allocation *allocation; /* NULL if it is registered */

@@ -15,9 +15,8 @@ int sv_buffers_open(struct sv_runtime *runtime, struct sv_transport *transport, 
 
 void sv_buffers_close(struct sv_buffers *buffers)
 {
-    while (buffers != NULL && buffers->by_address != NULL)
-        sv_user_buffer_free(buffers,
-                            SV_CONTAINER_OF(buffers->by_address, struct sv_user_buffer, range));
+    if (buffers != NULL)
+        sv_intervals_free(&buffers->by_address);
     free(buffers);
 }
 

@@ -147,10 +147,10 @@ bool sv_member_is_orphaned(const struct sv_member *member)
 
 bool sv_member_knows_deleted(const struct sv_member *member, uint64_t claim)
 {
-    return sv_id_set_has(&member->peers->deleted, claim);
+    return sv_intervals_find(member->peers->deleted, claim, claim + 1) != NULL;
 }
 
 int sv_member_note_deleted(const struct sv_member *member, uint64_t claim)
 {
-    return sv_id_set_add(&member->peers->deleted, claim);
+    return sv_intervals_cover(&member->peers->deleted, claim, claim + 1);
 }

@@ -9,6 +9,7 @@
 #include "ps/peer/peer.h"
 #include "src/base/buffer.h"
 #include "src/base/dict.h"
+#include "src/base/intervals.h"
 
 /* HELLO begins every link. After a broken link, the error that broke it follows. WELCOME is the
  * reply, and has no body. */
@@ -72,13 +73,6 @@ struct sv_peer {
     struct sv_peer_info info;
 };
 
-/* A set of ids, kept as runs of consecutive ones. Ids are given out in order and never reused, so
- * the deleted ones take no more runs than there are live ones between them. Zeroed, it is empty. */
-struct sv_id_set {
-    struct sv_id_run *runs; /* rising, with gaps between them */
-    size_t count, capacity;
-};
-
 struct sv_host_load {
     int cores;            /* that this process may use */
     int workers, servers; /* on its host, itself included, so its own role has at least one */
@@ -118,7 +112,9 @@ struct sv_peers {
 
     /* What the scheduler has said, as far as passes have read it. */
     uint64_t heard_epoch;
-    struct sv_id_set deleted;
+    /* The ids of deleted claims. Ids are given out in order and never reused, so these take no more
+     * intervals than there are live ones between them. */
+    struct sv_interval *deleted;
     bool is_orphaned;
 
     pthread_mutex_t unread_lock; /* so that heartbeats never wait for the runtime's */
@@ -148,11 +144,6 @@ bool sv_peer_can_exist(const struct sv_member *member, sv_peer_id id);
 json_t *sv_peer_info_write(const struct sv_member *member, enum sv_switch local_reduce);
 int sv_peer_info_read(struct sv_peer *peer, json_t *given);
 void sv_peer_set_state(struct sv_peer *peer, enum sv_peer_state state);
-
-/* id_set.c */
-bool sv_id_set_has(const struct sv_id_set *set, uint64_t id);
-int sv_id_set_add(struct sv_id_set *set, uint64_t id);
-void sv_id_set_free(struct sv_id_set *set);
 
 /* threads.c. threads is the setting, or SV_UNSET. */
 struct sv_thread_budget sv_thread_budget_choose(const struct sv_host_load *host, enum sv_role role,

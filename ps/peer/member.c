@@ -157,7 +157,7 @@ void sv_member_close(struct sv_member *member)
     sv_peers_free(peers);
     sv_error_free(peers->epoch.last_loss);
     sv_buffer_free(&peers->unread);
-    sv_id_set_free(&peers->deleted);
+    sv_intervals_free(&peers->deleted);
     json_decref(peers->later_infos);
     pthread_mutex_destroy(&peers->report_lock);
     pthread_mutex_destroy(&peers->unread_lock);

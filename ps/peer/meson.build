@@ -1,2 +1,2 @@
-sources += files('accept.c', 'dial.c', 'dispatch.c', 'epoch.c', 'events.c', 'id_set.c',
+sources += files('accept.c', 'dial.c', 'dispatch.c', 'epoch.c', 'events.c',
   'incoming.c', 'member.c', 'module.c', 'record.c', 'report.c', 'request.c', 'table.c', 'threads.c')

@@ -1,6 +1,7 @@
 /* The treap of intervals. */
 #include "src/base/intervals.h"
 
+#include "src/base/error.h"
 #include "src/base/util.h"
 
 /* A hash of its address. Parents have higher ones, which keeps the tree balanced. */
@@ -92,4 +93,29 @@ struct sv_interval *sv_intervals_find(struct sv_interval *set, uintptr_t start, 
     struct sv_interval *found = NULL;
     collect(set, start, end, &found);
     return found;
+}
+
+int sv_intervals_cover(struct sv_interval **set, uintptr_t start, uintptr_t end)
+{
+    struct sv_interval *joined, *other;
+    SV_TRY(sv_calloc(&joined, 1));
+    while ((other = sv_intervals_find(*set, start - (start > 0), end + 1)) != NULL) {
+        start = sv_min(start, other->start);
+        end = sv_max(end, other->end);
+        sv_intervals_remove(set, other);
+        free(other);
+    }
+    *joined = sv_interval_of(start, end);
+    sv_intervals_add(set, joined);
+    return SV_OK;
+}
+
+void sv_intervals_free(struct sv_interval **set)
+{
+    if (*set == NULL)
+        return;
+    sv_intervals_free(&(*set)->left);
+    sv_intervals_free(&(*set)->right);
+    free(*set);
+    *set = NULL;
 }

@@ -26,6 +26,12 @@ void sv_intervals_remove(struct sv_interval **set, const struct sv_interval *int
 /* Those that overlap the range, as a list, which the next search may change. */
 struct sv_interval *sv_intervals_find(struct sv_interval *set, uintptr_t start, uintptr_t end);
 
+/* For a set that owns its intervals: add the range, as one with all those that it touches. */
+int sv_intervals_cover(struct sv_interval **set, uintptr_t start, uintptr_t end);
+
+/* Leave it empty. Each interval must begin a block from malloc. */
+void sv_intervals_free(struct sv_interval **set);
+
 static inline struct sv_interval *sv_intervals_next(const struct sv_interval *found)
 {
     return found->next_found;

@@ -28,7 +28,8 @@ static void await_emptiness(struct server *member)
             ck_assert(store->rounds == NULL && sv_dict_count(&store->lanes) == 0 &&
                       store->stirred == NULL);
             ck_assert_uint_eq(sv_dict_count(&store->families), 0);
-            ck_assert_uint_eq(server->member.peers->deleted.count, 1);
+            const struct sv_interval *deleted = server->member.peers->deleted;
+            ck_assert(deleted != NULL && deleted->left == NULL && deleted->right == NULL);
         }
         sv_runtime_unlock(server->member.runtime);
     }
@@ -197,21 +198,24 @@ START_TEST(a_set_of_ids_has_what_was_added_in_the_fewest_runs)
     enum {
         IDS = 200
     };
-    struct sv_id_set set = { 0 };
+    struct sv_interval *set = NULL;
     bool added[IDS] = { false };
     uint64_t state = 1;
     for (int turn = 0; turn < 5 * IDS; turn++) {
         uint64_t id = random_next(&state) % IDS, runs = 0;
-        assert_ok(sv_id_set_add(&set, id));
+        assert_ok(sv_intervals_cover(&set, id, id + 1));
         added[id] = true;
         bool agrees = true;
         for (id = 0; id < IDS; id++) {
-            agrees &= sv_id_set_has(&set, id) == added[id];
+            agrees &= (sv_intervals_find(set, id, id + 1) != NULL) == added[id];
             runs += added[id] && (id == 0 || !added[id - 1]);
         }
-        ck_assert(agrees && set.count == runs);
+        for (const struct sv_interval *run = sv_intervals_find(set, 0, IDS); run != NULL;
+             run = sv_intervals_next(run))
+            runs--;
+        ck_assert(agrees && runs == 0);
     }
-    sv_id_set_free(&set);
+    sv_intervals_free(&set);
 }
 END_TEST
 
