@@ -56,11 +56,15 @@ static bool report_moves(void *transport)
     return sv_links_flush(transport) || worked;
 }
 
-static bool send_and_reap(void *transport)
+static bool send_and_reap(void *context)
 {
+    struct sv_transport *transport = context;
     bool worked = sv_links_flush(transport);
     worked |= sv_links_reap(transport);
     tidy(transport);
+    for (const struct sv_van *van = transport->vans; van != NULL; van = van->next)
+        if (van->tick_ns != 0)
+            sv_runtime_wake_at(transport->runtime, van->tick_ns);
     return worked;
 }
 

@@ -100,7 +100,8 @@ struct sv_van {
     int fd;                             /* readable, after `arm`, when `progress` has work */
     char address[SV_VAN_ADDRESS_BYTES]; /* what a peer gives to `connect` */
     bool needs_tidying;                 /* `tidy` may find something to do */
-    struct sv_van_link *due;            /* see events.h */
+    uint64_t tick_ns;        /* `progress` is due by then, whatever fd says; 0 for never */
+    struct sv_van_link *due; /* see events.h */
 
     /* Set by whoever opened it, before the first `progress`. */
     const struct sv_van_events *events;

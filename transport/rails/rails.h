@@ -108,8 +108,6 @@ struct sv_rails_van {
     int rail_count;
     struct sv_rails_rail rails[SV_MAX_RAILS];
     struct sv_rails_link *links;
-    int timer;
-    uint64_t tick_ns, timer_ns; /* the next tick, by sv_now_ns and as the timer has it */
     struct sv_rails_suspect *suspects;
     struct sv_rails_piece *free_pieces;
     int free_piece_count;

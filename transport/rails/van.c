@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <sys/timerfd.h>
 
 #include "transport/rails/rails.h"
 
@@ -30,16 +29,8 @@ static void van_close(struct sv_van *base)
     sv_rails_drop_suspects(van, SV_NEVER);
     for (int i = 0; i < van->rail_count; i++)
         van->rails[i].van->ops->close(van->rails[i].van);
-    sv_close_fd(van->timer);
     sv_close_fd(base->fd);
     free(van);
-}
-
-static int watch(struct sv_rails_van *van, int fd)
-{
-    if (!sv_epoll_add(van->base.fd, fd, NULL))
-        return sv_fail_errno(errno, "cannot set up the rails' descriptors (see ulimit -n)");
-    return SV_OK;
 }
 
 static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
@@ -50,8 +41,8 @@ static int add_rail(struct sv_rails_van *van, const struct sv_rail *nic)
     config.nic_port = nic->port;
     SV_TRY(sv_van_open(config.rail, &config, &rail->van));
     int status = sv_rails_find_subnet(rail);
-    if (status == SV_OK)
-        status = watch(van, rail->van->fd);
+    if (status == SV_OK && !sv_epoll_add(van->base.fd, rail->van->fd, NULL))
+        status = sv_fail_errno(errno, "cannot set up the rails' descriptors (see ulimit -n)");
     if (status != SV_OK) {
         rail->van->ops->close(rail->van);
         return status;
@@ -93,32 +84,18 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
     SV_TRY(sv_calloc(&van, 1));
     van->base.ops = &sv_rails_van_ops;
     van->base.fd = epoll_create1(EPOLL_CLOEXEC);
-    van->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-    van->tick_ns = van->timer_ns = SV_NEVER;
     van->config = *config;
     *van_p = &van->base;
-    SV_TRY(watch(van, van->timer));
     SV_TRY(add_rails(van));
     return sv_rails_stripes_open(van);
 }
 
-/* Setting the timer also makes it unreadable. */
-static void set_timer(struct sv_rails_van *van, uint64_t when_ns)
-{
-    van->tick_ns = when_ns;
-    van->timer_ns = sv_clock_to_monotonic_ns(when_ns);
-    struct itimerspec timer = { 0 };
-    if (van->timer_ns != SV_NEVER)
-        timer.it_value = sv_timespec(sv_max(van->timer_ns, 1));
-    timerfd_settime(van->timer, TFD_TIMER_ABSTIME, &timer, NULL);
-}
-
 void sv_rails_tick_at(struct sv_rails_link *link, uint64_t when_ns)
 {
-    struct sv_rails_van *van = sv_rails_van_of(link->base.van);
+    struct sv_van *van = link->base.van;
     when_ns = sv_round_up(when_ns, TICK_NS);
-    if (when_ns < van->tick_ns)
-        set_timer(van, when_ns);
+    if (van->tick_ns == 0 || when_ns < van->tick_ns)
+        van->tick_ns = when_ns;
 }
 
 static bool van_progress(struct sv_van *base)
@@ -128,8 +105,8 @@ static bool van_progress(struct sv_van *base)
     for (int i = 0; i < van->rail_count; i++)
         worked |= van->rails[i].van->ops->progress(van->rails[i].van);
 
-    if (van->tick_ns != SV_NEVER && sv_now_ns() >= van->tick_ns) {
-        set_timer(van, SV_NEVER);
+    if (base->tick_ns != 0 && sv_now_ns() >= base->tick_ns) {
+        base->tick_ns = 0;
         for (struct sv_rails_link *link = van->links; link != NULL; link = link->next)
             sv_due_add(&link->base);
     }
@@ -143,8 +120,6 @@ static bool van_progress(struct sv_van *base)
 static bool van_arm(struct sv_van *base)
 {
     struct sv_rails_van *van = sv_rails_van_of(base);
-    if (van->timer_ns != sv_clock_to_monotonic_ns(van->tick_ns)) /* the process has been stopped */
-        set_timer(van, van->tick_ns);
     for (int i = 0; i < van->rail_count; i++)
         if (!van->rails[i].van->ops->arm(van->rails[i].van))
             return false;
