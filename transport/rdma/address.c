@@ -98,8 +98,7 @@ static int try_address(struct sv_rdma_van *van, const struct ifaddrs *interface,
     memcpy(&candidate.inet, address, sv_inet_bytes(&candidate.inet));
     if (best->id != NULL && best->rank <= (int)scope_of(&candidate.inet))
         return SV_OK;
-    if (rdma_create_id(van->cm, &candidate.id, NULL, RDMA_PS_TCP) != 0)
-        return sv_rdma_verbs_error(van, "rdma_create_id", errno);
+    SV_TRY(SV_VERBS(van, rdma_create_id, van->cm, &candidate.id, NULL, RDMA_PS_TCP));
     struct rdma_cm_id *loser = candidate.id;
     if (rdma_bind_addr(candidate.id, &candidate.inet.any) == 0 &&
         sv_rdma_on_nic(van, candidate.id) && rank(van, &candidate) &&

@@ -173,12 +173,11 @@ int sv_rdma_connect(struct sv_van *base, const char *address, const uint8_t *han
         peer.v6.sin6_scope_id = van->source.v6.sin6_scope_id;
 
     struct rdma_cm_id *id;
-    if (rdma_create_id(van->cm, &id, NULL, RDMA_PS_TCP) != 0)
-        return sv_rdma_verbs_error(van, "rdma_create_id", errno);
+    SV_TRY(SV_VERBS(van, rdma_create_id, van->cm, &id, NULL, RDMA_PS_TCP));
     /* With no source, the routing table would choose the NIC. */
     int status = sv_rdma_path_mark(van, id);
-    if (status == SV_OK && rdma_resolve_addr(id, &van->source.any, &peer.any, ADDRESS_TRY_MS) != 0)
-        status = sv_rdma_verbs_error(van, "rdma_resolve_addr", errno);
+    if (status == SV_OK)
+        status = SV_VERBS(van, rdma_resolve_addr, id, &van->source.any, &peer.any, ADDRESS_TRY_MS);
     if (status != SV_OK) {
         rdma_destroy_id(id);
         return sv_fail_within("rdma link to %s", address);
@@ -225,9 +224,7 @@ static int accept_link(struct sv_rdma_van *van, struct sv_rdma_link *link,
     reply->mtu = (uint8_t)link->mtu;
     reply->gid_type = (uint8_t)van->path.gid.gid_type;
     struct rdma_conn_param agreed = terms(link, reply, sizeof(*reply));
-    if (rdma_accept(link->id, &agreed) != 0)
-        return sv_rdma_verbs_error(van, "rdma_accept", errno);
-    return SV_OK;
+    return SV_VERBS(van, rdma_accept, link->id, &agreed);
 }
 
 /* A stranger is refused here and now, before it has cost a queue pair. */
@@ -267,9 +264,7 @@ static int establish(struct sv_rdma_van *van, struct sv_rdma_link *link, const s
                        sv_rdma_protocol_name(van, event->reply.gid_type));
     meet(link, &event->cm.param.conn, event->reply.mtu);
     SV_TRY(sv_rdma_pair_move(link, IBV_QPS_RTS));
-    if (rdma_establish(link->id) != 0)
-        return sv_rdma_verbs_error(van, "rdma_establish", errno);
-    return SV_OK;
+    return SV_VERBS(van, rdma_establish, link->id);
 }
 
 static int take_reply(struct sv_rdma_van *van, struct sv_rdma_link *link, const struct event *event)
@@ -298,9 +293,7 @@ static int send_request(struct sv_rdma_van *van, struct sv_rdma_link *link)
                                   "this one's source address");
     SV_TRY(sv_rdma_pair_open(link));
     struct rdma_conn_param asked = terms(link, link->handshake, sizeof(link->handshake));
-    if (rdma_connect(link->id, &asked) != 0)
-        return sv_rdma_verbs_error(van, "rdma_connect", errno);
-    return SV_OK;
+    return SV_VERBS(van, rdma_connect, link->id, &asked);
 }
 
 static bool resolve_again(struct sv_rdma_van *van, struct sv_rdma_link *link, int status)
@@ -316,9 +309,7 @@ static int take_link_event(struct sv_rdma_van *van, struct sv_rdma_link *link,
         return SV_OK;
     switch (event->cm.event) {
     case RDMA_CM_EVENT_ADDR_RESOLVED:
-        if (rdma_resolve_route(link->id, RESOLVE_MS) != 0)
-            return sv_rdma_verbs_error(van, "rdma_resolve_route", errno);
-        return SV_OK;
+        return SV_VERBS(van, rdma_resolve_route, link->id, RESOLVE_MS);
     case RDMA_CM_EVENT_ROUTE_RESOLVED:
         return send_request(van, link);
     case RDMA_CM_EVENT_CONNECT_RESPONSE:

@@ -41,6 +41,11 @@ int sv_rdma_verbs_error(const struct sv_rdma_van *van, const char *call, int err
     return sv_fail_with(error);
 }
 
+int sv_rdma_check(const struct sv_rdma_van *van, const char *call, int result)
+{
+    return result == 0 ? SV_OK : sv_rdma_verbs_error(van, call, result > 0 ? result : errno);
+}
+
 static struct ibv_device *find_device(struct ibv_device **devices, int count, const char *name)
 {
     for (int i = 0; i < count && name != NULL; i++)
@@ -100,9 +105,7 @@ bool sv_rdma_on_nic(const struct sv_rdma_van *van, const struct rdma_cm_id *id)
 int sv_rdma_port_query(const struct sv_rdma_van *van, int status_if_down,
                        struct ibv_port_attr *port)
 {
-    int errnum = ibv_query_port(van->verbs, (uint8_t)van->config.nic_port, port);
-    if (errnum != 0)
-        return sv_rdma_verbs_error(van, "ibv_query_port", errnum);
+    SV_TRY(SV_VERBS(van, ibv_query_port, van->verbs, (uint8_t)van->config.nic_port, port));
     if (port->state == IBV_PORT_ACTIVE || port->state == IBV_PORT_ACTIVE_DEFER)
         return SV_OK;
     if (port->state == IBV_PORT_DOWN || port->link_layer == IBV_LINK_LAYER_ETHERNET)
@@ -160,9 +163,7 @@ int sv_rdma_nic_open(struct sv_rdma_van *van)
         ibv_free_device_list(devices);
     SV_TRY(status);
     struct ibv_device_attr device;
-    int errnum = ibv_query_device(van->verbs, &device);
-    if (errnum != 0)
-        return sv_rdma_verbs_error(van, "ibv_query_device", errnum);
+    SV_TRY(SV_VERBS(van, ibv_query_device, van->verbs, &device));
     struct ibv_port_attr port;
     SV_TRY(check_device(van, &device));
     SV_TRY(sv_rdma_port_query(van, SV_ENODEV, &port));

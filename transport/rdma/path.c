@@ -80,9 +80,8 @@ int sv_rdma_path_mark(const struct sv_rdma_van *van, struct rdma_cm_id *id)
                                       "librdmacm passes a class to the subnet manager only for "
                                       "IPv4 addresses");
     uint8_t class = (uint8_t)van->path.traffic_class;
-    if (rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &class, sizeof(class)) != 0)
-        return sv_rdma_verbs_error(van, "rdma_set_option of the traffic class", errno);
-    return SV_OK;
+    return SV_VERBS(van, rdma_set_option, id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &class,
+                    sizeof(class));
 }
 
 void sv_rdma_path_log(const struct sv_rdma_van *van)
@@ -126,13 +125,10 @@ int sv_rdma_pair_move(struct sv_rdma_link *link, enum ibv_qp_state last)
     for (enum ibv_qp_state state = IBV_QPS_INIT; state <= last; state++) {
         struct ibv_qp_attr attributes = { .qp_state = state };
         int mask;
-        if (rdma_init_qp_attr(link->id, &attributes, &mask) != 0)
-            return sv_rdma_verbs_error(van, "rdma_init_qp_attr", errno);
+        SV_TRY(SV_VERBS(van, rdma_init_qp_attr, link->id, &attributes, &mask));
         if (van->fabric != SV_RDMA_IWARP)
             overrule(van, link, state, &attributes);
-        int errnum = ibv_modify_qp(link->qp, &attributes, mask);
-        if (errnum != 0)
-            return sv_rdma_verbs_error(van, "ibv_modify_qp", errnum);
+        SV_TRY(SV_VERBS(van, ibv_modify_qp, link->qp, &attributes, mask));
     }
     return SV_OK;
 }

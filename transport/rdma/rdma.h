@@ -226,6 +226,10 @@ uint64_t sv_rdma_lockable_bytes(void);
 /* Fail for a verbs call that gave errnum. */
 int sv_rdma_verbs_error(const struct sv_rdma_van *van, const char *call, int errnum);
 
+/* The status of a call of verbs or librdmacm that gives 0, an errno, or -1 with errno set. */
+#define SV_VERBS(van, call, ...) sv_rdma_check(van, #call, call(__VA_ARGS__))
+int sv_rdma_check(const struct sv_rdma_van *van, const char *call, int result);
+
 /* address.c */
 /* Set cm, listener, source, interface and the GID. The listener does not listen yet. */
 int sv_rdma_bind(struct sv_rdma_van *van);

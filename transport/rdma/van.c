@@ -56,8 +56,7 @@ static int van_open(const struct sv_van_config *config, struct sv_van **van_p)
         !watch(van, van->channel->fd, van->channel) ||
         !watch(van, van->verbs->async_fd, van->verbs))
         return sv_fail_errno(errno, "cannot set up the rdma van's descriptors");
-    if (rdma_listen(van->listener, BACKLOG) != 0)
-        return sv_rdma_verbs_error(van, "rdma_listen", errno);
+    SV_TRY(SV_VERBS(van, rdma_listen, van->listener, BACKLOG));
 
     sv_rdma_path_log(van);
     /* Before Linux 5.12, a fork can leave the NIC with the child's copy of a private page. */
