@@ -1,31 +1,12 @@
 /* Reading the messages that arrive: where each tensor lies, and where it belongs. */
 #include "ps/channel/internal.h"
 
-static int measure(const struct sv_parcel_record *record, uint64_t *bytes_p)
-{
-    size_t element_bytes = sv_dtype_size((enum sv_dtype)record->dtype);
-    if (element_bytes == 0 || !sv_shape_valid(&record->shape, element_bytes))
-        return SV_EINVAL;
-    *bytes_p = sv_shape_elements(&record->shape) * element_bytes;
-    return SV_OK;
-}
-
 int sv_parcel_read(const struct sv_parcel *parcel, struct sv_parcel_record *record,
                    uint64_t *bytes_p)
 {
-    if (sv_dtype_size(parcel->dtype) == 0)
-        return sv_fail(SV_EINVAL, "%d is not a dtype", (int)parcel->dtype);
-    if (parcel->axes < 0 || parcel->axes > SV_MAX_AXES)
-        return sv_fail(SV_EINVAL, "it has %d axes, and the limit is %d", parcel->axes, SV_MAX_AXES);
-    *record = (struct sv_parcel_record){ .key = parcel->key,
-                                         .dtype = (uint16_t)parcel->dtype,
-                                         .shape.axes = (uint64_t)parcel->axes };
-    for (int axis = 0; axis < parcel->axes; axis++)
-        record->shape.size[axis] = parcel->shape[axis];
-    char text[SV_SHAPE_TEXT_BYTES];
-    if (measure(record, bytes_p) != SV_OK)
-        return sv_fail(SV_EINVAL, "the size of its shape %s overflows",
-                       sv_shape_format(&record->shape, text));
+    *record = (struct sv_parcel_record){ .key = parcel->key, .dtype = (uint16_t)parcel->dtype };
+    SV_TRY(sv_shape_read(parcel->dtype, parcel->axes, parcel->shape, &record->shape));
+    *bytes_p = sv_shape_elements(&record->shape) * sv_dtype_size(parcel->dtype);
     return SV_OK;
 }
 
@@ -67,9 +48,11 @@ static bool take_parcel(struct sv_mailbox *mailbox, const struct sv_parcel_recor
     for (uint32_t i = 0; i < mailbox->recv_count && recv == NULL; i++)
         if (mailbox->recvs[i].target.key == record->key)
             recv = &mailbox->recvs[i];
-    uint64_t bytes;
-    if (measure(record, &bytes) != SV_OK ||
-        !sv_range_fits(record->offset, bytes, channel->in_stride) ||
+    size_t element_bytes = sv_dtype_size((enum sv_dtype)record->dtype);
+    if (element_bytes == 0 || !sv_shape_valid(&record->shape, element_bytes))
+        return false;
+    uint64_t bytes = sv_shape_elements(&record->shape) * element_bytes;
+    if (!sv_range_fits(record->offset, bytes, channel->in_stride) ||
         (recv != NULL && bytes > recv->target.bytes))
         return false;
 

@@ -196,17 +196,9 @@ static int pair_open(struct sv_group *group, struct sv_pair_key key, struct pair
     return sv_dict_add(&group->pairs, pair, &pair->id, sizeof(pair->id));
 }
 
-static uint64_t pair_id(const struct sv_group *group, struct sv_pair_key key)
-{
-    uint64_t id;
-    uint64_t seed[crypto_shorthash_KEYBYTES / sizeof(id)] = { sv_sequence_id(group->sequence) };
-    crypto_shorthash((uint8_t *)&id, (const uint8_t *)&key, sizeof(key), (const uint8_t *)seed);
-    return id | SV_PAIR_BIT;
-}
-
 int sv_group_pair(struct sv_group *group, struct sv_pair_key key, struct sv_sequence **sequence_p)
 {
-    uint64_t id = pair_id(group, key);
+    uint64_t id = sv_hash_bytes(sv_sequence_id(group->sequence), &key, sizeof(key)) | SV_PAIR_BIT;
     struct pair *pair = sv_dict_find(&group->pairs, &id, sizeof(id));
     if (pair == NULL) {
         SV_TRY(sv_calloc(&pair, 1));

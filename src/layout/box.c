@@ -26,6 +26,24 @@ bool sv_shape_valid(const struct sv_shape *shape, size_t element_bytes)
     return bytes < UINT64_C(1) << 60;
 }
 
+int sv_shape_read(enum sv_dtype dtype, int axes, const uint64_t *sizes, struct sv_shape *shape)
+{
+    if (sv_dtype_size(dtype) == 0)
+        return sv_fail(SV_EINVAL, "%d is not a dtype", (int)dtype);
+    if (axes < 0 || axes > SV_MAX_AXES)
+        return sv_fail(SV_EINVAL, "it has %d axes, and the limit is %d", axes, SV_MAX_AXES);
+    if (axes > 0 && sizes == NULL)
+        return sv_fail(SV_EINVAL, "it has %d axes, but shape is NULL", axes);
+    *shape = (struct sv_shape){ .axes = (uint64_t)axes };
+    for (int axis = 0; axis < axes; axis++)
+        shape->size[axis] = sizes[axis];
+    char text[SV_SHAPE_TEXT_BYTES];
+    if (!sv_shape_valid(shape, sv_dtype_size(dtype)))
+        return sv_fail(SV_EINVAL, "the size of the shape %s overflows",
+                       sv_shape_format(shape, text));
+    return SV_OK;
+}
+
 uint64_t sv_shape_elements(const struct sv_shape *shape)
 {
     uint64_t elements = 1;

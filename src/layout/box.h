@@ -29,6 +29,9 @@ struct sv_shape sv_shape_of(const uint64_t *sizes, uint64_t axes);
 /* Whether it has at most SV_MAX_AXES and, without its empty axes, under 2^60 bytes. */
 bool sv_shape_valid(const struct sv_shape *shape, size_t element_bytes);
 
+/* A caller's shape, which must be valid for that dtype. Returns SV_OK or SV_EINVAL. */
+int sv_shape_read(enum sv_dtype dtype, int axes, const uint64_t *sizes, struct sv_shape *shape);
+
 uint64_t sv_shape_elements(const struct sv_shape *shape);
 
 /* Such as "(10, 4)". Returns text. */

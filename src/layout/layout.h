@@ -57,4 +57,7 @@ struct sv_range sv_holding_clip(const struct sv_holding *holding, const struct s
 int sv_holding_boxes(const struct sv_holding *holding, uint64_t axes, struct sv_range range,
                      struct sv_box boxes[SV_MAX_RANGE_BOXES]);
 
+/* Hashes are the same in every process. `hash` is a seed, or the hash of what comes before. */
+uint64_t sv_hash_bytes(uint64_t hash, const void *data, size_t bytes);
+
 #endif

@@ -1,7 +1,6 @@
 /* What tensors, sets and groups have in common: a name, writers, and how a round is cut into
  * blocks. */
 #include <inttypes.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -61,10 +60,7 @@ int sv_sequence_set_writers(struct sv_sequence *sequence, const int *ranks, int 
         return SV_OK;
     }
     /* Sequences with the same writers wait for the same workers, so they may share a lane. */
-    uint8_t hash[crypto_generichash_BYTES_MIN];
-    crypto_generichash(hash, sizeof(hash), (const uint8_t *)writers,
-                       (size_t)count * sizeof(*writers), NULL, 0);
-    memcpy(&sequence->lane, hash, sizeof(sequence->lane));
+    sequence->lane = sv_hash_bytes(0, writers, (size_t)count * sizeof(*writers));
     return SV_OK;
 }
 
@@ -149,20 +145,10 @@ int sv_sequence_define(struct sv_sequence *sequence, const char *head)
 int sv_sharding_make(const struct sv_member *member, enum sv_dtype dtype, int axes,
                      const uint64_t *shape, struct sv_sharding *sharding)
 {
+    *sharding = (struct sv_sharding){ .dtype = dtype };
+    SV_TRY(sv_shape_read(dtype, axes, shape, &sharding->shape));
     size_t element_bytes = sv_dtype_size(dtype);
-    if (element_bytes == 0)
-        return sv_fail(SV_EINVAL, "%d is not a dtype", (int)dtype);
-    if (axes < 0 || axes > SV_MAX_AXES)
-        return sv_fail(SV_EINVAL, "it has %d axes, and the limit is %d", axes, SV_MAX_AXES);
-    if (axes > 0 && shape == NULL)
-        return sv_fail(SV_EINVAL, "it has %d axes, but shape is NULL", axes);
-    *sharding = (struct sv_sharding){ .dtype = dtype, .shape.axes = (uint64_t)axes };
-    for (int axis = 0; axis < axes; axis++)
-        sharding->shape.size[axis] = shape[axis];
     char text[SV_SHAPE_TEXT_BYTES];
-    if (!sv_shape_valid(&sharding->shape, element_bytes))
-        return sv_fail(SV_EINVAL, "the size of the shape %s overflows",
-                       sv_shape_format(&sharding->shape, text));
     sharding->blocks = sv_blocks_cut(&sharding->shape, element_bytes, member->servers);
     if (sharding->blocks.elements * element_bytes > SV_MAX_TENSOR_BYTES)
         return sv_fail(SV_EINVAL, "the shape %s takes %" PRIu64 " bytes, and the limit is %" PRIu64,
