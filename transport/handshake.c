@@ -2,7 +2,6 @@
 #include "transport/handshake.h"
 
 #include <sodium.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -58,11 +57,6 @@ int sv_auth_open(struct sv_auth *auth, const uint8_t *job_key)
     *auth = (struct sv_auth){ .job_key = job_key };
     sodium_bin2hex(auth->salt, sizeof(auth->salt), salt, sizeof(salt));
     return SV_OK;
-}
-
-void sv_auth_close(struct sv_auth *auth)
-{
-    sv_dict_free(&auth->nonces, free);
 }
 
 void sv_handshake_make(const struct sv_auth *auth, sv_peer_id self, const char *salt,

@@ -20,7 +20,6 @@ struct sv_auth {
 };
 
 int sv_auth_open(struct sv_auth *auth, const uint8_t *job_key);
-void sv_auth_close(struct sv_auth *auth);
 
 /* For the listener whose address has this salt. */
 void sv_handshake_make(const struct sv_auth *auth, sv_peer_id self, const char *salt,

@@ -90,7 +90,7 @@ static void release(struct sv_transport *transport)
     struct sv_van *van, *next;
     LL_FOREACH_SAFE(transport->vans, van, next)
         van->ops->close(van);
-    sv_auth_close(&transport->auth);
+    sv_dict_free(&transport->auth.nonces, free);
     free(transport);
 }
 

@@ -160,8 +160,7 @@ struct sv_checkpoint_client;
 
 int sv_checkpoint_client_open(const struct sv_member *member, struct sv_tasks *tasks,
                               struct sv_store *store, struct sv_groups *groups,
-                              struct sv_checkpoint_client **client_p);
-void sv_checkpoint_client_close(struct sv_checkpoint_client *client); /* ignores NULL */
+                              struct sv_checkpoint_client **client_p); /* free() takes it */
 
 /* As sv_node_save or sv_node_load. */
 int sv_checkpoint_client_post(struct sv_checkpoint_client *client, bool loads, const char *folder,

@@ -1,5 +1,4 @@
 /* The worker's module for saves and loads. */
-#include <stdlib.h>
 
 #include "ps/checkpoint/job.h"
 
@@ -29,9 +28,4 @@ int sv_checkpoint_client_open(const struct sv_member *member, struct sv_tasks *t
     };
     sv_module_add(member, &client->module, &ops);
     return SV_OK;
-}
-
-void sv_checkpoint_client_close(struct sv_checkpoint_client *client)
-{
-    free(client);
 }

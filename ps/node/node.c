@@ -106,11 +106,11 @@ void sv_node_close(struct sv_node *node)
         return;
     SV_KEEP_LAST_ERROR;
     sv_node_leave(node);
-    sv_checkpoint_client_close(node->checkpoints);
+    free(node->checkpoints);
     sv_groups_close(node->groups);
     sv_store_close(node->store);
     sv_embedded_close(node->embedded);
-    sv_tasks_close(node->tasks);
+    free(node->tasks);
     sv_channel_table_free(node->channels);
     sv_member_close(&node->member);
     free(node);

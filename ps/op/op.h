@@ -144,8 +144,8 @@ struct sv_operation {
 /* --- A worker's tasks. These three are called without the lock. --- */
 
 int sv_tasks_open(const struct sv_member *member, struct sv_tasks **tasks_p); /* after joining */
-void sv_tasks_stop(struct sv_tasks *tasks); /* cancels and frees every task; both ignore NULL */
-void sv_tasks_close(struct sv_tasks *tasks);
+void sv_tasks_stop(
+    struct sv_tasks *tasks); /* frees every task, so that free() takes it; ignores NULL */
 
 /* Unlock after starting or awaiting a task, as cheaply as the worker's other work allows. */
 void sv_tasks_unlock(struct sv_tasks *tasks);

@@ -91,11 +91,6 @@ void sv_tasks_stop(struct sv_tasks *tasks)
         sv_task_free_locked(tasks->running != NULL ? tasks->running : tasks->ended);
 }
 
-void sv_tasks_close(struct sv_tasks *tasks)
-{
-    free(tasks);
-}
-
 /* Whether all that remains is to take the servers' answers, for which nobody else waits. */
 static bool is_unattended(const struct sv_task *task)
 {
