@@ -108,6 +108,7 @@ if node.rank == 0:
     fork_a_sleeper()
     say("forked")
     input()
+say("past the barrier")
 missed = 0
 for call in lambda: group.all_reduce(x).wait(), node.barrier:
     try:
@@ -119,6 +120,7 @@ say(missed)
     with Job(workers=2, servers=1, embed="all", van=van) as job:
         victim, witness = job.python(program, rank=0), job.python(program, rank=1)
         assert victim.stdout.readline() == "forked\n"
+        assert witness.stdout.readline() == "past the barrier\n"
         victim.kill()
         victim.wait()
         assert last_words(witness) == "2"
