@@ -17,6 +17,7 @@ from contextlib import suppress
 from . import _clock, _native
 
 _TICK_MS = 100  # how often deadlines and idleness are looked at
+_MAX_FREE = 4  # free threads take turns, so under steady load none would ever find itself idle
 _numbers = itertools.count(1)
 
 
@@ -57,7 +58,8 @@ class _Pool:
                     self.review_at = now + _TICK_MS / 1000
                     for late in [key for key, its in self.waiting.copy().items() if its[1] <= now]:
                         _native.make_due(late)
-                if number is None and (self.free > 1 or not self.waiting):
+                needless = number is None and (self.free > 1 or not self.waiting)
+                if needless or self.free > _MAX_FREE:
                     self.free -= 1
                     return
 

@@ -92,3 +92,19 @@ def test_a_forked_child_runs_its_own_callbacks_and_not_its_parents():
         assert ended.get(timeout=60) == "parent"
 
     run_job(work, 1, 1)
+
+
+def test_the_threads_of_a_burst_end_while_callbacks_keep_coming():
+    def work(node):
+        task, release = held_pull(node, "a")
+        burst, ended = threading.Barrier(21), queue.Queue()
+        for _ in range(20):
+            task.on_end(lambda _: burst.wait(60))
+        release()
+        burst.wait(60)
+        for _ in range(2000):
+            task.on_end(ended.put)
+            ended.get(timeout=60)
+        assert len(callback_threads()) < 10
+
+    run_job(work, 1, 1)
