@@ -262,6 +262,21 @@ START_TEST(killed_peer_fails_its_moves)
 }
 END_TEST
 
+START_TEST(moves_that_start_before_a_death_is_noticed_report_it)
+{
+    struct rig *rig = rig_start();
+    struct counted_move move;
+    uint64_t ends = 0;
+    assert_ok(node_open_buffer(&rig->near, PLAIN, PENDING_BYTES, 1));
+    struct far_buffer far = rig_open_far(rig, PLAIN, PENDING_BYTES, 2);
+    rig_kill_far(rig);
+    rig_move(rig, &move, &far, (struct sv_stripes){ PENDING_BYTES, 1, 0, 0, 0, 0 }, false, &ends);
+    rig_await(rig, &ends, 1);
+    ck_assert_int_eq(move.status, SV_EPEERLOST);
+    rig_stop(rig);
+}
+END_TEST
+
 /* The transport checks a move against its key, so only a wrong key gets as far as the van. */
 START_TEST(owner_refuses_what_a_wrong_key_asks)
 {
@@ -361,6 +376,7 @@ int run_link_tests(const char *name, int many_links)
         count++;
     if (rig_setup.forked) {
         tests[count++] = killed_peer_fails_its_moves;
+        tests[count++] = moves_that_start_before_a_death_is_noticed_report_it;
         tests[count++] = many_links_are_busy_at_once;
         tests[count++] = a_key_that_claims_too_much_reaches_nothing_more;
     }

@@ -63,7 +63,9 @@ static bool lend(struct sv_shm_link *link, uint64_t id, uint64_t bytes, int memf
     if (sv_dict_obtain(&link->loans, &id, sizeof(id), sizeof(struct sv_shm_loan)) == NULL)
         return false;
     struct sv_shm_packet packet = { .type = SV_SHM_SHARE, .id = id, .bytes = bytes };
-    if (memfd < 0 || sv_shm_packet_send(link->socket, &packet, memfd) == SV_OK)
+    int status = memfd < 0 ? SV_OK : sv_shm_packet_send(link->socket, &packet, memfd);
+    /* A dead peer is no lack of resources: the link is about to break, and ends the move. */
+    if (status == SV_OK || status == SV_EPEERLOST)
         return true;
     free(sv_dict_remove(&link->loans, &id, sizeof(id)));
     return false;

@@ -30,9 +30,11 @@ int sv_shm_packet_send(int socket, const struct sv_shm_packet *packet, int fd)
         space.header.cmsg_type = SCM_RIGHTS;
         memcpy(CMSG_DATA(&space.header), &fd, sizeof(fd));
     }
-    if (sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) < 0)
-        return sv_fail_errno(errno, "cannot send on its socket");
-    return SV_OK;
+    if (sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0)
+        return SV_OK;
+    return errno == EPIPE || errno == ECONNRESET
+               ? sv_fail(SV_EPEERLOST, "it has exited or closed the link")
+               : sv_fail_errno(errno, "cannot send on its socket");
 }
 
 int sv_shm_packet_receive(int socket, struct sv_shm_packet *packet, int *fd_p)
