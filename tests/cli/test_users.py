@@ -3,6 +3,7 @@
 Arguments: shardvan, and examples/sum. The users are ids that nobody has, so this needs root.
 """
 
+import functools
 import os
 import resource
 import shutil
@@ -156,7 +157,9 @@ class Limits(Case):
 
     def test_every_limit_on_threads_gives_an_error(self):
         for start in self.worker, self.launch:
-            self.raise_until_it_runs(start, resource.RLIMIT_NPROC, 1, "ulimit -u")
+            # At exit, the leak checker starts a thread without waiting for its turn.
+            unchecked = functools.partial(start, LSAN_OPTIONS="detect_leaks=0")
+            self.raise_until_it_runs(unchecked, resource.RLIMIT_NPROC, 1, "ulimit -u")
 
     def test_every_limit_on_descriptors_gives_an_error(self):
         for start in self.worker, self.launch:
