@@ -17,6 +17,11 @@ union fd_space {
     char bytes[CMSG_SPACE(sizeof(int))];
 };
 
+static int fail_peer_gone(void)
+{
+    return sv_fail(SV_EPEERLOST, "it has exited or closed the link");
+}
+
 int sv_shm_packet_send(int socket, const struct sv_shm_packet *packet, int fd)
 {
     union fd_space space = { .bytes = { 0 } };
@@ -32,9 +37,9 @@ int sv_shm_packet_send(int socket, const struct sv_shm_packet *packet, int fd)
     }
     if (sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0)
         return SV_OK;
-    return errno == EPIPE || errno == ECONNRESET
-               ? sv_fail(SV_EPEERLOST, "it has exited or closed the link")
-               : sv_fail_errno(errno, "cannot send on its socket");
+    if (errno == EPIPE || errno == ECONNRESET)
+        return fail_peer_gone();
+    return sv_fail_errno(errno, "cannot send on its socket");
 }
 
 int sv_shm_packet_receive(int socket, struct sv_shm_packet *packet, int *fd_p)
@@ -49,7 +54,7 @@ int sv_shm_packet_receive(int socket, struct sv_shm_packet *packet, int *fd_p)
     if (bytes < 0 && errno == EAGAIN)
         return SV_EAGAIN;
     if (bytes == 0 || (bytes < 0 && errno == ECONNRESET))
-        return sv_fail(SV_EPEERLOST, "it has exited or closed the link");
+        return fail_peer_gone();
     if (bytes < 0)
         return sv_fail_errno(errno, "cannot receive on its socket");
     int fd = -1;
