@@ -284,13 +284,8 @@ START_TEST(a_server_can_be_in_a_workers_process)
 {
     the_plan = (struct end_plan){ .name = "inside", .traffic = { 9, 50000, 50000, false } };
     the_rounds = few(100);
-    struct sv_node_opts opts = SV_NODE_OPTS_INIT;
-    opts.scheduler = "127.0.0.1:0";
-    opts.workers = opts.servers = 1;
-    opts.van = job_van;
-    struct sv_scheduler *scheduler;
-    assert_ok(sv_scheduler_open(&opts, &scheduler));
-    opts.scheduler = sv_scheduler_address(scheduler);
+    struct sv_node_opts opts;
+    struct sv_scheduler *scheduler = job_scheduler_here(&opts);
     pthread_t thread;
     ck_assert_int_eq(pthread_create(&thread, NULL, be_the_server, &opts), 0);
     struct worker worker = { .workers = 1 };

@@ -221,13 +221,8 @@ static void *open_server(void *opts)
 
 START_TEST(one_process_can_be_the_whole_job)
 {
-    struct sv_node_opts opts = SV_NODE_OPTS_INIT;
-    opts.scheduler = "127.0.0.1:0";
-    opts.workers = opts.servers = 1;
-    opts.van = job_van;
-    struct sv_scheduler *scheduler;
-    assert_ok(sv_scheduler_open(&opts, &scheduler));
-    opts.scheduler = sv_scheduler_address(scheduler);
+    struct sv_node_opts opts;
+    struct sv_scheduler *scheduler = job_scheduler_here(&opts);
     pthread_t thread;
     ck_assert_int_eq(pthread_create(&thread, NULL, open_server, &opts), 0);
     struct worker worker = { .workers = 1 };

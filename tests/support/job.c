@@ -224,6 +224,18 @@ void job_meet_at(struct job_pids *pids, int arrivals)
         usleep(500);
 }
 
+struct sv_scheduler *job_scheduler_here(struct sv_node_opts *opts)
+{
+    *opts = (struct sv_node_opts)SV_NODE_OPTS_INIT;
+    opts->scheduler = "127.0.0.1:0";
+    opts->workers = opts->servers = 1;
+    opts->van = job_van;
+    struct sv_scheduler *scheduler;
+    assert_ok(sv_scheduler_open(opts, &scheduler));
+    opts->scheduler = sv_scheduler_address(scheduler);
+    return scheduler;
+}
+
 struct sv_tensor *job_tensor(struct worker *worker, const char *name, enum sv_dtype dtype,
                              uint64_t elements, int keep)
 {

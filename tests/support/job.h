@@ -66,6 +66,9 @@ extern const char *job_van;
 /* Sets job_van. Returns false, having said why, if this machine cannot run it. */
 bool job_choose_van(int argc, char **argv);
 
+/* Open in this process the scheduler of one worker and one server. They join with *opts. */
+struct sv_scheduler *job_scheduler_here(struct sv_node_opts *opts);
+
 /* Run work in every worker, and assert that each process ends well or by SIGKILL. */
 void job_run(struct job_plan plan, void (*work)(struct worker *worker));
 
