@@ -153,6 +153,8 @@ static void begin(struct inquiry *inquiry, const struct sv_task *task, bool is_r
     else if (culprit->state == SV_OPERATION_WAITING && culprit->task->awaits_stream)
         facts.delay = "; the GPU has not finished the work that was on the stream before it";
     sv_error_append(&inquiry->finding, "%s", facts.delay != NULL ? facts.delay : "");
+    if (culprit->ops->explain != NULL)
+        culprit->ops->explain(culprit, &inquiry->finding);
     sv_operation_describe(culprit->task->outer != NULL ? culprit->task->outer : culprit,
                           &inquiry->finding);
     if (pauser != NULL)

@@ -23,8 +23,9 @@ struct sv_task {
     uint64_t pauses; /* how many had begun when it started */
     const struct sv_error *error;
     const struct sv_peer *borrower; /* one that has stopped, and still has its buffers mapped */
-    bool awaits_stream, is_inner;
-    struct sv_operation *outer; /* see sv_task_start_within; else NULL */
+    bool awaits_stream, is_inner, is_unwatched, is_captured;
+    bool frees_itself;          /* see sv_task_start_within */
+    struct sv_operation *outer; /* likewise; or NULL */
     struct sv_task **handle_p;
     struct sv_fence fence;
     union sv_doorbell *doorbell; /* that streams wait at, if any */
@@ -91,7 +92,6 @@ bool sv_operations_release_held(struct sv_tasks *tasks);
 
 /* scope.c. Taking moves the scope's unreported failure, if it has one, to *kept_p. */
 void sv_scope_count(const struct sv_operation *operation, int change);
-void sv_scope_keep_failure(const struct sv_operation *operation);
 void sv_scope_take_failure(const struct sv_operation *operation, const struct sv_error **kept_p);
 
 /* queue.c */
@@ -105,6 +105,10 @@ void sv_ordering_end(struct sv_operation *operation);
 bool sv_ordering_waits(const struct sv_operation *operation); /* it is woken when that ends */
 /* The oldest in the chain of those that hold up an operation that waits. */
 const struct sv_operation *sv_ordering_blocker(const struct sv_operation *operation);
+/* Call visit for those that it waits for directly, until that returns false. Returns the last. */
+bool sv_ordering_visit(const struct sv_operation *operation,
+                       bool (*visit)(const struct sv_operation *earlier, void *context),
+                       void *context);
 
 /* task.c */
 void sv_task_end(struct sv_task *task); /* its last operation has */

@@ -72,7 +72,12 @@ struct sv_operation_ops {
     /* Prefix the error with what the operation is. */
     void (*describe)(const struct sv_operation *operation, struct sv_error *error);
     void (*inspect)(const struct sv_operation *operation, struct sv_operation_facts *facts);
+    /* Append why it waits, where that takes more than a constant `delay`; blame those at fault. */
+    void (*explain)(const struct sv_operation *operation, struct sv_error *finding);
     bool (*needs_gpu)(const struct sv_operation *operation); /* it may make another CUDA call */
+    /* For a task's only item, if a caller enqueues it on a stream: the event that follows it there,
+     * or NULL until that has been recorded. */
+    void *(*end_event)(const struct sv_operation *operation);
     /* Close what it has opened, once it and its parent have ended, or if its task never starts. */
     void (*release)(struct sv_operation *operation);
     void (*free)(struct sv_operation *operation); /* with its task */
@@ -179,7 +184,8 @@ int sv_task_run_and_unlock(struct sv_task *task, int status, uint64_t timeout_ms
 
 /* Start a task as a step of an operation, which fails with it, is not idle until it has ended, and
  * speaks for it in errors. The task is freed at its end. Until then *task_p points to it, and then
- * it is NULL; task_p may be NULL itself. Its items are in host memory and in no scope. */
+ * it is NULL; task_p may be NULL itself. Its items are in host memory and in no scope. With no
+ * outer operation, only the task's own kinds hear of its end. */
 int sv_task_start_within(struct sv_task *task, int status, struct sv_operation *outer,
                          struct sv_task **task_p);
 
@@ -188,6 +194,18 @@ void *sv_task_outcome(struct sv_task *task, size_t index, const struct sv_operat
 
 /* Wait for as long as a task takes that is a step of another, which speaks for it in reports. */
 void sv_task_await_inner(struct sv_task *task);
+
+/* For a started task of one item that its caller is about to enqueue: unlock, and have the
+ * stream follow the earlier operations that the item must. It waits on the host, for up to the
+ * node's timeout, for those that are on no stream. */
+int sv_task_follow_and_unlock(struct sv_task *task, void *stream);
+
+/* A stream waits for the task in the program's place, so its scope's next task tells of a failure.
+ */
+void sv_task_note_unwatched(struct sv_task *task);
+
+/* Without the lock: a task that has ended, for a call that has only been captured in a graph. */
+int sv_task_of_capture(struct sv_tasks *tasks, struct sv_task **task_p);
 
 void sv_task_fail(struct sv_task *task, const struct sv_error *why);
 void sv_task_cancel_locked(struct sv_task *task);
@@ -259,6 +277,10 @@ bool sv_operation_await_room(struct sv_operation *operation, int server);
 
 void sv_scope_nest(struct sv_scope *scope, struct sv_scope *outer);
 void sv_scope_close(struct sv_scope *scope); /* it has no operations */
+
+/* Have its next task return a failure that the program has not heard of. */
+void sv_scope_note_failure(const struct sv_tasks *tasks, struct sv_scope *scope,
+                           const struct sv_error *error);
 
 /* Wait until it has no operations, or none that writes. Returns false at the deadline. */
 bool sv_scope_await(struct sv_tasks *tasks, const struct sv_scope *scope, bool only_writers,

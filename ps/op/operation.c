@@ -248,8 +248,9 @@ static void release(struct sv_operation *operation)
 {
     /* A parent may fail after its children have ended. */
     const struct sv_operation *root = operation->parent != NULL ? operation->parent : operation;
-    if (root->has_failed && operation->task->doorbell != NULL)
-        sv_scope_keep_failure(operation);
+    const struct sv_task *task = operation->task;
+    if (root->has_failed && task->is_unwatched && operation->uses.scope != NULL)
+        sv_scope_note_failure(task->tasks, operation->uses.scope, task->error);
     sv_scope_count(operation, -1);
     if (operation->ops->release != NULL)
         operation->ops->release(operation);

@@ -292,3 +292,15 @@ const struct sv_operation *sv_ordering_blocker(const struct sv_operation *operat
         ordering = ordering->awaited->earlier;
     return ordering->operation;
 }
+
+/* One that has ended may still stand for those that it waited for, and is given as NULL. */
+bool sv_ordering_visit(const struct sv_operation *operation,
+                       bool (*visit)(const struct sv_operation *earlier, void *context),
+                       void *context)
+{
+    const struct dependency *dependency =
+        operation->ordering != NULL ? operation->ordering->awaited : NULL;
+    while (dependency != NULL && visit(dependency->earlier->operation, context))
+        dependency = dependency->next_awaited;
+    return dependency == NULL;
+}

@@ -55,13 +55,11 @@ void sv_scope_visit(struct sv_tasks *tasks, const struct sv_scope *scope,
     }
 }
 
-void sv_scope_keep_failure(const struct sv_operation *operation)
+void sv_scope_note_failure(const struct sv_tasks *tasks, struct sv_scope *scope,
+                           const struct sv_error *error)
 {
-    struct sv_scope *scope = operation->uses.scope;
-    if (scope == NULL)
-        return;
-    sv_error_keep(&scope->unreported, operation->task->error);
-    scope->unreported_epoch = sv_epoch_current(operation->task->tasks->member);
+    sv_error_keep(&scope->unreported, error);
+    scope->unreported_epoch = sv_epoch_current(tasks->member);
 }
 
 void sv_scope_take_failure(const struct sv_operation *operation, const struct sv_error **kept_p)

@@ -1,9 +1,12 @@
 /* Making a GPU stream wait for a task.
  *
- * The stream is parked at a doorbell, which is released at the task's end. That is safe only while
+ * A task that its caller has enqueued ends with an event, which the stream waits for. For any other
+ * the stream is parked at a doorbell, which is released at the task's end. That is safe only while
  * the process needs no further CUDA call (see enum sv_parked), for this task or for any other that
  * a peer may be waiting for. Until then the caller waits on the host. */
 #include "ps/op/internal.h"
+
+#define MAX_FOLLOWED 256 /* events; the host waits until no more are left */
 
 bool sv_tasks_cancel_overdue(struct sv_tasks *tasks)
 {
@@ -33,32 +36,104 @@ static bool has_ended_or_may_park(void *argument)
             !sv_member_needs_gpu(task->tasks->member));
 }
 
-static int check_stream(struct sv_gpu *gpu, void *stream)
+static int check_stream(const struct sv_task *task, void *stream)
 {
+    struct sv_gpu *gpu = task->tasks->member->gpu;
     if (gpu == NULL)
         return sv_fail(SV_ENODEV, "sv_task_wait_stream: this node has no GPU; set SHARDVAN_GPU or "
                                   "the gpu option");
     bool captures;
     SV_TRY(gpu->ops->stream_captures(gpu, stream, &captures));
-    if (captures)
+    if (captures && !task->is_captured)
         return sv_fail(SV_EINVAL, "a wait for a task cannot be captured in a graph, since the task "
-                                  "runs only once; a channel's calls can");
+                                  "runs only once; post the call during the capture");
     return SV_OK;
+}
+
+static void *end_event_of(const struct sv_operation *operation)
+{
+    bool has_one = operation != NULL && operation->ops->end_event != NULL;
+    return has_one ? operation->ops->end_event(operation) : NULL;
+}
+
+void sv_task_note_unwatched(struct sv_task *task)
+{
+    task->is_unwatched = true;
+}
+
+static int park_and_unlock(struct sv_task *task, void *stream)
+{
+    sv_task_note_unwatched(task);
+    return sv_doorbell_hold_and_unlock(task->tasks->member->runtime, &task->doorbell, stream);
 }
 
 int sv_task_wait_stream(struct sv_task *task, void *stream)
 {
     const struct sv_member *member = task->tasks->member;
-    SV_TRY(check_stream(member->gpu, stream));
+    SV_TRY(check_stream(task, stream));
     int status;
     sv_runtime_lock(member->runtime);
+    void *event = sv_task_has_ended(task) ? NULL : end_event_of(sv_task_item(task, 0));
+    if (event != NULL) {
+        sv_task_note_unwatched(task);
+        sv_runtime_unlock(member->runtime);
+        return member->gpu->ops->stream_wait_event(member->gpu, stream, event);
+    }
     if (!sv_runtime_wait(member->runtime, has_ended_or_may_park, task,
                          sv_deadline_ns(member->settings.timeout_ms)))
         status = sv_task_explain_timeout(task, member->settings.timeout_ms);
     else if (sv_task_has_ended(task))
         status = sv_fail_with(task->error);
     else
-        return sv_doorbell_hold_and_unlock(member->runtime, &task->doorbell, stream);
+        return park_and_unlock(task, stream);
     sv_runtime_unlock(member->runtime);
     return status;
+}
+
+struct following {
+    const struct sv_operation *operation;
+    void *events[MAX_FOLLOWED];
+    size_t count;
+};
+
+static bool collect_event(const struct sv_operation *earlier, void *context)
+{
+    struct following *following = context;
+    void *event = following->count < MAX_FOLLOWED ? end_event_of(earlier) : NULL;
+    if (event != NULL)
+        following->events[following->count++] = event;
+    return event != NULL;
+}
+
+static bool has_all_events(void *argument)
+{
+    struct following *following = argument;
+    following->count = 0;
+    return sv_ordering_visit(following->operation, collect_event, following);
+}
+
+int sv_task_follow_and_unlock(struct sv_task *task, void *stream)
+{
+    const struct sv_member *member = task->tasks->member;
+    uint64_t timeout_ms = member->settings.timeout_ms;
+    struct following following;
+    following.operation = sv_task_item(task, 0);
+    bool is_ready =
+        has_all_events(&following) ||
+        sv_runtime_wait(member->runtime, has_all_events, &following, sv_deadline_ns(timeout_ms));
+    int status = is_ready ? SV_OK : sv_task_explain_timeout(task, timeout_ms);
+    sv_runtime_unlock(member->runtime);
+    for (size_t i = 0; i < following.count && status == SV_OK; i++)
+        status = member->gpu->ops->stream_wait_event(member->gpu, stream, following.events[i]);
+    return status;
+}
+
+int sv_task_of_capture(struct sv_tasks *tasks, struct sv_task **task_p)
+{
+    struct sv_task *task = sv_task_new(tasks, &sv_plain_parent_ops, 0);
+    if (task == NULL)
+        return sv_fail_memory();
+    task->is_captured = true;
+    SV_LOCK_GUARD(tasks->member->runtime);
+    return sv_task_start(task, SV_OK, NULL, task_p);
 }

@@ -114,10 +114,11 @@ int sv_task_start_within(struct sv_task *task, int status, struct sv_operation *
                          struct sv_task **task_p)
 {
     SV_TRY(sv_task_start(task, status, NULL, task_p != NULL ? task_p : &task));
-    task->is_inner = true;
+    task->is_inner = task->frees_itself = true;
     task->outer = outer;
     task->handle_p = task_p;
-    outer->inner_tasks++;
+    if (outer != NULL)
+        outer->inner_tasks++;
     return SV_OK;
 }
 
@@ -125,10 +126,12 @@ static void end_within(struct sv_task *task)
 {
     if (task->handle_p != NULL)
         *task->handle_p = NULL;
-    task->outer->inner_tasks--;
-    if (task->error != NULL)
-        sv_operation_fail(task->outer, task->error);
-    sv_operation_wake(task->outer);
+    if (task->outer != NULL) {
+        task->outer->inner_tasks--;
+        if (task->error != NULL)
+            sv_operation_fail(task->outer, task->error);
+        sv_operation_wake(task->outer);
+    }
     destroy(task);
 }
 
@@ -146,7 +149,7 @@ void sv_task_end(struct sv_task *task)
     if (tasks->unlisted == task)
         tasks->unlisted = NULL;
     DL_DELETE(tasks->running, task);
-    if (task->outer != NULL) {
+    if (task->frees_itself) {
         end_within(task);
         return;
     }

@@ -12,11 +12,12 @@ static const struct {
     size_t size;
     const char *code; /* in safetensors */
     const char *aliases;
+    uint64_t nan; /* as many as fill it */
 } dtypes[SV_DTYPE_COUNT] = {
-    [SV_FLOAT32] = { "float32", 4, "F32", "fp32 single torch.float" },
-    [SV_FLOAT16] = { "float16", 2, "F16", "fp16 half" },
-    [SV_BFLOAT16] = { "bfloat16", 2, "BF16", "" },
-    [SV_FLOAT64] = { "float64", 8, "F64", "fp64 double" },
+    [SV_FLOAT32] = { "float32", 4, "F32", "fp32 single torch.float", 0x7fc000007fc00000 },
+    [SV_FLOAT16] = { "float16", 2, "F16", "fp16 half", 0x7e007e007e007e00 },
+    [SV_BFLOAT16] = { "bfloat16", 2, "BF16", "", 0x7fc07fc07fc07fc0 },
+    [SV_FLOAT64] = { "float64", 8, "F64", "fp64 double", 0x7ff8000000000000 },
     [SV_INT32] = { "int32", 4, "I32", "torch.int" },
     [SV_INT64] = { "int64", 8, "I64", "long" },
     [SV_INT8] = { "int8", 1, "I8", "" },
@@ -26,12 +27,16 @@ static const struct {
     [SV_UINT32] = { "uint32", 4, "U32", "" },
     [SV_UINT64] = { "uint64", 8, "U64", "" },
     [SV_BOOL] = { "bool", 1, "BOOL", "" },
-    [SV_FLOAT8_E4M3] = { "float8_e4m3fn", 1, "F8_E4M3", "float8_e4m3 fp8_e4m3fn fp8_e4m3 e4m3" },
-    [SV_FLOAT8_E5M2] = { "float8_e5m2", 1, "F8_E5M2", "fp8_e5m2 e5m2" },
-    [SV_FLOAT8_E8M0] = { "float8_e8m0fnu", 1, "F8_E8M0", "float8_e8m0 fp8_e8m0 e8m0" },
-    [SV_COMPLEX64] = { "complex64", 8, "C64", "cfloat" },
-    [SV_FLOAT8_E4M3FNUZ] = { "float8_e4m3fnuz", 1, "F8_E4M3FNUZ", "fp8_e4m3fnuz e4m3fnuz" },
-    [SV_FLOAT8_E5M2FNUZ] = { "float8_e5m2fnuz", 1, "F8_E5M2FNUZ", "fp8_e5m2fnuz e5m2fnuz" },
+    [SV_FLOAT8_E4M3] = { "float8_e4m3fn", 1, "F8_E4M3", "float8_e4m3 fp8_e4m3fn fp8_e4m3 e4m3",
+                         0x7f7f7f7f7f7f7f7f },
+    [SV_FLOAT8_E5M2] = { "float8_e5m2", 1, "F8_E5M2", "fp8_e5m2 e5m2", 0x7e7e7e7e7e7e7e7e },
+    [SV_FLOAT8_E8M0] = { "float8_e8m0fnu", 1, "F8_E8M0", "float8_e8m0 fp8_e8m0 e8m0",
+                         0xffffffffffffffff },
+    [SV_COMPLEX64] = { "complex64", 8, "C64", "cfloat", 0x7fc000007fc00000 },
+    [SV_FLOAT8_E4M3FNUZ] = { "float8_e4m3fnuz", 1, "F8_E4M3FNUZ", "fp8_e4m3fnuz e4m3fnuz",
+                             0x8080808080808080 },
+    [SV_FLOAT8_E5M2FNUZ] = { "float8_e5m2fnuz", 1, "F8_E5M2FNUZ", "fp8_e5m2fnuz e5m2fnuz",
+                             0x8080808080808080 },
     [SV_FLOAT4_E2M1_X2] = { "float4_e2m1fn_x2", 1, "F4", "fp4" },
 };
 
@@ -51,6 +56,11 @@ static const struct {
 size_t sv_dtype_size(enum sv_dtype dtype)
 {
     return (unsigned)dtype < SV_DTYPE_COUNT ? dtypes[dtype].size : 0;
+}
+
+uint64_t sv_dtype_nan(enum sv_dtype dtype)
+{
+    return dtypes[dtype].nan;
 }
 
 const char *sv_dtype_name(enum sv_dtype dtype)

@@ -12,6 +12,9 @@
 /* The name of a valid type in safetensors, such as "BF16". */
 const char *sv_dtype_code(enum sv_dtype dtype);
 
+/* Eight bytes of a valid type's NaN, or 0 if it has none. */
+uint64_t sv_dtype_nan(enum sv_dtype dtype);
+
 static inline bool sv_op_reduces(enum sv_op op)
 {
     return (unsigned)op < SV_OP_COUNT && op != SV_OP_COPY;

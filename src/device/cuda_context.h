@@ -24,6 +24,7 @@
     X(cuStreamWaitValue32, 11070)                                                                  \
     X(cuStreamWaitValue64, 11070)                                                                  \
     X(cuStreamWriteValue32, 11070)                                                                 \
+    X(cuStreamGetCaptureInfo, 11030)                                                               \
     X(cuStreamIsCapturing, 10000)                                                                  \
     X(cuMemGetHandleForAddressRange, 11070)
 
@@ -66,11 +67,12 @@ int sv_cuda_leave(struct sv_cuda_visit *visit, int status);
 int sv_cuda_check(const struct sv_gpu *gpu, const char *call, cudaError_t result);
 int sv_cuda_check_driver(struct sv_gpu *gpu, const char *call, CUresult result);
 
-/* cuda_launch.c: the ops load_kernels, reduce and copy_list. */
+/* cuda_launch.c: the ops load_kernels, reduce, copy_list and run_program. */
 int sv_cuda_load_kernels(struct sv_gpu *gpu);
 int sv_cuda_reduce(struct sv_gpu *gpu, void *stream, const struct sv_reduction *reduction);
 int sv_cuda_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list, void *room,
                       uint64_t usual_bytes);
+int sv_cuda_run_program(struct sv_gpu *gpu, void *stream, struct sv_program *program);
 
 #define SV_CUDA(gpu, call, ...) sv_cuda_check(gpu, #call, call(__VA_ARGS__))
 #define SV_CUDA_DRIVER(gpu, call, ...)                                                             \

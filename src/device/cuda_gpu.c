@@ -217,6 +217,11 @@ static int cuda_stream_captures(struct sv_gpu *gpu, void *stream, bool *captures
     return SV_OK;
 }
 
+static int cuda_stream_wait_event(struct sv_gpu *gpu, void *stream, void *event)
+{
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamWaitEvent, stream, event, cudaEventWaitDefault));
+}
+
 static int copy_rows(struct sv_gpu *gpu, void *stream, struct sv_gpu_copy copy)
 {
     if (copy.rows == 0 || copy.run_bytes == 0)
@@ -288,6 +293,24 @@ static int cuda_graph_launch(struct sv_gpu *gpu, void *graph, void *stream)
     return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaGraphLaunch, graph, stream));
 }
 
+static int cuda_capture_id(struct sv_gpu *gpu, void *stream, uint64_t *id_p)
+{
+    CUstreamCaptureStatus status;
+    return SV_ON_GPU(
+        gpu, SV_CUDA_DRIVER(gpu, cuStreamGetCaptureInfo, stream, &status, id_p, NULL, NULL, NULL));
+}
+
+static int cuda_capture_wait(struct sv_gpu *gpu, void *stream, void *event)
+{
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamWaitEvent, stream, event, cudaEventWaitExternal));
+}
+
+static int cuda_capture_record(struct sv_gpu *gpu, void *event, void *stream)
+{
+    return SV_ON_GPU(
+        gpu, SV_CUDA(gpu, cudaEventRecordWithFlags, event, stream, cudaEventRecordExternal));
+}
+
 static int cuda_event_open(struct sv_gpu *gpu, void **event_p)
 {
     cudaEvent_t event;
@@ -349,6 +372,11 @@ static int cuda_open(int index, struct sv_gpu **gpu_p)
                        "SHARDVAN_GPU and CUDA_VISIBLE_DEVICES",
                        index, count);
     SV_TRY(read_bus_id(&gpu));
+    struct cudaDeviceProp properties;
+    SV_TRY(SV_CUDA(&gpu, cudaGetDeviceProperties, &properties, index));
+    memcpy(gpu.uuid, &properties.uuid, sizeof(gpu.uuid));
+    const char *queues = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    gpu.has_one_queue = queues != NULL && strtol(queues, NULL, 10) == 1;
     struct sv_cuda *cuda;
     SV_TRY(sv_calloc(&cuda, 1));
     cuda->gpu = gpu;
@@ -377,6 +405,7 @@ const struct sv_gpu_ops sv_cuda_ops = {
     .stream_wait_bits = cuda_stream_wait_bits,
     .stream_set_flag = cuda_stream_set_flag,
     .stream_captures = cuda_stream_captures,
+    .stream_wait_event = cuda_stream_wait_event,
     .copy = cuda_copy,
     .zero = cuda_zero,
     .sync = cuda_sync,
@@ -384,6 +413,9 @@ const struct sv_gpu_ops sv_cuda_ops = {
     .capture_end = cuda_capture_end,
     .graph_launch = cuda_graph_launch,
     .graph_close = cuda_graph_close,
+    .capture_id = cuda_capture_id,
+    .capture_wait = cuda_capture_wait,
+    .capture_record = cuda_capture_record,
     .event_open = cuda_event_open,
     .event_close = cuda_event_close,
     .event_record = cuda_event_record,
@@ -391,6 +423,7 @@ const struct sv_gpu_ops sv_cuda_ops = {
     .load_kernels = sv_cuda_load_kernels,
     .reduce = sv_cuda_reduce,
     .copy_list = sv_cuda_copy_list,
+    .run_program = sv_cuda_run_program,
 #ifdef SV_HAVE_NCCL
     .nccl = &sv_cuda_nccl_ops,
 #endif

@@ -6,6 +6,8 @@
 #include "src/kernels/gpu_job.h"
 
 #define MAX_LIST_BLOCKS 128 /* enough to fill the memory bus */
+/* One block does the shares of so many sooner than they could take their turns in a program. */
+#define LONE_BLOCK_SHARES 4
 
 static uint64_t unit_bytes(enum sv_format format, enum sv_dtype dtype)
 {
@@ -133,15 +135,57 @@ int sv_cuda_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy_lis
     return rc == SV_OK ? SV_OK : sv_fail_within("cannot launch a list of copies");
 }
 
+/* How many blocks an action can keep busy; 0 if it moves no elements. */
+static uint64_t blocks_for(const struct sv_program_action *action)
+{
+    uint64_t bytes = 0;
+    if (action->kind == SV_ACTION_COPY)
+        bytes = action->copy.rows * action->copy.run_bytes;
+    else if (action->kind == SV_ACTION_SUM)
+        bytes = action->sum.count * sv_dtype_size(action->sum.dtype) * action->sum.term_count;
+    return sv_div_up(bytes, SV_GPU_LIST_THREADS * SV_GPU_LIST_THREAD_BYTES);
+}
+
+/* Returns the size of the grid. */
+static uint32_t share_out(struct sv_program *program)
+{
+    struct sv_program_action *first = program->actions, *end = first + program->count;
+    uint64_t most = 1, together = 0;
+    for (const struct sv_program_action *action = first; action < end; action++) {
+        together = (action->is_beside ? together : 0) + blocks_for(action);
+        most = sv_max(most, together);
+    }
+    uint32_t grid = most <= LONE_BLOCK_SHARES ? 1 : sv_min(most, program->max_blocks);
+    program->parts = 0;
+    for (struct sv_program_action *action = first; action < end; action++) {
+        uint64_t blocks = blocks_for(action);
+        bool goes_on = action > first && (grid == 1 || blocks + blocks_for(action - 1) == 0);
+        action->parts = goes_on ? 0 : sv_min(sv_max(blocks, 1), grid);
+        program->parts += action->parts;
+        if (action->kind == SV_ACTION_SUM) {
+            action->sum.combine = sv_combine_of(action->sum.op);
+            action->sum.element_bytes = sv_dtype_size(action->sum.dtype);
+        }
+    }
+    return grid;
+}
+
+int sv_cuda_run_program(struct sv_gpu *gpu, void *stream, struct sv_program *program)
+{
+    dim3 grid = { share_out(program), 1, 1 }, block = { SV_GPU_LIST_THREADS, 1, 1 };
+    return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaLaunchKernel, sv_gpu_program_kernel, grid, block,
+                                  (void *[]){ program }, 0, stream));
+}
+
 /* Asking about a kernel loads it. */
 static int load_kernels(struct sv_gpu *gpu)
 {
+    const void *others[] = { sv_gpu_table_kernel, sv_gpu_list_kernel, sv_gpu_fetch_kernel,
+                             sv_gpu_program_kernel };
     struct cudaFuncAttributes unused;
-    int rc = SV_CUDA(gpu, cudaFuncGetAttributes, &unused, sv_gpu_table_kernel);
-    if (rc == SV_OK)
-        rc = SV_CUDA(gpu, cudaFuncGetAttributes, &unused, sv_gpu_list_kernel);
-    if (rc == SV_OK)
-        rc = SV_CUDA(gpu, cudaFuncGetAttributes, &unused, sv_gpu_fetch_kernel);
+    int rc = SV_OK;
+    for (size_t i = 0; i < SV_COUNT_OF(others) && rc == SV_OK; i++)
+        rc = SV_CUDA(gpu, cudaFuncGetAttributes, &unused, others[i]);
     for (int format = 0; format < SV_FORMAT_COUNT && rc == SV_OK; format++)
         rc = SV_CUDA(gpu, cudaFuncGetAttributes, &unused, sv_gpu_reduce_kernels[format]);
     if (rc != SV_OK)

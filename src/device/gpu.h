@@ -11,15 +11,18 @@
 #include <stdint.h>
 
 #include "src/kernels/copy_list.h"
-#include "src/kernels/reduce.h"
+#include "src/kernels/program.h"
 
 #define SV_GPU_BUS_ID_BYTES 32
+#define SV_GPU_UUID_BYTES 16
 #define SV_GPU_IPC_BYTES 64
 
 struct sv_gpu {
     const struct sv_gpu_ops *ops;
     int index;
     char bus_id[SV_GPU_BUS_ID_BYTES]; /* domain:bus:device.function, as sysfs spells it */
+    uint8_t uuid[SV_GPU_UUID_BYTES];  /* no other GPU has it, on any host */
+    bool has_one_queue;               /* all of the process's streams share one hardware queue */
 };
 
 /* The allocation that an address lies in. Each mapping within a reserved range counts as one. */
@@ -29,13 +32,6 @@ struct sv_gpu_allocation {
     uint64_t bytes;
     uint64_t id;     /* never the same for two allocations of a process, even at one address */
     bool is_managed; /* CUDA moves its pages between the GPU and the host */
-};
-
-/* rows runs of run_bytes each, between any two of GPU and pinned host memory. */
-struct sv_gpu_copy {
-    void *to;
-    const void *from;
-    uint64_t run_bytes, rows, to_stride, from_stride;
 };
 
 struct sv_gpu_ops {
@@ -71,6 +67,9 @@ struct sv_gpu_ops {
     /* Store to the pinned *flag, with no kernel, once the stream's earlier writes can be seen. */
     int (*stream_set_flag)(struct sv_gpu *gpu, void *stream, uint32_t *flag, uint32_t value);
     int (*stream_captures)(struct sv_gpu *gpu, void *stream, bool *captures_p);
+    /* Have later work follow the event's last record. One that was captured brings the stream into
+     * that capture. */
+    int (*stream_wait_event)(struct sv_gpu *gpu, void *stream, void *event);
     int (*copy)(struct sv_gpu *gpu, void *stream, const struct sv_gpu_copy *copy);
     int (*zero)(struct sv_gpu *gpu, void *stream, void *data, uint64_t bytes); /* GPU memory */
     int (*sync)(struct sv_gpu *gpu); /* every stream of the process */
@@ -80,6 +79,11 @@ struct sv_gpu_ops {
     int (*capture_end)(struct sv_gpu *gpu, void *stream, void **graph_p);
     int (*graph_launch)(struct sv_gpu *gpu, void *graph, void *stream);
     void (*graph_close)(struct sv_gpu *gpu, void *graph);
+    /* For a stream that is being captured: a number that no other capture has; and a wait for an
+     * event or a record of it that each replay makes, as if it were enqueued at the launch. */
+    int (*capture_id)(struct sv_gpu *gpu, void *stream, uint64_t *id_p);
+    int (*capture_wait)(struct sv_gpu *gpu, void *stream, void *event);
+    int (*capture_record)(struct sv_gpu *gpu, void *event, void *stream);
 
     int (*event_open)(struct sv_gpu *gpu, void **event_p);
     void (*event_close)(struct sv_gpu *gpu, void *event);
@@ -87,7 +91,7 @@ struct sv_gpu_ops {
     /* SV_EAGAIN, without touching the last error, until the work before the record is done. */
     int (*event_test)(struct sv_gpu *gpu, void *event);
 
-    /* Load the kernels of the next two now, since later that could block on a parked stream. */
+    /* Load the kernels of the next three now, since later that could block on a parked stream. */
     int (*load_kernels)(struct sv_gpu *gpu);
     /* Put a reduction on a stream. Its operands are in memory that the GPU can address; any number
      * of them is allowed, and the arrays may be reused on return. */
@@ -98,6 +102,8 @@ struct sv_gpu_ops {
      * usual_bytes, about the sum of the copies, sizes the grid. */
     int (*copy_list)(struct sv_gpu *gpu, void *stream, const struct sv_copy_list *list, void *room,
                      uint64_t usual_bytes);
+    /* One launch, which may be captured. It changes the fields that are the launcher's. */
+    int (*run_program)(struct sv_gpu *gpu, void *stream, struct sv_program *program);
 
     const struct sv_nccl_ops *nccl; /* NULL in a build without NCCL */
 };

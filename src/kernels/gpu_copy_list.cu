@@ -1,19 +1,11 @@
 /* The kernels that fetch a list and make its copies.
  *
- * Copies are cut into tiles, which are dealt to the warps in turn. Loads of their bytes are
- * volatile, because the host may have rewritten the sources since they were last in a cache. */
+ * Copies are cut into tiles, which are dealt to the warps in turn. */
 #include "src/kernels/copy_list.h"
-#include "src/kernels/gpu_job.h"
-
-#define DEVICE static __device__ __forceinline__
+#include "src/kernels/gpu_tile.cuh"
 
 namespace
 {
-
-constexpr uint32_t LANES = 32;
-constexpr uint32_t BLOCK_WARPS = SV_GPU_LIST_THREADS / LANES;
-constexpr uint32_t TILE_BYTES = LANES * SV_GPU_LIST_THREAD_BYTES;
-constexpr uint32_t LOADS_IN_FLIGHT = SV_GPU_LIST_THREAD_BYTES / SV_GPU_VECTOR_BYTES;
 
 /* The list as 64-bit words: its count, and then to, from and bytes of each copy. */
 constexpr uint32_t COPY_WORDS = 3;
@@ -21,45 +13,6 @@ constexpr uint32_t HEAD_WORDS = SV_COPY_LIST_MIN_BYTES / sizeof(uint64_t);
 constexpr uint32_t BATCH_COPIES = SV_GPU_LIST_THREADS / COPY_WORDS; /* a word for each thread */
 static_assert(sizeof(sv_copy_list) == sizeof(uint64_t));
 static_assert(sizeof(sv_listed_copy) == COPY_WORDS * sizeof(uint64_t));
-
-/* By one warp. The addresses are a whole number of Words apart. */
-template <typename Word> DEVICE void copy_as(char *to, const char *from, uint32_t bytes)
-{
-    const uint32_t lane = threadIdx.x % LANES;
-    const uint32_t before = min(bytes, uint32_t(-uintptr_t(to) % sizeof(Word)));
-    const uint32_t words = (bytes - before) / sizeof(Word);
-    /* Fewer than LANES bytes lie before and after the words. */
-    const uint32_t edge = lane < before ? lane : lane + words * sizeof(Word);
-    char edge_byte = edge < bytes ? __ldcv(from + edge) : 0;
-    auto to_words = reinterpret_cast<Word *>(to + before);
-    auto from_words = reinterpret_cast<const Word *>(from + before);
-#pragma unroll 1
-    for (uint32_t first = lane; first < words; first += LANES * LOADS_IN_FLIGHT) {
-        Word values[LOADS_IN_FLIGHT];
-#pragma unroll
-        for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
-            if (first + i * LANES < words)
-                values[i] = __ldcv(from_words + first + i * LANES);
-#pragma unroll
-        for (uint32_t i = 0; i < LOADS_IN_FLIGHT; i++)
-            if (first + i * LANES < words)
-                __stwb(to_words + first + i * LANES, values[i]);
-    }
-    if (edge < bytes)
-        __stwb(to + edge, edge_byte);
-}
-
-DEVICE void copy_tile(uint64_t to, uint64_t from, uint32_t bytes)
-{
-    auto target = reinterpret_cast<char *>(to);
-    auto source = reinterpret_cast<const char *>(from);
-    if ((to - from) % sizeof(uint4) == 0)
-        copy_as<uint4>(target, source, bytes);
-    else if ((to - from) % sizeof(uint32_t) == 0)
-        copy_as<uint32_t>(target, source, bytes);
-    else
-        copy_as<uint8_t>(target, source, bytes);
-}
 
 /* This block's share of some copies, as one member of a team of blocks. Adjacent tiles go to
  * different blocks, so that a few small copies spread too. */

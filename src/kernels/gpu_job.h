@@ -49,6 +49,9 @@ extern const void *const sv_gpu_fetch_kernel;
 /* Its argument is the address of a struct sv_copy_list. Any number of blocks will do. */
 extern const void *const sv_gpu_list_kernel;
 
+/* Its argument is a struct sv_program, and its blocks have SV_GPU_LIST_THREADS threads. */
+extern const void *const sv_gpu_program_kernel;
+
 SV_END_DECLS
 
 #endif

@@ -1,5 +1,5 @@
 /* The GPU's reduction kernels. They give the CPU's bits, so build them with --fmad=false. */
-#include "src/kernels/gpu_group.cuh"
+#include "src/kernels/gpu_combine.cuh"
 
 using floats = float;
 
@@ -11,82 +11,16 @@ DEVICE float square_root(float value)
 #define INLINE DEVICE
 #include "src/kernels/formulas.h"
 
-namespace
-{
-
-constexpr int LOADS_IN_FLIGHT = 4;
-
-/* Bounds the registers, so that enough loads are in flight to fill the memory bus. */
-template <typename T> constexpr int resident_blocks = is_narrow<T> ? 5 : 6;
-
-template <typename A> DEVICE bool goes_before(A a, A b)
-{
-    if constexpr (std::is_integral_v<A>)
-        return a < b;
-    else
-        return a < b || (a == b && signbit(a));
-}
-
-template <typename A, int N>
-DEVICE void combine(sv_combine how, group<A, N> &result, const group<A, N> &term)
-{
-    /* Only unsigned integers are sure to wrap. */
-    using W = typename std::conditional_t<std::is_integral_v<A>, std::make_unsigned<A>,
-                                          std::common_type<A>>::type;
-    if (how == SV_COMBINE_ADD) {
-        for (int i = 0; i < N; i++)
-            result.at[i] = W(result.at[i]) + W(term.at[i]);
-    } else if (how == SV_COMBINE_MULTIPLY) {
-        for (int i = 0; i < N; i++)
-            result.at[i] = W(result.at[i]) * W(term.at[i]);
-    } else {
-        for (int i = 0; i < N; i++) {
-            A a = result.at[i], b = term.at[i];
-            bool wins = how == SV_COMBINE_MAX ? goes_before(a, b) : goes_before(b, a);
-            result.at[i] = wins || b != b ? b : a;
-        }
-    }
-}
-
 DEVICE sv_operand operand_of(const sv_gpu_job &job, uint32_t index)
 {
     return job.table != nullptr ? job.table[index] : job.operands[index];
 }
 
-template <typename T, int N>
-DEVICE group<accumulator<T>, N> combine_inputs(const sv_gpu_job &job, place where)
+namespace
 {
-    /* Widening waits for its load, so it is put off wherever the type is known. */
-    auto fetch = [&](uint32_t index) {
-        sv_operand in = operand_of(job, index);
-        if constexpr (is_mixed<T>)
-            return with_type<T>(
-                in.dtype, [&](auto type) { return widen(load<decltype(type), N>(in, where)); });
-        else
-            return load<T, N>(in, where);
-    };
-    constexpr int batch = is_mixed<T> ? LOADS_IN_FLIGHT / 2 : LOADS_IN_FLIGHT;
-    using A = accumulator<T>;
-    group<A, N> result = {};
-#pragma unroll 1
-    for (uint32_t first = 0; first < job.in_count; first += batch) {
-        decltype(fetch(0)) terms[batch];
-#pragma unroll
-        for (int i = 0; i < batch; i++)
-            if (first + i < job.in_count)
-                terms[i] = fetch(first + i);
-#pragma unroll
-        for (int i = 0; i < batch; i++)
-            if (first + i == 0)
-                result = widen(terms[i]);
-            else if (first + i < job.in_count)
-                combine(job.combine, result, widen(terms[i]));
-    }
-    if (job.divide)
-        for (int i = 0; i < N; i++)
-            result.at[i] /= std::conditional_t<std::is_integral_v<A>, int64_t, A>(job.divisor);
-    return result;
-}
+
+/* Bounds the registers, so that enough loads are in flight to fill the memory bus. */
+template <typename T> constexpr int resident_blocks = is_narrow<T> ? 5 : 6;
 
 /* A copy that converts for some outputs and keeps the input's bits for the others. */
 template <typename T, int N> DEVICE void copy_group(const sv_gpu_job &job, place where)
@@ -104,22 +38,12 @@ template <typename T, int N> DEVICE void copy_group(const sv_gpu_job &job, place
     }
 }
 
-/* A bitwise op on N bytes, which it takes as whole words. */
 template <int N> DEVICE void reduce_bits(const sv_gpu_job &job, place where)
 {
-    using words = group<uint32_t, N / sizeof(uint32_t)>;
-    auto result = same_bits<words>(load<uint8_t, N>(operand_of(job, 0), where));
-#pragma unroll 1
-    for (uint32_t in = 1; in < job.in_count; in++) {
-        auto term = same_bits<words>(load<uint8_t, N>(operand_of(job, in), where));
-        for (size_t i = 0; i < N / sizeof(uint32_t); i++)
-            result.at[i] = job.combine == SV_COMBINE_AND  ? result.at[i] & term.at[i]
-                           : job.combine == SV_COMBINE_OR ? result.at[i] | term.at[i]
-                                                          : result.at[i] ^ term.at[i];
-    }
+    packed<uint8_t, N> result = combine_bits<N>(job, where);
 #pragma unroll 1
     for (uint32_t i = 0; i < job.out_count; i++)
-        store(operand_of(job, job.in_count + i), where, same_bits<packed<uint8_t, N>>(result));
+        store(operand_of(job, job.in_count + i), where, result);
 }
 
 template <typename T, int N>

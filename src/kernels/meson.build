@@ -39,7 +39,7 @@ if have_cuda
   endforeach
 
   # nvcc uses its own host compiler, and the objects need no C++ library.
-  foreach name : ['gpu_kernels', 'gpu_copy_list']
+  foreach name : ['gpu_kernels', 'gpu_copy_list', 'gpu_program']
     sources += custom_target(name,
       input: name + '.cu',
       output: name + '.o',

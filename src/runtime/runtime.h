@@ -279,6 +279,51 @@ void sv_doorbell_release(struct sv_runtime *runtime, union sv_doorbell **bell_p)
  * timeout. */
 bool sv_doorbells_overdue(struct sv_runtime *runtime);
 
+/* --- Writing programs ---
+ *
+ * A writer collects the actions of program.h, and launches them when it must. It is used without
+ * the lock, since a full stream blocks a launch. After an error it ignores all but the flush. */
+
+enum sv_waiting {
+    SV_WAIT_IN_KERNEL,
+    /* By stream memory operations, for a GPU that another process shares. A kernel that waited
+     * would use up its time slice, of some 2 ms, before that process could go on. */
+    SV_WAIT_ON_STREAM,
+    /* The writer's thread waits, and the stream is never parked. This cannot be captured. */
+    SV_WAIT_ON_HOST,
+};
+
+struct sv_writer_spec {
+    struct sv_gpu *gpu;
+    void *stream;
+    enum sv_waiting waiting;
+    /* As in sv_program. */
+    void *state;
+    struct sv_program_report *report;
+    const uint64_t *alarm;
+    uint32_t max_blocks;
+};
+
+/* Only src/runtime touches its fields. */
+struct sv_writer {
+    struct sv_writer_spec spec;
+    int status;
+    struct sv_program program;
+};
+
+void sv_writer_start(struct sv_writer *writer, const struct sv_writer_spec *spec);
+
+/* Append an action, unless it would move no bytes or signal nobody. A launch that goes on with a
+ * call first looks at the alarm. Waits on the stream and on the host end only at doorbells, so
+ * whoever raises the alarm has those failed too. */
+void sv_writer_add(struct sv_writer *writer, const struct sv_program_action *action);
+
+#define SV_WRITE(writer, what, ...)                                                                \
+    sv_writer_add(writer, &(struct sv_program_action){ .kind = SV_ACTION_##what, __VA_ARGS__ })
+
+/* Launch what it has, so that other work can follow on the stream. Returns its first error. */
+int sv_writer_flush(struct sv_writer *writer);
+
 /* --- Parked streams ---
  *
  * A stream is parked while it waits at a doorbell that a pass opens. Freeing, unmapping or

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
+#include "tests/support/fake_program.h"
+
 #define LAUNCH_NS (4 * SV_NS_PER_US)
 #define LONGEST_LOOK_NS SV_NS_PER_MS /* a stream that waits looks at its flag ever less often */
 
@@ -323,6 +325,13 @@ static int stream_set_flag(struct sv_gpu *gpu, void *stream, uint32_t *flag, uin
     return SV_OK;
 }
 
+static int stream_wait_event(struct sv_gpu *gpu, void *stream, void *event)
+{
+    (void)gpu;
+    ENQUEUE(stream, is_reached, struct event) = *(struct event *)event;
+    return SV_OK;
+}
+
 static bool run_copy(void *argument)
 {
     const struct sv_gpu_copy *copy = argument;
@@ -393,6 +402,20 @@ static int reduce(struct sv_gpu *gpu, void *stream, const struct sv_reduction *r
     return SV_OK;
 }
 
+static void *reach(const void *data, uint64_t bytes)
+{
+    (void)bytes;
+    return (void *)data;
+}
+
+static int run_program(struct sv_gpu *gpu, void *stream, struct sv_program *program)
+{
+    (void)gpu;
+    ENQUEUE(stream, fake_run_advance, struct fake_run) =
+        (struct fake_run){ reach, sim_opts.has_hollow_gpus, .program = *program };
+    return SV_OK;
+}
+
 /* ---- The GPU ---- */
 
 static int gpu_open(int index, struct sv_gpu **gpu_p)
@@ -425,6 +448,7 @@ const struct sv_gpu_ops sim_gpu_ops = {
     .stream_wait_bits = stream_wait_bits,
     .stream_set_flag = stream_set_flag,
     .stream_captures = stream_captures,
+    .stream_wait_event = stream_wait_event,
     .copy = copy,
     .zero = zero,
     .sync = stall,
@@ -435,6 +459,7 @@ const struct sv_gpu_ops sim_gpu_ops = {
     .load_kernels = stall,
     .reduce = reduce,
     .copy_list = copy_list,
+    .run_program = run_program,
     .nccl = &sim_nccl_ops,
 };
 

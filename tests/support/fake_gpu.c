@@ -15,6 +15,7 @@
 
 #include "src/base/error.h"
 #include "src/base/util.h"
+#include "tests/support/fake_program.h"
 #include "tests/support/fake_stream.h"
 
 enum {
@@ -445,7 +446,7 @@ static int fake_reduce(struct sv_gpu *gpu, void *stream, const struct sv_reducti
 static void *reach(const void *data, uint64_t bytes)
 {
     if (!lies_in(&allocations, data, bytes))
-        require_pinned("a listed copy that is not within GPU memory", data, bytes, 1);
+        require_pinned("what a kernel uses outside GPU memory", data, bytes, 1);
     return fake_gpu_bytes(data);
 }
 
@@ -473,6 +474,15 @@ static int fake_copy_list(struct sv_gpu *gpu, void *stream, const struct sv_copy
         abort();
     require_pinned("a list", list, SV_COPY_LIST_MIN_BYTES, SV_COPY_LIST_MIN_BYTES);
     fake_gpu_enqueue(stream, run_list, &list, sizeof(list));
+    return SV_OK;
+}
+
+static int fake_run_program(struct sv_gpu *gpu, void *stream, struct sv_program *program)
+{
+    (void)gpu;
+    fake_gpu_enqueue(stream, fake_run_advance, &(struct fake_run){ reach, .program = *program },
+                     sizeof(struct fake_run));
+    fake_stream_set_going(stream);
     return SV_OK;
 }
 
@@ -514,6 +524,7 @@ const struct sv_gpu_ops fake_gpu_ops = {
     .stream_wait_bits = fake_stream_wait_bits,
     .stream_set_flag = fake_stream_set_flag,
     .stream_captures = fake_stream_captures,
+    .stream_wait_event = fake_stream_wait_event,
     .copy = fake_copy,
     .zero = fake_zero,
     .sync = fake_sync,
@@ -521,6 +532,9 @@ const struct sv_gpu_ops fake_gpu_ops = {
     .capture_end = fake_capture_end,
     .graph_launch = fake_graph_launch,
     .graph_close = fake_graph_close,
+    .capture_id = fake_capture_id,
+    .capture_wait = fake_capture_wait,
+    .capture_record = fake_capture_record,
     .event_open = fake_event_open,
     .event_close = fake_event_close,
     .event_record = fake_event_record,
@@ -528,13 +542,14 @@ const struct sv_gpu_ops fake_gpu_ops = {
     .load_kernels = fake_load_kernels,
     .reduce = fake_reduce,
     .copy_list = fake_copy_list,
+    .run_program = fake_run_program,
     .nccl = &fake_nccl_ops,
 };
 
 struct sv_gpu *fake_gpu_open(int index)
 {
     struct sv_gpu *gpu = must(malloc(sizeof(*gpu)));
-    *gpu = (struct sv_gpu){ .ops = &fake_gpu_ops, .index = index };
+    *gpu = (struct sv_gpu){ .ops = &fake_gpu_ops, .index = index, .uuid = { (uint8_t)index } };
     snprintf(gpu->bus_id, sizeof(gpu->bus_id), "fa4e:%02x:00.0", index);
     return gpu;
 }

@@ -3,7 +3,8 @@
  * Its memory is inaccessible at the address that callers see, so code that reads a GPU pointer on
  * the host crashes. Work on a stream happens only when an event or a sync asks for it, and then
  * late, so code that forgets to wait sees old bytes. But once a stream has been given
- * stream_set_flag or stream_wait_bits, by which it talks to the host, it advances by itself.
+ * stream_set_flag, stream_wait_bits or a program, by which it talks to the host, it advances by
+ * itself.
  *
  * As on a real GPU, freeing, unmapping and unpinning memory and loading a kernel wait for all of
  * the process's streams, and meanwhile hold up the calls of its other threads. And memory stays

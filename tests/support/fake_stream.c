@@ -20,10 +20,14 @@ struct work {
     void *argument;
     size_t bytes;
     uint64_t number; /* counts the work of all streams */
+    /* In a graph, in place of the rest: what its launch does with an event. */
+    struct event *awaited, *recorded;
     struct work *prev, *next;
 };
 
+/* The work of all the streams that have joined its capture, in the order of enqueuing. */
 struct graph {
+    uint64_t id;
     struct work *works;
     bool sets_going;
 };
@@ -31,6 +35,7 @@ struct graph {
 struct stream {
     struct work *queue;
     struct graph *capture;
+    bool is_loose; /* it has captured work that no event has recorded */
     bool going, closing;
     pthread_t thread; /* if it is going */
     struct stream *next;
@@ -39,6 +44,7 @@ struct stream {
 struct event {
     struct stream *stream;
     uint64_t number;
+    uint64_t capture; /* the id of the one that it was recorded in, or 0 */
 };
 
 enum progress {
@@ -51,6 +57,7 @@ enum progress {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct stream default_stream, *streams = &default_stream;
+static struct stream *closed_streams; /* they stay, since events may point to them */
 static uint64_t last_number;
 static pthread_mutex_t driver_mutex = PTHREAD_MUTEX_INITIALIZER; /* taken before the other */
 
@@ -94,6 +101,7 @@ void fake_gpu_enqueue(void *stream, bool (*run)(void *argument), const void *arg
     work->number = ++last_number;
     struct work **list = on->capture != NULL ? &on->capture->works : &on->queue;
     DL_APPEND(*list, work);
+    on->is_loose = on->capture != NULL;
     pthread_mutex_unlock(&mutex);
     pthread_cond_broadcast(&changed);
 }
@@ -222,11 +230,11 @@ void fake_stream_close(struct sv_gpu *gpu, void *stream)
     pthread_mutex_lock(&mutex);
     closed->closing = true;
     LL_DELETE(streams, closed);
+    LL_PREPEND(closed_streams, closed);
     pthread_mutex_unlock(&mutex);
     pthread_cond_broadcast(&changed);
     if (closed->going)
         pthread_join(closed->thread, NULL);
-    free(closed);
 }
 
 int fake_stream_captures(struct sv_gpu *gpu, void *stream, bool *captures_p)
@@ -242,7 +250,9 @@ int fake_capture_begin(struct sv_gpu *gpu, void *stream)
     if (stream == NULL)
         return sv_fail(SV_EDEVICE, "the default stream cannot be captured");
     pthread_mutex_lock(&mutex);
-    not_capturing(stream, "capture_begin")->capture = must(calloc(1, sizeof(struct graph)));
+    struct graph *graph = must(calloc(1, sizeof(*graph)));
+    graph->id = ++last_number;
+    not_capturing(stream, "capture_begin")->capture = graph;
     pthread_mutex_unlock(&mutex);
     return SV_OK;
 }
@@ -255,18 +265,28 @@ int fake_capture_end(struct sv_gpu *gpu, void *stream, void **graph_p)
         return sv_fail(SV_EDEVICE, "the stream is not being captured");
     pthread_mutex_lock(&mutex);
     *graph_p = on->capture;
-    on->capture = NULL;
+    struct stream *joined;
+    LL_FOREACH(streams, joined) {
+        if (joined->capture == *graph_p && joined != on && joined->is_loose)
+            fake_gpu_abort("a capture ends with work of another stream that it has not joined");
+        if (joined->capture == *graph_p)
+            joined->capture = NULL;
+    }
     pthread_mutex_unlock(&mutex);
     return SV_OK;
 }
 
 int fake_graph_launch(struct sv_gpu *gpu, void *graph, void *stream)
 {
-    (void)gpu;
     const struct graph *launched = graph;
     const struct work *work;
     DL_FOREACH(launched->works, work) {
-        fake_gpu_enqueue(stream, work->run, work->argument, work->bytes);
+        if (work->awaited != NULL)
+            fake_stream_wait_event(gpu, stream, work->awaited);
+        else if (work->recorded != NULL)
+            fake_event_record(gpu, work->recorded, stream);
+        else
+            fake_gpu_enqueue(stream, work->run, work->argument, work->bytes);
     }
     if (launched->sets_going)
         fake_stream_set_going(stream);
@@ -280,6 +300,69 @@ void fake_graph_close(struct sv_gpu *gpu, void *graph)
     while (closed != NULL && closed->works != NULL)
         drop_first(&closed->works);
     free(closed);
+}
+
+static struct graph *capture_of(void *stream)
+{
+    if (stream_of(stream)->capture == NULL)
+        fake_gpu_abort("the stream is not being captured");
+    return stream_of(stream)->capture;
+}
+
+int fake_capture_id(struct sv_gpu *gpu, void *stream, uint64_t *id_p)
+{
+    (void)gpu;
+    *id_p = capture_of(stream)->id;
+    return SV_OK;
+}
+
+static int capture_event(void *stream, struct event *awaited, struct event *recorded)
+{
+    struct work *work = must(malloc(sizeof(*work)));
+    *work = (struct work){ .awaited = awaited, .recorded = recorded };
+    pthread_mutex_lock(&mutex);
+    DL_APPEND(capture_of(stream)->works, work);
+    stream_of(stream)->is_loose = true;
+    pthread_mutex_unlock(&mutex);
+    return SV_OK;
+}
+
+int fake_capture_wait(struct sv_gpu *gpu, void *stream, void *event)
+{
+    (void)gpu;
+    return capture_event(stream, event, NULL);
+}
+
+int fake_capture_record(struct sv_gpu *gpu, void *event, void *stream)
+{
+    (void)gpu;
+    return capture_event(stream, NULL, event);
+}
+
+/* The mutex is held. */
+static bool is_reached(void *argument)
+{
+    const struct event *recorded = argument;
+    if (recorded->capture != 0)
+        fake_gpu_abort("an event that was captured is used outside its capture");
+    return recorded->stream == NULL || step(recorded->stream, recorded->number) == FINISHED;
+}
+
+int fake_stream_wait_event(struct sv_gpu *gpu, void *stream, void *event)
+{
+    (void)gpu;
+    struct stream *on = stream_of(stream);
+    pthread_mutex_lock(&mutex);
+    struct event recorded = *(struct event *)event;
+    struct graph *capture = recorded.capture != 0 ? recorded.stream->capture : NULL;
+    if ((capture != NULL ? capture->id : 0) != recorded.capture ||
+        (on->capture != NULL && on->capture != capture))
+        fake_gpu_abort("a stream waits for an event across the edge of a capture");
+    on->capture = capture;
+    pthread_mutex_unlock(&mutex);
+    if (capture == NULL)
+        fake_gpu_enqueue(stream, is_reached, &recorded, sizeof(recorded));
+    return SV_OK;
 }
 
 int fake_event_open(struct sv_gpu *gpu, void **event_p)
@@ -301,8 +384,10 @@ int fake_event_record(struct sv_gpu *gpu, void *event, void *stream)
     (void)gpu;
     fake_gpu_await_driver();
     pthread_mutex_lock(&mutex);
+    struct stream *on = stream_of(stream);
     *(struct event *)event =
-        (struct event){ not_capturing(stream_of(stream), "event_record"), last_number };
+        (struct event){ on, last_number, on->capture != NULL ? on->capture->id : 0 };
+    on->is_loose = false;
     pthread_mutex_unlock(&mutex);
     return SV_OK;
 }
@@ -310,10 +395,9 @@ int fake_event_record(struct sv_gpu *gpu, void *event, void *stream)
 int fake_event_test(struct sv_gpu *gpu, void *event)
 {
     (void)gpu;
-    const struct event *recorded = event;
     fake_gpu_await_driver();
     pthread_mutex_lock(&mutex);
-    bool done = recorded->stream == NULL || step(recorded->stream, recorded->number) == FINISHED;
+    bool done = is_reached(event);
     pthread_mutex_unlock(&mutex);
     return done ? SV_OK : SV_EAGAIN;
 }

@@ -27,12 +27,16 @@ int fake_stream_open(struct sv_gpu *gpu, void **stream_p);
 void fake_stream_close(struct sv_gpu *gpu, void *stream);
 int fake_stream_sync(struct sv_gpu *gpu, void *stream);
 int fake_stream_captures(struct sv_gpu *gpu, void *stream, bool *captures_p);
+int fake_stream_wait_event(struct sv_gpu *gpu, void *stream, void *event);
 int fake_sync(struct sv_gpu *gpu);
 
 int fake_capture_begin(struct sv_gpu *gpu, void *stream);
 int fake_capture_end(struct sv_gpu *gpu, void *stream, void **graph_p);
 int fake_graph_launch(struct sv_gpu *gpu, void *graph, void *stream);
 void fake_graph_close(struct sv_gpu *gpu, void *graph);
+int fake_capture_id(struct sv_gpu *gpu, void *stream, uint64_t *id_p);
+int fake_capture_wait(struct sv_gpu *gpu, void *stream, void *event);
+int fake_capture_record(struct sv_gpu *gpu, void *event, void *stream);
 
 int fake_event_open(struct sv_gpu *gpu, void **event_p);
 void fake_event_close(struct sv_gpu *gpu, void *event);

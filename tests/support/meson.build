@@ -1,7 +1,6 @@
 # What the tests of several folders share.
 suite_lib = static_library('suite', 'stop.c', 'suite.c', 'fake_gpu.c', 'fake_nccl.c',
-  'fake_stream.c',
-  'guest.c', dependencies: [internal, check])
+  'fake_program.c', 'fake_stream.c', 'guest.c', dependencies: [internal, check])
 # Some tests call verbs that the library does not use, and so does not load.
 testing = declare_dependency(link_with: suite_lib, dependencies: [internal, check, verbs])
 if get_option('b_sanitize') == 'thread'

@@ -1,0 +1,258 @@
+/* The kernel that runs a program. Its sums give the CPU's bits, so build it with --fmad=false.
+ *
+ * Blocks take the actions' parts in order, from a counter, and each part waits until those before
+ * its action are done. So a program ends however few of its blocks the GPU runs at once. */
+#include "src/kernels/gpu_combine.cuh"
+#include "src/kernels/gpu_tile.cuh"
+#include "src/kernels/program.h"
+
+namespace
+{
+
+constexpr uint32_t MASK_BITS = 64;
+
+struct state {
+    uint32_t taken, done, left; /* parts, and blocks; the last to leave zeroes all three */
+    uint32_t has_failed;
+    uint64_t calls;
+};
+static_assert(sizeof(state) <= SV_PROGRAM_STATE_BYTES);
+static_assert(sizeof(sv_program) <= 4096);
+
+/* A block's copy of the state's last two. */
+struct progress {
+    uint32_t has_failed;
+    uint64_t calls;
+};
+
+template <typename T> DEVICE volatile T &uncached(T &value)
+{
+    return value;
+}
+
+DEVICE volatile state &state_of(const sv_program &program)
+{
+    return *static_cast<state *>(program.state);
+}
+
+/* This thread's doorbell, or NULL. */
+DEVICE uint64_t *bell_of(const sv_bell_set &bells)
+{
+    bool has_one = threadIdx.x < MASK_BITS && (bells.mask >> threadIdx.x & 1) != 0;
+    return has_one ? bells.first + uint64_t(threadIdx.x) * bells.stride : nullptr;
+}
+
+/* Only the half with the signal, so that a failure stays. */
+DEVICE void store_signal(uint64_t *bell, uint32_t signal)
+{
+    uncached(*reinterpret_cast<uint32_t *>(bell)) = signal;
+}
+
+DEVICE void begin_call(const sv_program &program, const sv_program_action &action, progress &now)
+{
+    if (threadIdx.x != 0)
+        return;
+    state_of(program).calls = ++now.calls;
+    for (int i = 0; i < SV_CALL_NOTE_WORDS && !now.has_failed; i++)
+        uncached(program.report->note[i]) = action.note[i];
+    uncached(program.report->begun) = now.calls;
+}
+
+DEVICE void await(const sv_program &program, const sv_bell_set &bells, progress &now)
+{
+    uint64_t *bell = bell_of(bells);
+    bool fails = false;
+    if (bell != nullptr || threadIdx.x == 0) {
+        uint64_t word, alarm;
+        do {
+            alarm = uncached(*program.alarm);
+            word = bell != nullptr ? uncached(*bell) : bells.signal;
+            fails = alarm != 0 && alarm <= now.calls;
+        } while (bell != nullptr && word == 0 && !fails);
+        fails |= word != bells.signal;
+    }
+    if (bell != nullptr) {
+        __threadfence_system();
+        store_signal(bell, 0);
+    }
+    if (__syncthreads_or(fails) && threadIdx.x == 0) {
+        state_of(program).has_failed = now.has_failed = true;
+        uncached(program.report->failed) = now.calls;
+    }
+}
+
+DEVICE void send_signal(const sv_bell_set &bells)
+{
+    uint64_t *bell = bell_of(bells);
+    if (bell == nullptr)
+        return;
+    __threadfence_system();
+    store_signal(bell, bells.signal);
+}
+
+DEVICE void copy_part(const sv_gpu_copy &copy, uint32_t part, uint32_t parts)
+{
+    const uint64_t row_tiles = (copy.run_bytes + TILE_BYTES - 1) / TILE_BYTES;
+#pragma unroll 1
+    for (uint64_t tile = part * BLOCK_WARPS + threadIdx.x / LANES; tile < copy.rows * row_tiles;
+         tile += parts * BLOCK_WARPS) {
+        const uint64_t row = copy.rows == 1 ? 0 : tile / row_tiles;
+        const uint64_t at = (tile - row * row_tiles) * TILE_BYTES;
+        copy_tile(uintptr_t(copy.to) + row * copy.to_stride + at,
+                  uintptr_t(copy.from) + row * copy.from_stride + at,
+                  min(copy.run_bytes - at, uint64_t(TILE_BYTES)));
+    }
+}
+
+/* A sum, as gpu_combine.cuh takes it. */
+struct terms {
+    const sv_program_sum &sum;
+    uint32_t in_count, divisor;
+    sv_combine combine;
+    bool divide;
+};
+
+DEVICE sv_operand operand_of(const terms &job, uint32_t index)
+{
+    const sv_program_sum &sum = job.sum;
+    return { const_cast<char *>(index == sum.own ? sum.own_term : sum.terms + index * sum.stride) };
+}
+
+template <typename T>
+DEVICE void sum_as(const sv_program_sum &sum, uint64_t count, uint32_t part, uint32_t parts)
+{
+    constexpr int N = SV_GPU_VECTOR_BYTES / sizeof(T);
+    const terms job = { sum, sum.term_count, sum.divisor, sv_combine(sum.combine),
+                        sum.op == SV_OP_AVG && sum.divisor > 1 };
+#pragma unroll 1
+    for (uint64_t at = (part * blockDim.x + threadIdx.x) * N; at < count;
+         at += parts * blockDim.x * N) {
+        const place where = { 0, int64_t(at), 0, int(min(count - at, uint64_t(N))) };
+        if constexpr (std::is_same_v<T, uint8_t>)
+            store({ sum.out }, where, combine_bits<N>(job, where));
+        else
+            store({ sum.out }, where, narrow<T, N>(combine_inputs<T, N>(job, where)));
+    }
+}
+
+DEVICE void sum_part(const sv_program_sum &sum, uint32_t part, uint32_t parts)
+{
+    if (sum.combine >= SV_COMBINE_AND)
+        sum_as<uint8_t>(sum, sum.count * sum.element_bytes, part, parts);
+    else if (sum.dtype == SV_FLOAT32)
+        sum_as<float>(sum, sum.count, part, parts);
+    else if (sum.dtype == SV_FLOAT16)
+        sum_as<__half>(sum, sum.count, part, parts);
+    else if (sum.dtype == SV_BFLOAT16)
+        sum_as<__nv_bfloat16>(sum, sum.count, part, parts);
+    else if (sum.dtype == SV_FLOAT64)
+        sum_as<double>(sum, sum.count, part, parts);
+    else if (sum.dtype == SV_INT32)
+        sum_as<int32_t>(sum, sum.count, part, parts);
+    else
+        sum_as<int64_t>(sum, sum.count, part, parts);
+}
+
+/* Elements are aligned to their size, so a byte's address gives its place in the pattern. */
+DEVICE void fill_with_nan(const sv_program_guard &guard)
+{
+    const uint64_t start = uintptr_t(guard.data), end = start + guard.bytes;
+    constexpr uint64_t WORD = sizeof(guard.pattern);
+    for (uint64_t at = start / WORD * WORD + threadIdx.x * WORD; at < end; at += blockDim.x * WORD)
+        if (at >= start && at + WORD <= end)
+            *reinterpret_cast<uint64_t *>(at) = guard.pattern;
+        else
+            for (uint64_t byte = max(at, start); byte < min(at + WORD, end); byte++)
+                *reinterpret_cast<uint8_t *>(byte) = guard.pattern >> 8 * (byte - at);
+}
+
+/* The host reads the ticket first, and may then let go of the buffers. */
+DEVICE void end_call(const sv_program &program, uint64_t ticket, const progress &now)
+{
+    if (threadIdx.x != 0)
+        return;
+    uncached(program.report->ended) = now.calls;
+    if (ticket == 0)
+        return;
+    __threadfence_system();
+    uncached(now.has_failed ? program.report->failed_ticket : program.report->good_ticket) = ticket;
+}
+
+DEVICE void act(const sv_program &program, const sv_program_action &action, uint32_t part,
+                progress &now)
+{
+    const uint32_t parts = max(action.parts, 1);
+    const bool has_failed = now.has_failed;
+    if (action.kind == SV_ACTION_BEGIN)
+        begin_call(program, action, now);
+    else if (action.kind == SV_ACTION_END)
+        end_call(program, action.ticket, now);
+    else if (action.kind == SV_ACTION_GUARD && has_failed)
+        fill_with_nan(action.guard);
+    else if (action.kind == SV_ACTION_AWAIT && !has_failed)
+        await(program, action.bells, now);
+    else if (action.kind == SV_ACTION_SIGNAL && !has_failed)
+        send_signal(action.bells);
+    else if (action.kind == SV_ACTION_COPY && !has_failed)
+        copy_part(action.copy, part, parts);
+    else if (action.kind == SV_ACTION_SUM && !has_failed)
+        sum_part(action.sum, part, parts);
+}
+
+/* How far a block has read the program. */
+struct cursor {
+    uint32_t action;
+    uint32_t first;   /* the number of that action's first part */
+    uint32_t awaited; /* how many parts it waits for */
+};
+
+DEVICE void seek(const sv_program &program, cursor &at, uint32_t part)
+{
+    while (part >= at.first + program.actions[at.action].parts) {
+        at.first += program.actions[at.action++].parts;
+        if (!program.actions[at.action].is_beside)
+            at.awaited = at.first;
+    }
+}
+
+__global__ void __launch_bounds__(SV_GPU_LIST_THREADS, 1)
+    sv_run_program(const __grid_constant__ sv_program program)
+{
+    __shared__ progress now;
+    __shared__ uint32_t taken;
+    state *counters = static_cast<state *>(program.state);
+    const bool is_alone = gridDim.x == 1, leads = threadIdx.x == 0;
+    for (cursor at = {};;) {
+        if (leads)
+            taken = is_alone ? 0 : atomicAdd(&counters->taken, 1);
+        __syncthreads();
+        const uint32_t part = taken;
+        if (part >= program.parts)
+            break;
+        seek(program, at, part);
+        if (leads) {
+            while (at.awaited > 0 && state_of(program).done < at.awaited)
+                continue;
+            __threadfence();
+            now = { state_of(program).has_failed, state_of(program).calls };
+        }
+        uint32_t action = at.action;
+        do {
+            __syncthreads();
+            act(program, program.actions[action++], part - at.first, now);
+        } while (action < program.count && program.actions[action].parts == 0);
+        if (is_alone)
+            return;
+        __syncthreads();
+        if (leads) {
+            __threadfence_system();
+            atomicAdd(&counters->done, 1);
+        }
+    }
+    if (leads && atomicAdd(&counters->left, 1) == gridDim.x - 1)
+        counters->taken = counters->done = counters->left = 0;
+}
+
+} // namespace
+
+const void *const sv_gpu_program_kernel = (const void *)sv_run_program;
