@@ -15,6 +15,7 @@ from typing import Any
 
 from exchange import report_exchange
 from finetune import report_finetune
+from gpu import PARTS, report_gpu
 from network import DTYPES, LIBRARIES, report_network
 from plot import report_plot
 from pytorch import report_torch
@@ -89,6 +90,7 @@ class Mode:
 DEFAULTS = {
     "workers": 4,
     "servers": 2,
+    "repeat": 3,
     "bytes": sizes("64M"),
     "build": ROOT / "build",
     "in_place": False,
@@ -140,6 +142,14 @@ MODES = {
         {"servers": None},
         tiers="",
     ),
+    "gpu": Mode(
+        report_gpu,
+        f"judge collectives on one GPU, against NCCL and a bare program; or some of: "
+        f"{', '.join(PARTS)}",
+        "build device",
+        {"device": "cuda", "repeat": 1},
+        flag={"nargs": "*", "choices": list(PARTS), "metavar": "NAME"},
+    ),
     "train": Mode(
         report_train,
         "time Adam, save and load, against a loop and files",
@@ -189,7 +199,7 @@ def make_parser(cores: int) -> argparse.ArgumentParser:
     add("--van", choices=["shm", "tcp"], help="only this one; default: both, or shm with --train")
     add("--in-place", action="store_const", const=True, help="write the result over the input")
     add("--cores", type=positive, default=cores, help=f"how many to use; default: {cores}")
-    add("--repeat", type=positive, default=3, help="runs of each program; default: 3")
+    add("--repeat", type=positive, help="runs of each program; default: 3, or 1 with --gpu")
     add(
         "--rounds",
         type=positive,
@@ -197,7 +207,7 @@ def make_parser(cores: int) -> argparse.ArgumentParser:
     )
     add("--build", type=Path, metavar="DIR", help="default: build")
     add("--no-setup", action="store_true", help="install and build nothing; use DIR as it is")
-    add("--device", choices=["cpu", "cuda"], help="with --exchange, --torch or --finetune")
+    add("--device", choices=["cpu", "cuda"], help="with --exchange, --torch, --gpu or --finetune")
     add("--json", action="store_true", help="print one object instead of the table")
     modes = parser.add_argument_group("modes").add_mutually_exclusive_group()
     for name, mode in MODES.items():

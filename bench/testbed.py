@@ -102,13 +102,15 @@ class Job(ExitStack):
 class Forker(ExitStack):
     """The process of peers/forker.py, which imports a module of ranks once for all their jobs."""
 
-    def __init__(self, python: str | Path, module: str, early: list[str] | None) -> None:
+    def __init__(
+        self, python: str | Path, module: str, early: list[str] | None, gpu: bool = False
+    ) -> None:
         """`early` has the arguments of the module's `load`. Without it each rank does its own
-        imports, which CUDA needs."""
+        imports. With it the ranks see no GPU, unless `gpu` says that loading leaves CUDA alone."""
         super().__init__()
         command = [str(python), str(ROOT / "bench/peers/forker.py"), module, json.dumps(early)]
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}  # as under torchrun
-        if early is not None:
+        if early is not None and not gpu:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
@@ -169,7 +171,9 @@ class Testbed(ExitStack):
         return {"host": None, "variables": variables | {"NCCL_IB_DISABLE": "1"}}
 
     @contextmanager
-    def torch_job(self, forker: Forker, backend: str, *arguments: str) -> Iterator[Job]:
+    def torch_job(
+        self, forker: Forker, backend: str, *arguments: str, **variables: str
+    ) -> Iterator[Job]:
         """shardvan's servers are on the spare hosts. Without any, they are as under torchrun."""
         shape, spare = self.shape, self.shape.spare if backend == "shardvan" else 0
         settings = {}
@@ -190,7 +194,7 @@ class Testbed(ExitStack):
             work = {"backend": backend, "hosts": shape.host_of_ranks(), "arguments": arguments}
             for rank, host in enumerate(shape.host_of_ranks()):
                 place = self._place(host, rank)
-                place["variables"] |= settings
+                place["variables"] |= settings | variables
                 forker.fork(job, **place, **work, rank=rank)
             job.gather(forker.process)
             yield job

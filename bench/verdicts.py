@@ -27,18 +27,22 @@ class Figure:
     measure: str
     rows: list[Row]  # ours first
     formula: Callable[[list[float]], float]  # of the rows' times
-    limit: float
+    limit: float | None  # None for a figure that has no target
     at_least: bool = False
     time_us: Callable[[Row], float] = p50_us
 
 
-def speed(work: str, peer: str, rows: list[Row], least: float) -> Figure:
+def speed(work: str, peer: str, rows: list[Row], least: float | None) -> Figure:
     """The speed of the first row, against the fastest of the others."""
     return Figure(work, f"speed against {peer}", rows, lambda t: min(t[1:]) / t[0], least, True)
 
 
 def cost(
-    work: str, peer: str, rows: list[Row], most: float, time_us: Callable[[Row], float] = p50_us
+    work: str,
+    peer: str,
+    rows: list[Row],
+    most: float | None,
+    time_us: Callable[[Row], float] = p50_us,
 ) -> Figure:
     """The time of the first row, against that of the fastest of the others."""
     return Figure(
@@ -101,7 +105,10 @@ def judge(figure: Figure) -> dict[str, Any]:
             verdict = "skipped" if row.absent else "failed"
             return found | {"verdict": verdict, "reason": row.absent or row.failure}
     value = figure.formula([figure.time_us(row) for row in figure.rows])
-    met = value >= figure.limit if figure.at_least else value <= figure.limit
+    verdict = "measured"
+    if figure.limit is not None:
+        met = value >= figure.limit if figure.at_least else value <= figure.limit
+        verdict = "met" if met else "missed"
     rows = [
         {
             "program": row.program,
@@ -111,13 +118,14 @@ def judge(figure: Figure) -> dict[str, Any]:
         }
         for row in figure.rows
     ]
-    return found | {"verdict": "met" if met else "missed", "value": value, "rows": rows}
+    return found | {"verdict": verdict, "value": value, "rows": rows}
 
 
 def print_verdicts(verdicts: list[dict[str, Any]]) -> None:
     table = [["target", "work", "measure", "figure", "limit", "verdict", "times, us"]]
     for found in verdicts:
-        limit = f">= {found['at_least']:g}" if "at_least" in found else f"<= {found['at_most']:g}"
+        sign, bound = (">=", found["at_least"]) if "at_least" in found else ("<=", found["at_most"])
+        limit = "-" if bound is None else f"{sign} {bound:g}"
         value = f"{found['value']:.2f}" if "value" in found else "-"
         note = found.get("reason") or "  ".join(f"{r['time_us']:,.1f}" for r in found["rows"])
         names = [found[key] for key in ("target", "work", "measure")]

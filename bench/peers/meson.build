@@ -14,17 +14,23 @@ endforeach
 cuda_exchange_source = files('cuda_exchange.c', 'gpu_loop.c')
 if have_cuda
   executable('cuda_exchange', cuda_exchange_source, dependencies: pair)
-  cuda_sum = custom_target('cuda_sum_kernel', input: 'cuda_sum.cu', output: 'cuda_sum.o',
-    depfile: 'cuda_sum.d',
-    command: [
-      nvcc, '-std=c++17', '-O3', gpu_code_args,
-      '-Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics',
-      '-I' + meson.project_source_root(),
-      '-I' + meson.project_source_root() / 'include',
-      '-MMD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@',
-    ])
-  foreach name, source : {'cuda_sum': cuda_sum, 'cuda_copies': 'cuda_copies.c'}
+  kernels = {}
+  foreach name : ['cuda_sum', 'graph_bare', 'graph_ranks']
+    kernels += {name: custom_target(name + '_kernel', input: name + '.cu', output: name + '.o',
+      depfile: name + '.d',
+      command: [
+        nvcc, '-std=c++17', '-O3', gpu_code_args,
+        '-Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics',
+        '-I' + meson.project_source_root(),
+        '-I' + meson.project_source_root() / 'include',
+        '-MMD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@',
+      ])}
+  endforeach
+  foreach name, source : {'cuda_sum': kernels['cuda_sum'], 'cuda_copies': 'cuda_copies.c'}
     executable(name, source, 'gpu_loop.c', 'work.c', dependencies: internal)
+  endforeach
+  foreach name, source : {'graph_bare': kernels['graph_bare'], 'graph_shardvan': 'graph_shardvan.c'}
+    executable(name, source, kernels['graph_ranks'], 'work.c', dependencies: internal)
   endforeach
 endif
 
