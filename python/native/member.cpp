@@ -34,8 +34,10 @@ Member::~Member()
     if (is_inherited())
         return;
     Released released;
-    if (node != nullptr)
+    if (node != nullptr) {
+        leave_pools(node);
         sv_node_end_embedded(node, false);
+    }
     sv_node_close(node);
     sv_server_close(server);
     sv_scheduler_close(scheduler);

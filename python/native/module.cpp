@@ -193,6 +193,7 @@ NB_MODULE(_native, module)
     bind_due(module);
     bind_layouts(module);
     bind_lingering(module);
+    bind_pools(module);
     bind_sealing(module);
     bind_store(module, member);
     bind_exchange(module);

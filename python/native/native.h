@@ -202,11 +202,15 @@ nb::object view_bytes(void *data, size_t bytes, int gpu, bool for_torch, nb::han
 /* For sv_task_on_end: have the Python callback of this number run. It needs no GIL. */
 void make_due(void *number, int status);
 
+/* Before a node is freed: the memory pools must use it no more. It needs no GIL. */
+void leave_pools(const struct sv_node *node);
+
 void bind_borrowing(nb::module_ &module);
 void bind_buffers(nb::module_ &module);
 void bind_due(nb::module_ &module);
 void bind_layouts(nb::module_ &module);
 void bind_lingering(nb::module_ &module);
+void bind_pools(nb::module_ &module);
 void bind_sealing(nb::module_ &module);
 void bind_store(nb::module_ &module, nb::class_<Member> &member);
 void bind_exchange(nb::module_ &module);
