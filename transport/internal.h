@@ -52,6 +52,7 @@ struct sv_link {
     struct sv_buffer outbox, inbox;
     const struct sv_error *error; /* set from SV_LINK_EXPIRING on */
     bool mendable, on_loan;       /* see sv_link_mendable and sv_link_on_loan */
+    bool peer_maps_no_gpu;        /* it has failed to map this side's GPU memory for a move */
     bool unsent;                  /* it is in transport->unsent */
     uint64_t expires_ns;
     struct sv_move *asked;    /* moves that the peer has been asked to make */

@@ -4,7 +4,8 @@
  *   mapped  the peer's region is in this address space, and the move is a local copy;
  *   direct  the van reaches both regions;
  *   served  the van cannot reach the peer's region, so the peer is asked to make the opposite
- *           move. This is how plain memory crosses shm, and GPU memory crosses tcp;
+ *           move. This is how plain memory crosses shm, and GPU memory crosses tcp. On shm, GPU
+ *           memory that cannot be shared is copied this way without leaving the GPUs;
  *   staged  the van cannot reach the local region, so the move is cut into pieces that pass
  *           through scratch memory, each by one of the routes above.
  *
@@ -28,7 +29,7 @@ struct serve_record {
 
 struct served_record {
     uint64_t request_id;
-    int64_t status;
+    int64_t status; /* SV_EAGAIN: the owner cannot map the asker's GPU memory, and did nothing */
     char text[];
 };
 
@@ -127,8 +128,9 @@ static bool try_served(struct sv_move *move)
     struct sv_link *link = move->link;
     const struct sv_transfer *transfer = &move->transfer;
     const struct sv_stripes *own = &transfer->stripes;
-    /* The peer may have no GPU to map this side's into. */
-    if (move->for_peer || (link->ops->map != NULL && transfer->local->on_gpu))
+    /* A peer whose own region is on the host may have no GPU to map this side's into. */
+    bool needs_gpu = link->ops->map != NULL && transfer->local->on_gpu;
+    if (move->for_peer || (needs_gpu && (!transfer->remote->on_gpu || link->peer_maps_no_gpu)))
         return false;
     struct serve_record request = { .region = transfer->remote->id,
                                     .write = !move->transfer.write };
@@ -255,6 +257,11 @@ static int serve(struct sv_link *link, const struct serve_record *request)
     struct sv_region *region = sv_region_find(link->transport, request->region);
     if (region == NULL)
         return sv_fail(SV_EPROTO, "it asked for a region that is closed");
+    if (request->key.on_gpu && sv_link_maps(link) && sv_link_map(link, &request->key) == NULL) {
+        struct served_record refusal = { request->request_id, SV_EAGAIN };
+        sv_link_send(link, SV_RECORD_SERVED, &refusal, sizeof(refusal));
+        return SV_OK;
+    }
     struct service *service = malloc(sizeof(*service));
     if (service == NULL)
         return sv_fail_memory();
@@ -280,13 +287,17 @@ static int take_answer(struct sv_link *link, const struct served_record *record,
     if (move == NULL)
         return sv_fail(SV_EPROTO, "it answered a request that was not made");
     DL_DELETE(link->asked, move);
-    if (record->status == SV_OK)
+    if (record->status == SV_OK) {
         end_landed(move);
-    else
+    } else if (record->status == SV_EAGAIN && move->transfer.local->on_gpu && sv_link_maps(link)) {
+        link->peer_maps_no_gpu = true;
+        sv_move_start(link, move);
+    } else {
         sv_move_end(move,
                     sv_error_blaming(link->peer, sv_status_of_failure(record->status),
                                      SV_PEER_FORMAT " could not copy its buffer: %.*s",
                                      SV_PEER_ARGS(link->peer), (int)text_bytes, record->text));
+    }
     return SV_OK;
 }
 

@@ -19,6 +19,15 @@
     X(cuCtxPopCurrent, 4000)                                                                       \
     X(cuThreadExchangeStreamCaptureMode, 10010)                                                    \
     X(cuPointerGetAttributes, 7000)                                                                \
+    X(cuMemRetainAllocationHandle, 11000)                                                          \
+    X(cuMemRelease, 10020)                                                                         \
+    X(cuMemExportToShareableHandle, 10020)                                                         \
+    X(cuMemImportFromShareableHandle, 10020)                                                       \
+    X(cuMemAddressReserve, 10020)                                                                  \
+    X(cuMemAddressFree, 10020)                                                                     \
+    X(cuMemMap, 10020)                                                                             \
+    X(cuMemSetAccess, 10020)                                                                       \
+    X(cuMemUnmap, 10020)                                                                           \
     X(cuMemGetAddressRange, 3020)                                                                  \
     X(cuEventQuery, 2000)                                                                          \
     X(cuStreamWaitValue32, 11070)                                                                  \
@@ -66,6 +75,12 @@ int sv_cuda_leave(struct sv_cuda_visit *visit, int status);
 /* Turn a call's result into a status and a message, and clear the runtime's last error. */
 int sv_cuda_check(const struct sv_gpu *gpu, const char *call, cudaError_t result);
 int sv_cuda_check_driver(struct sv_gpu *gpu, const char *call, CUresult result);
+
+/* cuda_steps.c: the ops of these names. */
+int sv_cuda_step_export(struct sv_gpu *gpu, void *base, int *fd_p);
+int sv_cuda_range_open(struct sv_gpu *gpu, uint64_t bytes, void **base_p);
+int sv_cuda_range_map(struct sv_gpu *gpu, void *at, uint64_t bytes, int fd);
+void sv_cuda_range_close(struct sv_gpu *gpu, void *base, uint64_t mapped_bytes, uint64_t bytes);
 
 /* cuda_launch.c: the ops load_kernels, reduce, copy_list and run_program. */
 int sv_cuda_load_kernels(struct sv_gpu *gpu);

@@ -51,6 +51,15 @@ struct sv_gpu_ops {
     int (*ipc_open)(struct sv_gpu *gpu, const uint8_t handle[SV_GPU_IPC_BYTES], void **base_p);
     void (*ipc_close)(struct sv_gpu *gpu, void *base);
 
+    /* The same for memory that was mapped in steps, each of which is an allocation. A step gives a
+     * descriptor, which the caller closes, if whoever made it has allowed that. Another process
+     * opens a range of addresses, and maps the descriptors side by side from its start. Closing
+     * may wait for the whole GPU but need not, so no work may still use the range. */
+    int (*step_export)(struct sv_gpu *gpu, void *base, int *fd_p);
+    int (*range_open)(struct sv_gpu *gpu, uint64_t bytes, void **base_p);
+    int (*range_map)(struct sv_gpu *gpu, void *at, uint64_t bytes, int fd);
+    void (*range_close)(struct sv_gpu *gpu, void *base, uint64_t mapped_bytes, uint64_t bytes);
+
     /* For a NIC: a dma-buf of a page-aligned range, which the caller closes. */
     int (*dmabuf_export)(struct sv_gpu *gpu, void *data, uint64_t bytes, int *fd_p);
     /* Make a NIC's finished writes visible to later GPU work, if this GPU needs telling. */

@@ -8,7 +8,7 @@ if have_cuda
   cuda_dep = declare_dependency(compile_args: cuda_args,
     dependencies: [cudart, cc.find_library('dl'), cc.find_library('rt'), dependency('threads')])
   deps += cuda_dep
-  sources += files('cuda_context.c', 'cuda_gpu.c', 'cuda_launch.c')
+  sources += files('cuda_context.c', 'cuda_gpu.c', 'cuda_launch.c', 'cuda_steps.c')
   sources += have_nccl ? files('nccl.c') : []
 endif
 configure_file(output: 'config.h',

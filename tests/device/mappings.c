@@ -6,6 +6,14 @@
 #include "tests/support/fake_gpu.h"
 #include "tests/support/suite.h"
 
+static bool has_private_steps;
+
+void rig_keep_steps_private(void)
+{
+    has_private_steps = true;
+    fake_gpu_keep_steps_private();
+}
+
 #ifdef SV_HAVE_CUDA
 #include "src/device/cuda_context.h"
 
@@ -29,6 +37,8 @@ static void map_on_cuda(struct sv_gpu *gpu, CUdeviceptr at, uint64_t bytes)
     CUmemAllocationProp kind = { .type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                  .location = location,
                                  .allocFlags.gpuDirectRDMACapable = has_gpudirect != 0 };
+    if (!has_private_steps)
+        kind.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     CUmemAccessDesc access = { location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
     CUmemGenericAllocationHandle pages;
     DRIVER(gpu, cuMemCreate, &pages, bytes, &kind, 0);

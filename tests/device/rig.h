@@ -35,6 +35,7 @@ void *rig_upload(struct rig *rig, const void *from, uint64_t bytes);
 char *rig_reserve(struct sv_gpu *gpu, uint64_t bytes);
 void rig_map(struct sv_gpu *gpu, char *at, uint64_t bytes);
 void rig_unmap(struct sv_gpu *gpu, char *at, uint64_t bytes);
+void rig_keep_steps_private(void); /* from now on, no other process can map a new step */
 
 /* New pinned host memory, zeroed and aligned to a page. */
 void *rig_pinned(struct rig *rig, uint64_t bytes);

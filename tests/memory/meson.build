@@ -3,6 +3,11 @@ test('loans', executable('test_loans', 'test_loans.c', dependencies: job_rig), a
 test('frees-stand-ins', executable('test_frees_stand_ins', 'test_gpu_frees.c', gpu_stand_ins,
   dependencies: [job_rig, gpu_rig]), args: 'shm', suite: 'job', timeout: 300)
 
+test('steps-gpu', executable('test_steps', 'test_steps.c', dependencies: [job_rig, gpu_rig]),
+  args: 'shm', suite: 'gpu', timeout: 300)
+test('steps-stand-ins', executable('test_steps_stand_ins', 'test_steps.c', gpu_stand_ins,
+  dependencies: [job_rig, gpu_rig]), args: 'shm', suite: 'job', timeout: 300)
+
 counts_registrations = '-Wl,--wrap=ibv_reg_mr_iova2'
 register = executable('test_register', 'test_register.c', dependencies: [job_rig, gpu_rig],
   link_args: counts_registrations)

@@ -1,4 +1,4 @@
-"""What the registration cache assumes of PyTorch's GPU memory, asked of the CUDA driver itself."""
+"""What the vans and the registration cache assume of PyTorch's GPU memory."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64
 
 import pytest
 import ranks
+import shardvan as sv
 import torch
 
 BUFFER_ID = 7  # CU_POINTER_ATTRIBUTE_BUFFER_ID
@@ -76,3 +77,16 @@ def test_one_dmabuf_covers_all_of_a_tensors_allocations(expandable):
 
     if not run_with(expandable, work):
         pytest.skip("the driver has no dma-buf")
+
+
+def test_a_peer_maps_an_expandable_segment():
+    def work():
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        with sv.init(gpu=0, local_reduce="off") as node:
+            x = torch.ones(BYTES, device="cuda")
+            tensor = node.tensor("x", (BYTES // 4,))
+            tensor.push_pull(x[1000 : 1000 + BYTES // 4]).wait()
+            assert x.sum(dtype=torch.float64).item() == x.numel() + BYTES // 4
+            assert node.stats().staged_bytes == 0
+
+    ranks.run_ranks(work, 2)

@@ -38,7 +38,7 @@ struct handle {
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct allocation *allocations, *reservations, *pins;
 static struct allocation last_freed; /* its addresses stay reserved */
-static bool is_exposed;
+static bool is_exposed, has_private_steps;
 static uint64_t last_id;
 static _Atomic int *_Atomic ipc_refusals;
 
@@ -161,10 +161,15 @@ char *fake_gpu_reserve(uint64_t bytes)
     return added->seen;
 }
 
-void fake_gpu_map(struct sv_gpu *gpu, char *at, uint64_t bytes)
+static void map_step(struct sv_gpu *gpu, char *at, int memfd, uint64_t bytes)
 {
     const struct allocation *range = must(find_in(&reservations, at));
-    add_allocation_at(gpu, at, range->real + (at - range->seen), new_pages(bytes), bytes);
+    add_allocation_at(gpu, at, range->real + (at - range->seen), memfd, bytes);
+}
+
+void fake_gpu_map(struct sv_gpu *gpu, char *at, uint64_t bytes)
+{
+    map_step(gpu, at, new_pages(bytes), bytes);
 }
 
 void fake_gpu_expose(void)
@@ -233,6 +238,8 @@ static void fake_unpin(struct sv_gpu *gpu, void *data)
 static int fake_ipc_export(struct sv_gpu *gpu, void *base, uint8_t handle[SV_GPU_IPC_BYTES])
 {
     (void)gpu;
+    if (find_in(&reservations, base) != NULL)
+        return sv_fail(SV_EDEVICE, "memory that was mapped in steps has no IPC handle");
     struct allocation *found = must(find(base));
     memcpy(handle, &(struct handle){ getpid(), found->memfd, found->bytes }, sizeof(struct handle));
     return SV_OK;
@@ -258,6 +265,56 @@ static int fake_ipc_open(struct sv_gpu *gpu, const uint8_t handle[SV_GPU_IPC_BYT
         return sv_fail(SV_EDEVICE, "the fake GPU cannot open %s", path);
     *base_p = add_allocation(gpu, memfd, given.bytes);
     return SV_OK;
+}
+
+void fake_gpu_keep_steps_private(void)
+{
+    has_private_steps = true;
+}
+
+static int fake_step_export(struct sv_gpu *gpu, void *base, int *fd_p)
+{
+    (void)gpu;
+    if (has_private_steps || find_in(&reservations, base) == NULL)
+        return sv_fail(SV_EDEVICE, "this memory of the fake GPU has no descriptor");
+    const struct allocation *found = must(find(base));
+    *fd_p = fcntl(found->memfd, F_DUPFD_CLOEXEC, 0);
+    return SV_OK;
+}
+
+static int fake_range_open(struct sv_gpu *gpu, uint64_t bytes, void **base_p)
+{
+    (void)gpu;
+    fake_gpu_await_driver();
+    *base_p = fake_gpu_reserve(bytes);
+    return SV_OK;
+}
+
+static int fake_range_map(struct sv_gpu *gpu, void *at, uint64_t bytes, int fd)
+{
+    fake_gpu_await_driver();
+    if (ipc_refusals != NULL) {
+        ++*ipc_refusals;
+        return sv_fail(SV_EDEVICE, "the fake GPU was told to map no other process's memory");
+    }
+    map_step(gpu, at, fcntl(fd, F_DUPFD_CLOEXEC, 0), bytes);
+    return SV_OK;
+}
+
+static void fake_range_close(struct sv_gpu *gpu, void *base, uint64_t mapped_bytes, uint64_t bytes)
+{
+    for (char *at = base; at < (char *)base + mapped_bytes;) {
+        const struct allocation step = *(struct allocation *)must(find(at));
+        fake_free(gpu, at);
+        at += step.bytes;
+    }
+    pthread_mutex_lock(&mutex);
+    struct allocation *range = must(find_in(&reservations, base));
+    DL_DELETE(reservations, range);
+    pthread_mutex_unlock(&mutex);
+    munmap(range->seen, bytes);
+    munmap(range->real, bytes);
+    free(range);
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the op's signature */
@@ -515,6 +572,10 @@ const struct sv_gpu_ops fake_gpu_ops = {
     .ipc_export = fake_ipc_export,
     .ipc_open = fake_ipc_open,
     .ipc_close = fake_free,
+    .step_export = fake_step_export,
+    .range_open = fake_range_open,
+    .range_map = fake_range_map,
+    .range_close = fake_range_close,
     .dmabuf_export = fake_dmabuf_export,
     .flush_nic_writes = fake_flush_nic_writes,
     .stream_open = fake_stream_open,

@@ -22,12 +22,16 @@ extern const struct sv_gpu_ops fake_gpu_ops;
 /* Close it with its `close` op. IPC handles open in other processes of the same user. */
 struct sv_gpu *fake_gpu_open(int index);
 
-/* From now on this process opens no IPC handle, and counts its refusals here. */
+/* From now on this process maps no other's memory, and counts its refusals here. */
 void fake_gpu_refuse_ipc(_Atomic int *refusals);
 
 /* As cuMemAddressReserve and cuMemMap, in whole pages. The op `free` undoes a mapping. */
 char *fake_gpu_reserve(uint64_t bytes);
 void fake_gpu_map(struct sv_gpu *gpu, char *at, uint64_t bytes);
+
+/* From now on those mappings give no descriptor, as if they had been made without asking for one.
+ */
+void fake_gpu_keep_steps_private(void);
 
 /* From now on, new memory can be touched at its own address. So a NIC can register it, as through
  * peermem, and then keeps those pages whatever becomes of the address. */

@@ -1,1 +1,1 @@
-sources += files('mapping.c', 'ring.c', 'socket.c', 'van.c')
+sources += files('lending.c', 'mapping.c', 'ring.c', 'socket.c', 'van.c')

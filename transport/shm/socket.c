@@ -1,8 +1,10 @@
 /* Packets and descriptors over Unix sockets in the abstract namespace. */
 #include <errno.h>
+#include <linux/sockios.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -11,6 +13,9 @@
 #include "src/base/fork.h"
 #include "transport/pages.h"
 #include "transport/shm/shm.h"
+
+/* About 40 packets, as the kernel counts them. By default a socket holds six times as many. */
+#define BACKLOG_BYTES (32 << 10)
 
 union fd_space {
     struct cmsghdr header;
@@ -68,6 +73,12 @@ int sv_shm_packet_receive(int socket, struct sv_shm_packet *packet, int *fd_p)
     }
     sv_close_fd(fd);
     return sv_fail(SV_EPROTO, "it sent a packet of the wrong size");
+}
+
+bool sv_shm_is_backlogged(int socket)
+{
+    int unread_bytes;
+    return ioctl(socket, SIOCOUTQ, &unread_bytes) == 0 && unread_bytes >= BACKLOG_BYTES;
 }
 
 static int open_socket(const char *name, bool listening, int *socket_p)
