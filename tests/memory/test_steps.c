@@ -98,6 +98,7 @@ static void offer_many_steps(struct worker *worker)
     struct sv_item item = item_in(worker, map_steps(worker->gpu, steps), steps, 0);
     struct sv_item small = job_item(job_tensor(worker, "small", SV_INT32, 1, 0), &(int32_t){ 0 });
     assert_ok(sv_task_finish(job_post(worker, &small))); /* makes the link */
+    uint64_t staged_before = job_stats(worker).staged_bytes;
     fill(worker, &item, 1);
     kill(worker->pids->servers[0], SIGSTOP);
     struct sv_task *task = job_post(worker, &item);
@@ -106,7 +107,7 @@ static void offer_many_steps(struct worker *worker)
     assert_ok(sv_task_finish(task));
     check_sum(worker, &item, 1);
     uint64_t staged_bytes = job_stats(worker).staged_bytes;
-    ck_assert_uint_gt(staged_bytes, 0);
+    ck_assert_uint_gt(staged_bytes, staged_before);
     sum(worker, &item, 2);
     ck_assert_uint_eq(job_stats(worker).staged_bytes, staged_bytes);
 }
