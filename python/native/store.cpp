@@ -165,11 +165,17 @@ nb::tuple open_group(Member &self, const Ranks &ranks)
     return nb::make_tuple(Group(self, group), sv_group_size(group), sv_group_index(group));
 }
 
+void abort_group(Member &self, Group &group)
+{
+    GroupUse use(self, &group);
+    self.run([&] { return sv_group_abort(use.pointer), SV_OK; });
+}
+
 void close_group(Member &self, Group &group)
 {
     GroupUse use(self, &group);
     group.closed = true;
-    self.run([&] { return sv_group_abort(use.pointer), SV_OK; });
+    abort_group(self, group);
 }
 
 Handle group_stream(Member &self, Group &group)
@@ -212,12 +218,12 @@ Started post_collective(Member &self, Group &group, int kind, int op, int peer, 
     return started;
 }
 
-/* Post, wait and free in one call. So the task has ended when this returns or raises. */
-void all_reduce_now(Member &self, Group &group, int op, const Buffer &buffer, Handle stream,
-                    uint64_t timeout_ms)
+/* Post, wait and free in one call, for host memory. So the task has ended when this returns or
+ * raises. */
+void all_reduce_now(Member &self, Group &group, int op, const Buffer &buffer, uint64_t timeout_ms)
 {
     struct sv_collective collective =
-        collective_of(SV_ALL_REDUCE, op, buffer.size, &buffer, &buffer, stream);
+        collective_of(SV_ALL_REDUCE, op, buffer.size, &buffer, &buffer, 0);
     GroupUse use(self, &group);
     self.run([&] {
         struct sv_task *task = nullptr;
@@ -299,6 +305,7 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
              })
         .def("post", post)
         .def("open_group", open_group, "ranks"_a.none())
+        .def("abort_group", abort_group)
         .def("close_group", close_group)
         .def("group_stream", group_stream)
         .def("all_reduce_now", all_reduce_now)

@@ -79,6 +79,11 @@ class Group:
         with suppress(Closed):
             self.node._native.close_group(self._handle)
 
+    def _abort(self) -> None:
+        """As `close`, but the group's stream lives on."""
+        with suppress(Closed):
+            self.node._native.abort_group(self._handle)
+
     def __enter__(self) -> Group:
         return self
 

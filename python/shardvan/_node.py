@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -51,6 +51,7 @@ class Node(Peer):
         self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._set_notes: dict[str, SetNotes] = defaultdict(SetNotes)
         self._running = Running(self._native)
+        self._before_close: set[Callable[[bool], None]] = set()  # each is told if it is `failing`
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(WORKER, options)
@@ -75,7 +76,11 @@ class Node(Peer):
                 steps.callback(hosted._close, failing)
             with ExitStack() as ending:
                 ending.callback(self._native.end_embedded)
-                self._leave(failing)
+                try:
+                    for prepare in list(self._before_close):
+                        prepare(failing)
+                finally:
+                    self._leave(failing)
                 if failing or not self._has_joined:
                     return
                 scheduler = None if hosted is None else hosted._native

@@ -22,7 +22,8 @@ class Task:
         if earlier:
             running.sweep(earlier)
 
-    def _ended(self) -> None:
+    def _disown(self) -> None:
+        """Stop keeping the task and its arrays alive: it has ended, or the caller sees to both."""
         self._running.tasks.pop(self, None)
         self._arrays = None
 
@@ -45,7 +46,7 @@ class Task:
         except Error:
             self._forget_if_ended()
             raise
-        self._ended()
+        self._disown()
 
     def done(self) -> bool:
         """Whether the task has ended. If it has failed, this raises its error."""
@@ -53,18 +54,18 @@ class Task:
             ended = self._native.test()
         except Error:
             if not self._running.member.closed:  # else it may still be ending
-                self._ended()
+                self._disown()
             raise
         if ended:
-            self._ended()
+            self._disown()
         return ended
 
     def wait_stream(self, stream: Stream = None) -> None:
         """Make later work on a CUDA stream, by default PyTorch's current one, wait for the end.
 
-        While this process has GPU work to launch, as it always may with an embedded server, this
-        waits on the host and raises as `wait` does. Otherwise only the stream waits. A failure then
-        releases it too, and the next call on that group or tensor raises it.
+        For a group's call on GPU arrays this returns at once, also while a graph captures both. For
+        other tasks it waits on the host, and raises as `wait` does, while this process has GPU work
+        to launch. A failure releases the stream, and the next call on that group or tensor raises.
         """
         self._native.wait_stream(_arrays.stream_handle(stream, self._running.gpu))
 
@@ -91,7 +92,7 @@ class Task:
         """Cancel the task, and return when nothing touches its arrays. It raises nothing."""
         with suppress(Closed):
             self._native.stop()
-            self._ended()
+            self._disown()
 
     @property
     def versions(self) -> list[int]:

@@ -79,12 +79,10 @@ def test_a_lost_rank_ends_nccl_calls_on_two_groups(how, meanwhile):
             group.all_reduce(x).wait()
         cache_a_block()
         node.barrier()
-        calls = node.stats().nccl_calls
-        tasks = [group.all_reduce(x) for group, x in zip(groups, tensors, strict=True)]
-        while node.stats().nccl_calls < calls + 8:
-            time.sleep(0.001)
         if node.rank == 1:
-            os.kill(victim, how)
+            node.get("nothing")
+        tasks = [group.all_reduce(x) for group, x in zip(groups, tensors, strict=True)]
+        os.kill(victim, how)
         start = time.monotonic()
         if meanwhile is not None:
             BLOCKING_CALLS[meanwhile]()

@@ -168,6 +168,13 @@ def check_tensors(rank, device):
             dist.all_reduce(parameter)
     same(both[0], whole * SIZE)
     same(both[1], whole.t() * SIZE)
+    with dist._coalescing_manager(device=whole.device, async_ops=True) as manager:
+        dist.broadcast(both[0].data.fill_(rank), 1, async_op=True)
+        dist.all_reduce(both[1])
+    outputs = manager.works[0].get_future().wait()
+    manager.wait()
+    same(outputs[0], torch.ones_like(whole))
+    same(outputs[1], whole.t() * SIZE * SIZE)
 
 
 def check_works(rank, device):
@@ -184,8 +191,11 @@ def check_works(rank, device):
     future = work.get_future()
     future.add_done_callback(lambda _: called.set())
     shardvan.torch.node().put("go", b"")
-    assert called.wait(120) and work.is_completed() and work.is_success()
+    assert called.wait(120)
     same(future.wait()[0], sum(map(value, RANKS)).t())
+    if device == "cuda":  # where a future is complete before its call
+        work.wait(timedelta(seconds=120))
+    assert work.is_completed() and work.is_success()
 
     def again(done):
         return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]

@@ -94,6 +94,12 @@ def links(rank):
 
 def check_chains(rank, device):
     """Rank 0 posts each chain whole before rank 1 begins, and only a barrier follows."""
+    small, whole = torch.ones(4, dtype=torch.int8, device=device), torch.zeros(8, device=device)
+    # A group's first call on a GPU, and a kernel's first launch, would wait for the other rank.
+    dist.all_reduce(small.clone())
+    for call, _ in links(rank):
+        call(whole.view(2, 4)).wait()
+
     for chain in itertools.product(links(rank), repeat=2):
         values = [torch.arange(8.0).view(2, 4) * (1 + 10 * each) for each in range(2)]
         x = values[rank].to(device, copy=True)
@@ -108,8 +114,6 @@ def check_chains(rank, device):
             values = effect(*values)
         assert x.tolist() == values[rank].tolist()
 
-    small, whole = torch.ones(4, dtype=torch.int8, device=device), torch.zeros(8, device=device)
-
     def widened():
         dist.all_reduce(small, async_op=True)
         return dist.all_gather_into_tensor(whole.view(torch.int8)[:8], small, async_op=True)
@@ -121,15 +125,15 @@ def check_chains(rank, device):
 def check_messages(rank, device):
     """Messages overtake deferred collectives, unless their tensors overlap."""
     x, note = torch.ones(2, 2, device=device), torch.full((1,), 7.0 * (1 - rank), device=device)
+    more, got = note + 1, (torch.zeros_like(x), torch.zeros_like(note))
     if rank == 1:
         dist.recv(note, 0)
     works = [dist.all_reduce(x.t(), async_op=True) for _ in range(2)]
     if rank == 0:
         works.append(dist.isend(x, 1, tag=1))
-        works.append(dist.isend(note + 1, 1, tag=1))
+        works.append(dist.isend(more, 1, tag=1))
         dist.send(note, 1)
     else:
-        got = torch.zeros(2, 2, device=device), torch.zeros(1, device=device)
         works += [dist.irecv(each, 0, tag=1) for each in got]
     for work in works:
         work.wait()
@@ -185,8 +189,7 @@ def blocking_calls(rank, group):
     ]
 
 
-@pytest.mark.parametrize("device", ranks.DEVICES)
-def test_a_blocking_call_ends_when_it_times_out_or_is_interrupted(device):
+def test_a_blocking_call_ends_when_it_times_out_or_is_interrupted():
     def check(rank, device):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for index, error in itertools.product(range(6), [sv.Timeout, KeyboardInterrupt]):
@@ -211,7 +214,7 @@ def test_a_blocking_call_ends_when_it_times_out_or_is_interrupted(device):
             assert x.eq(100).all() if rank == 0 else x.lt(100).all()
             dist.destroy_process_group(group)
 
-    run(check, device)
+    run(check)
 
 
 def test_a_group_that_is_aborted_or_destroyed_lets_go_of_everything():

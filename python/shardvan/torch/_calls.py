@@ -1,7 +1,8 @@
 """The calls of torch.distributed over a `Group`, for `_backend` and `_process_group`. The names of
 the methods and of their arguments are PyTorch's.
 
-Each method checks its arguments and stages its tensors at once, and leaves the posting to `_order`.
+Each method checks its arguments and stages its tensors at once, and leaves the posting to `_order`,
+or for CUDA tensors to `_streams`.
 """
 
 from __future__ import annotations
@@ -16,17 +17,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import profiler
 
-from .. import _arguments, _arrays, _native
+from .. import _arguments, _arrays, _clock, _native
 from .._errors import Cancelled, Closed, Invalid
 from .._group import _ALL_REDUCE, Group
 from .._task import Task
 from . import _order, _pytorch, _shapes, _staging, _world
-from ._order import COLLECTIVES, Lane, Messages, Post
+from ._order import COLLECTIVES, Call, Lane, Messages, Post
 from ._reduction import PLAIN_OPS, Reduction
 from ._shapes import only
 from ._sparse import SparseReduction
 from ._staging import Staging
-from ._work import Work
+from ._stream_work import BarrierWork, StreamWork
+from ._streams import Streams, refuse_capture
+from ._work import Work, Works
 
 NAME = "shardvan"
 _REDUCED_CODES = {_arrays.dtype_code(dtype) for dtype in _staging.REDUCED}
@@ -40,6 +43,11 @@ def _seconds(timeout: timedelta) -> float:
     if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
         raise Invalid(f"the timeout is {timeout!r}; it must be a timedelta of more than 0")
     return timeout.total_seconds()
+
+
+def _check_config(opts: Any) -> None:
+    if _HAS_CONFIG and getattr(opts, "config", None) is not None:
+        raise Invalid("a call's config is for NCCL; shardvan takes none")
 
 
 def join(options: Any, backend_options: Any) -> Group:
@@ -60,6 +68,8 @@ class Calls:
 
     supports_coalescing = supports_time_estimate = False
     options = None
+    _streams: Streams | None = None  # once the group has used CUDA
+    _coalesced: list[Work] | None = None  # within a coalescing manager's block
 
     def __init__(self, group: Group, timeout: timedelta) -> None:
         self._group, self._order = group, _order.Order()
@@ -86,14 +96,34 @@ class Calls:
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = _seconds(timeout)
         self._timeout_ms = _arguments.milliseconds(self._timeout)
+        if self._streams is not None:
+            self._streams.timeout = self._timeout
 
     def shutdown(self) -> None:
-        self._order.close("the process group has been destroyed")
-        _world.leave(self._group, False)
+        self._close(False, "the process group has been destroyed")
 
     def abort(self) -> None:
-        self._order.close("the process group has been aborted")
-        _world.leave(self._group, True)
+        self._close(True, "the process group has been aborted")
+
+    def _close(self, failing: bool, why: str) -> None:
+        if self._streams is not None:
+            self._streams.close(failing, why)
+        self._order.close(why)
+        _world.leave(self._group, failing)
+
+    def start_coalescing(self, device: torch.device | None = None) -> None:
+        """Calls gain nothing from being posted together, so this only gathers their handles."""
+        self._coalesced = []
+
+    def end_coalescing(self, device: torch.device | None = None) -> Works:
+        works, self._coalesced = self._coalesced, None
+        return Works(works or [])
+
+    def _seconds_for(self, opts: Any) -> tuple[float, bool]:
+        """A call's timeout, and whether that is its own."""
+        if opts is None or opts.timeout == _NO_TIMEOUT:
+            return self._timeout, False
+        return _seconds(opts.timeout), True
 
     def _start(
         self,
@@ -105,19 +135,29 @@ class Calls:
         lane: Lane = COLLECTIVES,
     ) -> Work:
         """Start a call, and obey the options that all calls have. The name is for the profiler."""
-        if getattr(opts, "config", None) is not None:
-            raise Invalid("a call's config is for NCCL; shardvan takes none")
-        is_own = opts is not None and opts.timeout != _NO_TIMEOUT
-        seconds = _seconds(opts.timeout) if is_own else self._timeout
+        _check_config(opts)
+        seconds, is_own = self._seconds_for(opts)
         if staging.is_meta:
             return Work(None, list(outputs), seconds)
-        call = self._order.start(lane, staging, posts, name == "barrier")
+        is_async = opts is None or opts.asyncOp
+        if staging.is_cuda and self._group.node._gpu != _arrays.HOST:
+            if (streams := self._streams) is None:
+                streams = self._streams = Streams(self._group, self._order, self._timeout)
+            self._order.await_turn(lane, seconds)
+            enqueued = streams.start(lane, staging, posts, seconds, is_async)
+            work: Work = StreamWork(streams, enqueued, list(outputs), is_own)
+        else:
+            work = Work(self._order.start(lane, staging, posts), list(outputs), seconds, is_own)
+        return self._started(name, work, lane, is_async)
+
+    def _started(self, name: str, work: Work, lane: Lane, is_async: bool) -> Work:
         self._collectives += lane is COLLECTIVES
-        work = Work(call, list(outputs), seconds, is_own)
         if profiler._is_profiler_enabled:
             work.trace(f"{NAME}:{name}")
-        if opts is not None and not opts.asyncOp:
+        if not is_async:
             work.wait()
+        elif self._coalesced is not None:
+            self._coalesced.append(work)
         return work
 
     def _each(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -145,6 +185,7 @@ class Calls:
             or type(tensor) not in _staging.PLAIN
             or _order.hidden
             or self._order.refusals
+            or self._coalesced is not None
             or profiler._is_profiler_enabled
             or opts.timeout != _NO_TIMEOUT
             or (_HAS_CONFIG and opts.config is not None)
@@ -154,13 +195,16 @@ class Calls:
         buffer = _native.try_tensor(tensor, node._gpu)
         if buffer is None or buffer.dtype not in _REDUCED_CODES:
             return None
+        if buffer.gpu != _arrays.HOST:
+            post = partial(group._post, _ALL_REDUCE, buffer.size, buffer, buffer, None, op)
+            return self._start("all_reduce", Staging(tensor), [post], [tensor], opts)
         self._collectives += 1
         if opts.asyncOp:
             task = group._post(_ALL_REDUCE, buffer.size, buffer, buffer, None, op)
             return Work(self._order.adopt(task, Staging(tensor)), [tensor], self._timeout)
-        code, stream = _arguments.op_code(op), _arrays.stream_handle(None, buffer.gpu)
+        code = _arguments.op_code(op)
         try:
-            node._native.all_reduce_now(group._handle, code, buffer, stream, self._timeout_ms)
+            node._native.all_reduce_now(group._handle, code, buffer, self._timeout_ms)
         except Cancelled:
             if self._order.why_closed is not None:
                 raise Closed(self._order.why_closed) from None
@@ -361,11 +405,28 @@ class Calls:
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
+    def _post_barrier(self) -> Call:
+        try:
+            return self._order.start(COLLECTIVES, Staging(), [self._group.barrier], True)
+        except Cancelled as error:
+            raise error if self._streams is None else self._streams.reported(error) from None
+
     def barrier(self, opts: Any = None) -> Work:
-        """It uses no device, so any `device_ids` will do."""
-        return self._start("barrier", Staging(), [self._group.barrier], [], opts)
+        """It follows the current stream if the group has used CUDA; any `device_ids` will do."""
+        _check_config(opts)
+        seconds, is_own = self._seconds_for(opts)
+        is_async = opts is None or opts.asyncOp
+        if (streams := self._streams) is None:
+            work = Work(self._post_barrier(), [], seconds, is_own)
+        else:
+            refuse_capture("a barrier")
+            event = streams.mark_all()
+            if not is_async:  # so that no peer goes on before this rank's stream has got here
+                streams.await_collectives(_clock.now() + seconds)
+                event.synchronize()
+            work = BarrierWork(self._post_barrier(), event, seconds, is_own)
+        return self._started("barrier", work, COLLECTIVES, is_async)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """It is not cancelled at its timeout, so that each rank that waits can list the late."""
-        seconds = self._timeout if opts.timeout == _NO_TIMEOUT else _seconds(opts.timeout)
-        self.barrier().wait(timedelta(seconds=seconds))
+        self.barrier().wait(timedelta(seconds=self._seconds_for(opts)[0]))

@@ -1,4 +1,4 @@
-"""Calls in flight, and the order in which they take effect.
+"""Calls in flight, and the order in which those on host tensors take effect.
 
 The library orders tasks whose buffers overlap, but it sees neither the tensors behind a staged
 array nor a call that is not posted yet. A call that conflicts with an earlier one, where either is
@@ -46,7 +46,8 @@ class Messages(NamedTuple):
 Lane = Messages | None
 COLLECTIVES = None  # the lane of a group's collectives
 
-_NO_TENSORS = Staging()
+NO_TENSORS = Staging()
+_NO_TURN = "the time ran out while the call waited for its turn to be posted"
 _listed: dict[Call, Staging] = {}  # this process's calls in flight, in the order of posting
 hidden: dict[Call, Staging] = {}  # those that are deferred, or have outputs to copy back
 _threads: set[threading.Thread] = set()
@@ -125,12 +126,10 @@ class Call:
             for posted in self._behind:
                 while not self.has_ended and not posted.wait(1):
                     pass
-            self._staging.adopt_device()
-            with self._staging.on_stream():
-                if self._staging.posts_in_turn:
-                    self._post_one_by_one()
-                else:
-                    self._post()
+            if self._staging.posts_in_turn:
+                self._post_one_by_one()
+            else:
+                self._post()
         except Exception as error:
             self.fail(error)
         self._after = ()
@@ -158,7 +157,7 @@ class Call:
 
     def _end(self) -> None:
         self.has_ended = True
-        self._staging, self._posts, self._tasks = _NO_TENSORS, [], []
+        self._staging, self._posts, self._tasks = NO_TENSORS, [], []
         self._after = self._follows = ()
         if self._posted is not None:
             self._leave_queue()
@@ -169,7 +168,10 @@ class Call:
         if self.has_ended:
             self._report()
         else:
-            _review_soon()
+            self._review_soon()
+
+    def _review_soon(self) -> None:
+        _review_soon()
 
     def _report(self) -> None:
         """Once, and without the lock, since it runs the program's callbacks."""
@@ -252,7 +254,7 @@ class Call:
             for task in self._tasks[-1:]:  # of a call that is posted one by one
                 with suppress(Cancelled, Closed, Mismatch):
                     task._wait_ms(1)
-            raise Timeout("the time ran out while the call waited for its turn to be posted")
+            raise Timeout(_NO_TURN)
         follows = self._follows
         try:
             for task in self._tasks:
@@ -266,6 +268,25 @@ class Call:
                 raise
         except Error as error:
             self.fail(error)
+
+    def end_by(self, deadline: float) -> None:
+        """Wait for the end. The caller may have no handle, so what ends the wait ends the call."""
+        try:
+            self.await_end(deadline)
+        except Timeout as error:
+            self.fail(error)
+        except BaseException as error:
+            self.fail(error)
+            self.unlist()
+            raise
+
+    def why_overdue(self, seconds: float) -> Error | None:
+        """Its timeout, unless it has ended. The shortest wait, of 1 ms, says who is late."""
+        try:
+            self.await_end(0)
+        except Timeout as error:
+            return like(error, str(error).replace("after 0.001 s", f"after {seconds:g} s", 1))
+        return None
 
 
 def like(error: Error, text: str) -> Error:
@@ -302,10 +323,9 @@ def _review_soon() -> None:
 def _poll_reported() -> None:
     global _is_review_coming
     _is_review_coming = False
-    for call, staging in _listed.copy().items():
+    for call in _listed.copy():
         if call._outcome is not None:
             _review_soon()  # first, since a callback of the program's may block this thread
-            staging.adopt_device()
             call.poll()
 
 
@@ -329,6 +349,8 @@ class Order:
         self.refusals: dict[Lane, Error] = {}
         """By lane, why it takes no more calls."""
         self.why_closed: str | None = None
+        self.timed_out: Error | None = None
+        """Why its watchdog has cancelled a call on CUDA tensors, until a later call says so."""
         self._deferred: dict[Lane, deque[Call]] = {}
         self._lock = threading.RLock()
 
@@ -351,7 +373,7 @@ class Order:
         if is_barrier:
             call._follows = [each for each in self._calls() if each.lane is COLLECTIVES]
         if lane is not None and self._deferred:
-            call._behind = self._last_of_rivals(lane)
+            call._behind = self._last_deferred(lane.vies_with)
         if call._after or call._behind or staging.posts_in_turn or lane in self._deferred:
             self._defer(call, staging)
             return call
@@ -366,10 +388,22 @@ class Order:
             hidden[call] = staging
         return call
 
-    def _last_of_rivals(self, lane: Messages) -> list[threading.Event]:
+    def _last_deferred(self, is_chosen: Callable[[Lane], bool]) -> list[threading.Event]:
         with self._lock:
-            rivals = [queue[-1] for other, queue in self._deferred.items() if lane.vies_with(other)]
-        return [call._posted for call in rivals if call._posted is not None]
+            lasts = [queue[-1] for lane, queue in self._deferred.items() if is_chosen(lane)]
+        return [call._posted for call in lasts if call._posted is not None]
+
+    def await_turn(self, lane: Lane, seconds: float) -> None:
+        """Wait until a call that cannot be deferred may be posted."""
+        if self._deferred:
+            deadline = _clock.now() + seconds
+            for posted in self._last_deferred(
+                lambda other: other == lane or (lane is not None and lane.vies_with(other))
+            ):
+                if not _clock.await_event(posted, deadline):
+                    raise Timeout(_NO_TURN)
+        if self.refusals:
+            self._check_open(lane)
 
     def adopt(self, task: Task, staging: Staging) -> Call:
         """As `start`, for a direct collective that was posted while no call was `hidden`."""
@@ -381,7 +415,6 @@ class Order:
         return call
 
     def _defer(self, call: Call, staging: Staging) -> None:
-        staging.note_stream()
         call._posted = threading.Event()
         _listed[call] = hidden[call] = staging
         with self._lock:

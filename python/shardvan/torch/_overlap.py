@@ -22,12 +22,12 @@ class _Extent(NamedTuple):
     tensor: Tensor
 
 
-def _holders(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+def holders(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """The tensors that hold the memory. A wrapper such as AsyncCollectiveTensor has none itself."""
     for tensor in tensors:
         if hasattr(tensor, "__tensor_flatten__"):
             inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-            yield from _holders(each for each in inner if isinstance(each, Tensor))
+            yield from holders(each for each in inner if isinstance(each, Tensor))
         elif tensor.is_sparse or (tensor.layout is torch.strided and tensor.numel() > 0):
             yield tensor
 
@@ -67,8 +67,8 @@ class Footprint:
     """The memory that a call reads and writes."""
 
     def __init__(self, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> None:
-        self._extents = [_extent(tensor, False) for tensor in _holders(reads)]
-        self._extents += [_extent(tensor, True) for tensor in _holders(writes)]
+        self._extents = [_extent(tensor, False) for tensor in holders(reads)]
+        self._extents += [_extent(tensor, True) for tensor in holders(writes)]
         self._start = min((extent.start for extent in self._extents), default=0)
         self._end = max((extent.end for extent in self._extents), default=0)
 

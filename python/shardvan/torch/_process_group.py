@@ -99,6 +99,7 @@ class ProcessGroup(Calls, _Base):  # type: ignore[misc]
     _reduce_scatter_base = Calls.reduce_scatter_single
     reduce_scatter_tensor_coalesced = Calls.reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+    _start_coalescing, _end_coalescing = Calls.start_coalescing, Calls.end_coalescing
 
 
 def create(options: Any, backend_options: Any) -> ProcessGroup:

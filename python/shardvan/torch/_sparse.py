@@ -21,7 +21,7 @@ from .._group import Group
 from .._task import Task
 from ._order import Post
 from ._reduction import Reduction
-from ._staging import Staging
+from ._staging import Staging, copy_all
 
 _Value = TypeVar("_Value")
 
@@ -55,7 +55,7 @@ class SparseReduction(Staging):
 
     def _share_counts(self) -> Task:
         self._mine = self._tensor.detach().coalesce()
-        header = torch.tensor([len(self._mine.values()), zlib.crc32(self._form.encode())])
+        header = self._column([len(self._mine.values()), zlib.crc32(self._form.encode())])[:, 0]
         self._headers = header.new_empty(self._group.size, len(header))
         return self._group.all_gather(header, self._headers)
 
@@ -86,4 +86,4 @@ class SparseReduction(Staging):
         return self._group.all_reduce(terms, op, out=out)
 
     def copy_back(self) -> None:
-        self._in_its_mode(self._copy_all)
+        self._in_its_mode(partial(copy_all, self.copies))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -12,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from .._arrays import DTYPE_NAMES
 from .._errors import Invalid
-from ._overlap import Footprint
+from ._overlap import Footprint, holders
 
 PLAIN = {Tensor, torch.nn.Parameter}
 _MOVED = {getattr(torch, name) for name in DTYPE_NAMES if hasattr(torch, name)}
@@ -64,6 +63,21 @@ def _allocate(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, li
     return flat, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
+def copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copy the second of each pair to the first. On a GPU, a whole list can take one kernel."""
+    dtype = pairs[0][0].dtype
+    if (
+        len(pairs) > 2
+        and pairs[0][0].is_cuda
+        and dtype in REDUCED
+        and all(_is_direct(tensor, dtype) for pair in pairs for tensor in pair)
+    ):
+        torch._foreach_copy_([to for to, _ in pairs], [source for _, source in pairs])
+    else:
+        for to, source in pairs:
+            to.copy_(source)
+
+
 class Staging:
     """The tensors of one call. `source` and `target` allocate; the copies come later, in turn."""
 
@@ -77,7 +91,6 @@ class Staging:
         self._scales: list[tuple[Tensor, Tensor | float]] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         """What `copy_back` will copy, to and from."""
-        self._stream: torch.cuda.Stream | None = None
 
     def source(
         self, tensors: Sequence[Tensor], dtype: torch.dtype, factor: Tensor | float | None = None
@@ -100,7 +113,6 @@ class Staging:
             return tensors[0]
         flat, places = _allocate(tensors, dtype)
         self.copies += zip(tensors, places, strict=True)
-        self.note_stream()
         return flat
 
     def given(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -122,33 +134,33 @@ class Staging:
         tensors = self._reads or self._writes
         return bool(tensors) and (tensors[0].is_meta or type(tensors[0]) is FakeTensor)
 
+    @property
+    def is_cuda(self) -> bool:
+        tensors = self._writes or self._reads
+        return bool(tensors) and tensors[0].is_cuda
+
     @cached_property
     def footprint(self) -> Footprint:
         """The caller's memory that the call has yet to read or write."""
         return Footprint(self._reads, self._writes)
 
-    def note_stream(self) -> None:
-        """Remember the caller's CUDA stream, for steps that another thread may take."""
-        on_gpu = next((each for each in (*self._writes, *self._reads) if each.is_cuda), None)
-        if on_gpu is not None and self._stream is None:
-            self._stream = torch.cuda.current_stream(on_gpu.device)
+    def memory(self) -> Iterator[Tensor]:
+        """The tensors that hold all the CUDA memory that the call uses."""
+        staged = [place for place, _ in self._fills] + [place for _, place in self.copies]
+        return (each for each in holders(self._reads + self._writes + staged) if each.is_cuda)
 
-    def on_stream(self) -> torch.cuda.StreamContext | nullcontext[None]:
-        """Enter the caller's stream, since only that one may use and free the staged arrays."""
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
-
-    def adopt_device(self) -> None:
-        """Set the caller's device in a thread of shardvan's, or it would start CUDA on GPU 0."""
-        if self._stream is not None:
-            torch.cuda.set_device(self._stream.device)
+    def await_lazy_tensors(self) -> None:
+        """The result of a functional collective has only the first stream that uses it wait."""
+        for tensor in self._reads + self._writes:
+            if type(tensor) not in PLAIN and hasattr(tensor, "trigger_wait"):
+                tensor.trigger_wait()
 
     def fill(self) -> None:
         """Copy the staged inputs. The call then no longer reads them."""
         if not self._fills:
             return
         with torch.inference_mode():
-            for place, tensor in self._fills:
-                place.copy_(tensor)
+            copy_all(self._fills)
             for flat, factor in self._scales:
                 flat.mul_(factor)
         # On a GPU the copies are only enqueued, so those inputs stay in the footprint.
@@ -157,15 +169,7 @@ class Staging:
         vars(self).pop("footprint", None)
 
     def copy_back(self) -> None:
-        """Copy the staged outputs to their place, and return when they are there."""
-        if not self.copies:
-            return
-        with torch.inference_mode():
-            self._copy_all()
-
-    def _copy_all(self) -> None:
-        with self.on_stream():
-            for tensor, place in self.copies:
-                tensor.copy_(place)
-        if self._stream is not None:
-            self._stream.synchronize()
+        """Copy the staged outputs to their place."""
+        if self.copies:
+            with torch.inference_mode():
+                copy_all(self.copies)

@@ -1,9 +1,4 @@
-"""PyTorch's handle of a call in flight.
-
-Waits block the host, for CUDA tensors too. A stream that was parked on a task could hold up
-cudaFree or the loading of a kernel, and through them this process's server, which the task needs.
-So when a wait returns, the outputs are complete for every stream.
-"""
+"""PyTorch's handles of calls in flight."""
 
 from __future__ import annotations
 
@@ -19,7 +14,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import WorkResult
 
 from .. import _clock
-from .._errors import Error, Timeout
+from .._errors import Error
 from .._task import Task
 from . import _order
 from ._order import Call
@@ -32,7 +27,10 @@ _SUCCEEDED.set_result(WorkResult.SUCCESS)
 
 @untraced
 class Work(dist.Work):
-    """A call, its outputs and its timeout. One without a call has succeeded."""
+    """A call, its outputs and its timeout. One without a call has succeeded.
+
+    Its waits block the host.
+    """
 
     receives: Sequence[Task] = ()
     """The task of a `recv`, once it is posted."""
@@ -55,7 +53,7 @@ class Work(dist.Work):
         if patience is not None:
             call.await_end(_clock.now() + patience)
         else:
-            self._end_by(call, _clock.now() + self._seconds)
+            call.end_by(_clock.now() + self._seconds)
         if call.error is not None:
             call.unlist()
             raise call.error
@@ -64,31 +62,20 @@ class Work(dist.Work):
         return self._outputs
 
     def _time_out(self, call: Call) -> None:
-        """End a call that nobody has waited for. The shortest wait, of 1 ms, says who is late."""
-        try:
-            call.await_end(0)
-        except Timeout as error:
-            text = str(error).replace("after 0.001 s", f"after {self._seconds:g} s", 1)
-            call.fail(_order.like(error, text))
+        """End a call that nobody has waited for."""
+        if (timeout := call.why_overdue(self._seconds)) is not None:
+            call.fail(timeout)
 
-    @staticmethod
-    def _end_by(call: Call, deadline: float) -> None:
-        """The caller of a blocking call has no handle, so whatever ends the wait ends the call."""
-        try:
-            call.await_end(deadline)
-        except Timeout as error:
-            call.fail(error)
-        except BaseException as error:
-            call.fail(error)
-            call.unlist()
-            raise
+    def _patience(self, timeout: timedelta | None) -> float | None:
+        """The seconds after which a wait gives up, and leaves the call going."""
+        patience = timeout.total_seconds() if timeout else None
+        if patience is not None and self._is_own and patience >= self._seconds:
+            return None
+        return patience
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's failure; or after `timeout`, which replaces the group's, `Timeout`."""
-        patience = timeout.total_seconds() if timeout else None
-        if patience is not None and self._is_own and patience >= self._seconds:
-            patience = None
-        self._finish(patience)
+        self._finish(self._patience(timeout))
         if self._future is not None:
             self._future.wait()  # C++ reads its value next
         return True
@@ -107,10 +94,13 @@ class Work(dist.Work):
         is_overdue = call.lane is _order.COLLECTIVES and _clock.now() > self._began + self._seconds
         if not call.poll() and is_overdue:
             self._time_out(call)
+        self._await_report(call)
+        return call.has_ended
+
+    def _await_report(self, call: Call) -> None:
         if call.error is not None and call.has_ended and self._result is not None:
             with suppress(RuntimeError):
                 self._result.wait()  # `_patches` reads it next, and another thread may be at it
-        return call.has_ended
 
     def exception(self) -> Error | None:
         if self._call is None or not self.is_completed():
@@ -134,7 +124,7 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         """A future of the outputs. It fails once the call's timeout has passed from now."""
         if self._future is None:
-            start: torch.futures.Future[None] = torch.futures.Future(devices=[*self._devices()])
+            start: torch.futures.Future[None] = torch.futures.Future()
             # Only an error that a callback raises is one to PyTorch's C++ too.
             self._future = start.then(lambda _: self._finish())
             self._at_end(lambda: start.set_result(None), _clock.now() + self._seconds)
@@ -158,9 +148,6 @@ class Work(dist.Work):
         self._span = Span(name)
         self._at_end(self._span.end, math.inf)
 
-    def _devices(self) -> set[torch.device]:
-        return {tensor.device for tensor in self._outputs if tensor.is_cuda}
-
     def _at_end(self, callback: Callable[[], object], deadline: float) -> None:
         """Run the callback once the call has ended, which it is made to at the deadline."""
         if (call := self._call) is None or call.has_ended:
@@ -168,13 +155,30 @@ class Work(dist.Work):
             return
 
         def look() -> None:
-            for device in self._devices():
-                torch.cuda.set_device(device)  # or this thread would start CUDA on GPU 0
             if not call.poll() and _clock.now() >= deadline:
                 self._time_out(call)
             self._at_end(callback, deadline)
 
         call.on_progress(look, deadline)
+
+
+@untraced
+class Works(dist.Work):
+    """The calls of a coalescing manager's block, as one."""
+
+    def __init__(self, works: list[Work]) -> None:
+        dist.Work.__init__(self)
+        self._works = works or [Work(None, [], 0)]
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        futures = [work.get_future() for work in self._works]
+        return futures[-1].then(lambda _: [output for each in futures for output in each.wait()])
 
 
 def _success(ended: torch.futures.Future[Error | None]) -> WorkResult:
