@@ -420,11 +420,11 @@ class Calls:
             work = Work(self._post_barrier(), [], seconds, is_own)
         else:
             refuse_capture("a barrier")
-            event = streams.mark_all()
+            events = streams.mark_all()
             if not is_async:  # so that no peer goes on before this rank's stream has got here
                 streams.await_collectives(_clock.now() + seconds)
-                event.synchronize()
-            work = BarrierWork(self._post_barrier(), event, seconds, is_own)
+                events[0].synchronize()
+            work = BarrierWork(self._post_barrier(), events, seconds, is_own)
         return self._started("barrier", work, COLLECTIVES, is_async)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:

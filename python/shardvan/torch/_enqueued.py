@@ -34,7 +34,8 @@ def conflicts(staging: Staging, ordered: Order | None) -> Iterator[Enqueued]:
 class Enqueued(Call):
     """As a `Call` it is only the library's tasks, which any thread may poll without calling CUDA.
 
-    The methods here do call CUDA, so only the program's own threads use them.
+    The methods here do call CUDA, so only the program's own threads use them. A call that a graph
+    has captured counts as ended, but keeps its tasks for the waits within that capture.
     """
 
     deadline = math.inf
@@ -104,6 +105,8 @@ class Enqueued(Call):
             for task in self._tasks:
                 task._native.wait_stream(_cuda.current_handle(self.gpu))
         except Error as error:
+            if self.is_captured:
+                raise
             self.fail(error)
         if self.owes_copy and self.error is None:
             self.owes_copy = False
@@ -124,16 +127,13 @@ class Enqueued(Call):
 
     def is_complete(self) -> bool:
         """Whether the call has ended on the GPU, with its copies. It does not wait."""
-        if not self.is_captured:
-            if not self.poll():
-                return False
-            if _cuda.is_capturing():
-                return True  # asking an event would spoil the capture
-            if self.owes_copy:
-                self._wait_stream()
-            if self.event is not None and not self.event.query():
-                return False
-        return True
+        if not self.poll():
+            return False
+        if self.is_captured or _cuda.is_capturing():  # asking an event would spoil the capture
+            return True
+        if self.owes_copy:
+            self._wait_stream()
+        return self.event is None or bool(self.event.query())
 
     def finish_copies(self) -> None:
         """Once the call has ended: wait on the host until its outputs are in place."""

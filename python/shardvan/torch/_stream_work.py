@@ -36,7 +36,8 @@ class StreamWork(Work):
         return self._outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout and not (call := self._call).is_captured:
+        if timeout:
+            call = self._call
             if (patience := self._patience(timeout)) is None:
                 call.end_by(_clock.now() + self._seconds)
             else:
@@ -62,20 +63,24 @@ class StreamWork(Work):
 
 @untraced
 class BarrierWork(Work):
-    """A barrier that is not over until a stream has reached an event."""
+    """A barrier that is not over until streams have reached these events."""
 
-    def __init__(self, call: Call, event: _cuda.Event, seconds: float, is_own: bool) -> None:
+    def __init__(self, call: Call, events: list[_cuda.Event], seconds: float, is_own: bool):
         Work.__init__(self, call, [], seconds, is_own)
-        self._event = event
+        self._events = events
+
+    def _have_passed(self) -> bool:
+        return all(event.query() for event in self._events)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        deadline = _clock.now() + (self._patience(timeout) or 0)
+        began, patience = _clock.now(), self._patience(timeout)
         super().wait(timeout)
-        if self._patience(timeout) is None:
-            self._event.synchronize()
-        elif not _clock.poll_until(self._event.query, _clock.left(deadline), 0.005):
+        if patience is None:
+            for event in self._events:
+                event.synchronize()
+        elif not _clock.poll_until(self._have_passed, _clock.left(began + patience), 0.005):
             raise Timeout("the time ran out while the barrier waited for the current stream")
         return True
 
     def is_completed(self) -> bool:
-        return super().is_completed() and self._event.query()
+        return super().is_completed() and self._have_passed()

@@ -44,6 +44,7 @@ class Streams:
         self._stream = _cuda.external(self._handle, self._gpu)
         self._stream_lock = threading.RLock()  # held while this module enqueues on that stream
         self._calls: deque[Enqueued] = deque()  # until they are complete; freeing one cancels it
+        self._captured: list[Enqueued] = []  # until their capture is known to be over
         self._sweep_lock = threading.RLock()
         self._last: Enqueued | None = None  # the collective at the end of the group's stream
         self._has_graphs = False
@@ -58,9 +59,7 @@ class Streams:
     ) -> Enqueued:
         """Enqueue a call. Unless it `is_async`, the caller joins it next."""
         call = Enqueued(self._order, lane, self._gpu, seconds, _cuda.is_capturing())
-        if call.is_captured:
-            self._has_graphs = True
-        else:
+        if not call.is_captured:
             self._sweep()
         try:
             if lane is not COLLECTIVES:
@@ -72,7 +71,11 @@ class Streams:
         except Cancelled as error:
             raise self.reported(error) from None
         finally:
-            self._calls.append(call)
+            if call.is_captured:
+                call.has_ended = self._has_graphs = True
+                self._captured.append(call)
+            else:
+                self._calls.append(call)
         return call
 
     def reported(self, error: Cancelled) -> BaseException:
@@ -186,6 +189,8 @@ class Streams:
         """Let go of the calls that are complete, and ask the library about two at most."""
         calls, polls = self._calls, 2
         with self._sweep_lock:
+            while self._captured:
+                self._captured.pop().release()
             while calls and (polls := polls - (not calls[0].has_ended)) >= 0:
                 call = calls[0]
                 if not (call.is_complete() if call.holds_tensors else call.poll()):
@@ -199,7 +204,7 @@ class Streams:
         while not self._closing.wait(_TICK):
             now, is_stalled = _clock.now(), False
             for call in self._calls.copy():
-                if call.has_ended or call.is_captured:
+                if call.has_ended:
                     continue
                 if now >= call.deadline:
                     call.expire()
@@ -210,15 +215,16 @@ class Streams:
             if now >= self._abort_at:
                 self._group._abort()
 
-    def mark_all(self) -> _cuda.Event:
-        """An event after the current stream's work, and after the copies of the collectives."""
-        if (last := self._last) is not None and last.event is not None:
-            last.precede_stream()
-        return _cuda.mark(_cuda.current(self._gpu))
+    def mark_all(self) -> list[_cuda.Event]:
+        """Events after the current stream's work, and after the copies of the collectives."""
+        events = [_cuda.mark(_cuda.current(self._gpu))]
+        if (last := self._last) is not None and last.event is not None and not last.is_captured:
+            events.append(last.event)
+        return events
 
     def await_collectives(self, deadline: float) -> None:
         """Wait until they have ended, well or badly."""
-        if (last := self._last) is not None and not last.is_captured:
+        if (last := self._last) is not None:
             try:
                 last.await_end(deadline)
             except Timeout:
@@ -230,7 +236,7 @@ class Streams:
         self._abort_at = deadline = _clock.now() + self.timeout
         for call in self._calls.copy():
             is_idle = call.lane is not None and not call.lane.are_sends and not call.is_awaited
-            if not call.is_captured and not is_idle:
+            if not is_idle:
                 with suppress(Timeout):
                     call.await_end(deadline)
         if self._has_graphs:
@@ -249,14 +255,16 @@ class Streams:
             self._end_calls(why)
 
     def _end_calls(self, why: str) -> None:
-        calls = [call for call in self._calls.copy() if not call.is_captured and not call.poll()]
+        calls = [call for call in self._calls.copy() if not call.poll()]
         self._group._abort()  # first, since that releases all the streams at once
         for call in calls:
             call.fail(Closed(why))
         with self._stream_lock, self._sweep_lock:
             self._last = None
-            while self._calls:
-                (call := self._calls.popleft()).finish_copies()
+            for call in *self._calls, *self._captured:
+                call.finish_copies()
                 call.release()
+            self._calls.clear()
+            self._captured.clear()
         if self._watchdog is not threading.current_thread():
             self._watchdog.join(1)
