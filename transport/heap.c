@@ -131,6 +131,21 @@ static int make_room(struct sv_transport *transport, enum sv_heap_kind kind, uin
     return sv_budget_check(budget_for(transport, kind), span, ample_p);
 }
 
+/* A new slab, whose hole is kept from other threads meanwhile. */
+static int slab_pin(struct sv_transport *transport, struct sv_slab *slab, bool may_unlock)
+{
+    struct sv_heap *heap = &transport->heaps[slab->heap];
+    DL_DELETE2(heap->holes, slab->extents, prev_hole, next_hole);
+    if (may_unlock)
+        sv_runtime_unlock(transport->runtime);
+    sv_pages_prepare(slab->region->base, slab->region->bytes);
+    int status = sv_region_pin(transport, slab->region);
+    if (may_unlock)
+        sv_runtime_lock(transport->runtime);
+    DL_PREPEND2(heap->holes, slab->extents, prev_hole, next_hole);
+    return status;
+}
+
 /* Add a slab with room for span, as the heap's first hole. */
 static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t span,
                      bool may_unlock)
@@ -165,6 +180,8 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     /* All of it, since a NIC or a GPU pins whole slabs. */
     if (kind != SV_HEAP_GPU)
         status = sv_budget_claim(budget_for(transport, kind), slab->region, 0, bytes);
+    if (status == SV_OK && kind == SV_HEAP_PINNED)
+        status = slab_pin(transport, slab, may_unlock);
     if (status != SV_OK) {
         slab_close(transport, slab);
         return status;

@@ -216,6 +216,7 @@ enum sv_heap_kind {
     SV_HEAP_HOST,
     SV_HEAP_GPU,
     SV_HEAP_SCRATCH, /* host memory for bytes in passing; kept small, since it gets locked */
+    SV_HEAP_PINNED,  /* host memory that the GPU can address; it never shrinks */
     SV_HEAP_COUNT,
 };
 

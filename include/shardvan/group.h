@@ -96,6 +96,17 @@ struct sv_collective {
  * receive of that tag affects no send, and it fails only if no other member can send or a worker
  * recovers.
  *
+ * On GPU memory, a send of up to 32 MiB is copied out on `stream`, and a stream that waits for it
+ * waits only for that. A receive is copied in on the first stream that is made to wait for it,
+ * which then waits for the peer. So where two members exchange, post the send before that wait. If
+ * the receive fails, the stream goes on with NaN in a floating-point output, and the group's next
+ * post returns the error. A cancelled task ends once those streams have come to it.
+ *
+ * While `stream` is being captured, a send or a receive from one member is captured, at any size.
+ * Its task has ended, but a stream of that capture must be made to wait for a receive. From then
+ * on, the GPU messages of that peer, direction and tag count in the order in which streams come to
+ * them.
+ *
  * Where a host has two of the members and all can use NCCL, reductions, all-gathers and broadcasts
  * of GPU memory go through it. Then every member must give GPU memory to such a call, a group runs
  * them one after another, and the node's other posts of GPU memory may block until they end.

@@ -19,6 +19,12 @@ int sv_groups_open(const struct sv_member *member, struct sv_tasks *tasks, struc
 void sv_groups_stop(struct sv_groups *groups);
 void sv_groups_close(struct sv_groups *groups);
 
+/* Sends and receives of GPU memory end in two steps, which ignore NULL. The first releases their
+ * streams without waiting, and so comes before anything that waits for a stream. The second comes
+ * after the tasks have been stopped. */
+void sv_groups_cancel_messages(struct sv_groups *groups);
+void sv_groups_stop_messages(struct sv_groups *groups);
+
 /* As sv_group_open. A group that the library opens for itself counts apart from the program's, and
  * errors do not speak of its rounds. */
 int sv_groups_add(struct sv_groups *groups, const int *ranks, int count, bool is_internal,

@@ -53,7 +53,7 @@ int sv_groups_open(const struct sv_member *member, struct sv_tasks *tasks, struc
     **groups_p = (struct sv_groups){ .member = member, .tasks = tasks, .store = store };
     sv_pipelines_open(*groups_p);
     sv_matcher_open(*groups_p, executor);
-    return SV_OK;
+    return sv_messages_open(*groups_p);
 }
 
 void sv_groups_close(struct sv_groups *groups)
@@ -62,6 +62,7 @@ void sv_groups_close(struct sv_groups *groups)
         return;
     sv_pipelines_close(groups);
     sv_matcher_close(groups);
+    sv_messages_close(groups->messages);
     struct sv_group *group, *next;
     DL_FOREACH_SAFE(groups->open, group, next)
         group_free(group);
@@ -76,6 +77,7 @@ void sv_group_abort(struct sv_group *group)
     SV_LOCK_GUARD(groups->member->runtime);
     group->is_aborted = true;
     const struct sv_error *why = sv_epoch_why_cancelling(groups->member);
+    sv_captured_abort(group, why);
     sv_scope_visit(groups->tasks, &group->scope, sv_operation_cancel, why);
     sv_pipeline_cancel(group->pipeline, why);
     sv_scope_await(groups->tasks, &group->scope, false, SV_NEVER);
@@ -88,6 +90,7 @@ void sv_group_close(struct sv_group *group)
     sv_group_abort(group);
     SV_LOCK_GUARD(group->groups->member->runtime);
     sv_pipeline_retire(group);
+    sv_captured_retire(group);
     sv_sequence_unclaim(group->sequence);
     DL_DELETE(group->groups->open, group);
     group_free(group);

@@ -22,6 +22,15 @@ struct sv_matcher {
     bool needs_review;       /* a member may have become absent */
 };
 
+/* The start of a receive's parent, which holds it back until it has its round. */
+struct sv_match {
+    struct sv_operation operation;
+    struct sv_line *line; /* that it stands in, or NULL */
+    int from;             /* an index, or SV_ANY_MEMBER */
+    char delay[96];
+    struct sv_match *prev, *next;
+};
+
 struct sv_groups {
     struct sv_module module; /* that polls the pipelines */
     const struct sv_member *member;
@@ -32,6 +41,7 @@ struct sv_groups {
     const struct sv_staged *turn_holder; /* see turns.c; or NULL */
     struct sv_dict counts; /* how many groups of each list of ranks this worker has opened */
     struct sv_matcher matcher;
+    struct sv_messages *messages; /* see message.h; NULL without a GPU */
 };
 
 struct sv_group {
@@ -49,6 +59,7 @@ struct sv_group {
     void *_Atomic stream;
     struct sv_pipeline *pipeline; /* NULL until the epoch's first collective on GPU memory */
     pthread_mutex_t posting;      /* held, outside the runtime's lock, to post to the pipeline */
+    size_t replays;               /* tasks that run for its messages in graphs */
     bool is_internal, is_aborted;
     struct sv_group *prev, *next;
 };
@@ -81,6 +92,32 @@ void sv_matcher_open(struct sv_groups *groups, struct sv_store_server *executor)
 void sv_matcher_close(struct sv_groups *groups);
 bool sv_match_is_needed(const struct sv_group *group, int from, uint64_t tag);
 int sv_match_define(struct sv_operation *round, struct sv_group *group, int from, uint64_t tag);
+
+/* For a parent of another kind, whose unmet receive has started: give that its round, now or when
+ * its turn in line comes, which wakes the parent. The parent leaves when it fails. */
+int sv_match_seek(struct sv_match *match, struct sv_group *group, int from, uint64_t tag);
+bool sv_match_waits(const struct sv_match *match);
+void sv_match_leave(struct sv_match *match);
+void sv_match_inspect(const struct sv_match *match, struct sv_operation_facts *facts);
+
+int sv_group_check_open(const struct sv_group *group); /* recipes.c */
+
+/* recipes.c. An unmet send or receive, whose buffer lies in this region of the library's own. */
+int sv_group_define_unmet(struct sv_operation *round, struct sv_group *group,
+                          const struct sv_collective *collective, struct sv_region *region,
+                          bool is_programs);
+
+/* messages.c, for sends and receives of GPU memory. These need no lock. Posting leaves *task_p NULL
+ * for a call that is to be an ordinary round. */
+int sv_messages_open(struct sv_groups *groups);
+void sv_messages_close(struct sv_messages *messages);
+int sv_message_post(struct sv_group *group, const struct sv_collective *collective,
+                    struct sv_task **task_p);
+
+/* message_graph.c. Aborting fails the replays of a group's captured messages from now on.
+ * Retiring comes after that, and after the group's tasks have ended. */
+void sv_captured_abort(const struct sv_group *group, const struct sv_error *why);
+void sv_captured_retire(struct sv_group *group);
 
 /* staged.c. Posting needs no lock, and leaves *task_p NULL if this collective has no stages. */
 int sv_staged_post(struct sv_group *group, const struct sv_collective *collective,

@@ -19,16 +19,8 @@ struct sv_line {
     uint64_t inbox; /* its key */
     uint64_t tag;
     struct sv_group *group;
-    struct match *matches;       /* in the order of posting */
+    struct sv_match *matches;    /* in the order of posting */
     struct sv_line *prev, *next; /* among the stirred; prev is NULL while it is not */
-};
-
-struct match {
-    struct sv_operation operation;
-    struct sv_line *line; /* NULL once it has left */
-    int from;             /* an index, or SV_ANY_MEMBER */
-    char delay[96];
-    struct match *prev, *next;
 };
 
 static void stir(struct sv_line *line, struct sv_matcher *matcher)
@@ -37,7 +29,7 @@ static void stir(struct sv_line *line, struct sv_matcher *matcher)
         DL_APPEND(matcher->stirred, line);
 }
 
-static void leave(struct match *match)
+void sv_match_leave(struct sv_match *match)
 {
     struct sv_line *line = match->line;
     if (line == NULL)
@@ -48,30 +40,36 @@ static void leave(struct match *match)
 }
 
 /* The receiver's side of the sequence from one member. */
-static int pair_from(const struct sv_line *line, int from, struct sv_sequence **sequence_p)
+static int pair_from(struct sv_group *group, int from, uint64_t tag,
+                     struct sv_sequence **sequence_p)
 {
-    struct sv_pair_key key = { (uint64_t)from, (uint64_t)line->group->index, line->tag, false };
-    return sv_group_pair(line->group, key, true, sequence_p);
+    struct sv_pair_key key = { (uint64_t)from, (uint64_t)group->index, tag, false };
+    return sv_group_pair(group, key, true, sequence_p);
 }
 
 /* Give the receive the next round from this member. */
-static int meet(struct match *match, int from)
+static int meet_in(struct sv_match *match, struct sv_group *group, int from, uint64_t tag)
 {
     struct sv_sequence *pair;
-    SV_TRY(pair_from(match->line, from, &pair));
+    SV_TRY(pair_from(group, from, tag, &pair));
     sv_round_meet(sv_operation_first_child(&match->operation), pair, from);
-    leave(match);
+    sv_match_leave(match);
     sv_operation_wake(&match->operation);
     return SV_OK;
 }
 
+static int meet(struct sv_match *match, int from)
+{
+    return meet_in(match, match->line->group, from, match->line->tag);
+}
+
 /* Meet the member's first send up to round `last` that no receive has taken and that has not
  * failed; SV_EAGAIN if there is none. That send may still be on its way, behind a later one. */
-static int meet_up_to(struct match *match, int from, uint64_t last)
+static int meet_up_to(struct sv_match *match, int from, uint64_t last)
 {
     struct sv_store_server *executor = match->line->group->groups->matcher.executor;
     struct sv_sequence *pair;
-    SV_TRY(pair_from(match->line, from, &pair));
+    SV_TRY(pair_from(match->line->group, from, match->line->tag, &pair));
     for (uint64_t next; (next = sv_sequence_rounds(pair) + 1) <= last;) {
         if (!sv_gather_discard_failed(executor, sv_sequence_id(pair), next))
             return meet(match, from);
@@ -92,7 +90,7 @@ static int index_members(struct sv_group *group)
 }
 
 /* Senders are served in the order in which their sends have arrived, so none starves. */
-static int meet_waiting_send(struct match *match)
+static int meet_waiting_send(struct sv_match *match)
 {
     const struct sv_line *line = match->line;
     struct sv_group *group = line->group;
@@ -138,7 +136,7 @@ static const struct sv_error *why_deserted(struct sv_group *group)
 }
 
 /* Returns SV_EAGAIN while it has to wait. */
-static int meet_any(struct match *match)
+static int meet_any(struct sv_match *match)
 {
     int status = meet_waiting_send(match);
     if (status != SV_EAGAIN)
@@ -159,7 +157,7 @@ static int meet_any(struct match *match)
 }
 
 /* Returns whether it has left its line. */
-static bool settle(struct match *match)
+static bool settle(struct sv_match *match)
 {
     int status = match->from == SV_ANY_MEMBER ? meet_any(match) : meet(match, match->from);
     if (status != SV_OK && status != SV_EAGAIN)
@@ -173,7 +171,7 @@ static void review(struct sv_matcher *matcher)
     matcher->needs_review = false;
     struct sv_line *line;
     SV_DICT_EACH(line, &matcher->lines) {
-        struct match *match, *next;
+        struct sv_match *match, *next;
         DL_FOREACH_SAFE(line->matches, match, next)
             if (match->from != SV_ANY_MEMBER && why_absent(line->group, match->from) != NULL)
                 settle(match);
@@ -240,28 +238,14 @@ void sv_matcher_close(struct sv_groups *groups)
     sv_dict_free(&groups->matcher.lines, free);
 }
 
-static void start(struct sv_operation *operation)
+bool sv_match_waits(const struct sv_match *match)
 {
-    struct match *match = (struct match *)operation;
-    DL_APPEND(match->line->matches, match);
-}
-
-static int advance(struct sv_operation *operation)
-{
-    return ((struct match *)operation)->line != NULL ? SV_EAGAIN
-                                                     : sv_plain_parent_ops.advance(operation);
-}
-
-static void fail(struct sv_operation *operation, const struct sv_error *why)
-{
-    (void)why;
-    leave((struct match *)operation);
+    return match->line != NULL;
 }
 
 /* This worker's own executor is asked, since it knows what has been sent with other tags. */
-static void inspect(const struct sv_operation *operation, struct sv_operation_facts *facts)
+void sv_match_inspect(const struct sv_match *match, struct sv_operation_facts *facts)
 {
-    const struct match *match = (const struct match *)operation;
     if (match->line == NULL)
         return;
     const struct sv_member *member = match->line->group->groups->member;
@@ -279,13 +263,9 @@ bool sv_match_is_needed(const struct sv_group *group, int from, uint64_t tag)
     return line != NULL && line->matches != NULL && why_absent(group, from) == NULL;
 }
 
-int sv_match_define(struct sv_operation *round, struct sv_group *group, int from, uint64_t tag)
+/* The match must join the line before the next pass. */
+static int choose_line(struct sv_match *match, struct sv_group *group, int from, uint64_t tag)
 {
-    static const struct sv_operation_ops ops = { .bytes = sizeof(struct match),
-                                                 .start = start,
-                                                 .advance = advance,
-                                                 .fail = fail,
-                                                 .inspect = inspect };
     struct sv_matcher *matcher = &group->groups->matcher;
     uint64_t inbox = sv_group_inbox(group, (uint64_t)group->index, tag);
     struct sv_line *line = sv_dict_obtain(&matcher->lines, &inbox, sizeof(inbox), sizeof(*line));
@@ -294,13 +274,53 @@ int sv_match_define(struct sv_operation *round, struct sv_group *group, int from
     line->group = group;
     line->tag = tag;
     stir(line, matcher);
-    struct match *match = sv_operation_new_parent(round, &ops);
-    if (match == NULL)
-        return sv_fail_memory();
     match->line = line;
     match->from = from;
     snprintf(match->delay, sizeof(match->delay),
              "; %s for a send with tag %" PRIu64 " from any member",
              from == SV_ANY_MEMBER ? "it waits" : "an earlier receive waits", tag);
     return SV_OK;
+}
+
+static void join_line(struct sv_operation *operation)
+{
+    struct sv_match *match = (struct sv_match *)operation;
+    DL_APPEND(match->line->matches, match);
+}
+
+int sv_match_seek(struct sv_match *match, struct sv_group *group, int from, uint64_t tag)
+{
+    if (!sv_match_is_needed(group, from, tag))
+        return meet_in(match, group, from, tag);
+    SV_TRY(choose_line(match, group, from, tag));
+    join_line(&match->operation);
+    return SV_OK;
+}
+
+static int advance(struct sv_operation *operation)
+{
+    return sv_match_waits((struct sv_match *)operation) ? SV_EAGAIN
+                                                        : sv_plain_parent_ops.advance(operation);
+}
+
+static void fail(struct sv_operation *operation, const struct sv_error *why)
+{
+    (void)why;
+    sv_match_leave((struct sv_match *)operation);
+}
+
+static void inspect(const struct sv_operation *operation, struct sv_operation_facts *facts)
+{
+    sv_match_inspect((const struct sv_match *)operation, facts);
+}
+
+int sv_match_define(struct sv_operation *round, struct sv_group *group, int from, uint64_t tag)
+{
+    static const struct sv_operation_ops ops = { .bytes = sizeof(struct sv_match),
+                                                 .start = join_line,
+                                                 .advance = advance,
+                                                 .fail = fail,
+                                                 .inspect = inspect };
+    struct sv_match *match = sv_operation_new_parent(round, &ops);
+    return match != NULL ? choose_line(match, group, from, tag) : sv_fail_memory();
 }

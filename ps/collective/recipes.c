@@ -12,8 +12,10 @@ struct ends {
     uint64_t count;
     const void *in;
     void *out;
-    bool is_signature; /* of a collective whose bytes go through stages; see staged.h */
-    bool is_unmet;     /* of a receive that needs a match */
+    bool is_signature;        /* of a collective whose bytes go through stages; see staged.h */
+    bool is_unmet;            /* of a message that gets its round later */
+    bool has_no_scope;        /* it is no call of the program's */
+    struct sv_region *region; /* as in sv_round_spec */
 };
 
 static bool is_send_or_receive(const struct sv_collective *collective)
@@ -87,7 +89,8 @@ static int define_round(struct sv_operation *round, struct sv_group *group,
         .sequence = ends->sequence,
         .sharding = &sharding,
         .label = group->is_internal ? NULL : recipe->name,
-        .scope = &group->scope,
+        .scope = ends->has_no_scope ? NULL : &group->scope,
+        .region = ends->region,
         .order = collective->kind == SV_BARRIER   ? SV_ORDER_BARRIER
                  : is_send_or_receive(collective) ? SV_ORDER_FREE
                                                   : SV_ORDER_COLLECTIVE,
@@ -134,19 +137,48 @@ int sv_group_define_signature(struct sv_operation *round, struct sv_group *group
     return define_round(round, group, collective, &ends);
 }
 
-static int define_message(struct sv_operation *round, struct sv_group *group,
+static int define_in_pair(struct sv_operation *round, struct sv_group *group,
                           const struct sv_collective *collective, struct ends *ends)
 {
     struct sv_pair_key key = { .from = (uint64_t)ends->from,
                                .to = (uint64_t)ends->to,
                                .tag = collective->tag,
                                .is_all_to_all = collective->kind == SV_ALL_TO_ALL_V };
-    bool is_receive = collective->kind == SV_RECEIVE;
-    ends->is_unmet = is_receive && sv_match_is_needed(group, ends->from, key.tag);
     if (ends->from != SV_ANY_MEMBER) /* else the group's own sequence stands in */
-        SV_TRY(sv_group_pair(group, key, is_receive, &ends->sequence));
-    SV_TRY(define_round(round, group, collective, ends));
-    return ends->is_unmet ? sv_match_define(round, group, ends->from, key.tag) : SV_OK;
+        SV_TRY(sv_group_pair(group, key, collective->kind == SV_RECEIVE, &ends->sequence));
+    return define_round(round, group, collective, ends);
+}
+
+static int define_message(struct sv_operation *round, struct sv_group *group,
+                          const struct sv_collective *collective, struct ends *ends)
+{
+    ends->is_unmet =
+        collective->kind == SV_RECEIVE && sv_match_is_needed(group, ends->from, collective->tag);
+    SV_TRY(define_in_pair(round, group, collective, ends));
+    return ends->is_unmet ? sv_match_define(round, group, ends->from, collective->tag) : SV_OK;
+}
+
+int sv_group_check_open(const struct sv_group *group)
+{
+    return group->is_aborted ? sv_fail(SV_ECLOSED, "the group has been aborted or closed") : SV_OK;
+}
+
+int sv_group_define_unmet(struct sv_operation *round, struct sv_group *group,
+                          const struct sv_collective *collective, struct sv_region *region,
+                          bool is_programs)
+{
+    bool sends = collective->kind == SV_SEND;
+    struct ends ends = { .sequence = group->sequence,
+                         .from = sends ? group->index : collective->peer,
+                         .to = sends ? collective->peer : group->index,
+                         .count = collective->count,
+                         .in = collective->in,
+                         .out = collective->out,
+                         .is_unmet = true,
+                         .has_no_scope = !is_programs,
+                         .region = region };
+    SV_TRY(is_programs ? sv_group_check_open(group) : SV_OK);
+    return define_in_pair(round, group, collective, &ends);
 }
 
 static void *advanced(const void *data, uint64_t bytes)
@@ -209,8 +241,7 @@ static int define(struct sv_task *task, struct sv_group *group,
                          .count = collective->count,
                          .in = collective->in,
                          .out = collective->out };
-    if (group->is_aborted)
-        return sv_fail(SV_ECLOSED, "the group has been aborted or closed");
+    SV_TRY(sv_group_check_open(group));
     if (collective->kind == SV_ALL_TO_ALL_V)
         return define_uneven(task, group, collective);
     bool is_from_any = collective->kind == SV_RECEIVE && peer == SV_ANY_MEMBER;
@@ -274,6 +305,8 @@ int sv_group_post(struct sv_group *group, const struct sv_collective *given,
         return sv_fail_within("cannot post to %s", group->name);
     struct sv_task *task;
     int status = sv_staged_post(group, &collective, &task);
+    if (status == SV_OK && task == NULL)
+        status = sv_message_post(group, &collective, &task);
     if (status == SV_OK && task == NULL)
         status = post_rounds(group, &collective, &task);
     if (status == SV_OK && collective.ends_on != SV_ENDS_ON_HOST &&

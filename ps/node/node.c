@@ -81,7 +81,9 @@ void sv_node_leave(struct sv_node *node)
     if (refuse_in_callback(node, __func__))
         return;
     SV_KEEP_LAST_ERROR;
+    sv_groups_cancel_messages(node->groups);
     sv_tasks_stop(node->tasks);
+    sv_groups_stop_messages(node->groups);
     sv_channel_table_close(node->channels);
     sv_groups_stop(node->groups);
     sv_local_stop(sv_store_local(node->store));

@@ -75,9 +75,12 @@ struct sv_operation_ops {
     /* Append why it waits, where that takes more than a constant `delay`; blame those at fault. */
     void (*explain)(const struct sv_operation *operation, struct sv_error *finding);
     bool (*needs_gpu)(const struct sv_operation *operation); /* it may make another CUDA call */
-    /* For a task's only item, if a caller enqueues it on a stream: the event that follows it there,
-     * or NULL until that has been recorded. */
+    /* For a task's only item or its parent, if that is enqueued on a stream: the event that follows
+     * it there, or NULL until that has been recorded. */
     void *(*end_event)(const struct sv_operation *operation);
+    /* For a task's only item or its parent: sv_task_wait_stream, once that has checked the stream.
+     * It runs without the lock, also after the task has ended. */
+    int (*wait_stream)(struct sv_operation *operation, void *stream);
     /* Close what it has opened, once it and its parent have ended, or if its task never starts. */
     void (*release)(struct sv_operation *operation);
     void (*free)(struct sv_operation *operation); /* with its task */
@@ -199,6 +202,14 @@ void sv_task_await_inner(struct sv_task *task);
  * stream follow the earlier operations that the item must. It waits on the host, for up to the
  * node's timeout, for those that are on no stream. */
 int sv_task_follow_and_unlock(struct sv_task *task, void *stream);
+bool sv_task_may_follow(const struct sv_task *task); /* without waiting on the host */
+
+/* Wait until ready(argument), which holds once the task has ended, for up to the node's timeout.
+ * Returns: the task's result if it has ended; SV_ETIMEDOUT, as from sv_task_wait; else SV_OK. */
+int sv_task_await(struct sv_task *task, bool (*ready)(void *), void *argument);
+
+/* Cancel a task that a stream has waited for as long as the node's timeout. */
+void sv_task_cancel_overdue(struct sv_task *task);
 
 /* A stream waits for the task in the program's place, so its scope's next task tells of a failure.
  */
@@ -206,6 +217,7 @@ void sv_task_note_unwatched(struct sv_task *task);
 
 /* Without the lock: a task that has ended, for a call that has only been captured in a graph. */
 int sv_task_of_capture(struct sv_tasks *tasks, struct sv_task **task_p);
+void sv_task_note_captured(struct sv_task *task); /* the same of a new task of any kind */
 
 void sv_task_fail(struct sv_task *task, const struct sv_error *why);
 void sv_task_cancel_locked(struct sv_task *task);

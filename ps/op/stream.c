@@ -8,22 +8,38 @@
 
 #define MAX_FOLLOWED 256 /* events; the host waits until no more are left */
 
-bool sv_tasks_cancel_overdue(struct sv_tasks *tasks)
+void sv_task_cancel_overdue(struct sv_task *task)
 {
-    const struct sv_member *member = tasks->member;
-    if (member->gpu == NULL || !sv_doorbells_overdue(member->runtime))
-        return false;
+    const struct sv_member *member = task->tasks->member;
     const struct sv_error *why = sv_error_blaming(
         member->self, SV_ECANCELED,
         SV_PEER_FORMAT " cancelled it after its stream had waited for %g s; check that the others "
                        "post it, or raise SHARDVAN_TIMEOUT",
         SV_PEER_ARGS(member->self), (double)member->settings.timeout_ms / 1000);
+    SV_EACH_OPERATION(operation, task)
+        sv_operation_cancel(operation, why);
+}
+
+bool sv_tasks_cancel_overdue(struct sv_tasks *tasks)
+{
+    const struct sv_member *member = tasks->member;
+    if (member->gpu == NULL || !sv_doorbells_overdue(member->runtime))
+        return false;
     struct sv_task *task;
     DL_FOREACH(tasks->running, task)
         if (task->doorbell != NULL)
-            SV_EACH_OPERATION(operation, task)
-                sv_operation_cancel(operation, why);
+            sv_task_cancel_overdue(task);
     return true;
+}
+
+int sv_task_await(struct sv_task *task, bool (*ready)(void *), void *argument)
+{
+    const struct sv_member *member = task->tasks->member;
+    uint64_t timeout_ms = member->settings.timeout_ms;
+    if (!ready(argument) &&
+        !sv_runtime_wait(member->runtime, ready, argument, sv_deadline_ns(timeout_ms)))
+        return sv_task_explain_timeout(task, timeout_ms);
+    return sv_task_has_ended(task) ? sv_fail_with(task->error) : SV_OK;
 }
 
 /* Another member, such as an embedded server, may be given GPU work at any time. A failure that is
@@ -71,7 +87,9 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
 {
     const struct sv_member *member = task->tasks->member;
     SV_TRY(check_stream(task, stream));
-    int status;
+    struct sv_operation *first = sv_task_next(task, NULL);
+    if (first != NULL && first->ops->wait_stream != NULL)
+        return first->ops->wait_stream(first, stream);
     sv_runtime_lock(member->runtime);
     void *event = sv_task_has_ended(task) ? NULL : end_event_of(sv_task_item(task, 0));
     if (event != NULL) {
@@ -79,12 +97,8 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
         sv_runtime_unlock(member->runtime);
         return member->gpu->ops->stream_wait_event(member->gpu, stream, event);
     }
-    if (!sv_runtime_wait(member->runtime, has_ended_or_may_park, task,
-                         sv_deadline_ns(member->settings.timeout_ms)))
-        status = sv_task_explain_timeout(task, member->settings.timeout_ms);
-    else if (sv_task_has_ended(task))
-        status = sv_fail_with(task->error);
-    else
+    int status = sv_task_await(task, has_ended_or_may_park, task);
+    if (status == SV_OK && !sv_task_has_ended(task))
         return park_and_unlock(task, stream);
     sv_runtime_unlock(member->runtime);
     return status;
@@ -112,12 +126,19 @@ static bool has_all_events(void *argument)
     return sv_ordering_visit(following->operation, collect_event, following);
 }
 
+bool sv_task_may_follow(const struct sv_task *task)
+{
+    struct following following;
+    following.operation = sv_task_next(task, NULL);
+    return has_all_events(&following);
+}
+
 int sv_task_follow_and_unlock(struct sv_task *task, void *stream)
 {
     const struct sv_member *member = task->tasks->member;
     uint64_t timeout_ms = member->settings.timeout_ms;
     struct following following;
-    following.operation = sv_task_item(task, 0);
+    following.operation = sv_task_next(task, NULL);
     bool is_ready =
         has_all_events(&following) ||
         sv_runtime_wait(member->runtime, has_all_events, &following, sv_deadline_ns(timeout_ms));
@@ -128,12 +149,17 @@ int sv_task_follow_and_unlock(struct sv_task *task, void *stream)
     return status;
 }
 
+void sv_task_note_captured(struct sv_task *task)
+{
+    task->is_captured = true;
+}
+
 int sv_task_of_capture(struct sv_tasks *tasks, struct sv_task **task_p)
 {
     struct sv_task *task = sv_task_new(tasks, &sv_plain_parent_ops, 0);
     if (task == NULL)
         return sv_fail_memory();
-    task->is_captured = true;
+    sv_task_note_captured(task);
     SV_LOCK_GUARD(tasks->member->runtime);
     return sv_task_start(task, SV_OK, NULL, task_p);
 }

@@ -25,3 +25,9 @@ endforeach
 test('messages-gpu', messages, args: ['shm', 'gpu'], suite: 'gpu', timeout: 300)
 test('messages-stand-ins', executable('test_messages_stand_ins', 'test_messages.c', 'exercise.c',
   gpu_stand_ins, dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 300)
+stream_sources = ['test_message_streams.c']
+message_streams = executable('test_message_streams', stream_sources,
+  dependencies: [job_rig, gpu_rig])
+test('message-streams-gpu', message_streams, args: ['shm', 'gpu'], suite: 'gpu', timeout: 300)
+test('message-streams-stand-ins', executable('test_message_streams_stand_ins', stream_sources,
+  gpu_stand_ins, dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 300)

@@ -235,11 +235,13 @@ START_TEST(a_group_closes_while_the_stream_of_another_is_parked)
 }
 END_TEST
 
-/* A receive that is yet to be met has every sum stepped. */
+/* A receive that is left to the engine has every sum stepped. */
 static void free_between_steps(struct worker *worker)
 {
     struct team team = team_warm(worker, "01234");
-    struct exercise message = { .kind = SV_RECEIVE, .peer = (worker->rank + 1) % 5, .count = 9 };
+    struct exercise message = { .kind = SV_RECEIVE,
+                                .peer = (worker->rank + 1) % 5,
+                                .count = 8 * SV_MIB + 1 };
     exercise_start(worker, &team, &message);
     for (uint64_t i = 0; i < 2 * SV_COUNT_OF(kinds); i++) {
         struct exercise exercise = exercise_draw(&team, kinds[i % SV_COUNT_OF(kinds)], 200000, i);
@@ -251,7 +253,8 @@ static void free_between_steps(struct worker *worker)
         exercise_finish(worker, &exercise);
     }
     exercise_run(worker, &team,
-                 (struct exercise){ .kind = SV_SEND, .peer = (worker->rank + 4) % 5, .count = 9 });
+                 (struct exercise){
+                     .kind = SV_SEND, .peer = (worker->rank + 4) % 5, .count = message.count });
     exercise_finish(worker, &message);
 }
 

@@ -96,7 +96,6 @@ static void run_collective(struct worker *worker, enum sv_collective_kind kind, 
     collective.memory = SV_MEMORY_GPU;
     collective.in = collective.out = data;
     collective.count = count;
-    collective.peer = 1 - worker->rank;
     struct sv_task *task;
     assert_ok(sv_group_post(group, &collective, &task));
     assert_ok(sv_task_finish(task));
@@ -107,13 +106,6 @@ static void all_reduce(struct worker *worker, char *data, uint64_t count, int ro
     fill(worker, data, count, round);
     run_collective(worker, SV_ALL_REDUCE, data, count);
     check(data, count, round, 2);
-}
-
-static void send_to_rank_1(struct worker *worker, char *data, uint64_t count, int round)
-{
-    fill(worker, data, count, round);
-    run_collective(worker, worker->rank == 0 ? SV_SEND : SV_RECEIVE, data, count);
-    check(data, count, round, 1);
 }
 
 static struct sv_task *post_sum(struct worker *worker, char *data, uint64_t count, int round)
@@ -131,8 +123,7 @@ static void push_pull(struct worker *worker, char *data, uint64_t count, int rou
     check(data, count, round, 2);
 }
 
-static void (*const calls[])(struct worker *, char *, uint64_t, int) = { all_reduce, push_pull,
-                                                                         send_to_rank_1 };
+static void (*const calls[])(struct worker *, char *, uint64_t, int) = { all_reduce, push_pull };
 
 static void run_job(void (*work)(struct worker *))
 {

@@ -146,7 +146,7 @@ extern const struct sv_operation_ops sv_round_ops;
 int sv_round_define(struct sv_operation *operation, const struct sv_round_spec *spec,
                     const struct sv_item *item);
 
-/* Make an unmet receive, whose task has started, the next round of this sequence. */
+/* Make an unmet message, whose task has started, the next round of this sequence. */
 void sv_round_meet(struct sv_operation *operation, struct sv_sequence *sequence, int sender);
 
 uint64_t sv_round_number(const struct sv_operation *round); /* once its task has started */
