@@ -3,7 +3,7 @@
  * A collective is a round that stores nothing: a shape, and a layout on either side. The members
  * execute it, along a route of src/layout. A group has one sequence for those rounds, and one for
  * each pair of members and tag that sends; match.c finds which a receive from any member is in.
- * Some kinds on GPU memory go through the stages of staged.h instead. These calls take the
+ * Collectives on GPU memory are the calls of pipeline.h instead. These calls take the
  * runtime's lock themselves. */
 #ifndef SV_PS_COLLECTIVE_COLLECTIVE_H
 #define SV_PS_COLLECTIVE_COLLECTIVE_H
@@ -11,7 +11,7 @@
 #include "ps/store/client/client.h"
 #include "ps/store/server/server.h"
 
-/* A worker's groups. Stopping comes after its tasks have ended, and releases the groups' streams.
+/* A worker's groups. Stopping comes before its tasks are stopped, and releases the groups' streams.
  * Closing comes after the member has left. Both ignore NULL. */
 struct sv_groups;
 int sv_groups_open(const struct sv_member *member, struct sv_tasks *tasks, struct sv_store *store,

@@ -78,8 +78,8 @@ void sv_group_abort(struct sv_group *group)
     group->is_aborted = true;
     const struct sv_error *why = sv_epoch_why_cancelling(groups->member);
     sv_captured_abort(group, why);
+    sv_pipelines_abort(group);
     sv_scope_visit(groups->tasks, &group->scope, sv_operation_cancel, why);
-    sv_pipeline_cancel(group->pipeline, why);
     sv_scope_await(groups->tasks, &group->scope, false, SV_NEVER);
 }
 
@@ -89,7 +89,7 @@ void sv_group_close(struct sv_group *group)
         return;
     sv_group_abort(group);
     SV_LOCK_GUARD(group->groups->member->runtime);
-    sv_pipeline_retire(group);
+    sv_pipelines_let_go(group);
     sv_captured_retire(group);
     sv_sequence_unclaim(group->sequence);
     DL_DELETE(group->groups->open, group);
@@ -244,7 +244,7 @@ int sv_group_pair(struct sv_group *group, struct sv_pair_key key, bool is_receiv
     snprintf(name, sizeof(name),
              key.tag != 0 ? "%s, from %d to %d with tag %" PRIu64 : "%s, from %d to %d",
              group->name, ends[0], ends[1], key.tag);
-    uint64_t inbox = key.is_all_to_all ? 0 : sv_group_inbox(group, key.to, key.tag);
+    uint64_t inbox = key.whole != 0 ? 0 : sv_group_inbox(group, key.to, key.tag);
     return subset_add(group, id, inbox, name, ends, key.from != key.to ? 2 : 1, sequence_p);
 }
 

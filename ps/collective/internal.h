@@ -5,11 +5,13 @@
 #include <pthread.h>
 
 #include "ps/collective/collective.h"
+#include "src/base/buffer.h"
 #include "src/base/dict.h"
 #include "src/base/dtype.h"
 
 #define SV_GROUP_LIST_BYTES 16
 #define SV_GROUP_NAMED_RANKS 8
+#define SV_GROUP_NAME_BYTES (32 + SV_GROUP_NAMED_RANKS * 16)
 /* The terms of each op, with the replicas in copy's place; then the rows and the columns. */
 #define SV_GROUP_LAYOUTS (SV_OP_COUNT + 2)
 
@@ -37,8 +39,8 @@ struct sv_groups {
     struct sv_tasks *tasks;
     struct sv_store *store;
     struct sv_group *open;
-    struct sv_pipeline *pipelines;       /* also those that are retired, and yet to be freed */
-    const struct sv_staged *turn_holder; /* see turns.c; or NULL */
+    struct sv_pipeline *pipelines; /* also those that are retired, and yet to be freed */
+    struct sv_buffer spare_events; /* of calls that have ended, oldest first */
     struct sv_dict counts; /* how many groups of each list of ranks this worker has opened */
     struct sv_matcher matcher;
     struct sv_messages *messages; /* see message.h; NULL without a GPU */
@@ -48,7 +50,7 @@ struct sv_group {
     struct sv_groups *groups;
     struct sv_sequence *sequence;
     struct sv_scope scope;
-    char name[32 + SV_GROUP_NAMED_RANKS * 16];
+    char name[SV_GROUP_NAME_BYTES];
     int size, index;
     int *ranks;   /* in the group's order */
     int *indexes; /* by rank; NULL until a receive from any member */
@@ -60,6 +62,8 @@ struct sv_group {
     struct sv_pipeline *pipeline; /* NULL until the epoch's first collective on GPU memory */
     pthread_mutex_t posting;      /* held, outside the runtime's lock, to post to the pipeline */
     size_t replays;               /* tasks that run for its messages in graphs */
+    uint64_t calls; /* how many of those have been posted in the epoch, whatever became of them */
+    bool has_met;   /* in the epoch, all members have given GPU memory to one collective */
     bool is_internal, is_aborted;
     struct sv_group *prev, *next;
 };
@@ -67,7 +71,7 @@ struct sv_group {
 /* What tells one sequence of a group's messages from another. Members are named by index. */
 struct sv_pair_key {
     uint64_t from, to, tag;
-    uint64_t is_all_to_all; /* the parts of an uneven all-to-all count apart from sends */
+    uint64_t whole; /* 0 for sends. The parts of an uneven all-to-all have its sequence's id */
 };
 
 /* A member that sends to itself has the sequence twice, since its sends and its receives each count
@@ -82,9 +86,26 @@ uint64_t sv_group_inbox(const struct sv_group *group, uint64_t to, uint64_t tag)
 int sv_group_subset(struct sv_group *group, const char *purpose, const int *ranks, int count,
                     struct sv_sequence **sequence_p);
 
-/* recipes.c. The group's next round, with nothing in it but what the members must agree on. */
-int sv_group_define_signature(struct sv_operation *round, struct sv_group *group,
-                              const struct sv_collective *collective);
+static inline void *sv_advanced(const void *data, uint64_t bytes)
+{
+    return data != NULL ? (char *)data + bytes : NULL;
+}
+
+/* Where a round of the whole group goes, if not in the group's own order of collectives. */
+struct sv_round_frame {
+    struct sv_sequence *sequence;
+    /* As in sv_round_spec. */
+    uint64_t segment, agreement;
+    const char *text;
+    struct sv_region *region;
+    struct sv_scope *scope;
+};
+
+/* recipes.c. A task for a collective's rounds, or NULL without memory; and defining them. The
+ * frame may be NULL. */
+struct sv_task *sv_group_task_new(const struct sv_group *group, enum sv_collective_kind kind);
+int sv_group_define(struct sv_task *task, struct sv_group *group,
+                    const struct sv_collective *collective, const struct sv_round_frame *frame);
 
 /* match.c. A receive needs a match if it cannot take its round when it is posted. It is then
  * defined as unmet, and given one. from is an index, or SV_ANY_MEMBER. */
@@ -119,15 +140,16 @@ int sv_message_post(struct sv_group *group, const struct sv_collective *collecti
 void sv_captured_abort(const struct sv_group *group, const struct sv_error *why);
 void sv_captured_retire(struct sv_group *group);
 
-/* staged.c. Posting needs no lock, and leaves *task_p NULL if this collective has no stages. */
-int sv_staged_post(struct sv_group *group, const struct sv_collective *collective,
-                   struct sv_task **task_p);
-void sv_pipeline_cancel(struct sv_pipeline *pipeline, const struct sv_error *why); /* or NULL */
+/* post.c. Posting needs no lock, and obeys ends_on. It leaves *task_p NULL if this collective is
+ * not for a pipeline. */
+int sv_call_post(struct sv_group *group, const struct sv_collective *collective,
+                 struct sv_task **task_p);
 
-/* pipeline.c. A group's that is retired takes no more operations, and is freed when that is safe.
- */
+/* pipeline.c. The first fails what the group's stream has yet to pass. After the second, the
+ * group's pipelines are freed when that is safe. */
+void sv_pipelines_abort(struct sv_group *group);
+void sv_pipelines_let_go(struct sv_group *group);
 void sv_pipelines_open(struct sv_groups *groups);
 void sv_pipelines_close(struct sv_groups *groups);
-void sv_pipeline_retire(struct sv_group *group);
 
 #endif

@@ -12,7 +12,8 @@ struct ends {
     uint64_t count;
     const void *in;
     void *out;
-    bool is_signature;        /* of a collective whose bytes go through stages; see staged.h */
+    const struct sv_round_frame *frame; /* or NULL */
+    bool is_message;
     bool is_unmet;            /* of a message that gets its round later */
     bool has_no_scope;        /* it is no call of the program's */
     struct sv_region *region; /* as in sv_round_spec */
@@ -66,6 +67,19 @@ static int in_layout_of(struct sv_group *group, const struct sv_collective *coll
     return SV_OK;
 }
 
+static void apply_frame(struct sv_round_spec *spec, const struct sv_round_frame *frame)
+{
+    spec->label = NULL;
+    spec->scope = frame->scope;
+    spec->order = SV_ORDER_FREE;
+    spec->region = frame->region;
+    if (spec->is_message)
+        return;
+    spec->segment = frame->segment;
+    spec->agreement = frame->agreement;
+    spec->agreement_text = frame->text;
+}
+
 static int define_round(struct sv_operation *round, struct sv_group *group,
                         const struct sv_collective *collective, const struct ends *ends)
 {
@@ -76,15 +90,13 @@ static int define_round(struct sv_operation *round, struct sv_group *group,
                             shape + 2 - recipe->member_axes, &sharding));
 
     /* They must agree on more than the layout that they push. */
-    bool is_message = ends->sequence != group->sequence || ends->is_unmet;
+    bool is_message = ends->is_message;
     bool has_root =
         collective->kind != SV_ALL_TO_ALL_V && (recipe->in == SV_ROOT || recipe->out == SV_ROOT);
     char text[SV_LAYOUT_TEXT_BYTES];
-    if ((has_root && !is_message) || ends->is_signature)
-        snprintf(text, sizeof(text), has_root ? "%s%s with root %d" : "%s%s", recipe->name,
-                 ends->is_signature ? " on GPUs" : "", ends->to);
-    uint64_t subject[] = { collective->kind, has_root ? (uint64_t)ends->to : 0,
-                           ends->is_signature };
+    if (has_root && !is_message)
+        snprintf(text, sizeof(text), "%s with root %d", recipe->name, ends->to);
+    uint64_t subject[] = { collective->kind, has_root ? (uint64_t)ends->to : 0 };
     struct sv_round_spec spec = {
         .sequence = ends->sequence,
         .sharding = &sharding,
@@ -99,27 +111,26 @@ static int define_round(struct sv_operation *round, struct sv_group *group,
         .is_receive = collective->kind == SV_RECEIVE,
         .sender = ends->from,
         .is_unmet = ends->is_unmet,
-        .is_signature = ends->is_signature,
         .root = is_message ? group->ranks[ends->to]
                 : has_root ? ends->to
                            : 0,
         .agreement = is_message ? 0 : sv_hash_bytes(0, subject, sizeof(subject)),
         .agreement_text = is_message                            ? "a message"
                           : collective->kind == SV_ALL_TO_ALL_V ? "an uneven all_to_all"
-                          : has_root || ends->is_signature      ? text
+                          : has_root                            ? text
                                                                 : recipe->name,
     };
+    if (ends->frame != NULL)
+        apply_frame(&spec, ends->frame);
 
     struct sv_item item = SV_ITEM_INIT;
-    if (!ends->is_signature) {
-        item.memory = collective->memory;
-        item.in = ends->in;
-        item.in_bytes =
-            collective->kind == SV_RECEIVE ? 0 : bytes_of(group, &sharding, recipe->in, ends->from);
-        item.out = ends->out;
-        item.out_bytes =
-            collective->kind == SV_SEND ? 0 : bytes_of(group, &sharding, recipe->out, ends->to);
-    }
+    item.memory = collective->memory;
+    item.in = ends->in;
+    item.in_bytes =
+        collective->kind == SV_RECEIVE ? 0 : bytes_of(group, &sharding, recipe->in, ends->from);
+    item.out = ends->out;
+    item.out_bytes =
+        collective->kind == SV_SEND ? 0 : bytes_of(group, &sharding, recipe->out, ends->to);
     /* The root of a broadcast in place has its output already. */
     bool has_it = collective->kind == SV_BROADCAST && ends->from == group->index &&
                   (ends->out == NULL || ends->out == ends->in);
@@ -129,21 +140,16 @@ static int define_round(struct sv_operation *round, struct sv_group *group,
     return sv_round_define(round, &spec, &item);
 }
 
-int sv_group_define_signature(struct sv_operation *round, struct sv_group *group,
-                              const struct sv_collective *collective)
-{
-    struct ends ends = { group->sequence, collective->peer, collective->peer, collective->count,
-                         .is_signature = true };
-    return define_round(round, group, collective, &ends);
-}
-
 static int define_in_pair(struct sv_operation *round, struct sv_group *group,
                           const struct sv_collective *collective, struct ends *ends)
 {
     struct sv_pair_key key = { .from = (uint64_t)ends->from,
                                .to = (uint64_t)ends->to,
                                .tag = collective->tag,
-                               .is_all_to_all = collective->kind == SV_ALL_TO_ALL_V };
+                               .whole = collective->kind == SV_ALL_TO_ALL_V
+                                            ? sv_sequence_id(ends->sequence)
+                                            : 0 };
+    ends->is_message = true;
     if (ends->from != SV_ANY_MEMBER) /* else the group's own sequence stands in */
         SV_TRY(sv_group_pair(group, key, collective->kind == SV_RECEIVE, &ends->sequence));
     return define_round(round, group, collective, ends);
@@ -181,20 +187,17 @@ int sv_group_define_unmet(struct sv_operation *round, struct sv_group *group,
     return define_in_pair(round, group, collective, &ends);
 }
 
-static void *advanced(const void *data, uint64_t bytes)
-{
-    return data != NULL ? (char *)data + bytes : NULL;
-}
-
 /* The first round of an uneven all-to-all is an empty one of the whole group, where a member that
  * posts another kind is found out. The pairs' rounds have the same parent, and so take its number
  * and fail with it. */
-static int define_empty_round(struct sv_task *task, struct sv_group *group)
+static int define_empty_round(struct sv_task *task, struct sv_group *group,
+                              const struct ends *whole)
 {
     struct sv_collective empty = SV_COLLECTIVE_INIT;
     empty.kind = SV_ALL_TO_ALL_V;
     struct sv_operation *round = sv_task_item(task, 0);
-    SV_TRY(define_round(round, group, &empty, &(struct ends){ .sequence = group->sequence }));
+    SV_TRY(define_round(round, group, &empty,
+                        &(struct ends){ whole->sequence, .frame = whole->frame }));
     struct sv_operation *parent = sv_operation_new_parent(round, &sv_plain_parent_ops);
     for (size_t i = 1; parent != NULL && i < 2 * (size_t)group->size; i++)
         sv_operation_adopt(parent, sv_task_item(task, i));
@@ -203,7 +206,7 @@ static int define_empty_round(struct sv_task *task, struct sv_group *group)
 
 /* No member knows all the counts, so each pair has a round of its own. */
 static int define_uneven(struct sv_task *task, struct sv_group *group,
-                         const struct sv_collective *collective)
+                         const struct sv_collective *collective, const struct ends *whole)
 {
     const uint64_t *sent = collective->in_counts, *received = collective->out_counts;
     int self = group->index;
@@ -214,11 +217,19 @@ static int define_uneven(struct sv_task *task, struct sv_group *group,
                        sent[self], received[self]);
     uint64_t element_bytes = sv_dtype_size(collective->dtype), in_bytes = 0, out_bytes = 0;
     size_t next = 1;
-    SV_TRY(define_empty_round(task, group));
+    SV_TRY(define_empty_round(task, group, whole));
     for (int other = 0; other < group->size; other++) {
-        void *in = advanced(collective->in, in_bytes), *out = advanced(collective->out, out_bytes);
-        struct ends send = { NULL, self, other, sent[other], .in = in, .out = out };
-        struct ends receive = { NULL, other, self, received[other], .in = in, .out = out };
+        struct ends send = { whole->sequence,
+                             self,
+                             other,
+                             sent[other],
+                             sv_advanced(collective->in, in_bytes),
+                             sv_advanced(collective->out, out_bytes),
+                             .frame = whole->frame };
+        struct ends receive = send;
+        receive.from = other;
+        receive.to = self;
+        receive.count = received[other];
         SV_TRY(define_message(sv_task_item(task, next++), group, collective, &send));
         if (other != self)
             SV_TRY(define_message(sv_task_item(task, next++), group, collective, &receive));
@@ -230,12 +241,19 @@ static int define_uneven(struct sv_task *task, struct sv_group *group,
     return SV_OK;
 }
 
-static int define(struct sv_task *task, struct sv_group *group,
-                  const struct sv_collective *collective)
+struct sv_task *sv_group_task_new(const struct sv_group *group, enum sv_collective_kind kind)
+{
+    return sv_task_new(group->groups->tasks, &sv_round_ops,
+                       kind == SV_ALL_TO_ALL_V ? 2 * (size_t)group->size : 1);
+}
+
+int sv_group_define(struct sv_task *task, struct sv_group *group,
+                    const struct sv_collective *collective, const struct sv_round_frame *frame)
 {
     const struct sv_recipe *recipe = sv_recipe_of(collective->kind);
     int peer = collective->peer, self = group->index;
-    struct ends ends = { .sequence = group->sequence,
+    struct ends ends = { .sequence = frame != NULL ? frame->sequence : group->sequence,
+                         .frame = frame,
                          .from = peer,
                          .to = peer,
                          .count = collective->count,
@@ -243,7 +261,7 @@ static int define(struct sv_task *task, struct sv_group *group,
                          .out = collective->out };
     SV_TRY(sv_group_check_open(group));
     if (collective->kind == SV_ALL_TO_ALL_V)
-        return define_uneven(task, group, collective);
+        return define_uneven(task, group, collective, &ends);
     bool is_from_any = collective->kind == SV_RECEIVE && peer == SV_ANY_MEMBER;
     if ((recipe->in == SV_ROOT || recipe->out == SV_ROOT) && !is_from_any &&
         (peer < 0 || peer >= group->size))
@@ -279,9 +297,7 @@ static int post_rounds(struct sv_group *group, const struct sv_collective *colle
                        struct sv_task **task_p)
 {
     const struct sv_groups *groups = group->groups;
-    struct sv_task *task =
-        sv_task_new(groups->tasks, &sv_round_ops,
-                    collective->kind == SV_ALL_TO_ALL_V ? 2 * (size_t)group->size : 1);
+    struct sv_task *task = sv_group_task_new(group, collective->kind);
     if (task == NULL)
         return sv_fail_memory();
     sv_runtime_lock(groups->member->runtime);
@@ -289,9 +305,22 @@ static int post_rounds(struct sv_group *group, const struct sv_collective *colle
                      ? sv_runtime_await_streams(groups->member->runtime)
                      : SV_OK;
     if (status == SV_OK)
-        status = define(task, group, collective);
+        status = sv_group_define(task, group, collective, NULL);
     status = sv_task_start(task, status, collective->stream, task_p);
     sv_tasks_unlock(groups->tasks);
+    return status;
+}
+
+static int post_and_wait(struct sv_group *group, const struct sv_collective *collective,
+                         void *ends_on, struct sv_task **task_p)
+{
+    SV_TRY(sv_message_post(group, collective, task_p));
+    if (*task_p == NULL)
+        SV_TRY(post_rounds(group, collective, task_p));
+    int status =
+        collective->ends_on != SV_ENDS_ON_HOST ? sv_task_wait_stream(*task_p, ends_on) : SV_OK;
+    if (status != SV_OK)
+        sv_task_free(*task_p);
     return status;
 }
 
@@ -304,14 +333,9 @@ int sv_group_post(struct sv_group *group, const struct sv_collective *given,
         check(group, &collective, &ends_on) != SV_OK)
         return sv_fail_within("cannot post to %s", group->name);
     struct sv_task *task;
-    int status = sv_staged_post(group, &collective, &task);
+    int status = sv_call_post(group, &collective, &task);
     if (status == SV_OK && task == NULL)
-        status = sv_message_post(group, &collective, &task);
-    if (status == SV_OK && task == NULL)
-        status = post_rounds(group, &collective, &task);
-    if (status == SV_OK && collective.ends_on != SV_ENDS_ON_HOST &&
-        (status = sv_task_wait_stream(task, ends_on)) != SV_OK)
-        sv_task_free(task);
+        status = post_and_wait(group, &collective, ends_on, &task);
     if (status != SV_OK)
         return sv_fail_within("cannot post %s in %s", sv_recipe_of(collective.kind)->name,
                               group->name);
@@ -327,7 +351,7 @@ void sv_group_abandon(struct sv_group *group, const struct sv_error *why)
     if (task == NULL)
         return;
     sv_runtime_lock(group->groups->member->runtime);
-    int status = sv_task_start(task, define(task, group, &barrier), NULL, &task);
+    int status = sv_task_start(task, sv_group_define(task, group, &barrier, NULL), NULL, &task);
     if (status == SV_OK)
         sv_task_fail(task, why);
     sv_runtime_unlock(group->groups->member->runtime);

@@ -5,6 +5,7 @@
  * communicator has a thread that forms it and later aborts it, and never takes the runtime's lock.
  */
 #include <stdio.h>
+#include <unistd.h>
 
 #include "ps/local/internal.h"
 #include "src/base/interrupt.h"
@@ -15,9 +16,8 @@
  * cause: NCCL may notice the death first, but cannot name the member. */
 #define GRACE_MS 500
 
-/* ncclCommAbort begins by raising the flag that its kernels watch, but does not tell when it has.
- */
-#define TAKE_HOLD_MS 20
+/* How long a worker that leaves waits for an abort that a graph may be holding up. */
+#define CAPTURED_ABORT_MS 2000
 
 #define CHECK_MS 100 /* how often the thread asks NCCL for errors, and looks for departures */
 
@@ -174,14 +174,19 @@ static void *run(void *argument)
     struct sv_comm *comm = argument;
     (void)form_and_watch(comm);
     sv_comm_fail(comm);
-    comm->aborted_at_ns = sv_now_ns();
-    enter(comm, SV_COMM_ABORTING);
+    if (comm->giving_up != NULL)
+        comm->giving_up(comm->owner);
+    bool counts = !comm->is_captured; /* as stuck, if it lasts */
     if (comm->local->aborts == 0)
-        comm->local->aborting_since_ns = comm->aborted_at_ns;
-    comm->local->aborts++;
+        comm->local->aborting_since_ns = sv_now_ns();
+    comm->local->aborts += counts;
+    const struct sv_nccl_ops *ops = comm->member->gpu->ops->nccl;
+    enter(comm, SV_COMM_ABORTING);
     if (comm->nccl != NULL)
-        comm->member->gpu->ops->nccl->abort(comm->nccl);
-    comm->local->aborts--;
+        ops->abort(comm->nccl);
+    if (atomic_exchange(&comm->is_left, true))
+        return NULL;
+    comm->local->aborts -= counts;
     enter(comm, SV_COMM_ENDED);
     return NULL;
 }
@@ -195,7 +200,7 @@ static void send_break(const struct sv_comm *comm, int index)
 }
 
 /* Each member tells all the others. So one that now leaves is not blamed in place of the cause. */
-static void break_for_all(struct sv_comm *comm, const struct sv_error *why)
+void sv_comm_break(struct sv_comm *comm, const struct sv_error *why)
 {
     if (comm->why_broken != NULL || comm->is_closed)
         return;
@@ -246,6 +251,7 @@ int sv_comm_open(struct sv_local *local, const struct sv_comm_spec *spec, struct
                               .member = member,
                               .size = spec->count,
                               .changed = spec->changed,
+                              .giving_up = spec->giving_up,
                               .owner = spec->owner,
                               .break_at_ns = SV_NEVER,
                               .abort_at_ns = SV_NEVER };
@@ -259,12 +265,12 @@ int sv_comm_open(struct sv_local *local, const struct sv_comm_spec *spec, struct
     struct early_break *early = sv_dict_remove(&local->early_breaks, &comm->id, sizeof(comm->id));
     int reached = reach_members(comm);
     if (early != NULL || reached != SV_OK) {
-        break_for_all(comm, early != NULL ? &early->why : sv_error_caught());
+        sv_comm_break(comm, early != NULL ? &early->why : sv_error_caught());
         abort_within(comm, 0);
     }
     free(early);
     if (sv_thread_start(&comm->thread, "sv-nccl", run, comm) != SV_OK) {
-        break_for_all(comm, sv_error_caught());
+        sv_comm_break(comm, sv_error_caught());
         comm_free(comm);
         return sv_error_status();
     }
@@ -278,12 +284,13 @@ void sv_comm_close(struct sv_comm *comm)
     if (comm == NULL)
         return;
     if (comm->local == NULL) {
-        comm_free(comm);
+        if (sv_comm_has_ended(comm)) /* or else its thread still has it */
+            comm_free(comm);
         return;
     }
     sv_peer_id self = comm->member->self;
     if (comm->phase == SV_COMM_FORMING)
-        break_for_all(comm,
+        sv_comm_break(comm,
                       sv_error_blaming(self, SV_ECLOSED, SV_PEER_FORMAT " has closed the group",
                                        SV_PEER_ARGS(self)));
     comm->is_closed = true;
@@ -296,12 +303,9 @@ const struct sv_error *sv_comm_error(const struct sv_comm *comm)
     return comm->why_broken;
 }
 
-bool sv_comm_is_given_up(const struct sv_comm *comm)
+void sv_comm_note_capture(struct sv_comm *comm)
 {
-    enum sv_comm_phase phase = comm->phase;
-    return phase == SV_COMM_ENDED ||
-           (phase == SV_COMM_ABORTING &&
-            sv_now_ns() - comm->aborted_at_ns >= TAKE_HOLD_MS * SV_NS_PER_MS);
+    comm->is_captured = true;
 }
 
 bool sv_comm_has_ended(const struct sv_comm *comm)
@@ -366,7 +370,7 @@ void sv_comms_hear(struct sv_local *local, const struct sv_event *event)
     for (struct sv_comm *comm = local->comms; comm != NULL; comm = comm->next) {
         int index = index_of(comm, event->peer);
         if (event->kind == SV_ON_RECOVERY || (is_loss && index >= 0))
-            break_for_all(comm, event->why);
+            sv_comm_break(comm, event->why);
         else if (event->kind == SV_ON_RELINKING && index >= 0 && comm->why_broken != NULL)
             send_break(comm, index);
     }
@@ -380,7 +384,7 @@ int sv_comms_take_break(struct sv_local *local, const struct sv_record *record)
     const struct sv_error *why = sv_record_error(record, sizeof(*id));
     for (struct sv_comm *comm = local->comms; comm != NULL; comm = comm->next)
         if (memcmp(&comm->id, id, sizeof(*id)) == 0) {
-            break_for_all(comm, why);
+            sv_comm_break(comm, why);
             return SV_OK;
         }
     struct early_break *early =
@@ -396,12 +400,12 @@ int sv_comms_take_break(struct sv_local *local, const struct sv_record *record)
 static bool catch_up(struct sv_comm *comm)
 {
     if (comm->why_aborted != NULL)
-        break_for_all(comm, comm->why_aborted);
+        sv_comm_break(comm, comm->why_aborted);
     if (comm->why_failed != NULL && comm->why_broken == NULL && !comm->is_closed) {
         comm->break_at_ns = sv_min(comm->break_at_ns, sv_deadline_ns(GRACE_MS));
         sv_runtime_wake_at(comm->member->runtime, comm->break_at_ns);
         if (sv_now_ns() >= comm->break_at_ns)
-            break_for_all(comm, comm->why_failed);
+            sv_comm_break(comm, comm->why_failed);
     }
     enum sv_comm_phase phase = comm->phase;
     bool is_broken = comm->why_broken != NULL;
@@ -457,12 +461,28 @@ void sv_comms_stop_forming(struct sv_local *local)
     sv_runtime_wait(local->member->runtime, none_is_forming, local, SV_NEVER);
 }
 
+/* A program may close its node before it destroys its graphs, or never do that. */
+static bool leave_to_its_thread(struct sv_comm *comm)
+{
+    uint64_t until_ns = sv_deadline_ns(CAPTURED_ABORT_MS);
+    while (comm->is_captured && !comm->is_left &&
+           (comm->phase < SV_COMM_ABORTING || sv_now_ns() < until_ns))
+        usleep(1000);
+    if (!comm->is_captured || atomic_exchange(&comm->is_left, true))
+        return false;
+    LL_DELETE(comm->local->comms, comm);
+    pthread_detach(comm->thread);
+    comm->local = NULL;
+    return true;
+}
+
 void sv_comms_end(struct sv_local *local)
 {
     /* Abort all at once, since each abort waits for the kernels of the others. */
     for (struct sv_comm *comm = local->comms; comm != NULL; comm = comm->next)
         abort_within(comm, 0);
     while (local->comms != NULL)
-        release(local->comms);
+        if (!leave_to_its_thread(local->comms))
+            release(local->comms);
     sv_dict_free(&local->early_breaks, free);
 }

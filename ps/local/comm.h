@@ -23,7 +23,11 @@ struct sv_comm {
     int size, index; /* how many members it has, and which is this worker */
     struct sv_peer *peers[SV_MAX_HOST_WORKERS];
     void (*changed)(void *owner);
+    void (*giving_up)(void *owner);
     void *owner;
+    _Atomic bool is_captured;
+    _Atomic bool
+        is_left; /* by its thread after the abort, or by a worker that cannot wait for that */
 
     /* With the runtime's lock: */
     enum sv_comm_phase phase_seen; /* by the last pass, as is the next */
@@ -43,7 +47,6 @@ struct sv_comm {
     struct sv_nccl *nccl;
     bool has_formed;
     _Atomic enum sv_comm_phase phase;
-    uint64_t aborted_at_ns;   /* set before it enters SV_COMM_ABORTING */
     uint64_t unread_since_ns; /* when it first saw an unread departure, or 0 */
     pthread_t thread;
 };

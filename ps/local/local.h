@@ -82,6 +82,9 @@ struct sv_comm_spec {
     uint64_t group, number; /* a pair that is new, and the same on all; group 0 is the stages' */
     /* Optional, from a pass: it has formed, or has broken, or its abort has returned. */
     void (*changed)(void *owner);
+    /* Optional, from its own thread: its kernels are about to leave garbage in their outputs. The
+     * owner then lasts until it has ended. */
+    void (*giving_up)(void *owner);
     void *owner;
 };
 
@@ -102,6 +105,12 @@ int sv_comm_await(struct sv_comm *comm);
  * process's parked streams, so release those. */
 void sv_comm_abort(struct sv_comm *comm, const struct sv_error *why);
 
+/* Break it for this reason, and give the calls in flight a moment to finish. */
+void sv_comm_break(struct sv_comm *comm, const struct sv_error *why);
+
+/* A graph has one of its calls. NCCL's abort then returns only once that has been destroyed. */
+void sv_comm_note_capture(struct sv_comm *comm);
+
 /* Why it is broken, or NULL. A member may leave as soon as its own part of a call is done, so the
  * calls on a stream may still succeed; they end within a moment either way. After a failure of
  * NCCL this stays NULL for a moment, in which news of the cause, a member's death, may come. */
@@ -110,11 +119,6 @@ const struct sv_error *sv_comm_error(const struct sv_comm *comm);
 /* From any thread, with no CUDA call: whether the calls that a stream has passed were made. If not,
  * it is broken or soon will be. */
 bool sv_comm_is_intact(struct sv_comm *comm);
-
-/* Whether its abort has taken hold, so that kernels that start from now on give up at once. It
- * cannot return while a stream is parked in front of one, so release that stream now. No pass is
- * told of this; poll it. */
-bool sv_comm_is_given_up(const struct sv_comm *comm);
 
 /* Whether its abort has returned. Until then, the work of a call that has failed may yet start. */
 bool sv_comm_has_ended(const struct sv_comm *comm);

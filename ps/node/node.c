@@ -82,10 +82,10 @@ void sv_node_leave(struct sv_node *node)
         return;
     SV_KEEP_LAST_ERROR;
     sv_groups_cancel_messages(node->groups);
+    sv_groups_stop(node->groups);
     sv_tasks_stop(node->tasks);
     sv_groups_stop_messages(node->groups);
     sv_channel_table_close(node->channels);
-    sv_groups_stop(node->groups);
     sv_local_stop(sv_store_local(node->store));
     /* One more pass, since how long an embedded server stays depends on the scheduler's events. */
     if (node->tasks != NULL) {

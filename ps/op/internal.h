@@ -90,9 +90,8 @@ struct sv_operation_facts sv_operation_inspect(const struct sv_operation *operat
 void sv_operation_cancel_requests(struct sv_operation *operation, const struct sv_error *why);
 bool sv_operations_release_held(struct sv_tasks *tasks);
 
-/* scope.c. Taking moves the scope's unreported failure, if it has one, to *kept_p. */
+/* scope.c */
 void sv_scope_count(const struct sv_operation *operation, int change);
-void sv_scope_take_failure(const struct sv_operation *operation, const struct sv_error **kept_p);
 
 /* queue.c */
 bool sv_queue_is_paused_for(const struct sv_operation *operation);

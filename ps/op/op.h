@@ -159,6 +159,9 @@ void sv_tasks_stop(
 /* Unlock after starting or awaiting a task, as cheaply as the worker's other work allows. */
 void sv_tasks_unlock(struct sv_tasks *tasks);
 
+/* For a poller that has woken operations: advance them now, and not in the next pass. */
+void sv_tasks_advance(struct sv_tasks *tasks);
+
 /* Cancel every task, and wait until all have ended. */
 void sv_tasks_cancel(struct sv_tasks *tasks);
 
@@ -197,6 +200,9 @@ void *sv_task_outcome(struct sv_task *task, size_t index, const struct sv_operat
 
 /* Wait for as long as a task takes that is a step of another, which speaks for it in reports. */
 void sv_task_await_inner(struct sv_task *task);
+
+/* Start a task that needs no fence, and whose caller has checked its scope. That cannot fail. */
+void sv_task_start_enqueued(struct sv_task *task);
 
 /* For a started task of one item that its caller is about to enqueue: unlock, and have the
  * stream follow the earlier operations that the item must. It waits on the host, for up to the
@@ -293,6 +299,9 @@ void sv_scope_close(struct sv_scope *scope); /* it has no operations */
 /* Have its next task return a failure that the program has not heard of. */
 void sv_scope_note_failure(const struct sv_tasks *tasks, struct sv_scope *scope,
                            const struct sv_error *error);
+
+/* Return that failure, once, for a task that is not started with sv_task_start. */
+int sv_scope_check(const struct sv_tasks *tasks, struct sv_scope *scope);
 
 /* Wait until it has no operations, or none that writes. Returns false at the deadline. */
 bool sv_scope_await(struct sv_tasks *tasks, const struct sv_scope *scope, bool only_writers,

@@ -62,12 +62,12 @@ void sv_scope_note_failure(const struct sv_tasks *tasks, struct sv_scope *scope,
     scope->unreported_epoch = sv_epoch_current(tasks->member);
 }
 
-void sv_scope_take_failure(const struct sv_operation *operation, const struct sv_error **kept_p)
+int sv_scope_check(const struct sv_tasks *tasks, struct sv_scope *scope)
 {
-    struct sv_scope *scope = operation->uses.scope;
     if (scope == NULL || scope->unreported == NULL)
-        return;
-    if (scope->unreported_epoch == sv_epoch_current(operation->task->tasks->member))
-        sv_error_keep(kept_p, scope->unreported);
+        return SV_OK;
+    const struct sv_error *error = sv_error_prefix(
+        sv_error_clone(scope->unreported), "an earlier call failed while a stream waited for it");
     sv_error_replace(&scope->unreported, NULL);
+    return scope->unreported_epoch == sv_epoch_current(tasks->member) ? sv_fail_with(error) : SV_OK;
 }

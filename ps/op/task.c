@@ -64,21 +64,39 @@ void sv_task_fail(struct sv_task *task, const struct sv_error *why)
         sv_operation_fail(sv_task_item(task, i), why);
 }
 
-/* The program has gone on without hearing of a failure that released a stream. The new task has
- * taken its rounds, and fails them for the peers too, so that all stay in step. */
-static int report_stream_failure(struct sv_task *task, const struct sv_error *kept)
+/* The program may have gone on without hearing of a failure that released a stream. The new task
+ * has taken its rounds, and fails them for the peers too, so that all stay in step. */
+static int report_stream_failure(struct sv_task *task)
 {
-    const struct sv_error *why = sv_error_prefix(
-        sv_error_clone(kept), "an earlier call failed while a stream waited for it");
-    sv_error_free(kept);
-    sv_task_fail(task, why);
+    const struct sv_error *kept = NULL;
+    SV_EACH_OPERATION(operation, task)
+        if (sv_scope_check(task->tasks, operation->uses.scope) != SV_OK)
+            sv_error_keep(&kept, sv_error_caught());
+    if (kept == NULL)
+        return SV_OK;
+    sv_task_fail(task, kept);
     sv_task_free_locked(task);
-    return sv_fail_with(why);
+    int status = sv_fail_with(kept);
+    sv_error_free(kept);
+    return status;
+}
+
+void sv_task_start_enqueued(struct sv_task *task)
+{
+    struct sv_tasks *tasks = task->tasks;
+    task->since_ns = sv_runtime_recent_ns(runtime_of(task));
+    task->pauses = tasks->pauses;
+    DL_APPEND(tasks->running, task);
+    SV_EACH_OPERATION(operation, task)
+        sv_operation_begin(operation);
+    if (task->count > 0)
+        sv_ordering_begin(task);
+    else
+        sv_task_end(task);
 }
 
 int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task **task_p)
 {
-    struct sv_tasks *tasks = task->tasks;
     for (size_t i = 0; i < task->count; i++) {
         const struct sv_operation *item = sv_task_item(task, i);
         struct sv_address_range in = item->uses.in, out = item->uses.out;
@@ -92,20 +110,8 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
         destroy(task);
         return status;
     }
-    task->since_ns = sv_runtime_recent_ns(runtime_of(task));
-    task->pauses = tasks->pauses;
-    DL_APPEND(tasks->running, task);
-    const struct sv_error *unreported = NULL;
-    SV_EACH_OPERATION(operation, task) {
-        sv_operation_begin(operation);
-        sv_scope_take_failure(operation, &unreported);
-    }
-    if (task->count > 0)
-        sv_ordering_begin(task);
-    else
-        sv_task_end(task);
-    if (unreported != NULL)
-        return report_stream_failure(task, unreported);
+    sv_task_start_enqueued(task);
+    SV_TRY(report_stream_failure(task));
     *task_p = task;
     return SV_OK;
 }
@@ -167,9 +173,15 @@ void sv_task_end(struct sv_task *task)
         sv_callbacks_fire(runtime_of(task), &task->callbacks, task->error);
 }
 
+/* Nothing but a pass notices that a stream has passed a task, which its program may know already.
+ */
 int sv_task_test(struct sv_task *task)
 {
     SV_LOCK_GUARD(runtime_of(task));
+    if (!sv_task_has_ended(task) && sv_task_next(task, NULL)->ops->end_event != NULL) {
+        sv_runtime_unlock(runtime_of(task));
+        sv_runtime_lock(runtime_of(task));
+    }
     if (!sv_task_has_ended(task))
         return sv_fail(SV_EAGAIN, "the task has not ended");
     return sv_fail_with(task->error);

@@ -23,6 +23,11 @@ static bool poll_tasks(struct sv_module *module)
     return (tasks->has_held && sv_operations_release_held(tasks)) || worked;
 }
 
+void sv_tasks_advance(struct sv_tasks *tasks)
+{
+    sv_operations_run(tasks);
+}
+
 static void hear(struct sv_module *module, const struct sv_event *event)
 {
     if (event->kind == SV_ON_LINKED || event->kind == SV_ON_LOSS)

@@ -40,7 +40,7 @@ _Static_assert(sizeof(ncclUniqueId) == SV_NCCL_ID_BYTES, "a unique id fits exact
     X(ncclAllGather)
 
 struct sv_nccl {
-    struct sv_gpu *gpu;
+    struct sv_gpu *gpu;    /* its own handle, since an abort may outlast the caller's */
     pthread_mutex_t mutex; /* held for each use of comm, which an abort frees */
     ncclComm_t comm;
     /* It is kept until the abort. A free would wait for other communicators' kernels, after the
@@ -359,17 +359,24 @@ static void nccl_close(struct sv_nccl *nccl)
         return;
     nccl_abort(nccl);
     pthread_mutex_destroy(&nccl->mutex);
+    if (nccl->gpu != NULL)
+        nccl->gpu->ops->close(nccl->gpu);
     free(nccl);
 }
 
 static int nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p)
 {
-    struct sv_nccl loaded = { .gpu = gpu };
+    struct sv_nccl loaded = { 0 };
     SV_TRY(load(&loaded));
     SV_TRY(sv_calloc(nccl_p, 1));
     **nccl_p = loaded;
     pthread_mutex_init(&(*nccl_p)->mutex, NULL);
-    return SV_OK;
+    int status = gpu != NULL ? sv_cuda_ops.open(gpu->index, &(*nccl_p)->gpu) : SV_OK;
+    if (status != SV_OK) {
+        nccl_close(*nccl_p);
+        *nccl_p = NULL;
+    }
+    return status;
 }
 
 const struct sv_nccl_ops sv_cuda_nccl_ops = {

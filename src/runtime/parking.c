@@ -13,14 +13,12 @@ void sv_parked_set(struct sv_runtime *runtime, enum sv_parked *state, enum sv_pa
     *state = parked;
 }
 
-/* Of this process's runtimes: those that have a GPU, the workers' among them, and the servers' that
- * have launched work. */
-static atomic_int gpu_runtimes, gpu_workers, launching_servers;
+/* Of this process's runtimes: those that have a GPU, and the servers' that have launched work. */
+static atomic_int gpu_runtimes, launching_servers;
 
 void sv_runtime_count_gpu(const struct sv_runtime *runtime, int change)
 {
     gpu_runtimes += runtime->gpu != NULL ? change : 0;
-    gpu_workers += runtime->gpu != NULL && runtime->settings->role == SV_ROLE_WORKER ? change : 0;
     launching_servers += runtime->serves_on_gpu ? change : 0;
 }
 
@@ -32,14 +30,15 @@ void sv_runtime_note_launch(struct sv_runtime *runtime)
     launching_servers++;
 }
 
+void sv_runtime_note_idle_server(struct sv_runtime *runtime)
+{
+    launching_servers -= runtime->serves_on_gpu;
+    runtime->serves_on_gpu = false;
+}
+
 bool sv_process_has_one_gpu_member(void)
 {
     return gpu_runtimes == 1;
-}
-
-bool sv_process_has_one_gpu_worker(void)
-{
-    return gpu_workers == 1;
 }
 
 bool sv_process_serves_on_gpu(void)

@@ -9,7 +9,7 @@ foreach van : ['shm', 'tcp']
   test('groups-stand-ins-' + van, groups_on_stand_ins, args: [van, 'gpu'],
     suite: long_suite_of_van[van], timeout: 600)
 endforeach
-foreach name : ['stages', 'stages-parking', 'stages-failures']
+foreach name : ['stages']
   program = 'test_' + name.underscorify()
   stage_sources = [program + '.c', 'stages.c', 'exercise.c']
   test(name + '-gpu', executable(program, stage_sources, dependencies: [job_rig, gpu_rig]),

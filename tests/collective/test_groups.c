@@ -209,6 +209,8 @@ static void disagree(struct worker *worker)
     };
     struct team team = team_open(worker, "201");
     for (uint64_t i = 0; i < SV_COUNT_OF(cases); i++) {
+        if (on_gpu && cases[i].sides[0].kind == SV_BARRIER) /* calls on GPUs count apart from it */
+            continue;
         struct exercise exercise = cases[i].sides[worker->rank == (int)(i % 3)];
         exercise_start(worker, &team, &exercise);
         assert_fails(sv_task_wait(exercise.task, SV_WAIT_DEFAULT), SV_EMISMATCH, cases[i].words[0]);
@@ -406,7 +408,7 @@ START_TEST(local_reduce_takes_the_members_on_a_host_and_no_other)
 }
 END_TEST
 
-/* While worker 1 has yet to post, no stream of worker 0 waits unless it has been chosen. */
+/* While worker 1 has yet to post, worker 0's own stream waits only if it has been chosen. */
 static void end_on_each_stream(struct worker *worker)
 {
     struct sv_gpu *gpu = worker->gpu;
@@ -424,8 +426,8 @@ static void end_on_each_stream(struct worker *worker)
         bool posts_first = worker->rank == 0 && mode == SV_ENDS_ON_HOST;
         if (posts_first)
             assert_ok(sv_group_post(team.group, &exercise.collective, &exercise.task));
-        for (int i = SV_ENDS_ON_CALLER_STREAM; posts_first && i <= SV_ENDS_ON_GROUP_STREAM; i++)
-            assert_ok(gpu->ops->stream_sync(gpu, streams[i]));
+        if (posts_first)
+            assert_ok(gpu->ops->stream_sync(gpu, worker->stream));
         job_meet(worker, 2);
         if (!posts_first)
             assert_ok(sv_group_post(team.group, &exercise.collective, &exercise.task));

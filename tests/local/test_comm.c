@@ -38,7 +38,7 @@ static void count_change(void *end)
 static void open_comm(struct end *end, uint64_t number)
 {
     struct sv_node *node = end->worker->node;
-    struct sv_comm_spec spec = { ranks, SIZE, GROUP, number, count_change, end };
+    struct sv_comm_spec spec = { ranks, SIZE, GROUP, number, count_change, .owner = end };
     ck_assert(sv_comm_is_possible(&node->member, ranks, SIZE));
     SV_LOCK_GUARD(node->member.runtime);
     sv_comm_close(end->comm);

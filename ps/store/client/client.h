@@ -130,9 +130,8 @@ struct sv_round_spec {
     /* A receive, with what sv_task_sender is to say, which may be SV_ANY_MEMBER for now. */
     bool is_receive;
     int sender;
-    bool is_unmet;     /* it has no round until sv_round_meet; its parent holds it back */
-    bool is_signature; /* only block 0 is posted, empty and with no buffers, to see who agrees */
-    uint64_t segment;  /* tells apart the rounds of one number */
+    bool is_unmet;    /* it has no round until sv_round_meet; its parent holds it back */
+    uint64_t segment; /* tells apart the rounds of one number */
     struct sv_round_weight weight;
     /* Host memory of the library's own that both buffers lie in, or NULL. They are then not
      * checked, which would take a CUDA call. */

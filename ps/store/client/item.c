@@ -68,8 +68,7 @@ static int define_side(struct sv_round *round, const struct sv_round_spec *spec,
     SV_TRY(check_dtype(round, which, dtype));
     SV_TRY(sv_view_get(round, gives ? item->in_layout : item->out_layout, op, direction, view));
     SV_TRY(check_has_op(round->sharding.dtype, (*view)->op));
-    return spec->is_signature || spec->region != NULL ? SV_OK
-                                                      : check_buffer(round, which, *view, span);
+    return spec->region != NULL ? SV_OK : check_buffer(round, which, *view, span);
 }
 
 /* SV_OP_SUM is also what an item has whose op was left alone. */

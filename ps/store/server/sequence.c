@@ -205,6 +205,8 @@ static void remove_sequence(struct sv_server_sequence *sequence)
         sv_allocation_discard(server->member->transport, sequence->states[part].next);
     }
     sequence_free(sequence);
+    if (sv_dict_count(&server->sequences) == 0)
+        sv_runtime_note_idle_server(server->member->runtime);
 }
 
 bool sv_sequences_reap(struct sv_store_server *server)
