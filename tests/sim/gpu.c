@@ -270,6 +270,13 @@ static void unpin(struct sv_gpu *gpu, void *data)
     sim_gpu_stall();
 }
 
+/* NOLINTNEXTLINE(readability-non-const-parameter): the op's signature */
+static int ipc_export(struct sv_gpu *gpu, void *base, uint8_t handle[SV_GPU_IPC_BYTES])
+{
+    (void)gpu, (void)base, (void)handle;
+    return sv_fail(SV_EDEVICE, "the simulated GPU has no IPC handles");
+}
+
 static int flush_nic_writes(struct sv_gpu *gpu)
 {
     (void)gpu;
@@ -440,6 +447,7 @@ const struct sv_gpu_ops sim_gpu_ops = {
     .locate = locate,
     .pin = pin,
     .unpin = unpin,
+    .ipc_export = ipc_export,
     .flush_nic_writes = flush_nic_writes,
     .stream_open = stream_open,
     .stream_close = stream_close,
