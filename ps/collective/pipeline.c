@@ -267,12 +267,16 @@ static bool poll_pipelines(struct sv_module *module)
 
 /* --- Events, and closing --- */
 
-/* What a neighbour has finished before it went needs nothing more of it. */
+/* What a neighbour has finished before it went needs nothing more of it. Nor is a call failed
+ * that this member has finished: it may be the one that goes, and the other still at work. */
 static void take_loss(struct sv_pipeline *pipeline, const struct sv_event *event)
 {
     for (int place = 0; pipeline->seat != NULL && place < seat_count(pipeline); place++)
         if (peer_at(pipeline, place) == event->peer)
-            sv_pipeline_raise(pipeline, first_unended(&pipeline->board->seats[place]), event->why);
+            sv_pipeline_raise(pipeline,
+                              sv_max(first_unended(&pipeline->board->seats[place]),
+                                     first_unended(pipeline->seat)),
+                              event->why);
 }
 
 /* A member that has been restarted may be on another host or GPU. */
