@@ -9,7 +9,7 @@
 #include "src/base/dict.h"
 #include "transport/van.h"
 
-#define SV_PROTOCOL_VERSION 9 /* of everything that a link carries */
+#define SV_PROTOCOL_VERSION 10 /* of everything that a link carries */
 #define SV_SALT_CHARS 32
 
 /* What a transport needs to make and check handshakes. */

@@ -7,7 +7,7 @@
 #include "ps/collective/message.h"
 
 #define BATCH_BOUNCES 128
-#define COPY_BLOCKS 16 /* enough to fill PCIe */
+#define COPY_BLOCKS 32 /* enough to fill NVLink */
 #define MARK 1         /* the number that is rung */
 
 struct sv_bounce_batch {
@@ -80,6 +80,7 @@ int sv_bounce_take(struct sv_messages *messages, const struct sv_message_end *en
     struct sv_bounce *bounce = *bounce_p = messages->idle;
     DL_DELETE(messages->idle, bounce);
     bounce->buffer = buffer;
+    bounce->bells->place = buffer != NULL ? buffer->data : NULL;
     messages->held_bytes += buffer != NULL ? buffer->bytes : 0;
     return SV_OK;
 }
@@ -170,8 +171,9 @@ int sv_bounce_enqueue_copy(struct sv_bounce *bounce, const struct sv_message_end
                            enum sv_copy_kind kind, enum sv_waiting waiting, void *stream)
 {
     struct sv_gpu *gpu = bounce->messages->member->gpu;
-    struct sv_gpu_copy copy = { .to = end->is_receive ? end->data : bounce->buffer->data,
-                                .from = end->is_receive ? bounce->buffer->data : end->data,
+    char *place = kind != SV_COPY_WHEN_READY ? bounce->bells->place : NULL;
+    struct sv_gpu_copy copy = { .to = end->is_receive ? end->data : place,
+                                .from = end->is_receive ? place : end->data,
                                 .run_bytes = end->bytes,
                                 .rows = 1 };
     struct sv_program_guard guard = { end->data, end->bytes, sv_dtype_nan(end->dtype) };
@@ -183,6 +185,9 @@ int sv_bounce_enqueue_copy(struct sv_bounce *bounce, const struct sv_message_end
         SV_TRY(prepare_state(bounce, stream));
     if (kind != SV_COPY_AT_ONCE)
         add_bell(&writer, SV_ACTION_AWAIT, &bounce->bells->ready, SV_DOORBELL_OPEN);
+    if (place == NULL)
+        sv_writer_add(&writer, &(struct sv_program_action){ SV_ACTION_FETCH,
+                                                            .address = &bounce->bells->place });
     sv_writer_add(&writer, &(struct sv_program_action){ SV_ACTION_COPY, .copy = copy });
     if (kind != SV_COPY_AT_ONCE && end->is_receive)
         sv_writer_add(&writer, &(struct sv_program_action){ SV_ACTION_GUARD, .guard = guard });

@@ -13,6 +13,10 @@
 #define MAX_MESSAGE_BYTES (32 * SV_MIB)
 #define MAX_HELD_BYTES SV_GIB
 
+/* A send waits for its offer about as long as the way through pinned memory would take. */
+#define PATIENCE_NS (30 * SV_NS_PER_US)
+#define PATIENCE_BYTES_PER_NS 25
+
 enum copy_state {
     COPY_PENDING,
     COPY_ENQUEUING, /* by a thread that does not hold the lock */
@@ -37,9 +41,15 @@ struct sv_message {
     enum mark_state mark;
     bool has_round; /* or stands in line for one, or has forfeited it */
     bool has_started_round;
+    bool is_deferred; /* a send whose copy is left to the copier */
     bool is_ready;    /* the copy waits for nothing but the mark */
     bool is_released; /* nor for that */
     const struct sv_error *error;
+    /* Inside a host: */
+    struct sv_peer *placing_peer; /* while an offer is yet to be made or waited for; else NULL */
+    uint64_t choose_by_ns;        /* when a send stops waiting; 0 before its mark */
+    struct sv_offer *offer;       /* that a receive has made, or NULL */
+    struct sv_offered *offered;   /* that a send has taken, until its copy has ended; or NULL */
     enum sv_parked parked;
     uint64_t waits_since_ns; /* when a stream began to wait for the peer: 0 before, never after */
     struct sv_message *prev, *next;
@@ -74,26 +84,114 @@ static bool waits_for_peer(const struct sv_message *message)
     return message->end.is_receive && is_on_stream(message) && !message->is_released;
 }
 
+static bool waits_for_offer(const struct sv_message *message)
+{
+    return !message->end.is_receive && message->placing_peer != NULL;
+}
+
+static struct sv_operation *round_of(const struct sv_message *message)
+{
+    return sv_operation_first_child(&message->match.operation);
+}
+
 static bool is_due_for_copier(const struct sv_message *message)
 {
-    return message->copy == COPY_PENDING && message->is_released && message->error == NULL;
+    return (message->end.is_receive || message->is_deferred) && message->copy == COPY_PENDING &&
+           message->is_released && message->error == NULL;
+}
+
+static void release_copy(struct sv_message *message)
+{
+    struct sv_bounce_bells *bells = message->bounce->bells;
+    message->is_released = true;
+    message->placing_peer = NULL;
+    if (message->offer != NULL && sv_round_is_placed(round_of(message)))
+        bells->place = sv_offer_place(&message->messages->landing, message->offer);
+    (message->error != NULL ? sv_doorbell_fail : sv_doorbell_open)(&bells->ready);
+    sv_messages_note_step(message->messages);
+    if (is_due_for_copier(message))
+        sv_messages_summon_copier(message->messages);
 }
 
 /* After any change. Even a failure is released only after the mark, since its copy writes NaN. */
 static void review(struct sv_message *message)
 {
     if (!message->is_released && message->mark == MARK_NONE &&
-        (message->is_ready || message->error != NULL)) {
-        message->is_released = true;
-        (message->error != NULL ? sv_doorbell_fail
-                                : sv_doorbell_open)(&message->bounce->bells->ready);
-        sv_messages_note_step(message->messages);
-        if (is_due_for_copier(message))
-            sem_post(&message->messages->summons);
-    }
+        ((message->is_ready && !waits_for_offer(message)) || message->error != NULL))
+        release_copy(message);
     bool is_at_gate = message->gate != NULL && message->mark != MARK_NONE;
-    sv_parked_set(runtime_of(message), &message->parked,
-                  is_at_gate || waits_for_peer(message) ? SV_PARKED_YES : SV_PARKED_NO);
+    bool is_parked = is_at_gate || waits_for_peer(message) || waits_for_offer(message);
+    sv_parked_set(runtime_of(message), &message->parked, is_parked ? SV_PARKED_YES : SV_PARKED_NO);
+}
+
+/* --- Inside a host --- */
+
+static struct sv_offer_id offer_id(const struct sv_message *message)
+{
+    return (struct sv_offer_id){ sv_round_sequence_id(round_of(message)),
+                                 sv_round_number(round_of(message)) };
+}
+
+static void make_offer(struct sv_message *message)
+{
+    struct sv_landing *landing = &message->messages->landing;
+    if (landing->is_full || message->error != NULL || message->is_ready)
+        return;
+    message->offer =
+        sv_offer_make(landing, message->placing_peer, offer_id(message), message->end.bytes);
+    if (message->offer == NULL)
+        return;
+    message->placing_peer = NULL;
+    sv_round_allow_placing(round_of(message));
+}
+
+static bool take_offer(struct sv_message *message, const struct sv_peer *peer)
+{
+    message->offered =
+        sv_offered_take(message->messages, peer, offer_id(message), message->end.bytes);
+    if (message->offered == NULL)
+        return false;
+    message->bounce->bells->place = sv_offered_place(message->offered);
+    sv_round_allow_placing(round_of(message));
+    return true;
+}
+
+static bool is_out_of_patience(struct sv_message *message)
+{
+    if (message->mark != MARK_NONE)
+        return false;
+    uint64_t now_ns = sv_now_ns();
+    if (message->choose_by_ns == 0)
+        message->choose_by_ns = now_ns + PATIENCE_NS + message->end.bytes / PATIENCE_BYTES_PER_NS;
+    sv_runtime_wake_at(runtime_of(message), message->choose_by_ns);
+    return now_ns >= message->choose_by_ns;
+}
+
+/* Returns whether it has chosen where its copy goes. */
+static bool await_offer(struct sv_message *message)
+{
+    if (message->error != NULL ||
+        (!take_offer(message, message->placing_peer) && !is_out_of_patience(message)))
+        return false;
+    if (message->offered == NULL)
+        sv_offered_note_miss(message->messages, message->placing_peer);
+    release_copy(message);
+    return true;
+}
+
+/* For a message that has just taken its round, unless it is a send that is left to the copier. */
+static void begin_placing(struct sv_message *message)
+{
+    struct sv_peer *peer = sv_placing_peer(&message->end);
+    if (peer == NULL || message->error != NULL || sv_match_waits(&message->match))
+        return;
+    if (message->end.is_receive) {
+        message->placing_peer = peer;
+        make_offer(message);
+    } else if (!take_offer(message, peer) && sv_offered_is_likely(message->messages, peer) &&
+               sv_messages_may_park(message->messages)) {
+        message->placing_peer = peer;
+    }
 }
 
 /* --- The operation --- */
@@ -148,7 +246,7 @@ static void inspect(const struct sv_operation *operation, struct sv_operation_fa
 static bool needs_gpu(const struct sv_operation *operation)
 {
     const struct sv_message *message = message_of(operation);
-    return !message->end.is_receive && message->copy == COPY_PENDING && message->error == NULL;
+    return message->is_deferred && message->copy == COPY_PENDING && message->error == NULL;
 }
 
 static void *end_event(const struct sv_operation *operation)
@@ -165,6 +263,9 @@ static void release(struct sv_operation *operation)
     DL_DELETE(message->messages->eager, message);
     if (message->users != NULL)
         --*message->users;
+    sv_offer_close(&message->messages->landing, message->offer, message->error == NULL,
+                   sv_round_is_placed(round_of(message)));
+    sv_offered_close(message->messages, message->offered);
     sv_bounce_give_back(message->bounce);
     message->bounce = NULL;
     sv_error_replace(&message->error, NULL);
@@ -217,9 +318,15 @@ static bool watch(struct sv_message *message)
         spoil(message, messages->gpu_error);
     if (has_marked)
         pass_mark(message);
-    if (has_copied)
+    if (has_copied) {
         enter(message, COPY_DONE);
-    if (has_marked || has_copied)
+        sv_offered_close(messages, message->offered);
+        message->offered = NULL;
+    }
+    if (message->end.is_receive && message->placing_peer != NULL)
+        make_offer(message);
+    bool has_chosen = waits_for_offer(message) && await_offer(message);
+    if (has_marked || has_copied || has_chosen)
         note_step(message);
     if (waits_for_peer(message) && message->mark == MARK_NONE) {
         if (message->waits_since_ns == 0)
@@ -228,7 +335,7 @@ static bool watch(struct sv_message *message)
     } else {
         messages->expects_stream |= message->mark != MARK_NONE || is_on_stream(message);
     }
-    return has_marked || has_copied;
+    return has_marked || has_copied || has_chosen;
 }
 
 bool sv_eager_poll(struct sv_messages *messages)
@@ -252,7 +359,8 @@ void sv_eager_cancel(struct sv_messages *messages)
 /* The earlier operations on its buffer have ended, or are on streams. */
 static int enqueue_copy(struct sv_message *message, void *stream)
 {
-    bool waits = message->end.is_receive && (!message->is_released || message->error != NULL);
+    bool waits = message->end.is_receive ? !message->is_released || message->error != NULL
+                                         : waits_for_offer(message);
     enum sv_waiting waiting = waits ? sv_messages_waiting(message->messages) : SV_WAIT_IN_KERNEL;
     enter(message, COPY_ENQUEUING);
     review(message);
@@ -385,18 +493,30 @@ static int forfeit_in_turn(const struct sv_message_end *end, void *stream)
     return sv_fail_with(why);
 }
 
-/* The end of a send's copy says as much as a mark on the same stream. */
+/* A mark that numbers a send follows its copy. One that has the engine choose a place comes first.
+ * Any other send needs none, since the end of its copy says as much. */
 static int enqueue(struct sv_message *message, void *stream)
 {
-    bool copies = !message->end.is_receive && sv_task_may_follow(message->task);
-    bool marks = !copies || message->gate != NULL;
-    message->mark = marks ? MARK_ENQUEUING : MARK_NONE;
-    if (message->gate == NULL)
+    bool is_send = !message->end.is_receive, has_gate = message->gate != NULL;
+    message->is_deferred = is_send && !sv_task_may_follow(message->task);
+    message->mark = MARK_ENQUEUING;
+    if (!has_gate)
         take_round(message);
+    if (!has_gate && !message->is_deferred)
+        begin_placing(message);
     review(message);
-    const struct sv_error *error = sv_error_of(copies ? enqueue_copy(message, stream) : SV_OK);
-    SV_TRY(marks ? enqueue_mark(message, stream) : SV_OK);
-    return sv_fail_with(error);
+    if (!is_send || message->is_deferred)
+        return enqueue_mark(message, stream);
+    if (has_gate) {
+        const struct sv_error *error = sv_error_of(enqueue_copy(message, stream));
+        SV_TRY(enqueue_mark(message, stream));
+        return sv_fail_with(error);
+    }
+    if (waits_for_offer(message))
+        SV_TRY(enqueue_mark(message, stream));
+    else
+        message->mark = MARK_NONE;
+    return enqueue_copy(message, stream);
 }
 
 /* *task_p may be set after an error too. */
@@ -408,6 +528,8 @@ static int post(const struct sv_message_end *end, void *stream, struct sv_task *
     if (!has_gate &&
         (end->bytes > MAX_MESSAGE_BYTES || messages->held_bytes + end->bytes > MAX_HELD_BYTES))
         return SV_OK;
+    if (end->is_receive && !has_gate && sv_placing_peer(end) != NULL)
+        sv_landing_open(messages);
     struct sv_bounce *bounce;
     int status = sv_messages_start_copier(messages);
     if (status == SV_OK)

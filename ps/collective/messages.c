@@ -88,7 +88,8 @@ static void *run_copier(void *argument)
         sv_runtime_lock(runtime);
         sv_error_keep(&messages->gpu_error, found);
         sv_error_replace(&found, NULL);
-        while (sv_eager_enqueue_due(messages))
+        messages->is_summoned = false;
+        while (sv_eager_enqueue_due(messages) || sv_areas_tend(messages))
             continue;
         bool probes = probed_ns != messages->probed_ns;
         probed_ns = messages->probed_ns;
@@ -110,7 +111,35 @@ int sv_messages_start_copier(struct sv_messages *messages)
     return SV_OK;
 }
 
+void sv_messages_summon_copier(struct sv_messages *messages)
+{
+    if (!messages->is_summoned)
+        sem_post(&messages->summons);
+    messages->is_summoned = true;
+}
+
 /* --- The module --- */
+
+static int take(struct sv_module *module, const struct sv_record *record)
+{
+    struct sv_messages *messages = messages_of(module);
+    bool is_offer = record->type == SV_RECORD_PLACE_OFFER;
+    if (record->bytes != (is_offer ? sizeof(struct sv_offer_record) : sizeof(struct sv_offer_id)))
+        return sv_record_refuse(record->type, record->bytes);
+    if (is_offer)
+        return sv_offered_add(messages, record);
+    if (record->type == SV_RECORD_PLACE_WITHDRAW)
+        sv_offered_withdraw(messages, record);
+    else
+        sv_offer_release(&messages->landing, record);
+    return SV_OK;
+}
+
+static void hear(struct sv_module *module, const struct sv_event *event)
+{
+    messages_of(module)->landing.is_full = false; /* a sender that has gone leaves room */
+    sv_offered_hear(messages_of(module), event);
+}
 
 static bool poll_messages(struct sv_module *module)
 {
@@ -119,6 +148,8 @@ static bool poll_messages(struct sv_module *module)
     bool worked = sv_captured_poll(messages);
     bool awaits_replay = messages->captured != NULL;
     worked |= sv_eager_poll(messages);
+    if (messages->has_copier && sv_areas_need_copier(messages))
+        sv_messages_summon_copier(messages);
     if (!messages->expects_stream && !awaits_replay)
         return worked;
     uint64_t now_ns = sv_now_ns();
@@ -126,14 +157,18 @@ static bool poll_messages(struct sv_module *module)
     if (messages->expects_stream &&
         now_ns - sv_max(messages->active_ns, messages->probed_ns) > PROBE_NS) {
         messages->probed_ns = now_ns;
-        sem_post(&messages->summons);
+        sv_messages_summon_copier(messages);
     }
     return worked;
 }
 
 int sv_messages_open(struct sv_groups *groups)
 {
-    static const struct sv_module_ops ops = { .poll = poll_messages };
+    static const struct sv_module_ops ops = { .first_record = SV_RECORD_PLACE_OFFER,
+                                              .last_record = SV_RECORD_PLACE_RELEASE,
+                                              .take = take,
+                                              .hear = hear,
+                                              .poll = poll_messages };
     if (groups->member->gpu == NULL)
         return SV_OK;
     SV_TRY(sv_calloc(&groups->messages, 1));
@@ -180,6 +215,8 @@ void sv_messages_close(struct sv_messages *messages)
         return;
     sv_captured_close(messages);
     sv_bounces_close(messages);
+    sv_areas_close(messages);
+    sv_landing_close(messages);
     sem_destroy(&messages->summons);
     sv_error_free(messages->gpu_error);
     free(messages);

@@ -69,6 +69,10 @@ enum sv_record_type {
     SV_RECORD_CHANNEL_OFFER,
     SV_RECORD_CHANNEL_MESSAGE,
     SV_RECORD_CHANNEL_END,
+    /* ps/collective */
+    SV_RECORD_PLACE_OFFER,
+    SV_RECORD_PLACE_WITHDRAW,
+    SV_RECORD_PLACE_RELEASE,
 };
 
 /* A record that has arrived. Its data is aligned to 8, and valid until the handler returns. */

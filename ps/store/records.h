@@ -120,7 +120,8 @@ struct sv_post_record {
     uint16_t on_gpu;  /* its buffers are */
     /* What a pull reads is known to exist: some server has committed the version, or a step has
      * written the part of the state. */
-    uint32_t is_committed;
+    uint16_t is_committed;
+    uint16_t is_placed; /* a send with no pieces, whose bytes have reached the receiver already */
     /* That each element must have, unless the op is a copy. In a pull through a relay, how many
      * readers are likely to ask for the same. */
     uint64_t terms;

@@ -15,11 +15,12 @@ struct state {
     uint32_t taken, done, left; /* parts, and blocks; the last to leave zeroes all three */
     uint32_t has_failed;
     uint64_t calls;
+    uintptr_t fetched;
 };
 static_assert(sizeof(state) <= SV_PROGRAM_STATE_BYTES);
 static_assert(sizeof(sv_program) <= 4096);
 
-/* A block's copy of the state's last two. */
+/* A block's copy of the state's has_failed and calls. */
 struct progress {
     uint32_t has_failed;
     uint64_t calls;
@@ -90,16 +91,25 @@ DEVICE void send_signal(const sv_bell_set &bells)
     store_signal(bell, bells.signal);
 }
 
-DEVICE void copy_part(const sv_gpu_copy &copy, uint32_t part, uint32_t parts)
+/* By one thread, because blocks that read one place across PCIe take 1.5 us each, in turn. */
+DEVICE void fetch(const sv_program &program, char *const *address)
 {
+    if (threadIdx.x == 0)
+        state_of(program).fetched = uintptr_t(uncached(*address));
+}
+
+DEVICE void copy_part(const sv_program &program, const sv_gpu_copy &copy, uint32_t part,
+                      uint32_t parts)
+{
+    const uintptr_t to = copy.to != nullptr ? uintptr_t(copy.to) : state_of(program).fetched;
+    const uintptr_t from = copy.from != nullptr ? uintptr_t(copy.from) : state_of(program).fetched;
     const uint64_t row_tiles = (copy.run_bytes + TILE_BYTES - 1) / TILE_BYTES;
 #pragma unroll 1
     for (uint64_t tile = part * BLOCK_WARPS + threadIdx.x / LANES; tile < copy.rows * row_tiles;
          tile += parts * BLOCK_WARPS) {
         const uint64_t row = copy.rows == 1 ? 0 : tile / row_tiles;
         const uint64_t at = (tile - row * row_tiles) * TILE_BYTES;
-        copy_tile(uintptr_t(copy.to) + row * copy.to_stride + at,
-                  uintptr_t(copy.from) + row * copy.from_stride + at,
+        copy_tile(to + row * copy.to_stride + at, from + row * copy.from_stride + at,
                   min(copy.run_bytes - at, uint64_t(TILE_BYTES)));
     }
 }
@@ -194,7 +204,9 @@ DEVICE void act(const sv_program &program, const sv_program_action &action, uint
     else if (action.kind == SV_ACTION_SIGNAL && !has_failed)
         send_signal(action.bells);
     else if (action.kind == SV_ACTION_COPY && !has_failed)
-        copy_part(action.copy, part, parts);
+        copy_part(program, action.copy, part, parts);
+    else if (action.kind == SV_ACTION_FETCH && !has_failed)
+        fetch(program, action.address);
     else if (action.kind == SV_ACTION_SUM && !has_failed)
         sum_part(action.sum, part, parts);
 }

@@ -68,6 +68,7 @@ enum sv_action_kind {
     SV_ACTION_AWAIT,  /* look at the alarm; wait until the doorbells are open, and close them */
     SV_ACTION_SIGNAL, /* store the signal in the doorbells. Whoever sees it sees earlier writes */
     SV_ACTION_COPY,   /* at any alignment. The host or another GPU may have written the source */
+    SV_ACTION_FETCH,  /* read an address from pinned memory, for a later copy's side that is NULL */
     SV_ACTION_SUM,
     SV_ACTION_GUARD, /* only after a failure */
     SV_ACTION_END,   /* report the call's end, also after a failure; and the ticket unless 0 */
@@ -86,6 +87,7 @@ struct sv_program_action {
         struct sv_program_sum sum;
         struct sv_program_guard guard;
         uint64_t ticket;
+        char *const *address;
     };
 };
 

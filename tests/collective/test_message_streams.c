@@ -1,7 +1,7 @@
 /* Sends and receives of GPU memory as stream work: what they wait for, graphs, and failures. It is
  * built twice: as it is, and with the stand-ins.
  *
- * usage: test_message_streams VAN gpu */
+ * usage: test_message_streams shm gpu */
 #include <math.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -249,13 +249,14 @@ static void keep_order(struct worker *worker)
     struct member me = member_of(worker), aside = me;
     struct buffer first = on_gpu(&me, SMALL, 1), in = on_gpu(&me, LARGE, 2 + me.rank);
     struct buffer kept = on_gpu(&me, LARGE, 4 + me.rank);
-    struct sv_collective hold = end_of(&me, me.rank == 0 ? SV_RECEIVE : SV_SEND, me.next, first);
-    hold.tag = 1;
+    struct sv_collective first_end =
+        end_of(&me, me.rank == 0 ? SV_RECEIVE : SV_SEND, me.next, first);
+    first_end.tag = 1;
     if (me.rank == 1) {
         meet(&me);
         assert_ok(sv_task_finish(send_on(&me, in)));
         usleep(LATE_US);
-        assert_ok(sv_task_finish(post(&me, hold)));
+        assert_ok(sv_task_finish(post(&me, first_end)));
         meet(&me);
         usleep(LATE_US);
         assert_ok(sv_task_finish(send_on(&me, in)));
@@ -263,7 +264,7 @@ static void keep_order(struct worker *worker)
         return;
     }
     assert_ok(me.ops->stream_open(me.gpu, &aside.stream));
-    struct sv_task *holder = awaited(&me, post(&me, hold));
+    struct sv_task *holder = awaited(&me, post(&me, first_end));
     copy_on_stream(&me, kept, in);
     struct sv_task *task = awaited(&aside, receive(&me, in));
     meet(&me);
@@ -445,6 +446,213 @@ static void lose_the_gpu(struct worker *worker)
 START_TEST(a_stream_that_has_faulted_fails_both_ends)
 {
     job_run(plan_on("AA"), lose_the_gpu);
+}
+END_TEST
+
+/* --- From GPU to GPU --- */
+
+#define WITH_MESSAGES(me, expression)                                                              \
+    ({                                                                                             \
+        SV_LOCK_GUARD((me)->worker->node->member.runtime);                                         \
+        struct sv_messages *messages = (me)->worker->node->groups->messages;                       \
+        expression;                                                                                \
+    })
+
+#define AWAIT_MESSAGES(me, condition)                                                              \
+    for (int tries = 0; !WITH_MESSAGES(me, condition); tries++, usleep(1000))                      \
+    ck_assert_msg(tries < 10000, "on rank %d never: %s", (me)->rank, #condition)
+
+static struct sv_peer *next_peer(const struct member *me)
+{
+    return sv_member_worker(&me->worker->node->member, me->next);
+}
+
+/* Whether the GPU message that has ended last was copied through GPU memory. */
+static bool was_placed(const struct member *me)
+{
+    struct sv_gpu_allocation found;
+    char *place = WITH_MESSAGES(me, messages->idle->prev->bells->place);
+    assert_ok(me->ops->locate(me->gpu, place, &found));
+    return found.gpu >= 0;
+}
+
+/* Member 0 sends to member 1, whose receive comes first. Returns whether it was placed. */
+static bool send_after_offer(const struct member *me, struct buffer data, int first)
+{
+    fill(me, data, me->rank == 0 ? first : POISON);
+    struct sv_task *task = me->rank == 1 ? receive(me, data) : NULL;
+    meet(me);
+    if (me->rank == 0 && data.on_gpu)
+        AWAIT_MESSAGES(me, sv_dict_count(&messages->offered) == 1);
+    assert_ok(sv_task_finish(me->rank == 0 ? send_on(me, data) : task));
+    expect(me, data, first);
+    return was_placed(me);
+}
+
+/* The first message has the copier map the landing area. */
+static void warm_up(const struct member *me, struct buffer data)
+{
+    send_after_offer(me, data, 1);
+    if (me->rank == 0)
+        AWAIT_MESSAGES(me, sv_offered_is_likely(messages, next_peer(me)));
+    ck_assert(send_after_offer(me, data, 2));
+}
+
+static void await_no_offer(const struct member *me)
+{
+    AWAIT_MESSAGES(me, messages->landing.offers == NULL && sv_dict_count(&messages->offered) == 0);
+    meet(me);
+}
+
+/* Member 0's stream is held up until member 1 sends this, after all that it does in between. */
+static struct sv_task *hold(const struct member *me, struct buffer token)
+{
+    struct sv_collective end = end_of(me, me->rank == 0 ? SV_RECEIVE : SV_SEND, me->next, token);
+    end.tag = 1;
+    return me->rank == 0 ? awaited(me, post(me, end)) : post(me, end);
+}
+
+static void choose_places(struct worker *worker)
+{
+    struct member me = member_of(worker);
+    struct buffer data = on_gpu(&me, LARGE, 0), token = on_gpu(&me, SMALL, 0);
+    struct buffer plain = buffer_in(&me, false, LARGE, 0);
+    struct sv_task *holder = NULL, *task = NULL;
+    warm_up(&me, data);
+
+    /* The offer comes after the send's post, and before its stream gets there. */
+    fill(&me, data, me.rank == 0 ? 3 : POISON);
+    if (me.rank == 0) {
+        holder = hold(&me, token);
+        task = send_on(&me, data);
+    }
+    meet(&me);
+    if (me.rank == 1) {
+        task = awaited(&me, receive(&me, data));
+        usleep(LATE_US);
+        holder = hold(&me, (struct buffer){ plain.data, SMALL, false });
+    }
+    free_and_load(&me);
+    assert_ok(sv_task_finish(task));
+    assert_ok(sv_task_finish(holder));
+    expect(&me, data, 3);
+    ck_assert(was_placed(&me));
+
+    /* None comes, and the stream goes on before the receive is posted, into host memory. */
+    if (me.rank == 0) {
+        task = send_on(&me, data);
+        free_and_load(&me);
+        ck_assert(!WITH_MESSAGES(&me, sv_offered_is_likely(messages, next_peer(&me))));
+    }
+    meet(&me);
+    assert_ok(sv_task_finish(me.rank == 0 ? task : receive(&me, plain)));
+    expect(&me, me.rank == 0 ? data : plain, 3);
+
+    /* A send from host memory ignores its offer. */
+    ck_assert(!send_after_offer(&me, me.rank == 0 ? plain : data, 4) || me.rank == 0);
+    await_no_offer(&me);
+    ck_assert(send_after_offer(&me, data, 5));
+}
+
+START_TEST(inside_a_host_a_send_goes_to_the_receivers_gpu_if_that_is_offered_in_time)
+{
+    job_run(plan_on("AA"), choose_places);
+}
+END_TEST
+
+/* Member 1 cancels a receive whose offer has been taken by a send that is yet to copy. */
+static void keep_a_taken_place(struct worker *worker)
+{
+    struct member me = member_of(worker), aside = me;
+    struct buffer data = on_gpu(&me, LARGE, 0), other = on_gpu(&me, LARGE, 7 * (1 - me.rank));
+    struct buffer token = on_gpu(&me, SMALL, 0);
+    assert_ok(me.ops->stream_open(me.gpu, &aside.stream));
+    warm_up(&me, data);
+    struct sv_task *holder = NULL, *task = me.rank == 1 ? receive(&me, data) : NULL;
+    if (me.rank == 0) {
+        AWAIT_MESSAGES(&me, sv_dict_count(&messages->offered) == 1);
+        holder = hold(&me, token);
+        task = send_on(&me, data);
+    }
+    meet(&me);
+    if (me.rank == 1)
+        sv_task_free(task);
+
+    /* The next message lies in the landing area while that copy is made. */
+    struct sv_task *next = NULL;
+    if (me.rank == 1) {
+        struct sv_collective late = end_of(&me, SV_RECEIVE, 0, token);
+        late.tag = 2;
+        holder = awaited(&aside, post(&me, late));
+        next = receive(&aside, other);
+    }
+    meet(&me);
+    if (me.rank == 0) {
+        AWAIT_MESSAGES(&me, sv_dict_count(&messages->offered) == 2);
+        assert_ok(sv_task_finish(send_on(&aside, other)));
+        ck_assert(was_placed(&me));
+    }
+    meet(&me);
+    if (me.rank == 1) {
+        assert_ok(sv_task_finish(hold(&me, on_gpu(&me, SMALL, 0))));
+    } else {
+        assert_fails(sv_task_finish(task), SV_ECANCELED, "worker 1 cancelled it");
+        struct sv_collective late = end_of(&me, SV_SEND, 1, token);
+        late.tag = 2;
+        assert_ok(sv_task_finish(post(&me, late)));
+    }
+    assert_ok(sv_task_finish(holder));
+    if (me.rank == 1)
+        assert_ok(sv_task_finish(next));
+    expect(&me, other, 7);
+    await_no_offer(&me);
+    me.ops->stream_close(me.gpu, aside.stream);
+}
+
+START_TEST(the_place_of_a_cancelled_receive_is_kept_until_its_sender_has_copied)
+{
+    job_run(plan_on("AA"), keep_a_taken_place);
+}
+END_TEST
+
+/* Member 1 posts more receives than its landing area holds. Then it dies with an offer open. */
+static void fill_the_area(struct worker *worker)
+{
+    enum {
+        COUNT = 7 * 1024 * 1024,
+        MESSAGES = 6,
+    };
+    struct member me = member_of(worker);
+    struct buffer data[MESSAGES], small = on_gpu(&me, LARGE, 0);
+    struct sv_task *tasks[MESSAGES];
+    warm_up(&me, small);
+    for (int i = 0; i < MESSAGES; i++)
+        data[i] = on_gpu(&me, COUNT + (uint64_t)i, me.rank == 0 ? i : POISON);
+    for (int i = 0; i < MESSAGES && me.rank == 1; i++)
+        tasks[i] = receive(&me, data[i]);
+    ck_assert(WITH_MESSAGES(&me, messages->landing.is_full) == (me.rank == 1));
+    meet(&me);
+    for (int i = 0; i < MESSAGES; i++) {
+        if (me.rank == 0)
+            AWAIT_MESSAGES(&me, sv_dict_count(&messages->offered) > 0);
+        assert_ok(sv_task_finish(me.rank == 0 ? send_on(&me, data[i]) : tasks[i]));
+        ck_assert(was_placed(&me));
+        expect(&me, data[i], i);
+    }
+    if (me.rank == 1)
+        receive(&me, small);
+    else
+        AWAIT_MESSAGES(&me, sv_dict_count(&messages->offered) == 1);
+    meet(&me);
+    if (me.rank == 1)
+        raise(SIGKILL);
+    AWAIT_MESSAGES(&me, messages->areas == NULL);
+    assert_fails(sv_task_finish(send_on(&me, small)), SV_EPEERLOST, "worker 1");
+}
+
+START_TEST(places_are_offered_as_they_come_free_and_a_dead_receivers_area_is_unmapped)
+{
+    job_run(plan_on("AA"), fill_the_area);
 }
 END_TEST
 
@@ -728,6 +936,9 @@ int main(int argc, char **argv)
                      the_host_waits_in_the_streams_place_while_the_engine_has_gpu_work,
                      a_failure_gives_nan_and_an_error_at_the_next_call_and_the_ends_stay_in_step,
                      a_stream_that_has_faulted_fails_both_ends,
+                     inside_a_host_a_send_goes_to_the_receivers_gpu_if_that_is_offered_in_time,
+                     the_place_of_a_cancelled_receive_is_kept_until_its_sender_has_copied,
+                     places_are_offered_as_they_come_free_and_a_dead_receivers_area_is_unmapped,
                      replays_and_posts_meet_in_the_order_of_the_stream,
                      replayed_sends_keep_their_order_and_their_bytes_for_a_late_host_receive,
                      a_captured_receive_has_any_size_but_needs_its_sender_and_a_stream_that_waits,

@@ -10,6 +10,7 @@
 struct state {
     uint64_t calls;
     bool has_failed;
+    char *fetched;
 };
 
 static union sv_doorbell *bell_of(const struct fake_run *run, const struct sv_bell_set *bells,
@@ -43,12 +44,14 @@ static bool await(const struct fake_run *run, const struct sv_bell_set *bells, s
     return true;
 }
 
-static void copy(const struct fake_run *run, const struct sv_gpu_copy *what)
+static void copy(const struct fake_run *run, const struct sv_gpu_copy *what, char *fetched)
 {
     uint64_t bytes = what->run_bytes;
+    char *to = what->to != NULL ? what->to : fetched;
+    const char *from = what->from != NULL ? what->from : fetched;
     for (uint64_t row = 0; row < what->rows; row++)
-        memcpy(run->reach((char *)what->to + row * what->to_stride, bytes),
-               run->reach((const char *)what->from + row * what->from_stride, bytes), bytes);
+        memcpy(run->reach(to + row * what->to_stride, bytes),
+               run->reach(from + row * what->from_stride, bytes), bytes);
 }
 
 static void add(const struct fake_run *run, const struct sv_program_sum *sum)
@@ -96,7 +99,9 @@ static bool act(const struct fake_run *run, const struct sv_program_action *acti
     } else if (action->kind == SV_ACTION_SIGNAL && works) {
         signal_all(run, &action->bells, action->bells.signal);
     } else if (action->kind == SV_ACTION_COPY && works && !run->is_hollow) {
-        copy(run, &action->copy);
+        copy(run, &action->copy, state->fetched);
+    } else if (action->kind == SV_ACTION_FETCH && works) {
+        state->fetched = *(char **)run->reach(action->address, sizeof(char *));
     } else if (action->kind == SV_ACTION_SUM && works && !run->is_hollow) {
         add(run, &action->sum);
     } else if (action->kind == SV_ACTION_GUARD && !works && !run->is_hollow) {

@@ -97,6 +97,7 @@ static void describe_block(const struct sv_round *round, struct sv_post_record *
         .is_bulk = sv_operation_task_bytes(&round->operation) >= BULK_BYTES,
         .on_gpu = round->on_gpu,
         .is_committed = round->is_committed,
+        .is_placed = round->is_placed,
         .set_size = round->set_size,
         .set_steps = round->set_steps,
         .step = round->step,
@@ -124,7 +125,7 @@ static int send_post(struct sv_round *round, struct sv_peer *peer, const struct 
     sv_buffer_consume(draft, sv_buffer_bytes(draft));
     if (sv_buffer_grow(draft, sizeof(struct sv_post_record)) == NULL)
         return sv_error_status();
-    SV_TRY(draft_side(round, round->leg.range, &in));
+    SV_TRY(round->is_placed ? SV_OK : draft_side(round, round->leg.range, &in));
     SV_TRY(draft_side(round, round->leg.range, &out));
     /* A pull that takes nothing at all still asks one server, whether its version exists. */
     if (round->action == SV_PULL && out.piece_count == 0 &&
@@ -212,6 +213,17 @@ static void take_back_buffers(struct sv_round *round, const struct sv_peer *peer
         sv_operation_note_borrower(&round->operation, peer);
 }
 
+/* The executor has given a receive nothing if its send was placed. */
+static int note_placing(struct sv_round *round, const struct sv_post_answer *counts)
+{
+    round->is_placed |= round->sender != SV_UNSET && counts->given_bytes < round->out.bytes;
+    if (!round->is_placed)
+        return SV_OK;
+    round->sequence->store->stats.pushed_bytes += round->in.bytes;
+    round->sequence->store->stats.pulled_bytes += round->out.bytes;
+    return round->may_be_placed ? SV_OK : sv_fail(SV_EPROTO, "its send has come without its bytes");
+}
+
 int sv_round_take_answer(struct sv_operation *operation, const struct sv_answer *answer)
 {
     struct sv_round *round = (struct sv_round *)operation;
@@ -230,5 +242,6 @@ int sv_round_take_answer(struct sv_operation *operation, const struct sv_answer 
         memcpy(note->inline_out, counts + 1, answer->bytes - sizeof(*counts));
     round->sequence->store->stats.pushed_bytes += counts->taken_bytes;
     round->sequence->store->stats.pulled_bytes += counts->given_bytes;
+    SV_TRY(note_placing(round, counts));
     return note->lends_output && !round->falls_back ? sv_span_check_attached(&round->out) : SV_OK;
 }

@@ -148,6 +148,12 @@ int sv_round_define(struct sv_operation *operation, const struct sv_round_spec *
 /* Make an unmet message, whose task has started, the next round of this sequence. */
 void sv_round_meet(struct sv_operation *operation, struct sv_sequence *sequence, int sender);
 
+/* A message is placed if its bytes reach the receiver outside its round. Of a send that has yet to
+ * run, this says that they have. Of a receive it says that they may, and its end tells whether. */
+void sv_round_allow_placing(struct sv_operation *operation);
+bool sv_round_is_placed(const struct sv_operation *round);
+
+uint64_t sv_round_sequence_id(const struct sv_operation *round);
 uint64_t sv_round_number(const struct sv_operation *round); /* once its task has started */
 
 /* --- For saves and loads --- */

@@ -144,8 +144,9 @@ struct sv_round {
     struct sv_sharding sharding;
     enum sv_action action; /* as on the wire, where an assign is a push */
     bool assigns, on_gpu;
-    bool is_unmet; /* see sv_round_spec */
-    int sender;    /* of a receive; SV_UNSET for any other round */
+    bool is_unmet;                 /* see sv_round_spec */
+    bool may_be_placed, is_placed; /* see sv_round_allow_placing */
+    int sender;                    /* of a receive; SV_UNSET for any other round */
     struct sv_view *gives, *takes;
     struct sv_span in, out; /* where they are one buffer, only out is open */
     struct sv_round_weight weight;

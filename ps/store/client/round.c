@@ -35,6 +35,23 @@ void sv_round_meet(struct sv_operation *operation, struct sv_sequence *sequence,
     start(operation);
 }
 
+void sv_round_allow_placing(struct sv_operation *operation)
+{
+    struct sv_round *round = round_of(operation);
+    round->may_be_placed = true;
+    round->is_placed = round->sender == SV_UNSET;
+}
+
+bool sv_round_is_placed(const struct sv_operation *round)
+{
+    return round_of(round)->is_placed;
+}
+
+uint64_t sv_round_sequence_id(const struct sv_operation *round)
+{
+    return round_of(round)->sequence->id;
+}
+
 static void enter(struct sv_round *round, enum sv_round_stage stage)
 {
     static const char *const names[] = { "ready", "narrowing", "posting", "filling" };

@@ -66,6 +66,7 @@ static bool post_valid(const struct sv_server_sequence *sequence,
                      sv_path_bytes(path) + record->in_bytes ||
         !sv_path_valid(sequence, path, sv_post_ranks(record), record->action == SV_PULL) ||
         (path->hop == SV_HOP_BYPASS && record->piece_count > 0) ||
+        (record->is_placed && (sequence->inbox == NULL || record->piece_count > 0)) ||
         (path->wire_dtype != SV_UNSET &&
          sv_dtype_accumulator(path->wire_dtype) != sv_dtype_accumulator(record->dtype)))
         return false;

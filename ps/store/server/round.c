@@ -215,10 +215,22 @@ static int take_senders_lane(struct sv_block_round *round)
     return sv_lane_of_peer(round->server, sv_block_round_writer(round, is_first), &round->lane);
 }
 
+static bool is_placed(const struct sv_block_round *round)
+{
+    for (int writer = 0; round->sequence->inbox != NULL && writer < round->writer_count; writer++)
+        if (round->posts[writer] != NULL && round->posts[writer]->record->is_placed)
+            return true;
+    return false;
+}
+
 /* Hand a round that is due to the executor. Returns SV_EAGAIN if it must wait for its version. */
 static int start(struct sv_block_round *round)
 {
     const struct sv_server_sequence *sequence = round->sequence;
+    if (is_placed(round)) {
+        sv_block_round_enter(round, SV_BLOCK_ROUND_ENDED);
+        return SV_OK;
+    }
     if (sequence->keep > 0)
         SV_TRY(sv_version_acquire(round));
     bool is_part = sequence->owner != NULL;
