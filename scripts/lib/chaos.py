@@ -3,6 +3,9 @@
 Each job has 3 workers and 2 servers that run every kind of operation and check its result. A round
 is one fault, its repair, and two passes that succeed again. It fails on a hang, a crash, a wrong
 result, a write to a buffer after its task, a loss that is named late or not at all, or litter.
+
+With --gpu the workers also post collectives on GPU memory and replay them from a graph. A fault
+must then release their streams, and leave each output either right or NaN.
 """
 
 import argparse
@@ -19,7 +22,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from chaos_job import SERVERS, WORKERS, Job, Process, Violation
+from chaos_job import MEMBERS, SERVERS, WORKERS, Job, Process, Violation
 from hosts import NETWORKS, Cluster, Host, Unavailable
 
 PLACES = {
@@ -27,8 +30,12 @@ PLACES = {
     "tcp": {"SHARDVAN_VAN": "tcp"},
     "hosts": {"SHARDVAN_VAN": "tcp"},
     "local": {"SHARDVAN_VAN": "tcp", "SHARDVAN_LOCAL_REDUCE": "on"},
+    "split": {},
+    "split-local": {"SHARDVAN_LOCAL_REDUCE": "on"},
     "rdma": {"SHARDVAN_VAN": "rdma"},
 }
+SPLIT_HOSTS = "AABAB"
+"""The simulated host of each worker and then each server, in the places that are split."""
 NICS = {"worker": "rxe0,rxe1", "server": "rxe2,rxe3"}
 """On rdma, which needs a guest of `scripts/rdma-vm --nics 4`."""
 ROUNDS_PER_JOB = 20
@@ -75,6 +82,22 @@ class Chaos:
 
     def kill_two(self, job: Job) -> None:
         self.kill(job, 2)
+
+    def kill_while_parked(self, job: Job) -> None:
+        """The others' streams wait for the victim, in an eager call or in a replay."""
+        victim, since = self.random.choice(job.workers()), time.monotonic()
+        others = [worker for worker in job.workers() if worker is not victim]
+        victim.doomed = True
+        victim.popen.send_signal(signal.SIGHUP)
+        job.await_("parking", lambda: all(worker.said("parked", since) for worker in others))
+        job.listen(self.random.uniform(0, 0.05))
+        since = time.monotonic()
+        victim.popen.kill()
+        self.await_naming(job, [victim], since, "killed")
+        for worker in others:
+            if not worker.said("released", since):
+                raise Violation(f"{worker.name} found no NaN in the output of a call that failed")
+        job.restart(victim.name)
 
     def kill_in_recovery(self, job: Job) -> None:
         """Each is restarted at once, and the next dies while the job takes it in."""
@@ -173,6 +196,12 @@ class Chaos:
             weights |= {self.cut_off: 15, self.cut_link: 10}
         if job.nics:
             weights |= {self.cut_rail: 30}
+        if job.gpu:
+            weights |= {self.kill_while_parked: 30}
+        if only := self.arguments.only:
+            weights = {fault: weight for fault, weight in weights.items() if fault.__name__ in only}
+        if not weights:
+            raise Violation(f"none of {', '.join(only)} is a fault that this job can have")
         return self.random.choices(list(weights), list(weights.values()))[0]
 
     def end(self, job: Job) -> None:
@@ -198,6 +227,7 @@ class Chaos:
         usual = {name: process.descriptors() for name, process in job.members.items()}
         for index in range(rounds):
             ends_alone = index == rounds - 1 and self.random.random() < min(rounds / 20, 0.5)
+            ends_alone &= not self.arguments.only
             fault = self.kill_scheduler if ends_alone else self.choose(job)
             job.listen(self.random.uniform(0, 0.03))
             try:
@@ -217,6 +247,9 @@ class Chaos:
             Job(self.arguments.build, Path(folder), PLACES[where], self.heartbeat, hosts) as job,
         ):
             job.nics = NICS if where == "rdma" else {}
+            job.gpu = self.arguments.gpu
+            if where.startswith("split"):
+                job.host_ids = dict(zip(job.names, SPLIT_HOSTS, strict=True))
             try:
                 self.play(job, rounds)
             except Violation as violation:
@@ -233,8 +266,17 @@ def read_arguments() -> argparse.Namespace:
         "--on",
         action="append",
         choices=PLACES,
-        help="a van on loopback, tcp between namespaces, local reduce, or rdma in a guest of "
-        "scripts/rdma-vm --nics 4; by default all in turn",
+        help="a van on loopback, tcp between namespaces, local reduce, two simulated hosts "
+        "without and with local reduce, or rdma in a guest of scripts/rdma-vm --nics 4; by "
+        "default all in turn",
+    )
+    parser.add_argument(
+        "--gpu",
+        choices=[kind for kind in MEMBERS if kind],
+        help="the workers share GPU 0, or the tests' stand-in, which needs a build with tests",
+    )
+    parser.add_argument(
+        "--only", action="append", metavar="FAULT", help="a name from the report, such as kill_two"
     )
     parser.add_argument("--heartbeat", type=float, default=1, help="in seconds (default 1)")
     parser.add_argument(
@@ -245,9 +287,18 @@ def read_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def gpu_refusal(arguments: argparse.Namespace) -> str:
+    """Why the members cannot open a GPU, or nothing."""
+    probe = [arguments.build / MEMBERS[arguments.gpu], "--probe"]
+    return subprocess.run(probe, capture_output=True, text=True, check=True).stdout.strip()
+
+
 def main() -> int:
     arguments = read_arguments()
     arguments.build = arguments.build.resolve()
+    if arguments.gpu and (refusal := gpu_refusal(arguments)):
+        print(f"skipped: {refusal}")
+        return 77
     chaos, places = Chaos(arguments), arguments.on or list(PLACES)
     with ExitStack() as stack:
         hosts = None

@@ -15,6 +15,12 @@ from hosts import Host
 WORKERS, SERVERS = 3, 2
 PATIENCE = 60.0
 """Seconds after which whatever is awaited counts as hanging."""
+MEMBERS = {
+    None: "tests/chaos/chaos_member",
+    "cuda": "tests/chaos/chaos_member_cuda",
+    "stand-in": "tests/node/chaos_member_stand_in",
+}
+"""The members' program in a build, by the kind of GPU."""
 
 
 class Violation(Exception):
@@ -62,6 +68,10 @@ class Job(ExitStack):
         self.names += [f"server{rank}" for rank in range(SERVERS)]
         self.nics: dict[str, str] = {}
         """By role, where the members are not to choose."""
+        self.gpu: str | None = None
+        """A key of MEMBERS. All workers share GPU 0."""
+        self.host_ids: dict[str, str] = {}
+        """By name, where the members are to simulate hosts."""
         self.members: dict[str, Process] = {}
         self.started: list[Process] = []
         self.log = self.enter_context((folder / "log").open("ab"))
@@ -105,11 +115,16 @@ class Job(ExitStack):
 
     def start(self, name: str) -> Process:
         role, rank = name[:6], name[6:]
-        command = [str(self.build / "tests/chaos/chaos_member")]
+        command = [str(self.build / MEMBERS[self.gpu])]
         command += [str(self.folder / "checkpoint")] if role == "worker" else []
         host = self.hosts[1 + self.names.index(name)] if self.hosts else None
         env = {"SHARDVAN_ROLE": role, "SHARDVAN_RANK": rank}
         env |= {"SHARDVAN_NIC": self.nics[role]} if self.nics else {}
+        env |= {"SHARDVAN_HOST_ID": self.host_ids[name]} if self.host_ids else {}
+        if self.gpu and role == "worker":
+            # NCCL takes several ranks on one GPU only if each seems to be a host of its own.
+            env |= {"SHARDVAN_GPU": "0", "NCCL_HOSTID": name}
+            env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         self.members[name] = self._spawn(name, command, host, env)
         return self.members[name]
 

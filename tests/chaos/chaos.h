@@ -18,6 +18,20 @@ _Noreturn void wrong(const char *what, const char *detail);
 struct sv_channel_opts chaos_channel(void);
 int chaos_work(const char *folder);
 
+/* What the workers have agreed on for one pass. */
+struct pass {
+    int64_t number;
+    int64_t recoveries; /* the most that a worker knows of */
+    int absent;         /* the worker that leaves the others' streams parked, or -1 */
+};
+
+/* The GPU mode. NULL unless the program has gpu.c. */
+extern const struct chaos_gpu {
+    int (*probe)(void);                                        /* whether GPU 0 and NCCL open */
+    int (*run)(struct sv_node *node, const struct pass *pass); /* its part of a pass */
+    void (*close)(void);                                       /* before the node closes */
+} * chaos_gpu;
+
 /* A buffer that shows whether anything writes to it between the tasks that use it. */
 struct guarded {
     float *data;

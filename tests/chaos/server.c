@@ -1,10 +1,12 @@
 /* The program's entry, and its server: the store, and a channel that adds the server's rank.
- * Usage: chaos_member [FOLDER], where a worker has the folder to save to. */
+ * Usage: chaos_member [FOLDER], where a worker has the folder to save to. With --probe it only
+ * prints why it cannot open a GPU, if that is so. */
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -89,5 +91,7 @@ static int serve(void)
 
 int main(int argc, char **argv)
 {
+    if (argc > 1 && strcmp(argv[1], "--probe") == 0)
+        return chaos_gpu != NULL && chaos_gpu->probe() != SV_OK && puts(sv_last_error()) < 0;
     return argc > 1 ? chaos_work(argv[1]) : serve();
 }

@@ -1,6 +1,7 @@
 /* The worker: it runs every kind of operation in passes, checks each result that is called a
  * success, and recovers from each failure. SIGUSR1 makes it compute for three heartbeat limits,
- * SIGUSR2 makes it do without the scheduler, and SIGTERM ends the job. */
+ * SIGUSR2 makes it do without the scheduler, SIGHUP makes it stay away from a collective on GPUs,
+ * and SIGTERM ends the job. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,10 +37,12 @@ struct worker {
     struct sv_channel *channel;
     struct guarded buffers[2][PARTS]; /* plain and shared take turns */
     struct sv_task *tasks[PARTS];
-    int64_t pass;
+    struct pass pass;
     bool ends, is_alone; /* as all have agreed */
     uint64_t published;  /* the version of this pass, once it has committed */
 };
+
+const struct chaos_gpu *chaos_gpu;
 
 static volatile sig_atomic_t asked[NSIG];
 
@@ -117,7 +120,9 @@ static int checkpoint(struct worker *worker, bool loads)
 
 static int agree(struct worker *worker, bool wants_load, bool *loads_p)
 {
-    int64_t values[] = { worker->pass + 1, asked[SIGTERM], asked[SIGUSR2], wants_load };
+    int64_t values[] = { worker->pass.number + 1, asked[SIGTERM],
+                         asked[SIGUSR2],          wants_load,
+                         worker->pass.recoveries, asked[SIGHUP] ? worker->rank : -1 };
     struct sv_collective highest = SV_COLLECTIVE_INIT;
     highest.dtype = SV_INT64;
     highest.op = SV_OP_MAX;
@@ -126,7 +131,7 @@ static int agree(struct worker *worker, bool wants_load, bool *loads_p)
     struct sv_task *task;
     int status = sv_group_post(worker->all, &highest, &task);
     if (status == SV_OK && (status = sv_task_finish(task)) == SV_OK) {
-        worker->pass = values[0];
+        worker->pass = (struct pass){ values[0], values[4], (int)values[5] };
         worker->ends = values[1] != 0;
         worker->is_alone = values[2] != 0;
         *loads_p = values[3] != 0;
@@ -136,12 +141,12 @@ static int agree(struct worker *worker, bool wants_load, bool *loads_p)
 
 static struct guarded *buffer_of(struct worker *worker, enum part part)
 {
-    return &worker->buffers[(worker->pass + worker->rank + part) % 2][part];
+    return &worker->buffers[(worker->pass.number + worker->rank + part) % 2][part];
 }
 
 static float pass_value(const struct worker *worker)
 {
-    return (float)(worker->pass % 10000);
+    return (float)(worker->pass.number % 10000);
 }
 
 static int post(struct worker *worker, enum part part)
@@ -208,10 +213,10 @@ static int run_store(struct worker *worker)
     for (enum part part = 0; part < PARTS && status == SV_OK; part++)
         status = report(post(worker, part));
     static const enum part sums[] = { SUM_LARGE, SUM_SMALL, ALL_REDUCE };
-    enum part cancelled = worker->pass % 5 == 0 ? sums[worker->pass % 3] : PARTS;
+    enum part cancelled = worker->pass.number % 5 == 0 ? sums[worker->pass.number % 3] : PARTS;
     if (status == SV_OK && cancelled < PARTS &&
-        worker->pass / 15 % worker->workers == worker->rank) {
-        usleep((useconds_t)(worker->pass * 7919 % 1500));
+        worker->pass.number / 15 % worker->workers == worker->rank) {
+        usleep((useconds_t)(worker->pass.number * 7919 % 1500));
         sv_task_cancel(worker->tasks[cancelled]);
     }
     for (enum part part = 0; part < PARTS && status == SV_OK; part++) {
@@ -271,7 +276,9 @@ static int run_pass(struct worker *worker, bool *wants_load_p)
     }
     if (status == SV_OK)
         status = report(run_exchange(worker));
-    if (status == SV_OK && !worker->is_alone && (worker->pass % 7 == 0 || worker->ends))
+    if (status == SV_OK && chaos_gpu != NULL)
+        status = report(chaos_gpu->run(worker->node, &worker->pass));
+    if (status == SV_OK && !worker->is_alone && (worker->pass.number % 7 == 0 || worker->ends))
         status = report(checkpoint(worker, false));
     if (status == SV_ETIMEDOUT)
         wrong("a call hangs", sv_last_error());
@@ -290,6 +297,7 @@ static void recover(struct worker *worker)
         finish(worker, part);
     sv_channel_close(worker->channel);
     worker->channel = NULL;
+    worker->pass.recoveries++;
     guarded_check_retired();
     must(status);
 }
@@ -298,7 +306,7 @@ int chaos_work(const char *folder)
 {
     static struct worker worker;
     static const float zeros[MEDIUM];
-    const int signals[] = { SIGTERM, SIGUSR1, SIGUSR2 };
+    const int signals[] = { SIGTERM, SIGUSR1, SIGUSR2, SIGHUP };
     for (size_t i = 0; i < sizeof(signals) / sizeof(signals[0]); i++)
         signal(signals[i], note_signal);
     must(sv_node_open(NULL, &worker.node));
@@ -321,11 +329,13 @@ int chaos_work(const char *folder)
             recover(&worker);
             continue;
         }
-        say(worker.is_alone ? "alone" : "passed", "%lld", (long long)worker.pass);
+        say(worker.is_alone ? "alone" : "passed", "%lld", (long long)worker.pass.number);
         if (worker.ends)
             break;
     }
     guarded_check_retired();
+    if (chaos_gpu != NULL)
+        chaos_gpu->close();
     sv_node_close(worker.node);
     return 0;
 }

@@ -36,3 +36,12 @@ test('chaos-rdma', find_program('python3'), suite: ['rdma', 'long'], timeout: 60
     '--rounds', '12', '--heartbeat', '10', '--no-deadlines'],
   depends: [shardvan_cli, chaos_member],
   env: {'RDMA_VM_OPTIONS': '--nics 4', 'PYTHONDONTWRITEBYTECODE': '1'})
+chaos_member_stand_in = executable('chaos_member_stand_in', chaos_gpu_sources, gpu_stand_ins,
+  dependencies: testing)
+foreach gpu, setup : {'cuda': [chaos_member_cuda, 'gpu'], 'stand-in': [chaos_member_stand_in, 'job']}
+  test('chaos-' + gpu, find_program('python3'), suite: setup[1], timeout: 600,
+    args: [files('../../scripts/lib/chaos.py'), '--build', meson.project_build_root(), '--gpu', gpu,
+      '--on', 'shm', '--on', 'split-local', '--rounds', '4', '--heartbeat', '3', '--no-deadlines',
+      '--only', 'kill_while_parked', '--only', 'kill'],
+    depends: [shardvan_cli, setup[0]], env: {'PYTHONDONTWRITEBYTECODE': '1'})
+endforeach
