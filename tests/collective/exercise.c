@@ -7,6 +7,7 @@
 enum {
     GUARD_BYTES = 64,
     POISON = 0xa5,
+    PERIOD = 65521, /* elements after which contents repeat; a prime, so no cut is a multiple */
 };
 
 struct team team_open(struct worker *worker, const char *ranks)
@@ -57,6 +58,19 @@ static uint64_t mix(uint64_t seed, int member, uint64_t index)
     return random_next(&state);
 }
 
+static uint64_t content(const struct exercise *exercise, int member, uint64_t index)
+{
+    return mix(exercise->seed + 7919 * exercise->turn, member, index % PERIOD);
+}
+
+/* Up to a period's elements are at start; repeat them. Returns where count elements end. */
+static char *repeat(char *start, uint64_t count, size_t size)
+{
+    for (uint64_t done = PERIOD; done < count; done += PERIOD)
+        memcpy(start + done * size, start, sv_min(count - done, PERIOD) * size);
+    return start + count * size;
+}
+
 /* What one member sends to another in either all-to-all. */
 static uint64_t part_count(const struct exercise *exercise, int from, int to)
 {
@@ -104,7 +118,7 @@ static struct counts counts_of(const struct exercise *exercise, int size, int me
 
 static double term(const struct exercise *exercise, int member, uint64_t index)
 {
-    return (int)(mix(exercise->seed, member, index) % 7) - 3;
+    return (int)(content(exercise, member, index) % 7) - 3;
 }
 
 static void put_number(enum sv_dtype dtype, char *to, double value)
@@ -133,13 +147,14 @@ static char *put_input(const struct exercise *exercise, int member, uint64_t fir
                        char *to)
 {
     size_t size = sv_dtype_size(exercise->dtype);
-    for (uint64_t i = first; i < first + count; i++, to += size) {
+    char *start = to;
+    for (uint64_t i = first; i < first + sv_min(count, PERIOD); i++, to += size) {
         if (reduces(exercise->kind) && !is_bitwise(exercise->op))
             put_number(exercise->dtype, to, term(exercise, member, i));
         else
-            memcpy(to, &(uint64_t){ mix(exercise->seed, member, i) }, size);
+            memcpy(to, &(uint64_t){ content(exercise, member, i) }, size);
     }
-    return to;
+    return repeat(start, count, size);
 }
 
 static double reduced(const struct exercise *exercise, int size, uint64_t index)
@@ -157,9 +172,9 @@ static double reduced(const struct exercise *exercise, int size, uint64_t index)
 
 static uint64_t reduced_bits(const struct exercise *exercise, int size, uint64_t index)
 {
-    uint64_t result = mix(exercise->seed, 0, index);
+    uint64_t result = content(exercise, 0, index);
     for (int member = 1; member < size; member++) {
-        uint64_t next = mix(exercise->seed, member, index);
+        uint64_t next = content(exercise, member, index);
         result = exercise->op == SV_OP_BAND  ? result & next
                  : exercise->op == SV_OP_BOR ? result | next
                                              : result ^ next;
@@ -174,12 +189,14 @@ static void put_output(const struct exercise *exercise, int size, int me, char *
     uint64_t first = kind == SV_REDUCE_SCATTER || kind == SV_SCATTER ? (uint64_t)me * count : 0;
     if (reduces(kind)) {
         size_t bytes = sv_dtype_size(exercise->dtype);
-        for (uint64_t i = first; i < first + count; i++, to += bytes) {
+        char *start = to;
+        for (uint64_t i = first; i < first + sv_min(count, PERIOD); i++, to += bytes) {
             if (is_bitwise(exercise->op))
                 memcpy(to, &(uint64_t){ reduced_bits(exercise, size, i) }, bytes);
             else
                 put_number(exercise->dtype, to, reduced(exercise, size, i));
         }
+        repeat(start, count, bytes);
     } else if (kind == SV_ALL_GATHER || kind == SV_GATHER) {
         for (int from = 0; from < size; from++)
             to = put_input(exercise, from, 0, count / (uint64_t)size, to);
@@ -195,6 +212,7 @@ static void put_output(const struct exercise *exercise, int size, int me, char *
 static void allocate(struct worker *worker, struct exercise *exercise)
 {
     void *arena = NULL;
+    exercise->shared |= worker->is_thread; /* a free would wait for the other workers' streams */
     if (exercise->shared)
         assert_ok(sv_alloc(worker->node, worker->gpu != NULL ? SV_MEMORY_GPU : SV_MEMORY_HOST,
                            exercise->arena_bytes, &arena));
@@ -205,6 +223,19 @@ static void allocate(struct worker *worker, struct exercise *exercise)
     exercise->arena = arena;
     exercise->expected = malloc(exercise->arena_bytes);
     ck_assert(exercise->arena != NULL && exercise->expected != NULL);
+}
+
+void exercise_refill(struct worker *worker, const struct team *team, struct exercise *exercise,
+                     uint64_t turn)
+{
+    int me = sv_group_index(team->group);
+    exercise->turn = turn;
+    memset(exercise->expected, POISON, exercise->arena_bytes);
+    put_input(exercise, me, 0, counts_of(exercise, team->size, me).in,
+              exercise->expected + exercise->in_at);
+    job_copy(worker, worker->gpu != NULL, exercise->arena, exercise->expected,
+             exercise->arena_bytes);
+    put_output(exercise, team->size, me, exercise->expected + exercise->out_at);
 }
 
 void exercise_open(struct worker *worker, const struct team *team, struct exercise *exercise)
@@ -221,12 +252,11 @@ void exercise_open(struct worker *worker, const struct team *team, struct exerci
     }
     exercise->arena_bytes =
         sv_max(in_at + counts.in * size, out_at + counts.out * size) + GUARD_BYTES;
+    exercise->in_at = in_at;
+    exercise->out_at = out_at;
+    exercise->out_bytes = counts.out * size;
     allocate(worker, exercise);
-    memset(exercise->expected, POISON, exercise->arena_bytes);
-    put_input(exercise, me, 0, counts.in, exercise->expected + in_at);
-    job_copy(worker, worker->gpu != NULL, exercise->arena, exercise->expected,
-             exercise->arena_bytes);
-    put_output(exercise, team->size, me, exercise->expected + out_at);
+    exercise_refill(worker, team, exercise, exercise->turn);
 
     struct sv_collective *collective = &exercise->collective;
     *collective = (struct sv_collective)SV_COLLECTIVE_INIT;
@@ -265,21 +295,55 @@ void exercise_close(struct worker *worker, struct exercise *exercise)
         free(exercise->arena);
 }
 
-void exercise_finish(struct worker *worker, struct exercise *exercise)
+static char *download(struct worker *worker, const struct exercise *exercise)
 {
-    assert_ok(sv_task_wait(exercise->task, SV_WAIT_DEFAULT));
     char *got = malloc(exercise->arena_bytes);
     ck_assert_ptr_nonnull(got);
     job_copy(worker, worker->gpu != NULL, got, exercise->arena, exercise->arena_bytes);
-    uint64_t right = 0;
+    return got;
+}
+
+/* Frees got. */
+static void compare(const struct worker *worker, const struct exercise *exercise, char *got)
+{
+    bool is_right = memcmp(got, exercise->expected, exercise->arena_bytes) == 0;
+    uint64_t right = is_right ? exercise->arena_bytes : 0;
     while (right < exercise->arena_bytes && got[right] == exercise->expected[right])
         right++;
     free(got);
     ck_assert_msg(right == exercise->arena_bytes,
-                  "worker %d: byte %zu of %zu is wrong after kind %d, seed %zu: %s of %zu %s%s",
+                  "worker %d: byte %zu of %zu is wrong after kind %d, seed %zu, turn %zu: %s of "
+                  "%zu %s%s",
                   worker->rank, (size_t)right, (size_t)exercise->arena_bytes, exercise->kind,
-                  (size_t)exercise->seed, sv_op_name(exercise->op), (size_t)exercise->count,
-                  sv_dtype_name(exercise->dtype), exercise->in_place ? ", in place" : "");
+                  (size_t)exercise->seed, (size_t)exercise->turn, sv_op_name(exercise->op),
+                  (size_t)exercise->count, sv_dtype_name(exercise->dtype),
+                  exercise->in_place ? ", in place" : "");
+}
+
+void exercise_check(struct worker *worker, const struct exercise *exercise)
+{
+    compare(worker, exercise, download(worker, exercise));
+}
+
+void exercise_check_failed(struct worker *worker, const struct exercise *exercise)
+{
+    ck_assert_int_eq(exercise->dtype, SV_FLOAT32);
+    char *got = download(worker, exercise);
+    const float *out = (const void *)(got + exercise->out_at);
+    uint64_t count = exercise->out_bytes / sizeof(float), nans = 0;
+    while (nans < count && isnan(out[nans]))
+        nans++;
+    ck_assert_msg(nans == count || exercise->was_refused,
+                  "worker %d: element %zu of %zu is %g after kind %d has failed", worker->rank,
+                  (size_t)nans, (size_t)count, out[nans], exercise->kind);
+    memcpy(got + exercise->out_at, exercise->expected + exercise->out_at, exercise->out_bytes);
+    compare(worker, exercise, got);
+}
+
+void exercise_finish(struct worker *worker, struct exercise *exercise)
+{
+    assert_ok(sv_task_wait(exercise->task, SV_WAIT_DEFAULT));
+    exercise_check(worker, exercise);
     exercise_close(worker, exercise);
 }
 

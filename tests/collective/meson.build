@@ -9,14 +9,6 @@ foreach van : ['shm', 'tcp']
   test('groups-stand-ins-' + van, groups_on_stand_ins, args: [van, 'gpu'],
     suite: long_suite_of_van[van], timeout: 600)
 endforeach
-foreach name : ['stages']
-  program = 'test_' + name.underscorify()
-  stage_sources = [program + '.c', 'stages.c', 'exercise.c']
-  test(name + '-gpu', executable(program, stage_sources, dependencies: [job_rig, gpu_rig]),
-    args: 'shm', suite: 'gpu', timeout: 900)
-  test(name + '-stand-ins', executable(program + '_stand_ins', stage_sources, gpu_stand_ins,
-    dependencies: [job_rig, gpu_rig]), args: 'shm', suite: 'job', timeout: 600)
-endforeach
 messages = executable('test_messages', 'test_messages.c', 'exercise.c',
   dependencies: [job_rig, gpu_rig])
 foreach van, suite : long_suite_of_van
@@ -31,3 +23,18 @@ message_streams = executable('test_message_streams', stream_sources,
 test('message-streams-gpu', message_streams, args: ['shm', 'gpu'], suite: 'gpu', timeout: 300)
 test('message-streams-stand-ins', executable('test_message_streams_stand_ins', stream_sources,
   gpu_stand_ins, dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 300)
+# Each of these runs its checks in one job for each placement of the members.
+placement_rig = declare_dependency(dependencies: [job_rig, gpu_rig],
+  link_with: static_library('placement-rig', 'placements.c', 'exercise.c', dependencies: testing))
+foreach name : ['order', 'streams', 'graphs', 'sizes', 'failures', 'deaths']
+  program = 'test_gpu_' + name
+  test('collective-' + name + '-gpu', executable(program, program + '.c',
+    dependencies: placement_rig), args: 'shm', suite: 'gpu', timeout: 600)
+  test('collective-' + name + '-stand-ins', executable(program + '_stand_ins', program + '.c',
+    gpu_stand_ins, dependencies: placement_rig), args: 'shm',
+    suite: name == 'sizes' ? ['job', 'slow'] : 'job', timeout: 600)
+endforeach
+test('stages-gpu', executable('test_stages', 'test_stages.c', dependencies: placement_rig),
+  args: 'shm', suite: 'gpu', timeout: 900)
+test('stages-stand-ins', executable('test_stages_stand_ins', 'test_stages.c', gpu_stand_ins,
+  dependencies: placement_rig), args: 'shm', suite: 'job', timeout: 600)

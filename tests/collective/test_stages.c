@@ -1,6 +1,18 @@
 /* The values and the costs of collectives that go through the hosts' stages. */
 #include "ps/node/internal.h"
-#include "tests/collective/stages.h"
+#include "tests/collective/placements.h"
+
+/* Those that are combined or spread inside each host. */
+static const enum sv_collective_kind kinds[] = { SV_ALL_REDUCE, SV_REDUCE_SCATTER, SV_ALL_GATHER,
+                                                 SV_BROADCAST, SV_REDUCE };
+
+/* hosts has a letter for each worker. */
+static struct job_plan plan_on(const char *hosts)
+{
+    struct job_plan plan = job_nccl_plan(hosts);
+    plan.servers = 0;
+    return plan;
+}
 
 static const char *members; /* of the group, in its order */
 
@@ -16,7 +28,7 @@ static void run_every_kind(struct worker *worker)
             exercise_open(worker, &team, &exercises[k]);
         }
         for (size_t k = 0; k < SV_COUNT_OF(kinds); k++)
-            post(&team, &exercises[k]);
+            exercise_post(&team, &exercises[k]);
         for (size_t k = SV_COUNT_OF(kinds); k-- > 0;)
             exercise_finish(worker, &exercises[k]);
     }
@@ -114,7 +126,7 @@ static void reduce_halves(struct worker *worker, const struct team *team, enum s
         exercise_open(worker, team, &exercise);
         exercise.collective.dtype = dtype;
         job_copy(worker, true, (void *)exercise.collective.in, in, sizeof(in));
-        post(team, &exercise);
+        exercise_post(team, &exercise);
         assert_ok(sv_task_wait(exercise.task, SV_WAIT_DEFAULT));
         job_copy(worker, true, &out, exercise.collective.out, sizeof(out));
         ck_assert_uint_eq(out, expected);
@@ -163,10 +175,10 @@ static void disagree(struct worker *worker)
         struct exercise next = { .seed = i, .count = 60000, .in_place = true };
         exercise_open(worker, &team, &first);
         exercise_open(worker, &team, &next);
-        post(&team, &first);
+        exercise_post(&team, &first);
         assert_fails(sv_task_wait(first.task, SV_WAIT_DEFAULT), SV_EMISMATCH, cases[i].words[0]);
         assert_error_says(cases[i].words[1]);
-        post(&team, &next);
+        exercise_post(&team, &next);
         exercise_finish(worker, &next);
         exercise_close(worker, &first);
     }

@@ -1,6 +1,7 @@
 /* Starting and reaping a test's job. */
 #include "tests/support/job.h"
 
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,7 +59,7 @@ static pid_t spawn(void)
 static struct sv_node_opts opts_for(const struct job_plan *plan, const char *address,
                                     enum sv_role role, int rank)
 {
-    static char host[2];
+    static _Thread_local char host[2];
     struct sv_node_opts opts = SV_NODE_OPTS_INIT;
     opts.scheduler = address;
     opts.secret = "a test's secret";
@@ -128,16 +129,21 @@ static void run_server(const struct job_plan *plan, struct board *board, int ran
     close_gpu(server.gpu, server.stream);
 }
 
-static void run_worker(const struct job_plan *plan, struct board *board, struct worker worker,
-                       bool attaches, void (*work)(struct worker *))
+/* NCCL takes several ranks on one GPU only if each seems to be a host of its own. */
+static void set_nccl_host(const char *kind, int rank)
 {
-    /* NCCL takes several ranks on one GPU only if each seems to be a host of its own. */
     char nccl_host[32];
-    snprintf(nccl_host, sizeof(nccl_host), "%s-%d", attaches ? "attached" : "worker", worker.rank);
+    snprintf(nccl_host, sizeof(nccl_host), "%s-%d", kind, rank);
     setenv("NCCL_HOSTID", nccl_host, 1);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
+}
 
+static void run_worker(const struct job_plan *plan, struct board *board, struct worker worker,
+                       bool attaches, void (*work)(struct worker *))
+{
+    if (!worker.is_thread)
+        set_nccl_host(attaches ? "attached" : "worker", worker.rank);
     struct sv_node_opts opts = opts_for(plan, board->address, SV_ROLE_WORKER, worker.rank);
     opts.attach = attaches ? "readers" : NULL;
     opts.workers = worker.workers = attaches ? plan->attached : plan->workers;
@@ -150,6 +156,35 @@ static void run_worker(const struct job_plan *plan, struct board *board, struct 
     work(&worker);
     sv_node_close(worker.node);
     close_gpu(worker.gpu, worker.stream);
+}
+
+struct worker_thread {
+    pthread_t thread;
+    const struct job_plan *plan;
+    struct board *board;
+    int rank;
+    void (*work)(struct worker *);
+};
+
+static void *run_worker_thread(void *argument)
+{
+    const struct worker_thread *own = argument;
+    run_worker(own->plan, own->board, (struct worker){ .rank = own->rank, .is_thread = true },
+               false, own->work);
+    return NULL;
+}
+
+static void run_worker_threads(const struct job_plan *plan, struct board *board,
+                               void (*work)(struct worker *))
+{
+    struct worker_thread threads[JOB_MAX_MEMBERS];
+    for (int rank = 0; rank < plan->workers; rank++) {
+        struct worker_thread *one = &threads[rank];
+        *one = (struct worker_thread){ .plan = plan, .board = board, .rank = rank, .work = work };
+        ck_assert_int_eq(pthread_create(&one->thread, NULL, run_worker_thread, one), 0);
+    }
+    for (int rank = 0; rank < plan->workers; rank++)
+        ck_assert_int_eq(pthread_join(threads[rank].thread, NULL), 0);
 }
 
 /* The next process that has been killed, or 0 when all have ended. */
@@ -177,6 +212,8 @@ static pid_t start_member(const struct job_plan *plan, struct board *board, int 
     pid_t pid = spawn();
     if (pid == 0 && index < plan->servers)
         run_server(plan, board, index);
+    else if (pid == 0 && plan->workers_are_threads)
+        run_worker_threads(plan, board, work);
     else if (pid == 0)
         run_worker(plan, board,
                    (struct worker){ .rank = index - plan->servers, .restart = restart }, false,
@@ -226,7 +263,8 @@ void job_run(struct job_plan plan, void (*work)(struct worker *worker))
         usleep(1000);
     pid_t members[2 * JOB_MAX_MEMBERS] = { 0 };
     int restarts[2 * JOB_MAX_MEMBERS] = { 0 };
-    for (int i = plan.embeds ? plan.servers : 0; i < plan.servers + plan.workers; i++)
+    int processes = plan.servers + (plan.workers_are_threads ? 1 : plan.workers);
+    for (int i = plan.embeds ? plan.servers : 0; i < processes; i++)
         members[i] = start_member(&plan, board, i, 0, work);
     if (plan.attached > 0 && spawn() == 0) {
         run_attached(&plan, board);

@@ -18,6 +18,7 @@ struct job_plan {
     const char *hosts; /* a letter for each worker; servers are then on a host of their own */
     bool worker_gpus, server_gpus; /* all on GPU 0 */
     bool embeds;                   /* the first workers have the servers in their processes */
+    bool workers_are_threads;      /* of one process, each with its node */
     const char *local_reduce;
     int threads;
     uint64_t heartbeat_ms;
@@ -43,6 +44,7 @@ struct worker {
     struct sv_node *node;
     struct sv_node_opts opts;
     int rank, workers;
+    bool is_thread;
     int restart; /* how often it, or its attached group, has been started before */
     struct sv_gpu *gpu;
     void *stream;
