@@ -137,7 +137,6 @@ static void write_within_host(struct sv_script *script)
         bool has_none = kind == SV_REDUCE && index != collective->peer;
         parts[place] = (struct sv_comm_part){ place, row * count, has_none ? 0 : count };
     }
-    script->must_greet = true;
     if (kind == SV_ALL_REDUCE && !takes_one_exchange(script, count))
         reduce_in_parts(script);
     else if (sv_recipe_of(kind)->in == SV_TERMS)
@@ -160,7 +159,9 @@ int sv_script_write(struct sv_script *script, uint64_t ticket, enum sv_waiting w
                                               pipeline->program_state, &pipeline->seat->report,
                                               &pipeline->board->alarm, pipeline->max_blocks });
     script->turns = 0;
-    script->must_greet = script->has_halted = false;
+    script->has_halted = false;
+    /* NCCL would park the stream for a late neighbour, even while the caller waits in its place. */
+    script->must_greet = pipeline->hosts.count == 1 || pipeline->hosts.sharing == SV_SHARING_NCCL;
     struct sv_program_action begin = { .kind = SV_ACTION_BEGIN };
     memcpy(begin.note, script->call->note, sizeof(begin.note));
     sv_writer_add(writer, &begin);
