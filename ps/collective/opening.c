@@ -367,6 +367,7 @@ void sv_pipeline_free(struct sv_pipeline *pipeline)
     gpu->ops->event_close(gpu, pipeline->last);
     sv_comm_close(pipeline->comm);
     sv_group_hosts_close(&pipeline->hosts);
+    sv_inquiry_end(&pipeline->inquiry, NULL);
     sv_error_free(pipeline->why);
     free(pipeline);
 }

@@ -172,7 +172,8 @@ void sv_pipeline_blame_late(const struct sv_pipeline *pipeline, struct sv_error 
                         sv_error_append_blamed(late)->text);
 }
 
-/* A stream must not stay parked for ever, whether or not the program waits. */
+/* A stream must not stay parked for ever, whether or not the program waits. Unless a neighbour is
+ * late, the executors are first asked who is. */
 static void raise_for_timeout(struct sv_pipeline *pipeline)
 {
     const struct sv_member *member = pipeline->member;
@@ -180,6 +181,11 @@ static void raise_for_timeout(struct sv_pipeline *pipeline)
         SV_ECANCELED, SV_PEER_FORMAT " cancelled it after its stream had waited for %g s",
         SV_PEER_ARGS(member->self), (double)member->settings.timeout_ms / 1000);
     sv_pipeline_blame_late(pipeline, why);
+    if (why->blamed_count == 0 && pipeline->exchange != NULL && pipeline->inquiry == NULL)
+        pipeline->inquiry = sv_inquiry_begin(pipeline->exchange);
+    if (!sv_inquiry_is_settled(pipeline->inquiry))
+        return;
+    sv_inquiry_end(&pipeline->inquiry, why);
     if (why->blamed_count == 0)
         sv_error_blame(why, member->self);
     sv_pipeline_raise(pipeline, 0,
@@ -202,6 +208,8 @@ static void keep_watch(struct sv_pipeline *pipeline, bool has_worked)
     if (is_live && begun > ended &&
         (now_ns - pipeline->active_ns) / SV_NS_PER_MS >= member->settings.timeout_ms)
         raise_for_timeout(pipeline);
+    else
+        sv_inquiry_end(&pipeline->inquiry, NULL);
     bool needs_engine = is_live && pipeline->hosts.count > 1;
     if (pipeline->calls != NULL || needs_engine)
         sv_doorbell_expect(member->runtime, now_ns, pipeline->active_ns);

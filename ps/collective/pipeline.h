@@ -203,6 +203,7 @@ struct sv_pipeline {
     struct sv_task *exchange; /* the engine's part in one call, or NULL */
     uint64_t exchanged;       /* the last call that the other hosts have heard of */
     uint64_t progress, active_ns;
+    struct sv_inquiry *inquiry; /* who is late, once its stream has waited too long; or NULL */
     const struct sv_error *why;             /* of the alarm, once that is known */
     uint64_t explained;                     /* the alarm that it is the best reason for */
     bool has_told_others, has_told_program; /* of a failure among replays */

@@ -17,17 +17,19 @@ enum {
 /* It stays until it is answered, which may be after its inquiry. */
 struct question {
     struct sv_request request;
-    struct inquiry *inquiry; /* or NULL */
+    struct sv_inquiry *inquiry; /* or NULL */
     struct question *prev, *next;
 };
 
 /* Once begun it needs no task, since another thread may free one while the answers come. */
-struct inquiry {
+struct sv_inquiry {
     struct sv_error finding;
     struct sv_peer *holders[2]; /* have what the operation waits for, until they have answered */
     struct question *unanswered;
     char others[SV_ERROR_TEXT_BYTES / 2]; /* the other peers' words, which come after theirs */
     size_t more_items;
+    bool is_bare;         /* the finding does not say what the operation is */
+    uint64_t deadline_ns; /* of one that passes look at */
 };
 
 static const struct sv_operation *first_unended(const struct sv_task *task)
@@ -87,7 +89,7 @@ static void on_answered(struct sv_request *request, const struct sv_error *answe
 {
     (void)payload, (void)bytes;
     struct question *question = SV_CONTAINER_OF(request, struct question, request);
-    struct inquiry *inquiry = question->inquiry;
+    struct sv_inquiry *inquiry = question->inquiry;
     struct sv_peer *peer = sv_request_peer(request);
     if (inquiry != NULL)
         DL_DELETE(inquiry->unanswered, question);
@@ -104,7 +106,7 @@ static void on_answered(struct sv_request *request, const struct sv_error *answe
         sv_error_blame(&inquiry->finding, answer->blamed[i]);
 }
 
-static void put_question(struct inquiry *inquiry, struct sv_peer *peer, uint64_t subject,
+static void put_question(struct sv_inquiry *inquiry, struct sv_peer *peer, uint64_t subject,
                          struct sv_round_id round)
 {
     struct question *question = malloc(sizeof(*question));
@@ -119,7 +121,7 @@ static void put_question(struct inquiry *inquiry, struct sv_peer *peer, uint64_t
 
 /* Any member that this worker posts to may have a round that waits for it. A status report only
  * looks on, and so makes no new links to servers. */
-static void ask(struct inquiry *inquiry, const struct sv_operation *culprit,
+static void ask(struct sv_inquiry *inquiry, const struct sv_operation *culprit,
                 const struct sv_operation_facts *facts, bool is_report)
 {
     const struct sv_member *member = culprit->task->tasks->member;
@@ -140,7 +142,7 @@ static void ask(struct inquiry *inquiry, const struct sv_operation *culprit,
 }
 
 /* The inquiry is zeroed, but for a finding that says what has become of the task. */
-static void begin(struct inquiry *inquiry, const struct sv_task *task, bool is_report)
+static void begin(struct sv_inquiry *inquiry, const struct sv_task *task, bool is_report)
 {
     const struct sv_operation *culprit = first_unended(task), *pauser = NULL, *blocker;
     for (int hops = 0; hops < MAX_HOPS && (blocker = blocker_of(culprit)) != NULL; hops++) {
@@ -155,8 +157,9 @@ static void begin(struct inquiry *inquiry, const struct sv_task *task, bool is_r
     sv_error_append(&inquiry->finding, "%s", facts.delay != NULL ? facts.delay : "");
     if (culprit->ops->explain != NULL)
         culprit->ops->explain(culprit, &inquiry->finding);
-    sv_operation_describe(culprit->task->outer != NULL ? culprit->task->outer : culprit,
-                          &inquiry->finding);
+    if (!inquiry->is_bare)
+        sv_operation_describe(culprit->task->outer != NULL ? culprit->task->outer : culprit,
+                              &inquiry->finding);
     if (pauser != NULL)
         sv_operation_describe(pauser, &inquiry->finding);
     for (size_t i = 0, seen = 0; i < task->count; i++)
@@ -166,7 +169,7 @@ static void begin(struct inquiry *inquiry, const struct sv_task *task, bool is_r
         ask(inquiry, culprit, &facts, is_report);
 }
 
-static const struct sv_error *conclude(struct inquiry *inquiry)
+static const struct sv_error *conclude(struct sv_inquiry *inquiry)
 {
     struct question *question;
     DL_FOREACH(inquiry->unanswered, question)
@@ -187,7 +190,7 @@ static const struct sv_error *conclude(struct inquiry *inquiry)
 }
 
 struct inquiries {
-    const struct inquiry *all;
+    const struct sv_inquiry *all;
     size_t count;
     const struct sv_task *task; /* whose end makes the answers needless; or NULL */
 };
@@ -204,7 +207,7 @@ static bool are_settled(void *argument)
 int sv_task_explain_timeout(struct sv_task *task, uint64_t waited_ms)
 {
     uint64_t patience_ms = sv_min(sv_max(waited_ms, MIN_PATIENCE_MS), MAX_PATIENCE_MS);
-    struct inquiry inquiry = { 0 };
+    struct sv_inquiry inquiry = { 0 };
     sv_error_init(&inquiry.finding, SV_ETIMEDOUT, "timed out after %g s", (double)waited_ms / 1000);
     begin(&inquiry, task, false);
     sv_runtime_wait(task->tasks->member->runtime, are_settled,
@@ -213,10 +216,39 @@ int sv_task_explain_timeout(struct sv_task *task, uint64_t waited_ms)
     return sv_fail_with(sv_task_has_ended(task) ? task->error : finding);
 }
 
+struct sv_inquiry *sv_inquiry_begin(const struct sv_task *task)
+{
+    struct sv_inquiry *inquiry = calloc(1, sizeof(*inquiry));
+    if (inquiry == NULL)
+        return NULL;
+    sv_error_init(&inquiry->finding, SV_ETIMEDOUT, "%s", "");
+    inquiry->is_bare = true;
+    inquiry->deadline_ns = sv_deadline_ns(MAX_PATIENCE_MS);
+    begin(inquiry, task, false);
+    return inquiry;
+}
+
+bool sv_inquiry_is_settled(const struct sv_inquiry *inquiry)
+{
+    return inquiry == NULL || inquiry->unanswered == NULL || sv_now_ns() >= inquiry->deadline_ns;
+}
+
+void sv_inquiry_end(struct sv_inquiry **inquiry_p, struct sv_error *error)
+{
+    const struct sv_error *finding = *inquiry_p != NULL ? conclude(*inquiry_p) : NULL;
+    if (finding != NULL && error != NULL) {
+        sv_error_append(error, "%s", finding->text);
+        for (uint32_t i = 0; i < finding->blamed_count; i++)
+            sv_error_blame(error, finding->blamed[i]);
+    }
+    free(*inquiry_p);
+    *inquiry_p = NULL;
+}
+
 void sv_tasks_report_waits(const struct sv_task *const *tasks, size_t count, struct sv_waits *waits,
                            uint64_t now_ns)
 {
-    struct inquiry inquiries[SV_REPORT_MAX_WAITS] = { 0 };
+    struct sv_inquiry inquiries[SV_REPORT_MAX_WAITS] = { 0 };
     struct sv_wait subjects[SV_REPORT_MAX_WAITS];
     char names[SV_REPORT_MAX_WAITS][SV_MAX_NAME_BYTES + 1];
     for (size_t i = 0; i < count; i++) {

@@ -225,6 +225,13 @@ void sv_task_note_unwatched(struct sv_task *task);
 int sv_task_of_capture(struct sv_tasks *tasks, struct sv_task **task_p);
 void sv_task_note_captured(struct sv_task *task); /* the same of a new task of any kind */
 
+/* For a pass, which cannot wait: ask the peers why a running task has not ended. The inquiry needs
+ * the task no longer. NULL, as without memory, stands for one that has found nothing. */
+struct sv_inquiry *sv_inquiry_begin(const struct sv_task *task);
+bool sv_inquiry_is_settled(const struct sv_inquiry *inquiry); /* within a second */
+/* Append its finding to the error, unless that is NULL, and free it. */
+void sv_inquiry_end(struct sv_inquiry **inquiry_p, struct sv_error *error);
+
 void sv_task_fail(struct sv_task *task, const struct sv_error *why);
 void sv_task_cancel_locked(struct sv_task *task);
 
