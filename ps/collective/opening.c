@@ -74,7 +74,9 @@ int sv_group_meet_on_gpus(struct sv_group *group, const struct sv_call *call)
 static int gather(struct opening *opening, uint64_t round, int status, void *entries, size_t bytes)
 {
     struct sv_group *group = opening->group;
-    struct sv_round_frame frame = { NULL, round, 0, "a new start on GPUs", .scope = &group->scope };
+    struct sv_round_frame frame = { NULL, round, 0,
+                                    "a new start on GPUs, since an earlier call has failed for it",
+                                    .scope = &group->scope };
     struct sv_collective all = SV_COLLECTIVE_INIT;
     all.kind = SV_ALL_GATHER;
     all.dtype = SV_UINT8;

@@ -19,8 +19,9 @@
  * A call fails when a member raises the board's *alarm* for it or for an earlier one, or when a
  * stream finds that the members disagree. Its outputs get NaN, and so do those of all later calls
  * of that pipeline. Each member tells the other hosts by failing its part in those calls' rounds.
- * Members count calls alike, failed or not, so the next one opens a new pipeline. Only replays are
- * beyond counting, and so a pipeline that has been captured is not replaced within its epoch.
+ * Members count calls alike, failed or not, so the next one opens a new pipeline. (If a call has
+ * failed on some hosts only, the next one fails on all, and the one after it does.) Only replays
+ * are beyond counting, and so a pipeline that has been captured is not replaced within its epoch.
  *
  * Threads: calls need the runtime's lock, unless they say otherwise. */
 #ifndef SV_PS_COLLECTIVE_PIPELINE_H
@@ -34,8 +35,9 @@
 #define SV_RING_SLOTS 4
 #define SV_ROOM_SLOTS 2
 #define SV_ROOM_BYTES (64 * SV_MIB)
-#define SV_OPENING_ROUNDS 2 /* they have the first call's number, and the first segments' places   \
-                             */
+#define SV_OPENING_ROUNDS                                                                          \
+    2 /* they have the first call's number, and the first segments' places                         \
+       */
 
 struct sv_call;
 
@@ -204,8 +206,8 @@ struct sv_pipeline {
     uint64_t exchanged;       /* the last call that the other hosts have heard of */
     uint64_t progress, active_ns;
     struct sv_inquiry *inquiry; /* who is late, once its stream has waited too long; or NULL */
-    const struct sv_error *why;             /* of the alarm, once that is known */
-    uint64_t explained;                     /* the alarm that it is the best reason for */
+    const struct sv_error *why; /* of the alarm, once that is known */
+    uint64_t explained;         /* the alarm that it is the best reason for */
     bool has_told_others, has_told_program; /* of a failure among replays */
     struct sv_pipeline *prev, *next;
 };
