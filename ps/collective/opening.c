@@ -170,7 +170,6 @@ static bool map_room(struct opening *opening, int place)
     const struct offer *offer = &opening->offers[opening->team.indexes[place]];
     if (offer->process == own->process) {
         pipeline->rooms[place] = offer->room;
-        pipeline->shares_process |= offer != own;
         return are_on_one_gpu(own, offer);
     }
     void *base;
@@ -189,6 +188,11 @@ static int take_offers(struct opening *opening)
 {
     struct sv_pipeline *pipeline = opening->pipeline;
     const struct sv_host_team *team = &opening->team;
+    const struct offer *own = &opening->offers[opening->group->index];
+    pipeline->shares_process = false;
+    for (const struct offer *offer = opening->offers;
+         offer < opening->offers + opening->group->size; offer++)
+        pipeline->shares_process |= offer != own && offer->process == own->process;
     if (opening->place > 0 && pipeline->room != NULL)
         pipeline->board = sv_board_attach(&opening->offers[team->indexes[0]].board);
     bool has_rooms = pipeline->board != NULL;
@@ -304,6 +308,7 @@ static int finish(struct opening *opening)
 int sv_pipeline_open(struct sv_pipeline *pipeline)
 {
     struct opening opening = { .group = pipeline->group, .pipeline = pipeline };
+    pipeline->shares_process = sv_process_has_several_gpu_workers();
     consider_host(&opening);
     int status = unlocked(&opening, make_offer);
     status = gather(&opening, 0, status, opening.offers, sizeof(*opening.offers));

@@ -232,7 +232,7 @@ bool sv_pipeline_poll(struct sv_pipeline *pipeline)
     return worked;
 }
 
-/* A graph may replay until its group closes. Freeing waits for every stream, and a neighbour in
+/* A graph may replay until its group closes. Freeing waits for every stream, and a member in
  * this process could not then enqueue what one of those waits for. */
 static bool is_spent(const struct sv_pipeline *pipeline)
 {

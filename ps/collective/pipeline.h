@@ -181,7 +181,7 @@ struct sv_pipeline {
     char *packed;                     /* for one segment's rows */
     char *rooms[SV_MAX_HOST_WORKERS]; /* by place */
     uint64_t mapped_rooms;            /* a bit for each that is another process's */
-    bool shares_process;              /* with a neighbour, who uses its room at the same address */
+    bool shares_process;              /* with another member; or may, until they have met */
     enum sv_waiting waiting;
     uint32_t max_blocks;
     uint64_t base; /* its calls count from 1, and their rounds from one more than this */

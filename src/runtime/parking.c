@@ -13,12 +13,14 @@ void sv_parked_set(struct sv_runtime *runtime, enum sv_parked *state, enum sv_pa
     *state = parked;
 }
 
-/* Of this process's runtimes: those that have a GPU, and the servers' that have launched work. */
-static atomic_int gpu_runtimes, launching_servers;
+/* Of this process's runtimes: those that have a GPU, the workers' among them, and the servers' that
+ * have launched work. */
+static atomic_int gpu_runtimes, gpu_workers, launching_servers;
 
 void sv_runtime_count_gpu(const struct sv_runtime *runtime, int change)
 {
     gpu_runtimes += runtime->gpu != NULL ? change : 0;
+    gpu_workers += runtime->gpu != NULL && runtime->settings->role == SV_ROLE_WORKER ? change : 0;
     launching_servers += runtime->serves_on_gpu ? change : 0;
 }
 
@@ -39,6 +41,11 @@ void sv_runtime_note_idle_server(struct sv_runtime *runtime)
 bool sv_process_has_one_gpu_member(void)
 {
     return gpu_runtimes == 1;
+}
+
+bool sv_process_has_several_gpu_workers(void)
+{
+    return gpu_workers > 1;
 }
 
 bool sv_process_serves_on_gpu(void)

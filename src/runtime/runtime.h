@@ -353,6 +353,7 @@ bool sv_runtime_has_gpu_demand(const struct sv_runtime *runtime);
 
 /* A parked stream endangers the process's other runtimes too. These need no lock. */
 bool sv_process_has_one_gpu_member(void);
+bool sv_process_has_several_gpu_workers(void);
 bool sv_process_serves_on_gpu(void); /* a server has launched GPU work, and may again */
 
 /* A server has nothing left that a peer could ask GPU work for. This one needs the lock. */

@@ -2,8 +2,9 @@
 #include "ps/collective/pipeline.h"
 #include "tests/collective/placements.h"
 
-#define RING_FILLING_BYTES (7 * SV_MIB) /* for each member: more segments than the ring has slots  \
-                                         */
+#define RING_FILLING_BYTES                                                                         \
+    (7 * SV_MIB) /* for each member: more segments than the ring has slots                         \
+                  */
 
 /* Inside a host, each pair then needs one more turn than a room has slots. */
 static uint64_t count_for(enum sv_collective_kind kind, int size)
