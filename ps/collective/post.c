@@ -102,6 +102,19 @@ static uint64_t next_call(const struct sv_pipeline *pipeline)
     return sv_max(pipeline->tickets, sv_board_read(&pipeline->seat->report.begun)) + 1;
 }
 
+/* Count the call, and fail it for the others too. */
+static int refuse(struct sv_group *group, const struct sv_error *why)
+{
+    struct sv_pipeline *pipeline = group->pipeline;
+    group->calls++;
+    if (pipeline != NULL)
+        sv_pipeline_raise(pipeline, pipeline->is_captured ? 0 : ++pipeline->tickets, why);
+    if (pipeline == NULL || !pipeline->is_captured)
+        sv_exchange_abandon(group, last_number(group),
+                            pipeline != NULL ? sv_first_segment(pipeline->tickets) : 0, why);
+    return sv_fail_with(why);
+}
+
 static bool is_settled(void *argument)
 {
     const struct sv_pipeline *pipeline = ((const struct sv_group *)argument)->pipeline;
@@ -110,7 +123,7 @@ static bool is_settled(void *argument)
 }
 
 /* Its failures are known to the group's scope only once its calls have ended. */
-static int retire_if_broken(struct sv_group *group)
+static int retire_if_broken(struct sv_group *group, bool *is_shared_p)
 {
     const struct sv_member *member = group->groups->member;
     struct sv_pipeline *pipeline = group->pipeline;
@@ -124,6 +137,11 @@ static int retire_if_broken(struct sv_group *group)
                          sv_deadline_ns(member->settings.timeout_ms)))
         return sv_fail(SV_ETIMEDOUT, "an earlier call has failed, and the GPU has not finished the "
                                      "work that was on the stream before it");
+    /* If this is the first call to fail, the other hosts have it in the old pipeline. */
+    *is_shared_p = group->pipeline != NULL && !pipeline->is_captured &&
+                   sv_board_read(&pipeline->board->alarm) == next_call(pipeline);
+    if (*is_shared_p)
+        return refuse(group, sv_error_clone(pipeline->why));
     if (group->pipeline == NULL || !pipeline->is_captured) {
         group->pipeline = NULL;
         return SV_OK;
@@ -133,19 +151,6 @@ static int retire_if_broken(struct sv_group *group)
     return sv_fail_with(sv_error_prefix(sv_error_clone(pipeline->why),
                                         "a group that has been captured in a graph does not go on "
                                         "after a failure, so open a new one"));
-}
-
-/* Count the call, and fail it for the others too. */
-static int refuse(struct sv_group *group, const struct sv_error *why)
-{
-    struct sv_pipeline *pipeline = group->pipeline;
-    group->calls++;
-    if (pipeline != NULL)
-        sv_pipeline_raise(pipeline, pipeline->is_captured ? 0 : ++pipeline->tickets, why);
-    if (pipeline == NULL || !pipeline->is_captured)
-        sv_exchange_abandon(group, last_number(group),
-                            pipeline != NULL ? sv_first_segment(pipeline->tickets) : 0, why);
-    return sv_fail_with(why);
 }
 
 static int open_pipeline(struct sv_group *group)
@@ -195,11 +200,11 @@ static int plan_segments(struct sv_group *group, struct sv_call *call)
     return SV_OK;
 }
 
-/* On success the pipeline is_posting. *is_shared_p says whether a failure came from a meeting. */
+/* On success the pipeline is_posting. *is_shared_p says whether the others caused a failure. */
 static int find_pipeline(struct sv_group *group, struct sv_call *call, bool *is_shared_p)
 {
     SV_TRY(sv_group_check_open(group));
-    SV_TRY(retire_if_broken(group));
+    SV_TRY(retire_if_broken(group, is_shared_p));
     if (sv_scope_check(group->groups->tasks, &group->scope) != SV_OK) {
         if (group->has_met)
             return refuse(group, sv_error_caught());
