@@ -216,6 +216,8 @@ static int advance(struct sv_operation *operation)
     if (!message->has_round || (is_receive ? sv_match_waits(&message->match) : !has_copied))
         return SV_EAGAIN;
     message->has_started_round = true;
+    if (!is_receive)
+        sv_operation_let_go_of_buffers(operation);
     return sv_operation_start_children(operation);
 }
 

@@ -258,6 +258,9 @@ uint64_t sv_operation_task_bytes(const struct sv_operation *operation); /* of al
 int sv_operation_start_children(struct sv_operation *parent);
 int sv_operation_finish(struct sv_operation *operation);
 
+/* A running operation needs its buffers no more, so later ones need not wait for its end. */
+void sv_operation_let_go_of_buffers(struct sv_operation *operation);
+
 void sv_operation_wake(struct sv_operation *operation);
 void sv_operation_fail(struct sv_operation *operation, const struct sv_error *why);
 void sv_operation_cancel(struct sv_operation *operation, const struct sv_error *why);

@@ -285,6 +285,13 @@ void sv_ordering_end(struct sv_operation *operation)
             unlist(operation->task->tasks, &ordering->accesses[i]);
 }
 
+void sv_operation_let_go_of_buffers(struct sv_operation *operation)
+{
+    sv_assert(operation->state == SV_OPERATION_RUNNING && operation->uses.order == SV_ORDER_FREE);
+    operation->uses.in = operation->uses.out = (struct sv_address_range){ 0 };
+    sv_ordering_end(operation);
+}
+
 const struct sv_operation *sv_ordering_blocker(const struct sv_operation *operation)
 {
     const struct sv_ordering *ordering = operation->ordering;

@@ -290,6 +290,22 @@ START_TEST(a_receive_follows_the_work_before_its_post_whichever_stream_waits_for
 }
 END_TEST
 
+static void replace_what_is_sent(struct worker *worker)
+{
+    struct member me = member_of(worker);
+    struct buffer data = on_gpu(&me, LARGE, me.rank);
+    struct sv_task *sent = send_on(&me, data), *received = awaited(&me, receive(&me, data));
+    expect(&me, data, me.previous);
+    assert_ok(sv_task_finish(sent));
+    assert_ok(sv_task_finish(received));
+}
+
+START_TEST(all_members_may_send_a_buffer_and_then_receive_into_it)
+{
+    job_run(plan_on("AA"), replace_what_is_sent);
+}
+END_TEST
+
 static void mix_memories(struct worker *worker)
 {
     struct member me = member_of(worker);
@@ -932,6 +948,7 @@ int main(int argc, char **argv)
                      a_ring_is_enqueued_before_its_last_member_comes_and_outlasts_frees,
                      other_messages_end_while_a_stream_is_parked,
                      a_receive_follows_the_work_before_its_post_whichever_stream_waits_for_it,
+                     all_members_may_send_a_buffer_and_then_receive_into_it,
                      each_end_chooses_its_memory_and_a_huge_message_is_left_to_the_engine,
                      the_host_waits_in_the_streams_place_while_the_engine_has_gpu_work,
                      a_failure_gives_nan_and_an_error_at_the_next_call_and_the_ends_stay_in_step,
