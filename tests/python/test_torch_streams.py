@@ -65,21 +65,24 @@ def check_steps_return_at_once(rank):
 
 
 def check_memory_is_held_until_the_wait(rank):
-    def is_free(address):
-        return torch.empty(16 * MIB, device="cuda").data_ptr() == address
+    def unusable_bytes():
+        return torch.cuda.memory_stats()["active_bytes.all.current"]
 
     size, other = dist.get_world_size(), torch.cuda.Stream()
     out = torch.empty(size, 16 * MIB, device="cuda")
+    dist.all_gather_into_tensor(out, out[rank])
     for waiter in torch.cuda.current_stream(), other:
+        dist.barrier()
         torch.cuda.empty_cache()
-        address = (x := torch.full_like(out[0], rank)).data_ptr()
+        x = torch.full_like(out[0], rank)
+        without_input = unusable_bytes() - x.nbytes
         with stream_held("a call whose input is dropped"):
             work = dist.all_gather_into_tensor(out, x, async_op=True)
             del x
-            assert not is_free(address)
+            assert unusable_bytes() > without_input
             with torch.cuda.stream(waiter):
                 work.wait()
-            assert is_free(address) == (waiter is not other)
+            assert (unusable_bytes() > without_input) == (waiter is other)
         torch.cuda.synchronize()
         assert out.eq(torch.arange(size, device="cuda")[:, None]).all()
     before = torch.cuda.memory_allocated()
