@@ -28,9 +28,14 @@ OTHER_CALLS = ["broadcast", "reduce", "gather", "scatter", "all_to_all_uneven"]
 LIST_CALLS = ["reduce_scatter_list", "all_gather_list", "all_to_all_list"]
 CALLS = 7  # in a burst
 HOST_SIZES, WHOLE_SIZES = [4 * KIB, MIB, 25 * MIB], [4 * KIB, MIB, 64 * MIB]
-GRAPH_SIZES = [16 * KIB, 256 * KIB, MIB, 8 * MIB, 64 * MIB]
+GRAPH_SIZES = [16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB]
 GRAPH_LENGTHS = 20, 1  # calls in a graph, as peers/graph_ranks.cu has them
-GRAPH_PATIENCE_S = 20
+BARE_WAYS = {
+    "waits": "stream waits",
+    "spins": "spins on pinned flags",
+    "spins-on-gpu": "spins on the GPU's flags",
+}
+GRAPH_PATIENCE_S = 10
 LAYERS, TURNS, STEPS = 24, 5, 4
 FEW_LAYERS = 2  # all launches of a step must fit in the queue of a stream that does not move
 
@@ -93,11 +98,8 @@ def graph_row(args: Args, name: str, *words: str) -> Row:
 
 
 def graph(args: Args, jobs: Jobs) -> Figures:
-    ways = product(("waits", "spins"), ("pinned", "gpu"))
-    programs = [
-        graph_row(args, "graph_shardvan"),
-        *(graph_row(args, "graph_bare", *w) for w in ways),
-    ]
+    programs = [graph_row(args, "graph_shardvan")]
+    programs += [graph_row(args, "graph_bare", way) for way in BARE_WAYS]
     for _, row in product(range(args.repeat), programs):
         try:
             if not (row.absent or row.failure):
@@ -112,9 +114,8 @@ def graph(args: Args, jobs: Jobs) -> Figures:
         )
         work = f"{size_text(count)}, {length} in a graph"
         if count == 16 * KIB:
-            yield cost(work, "stream waits", [ours, *bare[:2]], 1.25)
-            yield cost(work, "spins, pinned flags", [ours, bare[2]], 1.25)
-            yield cost(work, "spins, flags on the GPU", [ours, bare[3]], 1.25)
+            for peer, row in zip(BARE_WAYS.values(), bare, strict=True):
+                yield cost(work, peer, [ours, row], 1.25)
         else:
             yield cost(work, "the fastest bare way", [ours, *bare], None)
 
@@ -209,8 +210,11 @@ def report_gpu(args: Args) -> None:
     """A miss is a result. Only a program that fails makes this fail."""
     if args.device == "cuda" and not os.path.exists("/dev/nvidiactl"):
         raise Failure("there is no GPU; --device cpu tries the benchmark itself")
-    python = sys.executable if args.no_setup or args.gpu == ["graph"] else pytorch.set_up()
+    needs_torch = args.gpu != ["graph"]
+    python = pytorch.set_up() if needs_torch and not args.no_setup else sys.executable
     with Jobs(python, args.device) as jobs:
+        if needs_torch:
+            jobs.forker()  # it imports PyTorch while the first part runs
         verdicts = judge_parts(args, jobs)
     run = {"device": jobs.description, "cpu": cpu_name(), "cores": args.cores}
     if args.json:

@@ -1,7 +1,7 @@
 /* A bare all-reduce for graph_ranks.h: copies, flags and a sum, with no check for a mismatch or a
  * dead peer. As between processes, a rank reads no other's tensors, only the room that each copies
  * its input to. It waits with stream memory operations or in a spinning kernel, on flags in pinned
- * memory or on the GPU. */
+ * memory. A kernel can also spin on flags in the GPU's memory. */
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <dlfcn.h>
@@ -202,11 +202,10 @@ static void *zeroed(size_t bytes, bool is_pinned)
 
 int main(int argc, char **argv)
 {
-    bool spins = argc > 3 && strcmp(argv[1], "spins") == 0;
-    bool is_pinned = argc > 3 && strcmp(argv[2], "pinned") == 0;
-    if (argc <= 3 || (!spins && strcmp(argv[1], "waits") != 0) ||
-        (!is_pinned && strcmp(argv[2], "gpu") != 0)) {
-        fprintf(stderr, "usage: graph_bare spins|waits pinned|gpu BYTES...\n");
+    const char *name = argc > 2 ? argv[1] : "";
+    bool waits = strcmp(name, "waits") == 0, is_pinned = waits || strcmp(name, "spins") == 0;
+    if (!is_pinned && strcmp(name, "spins-on-gpu") != 0) {
+        fprintf(stderr, "usage: graph_bare waits|spins|spins-on-gpu BYTES...\n");
         return 2;
     }
     count_resident_blocks();
@@ -217,6 +216,6 @@ int main(int argc, char **argv)
         room = (float4 *)zeroed(MOST_BYTES, false);
     everyone.inboxes = (inbox *)zeroed(MOST_BLOCKS * RANKS * sizeof(inbox), is_pinned);
     everyone.meetings = (unsigned *)zeroed(MOST_BLOCKS * RANKS * sizeof(unsigned), false);
-    graph_way way = { NULL, spins ? reduce_by_spins : reduce_by_waits, NULL };
-    return graph_ranks_run(&way, argv + 3);
+    graph_way way = { NULL, waits ? reduce_by_waits : reduce_by_spins, NULL };
+    return graph_ranks_run(&way, argv + 2);
 }

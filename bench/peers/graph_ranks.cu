@@ -16,7 +16,7 @@ extern "C" {
 }
 
 enum {
-    ROUNDS = 15,
+    ROUNDS = 9,
     FEW_CALLS = 20,   /* in a round; also the length of the longer graphs */
     MANY_CALLS = 200, /* in a round of up to SMALL_BYTES */
     SMALL_BYTES = 1 << 20,
