@@ -189,7 +189,7 @@ static void begin_placing(struct sv_message *message)
         message->placing_peer = peer;
         make_offer(message);
     } else if (!take_offer(message, peer) && sv_offered_is_likely(message->messages, peer) &&
-               sv_messages_may_park(message->messages)) {
+               sv_member_may_park(message->messages->member, false)) {
         message->placing_peer = peer;
     }
 }
@@ -383,7 +383,7 @@ static int enqueue_copy(struct sv_message *message, void *stream)
 static int enqueue_mark(struct sv_message *message, void *stream)
 {
     const struct sv_messages *messages = message->messages;
-    enum sv_waiting waiting = message->gate != NULL && sv_messages_may_park(messages)
+    enum sv_waiting waiting = message->gate != NULL && sv_member_may_park(messages->member, false)
                                   ? sv_messages_waiting(messages)
                                   : SV_WAIT_ON_HOST;
     sv_runtime_unlock(runtime_of(message));
@@ -416,7 +416,7 @@ static bool can_be_waited_for(void *argument)
         return true;
     return message->end.is_receive && message->copy == COPY_PENDING &&
            sv_task_may_follow(message->task) &&
-           (message->is_released || sv_messages_may_park(message->messages));
+           (message->is_released || sv_member_may_park(message->messages->member, false));
 }
 
 static int wait_stream(struct sv_operation *operation, void *stream)

@@ -46,7 +46,6 @@ struct sv_landing {
 struct sv_messages {
     struct sv_module module;
     const struct sv_member *member;
-    struct sv_tasks *tasks;
     struct sv_message *eager; /* that have not ended, oldest first */
     struct sv_dict gates;     /* those of the open groups */
     /* Of open groups; of closed ones, while a copy may use their buffers; and after that. */
@@ -134,7 +133,6 @@ int sv_bounce_enqueue_mark(struct sv_bounce *bounce, struct sv_bounce *gate,
 
 /* How a stream had best wait at a doorbell, if it may be parked at all. */
 enum sv_waiting sv_messages_waiting(const struct sv_messages *messages);
-bool sv_messages_may_park(const struct sv_messages *messages);
 
 void sv_messages_note_step(struct sv_messages *messages);
 int sv_messages_start_copier(struct sv_messages *messages);

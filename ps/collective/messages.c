@@ -1,5 +1,4 @@
 /* A worker's GPU messages as a module: which way a post takes, the copier, and their rounds. */
-#include <string.h>
 #include <utlist.h>
 
 #include "ps/collective/message.h"
@@ -15,27 +14,15 @@ static struct sv_messages *messages_of(struct sv_module *module)
 
 /* --- Waiting --- */
 
-static bool is_on_this_gpu(const struct sv_member *member, const struct sv_peer *peer)
-{
-    const char *gpu = sv_peer_info(peer)->gpu;
-    return sv_peer_name(peer) != member->self && sv_peer_shares_host(peer) && gpu != NULL &&
-           strcmp(gpu, member->gpu->bus_id) == 0;
-}
-
 enum sv_waiting sv_messages_waiting(const struct sv_messages *messages)
 {
     const struct sv_member *member = messages->member;
+    uint64_t own = sv_peer_info(sv_member_worker(member, member->rank))->gpu_id;
     bool is_shared = false;
     for (int rank = 0; rank < member->workers && !is_shared; rank++)
-        is_shared = is_on_this_gpu(member, sv_member_worker(member, rank));
+        is_shared =
+            rank != member->rank && sv_peer_info(sv_member_worker(member, rank))->gpu_id == own;
     return is_shared && !member->gpu->has_one_queue ? SV_WAIT_ON_STREAM : SV_WAIT_IN_KERNEL;
-}
-
-bool sv_messages_may_park(const struct sv_messages *messages)
-{
-    const struct sv_member *member = messages->member;
-    return !sv_process_serves_on_gpu() && !sv_runtime_has_gpu_demand(member->runtime) &&
-           sv_queues_paused(messages->tasks) == SV_PAUSE_NONE && !sv_member_needs_gpu(member);
 }
 
 void sv_message_limit_wait(const struct sv_messages *messages, struct sv_task *task,
@@ -174,7 +161,6 @@ int sv_messages_open(struct sv_groups *groups)
     SV_TRY(sv_calloc(&groups->messages, 1));
     struct sv_messages *messages = groups->messages;
     messages->member = groups->member;
-    messages->tasks = groups->tasks;
     sem_init(&messages->summons, 0, 0);
     sv_module_add(groups->member, &messages->module, &ops);
     return SV_OK;

@@ -308,14 +308,6 @@ static int post_captured(struct sv_group *group, struct sv_call *call, struct sv
     return status == SV_OK ? sv_task_of_capture(group->groups->tasks, task_p) : status;
 }
 
-/* While one stream is parked, no work that needs the engine's CUDA calls can have begun. */
-static bool may_park(const struct sv_pipeline *pipeline)
-{
-    const struct sv_member *member = pipeline->member;
-    return !sv_process_serves_on_gpu() && !sv_runtime_has_gpu_demand(member->runtime) &&
-           (pipeline->parked == SV_PARKED_YES || !sv_member_needs_gpu(member));
-}
-
 static void join_pipeline(struct sv_group *group, struct sv_call *call)
 {
     struct sv_pipeline *pipeline = call->pipeline;
@@ -326,7 +318,8 @@ static void join_pipeline(struct sv_group *group, struct sv_call *call)
     }
     group->calls++;
     call->ticket = ++pipeline->tickets;
-    call->is_parked = group->size > 1 && may_park(pipeline);
+    call->is_parked =
+        group->size > 1 && sv_member_may_park(pipeline->member, pipeline->parked == SV_PARKED_YES);
     if (pipeline->calls == NULL)
         pipeline->active_ns = sv_now_ns();
     DL_APPEND(pipeline->calls, call);

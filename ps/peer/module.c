@@ -30,6 +30,13 @@ bool sv_member_needs_gpu(const struct sv_member *member)
     return module != NULL;
 }
 
+/* While one stream is parked, no work that needs the engine's CUDA calls can have begun. */
+bool sv_member_may_park(const struct sv_member *member, bool has_stayed_parked)
+{
+    return !sv_process_serves_on_gpu() && !sv_runtime_has_gpu_demand(member->runtime) &&
+           (has_stayed_parked || !sv_member_needs_gpu(member));
+}
+
 void sv_member_count_duty(const struct sv_member *member, int change)
 {
     member->peers->duties += change;

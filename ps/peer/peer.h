@@ -209,6 +209,11 @@ void sv_module_add(const struct sv_member *member, struct sv_module *module,
 
 bool sv_member_needs_gpu(const struct sv_member *member); /* any module does */
 
+/* Whether no pass of the process has CUDA calls to make, which a parked stream could hold up. A
+ * caller that has kept a stream parked since it last asked says so, to spare the modules a search.
+ */
+bool sv_member_may_park(const struct sv_member *member, bool has_stayed_parked);
+
 /* Count a reason, by 1 or -1, why peers may need this member at any moment, such as an open
  * channel. While there is none, a caller may keep the runtime to itself between two calls. */
 void sv_member_count_duty(const struct sv_member *member, int change);
@@ -220,6 +225,7 @@ bool sv_member_is_on_duty(const struct sv_member *member);
 struct sv_peer_info {
     const char *host_id;
     const char *gpu;                     /* its bus id, or NULL */
+    uint64_t gpu_id;                     /* a hash of its UUID, which holds across host ids; or 0 */
     const char *addresses[SV_VAN_COUNT]; /* NULL for a van that it lacks */
     enum sv_switch local_reduce;
     bool has_nccl; /* it has a GPU and local_reduce is not off, and NCCL has loaded */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "ps/peer/internal.h"
+#include "src/layout/layout.h"
 
 static json_t *list_nics(const struct sv_nic_choice *nics)
 {
@@ -14,13 +15,21 @@ static json_t *list_nics(const struct sv_nic_choice *nics)
     return names;
 }
 
+static json_t *name_gpu(const struct sv_gpu *gpu)
+{
+    return gpu != NULL
+               ? json_integer((json_int_t)(sv_hash_bytes(0, gpu->uuid, sizeof(gpu->uuid)) >> 1 | 1))
+               : NULL;
+}
+
 json_t *sv_peer_info_write(const struct sv_member *member, bool has_nccl)
 {
     json_auto_t *info =
-        json_pack("{s:s, s:s*, s:i, s:b, s:o*, s:o*}", "host_id", member->settings.host_id, "gpu",
-                  member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
+        json_pack("{s:s, s:s*, s:i, s:b, s:o*, s:o*, s:o*}", "host_id", member->settings.host_id,
+                  "gpu", member->gpu != NULL ? member->gpu->bus_id : NULL, "local_reduce",
                   (int)member->settings.local_reduce, "nccl", has_nccl, "nics",
-                  list_nics(sv_transport_nics(member->transport)), "cores", sv_cores_list());
+                  list_nics(sv_transport_nics(member->transport)), "cores", sv_cores_list(),
+                  "gpu_id", name_gpu(member->gpu));
     for (enum sv_van_kind van = 0; van < SV_VAN_COUNT; van++) {
         const char *address = sv_transport_address(member->transport, van);
         if (address != NULL &&
@@ -34,10 +43,10 @@ int sv_peer_info_read(struct sv_peer *peer, json_t *given)
 {
     struct sv_peer_info info = { 0 };
     int local_reduce, has_nccl = false;
-    json_int_t incarnation = 0, claims = 0;
-    int rc = json_unpack(given, "{s:s, s?s, s:i, s?b, s?I, s?I}", "host_id", &info.host_id, "gpu",
-                         &info.gpu, "local_reduce", &local_reduce, "nccl", &has_nccl, "life",
-                         &incarnation, "claims", &claims);
+    json_int_t incarnation = 0, claims = 0, gpu_id = 0;
+    int rc = json_unpack(given, "{s:s, s?s, s:i, s?b, s?I, s?I, s?I}", "host_id", &info.host_id,
+                         "gpu", &info.gpu, "local_reduce", &local_reduce, "nccl", &has_nccl, "life",
+                         &incarnation, "claims", &claims, "gpu_id", &gpu_id);
     for (enum sv_van_kind van = 0; van < SV_VAN_COUNT && rc == 0; van++)
         rc = json_unpack(given, "{s?s}", sv_van_name(van), &info.addresses[van]);
     if (rc != 0)
@@ -46,6 +55,7 @@ int sv_peer_info_read(struct sv_peer *peer, json_t *given)
     info.local_reduce = (enum sv_switch)local_reduce;
     info.has_nccl = has_nccl && info.gpu != NULL;
     info.incarnation = (uint64_t)incarnation;
+    info.gpu_id = (uint64_t)gpu_id;
     info.claims = (uint64_t)claims;
     SV_TRY(sv_hosts_place(peer, info.host_id));
     peer->info = info;

@@ -206,6 +206,8 @@ static void pass_round(struct worker *worker)
             assert_ok(sv_task_finish(tasks[i]));
     }
     ck_assert_uint_eq(held_bytes(&me), 0);
+    ck_assert(me.gpu->has_one_queue ||
+              sv_messages_waiting(worker->node->groups->messages) == SV_WAIT_ON_STREAM);
 }
 
 START_TEST(a_ring_is_enqueued_before_its_last_member_comes_and_outlasts_frees)
