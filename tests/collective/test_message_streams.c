@@ -472,7 +472,8 @@ END_TEST
 #define WITH_MESSAGES(me, expression)                                                              \
     ({                                                                                             \
         SV_LOCK_GUARD((me)->worker->node->member.runtime);                                         \
-        struct sv_messages *messages = (me)->worker->node->groups->messages;                       \
+        __attribute__((unused)) struct sv_messages *messages =                                     \
+            (me)->worker->node->groups->messages;                                                  \
         expression;                                                                                \
     })
 
@@ -671,6 +672,46 @@ static void fill_the_area(struct worker *worker)
 START_TEST(places_are_offered_as_they_come_free_and_a_dead_receivers_area_is_unmapped)
 {
     job_run(plan_on("AA"), fill_the_area);
+}
+END_TEST
+
+static _Atomic int refusals;
+
+static int refuse_ipc(struct sv_gpu *gpu, const uint8_t handle[SV_GPU_IPC_BYTES], void **base_p)
+{
+    (void)gpu, (void)handle, (void)base_p;
+    refusals++;
+    return sv_fail(SV_EDEVICE, "the two GPUs do not reach each other");
+}
+
+static void refuse_offers(struct worker *worker)
+{
+    static struct sv_gpu_ops apart;
+    struct member me = member_of(worker);
+    struct buffer data = on_gpu(&me, LARGE, 0);
+    apart = *me.ops;
+    apart.ipc_open = refuse_ipc;
+    worker->node->member.gpu->ops = &apart;
+    for (int i = 0; i < 3; i++) {
+        ck_assert(!send_after_offer(&me, data, i));
+        AWAIT_MESSAGES(&me, messages->areas == NULL || refusals == 1);
+        await_no_offer(&me);
+    }
+    if (me.rank == 1) {
+        struct sv_offer_record beyond = { .offset = SV_LANDING_BYTES, .bytes = 1 };
+        struct sv_link *link = WITH_MESSAGES(&me, sv_peer_link(next_peer(&me)));
+        sv_runtime_lock(worker->node->member.runtime);
+        sv_link_send(link, SV_RECORD_PLACE_OFFER, &beyond, sizeof(beyond));
+        sv_runtime_unlock(worker->node->member.runtime);
+        AWAIT_MESSAGES(&me, sv_link_error(link) != NULL);
+    }
+    meet(&me);
+    await_no_offer(&me);
+}
+
+START_TEST(an_area_that_cannot_be_mapped_is_tried_once_and_a_place_beyond_it_is_refused)
+{
+    job_run(plan_on("AA"), refuse_offers);
 }
 END_TEST
 
@@ -958,6 +999,7 @@ int main(int argc, char **argv)
                      inside_a_host_a_send_goes_to_the_receivers_gpu_if_that_is_offered_in_time,
                      the_place_of_a_cancelled_receive_is_kept_until_its_sender_has_copied,
                      places_are_offered_as_they_come_free_and_a_dead_receivers_area_is_unmapped,
+                     an_area_that_cannot_be_mapped_is_tried_once_and_a_place_beyond_it_is_refused,
                      replays_and_posts_meet_in_the_order_of_the_stream,
                      replayed_sends_keep_their_order_and_their_bytes_for_a_late_host_receive,
                      a_captured_receive_has_any_size_but_needs_its_sender_and_a_stream_that_waits,
