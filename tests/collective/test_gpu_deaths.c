@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "tests/collective/placements.h"
+#include "tests/support/fake_gpu.h"
 
 enum {
     VICTIM = 1,
@@ -77,6 +78,16 @@ static void leave_with_a_parked_stream(struct worker *worker, const struct team 
     free(sum.expected);
 }
 
+static void capture_anew(struct worker *worker, const struct team *team)
+{
+    struct exercise step = { .seed = 3, .count = 4096 };
+    exercise_open(worker, team, &step);
+    void *graph = exercises_capture(worker, team, &step, 1);
+    graph_launch(worker, graph);
+    exercise_finish(worker, &step);
+    graph_close(worker, graph);
+}
+
 static void die_and_come_back(struct worker *worker)
 {
     struct team posted = team_open(worker, placement->members);
@@ -91,8 +102,40 @@ static void die_and_come_back(struct worker *worker)
         exercise_run(worker, &posted, (struct exercise){ .seed = seed, .count = 5000 });
     if (worker->rank == 0 && strstr(placement->name, "with_nccl") != NULL)
         ck_assert_uint_gt(job_stats(worker).nccl_calls, calls);
+    capture_anew(worker, &replayed);
     check_begin("leaving with a parked stream");
     leave_with_a_parked_stream(worker, &posted);
+}
+
+/* The stand-in runs one piece of work at a time, so this stops all of the process's streams. */
+static bool freeze(void *argument)
+{
+    struct worker *worker = *(struct worker **)argument;
+    job_meet(worker, worker->workers);
+    job_meet(worker, worker->workers);
+    usleep(20000); /* for its engine to hear that the others have left */
+    return true;
+}
+
+/* Worker 0 has sent its terms, and its GPU stands still until the others have finished and left. */
+static void leave_a_slow_neighbour(struct worker *worker)
+{
+    check_begin("leaving a neighbour in a call");
+    struct team team = team_warm(worker, placement->members);
+    struct exercise sum = { .count = 100 };
+    if (worker->rank == 0) {
+        exercise_start(worker, &team, &sum);
+        job_await_reason(sum.task, "has not been posted by");
+        fake_gpu_enqueue(worker->stream, freeze, &worker, sizeof(worker));
+        stream_sync(worker, worker->stream);
+        exercise_finish(worker, &sum);
+        return;
+    }
+    job_meet(worker, worker->workers);
+    exercise_run(worker, &team, sum);
+    sv_node_close(worker->node);
+    worker->node = NULL;
+    job_meet(worker, worker->workers);
 }
 
 static void await_restarts(struct sv_node_opts *opts, enum sv_role role, int rank)
@@ -104,6 +147,11 @@ static void await_restarts(struct sv_node_opts *opts, enum sv_role role, int ran
 static void run_jobs(void)
 {
     struct job_plan plan = placement_plan();
+    if (sv_gpu_backend == &fake_gpu_ops && strcmp(placement->name, "one_host") == 0) {
+        struct job_plan apart = plan;
+        apart.embeds = false; /* or else closing would wait for all */
+        job_run(apart, leave_a_slow_neighbour);
+    }
     plan.revives = true;
     plan.configure = await_restarts;
     death_delay_us = (unsigned)strlen(placement->name) % 3 * 5000;
