@@ -260,6 +260,7 @@ static void cancel_a_posted_sum(struct worker *worker)
 
 START_TEST(a_nics_writes_to_the_output_of_a_failed_round_are_flushed)
 {
+    sums_on_servers = true; /* a NIC never writes to the output of a collective on GPUs */
     job_run(parking_plan(), cancel_a_posted_sum);
 }
 END_TEST
@@ -363,12 +364,13 @@ static void leave_while_nccl_starts(struct worker *worker)
         sum.collective.in = sum.collective.out = spare_memory(worker);
         sum.collective.count = COUNT;
         sum.collective.memory = SV_MEMORY_GPU;
-        sum_post(&sum);
         job_meet(worker, 2);
+        sum_post(&sum); /* the first call waits for the others */
         assert_fails(sv_task_finish(sum.task), SV_EPEERLOST, "worker 1");
         return;
     }
     job_meet(worker, 2);
+    usleep(LATE_US);
     raise(SIGKILL);
 }
 

@@ -329,6 +329,16 @@ static struct sv_group *open_group(struct sv_node *node, enum scope scope)
     return group;
 }
 
+/* A group's first call on GPUs also has its members tell each other where they are. */
+static void meet_on_gpus(struct sv_group *group)
+{
+    struct sv_collective empty = SV_COLLECTIVE_INIT;
+    struct sv_task *task;
+    empty.memory = SV_MEMORY_GPU;
+    sim_must(sv_group_post(group, &empty, &task));
+    sim_must(sv_task_finish(task));
+}
+
 static void work(void *member)
 {
     struct sv_node_opts opts = opts_of(((struct sv_cluster_member *)member)->rank);
@@ -337,6 +347,8 @@ static void work(void *member)
     sim_must(sv_node_open(&opts, &node));
     struct sv_group *groups[] = { open_group(node, OF_ALL), open_group(node, WITHIN_HOSTS),
                                   open_group(node, OF_RAILS) };
+    if (job.gpus != NO_GPUS)
+        meet_on_gpus(groups[OF_ALL]);
     for (const struct step *step = job.steps; step < job.steps + job.step_count; step++)
         run_step(step, node, groups[step->scope]);
     sv_node_close(node);

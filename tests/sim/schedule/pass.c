@@ -53,10 +53,25 @@ static void draw_operations(struct pass *pass)
     }
 }
 
+/* A group's calls on GPUs are in one stream. So a cancel fails those behind it, or the next one if
+ * it came too late for some hosts. */
+static bool follows_cancelled_call(int status)
+{
+    const char *words = status == SV_ECANCELED   ? "cancelled it"
+                        : status == SV_EMISMATCH ? "since an earlier call has failed"
+                                                 : NULL;
+    return job.has_cancelled_on_gpus && words != NULL && strstr(sv_last_error(), words) != NULL &&
+           strstr(sv_last_error(), " on GPUs)") != NULL;
+}
+
 static void note_result(struct pass *pass, const struct operation *operation, int status)
 {
     if (status == SV_ECANCELED && operation->canceller >= 0)
         return;
+    if (follows_cancelled_call(status) && !job.has_faults)
+        return;
+    if (follows_cancelled_call(status))
+        status = SV_ECANCELED;
     /* The job frees the groups and tensors that only a dropped worker still has. */
     if (status == SV_EINVAL && job.has_faults && strstr(sv_last_error(), "deleted") != NULL &&
         sv_node_delete(pass->worker->node, "no such key") != SV_OK)
@@ -134,6 +149,8 @@ static void post(struct pass *pass, struct operation *operation)
     if (operation->canceller == pass->worker->rank) {
         sim_sleep(sim_random(CANCEL_WITHIN_NS));
         sim_note("cancels %s", operation->kind->name);
+        job.has_cancelled_on_gpus |=
+            operation->memory == SV_MEMORY_GPU && operation->kind->cancelled == FOR_SOME;
         sv_task_cancel(operation->task);
     }
 }

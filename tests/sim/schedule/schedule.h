@@ -50,12 +50,13 @@ struct job {
     int starts[MAX_WORKERS]; /* how many processes each worker has had */
     int server_starts;
     bool has_faults;
-    bool dismisses_reader; /* so that it has left before the workers do */
-    bool is_calm;          /* the last fault and its effects are over */
-    bool has_finished;     /* some worker has ended its last pass */
-    bool is_over;          /* the scheduler has ended */
-    bool has_stepped;      /* since the weights were last assigned or lost */
-    bool has_saved;        /* the folder has a checkpoint */
+    bool has_cancelled_on_gpus; /* a collective, so far */
+    bool dismisses_reader;      /* so that it has left before the workers do */
+    bool is_calm;               /* the last fault and its effects are over */
+    bool has_finished;          /* some worker has ended its last pass */
+    bool is_over;               /* the scheduler has ended */
+    bool has_stepped;           /* since the weights were last assigned or lost */
+    bool has_saved;             /* the folder has a checkpoint */
     struct history stored, set;
     int results[MAX_PASSES][OPERATION_KINDS]; /* 1 minus a worker's status; 0 until there is one */
 };
