@@ -58,16 +58,28 @@ static int run_round(struct sv_group *group, const struct sv_collective *collect
     return status;
 }
 
+/* A link that breaks can fail a round for some members only. The others go on to the next one. */
+static int pass_on_loss(struct sv_group *group, uint64_t number, uint64_t next_round, int status)
+{
+    if (status == SV_EPEERLOST)
+        sv_exchange_abandon(group, number, next_round, sv_error_caught());
+    return status;
+}
+
 int sv_group_meet_on_gpus(struct sv_group *group, const struct sv_call *call)
 {
     const struct sv_collective empty = SV_COLLECTIVE_INIT;
     char text[SV_LAYOUT_TEXT_BYTES];
-    SV_TRY(run_round(group, &empty,
-                     &(struct sv_round_frame){ group->sequence, 0, call->signature,
-                                               sv_note_format(call->note, text),
-                                               .scope = &group->scope }));
+    int status = run_round(group, &empty,
+                           &(struct sv_round_frame){ group->sequence, 0, call->signature,
+                                                     sv_note_format(call->note, text),
+                                                     .scope = &group->scope });
+    bool has_epoch_ended = sv_epoch_of(call->number) != sv_epoch_current(group->groups->member);
+    if (has_epoch_ended || (status != SV_OK && status != SV_EPEERLOST))
+        return status;
     group->has_met = true;
-    return SV_OK;
+    group->calls += status != SV_OK;
+    return pass_on_loss(group, call->number, 0, status);
 }
 
 /* status is that of filling in this member's entry. */
@@ -90,7 +102,8 @@ static int gather(struct opening *opening, uint64_t round, int status, void *ent
         return status;
     }
     sv_sequence_skip_to(frame.sequence, opening->pipeline->base);
-    return run_round(group, &all, &frame);
+    return pass_on_loss(group, opening->pipeline->base + 1, round + 1,
+                        run_round(group, &all, &frame));
 }
 
 /* A host's sum would change the bits that local_reduce=off promises, unless it is the whole sum. */
