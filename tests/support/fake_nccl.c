@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "src/base/dtype.h"
@@ -40,7 +41,14 @@ struct table {
     struct pipe pipes[MAX_RANKS][MAX_RANKS];
 };
 
+/* The descriptor's number may have been used again since. */
+struct id {
+    ino_t inode;
+    char path[64];
+};
+
 struct sv_nccl {
+    int memfd; /* of the table, in the rank that has made it; or -1 */
     struct table *table;
     int rank, size;
     atomic_bool aborted;
@@ -68,7 +76,10 @@ static int fake_nccl_open(struct sv_gpu *gpu, struct sv_nccl **nccl_p)
 {
     (void)gpu;
     *nccl_p = calloc(1, sizeof(**nccl_p));
-    return *nccl_p != NULL ? SV_OK : sv_fail_memory();
+    if (*nccl_p == NULL)
+        return sv_fail_memory();
+    (*nccl_p)->memfd = -1;
+    return SV_OK;
 }
 
 static int fake_nccl_version(struct sv_nccl *nccl, int *version_p)
@@ -80,12 +91,14 @@ static int fake_nccl_version(struct sv_nccl *nccl, int *version_p)
 
 static int fake_nccl_make_id(struct sv_nccl *nccl, uint8_t id[SV_NCCL_ID_BYTES])
 {
-    (void)nccl;
-    int memfd = memfd_create("fake-nccl", MFD_CLOEXEC);
-    if (memfd < 0 || ftruncate(memfd, sizeof(struct table)) != 0)
+    struct stat file;
+    int memfd = nccl->memfd = memfd_create("fake-nccl", MFD_CLOEXEC);
+    if (memfd < 0 || ftruncate(memfd, sizeof(struct table)) != 0 || fstat(memfd, &file) != 0)
         abort();
     memset(id, 0, SV_NCCL_ID_BYTES);
-    snprintf((char *)id, SV_NCCL_ID_BYTES, "/proc/%d/fd/%d", getpid(), memfd);
+    struct id made = { .inode = file.st_ino };
+    snprintf(made.path, sizeof(made.path), "/proc/%d/fd/%d", getpid(), memfd);
+    memcpy(id, &made, sizeof(made));
     return SV_OK;
 }
 
@@ -93,9 +106,15 @@ static int fake_nccl_join(struct sv_nccl *nccl, const uint8_t id[SV_NCCL_ID_BYTE
                           int size, uint64_t timeout_ms)
 {
     uint64_t deadline_ns = sv_deadline_ns(timeout_ms);
-    int memfd = open((const char *)id, O_RDWR | O_CLOEXEC);
-    if (memfd < 0)
+    struct id given;
+    struct stat file;
+    memcpy(&given, id, sizeof(given));
+    int memfd = open(given.path, O_RDWR | O_CLOEXEC);
+    if (memfd < 0 || fstat(memfd, &file) != 0 || file.st_ino != given.inode) {
+        if (memfd >= 0)
+            close(memfd);
         return sv_fail(SV_EDEVICE, "rank 0 is gone");
+    }
     nccl->table =
         must(mmap(NULL, sizeof(struct table), PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0));
     close(memfd);
@@ -258,6 +277,8 @@ static void fake_nccl_close(struct sv_nccl *nccl)
     if (nccl == NULL)
         return;
     fake_nccl_abort(nccl);
+    if (nccl->memfd >= 0)
+        close(nccl->memfd);
     nccl->next = atomic_exchange(&closed, nccl);
 }
 
