@@ -18,14 +18,15 @@ static const struct placement placements[] = {
     { "one_host_with_nccl", "AAA", "120", .local_reduce = "on", .takes_large_calls = true },
     { "a_host_each", "ABC", .members = "021" },
     { "equal_hosts", "ABAB", .members = "3012", .takes_large_calls = true },
-    { "equal_hosts_with_nccl", "AABB", "2031", .local_reduce = "on", .embeds = true },
-    { "unequal_hosts", "ABAAB", .members = "40213" },
+    { "equal_hosts_with_nccl", "AABB", "2031", .local_reduce = "on", .embeds = true,
+      .is_extra = true },
+    { "unequal_hosts", "ABAAB", .members = "40213", .is_extra = true },
     { "unequal_hosts_with_nccl", "ABA", "012", .local_reduce = "on", .takes_large_calls = true },
-    { "local_reduce_off", "AAB", "102", .local_reduce = "off" },
+    { "local_reduce_off", "AAB", "102", .local_reduce = "off", .is_extra = true },
     { "ipc_refused", "AAB", "210", .refuses_ipc = true },
     { "one_connection", "AAB", "012", .has_one_connection = true },
     { "threads", "AAA", "102", .are_threads = true },
-    { "threads_on_two_hosts", "ABAB", "0123", .are_threads = true },
+    { "threads_on_two_hosts", "ABAB", "0123", .are_threads = true, .is_extra = true },
 };
 
 const struct placement *placement;
@@ -66,6 +67,8 @@ START_TEST(in_one_placement)
         fake_gpu_refuse_ipc(&refusals);
     if (placement->has_one_connection)
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    if (placement->are_threads) /* members whose streams share a hardware queue can deadlock */
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     running_test();
 }
 END_TEST
@@ -81,7 +84,8 @@ int placements_run(int argc, char **argv, const char *name, void (*test)(void))
     for (size_t i = 0, count = 0; i < SV_COUNT_OF(placements); i++) {
         cases[i] = *in_one_placement;
         cases[i].name = placements[i].name;
-        if (!placements[i].refuses_ipc || is_stand_in())
+        bool is_wanted = !placements[i].is_extra || getenv("CK_RUN_CASE") != NULL;
+        if (is_stand_in() || (is_wanted && !placements[i].refuses_ipc))
             list[count++] = &cases[i];
     }
     return suite_run(name, list);

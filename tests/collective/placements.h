@@ -18,6 +18,7 @@ struct placement {
     bool are_threads; /* of one process */
     bool refuses_ipc; /* on the stand-in only */
     bool has_one_connection; /* all of a process's streams share a hardware queue */
+    bool is_extra;           /* a real GPU runs it only when it is picked, to save time */
     bool takes_large_calls;  /* which are too slow for all placements */
 };
 
