@@ -22,6 +22,9 @@ static void every_kind_may_outgrow_the_rooms_and_the_ring(struct worker *worker,
                                                           const struct team *team)
 {
     for (enum sv_collective_kind kind = 0; kind < GPU_KINDS; kind++) {
+        if (strcmp(placement->name, "one_host_with_nccl") == 0 &&
+            sv_recipe_of(kind)->in != SV_TERMS)
+            continue; /* NCCL takes it whole */
         struct exercise call = { .seed = kind,
                                  .kind = kind,
                                  .dtype = SV_INT64,
