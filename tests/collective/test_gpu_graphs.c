@@ -52,6 +52,41 @@ static void every_kind_replays_with_new_inputs_between_eager_calls(struct worker
     }
 }
 
+/* Worker 0's replay is behind a busy stream, and its later call and replay are on an idle one. */
+static void calls_follow_a_replay_that_was_launched_on_another_stream(struct worker *worker,
+                                                                      const struct team *team)
+{
+    struct exercise calls[] = { { .seed = 1, .count = 100 },
+                                { .seed = 2, .count = 200 },
+                                { .seed = 3, .count = 300 } };
+    struct worker idle = *worker;
+    assert_ok(worker->gpu->ops->stream_open(worker->gpu, &idle.stream));
+    for (size_t i = 0; i < SV_COUNT_OF(calls); i++)
+        exercise_open(i == 0 ? worker : &idle, team, &calls[i]);
+    void *first = exercises_capture(worker, team, &calls[0], 1);
+    void *last = exercises_capture(&idle, team, &calls[2], 1);
+    for (uint64_t posts = 0; posts <= 1; posts++) {
+        job_meet(worker, team->size);
+        if (worker->rank == 0)
+            stream_hold(worker);
+        graph_launch(worker, first);
+        if (posts)
+            exercise_post(team, &calls[1]);
+        graph_launch(&idle, last);
+        assert_stream_waits(worker, idle.stream);
+        job_meet(worker, team->size);
+        stream_let_go();
+        exercise_check(&idle, &calls[2]);
+        exercise_check(worker, &calls[0]);
+    }
+    job_meet(worker, team->size);
+    graph_close(worker, first);
+    graph_close(worker, last);
+    for (size_t i = 0; i < SV_COUNT_OF(calls); i++)
+        exercise_finish(worker, &calls[i]);
+    worker->gpu->ops->stream_close(worker->gpu, idle.stream);
+}
+
 static void one_member_may_replay_what_the_others_post(struct worker *worker,
                                                        const struct team *team)
 {
@@ -208,6 +243,7 @@ static void run_checks(void)
     static const struct check checks[] = {
         CHECK(a_captured_call_has_ended_and_has_done_nothing),
         CHECK(every_kind_replays_with_new_inputs_between_eager_calls),
+        CHECK(calls_follow_a_replay_that_was_launched_on_another_stream),
         CHECK(one_member_may_replay_what_the_others_post),
         CHECK(replays_run_back_to_back_with_no_help_from_their_caller),
         CHECK(graphs_replay_in_any_order_that_the_members_share),
