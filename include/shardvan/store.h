@@ -103,6 +103,8 @@ struct sv_item {
     int in_dtype, out_dtype; /* of the buffers; by default the tensor's */
     int wire_dtype;          /* what the input is rounded to before it is sent */
     int reserved;            /* never read, since programs of earlier releases leave it unset */
+    int ordered;             /* not 0: the writers promise one order; see sv_post */
+    int reserved_2;          /* never read */
 };
 #define SV_ITEM_INIT                                                                               \
     {                                                                                              \
@@ -111,12 +113,20 @@ struct sv_item {
             SV_FIELD(memory, SV_MEMORY_HOST), SV_FIELD(in, NULL), SV_FIELD(in_bytes, 0),           \
             SV_FIELD(out, NULL), SV_FIELD(out_bytes, 0), SV_FIELD(version, SV_VERSION_DEFAULT),    \
             SV_FIELD(in_layout, NULL), SV_FIELD(out_layout, NULL), SV_FIELD(in_dtype, SV_UNSET),   \
-            SV_FIELD(out_dtype, SV_UNSET), SV_FIELD(wire_dtype, SV_UNSET), SV_FIELD(reserved, 0)   \
+            SV_FIELD(out_dtype, SV_UNSET), SV_FIELD(wire_dtype, SV_UNSET), SV_FIELD(reserved, 0),  \
+            SV_FIELD(ordered, 0), SV_FIELD(reserved_2, 0)                                          \
     }
 
 /* Start pushing and pulling any number of tensors as one task. A push is collective: a writer's
  * n-th push of a tensor meets the n-th of every other writer, however each orders its tensors or
  * groups them into calls. GPU buffers are used after the work now on stream, a cudaStream_t.
+ *
+ * A push_pull of a tensor with keep 0 may be `ordered`. Tensors with the same writers then have one
+ * order: each writer's n-th ordered item among them is the same tensor, with the same layouts and
+ * types; a breach is SV_EMISMATCH. Where all the writers have GPUs, all give GPU memory to
+ * such an item, in a call with no other kind of item. It is then enqueued whole, can be captured in
+ * a graph, and fails, as a group's collective on GPU memory is and does (group.h). It is no round
+ * of the tensor's. On host memory, or with a writer that has no GPU, `ordered` changes nothing.
  * Ownership:  items are copied; their buffers are borrowed until the task ends.
  * Completion: every output is filled, and every stored push has committed on all servers.
  * Returns:    SV_OK and a task; or an error, and nothing has been started. */
@@ -130,7 +140,8 @@ int sv_pull(struct sv_tensor *tensor, void *out, uint64_t bytes, struct sv_task 
 int sv_push_pull(struct sv_tensor *tensor, const void *in, void *out, uint64_t bytes,
                  struct sv_task **task_p);
 
-/* The version that item number index wrote or read; 0 unless the task has succeeded. */
+/* The version that item number index wrote or read; 0 unless the task has succeeded, and for an
+ * ordered item of GPU memory. */
 uint64_t sv_task_version(struct sv_task *task, size_t index);
 
 SV_END_DECLS

@@ -176,7 +176,7 @@ int sv_bounce_enqueue_copy(struct sv_bounce *bounce, const struct sv_message_end
                                 .from = end->is_receive ? place : end->data,
                                 .run_bytes = end->bytes,
                                 .rows = 1 };
-    struct sv_program_guard guard = { end->data, end->bytes, sv_dtype_nan(end->dtype) };
+    struct sv_program_guard guard = { end->data, end->bytes, .pattern = sv_dtype_nan(end->dtype) };
     struct sv_writer writer;
     start_writer(&writer, bounce, waiting, stream);
     if (kind == SV_COPY_IN_GRAPH)

@@ -10,6 +10,10 @@
  */
 #define REPORT_MS 100
 
+/* In a note's first word, whose upper half is then the tensor's id. */
+#define NOTE_ORDERED (UINT64_C(1) << 24)
+#define NOTE_MODEL (UINT64_C(1) << 25)
+
 static struct sv_call *call_of(const struct sv_operation *operation)
 {
     return (struct sv_call *)operation;
@@ -21,20 +25,35 @@ void sv_call_note(struct sv_call *call)
     call->note[0] = collective->kind | collective->dtype << 8 | collective->op << 16;
     call->note[1] = (uint64_t)collective->peer;
     call->note[2] = collective->count;
+    if (call->ordered.model != NULL) {
+        call->note[0] = NOTE_MODEL;
+        call->note[2] = call->ordered.agreement;
+    }
+    if (call->is_ordered)
+        call->note[0] |= NOTE_ORDERED | (uint64_t)call->ordered.tensor << 32;
     call->note[SV_NOTE_CALL] = (uintptr_t)call;
     call->signature = sv_hash_bytes(0, call->note, SV_NOTE_CALL * sizeof(*call->note));
 }
 
-const char *sv_note_format(const uint64_t *note, char text[SV_LAYOUT_TEXT_BYTES])
+/* tensor is the name of an ordered item's, or NULL. */
+static const char *format(const uint64_t *note, const char *tensor, char text[SV_LAYOUT_TEXT_BYTES])
 {
     const struct sv_recipe *recipe = sv_recipe_of((uint8_t)note[0]);
     const size_t room = SV_LAYOUT_TEXT_BYTES;
     const char *dtype = sv_dtype_name((uint8_t)(note[0] >> 8));
+    text[0] = '\0';
+    if (note[0] & NOTE_ORDERED)
+        snprintf(text, room, tensor != NULL ? "\"%s\" as " : "a tensor that is not open here as ",
+                 tensor);
+    if (note[0] & NOTE_MODEL) {
+        sv_text_append(text, room, "a round of host memory");
+        return text;
+    }
     if (recipe == NULL || (uint8_t)note[0] == SV_ALL_TO_ALL_V) {
         snprintf(text, room, "an uneven all_to_all of %s on GPUs", dtype);
         return text;
     }
-    snprintf(text, room, "%s", recipe->name);
+    sv_text_append(text, room, "%s", recipe->name);
     if (recipe->in == SV_TERMS)
         sv_text_append(text, room, " (%s)", sv_op_name((uint8_t)(note[0] >> 16)));
     sv_text_append(text, room, " of %" PRIu64 " %s", note[2], dtype);
@@ -42,6 +61,17 @@ const char *sv_note_format(const uint64_t *note, char text[SV_LAYOUT_TEXT_BYTES]
         sv_text_append(text, room, " with root %d", (int)note[1]);
     sv_text_append(text, room, " on GPUs");
     return text;
+}
+
+const char *sv_note_format(const struct sv_groups *groups, const uint64_t *note,
+                           char text[SV_LAYOUT_TEXT_BYTES])
+{
+    return format(note, sv_store_name_of(groups->store, (uint32_t)(note[0] >> 32)), text);
+}
+
+const char *sv_call_format(const struct sv_call *call, char text[SV_LAYOUT_TEXT_BYTES])
+{
+    return format(call->note, call->name, text);
 }
 
 /* An event's test is a CUDA call, which a free may hold up while some stream is parked. */
@@ -135,8 +165,12 @@ static void cancel(struct sv_operation *operation)
 
 void sv_call_describe(const struct sv_call *call, uint64_t number, struct sv_error *error)
 {
-    sv_error_prefix(error, "%s in %s (call %" PRIu64 " on GPUs)",
-                    sv_recipe_of(call->collective.kind)->name, call->name, number);
+    if (call->is_ordered)
+        sv_error_prefix(error, "push_pull of \"%s\" (ordered call %" PRIu64 ")", call->name,
+                        number);
+    else
+        sv_error_prefix(error, "%s in %s (call %" PRIu64 " on GPUs)",
+                        sv_recipe_of(call->collective.kind)->name, call->name, number);
 }
 
 static void describe(const struct sv_operation *operation, struct sv_error *error)
@@ -148,8 +182,10 @@ static void inspect(const struct sv_operation *operation, struct sv_operation_fa
 {
     const struct sv_call *call = call_of(operation), *first = call;
     const struct sv_pipeline *pipeline = call->pipeline;
-    *facts = (struct sv_operation_facts){ sv_recipe_of(call->collective.kind)->name, call->name,
-                                          .round.number = call->number };
+    *facts =
+        (struct sv_operation_facts){ call->is_ordered ? "push_pull"
+                                                      : sv_recipe_of(call->collective.kind)->name,
+                                     call->name, .round.number = call->number };
     if (call->has_passed || call->prev == NULL)
         return;
     for (first = pipeline->calls; first->has_passed;)
@@ -180,6 +216,7 @@ static void release(struct sv_operation *operation)
 {
     struct sv_call *call = call_of(operation);
     free(call->counts);
+    sv_round_model_free(call->ordered.model);
     if (call->prev == NULL)
         return;
     struct sv_pipeline *pipeline = call->pipeline;
@@ -193,6 +230,7 @@ static void release(struct sv_operation *operation)
 void sv_call_free(struct sv_call *call)
 {
     free(call->counts);
+    sv_round_model_free(call->ordered.model);
     free(call);
 }
 

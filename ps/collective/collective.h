@@ -30,6 +30,11 @@ void sv_groups_stop_messages(struct sv_groups *groups);
 int sv_groups_add(struct sv_groups *groups, const int *ranks, int count, bool is_internal,
                   struct sv_group **group_p);
 
+/* As sv_post. Ordered items of GPU memory are calls on the group of their writers, and all others
+ * go to the store. */
+int sv_groups_post_items(struct sv_groups *groups, const struct sv_item *items, size_t count,
+                         void *stream, struct sv_task **task_p);
+
 /* Fail the group's next round for all members. */
 void sv_group_abandon(struct sv_group *group, const struct sv_error *why);
 

@@ -166,20 +166,21 @@ static int start_round(struct exchange *exchange, uint64_t segment, bool is_sign
     char text[SV_LAYOUT_TEXT_BYTES];
     struct sv_round_frame frame = { is_signature ? exchange->whole : sequence_of(exchange, segment),
                                     sv_first_segment(exchange->number) + segment, call->signature,
-                                    sv_note_format(call->note, text),
-                                    .region = call->ring->region };
+                                    sv_call_format(call, text), .region = call->ring->region };
     if (frame.sequence == NULL)
         return SV_OK;
     struct sv_collective whole = SV_COLLECTIVE_INIT;
     if (is_signature)
         frame.region = NULL;
-    else if (call->segments.is_flat)
+    else if (call->segments.is_flat && call->ordered.model == NULL)
         whole = sv_segment_flat(group, call, segment);
     struct sv_task *task = sv_group_task_new(group, whole.kind);
     if (task == NULL)
         return sv_fail_memory();
     int status;
-    if (is_signature || call->segments.is_flat) {
+    if (call->ordered.model != NULL) {
+        status = sv_ordered_define(sv_task_item(task, 0), call, &frame);
+    } else if (is_signature || call->segments.is_flat) {
         status = sv_group_define(task, group, &whole, &frame);
     } else {
         struct inner part = rail_part(call, &frame, segment);

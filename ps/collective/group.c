@@ -10,6 +10,7 @@
 #include "ps/collective/internal.h"
 
 #include "src/base/text.h"
+#include "src/base/thread.h"
 
 /* It outlives the groups, since a worker's n-th group of a list meets the others' n-th. */
 struct group_count {
@@ -51,6 +52,7 @@ int sv_groups_open(const struct sv_member *member, struct sv_tasks *tasks, struc
 {
     SV_TRY(sv_calloc(groups_p, 1));
     **groups_p = (struct sv_groups){ .member = member, .tasks = tasks, .store = store };
+    pthread_mutex_init(&(*groups_p)->opening, NULL);
     sv_pipelines_open(*groups_p);
     sv_matcher_open(*groups_p, executor);
     return sv_messages_open(*groups_p);
@@ -67,6 +69,7 @@ void sv_groups_close(struct sv_groups *groups)
     DL_FOREACH_SAFE(groups->open, group, next)
         group_free(group);
     sv_dict_free(&groups->counts, free);
+    pthread_mutex_destroy(&groups->opening);
     free(groups);
 }
 
@@ -105,7 +108,8 @@ static int define(struct sv_group *group, const int *ranks, int count)
     SV_TRY(sv_calloc(&group->ranks, (size_t)group->size));
     SV_TRY(sv_calloc(&group->layouts, SV_GROUP_LAYOUTS + (size_t)group->size));
     char *name = group->name;
-    snprintf(name, sizeof(group->name), "the group");
+    snprintf(name, sizeof(group->name),
+             group->is_of_writers ? "the ordered pushes of" : "the group");
     for (int i = 0; i < group->size; i++) {
         group->ranks[i] = ranks != NULL ? ranks[i] : i;
         group->index = group->ranks[i] == member->rank ? i : group->index;
@@ -127,6 +131,7 @@ static struct group_count *count_of(const struct sv_group *group)
     if (!group->is_internal)
         crypto_generichash(list, sizeof(list), (const uint8_t *)group->ranks,
                            (size_t)group->size * sizeof(int), NULL, 0);
+    list[0] ^= group->is_of_writers; /* so that it counts apart from the program's */
     return sv_dict_obtain(&group->groups->counts, list, sizeof(list), sizeof(struct group_count));
 }
 
@@ -153,12 +158,17 @@ static int claim(struct sv_group *group)
     return status;
 }
 
-int sv_groups_add(struct sv_groups *groups, const int *ranks, int count, bool is_internal,
-                  struct sv_group **group_p)
+/* kind has the fields that say what the group is for. */
+static int add(struct sv_groups *groups, const int *ranks, int count, const struct sv_group *kind,
+               struct sv_group **group_p)
 {
     struct sv_group *group;
     SV_TRY(sv_calloc(&group, 1));
-    *group = (struct sv_group){ .groups = groups, .index = SV_UNSET, .is_internal = is_internal };
+    *group = (struct sv_group){ .groups = groups,
+                                .index = SV_UNSET,
+                                .is_internal = kind->is_internal,
+                                .is_of_writers = kind->is_of_writers,
+                                .writers_hash = kind->writers_hash };
     pthread_mutex_init(&group->posting, NULL);
     if (define(group, ranks, count) != SV_OK || claim(group) != SV_OK) {
         group_free(group);
@@ -166,6 +176,27 @@ int sv_groups_add(struct sv_groups *groups, const int *ranks, int count, bool is
     }
     *group_p = group;
     return SV_OK;
+}
+
+int sv_groups_add(struct sv_groups *groups, const int *ranks, int count, bool is_internal,
+                  struct sv_group **group_p)
+{
+    return add(groups, ranks, count, &(struct sv_group){ .is_internal = is_internal }, group_p);
+}
+
+int sv_groups_of_writers(struct sv_groups *groups, const struct sv_ordered *ordered,
+                         struct sv_group **group_p)
+{
+    SV_MUTEX_GUARD(&groups->opening);
+    sv_runtime_lock(groups->member->runtime);
+    DL_FOREACH(groups->open, *group_p)
+        if ((*group_p)->is_of_writers && (*group_p)->writers_hash == ordered->writers_hash)
+            break;
+    sv_tasks_unlock(groups->tasks);
+    if (*group_p != NULL)
+        return SV_OK;
+    struct sv_group kind = { .is_of_writers = true, .writers_hash = ordered->writers_hash };
+    return add(groups, ordered->writers, ordered->writer_count, &kind, group_p);
 }
 
 int sv_group_size(const struct sv_group *group)

@@ -41,7 +41,8 @@ struct sv_groups {
     struct sv_group *open;
     struct sv_pipeline *pipelines; /* also those that are retired, and yet to be freed */
     struct sv_buffer spare_events; /* of calls that have ended, oldest first */
-    struct sv_dict counts; /* how many groups of each list of ranks this worker has opened */
+    struct sv_dict counts;   /* how many groups of each list of ranks this worker has opened */
+    pthread_mutex_t opening; /* held, outside the runtime's lock, to add a group of writers */
     struct sv_matcher matcher;
     struct sv_messages *messages; /* see message.h; NULL without a GPU */
 };
@@ -65,8 +66,14 @@ struct sv_group {
     uint64_t calls; /* how many of those have been posted in the epoch, whatever became of them */
     bool has_met;   /* in the epoch, all members have given GPU memory to one collective */
     bool is_internal, is_aborted;
+    bool is_of_writers;    /* it runs ordered items, and lasts as long as the node */
+    uint64_t writers_hash; /* which then tells it from other such groups */
     struct sv_group *prev, *next;
 };
+
+/* Without the lock: the group that runs the ordered items of these writers. */
+int sv_groups_of_writers(struct sv_groups *groups, const struct sv_ordered *ordered,
+                         struct sv_group **group_p);
 
 /* What tells one sequence of a group's messages from another. Members are named by index. */
 struct sv_pair_key {

@@ -70,10 +70,10 @@ int sv_group_meet_on_gpus(struct sv_group *group, const struct sv_call *call)
 {
     const struct sv_collective empty = SV_COLLECTIVE_INIT;
     char text[SV_LAYOUT_TEXT_BYTES];
-    int status = run_round(group, &empty,
-                           &(struct sv_round_frame){ group->sequence, 0, call->signature,
-                                                     sv_note_format(call->note, text),
-                                                     .scope = &group->scope });
+    int status =
+        run_round(group, &empty,
+                  &(struct sv_round_frame){ group->sequence, 0, call->signature,
+                                            sv_call_format(call, text), .scope = &group->scope });
     bool has_epoch_ended = sv_epoch_of(call->number) != sv_epoch_current(group->groups->member);
     if (has_epoch_ended || (status != SV_OK && status != SV_EPEERLOST))
         return status;

@@ -72,16 +72,16 @@ static void raise_for_mismatch(struct sv_pipeline *pipeline, uint64_t call)
 {
     const struct sv_program_report *own = &pipeline->seat->report;
     char mine[SV_LAYOUT_TEXT_BYTES], theirs[SV_LAYOUT_TEXT_BYTES];
-    struct sv_error *why =
-        sv_error_new(SV_EMISMATCH, SV_PEER_FORMAT " has posted %s",
-                     SV_PEER_ARGS(pipeline->member->self), sv_note_format(own->note, mine));
+    struct sv_error *why = sv_error_new(SV_EMISMATCH, SV_PEER_FORMAT " has posted %s",
+                                        SV_PEER_ARGS(pipeline->member->self),
+                                        sv_note_format(pipeline->groups, own->note, mine));
     for (int place = 0; place < seat_count(pipeline) && why->blamed_count == 0; place++) {
         const struct sv_program_report *other = &pipeline->board->seats[place].report;
         if ((sv_board_read(&other->begun) != call && sv_board_read(&other->failed) != call) ||
             memcmp(own->note, other->note, SV_NOTE_CALL * sizeof(*own->note)) == 0)
             continue;
         sv_error_append(why, ", but " SV_PEER_FORMAT " %s", SV_PEER_ARGS(peer_at(pipeline, place)),
-                        sv_note_format(other->note, theirs));
+                        sv_note_format(pipeline->groups, other->note, theirs));
         sv_error_blame(sv_error_blame(why, pipeline->member->self), peer_at(pipeline, place));
     }
     if (why->blamed_count == 0)
@@ -210,7 +210,7 @@ static void keep_watch(struct sv_pipeline *pipeline, bool has_worked)
         raise_for_timeout(pipeline);
     else
         sv_inquiry_end(&pipeline->inquiry, NULL);
-    bool needs_engine = is_live && pipeline->hosts.count > 1;
+    bool needs_engine = is_live && pipeline->has_exchanges;
     if (pipeline->calls != NULL || needs_engine)
         sv_doorbell_expect(member->runtime, now_ns, pipeline->active_ns);
     else
@@ -224,7 +224,7 @@ bool sv_pipeline_poll(struct sv_pipeline *pipeline)
     if (pipeline->state == SV_PIPELINE_OPENING)
         return false;
     bool worked = review_alarm(pipeline);
-    if (pipeline->hosts.count > 1 && pipeline->group != NULL)
+    if (pipeline->has_exchanges && pipeline->group != NULL)
         worked |= sv_exchange_poll(pipeline);
     worked |= sv_calls_poll(pipeline);
     if (pipeline->calls != NULL || pipeline->is_captured)

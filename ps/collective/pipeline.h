@@ -200,6 +200,7 @@ struct sv_pipeline {
     struct sv_call *calls; /* of those, the ones whose tasks have yet to end, in order */
     bool is_captured;
     struct sv_call *captured; /* between hosts */
+    bool has_exchanges;       /* it has had a call that needs the engine */
     int parked_calls;
     enum sv_parked parked;
     struct sv_task *exchange; /* the engine's part in one call, or NULL */
@@ -265,7 +266,8 @@ struct sv_call {
     struct sv_operation operation; /* unused if it is captured */
     struct sv_pipeline *pipeline;
     struct sv_collective collective;
-    uint64_t *counts; /* its own copy of the collective's, or NULL */
+    uint64_t *counts;          /* its own copy of the collective's, or NULL */
+    struct sv_ordered ordered; /* zeroed unless is_ordered; it owns the model */
     uint64_t note[SV_CALL_NOTE_WORDS];
     uint64_t signature;
     struct sv_segments segments;
@@ -276,7 +278,7 @@ struct sv_call {
     void *event;
     _Atomic enum sv_call_state state;
     bool is_parked, is_told; /* the second: its round has been failed for the others */
-    bool has_passed;
+    bool has_passed, is_ordered;
     struct sv_call *prev, *next;
 };
 
@@ -284,7 +286,10 @@ extern const struct sv_operation_ops sv_call_ops;
 
 /* Work out its note and signature; and what a note says, as "all_reduce (sum) of 8 float32". */
 void sv_call_note(struct sv_call *call);
-const char *sv_note_format(const uint64_t *note, char text[SV_LAYOUT_TEXT_BYTES]);
+const char *sv_note_format(const struct sv_groups *groups, const uint64_t *note,
+                           char text[SV_LAYOUT_TEXT_BYTES]);
+const char *sv_call_format(const struct sv_call *call,
+                           char text[SV_LAYOUT_TEXT_BYTES]); /* its own */
 
 /* Prefix the error with the call, as that number among the group's. */
 void sv_call_describe(const struct sv_call *call, uint64_t number, struct sv_error *error);
@@ -363,6 +368,23 @@ char *sv_segment_slot(const struct sv_call *call, uint64_t segment);
 /* A flat segment as a collective of host memory. */
 struct sv_collective sv_segment_flat(const struct sv_group *group, const struct sv_call *call,
                                      uint64_t segment);
+
+/* --- ordered.c: a call that has a model --- */
+
+struct sv_segments sv_ordered_cut(const struct sv_ordered *ordered);
+
+/* Without the lock: all between the call's beginning and its end; and one step of its segment. */
+void sv_ordered_write(struct sv_script *script);
+void sv_ordered_copy(struct sv_script *script, bool is_output);
+
+int sv_ordered_define(struct sv_operation *round, const struct sv_call *call,
+                      const struct sv_round_frame *frame);
+
+/* post.c, without the lock. Posting takes the item's model over. Refusing counts a call, and fails
+ * it for the other members. */
+int sv_call_post_ordered(struct sv_group *group, struct sv_ordered *ordered,
+                         struct sv_task **task_p);
+void sv_call_refuse(struct sv_group *group, const struct sv_error *why);
 
 /* --- exchange.c: the engine's rounds of host memory --- */
 

@@ -148,9 +148,33 @@ static int retire_if_broken(struct sv_group *group, bool *is_shared_p)
     }
     (void)sv_scope_check(group->groups->tasks, &group->scope);
     pipeline->has_told_program = true;
-    return sv_fail_with(sv_error_prefix(sv_error_clone(pipeline->why),
-                                        "a group that has been captured in a graph does not go on "
-                                        "after a failure, so open a new one"));
+    return sv_fail_with(sv_error_prefix(
+        sv_error_clone(pipeline->why), "%s",
+        group->is_of_writers
+            ? "ordered items that have been captured in a graph do not go on after a failure, so "
+              "call sv_node_recover and capture them again"
+            : "a group that has been captured in a graph does not go on after a failure, so open a "
+              "new one"));
+}
+
+/* Before the members have met, the others wait for it in a round of the group's own. */
+static int refuse_next(struct sv_group *group, const struct sv_error *why)
+{
+    if (group->has_met)
+        return refuse(group, why);
+    sv_runtime_unlock(group->groups->member->runtime);
+    sv_group_abandon(group, why);
+    sv_runtime_lock(group->groups->member->runtime);
+    return sv_fail_with(why);
+}
+
+void sv_call_refuse(struct sv_group *group, const struct sv_error *why)
+{
+    SV_MUTEX_GUARD(&group->posting);
+    SV_LOCK_GUARD(group->groups->member->runtime);
+    bool is_shared;
+    if (retire_if_broken(group, &is_shared) == SV_OK)
+        (void)refuse_next(group, why);
 }
 
 static int open_pipeline(struct sv_group *group)
@@ -179,7 +203,12 @@ static int open_pipeline(struct sv_group *group)
     return status;
 }
 
-/* What the engine needs later, for a call between hosts. */
+static bool needs_engine(const struct sv_call *call)
+{
+    return call->pipeline->hosts.count > 1 || call->ordered.model != NULL;
+}
+
+/* What the engine needs later, for such a call. */
 static int plan_segments(struct sv_group *group, struct sv_call *call)
 {
     struct sv_pipeline *pipeline = call->pipeline;
@@ -192,7 +221,10 @@ static int plan_segments(struct sv_group *group, struct sv_call *call)
         collective->out_counts =
             memcpy(call->counts + size, collective->out_counts, size * sizeof(uint64_t));
     }
-    call->segments = sv_segments_cut(group, &pipeline->hosts, collective);
+    pipeline->has_exchanges = true;
+    call->segments = call->ordered.model != NULL
+                         ? sv_ordered_cut(&call->ordered)
+                         : sv_segments_cut(group, &pipeline->hosts, collective);
     uint64_t bytes = sv_min(call->segments.count, SV_RING_SLOTS) * call->segments.slot_bytes;
     if (pipeline->ring == NULL || pipeline->ring->bytes < bytes)
         SV_TRY(sv_pipeline_grow_ring(pipeline, bytes));
@@ -205,15 +237,8 @@ static int find_pipeline(struct sv_group *group, struct sv_call *call, bool *is_
 {
     SV_TRY(sv_group_check_open(group));
     SV_TRY(retire_if_broken(group, is_shared_p));
-    if (sv_scope_check(group->groups->tasks, &group->scope) != SV_OK) {
-        if (group->has_met)
-            return refuse(group, sv_error_caught());
-        const struct sv_error *why = sv_error_caught();
-        sv_runtime_unlock(group->groups->member->runtime);
-        sv_group_abandon(group, why);
-        sv_runtime_lock(group->groups->member->runtime);
-        return sv_fail_with(why);
-    }
+    if (sv_scope_check(group->groups->tasks, &group->scope) != SV_OK)
+        return refuse_next(group, sv_error_caught());
     call->number = last_number(group) + 1;
     *is_shared_p = true;
     if (!group->has_met)
@@ -223,7 +248,7 @@ static int find_pipeline(struct sv_group *group, struct sv_call *call, bool *is_
     *is_shared_p = false;
     struct sv_pipeline *pipeline = call->pipeline = group->pipeline;
     pipeline->is_posting = true;
-    int status = pipeline->hosts.count > 1 ? plan_segments(group, call) : SV_OK;
+    int status = needs_engine(call) ? plan_segments(group, call) : SV_OK;
     if (status == SV_OK)
         status = sv_group_check_open(group);
     pipeline->is_posting = status == SV_OK;
@@ -287,11 +312,11 @@ static void script_start(struct sv_script *script, const struct sv_group *group,
     script->call = call;
 }
 
-/* The engine may meet it in any replay, so a call between hosts stays with its pipeline. */
+/* The engine may meet it in any replay, so a call that needs it stays with its pipeline. */
 static int post_captured(struct sv_group *group, struct sv_call *call, struct sv_task **task_p)
 {
     struct sv_pipeline *pipeline = call->pipeline;
-    bool is_kept = pipeline->hosts.count > 1;
+    bool is_kept = needs_engine(call);
     pipeline->is_captured = true;
     if (pipeline->comm != NULL)
         sv_comm_note_capture(pipeline->comm);
@@ -318,19 +343,22 @@ static void join_pipeline(struct sv_group *group, struct sv_call *call)
     }
     group->calls++;
     call->ticket = ++pipeline->tickets;
-    call->is_parked =
-        group->size > 1 && sv_member_may_park(pipeline->member, pipeline->parked == SV_PARKED_YES);
+    call->is_parked = (group->size > 1 || needs_engine(call)) &&
+                      sv_member_may_park(pipeline->member, pipeline->parked == SV_PARKED_YES);
     if (pipeline->calls == NULL)
         pipeline->active_ns = sv_now_ns();
     DL_APPEND(pipeline->calls, call);
     sv_pipeline_note_parking(pipeline, call->is_parked);
     pipeline->is_posting = false;
-    sv_operation_define(&call->operation, &(struct sv_operation_uses){
-                                              .in = range_of(group, &call->collective, false),
-                                              .out = range_of(group, &call->collective, true),
-                                              .scope = &group->scope,
-                                              .order = SV_ORDER_COLLECTIVE,
-                                              .writes = true });
+    bool has_model = call->ordered.model != NULL;
+    sv_operation_define(
+        &call->operation,
+        &(struct sv_operation_uses){
+            .in = has_model ? call->ordered.in : range_of(group, &call->collective, false),
+            .out = has_model ? call->ordered.out : range_of(group, &call->collective, true),
+            .scope = &group->scope,
+            .order = SV_ORDER_COLLECTIVE,
+            .writes = true });
 }
 
 static int post_eagerly(struct sv_group *group, struct sv_task *task, struct sv_task **task_p)
@@ -390,27 +418,31 @@ static int check_streams(struct sv_group *group, void *callers, bool *captures_p
                : SV_OK;
 }
 
-int sv_call_post(struct sv_group *group, const struct sv_collective *given, struct sv_task **task_p)
+/* ordered is NULL for a group's own collective. */
+static int post(struct sv_group *group, const struct sv_collective *collective,
+                struct sv_ordered *ordered, struct sv_task **task_p)
 {
-    struct sv_collective collective = *given;
     struct sv_runtime *runtime = group->groups->member->runtime;
     bool captures, is_shared = false;
-    *task_p = NULL;
-    if (!is_call(group, &collective))
-        return SV_OK;
     SV_MUTEX_GUARD(&group->posting);
-    SV_TRY(check_streams(group, collective.stream, &captures));
+    SV_TRY(check_streams(group, collective->stream, &captures));
     struct sv_task *task = captures ? NULL : sv_task_new(group->groups->tasks, &sv_call_ops, 1);
     struct sv_call *call = task != NULL ? sv_task_item(task, 0)
                            : captures   ? calloc(1, sizeof(*call))
                                         : NULL;
     if (call == NULL)
         return sv_fail_memory();
-    call->collective = collective;
-    memcpy(call->name, group->name, sizeof(call->name));
+    call->collective = *collective;
+    call->is_ordered = ordered != NULL;
+    if (ordered != NULL) {
+        call->ordered = *ordered;
+        ordered->model = NULL;
+    }
+    const char *name = ordered != NULL ? ordered->name : group->name;
+    memcpy(call->name, name, strnlen(name, sizeof(call->name) - 1));
     sv_call_note(call);
     sv_runtime_lock(runtime);
-    bool is_for_rounds = !all_have_gpus(group);
+    bool is_for_rounds = ordered == NULL && !all_have_gpus(group);
     int status = is_for_rounds ? sv_fail(SV_EINVAL, "only a group whose members all have GPUs can "
                                                     "be captured in a graph")
                                : find_pipeline(group, call, &is_shared);
@@ -423,4 +455,17 @@ int sv_call_post(struct sv_group *group, const struct sv_collective *given, stru
     sv_runtime_unlock(runtime);
     sv_call_free(call);
     return status;
+}
+
+int sv_call_post(struct sv_group *group, const struct sv_collective *given, struct sv_task **task_p)
+{
+    struct sv_collective collective = *given;
+    *task_p = NULL;
+    return is_call(group, &collective) ? post(group, &collective, NULL, task_p) : SV_OK;
+}
+
+int sv_call_post_ordered(struct sv_group *group, struct sv_ordered *ordered,
+                         struct sv_task **task_p)
+{
+    return post(group, &ordered->collective, ordered, task_p);
 }

@@ -149,10 +149,21 @@ static void write_within_host(struct sv_script *script)
         swap_rows(script);
 }
 
+static void write_collective(struct sv_script *script)
+{
+    const struct sv_collective *collective = &script->call->collective;
+    if (script->pipeline->hosts.count == 1)
+        write_within_host(script);
+    else
+        sv_segments_write(script);
+    SV_WRITE(&script->writer, GUARD,
+             .guard = { collective->out, sv_collective_bytes(script->group, collective, true),
+                        .pattern = sv_dtype_nan(collective->dtype) });
+}
+
 int sv_script_write(struct sv_script *script, uint64_t ticket, enum sv_waiting waiting)
 {
     const struct sv_pipeline *pipeline = script->pipeline;
-    const struct sv_collective *collective = &script->call->collective;
     struct sv_writer *writer = &script->writer;
     sv_writer_start(writer,
                     &(struct sv_writer_spec){ pipeline->member->gpu, pipeline->stream, waiting,
@@ -165,13 +176,10 @@ int sv_script_write(struct sv_script *script, uint64_t ticket, enum sv_waiting w
     struct sv_program_action begin = { .kind = SV_ACTION_BEGIN };
     memcpy(begin.note, script->call->note, sizeof(begin.note));
     sv_writer_add(writer, &begin);
-    if (pipeline->hosts.count == 1)
-        write_within_host(script);
+    if (script->call->ordered.model != NULL)
+        sv_ordered_write(script);
     else
-        sv_segments_write(script);
-    SV_WRITE(writer, GUARD,
-             .guard = { collective->out, sv_collective_bytes(script->group, collective, true),
-                        sv_dtype_nan(collective->dtype) });
+        write_collective(script);
     SV_WRITE(writer, END, .ticket = ticket);
     return sv_writer_flush(writer);
 }

@@ -270,18 +270,26 @@ static struct sv_bell_set only(union sv_doorbell *bell)
     return (struct sv_bell_set){ &bell->word, 1, 1, SV_DOORBELL_OPEN };
 }
 
-static void write_step(struct sv_script *script, uint64_t index, bool is_second)
+static void write_copies(struct sv_script *script, uint64_t index, bool is_second)
 {
-    struct sv_seat *seat = script->pipeline->seat;
     struct segment segment;
     segment_open(&segment, script->group, script->call, index);
     segment.script = script;
-    if (is_second)
-        SV_WRITE(&script->writer, AWAIT, .bells = only(&seat->results[index % SV_RING_SLOTS]));
     if (script->call->segments.is_flat)
         copy_flat(&segment, index, is_second);
     else if (segment.columns > 0)
         (is_second ? take_from_ring : bring_to_ring)(&segment);
+}
+
+static void write_step(struct sv_script *script, uint64_t index, bool is_second)
+{
+    struct sv_seat *seat = script->pipeline->seat;
+    if (is_second)
+        SV_WRITE(&script->writer, AWAIT, .bells = only(&seat->results[index % SV_RING_SLOTS]));
+    if (script->call->ordered.model != NULL)
+        sv_ordered_copy(script, is_second);
+    else
+        write_copies(script, index, is_second);
     if (!is_second)
         SV_WRITE(&script->writer, SIGNAL, .bells = only(&seat->segments[index % SV_RING_SLOTS]));
 }

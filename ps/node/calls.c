@@ -123,7 +123,7 @@ int sv_node_tensors(struct sv_node *node, struct sv_set *set, struct sv_tensor *
 int sv_post(struct sv_node *node, const struct sv_item *items, size_t count, void *stream,
             struct sv_task **task_p)
 {
-    return sv_store_post(node->store, items, count, stream, task_p);
+    return sv_groups_post_items(node->groups, items, count, stream, task_p);
 }
 
 int sv_group_open(struct sv_node *node, const int *ranks, int count, struct sv_group **group_p)

@@ -157,9 +157,9 @@ static void begin(struct sv_inquiry *inquiry, const struct sv_task *task, bool i
     sv_error_append(&inquiry->finding, "%s", facts.delay != NULL ? facts.delay : "");
     if (culprit->ops->explain != NULL)
         culprit->ops->explain(culprit, &inquiry->finding);
+    bool is_step = culprit->task->frees_itself && culprit->task->outer != NULL;
     if (!inquiry->is_bare)
-        sv_operation_describe(culprit->task->outer != NULL ? culprit->task->outer : culprit,
-                              &inquiry->finding);
+        sv_operation_describe(is_step ? culprit->task->outer : culprit, &inquiry->finding);
     if (pauser != NULL)
         sv_operation_describe(pauser, &inquiry->finding);
     for (size_t i = 0, seen = 0; i < task->count; i++)

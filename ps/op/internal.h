@@ -25,7 +25,7 @@ struct sv_task {
     const struct sv_peer *borrower; /* one that has stopped, and still has its buffers mapped */
     bool awaits_stream, is_inner, is_unwatched, is_captured;
     bool frees_itself;          /* see sv_task_start_within */
-    struct sv_operation *outer; /* likewise; or NULL */
+    struct sv_operation *outer; /* likewise, or its bundle; or NULL */
     struct sv_task **handle_p;
     struct sv_fence fence;
     union sv_doorbell *doorbell; /* that streams wait at, if any */
@@ -110,8 +110,10 @@ bool sv_ordering_visit(const struct sv_operation *operation,
                        void *context);
 
 /* task.c */
-void sv_task_end(struct sv_task *task); /* its last operation has */
-bool sv_task_has_ended(void *task);     /* for sv_runtime_wait */
+void sv_task_destroy(struct sv_task *task);    /* one that is in no list */
+void sv_task_tell_outer(struct sv_task *task); /* that it has ended */
+void sv_task_end(struct sv_task *task);        /* its last operation has */
+bool sv_task_has_ended(void *task);            /* for sv_runtime_wait */
 void sv_task_free_locked(struct sv_task *task);
 
 /* tasks.c */

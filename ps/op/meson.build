@@ -1,2 +1,2 @@
-sources += files('explain.c', 'operation.c', 'order.c', 'queue.c', 'request.c', 'scope.c',
-  'stream.c', 'task.c', 'tasks.c')
+sources += files('bundle.c', 'explain.c', 'operation.c', 'order.c', 'queue.c', 'request.c',
+  'scope.c', 'stream.c', 'task.c', 'tasks.c')

@@ -232,6 +232,11 @@ bool sv_inquiry_is_settled(const struct sv_inquiry *inquiry); /* within a second
 /* Append its finding to the error, unless that is NULL, and free it. */
 void sv_inquiry_end(struct sv_inquiry **inquiry_p, struct sv_error *error);
 
+/* Without the lock: one task in place of several that have started, whose first error it takes.
+ * Unless this fails, it takes over the parts and their array, which is from malloc. */
+int sv_task_bundle(struct sv_tasks *tasks, struct sv_task **parts, size_t count,
+                   struct sv_task **task_p);
+
 void sv_task_fail(struct sv_task *task, const struct sv_error *why);
 void sv_task_cancel_locked(struct sv_task *task);
 

@@ -32,7 +32,7 @@ struct sv_task *sv_task_new(struct sv_tasks *tasks, const struct sv_operation_op
 }
 
 /* From the last item, so that a parent goes with its first child, after the others. */
-static void destroy(struct sv_task *task)
+void sv_task_destroy(struct sv_task *task)
 {
     for (size_t i = task->count; i-- > 0;) {
         struct sv_operation *item = sv_task_item(task, i);
@@ -107,7 +107,7 @@ int sv_task_start(struct sv_task *task, int status, void *stream, struct sv_task
     if (status == SV_OK && task->awaits_stream)
         status = sv_fence_start(runtime_of(task), &task->fence, stream, on_stream_reached);
     if (status != SV_OK) {
-        destroy(task);
+        sv_task_destroy(task);
         return status;
     }
     sv_task_start_enqueued(task);
@@ -128,17 +128,22 @@ int sv_task_start_within(struct sv_task *task, int status, struct sv_operation *
     return SV_OK;
 }
 
+void sv_task_tell_outer(struct sv_task *task)
+{
+    task->outer->inner_tasks--;
+    if (task->error != NULL)
+        sv_operation_fail(task->outer, task->error);
+    sv_operation_wake(task->outer);
+}
+
 static void end_within(struct sv_task *task)
 {
     if (task->handle_p != NULL)
         *task->handle_p = NULL;
-    if (task->outer != NULL) {
-        task->outer->inner_tasks--;
-        if (task->error != NULL)
-            sv_operation_fail(task->outer, task->error);
-        sv_operation_wake(task->outer);
-    }
-    destroy(task);
+    if (task->outer != NULL)
+        sv_task_tell_outer(task);
+    if (task->frees_itself)
+        sv_task_destroy(task);
 }
 
 bool sv_task_has_ended(void *task)
@@ -155,7 +160,7 @@ void sv_task_end(struct sv_task *task)
     if (tasks->unlisted == task)
         tasks->unlisted = NULL;
     DL_DELETE(tasks->running, task);
-    if (task->frees_itself) {
+    if (task->frees_itself || task->outer != NULL) {
         end_within(task);
         return;
     }
@@ -265,7 +270,7 @@ void sv_task_free_locked(struct sv_task *task)
         sv_runtime_wait(runtime_of(task), sv_task_has_ended, task, SV_NEVER);
     }
     DL_DELETE(task->tasks->ended, task);
-    destroy(task);
+    sv_task_destroy(task);
 }
 
 void sv_task_free(struct sv_task *task)

@@ -121,22 +121,25 @@ uint64_t acquire(Member &self, const Set &set, Group *group, uint64_t newer_than
     return version;
 }
 
-/* tensor, op, in, its layout, out, its layout, version, wire dtype, and whether it assigns */
-using Item = std::tuple<Tensor, int, std::optional<Buffer *>, std::optional<Layout *>,
-                        std::optional<Buffer *>, std::optional<Layout *>, uint64_t, int, bool>;
+/* tensor, op, in, its layout, out, its layout, version, wire dtype, whether it assigns, and whether
+ * it is ordered */
+using Item =
+    std::tuple<Tensor, int, std::optional<Buffer *>, std::optional<Layout *>,
+               std::optional<Buffer *>, std::optional<Layout *>, uint64_t, int, bool, bool>;
 
 Started post(Member &self, const std::vector<Item> &given, Handle stream)
 {
     std::vector<struct sv_item> items;
     items.reserve(given.size());
-    for (const auto &[tensor, op, in, in_layout, out, out_layout, version, wire_dtype, assigns] :
-         given) {
+    for (const auto &[tensor, op, in, in_layout, out, out_layout, version, wire_dtype, assigns,
+                      ordered] : given) {
         struct sv_item &item = items.emplace_back(sv_item SV_ITEM_INIT);
         item.tensor = tensor.of(self);
         item.action = !in ? SV_PULL : out ? SV_PUSH_PULL : assigns ? SV_ASSIGN : SV_PUSH;
         item.op = sv_op(op);
         item.version = version;
         item.wire_dtype = wire_dtype;
+        item.ordered = ordered;
         item.in_layout = in_layout ? (*in_layout)->layout : nullptr;
         item.out_layout = out_layout ? (*out_layout)->layout : nullptr;
         auto describe = [&](const Buffer &buffer, uint64_t &bytes, int &dtype) {

@@ -43,6 +43,7 @@ def _fields(
     version: int = 0,
     wire_dtype: DType = None,
     assigns: bool = False,
+    ordered: bool = False,
 ) -> _native.Item:
     return (
         tensor._handle,
@@ -54,6 +55,7 @@ def _fields(
         version,
         -1 if wire_dtype is None else _arrays.dtype_code(wire_dtype),
         assigns,
+        ordered,
     )
 
 
@@ -94,6 +96,7 @@ def push_pull(
     op: Op | None,
     convert: bool,
     wire_dtype: DType,
+    ordered: bool,
 ) -> _native.Item:
     given = taken = tensor._borrow(array if out is None else out, out_layout, True, convert)
     if out is not None:
@@ -102,7 +105,9 @@ def push_pull(
             raise Invalid(f"the input and the output of {tensor.name!r} are on different devices")
     elif layout is not None and not isinstance(layout, Layout):
         raise Invalid(f"the layout is a {type(layout).__name__}; name an output with out=")
-    return _fields(tensor, given, layout, taken, out_layout, op, 0, wire_dtype)
+    return _fields(
+        tensor, given, layout, taken, out_layout, op, 0, wire_dtype, False, bool(ordered)
+    )
 
 
 class Item:
@@ -175,6 +180,10 @@ class PushPull(Item):
     """A `Push` that also receives the round's result: in `out`, or else in place.
 
     The result is the whole tensor, or this worker's part in `out_layout`.
+
+    With `ordered`, on a tensor with `keep=0`, the writers promise to post such items in one order.
+    GPU arrays are then handled as by a group's collective: the call is put on a stream whole, and
+    can be captured in a CUDA graph. A breach of the order raises `Mismatch`.
     """
 
     __slots__ = ()
@@ -190,9 +199,12 @@ class PushPull(Item):
         op: Op | None = None,
         convert: bool = False,
         wire_dtype: DType = None,
+        ordered: bool = False,
     ) -> None:
         self.tensor = tensor
-        self._fields = push_pull(tensor, array, layout, out, out_layout, op, convert, wire_dtype)
+        self._fields = push_pull(
+            tensor, array, layout, out, out_layout, op, convert, wire_dtype, ordered
+        )
 
 
 def checked(item: Item) -> _native.Item:

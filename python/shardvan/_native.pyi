@@ -12,7 +12,7 @@ Sizes = Sequence[int]
 MeshAxis = tuple[int, int, int, int, int, int, Sizes]
 Box = tuple[Sizes, Sizes, int, Sizes | None]
 Item = tuple[
-    Tensor, int, Buffer | None, Layout | None, Buffer | None, Layout | None, int, int, bool
+    Tensor, int, Buffer | None, Layout | None, Buffer | None, Layout | None, int, int, bool, bool
 ]
 Optimizer = tuple[int, str, int, bool, float, float, float, float, float, float, float]
 Parcel = tuple[int, int, Buffer]

@@ -98,10 +98,13 @@ class Tensor:
         op: Op | None = None,
         convert: bool = False,
         wire_dtype: DType = None,
+        ordered: bool = False,
         stream: Stream = None,
     ) -> Task:
         """Contribute, and receive that round's result. See `PushPull`."""
-        item = _items.push_pull(self, array, layout, out, out_layout, op, convert, wire_dtype)
+        item = _items.push_pull(
+            self, array, layout, out, out_layout, op, convert, wire_dtype, ordered
+        )
         return _items.post(self.node, [item], stream)
 
     def assign(

@@ -63,9 +63,10 @@ class Task:
     def wait_stream(self, stream: Stream = None) -> None:
         """Make later work on a CUDA stream, by default PyTorch's current one, wait for the end.
 
-        For a group's call on GPU arrays this returns at once, also while a graph captures both. For
-        other tasks it waits on the host, and raises as `wait` does, while this process has GPU work
-        to launch. A failure releases the stream, and the next call on that group or tensor raises.
+        For a group's call or an ordered `push_pull` on GPU arrays this returns at once, also while
+        a graph captures both. For other tasks it waits on the host, and raises as `wait` does,
+        while this process has GPU work to launch. A failure releases the stream, and the next call
+        on that group or tensor raises.
         """
         self._native.wait_stream(_arrays.stream_handle(stream, self._running.gpu))
 

@@ -166,14 +166,17 @@ DEVICE void sum_part(const sv_program_sum &sum, uint32_t part, uint32_t parts)
 /* Elements are aligned to their size, so a byte's address gives its place in the pattern. */
 DEVICE void fill_with_nan(const sv_program_guard &guard)
 {
-    const uint64_t start = uintptr_t(guard.data), end = start + guard.bytes;
     constexpr uint64_t WORD = sizeof(guard.pattern);
-    for (uint64_t at = start / WORD * WORD + threadIdx.x * WORD; at < end; at += blockDim.x * WORD)
+    const uint64_t words = guard.bytes / WORD + 2; /* the most that a run touches */
+    for (uint64_t i = threadIdx.x; i < words * (guard.repeats + 1); i += blockDim.x) {
+        const uint64_t start = uintptr_t(guard.data) + i / words * guard.stride;
+        const uint64_t end = start + guard.bytes, at = (start / WORD + i % words) * WORD;
         if (at >= start && at + WORD <= end)
             *reinterpret_cast<uint64_t *>(at) = guard.pattern;
         else
             for (uint64_t byte = max(at, start); byte < min(at + WORD, end); byte++)
                 *reinterpret_cast<uint8_t *>(byte) = guard.pattern >> 8 * (byte - at);
+    }
 }
 
 /* The host reads the ticket first, and may then let go of the buffers. */

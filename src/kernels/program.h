@@ -60,7 +60,8 @@ struct sv_program_sum {
 struct sv_program_guard {
     void *data;
     uint64_t bytes;
-    uint64_t pattern; /* from sv_dtype_nan */
+    uint64_t pattern;         /* from sv_dtype_nan */
+    uint64_t repeats, stride; /* how many more runs of those bytes follow, and how far apart */
 };
 
 enum sv_action_kind {

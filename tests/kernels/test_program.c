@@ -131,7 +131,8 @@ static void write_call(struct bench *b, uint64_t bytes, uint64_t ticket)
     SV_WRITE(&b->writer, AWAIT, .bells = { &b->shared->go[0].word, 3, 2, 7 });
     SV_WRITE(&b->writer, COPY, .copy = { b->to + 2, b->source, bytes, 1 });
     SV_WRITE(&b->writer, SIGNAL, .bells = { &b->shared->done.word, 1, 1, 9 });
-    SV_WRITE(&b->writer, GUARD, .guard = { b->to + 2, bytes, sv_dtype_nan(SV_BFLOAT16) });
+    SV_WRITE(&b->writer, GUARD,
+             .guard = { b->to + 2, bytes, .pattern = sv_dtype_nan(SV_BFLOAT16) });
     SV_WRITE(&b->writer, END, .ticket = ticket);
     assert_ok(sv_writer_flush(&b->writer));
 }

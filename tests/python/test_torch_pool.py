@@ -81,11 +81,11 @@ def test_a_pool_needs_a_gpu():
     run_ranks(work, 1, CUDA_VISIBLE_DEVICES="")
 
 
-def allocation_of(tensor):
-    base = ctypes.c_uint64()
-    at = ctypes.c_uint64(tensor.data_ptr())
-    assert ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(ctypes.byref(base), None, at) == 0
-    return base.value
+def allocation_at(address):
+    """Where it starts, or None."""
+    base, size, at = ctypes.c_uint64(), ctypes.c_size_t(), ctypes.c_uint64(address)
+    find = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
+    return base.value if find(ctypes.byref(base), ctypes.byref(size), at) == 0 else None
 
 
 @needs_gpu
@@ -99,7 +99,8 @@ def test_a_pools_tensors_are_registered_with_each_node_and_outlive_it(expandable
         with torch.cuda.use_mem_pool(pool):
             x, small = torch.ones(16 * MIB, device="cuda"), torch.ones(3, device="cuda")
         assert is_known(x) and is_known(small) and not is_known(torch.ones(3, device="cuda"))
-        assert allocation_of(x) == x.data_ptr()  # as PyTorch's sharing between processes assumes
+        address = x.data_ptr()
+        assert allocation_at(address) == address  # as PyTorch's sharing between processes assumes
         shardvan.torch.node().tensor("x", x.shape).push_pull(x).wait()
         dist.all_reduce(x)
         dist.destroy_process_group()
@@ -112,12 +113,11 @@ def test_a_pools_tensors_are_registered_with_each_node_and_outlive_it(expandable
         assert not is_known(x)
         second = shardvan.torch.memory_pool()
         assert is_known(x) and is_known(later)
-        address = x.data_ptr()
         del x, small, later, pool, second
         gc.collect()
         torch.cuda.empty_cache()
-        at = ctypes.c_uint64(address)
-        assert ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(None, None, at) != 0
+        assert torch.cuda.memory_snapshot() == []
+        assert allocation_at(address) is None
         assert not any(is_known(torch.ones(16 * MIB, device="cuda")) for _ in range(2))
 
     run_ranks(work, 1)

@@ -19,6 +19,11 @@ foreach van : ['shm', 'tcp']
     suite: slow_suite_of_van[van], timeout: 600)
 endforeach
 
+test('ordered-gpu', executable('test_ordered', 'test_ordered.c', dependencies: [job_rig, gpu_rig]),
+  args: 'shm', suite: 'gpu', timeout: 600)
+test('ordered-stand-ins', executable('test_ordered_stand_ins', 'test_ordered.c', gpu_stand_ins,
+  dependencies: [job_rig, gpu_rig]), args: 'shm', suite: 'job', timeout: 600)
+
 reshard_rig = declare_dependency(dependencies: [job_rig, naive],
   link_with: static_library('reshard-rig', 'reshard.c', dependencies: testing))
 program = executable('test_reshard', 'test_reshard.c', dependencies: reshard_rig)

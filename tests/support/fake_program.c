@@ -76,9 +76,11 @@ static void add(const struct fake_run *run, const struct sv_program_sum *sum)
 
 static void fill(const struct fake_run *run, const struct sv_program_guard *guard)
 {
-    char *data = run->reach(guard->data, guard->bytes);
-    for (uint64_t at = 0; at < guard->bytes; at += sizeof(guard->pattern))
-        memcpy(data + at, &guard->pattern, sv_min(guard->bytes - at, sizeof(guard->pattern)));
+    for (uint64_t row = 0; row <= guard->repeats; row++) {
+        char *data = run->reach((char *)guard->data + row * guard->stride, guard->bytes);
+        for (uint64_t at = 0; at < guard->bytes; at += sizeof(guard->pattern))
+            memcpy(data + at, &guard->pattern, sv_min(guard->bytes - at, sizeof(guard->pattern)));
+    }
 }
 
 static bool act(const struct fake_run *run, const struct sv_program_action *action)

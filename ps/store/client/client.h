@@ -25,6 +25,7 @@
 
 struct sv_store;
 struct sv_sequence;
+struct sv_view;
 
 /* --- The store. These take the lock themselves. --- */
 
@@ -136,6 +137,7 @@ struct sv_round_spec {
     /* Host memory of the library's own that both buffers lie in, or NULL. They are then not
      * checked, which would take a CUDA call. */
     struct sv_region *region;
+    struct sv_view *gives, *takes; /* a model's, in place of the item's layouts; else NULL */
 };
 
 /* The kind of operation for sv_task_new. Rounds that have one parent take their first's number. */
@@ -155,6 +157,54 @@ bool sv_round_is_placed(const struct sv_operation *round);
 
 uint64_t sv_round_sequence_id(const struct sv_operation *round);
 uint64_t sv_round_number(const struct sv_operation *round); /* once its task has started */
+
+/* --- Ordered items of GPU memory --- */
+
+/* What makes an item's round anew, for other buffers and another sequence of the same writers. */
+struct sv_round_model;
+
+/* An item that has been checked. Its pointers last as long as its tensor, except for the model. */
+struct sv_ordered {
+    const char *name;
+    uint32_t tensor;        /* its id, which is the same on all workers */
+    const int32_t *writers; /* rising; NULL for all */
+    int writer_count;
+    uint64_t writers_hash;
+    /* With a model, this has only the buffers and the output's dtype. */
+    struct sv_collective collective;
+
+    /* Only if it is no collective: */
+    struct sv_round_model *model;    /* the reader's to free, also after an error */
+    struct sv_address_range in, out; /* the parts of the buffers that it uses */
+    uint64_t agreement;              /* of its input's layout */
+};
+
+/* Without the lock: whether a call's items are such, and all their writers have GPUs. It fails if
+ * only some are. */
+int sv_ordered_detect(struct sv_store *store, const struct sv_item *items, size_t count,
+                      bool *are_ordered_p);
+int sv_ordered_read(struct sv_store *store, const struct sv_item *items, size_t index,
+                    struct sv_ordered *ordered);
+
+/* The name of the tensor with this id, or NULL if this worker does not have it open. */
+const char *sv_store_name_of(const struct sv_store *store, uint32_t tensor);
+
+/* As sv_round_define, with the workers as executors. spec has a region for the two buffers, and
+ * gets its sharding and its route here. */
+int sv_round_model_define(struct sv_operation *operation, const struct sv_round_model *model,
+                          struct sv_round_spec spec, const void *in, void *out);
+
+/* Some bytes of a buffer. */
+struct sv_runs {
+    uint64_t offset, run_bytes, rows, stride;
+};
+
+/* These two need no lock. The first visits exactly the bytes that a round writes. The second comes
+ * after the model's rounds have ended, and ignores NULL. */
+typedef void sv_runs_visitor(void *context, struct sv_runs runs);
+void sv_round_model_visit_output(const struct sv_round_model *model, sv_runs_visitor *visit,
+                                 void *context);
+void sv_round_model_free(struct sv_round_model *model);
 
 /* --- For saves and loads --- */
 

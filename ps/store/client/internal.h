@@ -88,8 +88,9 @@ struct sv_sequence {
     enum sv_handle_state state;
     bool is_named; /* opening its name gives it */
     size_t refs;
-    char *definition; /* what all workers must agree on, in words */
-    uint64_t visit;   /* the store's, when a call last saw it */
+    char *definition;   /* what all workers must agree on, in words */
+    uint64_t visit;     /* the store's, when a call last saw it */
+    uint64_t gpus_seen; /* one more than an epoch in which all its writers have GPUs; or 0 */
     struct sv_sequence *prev, *next;
 };
 
@@ -105,6 +106,10 @@ struct sv_view {
     struct sv_holdings *own;
     struct sv_local_match match;
     uint64_t epoch; /* the match holds for no other */
+    /* Once an ordered item has asked: who holds what, if that is as in a collective. */
+    bool has_holder;
+    enum sv_holder holder; /* else SV_NOBODY */
+    int root;              /* an index among the writers */
     struct sv_view *next;
 };
 
@@ -311,6 +316,16 @@ int sv_tensors_recall(struct sv_store *store, struct sv_tensor *const *tensors, 
 int sv_view_get(const struct sv_round *round, const struct sv_layout *layout, enum sv_op op,
                 enum sv_direction direction, struct sv_view **view_p);
 void sv_view_put(struct sv_view *view); /* ignores NULL */
+
+/* post.c. One of a call's items, whose tensor is this store's. It needs no lock. */
+int sv_item_read(const struct sv_store *store, const struct sv_item *items, size_t index,
+                 struct sv_item *item);
+
+/* item.c. Checking is the first half of sv_round_define, and opens only the round's views. Of a
+ * buffer with explicit boxes, only the stretch from the first box to the last is used. */
+int sv_round_check(struct sv_round *round, const struct sv_round_spec *spec,
+                   const struct sv_item *item);
+struct sv_address_range sv_view_used_part(const struct sv_view *view, const struct sv_span *span);
 
 /* convert.c. The sides are the round's own holdings, as they are sent and received. */
 struct sv_side sv_round_in_side(const struct sv_round *round);

@@ -66,7 +66,13 @@ static int define_side(struct sv_round *round, const struct sv_round_spec *spec,
     bool has_terms = gives && !round->assigns && !only_moves;
     enum sv_op op = has_terms ? item->op : SV_OP_COPY;
     SV_TRY(check_dtype(round, which, dtype));
-    SV_TRY(sv_view_get(round, gives ? item->in_layout : item->out_layout, op, direction, view));
+    struct sv_view *given = gives ? spec->gives : spec->takes;
+    if (given != NULL) {
+        given->users++;
+        *view = given;
+    } else {
+        SV_TRY(sv_view_get(round, gives ? item->in_layout : item->out_layout, op, direction, view));
+    }
     SV_TRY(check_has_op(round->sharding.dtype, (*view)->op));
     return spec->region != NULL ? SV_OK : check_buffer(round, which, *view, span);
 }
@@ -159,10 +165,6 @@ static int open_span(const struct sv_round *round, struct sv_region *own, struct
 static int open_buffers(struct sv_round *round, struct sv_region *own)
 {
     struct sv_span *in = &round->in, *out = &round->out;
-    if (round->action == SV_PUSH_PULL &&
-        sv_ranges_overlap(in->data, in->bytes, out->data, out->bytes) && !same_elements(round))
-        return sv_fail(SV_EINVAL, "in and out overlap; they must be apart, or have the same "
-                                  "elements at the same addresses");
     if (round->action & SV_PULL)
         SV_TRY(open_span(round, own, out));
     bool one_buffer = out->region != NULL && in->data == out->data && in->bytes == out->bytes;
@@ -171,8 +173,7 @@ static int open_buffers(struct sv_round *round, struct sv_region *own)
     return open_span(round, own, in);
 }
 
-/* Of a buffer with explicit boxes, only the stretch from the first box to the last is used. */
-static struct sv_address_range used_part(const struct sv_view *view, const struct sv_span *span)
+struct sv_address_range sv_view_used_part(const struct sv_view *view, const struct sv_span *span)
 {
     uintptr_t start = (uintptr_t)span->data;
     if (view == NULL || !view->is_explicit)
@@ -193,6 +194,11 @@ static int check_item(const struct sv_round *round, const struct sv_item *item)
     if ((item->action == SV_PULL || item->action == SV_ASSIGN) &&
         !sv_sequence_is_stored(round->sequence))
         return sv_fail(SV_EINVAL, "with keep 0 nothing is stored; use push_pull, or raise keep");
+    if (item->ordered && item->action != SV_PUSH_PULL)
+        return sv_fail(SV_EINVAL, "only a push_pull can be ordered");
+    if (item->ordered && sv_sequence_is_stored(round->sequence))
+        return sv_fail(SV_EINVAL, "a stored tensor's push_pull cannot be ordered; open it with "
+                                  "keep 0");
     if (round->sequence->owner != NULL && item->version != SV_VERSION_DEFAULT)
         return sv_fail(SV_EINVAL, "an optimizer's state has no versions");
     if (item->action != SV_PULL && item->version != SV_VERSION_DEFAULT)
@@ -200,10 +206,9 @@ static int check_item(const struct sv_round *round, const struct sv_item *item)
     return SV_OK;
 }
 
-int sv_round_define(struct sv_operation *operation, const struct sv_round_spec *spec,
-                    const struct sv_item *item)
+int sv_round_check(struct sv_round *round, const struct sv_round_spec *spec,
+                   const struct sv_item *item)
 {
-    struct sv_round *round = (struct sv_round *)operation;
     round->sequence = spec->sequence;
     round->sharding = *spec->sharding;
     round->label = spec->label;
@@ -219,6 +224,19 @@ int sv_round_define(struct sv_operation *operation, const struct sv_round_spec *
         SV_TRY(define_push(round, spec, item));
     if (round->action & SV_PULL)
         SV_TRY(define_side(round, spec, item, SV_TAKES));
+    const struct sv_span *in = &round->in, *out = &round->out;
+    if (round->action == SV_PUSH_PULL &&
+        sv_ranges_overlap(in->data, in->bytes, out->data, out->bytes) && !same_elements(round))
+        return sv_fail(SV_EINVAL, "in and out overlap; they must be apart, or have the same "
+                                  "elements at the same addresses");
+    return SV_OK;
+}
+
+int sv_round_define(struct sv_operation *operation, const struct sv_round_spec *spec,
+                    const struct sv_item *item)
+{
+    struct sv_round *round = (struct sv_round *)operation;
+    SV_TRY(sv_round_check(round, spec, item));
     SV_TRY(open_buffers(round, spec->region));
     /* Only a tensor caches its views, so these two change the round's own. */
     if (spec->weight.all != 0)
@@ -230,14 +248,14 @@ int sv_round_define(struct sv_operation *operation, const struct sv_round_spec *
     struct sv_transport *transport = round->sequence->store->member->transport;
     uint64_t in_ticket = sv_region_cache(transport, round->in.region);
     uint64_t out_ticket = sv_region_cache(transport, round->out.region);
-    sv_operation_define(operation,
-                        &(struct sv_operation_uses){ .in = used_part(round->gives, &round->in),
-                                                     .out = used_part(round->takes, &round->out),
-                                                     .ticket = sv_max(in_ticket, out_ticket),
-                                                     .scope = spec->scope,
-                                                     .order = spec->order,
-                                                     .on_gpu = round->on_gpu,
-                                                     .writes = round->action & SV_PUSH });
+    sv_operation_define(
+        operation, &(struct sv_operation_uses){ .in = sv_view_used_part(round->gives, &round->in),
+                                                .out = sv_view_used_part(round->takes, &round->out),
+                                                .ticket = sv_max(in_ticket, out_ticket),
+                                                .scope = spec->scope,
+                                                .order = spec->order,
+                                                .on_gpu = round->on_gpu,
+                                                .writes = round->action & SV_PUSH });
     SV_TRY(sv_round_open_local(round));
     return sv_round_plan(round, spec);
 }

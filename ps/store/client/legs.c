@@ -29,7 +29,9 @@ int sv_round_plan(struct sv_round *round, const struct sv_round_spec *spec)
     if (spec->recipe != NULL || has_team)
         SV_TRY(sv_cluster_get(store, round->sequence, &round->cluster));
     if (spec->recipe != NULL) {
-        uint64_t count = sharding->shape.size[sharding->shape.axes - 1];
+        uint64_t count = spec->recipe->member_axes > 0
+                             ? sharding->shape.size[sharding->shape.axes - 1]
+                             : sharding->blocks.elements;
         round->route = sv_route_of_collective(round->cluster->cluster, spec->recipe, count,
                                               sv_dtype_size(sharding->dtype), spec->root);
         uint64_t subject[] = { spec->agreement, count, sharding->dtype, spec->segment };

@@ -24,15 +24,21 @@ static int read_options(const struct sv_item *items, size_t index, struct sv_ite
     return sv_opts_read(item, (const char *)items + index * items->size, "SV_ITEM_INIT");
 }
 
+int sv_item_read(const struct sv_store *store, const struct sv_item *items, size_t index,
+                 struct sv_item *item)
+{
+    *item = (struct sv_item)SV_ITEM_INIT;
+    int status = read_options(items, index, item);
+    if (status == SV_OK && (item->tensor == NULL || item->tensor->sequence.store != store))
+        status = sv_fail(SV_EINVAL, "its tensor is not one of this node's");
+    return status == SV_OK ? SV_OK : sv_fail_within("item %zu", index);
+}
+
 static int read_item(struct sv_store *store, struct sv_round *round, const struct sv_item *items,
                      size_t index)
 {
-    struct sv_item item = SV_ITEM_INIT;
-    int status = read_options(items, index, &item);
-    if (status == SV_OK && (item.tensor == NULL || item.tensor->sequence.store != store))
-        status = sv_fail(SV_EINVAL, "its tensor is not one of this node's");
-    if (status != SV_OK)
-        return sv_fail_within("item %zu", index);
+    struct sv_item item;
+    SV_TRY(sv_item_read(store, items, index, &item));
     struct sv_sequence *sequence = &item.tensor->sequence;
     struct sv_round_spec spec = { sequence, &item.tensor->sharding, .scope = &sequence->scope };
     round->tensor = item.tensor;
