@@ -1,89 +1,9 @@
-/* Ordered push_pulls of GPU memory. Each item is a call on the group of its tensor's writers, whose
- * signature includes the tensor. So writers that post another order find out as a group's do.
- *
- * An item that is no collective has a model (ps/store/client/client.h), and is one flat segment
- * even within a host: the stream copies its input to the ring, the engine runs the model's round
- * there, and the stream copies the output back. */
+/* Posting ordered push_pulls of GPU memory. Each item is a call on the group of its tensor's
+ * writers, whose signature includes the tensor. So writers that post another order find out as a
+ * group's do. */
 #include <stdlib.h>
 
 #include "ps/collective/pipeline.h"
-
-#define IMAGE_ALIGNMENT 256
-
-/* --- A call that has a model. The ring has an image of each buffer, as far as that is used. --- */
-
-static uint64_t input_image_bytes(const struct sv_ordered *ordered)
-{
-    return sv_round_up(ordered->in.end - (uintptr_t)ordered->collective.in, IMAGE_ALIGNMENT);
-}
-
-static char *output_image(const struct sv_call *call)
-{
-    return call->ring->data + input_image_bytes(&call->ordered);
-}
-
-struct sv_segments sv_ordered_cut(const struct sv_ordered *ordered)
-{
-    uint64_t out_bytes = ordered->out.end - (uintptr_t)ordered->collective.out;
-    return (struct sv_segments){ .is_flat = true,
-                                 .count = 1,
-                                 .slot_bytes = input_image_bytes(ordered) + out_bytes };
-}
-
-static void copy_out(void *context, struct sv_runs runs)
-{
-    struct sv_script *script = context;
-    SV_WRITE(&script->writer, COPY, .is_beside = true,
-             .copy = { sv_advanced(script->call->collective.out, runs.offset),
-                       output_image(script->call) + runs.offset, runs.run_bytes, runs.rows,
-                       runs.stride, runs.stride });
-}
-
-void sv_ordered_copy(struct sv_script *script, bool is_output)
-{
-    const struct sv_call *call = script->call;
-    uint64_t skipped = call->ordered.in.start - (uintptr_t)call->collective.in;
-    if (is_output)
-        sv_round_model_visit_output(call->ordered.model, copy_out, script);
-    else
-        sv_script_copy(script, call->ring->data + skipped,
-                       sv_advanced(call->collective.in, skipped),
-                       call->ordered.in.end - call->ordered.in.start);
-}
-
-static void guard(void *context, struct sv_runs runs)
-{
-    struct sv_script *script = context;
-    const struct sv_collective *collective = &script->call->collective;
-    SV_WRITE(&script->writer, GUARD,
-             .guard = { sv_advanced(collective->out, runs.offset), runs.run_bytes,
-                        sv_dtype_nan(collective->dtype), runs.rows - 1, runs.stride });
-}
-
-void sv_ordered_write(struct sv_script *script)
-{
-    /* A neighbour that has posted a collective looks for this member on the board alone. */
-    if (script->pipeline->hosts.count == 1) {
-        script->must_greet = true;
-        sv_local_swap(script, (const struct sv_swap[SV_MAX_HOST_WORKERS]){ 0 });
-    }
-    sv_segments_write(script);
-    sv_round_model_visit_output(script->call->ordered.model, guard, script);
-}
-
-int sv_ordered_define(struct sv_operation *round, const struct sv_call *call,
-                      const struct sv_round_frame *frame)
-{
-    struct sv_round_spec spec = { .sequence = frame->sequence,
-                                  .agreement = frame->agreement,
-                                  .agreement_text = frame->text,
-                                  .segment = frame->segment,
-                                  .region = frame->region };
-    return sv_round_model_define(round, call->ordered.model, spec, call->ring->data,
-                                 output_image(call));
-}
-
-/* --- Posting --- */
 
 struct entry {
     struct sv_ordered ordered;

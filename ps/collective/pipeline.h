@@ -369,12 +369,12 @@ char *sv_segment_slot(const struct sv_call *call, uint64_t segment);
 struct sv_collective sv_segment_flat(const struct sv_group *group, const struct sv_call *call,
                                      uint64_t segment);
 
-/* --- ordered.c: a call that has a model --- */
+/* --- model.c: a call that has a model --- */
 
 struct sv_segments sv_ordered_cut(const struct sv_ordered *ordered);
 
-/* Without the lock: all between the call's beginning and its end; and one step of its segment. */
-void sv_ordered_write(struct sv_script *script);
+/* Without the lock: the guard of its output, and one step of its segment. */
+void sv_ordered_guard(struct sv_script *script);
 void sv_ordered_copy(struct sv_script *script, bool is_output);
 
 int sv_ordered_define(struct sv_operation *round, const struct sv_call *call,

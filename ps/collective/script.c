@@ -161,6 +161,17 @@ static void write_collective(struct sv_script *script)
                         .pattern = sv_dtype_nan(collective->dtype) });
 }
 
+static void write_model(struct sv_script *script)
+{
+    /* A neighbour that has posted a collective looks for this member on the board alone. */
+    if (script->pipeline->hosts.count == 1) {
+        script->must_greet = true;
+        sv_local_swap(script, (const struct sv_swap[SV_MAX_HOST_WORKERS]){ 0 });
+    }
+    sv_segments_write(script);
+    sv_ordered_guard(script);
+}
+
 int sv_script_write(struct sv_script *script, uint64_t ticket, enum sv_waiting waiting)
 {
     const struct sv_pipeline *pipeline = script->pipeline;
@@ -177,7 +188,7 @@ int sv_script_write(struct sv_script *script, uint64_t ticket, enum sv_waiting w
     memcpy(begin.note, script->call->note, sizeof(begin.note));
     sv_writer_add(writer, &begin);
     if (script->call->ordered.model != NULL)
-        sv_ordered_write(script);
+        write_model(script);
     else
         write_collective(script);
     SV_WRITE(writer, END, .ticket = ticket);
