@@ -53,7 +53,7 @@ def time_calls(path: str) -> dict[str, dict[str, float]]:
     node, array = shardvan.torch.node(), torch.ones(4)
     group, tensor, native = node.group(), node.tensor("x", 4, keep=0), node._native
     buffer, fields = group._output(array), [shardvan.PushPull(tensor, array)._fields]
-    collective = group._handle, 0, 0, 0, 4, buffer, buffer, None, None, 0, 0
+    collective = group._handle, 0, 0, 0, 4, buffer, buffer, None, None, 0, 0, 0
     backend: Any = dist.group.WORLD
     options: Any = dist.AllreduceOptions()
     options.asyncOp = False

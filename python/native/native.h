@@ -99,6 +99,7 @@ struct Member {
     struct sv_scheduler *scheduler = nullptr;
     int calls = 0;
     bool closed = false, left = false;
+    std::vector<struct sv_task *> spent; /* for `review` to free, unless leaving does */
     const pid_t pid;
 
     static void watch_forks(); /* once, before the first member is made */

@@ -208,11 +208,12 @@ struct sv_collective collective_of(int kind, int op, uint64_t count, const Buffe
 
 Started post_collective(Member &self, Group &group, int kind, int op, int peer, uint64_t count,
                         const Buffer *in, const Buffer *out, const Sizes &in_counts,
-                        const Sizes &out_counts, Handle stream, uint64_t tag)
+                        const Sizes &out_counts, Handle stream, uint64_t tag, int ends_on)
 {
     struct sv_collective collective = collective_of(kind, op, count, in, out, stream);
     collective.peer = peer;
     collective.tag = tag;
+    collective.ends_on = sv_ends_on(ends_on);
     collective.in_counts = data_or_null(in_counts);
     collective.out_counts = data_or_null(out_counts);
     Started started = std::make_unique<Task>(self);
@@ -235,6 +236,25 @@ void all_reduce_now(Member &self, Group &group, int op, const Buffer &buffer, ui
         sv_task_free(task);
         return status;
     });
+}
+
+/* Whether each task has succeeded or failed, or nothing while it runs. It lets go of the GIL only
+ * once, also to free the tasks that have been dropped since an earlier review saw them end. */
+std::vector<std::optional<bool>> review(Member &self, const std::vector<Task *> &tasks)
+{
+    std::vector<std::optional<bool>> found(tasks.size());
+    std::vector<struct sv_task *> spent = std::exchange(self.spent, {});
+    self.run([&] {
+        for (struct sv_task *task : spent)
+            sv_task_free(task);
+        for (size_t i = 0; i < tasks.size(); i++)
+            if (int status = sv_task_test(tasks[i]->task); status != SV_EAGAIN)
+                found[i] = status == SV_OK;
+        return SV_OK;
+    });
+    for (size_t i = 0; i < tasks.size(); i++)
+        tasks[i]->is_spent = found[i].has_value();
+    return found;
 }
 
 } // namespace
@@ -311,9 +331,10 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
         .def("abort_group", abort_group)
         .def("close_group", close_group)
         .def("group_stream", group_stream)
+        .def("review", review)
         .def("all_reduce_now", all_reduce_now)
         .def("post_collective", post_collective, "group"_a, "kind"_a, "op"_a, "peer"_a, "count"_a,
              "source"_a.none(), "out"_a.none(), "in_counts"_a.none(), "out_counts"_a.none(),
-             "stream"_a, "tag"_a);
+             "stream"_a, "tag"_a, "ends_on"_a);
     bind_training(module, member);
 }

@@ -63,6 +63,7 @@ struct Task {
     nb::object owner;
     Member *member;
     struct sv_task *task = nullptr;
+    bool is_spent = false; /* `review` has seen it end, and a later one will free it */
 
     explicit Task(Member &poster) : owner(nb::find(poster)), member(&poster)
     {
@@ -70,7 +71,10 @@ struct Task {
     Task(const Task &) = delete;
     ~Task()
     {
-        member->clean_up([&] { sv_task_free(task); });
+        if (is_spent)
+            member->spent.push_back(task);
+        else
+            member->clean_up([&] { sv_task_free(task); });
     }
 
     bool test() const

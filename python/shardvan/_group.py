@@ -32,6 +32,16 @@ if TYPE_CHECKING:
 _ANY_MEMBER = -0x7FFFFFFF
 
 
+class Enqueue:
+    """A `stream` for the PyTorch backend, which keeps the task and its arrays alive by itself."""
+
+    __slots__ = ("cuda_stream", "ends_on")
+    ENDS_ON_HOST, ENDS_ON_CALLER_STREAM, ENDS_ON_GROUP_STREAM = range(3)
+
+    def __init__(self, cuda_stream: int, ends_on: int) -> None:
+        self.cuda_stream, self.ends_on = cuda_stream, ends_on
+
+
 def _expect(name: str, buffer: _native.Buffer | None, elements: int) -> None:
     if buffer is not None and buffer.size != elements:
         raise Invalid(f"{name} has {buffer.size} elements, but must have {elements}")
@@ -117,13 +127,17 @@ class Group:
                 raise Invalid(f"the output has dtype {names[0]}, but the input has {names[1]}")
             if source.gpu != out.gpu:
                 raise Invalid("the input and the output are on different devices")
-        either = source or out
-        handle = 0 if either is None else _arrays.stream_handle(stream, either.gpu)
-        node, code = self.node, _arguments.op_code(op)
+        node, code, (sent, received) = self.node, _arguments.op_code(op), counts
+        if type(stream) is Enqueue:
+            handle, ends_on, arrays = stream.cuda_stream, stream.ends_on, None
+        else:
+            either = source or out
+            handle = 0 if either is None else _arrays.stream_handle(stream, either.gpu)
+            ends_on, arrays = Enqueue.ENDS_ON_HOST, (source, out)
         native = node._native.post_collective(
-            self._handle, kind, code, peer, count, source, out, counts[0], counts[1], handle, tag
+            self._handle, kind, code, peer, count, source, out, sent, received, handle, tag, ends_on
         )
-        return Task(node._running, native, (source, out), 0)
+        return Task(node._running, native, arrays, 0, arrays is not None)
 
     def all_reduce(
         self, array: Array, op: Op = "sum", *, out: Array = None, stream: Stream = None

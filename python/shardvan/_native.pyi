@@ -129,7 +129,9 @@ class Member:
         out_counts: Sizes | None,
         stream: int,
         tag: int,
+        ends_on: int,
     ) -> Task: ...
+    def review(self, tasks: Sequence[Task], /) -> list[bool | None]: ...
     def all_reduce_now(self, group: Group, op: int, buffer: Buffer, timeout_ms: int, /) -> None: ...
 
 class Lingering:

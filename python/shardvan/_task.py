@@ -15,15 +15,18 @@ class Task:
 
     __slots__ = ("_arrays", "_count", "_native", "_running")
 
-    def __init__(self, running: "Running", native: _native.Task, arrays: Any, count: int) -> None:
+    def __init__(
+        self, running: "Running", native: _native.Task, arrays: Any, count: int, stays: bool = True
+    ) -> None:
         self._running, self._native, self._arrays, self._count = running, native, arrays, count
+        if not stays:  # then its poster keeps it alive
+            return
         earlier = list(running.tasks) if len(running.tasks) >= running.sweep_at else None
         running.tasks[self] = None
         if earlier:
             running.sweep(earlier)
 
-    def _disown(self) -> None:
-        """Stop keeping the task and its arrays alive: it has ended, or the caller sees to both."""
+    def _ended(self) -> None:
         self._running.tasks.pop(self, None)
         self._arrays = None
 
@@ -46,7 +49,7 @@ class Task:
         except Error:
             self._forget_if_ended()
             raise
-        self._disown()
+        self._ended()
 
     def done(self) -> bool:
         """Whether the task has ended. If it has failed, this raises its error."""
@@ -54,10 +57,10 @@ class Task:
             ended = self._native.test()
         except Error:
             if not self._running.member.closed:  # else it may still be ending
-                self._disown()
+                self._ended()
             raise
         if ended:
-            self._disown()
+            self._ended()
         return ended
 
     def wait_stream(self, stream: Stream = None) -> None:
@@ -93,7 +96,7 @@ class Task:
         """Cancel the task, and return when nothing touches its arrays. It raises nothing."""
         with suppress(Closed):
             self._native.stop()
-            self._disown()
+            self._ended()
 
     @property
     def versions(self) -> list[int]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from .. import _arguments, _arrays, _clock, _native
+from .._arrays import Stream
 from .._errors import Cancelled, Closed, Invalid
 from .._group import _ALL_REDUCE, Group
 from .._task import Task
@@ -141,14 +142,17 @@ class Calls:
             return Work(None, list(outputs), seconds)
         is_async = opts is None or opts.asyncOp
         if staging.is_cuda and self._group.node._gpu != _arrays.HOST:
-            if (streams := self._streams) is None:
-                streams = self._streams = Streams(self._group, self._order, self._timeout)
             self._order.await_turn(lane, seconds)
+            streams = self._streams or self._open_streams()
             enqueued = streams.start(lane, staging, posts, seconds, is_async)
             work: Work = StreamWork(streams, enqueued, list(outputs), is_own)
         else:
             work = Work(self._order.start(lane, staging, posts), list(outputs), seconds, is_own)
         return self._started(name, work, lane, is_async)
+
+    def _open_streams(self) -> Streams:
+        self._streams = Streams(self._group, self._order, self._timeout)
+        return self._streams
 
     def _started(self, name: str, work: Work, lane: Lane, is_async: bool) -> Work:
         self._collectives += lane is COLLECTIVES
@@ -195,10 +199,12 @@ class Calls:
         buffer = _native.try_tensor(tensor, node._gpu)
         if buffer is None or buffer.dtype not in _REDUCED_CODES:
             return None
-        if buffer.gpu != _arrays.HOST:
-            post = partial(group._post, _ALL_REDUCE, buffer.size, buffer, buffer, None, op)
-            return self._start("all_reduce", Staging(tensor), [post], [tensor], opts)
         self._collectives += 1
+        if buffer.gpu != _arrays.HOST:
+            streams = self._streams or self._open_streams()
+            post = partial(group._post, _ALL_REDUCE, buffer.size, buffer, buffer, op=op)
+            call = streams.start(COLLECTIVES, Staging(tensor), [post], self._timeout, opts.asyncOp)
+            return StreamWork(streams, call, [tensor], False)
         if opts.asyncOp:
             task = group._post(_ALL_REDUCE, buffer.size, buffer, buffer, None, op)
             return Work(self._order.adopt(task, Staging(tensor)), [tensor], self._timeout)
@@ -394,8 +400,8 @@ class Calls:
         staging, lane, posted = Staging(), self._lane(False, srcRank, tag), list[Task]()
         taken = staging.taken([only(tensors)])
 
-        def post() -> Task:
-            posted.append(self._group.receive(taken, srcRank, tag=tag))
+        def post(stream: Stream = None) -> Task:
+            posted.append(self._group.receive(taken, srcRank, tag=tag, stream=stream))
             return posted[0]
 
         work = self._start("recv", staging, [post], tensors, None, lane)

@@ -16,13 +16,12 @@ _cuda: Any = torch.cuda
 Stream = Any  # a torch.cuda.Stream, whose methods have no types in older releases
 Event = Any  # a torch.cuda.Event
 
-is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
+Future = _C.Future
 
-
-def current_handle(gpu: int) -> int:
-    """The current stream as a cudaStream_t."""
-    handle: int = _C._cuda_getCurrentRawStream(gpu)
-    return handle
+# A build of PyTorch without CUDA lacks these, and never comes to call them.
+is_capturing: Callable[[], bool] = vars(_C).get("_cuda_isCurrentStreamCapturing")
+current_handle: Callable[[int], int] = vars(_C).get("_cuda_getCurrentRawStream")
+"""A GPU's current stream, as a cudaStream_t."""
 
 
 def current(gpu: int) -> Stream:

@@ -7,7 +7,6 @@ call holds its tensors until a stream has been made to wait for it, or until it 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 
 from .. import _clock
@@ -20,15 +19,19 @@ _holding: dict[Enqueued, Staging] = {}  # this process's calls that hold their t
 _staged: dict[Enqueued, Staging] = {}  # those whose tensors the library does not see
 
 
-def conflicts(staging: Staging, ordered: Order | None) -> Iterator[Enqueued]:
+def conflicts(staging: Staging, ordered: Order | None) -> list[Enqueued]:
     """The calls that one with these tensors must follow, where the library cannot tell.
 
     It leaves out the collectives of `ordered`, which the call follows anyway.
     """
-    for call, its in (_staged if staging.is_direct else _holding).copy().items():
-        is_followed = call.order is ordered and call.lane is COLLECTIVES
-        if not is_followed and staging.footprint.conflicts(its.footprint):
-            yield call
+    if not (held := _staged if staging.is_direct else _holding):
+        return []
+    return [
+        call
+        for call, its in held.copy().items()
+        if (call.order is not ordered or call.lane is not COLLECTIVES)
+        and staging.footprint.conflicts(its.footprint)
+    ]
 
 
 class Enqueued(Call):
@@ -46,7 +49,8 @@ class Enqueued(Call):
     """Whether it is a staged receive, whose output has yet to be copied back."""
     is_awaited = False
     """Whether a stream has been made to wait for it."""
-    _joined: int | None = None  # the last stream that was made to wait for it
+    joined: int | None = None
+    """The last such stream, if it has also been given the tensors back."""
 
     def __init__(
         self, order: Order, lane: Lane, gpu: int, seconds: float, is_captured: bool
@@ -115,14 +119,14 @@ class Enqueued(Call):
 
     def join(self) -> None:
         """Make the current stream wait for the call, and give the tensors back to the program."""
-        if (handle := _cuda.current_handle(self.gpu)) == self._joined:
+        if (handle := _cuda.current_handle(self.gpu)) == self.joined:
             return
         self.precede_stream()
         if handle != self.origin and (staging := _holding.get(self)) is not None:
             stream = _cuda.current(self.gpu)
             for tensor in staging.memory():
                 tensor.record_stream(stream)
-        self._joined = handle
+        self.joined = handle
         self.release()
 
     def is_complete(self) -> bool:

@@ -26,7 +26,7 @@ from .._errors import Cancelled, Closed, Error, Mismatch, Timeout, blaming
 from .._task import Task
 from ._staging import Staging
 
-Post = Callable[[], Task]
+Post = Callable[..., Task]  # it may be given a `stream`
 
 
 class Messages(NamedTuple):

@@ -1,4 +1,4 @@
-"""The few functions of PyTorch that cannot work with a backend in Python, and their replacements.
+"""The few functions of PyTorch that do not suit a backend in Python, and their replacements.
 
 Each does as before for other backends.
 """
@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import BuiltinCommHookType, Reducer
 from torch.autograd import profiler
@@ -81,7 +82,15 @@ def _stop_profiler(usual: Usual) -> Any:
     return usual()
 
 
+def _extract_tensors(usual: Usual, value: Any) -> Any:
+    """A future with devices looks for its tensors by pickling its value, which takes long."""
+    if type(value) is list and len(value) == 1 and isinstance(value[0], torch.Tensor):
+        return value
+    return usual(value)
+
+
 def apply() -> None:
+    _replace(torch._jit_internal, "_extract_tensors", _extract_tensors)
     _replace(profiler, "_disable_profiler", _stop_profiler)
     _replace(DistributedDataParallel, "_register_builtin_comm_hook", _register_builtin_hook)
     if _pytorch.HAS_PYTHON_BACKENDS:

@@ -45,6 +45,8 @@ def check_dtype(output: Tensor, given: Tensor) -> None:
 def check_alike(output: Tensor, given: Tensor) -> None:
     """The output must have the input's dtype and shape. Axes of length 1 move no element."""
     check_dtype(output, given)
+    if output.shape == given.shape:
+        return
     if [n for n in output.shape if n != 1] != [n for n in given.shape if n != 1]:
         shapes = tuple(output.shape), tuple(given.shape)
         raise Invalid(f"an output has the shape {shapes[0]}, but its input has {shapes[1]}")

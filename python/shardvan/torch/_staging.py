@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from .._arrays import DTYPE_NAMES
 from .._errors import Invalid
 from ._overlap import Footprint, holders
 
+_InferenceMode: Any = torch._C._InferenceMode  # without the wrapper, which takes longer
 PLAIN = {Tensor, torch.nn.Parameter}
 _MOVED = {getattr(torch, name) for name in DTYPE_NAMES if hasattr(torch, name)}
 REDUCED = {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int32, torch.int64}
@@ -49,16 +51,24 @@ def _is_direct(tensor: Tensor, dtype: torch.dtype) -> bool:
     )
 
 
-def _allocate(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+def _allocate(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
     """Memory for the tensors end to end, and each one's place in it."""
     first = tensors[0]
+    shape, device = first.shape, first.device
     for tensor in tensors:
         if tensor.layout is not torch.strided:
             raise Invalid(f"a tensor has the layout {tensor.layout}; pass its to_dense()")
-        if tensor.dtype is not first.dtype or tensor.device != first.device:
+        if tensor.dtype is not first.dtype or tensor.device != device:
             raise Invalid("the tensors of a list must have one dtype and one device")
+        if type(tensor) not in PLAIN and tensor.is_cuda and hasattr(tensor, "trigger_wait"):
+            tensor.trigger_wait()  # a lazy result makes only one stream wait: the caller's must
+    if len(tensors) == 1:
+        return (flat := torch.empty(shape, dtype=dtype, device=device)), [flat]
+    if all(tensor.shape == shape for tensor in tensors):
+        flat = torch.empty((len(tensors), *shape), dtype=dtype, device=device)
+        return flat, flat.unbind()
     counts = [tensor.numel() for tensor in tensors]
-    flat = torch.empty(sum(counts), dtype=dtype, device=first.device)
+    flat = torch.empty(sum(counts), dtype=dtype, device=device)
     parts = flat.split_with_sizes(counts)
     return flat, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
@@ -67,7 +77,7 @@ def copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Copy the second of each pair to the first. On a GPU, a whole list can take one kernel."""
     dtype = pairs[0][0].dtype
     if (
-        len(pairs) > 2
+        len(pairs) > 1
         and pairs[0][0].is_cuda
         and dtype in REDUCED
         and all(_is_direct(tensor, dtype) for pair in pairs for tensor in pair)
@@ -87,7 +97,8 @@ class Staging:
     def __init__(self, *in_place: Tensor) -> None:
         self._reads: list[Tensor] = []
         self._writes = list(in_place)
-        self._fills: list[tuple[Tensor, Tensor]] = []  # to and from, as in `copies`
+        self.fills: list[tuple[Tensor, Tensor]] = []
+        """What `fill` will copy, to and from."""
         self._scales: list[tuple[Tensor, Tensor | float]] = []
         self.copies: list[tuple[Tensor, Tensor]] = []
         """What `copy_back` will copy, to and from."""
@@ -100,7 +111,7 @@ class Staging:
         if factor is None and len(tensors) == 1 and _is_direct(tensors[0], dtype):
             return tensors[0]
         flat, places = _allocate(tensors, dtype)
-        self._fills += zip(places, tensors, strict=True)
+        self.fills += zip(places, tensors, strict=True)
         if factor is not None:
             self._scales.append((flat, factor))
             self._reads += [factor] if isinstance(factor, Tensor) else []
@@ -126,7 +137,7 @@ class Staging:
     @property
     def is_direct(self) -> bool:
         """Whether the library gets the caller's own tensors, and so can order the call itself."""
-        return not self._fills and not self.copies
+        return not self.fills and not self.copies
 
     @property
     def is_meta(self) -> bool:
@@ -146,30 +157,25 @@ class Staging:
 
     def memory(self) -> Iterator[Tensor]:
         """The tensors that hold all the CUDA memory that the call uses."""
-        staged = [place for place, _ in self._fills] + [place for _, place in self.copies]
+        staged = [place for place, _ in self.fills] + [place for _, place in self.copies]
         return (each for each in holders(self._reads + self._writes + staged) if each.is_cuda)
-
-    def await_lazy_tensors(self) -> None:
-        """The result of a functional collective has only the first stream that uses it wait."""
-        for tensor in self._reads + self._writes:
-            if type(tensor) not in PLAIN and hasattr(tensor, "trigger_wait"):
-                tensor.trigger_wait()
 
     def fill(self) -> None:
         """Copy the staged inputs. The call then no longer reads them."""
-        if not self._fills:
+        if not self.fills:
             return
-        with torch.inference_mode():
-            copy_all(self._fills)
+        with _InferenceMode(True):
+            copy_all(self.fills)
             for flat, factor in self._scales:
                 flat.mul_(factor)
-        # On a GPU the copies are only enqueued, so those inputs stay in the footprint.
-        copied = {id(tensor) for _, tensor in self._fills if not tensor.is_cuda}
+        if self.is_cuda:  # where the copies are only enqueued
+            return
+        copied = {id(tensor) for _, tensor in self.fills}
         self._reads = [tensor for tensor in self._reads if id(tensor) not in copied]
         vars(self).pop("footprint", None)
 
     def copy_back(self) -> None:
         """Copy the staged outputs to their place."""
         if self.copies:
-            with torch.inference_mode():
+            with _InferenceMode(True):
                 copy_all(self.copies)

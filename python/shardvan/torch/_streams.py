@@ -1,11 +1,14 @@
 """A group's calls on CUDA tensors, which the calling thread enqueues whole.
 
-The library runs collectives one after another on the group's stream. Their copies go there too, so
-each sees the outputs of those before it, and no stream of the program's waits before `wait` says
-so. A message is posted from the current stream, and a receive is copied back by whatever waits.
+The library runs collectives one after another on the group's stream. An asynchronous one is copied
+back there too, so that no stream of the program's waits before `wait` says so. A receive is copied
+back by whatever waits for it.
 
-A watchdog thread cancels the calls that are overdue. It makes no CUDA call and frees no tensor,
-either of which could spoil a capture: later calls on the group let go of the earlier ones.
+Some stream waits for each collective from its post on. So the library hands its failure to the
+group's next call, and all members hear of it at the same one.
+
+A watchdog thread sees the calls end, and cancels those that are overdue. It makes no CUDA call and
+frees no tensor, either of which could spoil a capture: it leaves those to the group's next call.
 """
 
 from __future__ import annotations
@@ -13,14 +16,15 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from .. import _clock
 from .._errors import Cancelled, Closed, Invalid, Timeout
-from .._group import Group
+from .._group import Enqueue, Group
 from . import _cuda, _enqueued
 from ._enqueued import Enqueued
 from ._order import COLLECTIVES, NO_TENSORS, Call, Lane, Order, Post
@@ -43,9 +47,10 @@ class Streams:
         self._handle = group.stream
         self._stream = _cuda.external(self._handle, self._gpu)
         self._stream_lock = threading.RLock()  # held while this module enqueues on that stream
-        self._calls: deque[Enqueued] = deque()  # until they are complete; freeing one cancels it
-        self._captured: list[Enqueued] = []  # until their capture is known to be over
-        self._sweep_lock = threading.RLock()
+        self._devices = [self._stream.device]
+        _cuda.spare(self._gpu)  # making PyTorch's pool waits for the GPU, so do it before any call
+        self._calls: dict[Enqueued, None] = {}  # those that run; freeing one would cancel it
+        self._ended: deque[Enqueued] = deque()  # but may have tensors or an event
         self._last: Enqueued | None = None  # the collective at the end of the group's stream
         self._has_graphs = False
         self._abort_at = math.inf
@@ -57,9 +62,9 @@ class Streams:
     def start(
         self, lane: Lane, staging: Staging, posts: list[Post], seconds: float, is_async: bool
     ) -> Enqueued:
-        """Enqueue a call. Unless it `is_async`, the caller joins it next."""
+        """Enqueue a call. Unless it `is_async`, the current stream waits for it."""
         call = Enqueued(self._order, lane, self._gpu, seconds, _cuda.is_capturing())
-        if not call.is_captured:
+        if self._ended and not call.is_captured:
             self._sweep()
         try:
             if lane is not COLLECTIVES:
@@ -73,9 +78,9 @@ class Streams:
         finally:
             if call.is_captured:
                 call.has_ended = self._has_graphs = True
-                self._captured.append(call)
+                self._ended.append(call)
             else:
-                self._calls.append(call)
+                self._calls[call] = None
         return call
 
     def reported(self, error: Cancelled) -> BaseException:
@@ -85,72 +90,71 @@ class Streams:
         return cause
 
     @staticmethod
-    def _post(call: Enqueued, posts: list[Post]) -> None:
+    def _post(call: Enqueued, staging: Staging, posts: list[Post], how: Enqueue) -> None:
+        staging.fill()
         for post in posts:
-            call._tasks.append(task := post())
-            task._disown()
+            call._tasks.append(post(stream=how))
 
     def _post_collective(
         self, call: Enqueued, staging: Staging, posts: list[Post], is_async: bool
     ) -> None:
-        """The library hands the failure of a task that a stream has waited for to the group's next
-        call. So some stream waits for each, and all members hear of it at the same call."""
-        earlier = list(_enqueued.conflicts(staging, self._order))
-        call.hold(staging)
+        earlier = _enqueued.conflicts(staging, None if staging.fills else self._order)
         self._last = None
-        if staging.is_direct and not earlier and not (is_async and call.is_captured):
-            self._post(call, posts)
-            if is_async:
-                self._watch_from_stream(call)
+        if not is_async:
+            for each in earlier:
+                each.precede_stream()
+            self._post(call, staging, posts, Enqueue(call.origin, Enqueue.ENDS_ON_CALLER_STREAM))
+            staging.copy_back()
+            call.joined = call.origin
+        elif earlier or call.is_captured:
+            with self._stream_lock, self._aside(self._open_stream(), earlier):
+                call.hold(staging)
+                how = Enqueue(self._handle, Enqueue.ENDS_ON_GROUP_STREAM)
+                self._post(call, staging, posts, how)
+                staging.copy_back()
+                call.event = _cuda.mark(self._stream)
         else:
-            with self._stream_lock:
-                if self._closing.is_set():
-                    raise Closed("the group has been closed")
-                self._post_on(self._stream, earlier, call, staging, posts)
+            call.hold(staging)
+            self._post(call, staging, posts, Enqueue(call.origin, Enqueue.ENDS_ON_GROUP_STREAM))
+            if staging.copies:
+                with self._stream_lock, _cuda.Using(self._open_stream()):
+                    try:
+                        staging.copy_back()
+                    finally:
+                        call.event = _cuda.mark(self._stream)
         self._last = call
 
-    def _watch_from_stream(self, call: Enqueued) -> None:
-        with self._stream_lock:
-            for task in () if self._closing.is_set() else call._tasks:
-                task._native.wait_stream(self._handle)
+    def _open_stream(self) -> _cuda.Stream:
+        """The group's stream, which lasts as long as the caller holds its lock."""
+        if self._closing.is_set():
+            raise Closed("the group has been closed")
+        return self._stream
 
-    def _post_on(
-        self,
-        stream: _cuda.Stream,
-        earlier: list[Enqueued],
-        call: Enqueued,
-        staging: Staging,
-        posts: list[Post],
-    ) -> None:
-        """Post from another stream than the current one, which then waits for nothing."""
-        staging.await_lazy_tensors()
-        _cuda.mark(_cuda.current(self._gpu)).wait(stream)
+    @contextmanager
+    def _aside(self, stream: _cuda.Stream, earlier: list[Enqueued]) -> Iterator[None]:
+        """Go on with another stream, which waits for those calls in the current one's place."""
+        current = _cuda.current(self._gpu)
+        _cuda.mark(current).wait(stream)
         try:
             with _cuda.Using(stream):
                 for each in earlier:
                     each.precede_stream()
-                staging.fill()
-                self._post(call, posts)
-                if call.lane is COLLECTIVES:
-                    self._watch_from_stream(call)
-                    staging.copy_back()
-                    call.event = _cuda.mark(stream)
+                yield
         except BaseException:
-            _cuda.mark(stream).wait(_cuda.current(self._gpu))  # nobody else will
-            call.release()
+            _cuda.mark(stream).wait(current)  # since nobody gets a handle to wait with
             raise
 
     def _post_message(self, call: Enqueued, staging: Staging, posts: list[Post]) -> None:
         """One that must follow another call does so aside, so that later ones can overtake it."""
         if call.waits_on_host:
             refuse_capture("a receive from any rank")
-        earlier = list(_enqueued.conflicts(staging, None))
+        earlier = _enqueued.conflicts(staging, None)
         call.hold(staging)
         if earlier:
-            self._post_on(_cuda.spare(self._gpu), earlier, call, staging, posts)
+            with self._aside(spare := _cuda.spare(self._gpu), earlier):
+                self._post(call, staging, posts, Enqueue(spare.cuda_stream, Enqueue.ENDS_ON_HOST))
         else:
-            staging.fill()
-            self._post(call, posts)
+            self._post(call, staging, posts, Enqueue(call.origin, Enqueue.ENDS_ON_HOST))
         call.owes_copy = bool(staging.copies)
 
     def _run_in_turn(self, call: Enqueued, staging: Staging, posts: list[Post]) -> None:
@@ -170,50 +174,54 @@ class Streams:
 
     def future(self, call: Enqueued, outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
         """A future that is complete, with an event that follows the call."""
-        future: torch.futures.Future[Any] = torch.futures.Future(devices=[self._stream.device])
-        is_capturing = _cuda.is_capturing()
+        future: torch.futures.Future[Any] = _cuda.Future(self._devices)
+        is_apart = _cuda.is_capturing() or call.is_captured or call.joined is not None
         with self._stream_lock:
-            if call is self._last and not (is_capturing or call.is_captured):
+            if call is self._last and not is_apart:
                 with _cuda.Using(self._stream):
                     future.set_result(outputs)
                 return future
-        spare = _cuda.spare(self._gpu)
-        if is_capturing:
-            _cuda.mark(_cuda.current(self._gpu)).wait(spare)  # which brings it into the capture
-        with _cuda.Using(spare):
-            call.precede_stream()
+        if call.joined == _cuda.current_handle(self._gpu):
             future.set_result(outputs)
+        else:
+            with self._aside(_cuda.spare(self._gpu), [call]):
+                future.set_result(outputs)
         return future
 
     def _sweep(self) -> None:
-        """Let go of the calls that are complete, and ask the library about two at most."""
-        calls, polls = self._calls, 2
-        with self._sweep_lock:
-            while self._captured:
-                self._captured.pop().release()
-            while calls and (polls := polls - (not calls[0].has_ended)) >= 0:
-                call = calls[0]
-                if not (call.is_complete() if call.holds_tensors else call.poll()):
-                    if call.lane is not COLLECTIVES:  # it may wait for any time
-                        calls.rotate(-1)
-                    return
+        """Let go of the calls that have ended, as far as their copies have too."""
+        with suppress(IndexError):
+            while True:
+                call = self._ended.popleft()
+                if call.holds_tensors and not call.is_complete():
+                    return self._ended.appendleft(call)
                 call.release()
-                calls.popleft()
+
+    def _review(self) -> None:
+        """Ask the library about all calls at once: each question would make it, and the program's
+        threads, hand over their locks."""
+        calls = [(call, call._tasks) for call in list(self._calls)]
+        tasks = [task._native for _, its in calls for task in its]
+        found, now = iter(self._group.node._native.review(tasks)), _clock.now()
+        for call, its in calls:
+            results = [next(found) for _ in its]
+            if all(results):
+                call._succeed()
+            elif False in results:
+                call.poll()
+            elif now >= call.deadline:
+                call.expire()
+            if call.has_ended:
+                if call.event is not None or call.holds_tensors:
+                    self._ended.append(call)
+                self._calls.pop(call, None)
 
     def _watch(self) -> None:
-        while not self._closing.wait(_TICK):
-            now, is_stalled = _clock.now(), False
-            for call in self._calls.copy():
-                if call.has_ended:
-                    continue
-                if now >= call.deadline:
-                    call.expire()
-                elif call.lane is not COLLECTIVES:
-                    call.poll()
-                elif not is_stalled:
-                    is_stalled = not call.poll()
-            if now >= self._abort_at:
-                self._group._abort()
+        with suppress(Closed):
+            while not self._closing.wait(_TICK):
+                self._review()
+                if _clock.now() >= self._abort_at:
+                    self._group._abort()
 
     def mark_all(self) -> list[_cuda.Event]:
         """Events after the current stream's work, and after the copies of the collectives."""
@@ -229,12 +237,14 @@ class Streams:
                 last.await_end(deadline)
             except Timeout:
                 last.expire()
+            self._review()
+            self._sweep()
 
     def _drain(self) -> None:
         """Closing would fail for the peers what the program has long since enqueued. Only a
         receive that nobody has waited for is given up."""
         self._abort_at = deadline = _clock.now() + self.timeout
-        for call in self._calls.copy():
+        for call in list(self._calls):
             is_idle = call.lane is not None and not call.lane.are_sends and not call.is_awaited
             if not is_idle:
                 with suppress(Timeout):
@@ -255,16 +265,16 @@ class Streams:
             self._end_calls(why)
 
     def _end_calls(self, why: str) -> None:
-        calls = [call for call in self._calls.copy() if not call.poll()]
+        calls = [call for call in list(self._calls) if not call.poll()]
         self._group._abort()  # first, since that releases all the streams at once
         for call in calls:
             call.fail(Closed(why))
-        with self._stream_lock, self._sweep_lock:
+        with self._stream_lock:
             self._last = None
-            for call in *self._calls, *self._captured:
+            for call in *self._calls.copy(), *self._ended.copy():
                 call.finish_copies()
                 call.release()
             self._calls.clear()
-            self._captured.clear()
+            self._ended.clear()
         if self._watchdog is not threading.current_thread():
             self._watchdog.join(1)
