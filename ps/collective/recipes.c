@@ -259,7 +259,9 @@ int sv_group_define(struct sv_task *task, struct sv_group *group,
                          .count = collective->count,
                          .in = collective->in,
                          .out = collective->out };
-    SV_TRY(sv_group_check_open(group));
+    /* The engine's rounds end by their call's alarm, which says that it was cancelled. */
+    bool is_engines = frame != NULL && frame->scope == NULL;
+    SV_TRY(is_engines ? SV_OK : sv_group_check_open(group));
     if (collective->kind == SV_ALL_TO_ALL_V)
         return define_uneven(task, group, collective, &ends);
     bool is_from_any = collective->kind == SV_RECEIVE && peer == SV_ANY_MEMBER;
