@@ -212,6 +212,16 @@ static void *end_event(const struct sv_operation *operation)
     return call->state == SV_CALL_ENQUEUED || call->state == SV_CALL_HALTED ? call->event : NULL;
 }
 
+static bool is_ahead(const struct sv_operation *operation)
+{
+    const struct sv_call *call = call_of(operation);
+    if (call->has_passed)
+        return false;
+    const struct sv_program_report *report = &call->pipeline->seat->report;
+    return sv_max(sv_board_read(&report->good_ticket), sv_board_read(&report->failed_ticket)) <
+           call->ticket;
+}
+
 static void release(struct sv_operation *operation)
 {
     struct sv_call *call = call_of(operation);
@@ -243,4 +253,5 @@ const struct sv_operation_ops sv_call_ops = { .bytes = sizeof(struct sv_call),
                                               .inspect = inspect,
                                               .explain = explain,
                                               .end_event = end_event,
+                                              .is_ahead = is_ahead,
                                               .release = release };

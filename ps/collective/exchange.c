@@ -280,20 +280,11 @@ static const struct sv_operation_ops exchange_ops = { .bytes = sizeof(struct exc
                                                       .inspect = inspect,
                                                       .explain = explain };
 
-/* Close a doorbell that the stream has opened, or return false. */
-static bool take_signal(union sv_doorbell *bell)
-{
-    bool is_open = sv_board_read(&bell->word) != 0;
-    if (is_open)
-        sv_doorbell_close(bell);
-    return is_open;
-}
-
 /* A stream that has not failed stays in the call that it has reported, until the engine is done. */
 static bool begin(struct sv_pipeline *pipeline)
 {
     const struct sv_program_report *report = &pipeline->seat->report;
-    if (!take_signal(&pipeline->seat->arrival))
+    if (!sv_doorbell_take(&pipeline->seat->arrival))
         return false;
     uint64_t number = sv_board_read(&report->begun);
     const struct sv_call *call = (void *)(uintptr_t)sv_board_read(&report->note[SV_NOTE_CALL]);
@@ -325,7 +316,7 @@ static bool take_step(struct exchange *exchange)
 {
     struct sv_seat *seat = exchange->pipeline->seat;
     uint64_t count = exchange->call->segments.count, slot = exchange->posted % SV_RING_SLOTS;
-    if (exchange->posted < count && take_signal(&seat->segments[slot])) {
+    if (exchange->posted < count && sv_doorbell_take(&seat->segments[slot])) {
         int status = start_round(exchange, exchange->posted, false, &exchange->rounds[slot]);
         exchange->posted += status == SV_OK;
         if (status != SV_OK)

@@ -75,6 +75,10 @@ struct sv_group {
 int sv_groups_of_writers(struct sv_groups *groups, const struct sv_ordered *ordered,
                          struct sv_group **group_p);
 
+/* --- subsets.c --- */
+
+void sv_group_free_subsets(struct sv_group *group);
+
 /* What tells one sequence of a group's messages from another. Members are named by index. */
 struct sv_pair_key {
     uint64_t from, to, tag;
@@ -92,6 +96,11 @@ uint64_t sv_group_inbox(const struct sv_group *group, uint64_t to, uint64_t tag)
 /* The sequence in which some of the group's members, with these ranks, run rounds for a purpose. */
 int sv_group_subset(struct sv_group *group, const char *purpose, const int *ranks, int count,
                     struct sv_sequence **sequence_p);
+
+static inline bool sv_is_send_or_receive(const struct sv_collective *collective)
+{
+    return collective->kind == SV_SEND || collective->kind == SV_RECEIVE;
+}
 
 static inline void *sv_advanced(const void *data, uint64_t bytes)
 {
@@ -147,7 +156,7 @@ int sv_message_post(struct sv_group *group, const struct sv_collective *collecti
 void sv_captured_abort(const struct sv_group *group, const struct sv_error *why);
 void sv_captured_retire(struct sv_group *group);
 
-/* post.c. Posting needs no lock, and obeys ends_on. It leaves *task_p NULL if this collective is
+/* enqueue.c. Posting needs no lock, and obeys ends_on. It leaves *task_p NULL if this collective is
  * not for a pipeline. */
 int sv_call_post(struct sv_group *group, const struct sv_collective *collective,
                  struct sv_task **task_p);

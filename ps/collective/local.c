@@ -77,8 +77,8 @@ static struct sv_bell_set bells_of(const struct exchange *exchange, uint64_t chu
     const struct sv_pipeline *pipeline = exchange->script->pipeline;
     struct sv_seat *seat = tells ? pipeline->board->seats : pipeline->seat;
     union sv_doorbell *row = (of_filling ? seat->filled : seat->vacant)[slot_of(exchange, chunk)];
-    return (struct sv_bell_set){ &row[tells ? exchange->own : 0].word, mask,
-                                 tells ? sizeof(*seat) / sizeof(*row) : 1, SV_DOORBELL_OPEN };
+    return sv_doorbell_set(&row[tells ? exchange->own : 0], mask,
+                           tells ? sizeof(*seat) / sizeof(*row) : 1);
 }
 
 /* Signal that cells are filled, or wait for that: one action for all pairs with equal bytes. */

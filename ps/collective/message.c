@@ -366,7 +366,7 @@ static int enqueue_copy(struct sv_message *message, void *stream)
     enum sv_waiting waiting = waits ? sv_messages_waiting(message->messages) : SV_WAIT_IN_KERNEL;
     enter(message, COPY_ENQUEUING);
     review(message);
-    int status = sv_task_follow_and_unlock(message->task, stream);
+    int status = sv_task_follow_and_unlock(message->task, stream, true);
     if (status == SV_OK)
         status =
             sv_bounce_enqueue_copy(message->bounce, &message->end,

@@ -245,7 +245,7 @@ static int equip(struct opening *opening)
     uint64_t packed_bytes = sv_segments_packed_bytes(&pipeline->hosts);
     SV_TRY(gpu->ops->alloc(gpu, SV_PROGRAM_STATE_BYTES + packed_bytes, &pipeline->program_state));
     pipeline->packed = (char *)pipeline->program_state + SV_PROGRAM_STATE_BYTES;
-    SV_TRY(sv_group_stream(opening->group, &pipeline->stream));
+    pipeline->stream = opening->group->stream;
     SV_TRY(gpu->ops->zero(gpu, pipeline->stream, pipeline->program_state, SV_PROGRAM_STATE_BYTES));
     SV_TRY(gpu->ops->event_open(gpu, &pipeline->fork));
     SV_TRY(gpu->ops->event_open(gpu, &pipeline->last));

@@ -3,6 +3,9 @@
 
 #include "ps/collective/pipeline.h"
 
+/* How often a pipeline within a host is looked at while nobody waits for its calls on the host. */
+#define LOOK_MS 1
+
 /* How often it is looked at while only a replay can begin, and that needs no engine; or while it
  * waits to be freed. */
 #define IDLE_LOOK_MS 50
@@ -195,6 +198,12 @@ static void raise_for_timeout(struct sv_pipeline *pipeline)
 
 /* --- Passes --- */
 
+/* On a grid, so that most passes find the runtime's timer set already. */
+static uint64_t next_look_ns(uint64_t now_ns, uint64_t period_ms)
+{
+    return sv_round_up(now_ns + 1, period_ms * SV_NS_PER_MS);
+}
+
 static void keep_watch(struct sv_pipeline *pipeline, bool has_worked)
 {
     const struct sv_member *member = pipeline->member;
@@ -211,10 +220,11 @@ static void keep_watch(struct sv_pipeline *pipeline, bool has_worked)
     else
         sv_inquiry_end(&pipeline->inquiry, NULL);
     bool needs_engine = is_live && pipeline->has_exchanges;
-    if (pipeline->calls != NULL || needs_engine)
+    if (needs_engine || (pipeline->calls != NULL && sv_runtime_is_awaited(member->runtime)))
         sv_doorbell_expect(member->runtime, now_ns, pipeline->active_ns);
     else
-        sv_runtime_wake_at(member->runtime, now_ns + IDLE_LOOK_MS * SV_NS_PER_MS);
+        sv_runtime_wake_at(member->runtime,
+                           next_look_ns(now_ns, pipeline->calls != NULL ? LOOK_MS : IDLE_LOOK_MS));
     if (needs_engine && sv_runtime_has_own_core(member->runtime))
         sv_runtime_stay_awake(member->runtime, pipeline->active_ns + AWAKE_MS * SV_NS_PER_MS);
 }

@@ -192,6 +192,7 @@ struct sv_pipeline {
     void *last; /* an event after each call, by which calls and replays follow each other */
     bool has_capture;
     uint64_t capture;        /* the id of the last one that it has joined */
+    void *record_node;       /* of `last`, in that one's graph */
     _Atomic bool is_posting; /* a caller is at work on it, with no call in the list */
 
     struct sv_group *group; /* NULL once that is closed */

@@ -267,7 +267,7 @@ static void take_from_ring(const struct segment *segment)
 
 static struct sv_bell_set only(union sv_doorbell *bell)
 {
-    return (struct sv_bell_set){ &bell->word, 1, 1, SV_DOORBELL_OPEN };
+    return sv_doorbell_set(bell, 1, 1);
 }
 
 static void write_copies(struct sv_script *script, uint64_t index, bool is_second)

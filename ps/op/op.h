@@ -78,6 +78,8 @@ struct sv_operation_ops {
     /* For a task's only item or its parent, if that is enqueued on a stream: the event that follows
      * it there, or NULL until that has been recorded. */
     void *(*end_event)(const struct sv_operation *operation);
+    /* For the same: whether it is known that its stream has yet to pass it. */
+    bool (*is_ahead)(const struct sv_operation *operation);
     /* For a task's only item or its parent: sv_task_wait_stream, once that has checked the stream.
      * It runs without the lock, also after the task has ended. */
     int (*wait_stream)(struct sv_operation *operation, void *stream);
@@ -207,7 +209,7 @@ void sv_task_start_enqueued(struct sv_task *task);
 /* For a started task of one item that its caller is about to enqueue: unlock, and have the
  * stream follow the earlier operations that the item must. It waits on the host, for up to the
  * node's timeout, for those that are on no stream. */
-int sv_task_follow_and_unlock(struct sv_task *task, void *stream);
+int sv_task_follow_and_unlock(struct sv_task *task, void *stream, bool needs_pass);
 bool sv_task_may_follow(const struct sv_task *task); /* without waiting on the host */
 
 /* Wait until ready(argument), which holds once the task has ended, for up to the node's timeout.

@@ -94,7 +94,7 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
     void *event = sv_task_has_ended(task) ? NULL : end_event_of(sv_task_item(task, 0));
     if (event != NULL) {
         sv_task_note_unwatched(task);
-        sv_runtime_unlock(member->runtime);
+        sv_runtime_unlock_quietly(member->runtime);
         return member->gpu->ops->stream_wait_event(member->gpu, stream, event);
     }
     int status = sv_task_await(task, has_ended_or_may_park, task);
@@ -133,17 +133,18 @@ bool sv_task_may_follow(const struct sv_task *task)
     return has_all_events(&following);
 }
 
-int sv_task_follow_and_unlock(struct sv_task *task, void *stream)
+int sv_task_follow_and_unlock(struct sv_task *task, void *stream, bool needs_pass)
 {
     const struct sv_member *member = task->tasks->member;
     uint64_t timeout_ms = member->settings.timeout_ms;
     struct following following;
     following.operation = sv_task_next(task, NULL);
-    bool is_ready =
-        has_all_events(&following) ||
-        sv_runtime_wait(member->runtime, has_all_events, &following, sv_deadline_ns(timeout_ms));
-    int status = is_ready ? SV_OK : sv_task_explain_timeout(task, timeout_ms);
-    sv_runtime_unlock(member->runtime);
+    bool waits = !has_all_events(&following);
+    int status = SV_OK;
+    if (waits &&
+        !sv_runtime_wait(member->runtime, has_all_events, &following, sv_deadline_ns(timeout_ms)))
+        status = sv_task_explain_timeout(task, timeout_ms);
+    (waits || needs_pass ? sv_runtime_unlock : sv_runtime_unlock_quietly)(member->runtime);
     for (size_t i = 0; i < following.count && status == SV_OK; i++)
         status = member->gpu->ops->stream_wait_event(member->gpu, stream, following.events[i]);
     return status;

@@ -182,14 +182,19 @@ void sv_task_end(struct sv_task *task)
  */
 int sv_task_test(struct sv_task *task)
 {
-    SV_LOCK_GUARD(runtime_of(task));
-    if (!sv_task_has_ended(task) && sv_task_next(task, NULL)->ops->end_event != NULL) {
-        sv_runtime_unlock(runtime_of(task));
-        sv_runtime_lock(runtime_of(task));
+    struct sv_runtime *runtime = runtime_of(task);
+    sv_runtime_lock(runtime);
+    const struct sv_operation *first = sv_task_next(task, NULL);
+    bool is_enqueued = first != NULL && first->ops->end_event != NULL;
+    if (is_enqueued && !sv_task_has_ended(task) &&
+        (first->ops->is_ahead == NULL || !first->ops->is_ahead(first))) {
+        sv_runtime_unlock(runtime);
+        sv_runtime_lock(runtime);
     }
-    if (!sv_task_has_ended(task))
-        return sv_fail(SV_EAGAIN, "the task has not ended");
-    return sv_fail_with(task->error);
+    int status = sv_task_has_ended(task) ? sv_fail_with(task->error)
+                                         : sv_fail(SV_EAGAIN, "the task has not ended");
+    (is_enqueued ? sv_runtime_unlock_quietly : sv_runtime_unlock)(runtime);
+    return status;
 }
 
 int sv_task_on_end(struct sv_task *task, void (*callback)(void *context, int status), void *context)
@@ -279,8 +284,13 @@ void sv_task_free(struct sv_task *task)
         return;
     struct sv_tasks *tasks = task->tasks;
     sv_runtime_lock(runtime_of(task));
+    const struct sv_operation *first = sv_task_next(task, NULL);
+    bool is_spent = sv_task_has_ended(task) && first != NULL && first->ops->is_ahead != NULL;
     sv_task_free_locked(task);
-    sv_tasks_unlock(tasks);
+    if (is_spent)
+        sv_runtime_unlock_quietly(tasks->member->runtime);
+    else
+        sv_tasks_unlock(tasks);
 }
 
 static int finish_and_unlock(struct sv_task *task, uint64_t timeout_ms)

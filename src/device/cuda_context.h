@@ -34,6 +34,10 @@
     X(cuStreamWaitValue64, 11070)                                                                  \
     X(cuStreamWriteValue32, 11070)                                                                 \
     X(cuStreamGetCaptureInfo, 11030)                                                               \
+    X(cuGraphAddEventRecordNode, 11010)                                                            \
+    X(cuGraphNodeGetDependencies, 10000)                                                           \
+    X(cuGraphAddDependencies, 10000)                                                               \
+    X(cuGraphRemoveDependencies, 10000)                                                            \
     X(cuStreamIsCapturing, 10000)                                                                  \
     X(cuMemGetHandleForAddressRange, 11070)
 

@@ -305,10 +305,29 @@ static int cuda_capture_wait(struct sv_gpu *gpu, void *stream, void *event)
     return SV_ON_GPU(gpu, SV_CUDA(gpu, cudaStreamWaitEvent, stream, event, cudaEventWaitExternal));
 }
 
-static int cuda_capture_record(struct sv_gpu *gpu, void *event, void *stream)
+/* The stream's last captured work is one kernel. */
+static int record_aside(struct sv_gpu *gpu, void *event, void *stream, CUgraphNode *node_p)
 {
-    return SV_ON_GPU(
-        gpu, SV_CUDA(gpu, cudaEventRecordWithFlags, event, stream, cudaEventRecordExternal));
+    CUstreamCaptureStatus status;
+    CUgraph graph;
+    const CUgraphNode *last;
+    CUgraphNode earlier;
+    size_t count, one = 1;
+    SV_TRY(
+        SV_CUDA_DRIVER(gpu, cuStreamGetCaptureInfo, stream, &status, NULL, &graph, &last, &count));
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE || count != 1)
+        return sv_fail(SV_EDEVICE, "the capture of the graph has failed");
+    CUgraphNode kernel = *last;
+    if (*node_p == NULL)
+        return SV_CUDA_DRIVER(gpu, cuGraphAddEventRecordNode, node_p, graph, &kernel, 1, event);
+    SV_TRY(SV_CUDA_DRIVER(gpu, cuGraphNodeGetDependencies, *node_p, &earlier, &one));
+    SV_TRY(SV_CUDA_DRIVER(gpu, cuGraphRemoveDependencies, graph, &earlier, node_p, 1));
+    return SV_CUDA_DRIVER(gpu, cuGraphAddDependencies, graph, &kernel, node_p, 1);
+}
+
+static int cuda_capture_record(struct sv_gpu *gpu, void *event, void *stream, void **node_p)
+{
+    return SV_ON_GPU(gpu, record_aside(gpu, event, stream, (CUgraphNode *)node_p));
 }
 
 static int cuda_event_open(struct sv_gpu *gpu, void **event_p)

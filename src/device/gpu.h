@@ -89,10 +89,12 @@ struct sv_gpu_ops {
     int (*graph_launch)(struct sv_gpu *gpu, void *graph, void *stream);
     void (*graph_close)(struct sv_gpu *gpu, void *graph);
     /* For a stream that is being captured: a number that no other capture has; and a wait for an
-     * event or a record of it that each replay makes, as if it were enqueued at the launch. */
+     * event or a record of it that each replay makes, as if it were enqueued at the launch.
+     * Nothing follows the record, which would cost each kernel 4 us. *node_p starts as NULL in a
+     * capture, and a later record with it takes the place of the earlier. */
     int (*capture_id)(struct sv_gpu *gpu, void *stream, uint64_t *id_p);
     int (*capture_wait)(struct sv_gpu *gpu, void *stream, void *event);
-    int (*capture_record)(struct sv_gpu *gpu, void *event, void *stream);
+    int (*capture_record)(struct sv_gpu *gpu, void *event, void *stream, void **node_p);
 
     int (*event_open)(struct sv_gpu *gpu, void **event_p);
     void (*event_close)(struct sv_gpu *gpu, void *event);

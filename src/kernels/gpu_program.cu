@@ -10,6 +10,8 @@ namespace
 {
 
 constexpr uint32_t MASK_BITS = 64;
+constexpr uint32_t REPORTER = MASK_BITS; /* a thread that has no doorbell */
+constexpr uint32_t LOOKS_PER_ALARM = 16;
 
 struct state {
     uint32_t taken, done, left; /* parts, and blocks; the last to leave zeroes all three */
@@ -18,9 +20,9 @@ struct state {
     uintptr_t fetched;
 };
 static_assert(sizeof(state) <= SV_PROGRAM_STATE_BYTES);
-static_assert(sizeof(sv_program) <= 4096);
+static_assert(sizeof(sv_program) <= SV_GPU_LIST_THREADS * sizeof(uint64_t));
 
-/* A block's copy of the state's has_failed and calls. */
+/* A thread's copy of the state's has_failed and calls. */
 struct progress {
     uint32_t has_failed;
     uint64_t calls;
@@ -29,6 +31,26 @@ struct progress {
 template <typename T> DEVICE volatile T &uncached(T &value)
 {
     return value;
+}
+
+/* __threadfence_system would also order these among all threads, which takes far longer. */
+DEVICE uint64_t acquire(const uint64_t *word)
+{
+    uint64_t value;
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+}
+
+DEVICE uint32_t acquire_on_gpu(const uint32_t *word)
+{
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
+DEVICE void release()
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
 DEVICE volatile state &state_of(const sv_program &program)
@@ -51,33 +73,37 @@ DEVICE void store_signal(uint64_t *bell, uint32_t signal)
 
 DEVICE void begin_call(const sv_program &program, const sv_program_action &action, progress &now)
 {
-    if (threadIdx.x != 0)
+    now.calls++;
+    if (threadIdx.x != REPORTER)
         return;
-    state_of(program).calls = ++now.calls;
+    state_of(program).calls = now.calls;
     for (int i = 0; i < SV_CALL_NOTE_WORDS && !now.has_failed; i++)
         uncached(program.report->note[i]) = action.note[i];
     uncached(program.report->begun) = now.calls;
 }
 
+DEVICE bool is_alarm_due(const sv_program &program, const progress &now)
+{
+    const uint64_t alarm = uncached(*program.alarm);
+    return alarm != 0 && alarm <= now.calls;
+}
+
+/* Each read crosses PCIe, so another warp makes the one look at the alarm that is always due. */
 DEVICE void await(const sv_program &program, const sv_bell_set &bells, progress &now)
 {
     uint64_t *bell = bell_of(bells);
-    bool fails = false;
-    if (bell != nullptr || threadIdx.x == 0) {
-        uint64_t word, alarm;
-        do {
-            alarm = uncached(*program.alarm);
-            word = bell != nullptr ? uncached(*bell) : bells.signal;
-            fails = alarm != 0 && alarm <= now.calls;
-        } while (bell != nullptr && word == 0 && !fails);
-        fails |= word != bells.signal;
-    }
+    bool fails = threadIdx.x == REPORTER && is_alarm_due(program, now);
     if (bell != nullptr) {
-        __threadfence_system();
+        uint64_t word;
+        for (uint32_t looks = 1; (word = acquire(bell)) == 0; looks++)
+            if (looks % LOOKS_PER_ALARM == 0 && is_alarm_due(program, now))
+                break;
+        fails = word != bells.signal;
         store_signal(bell, 0);
     }
-    if (__syncthreads_or(fails) && threadIdx.x == 0) {
-        state_of(program).has_failed = now.has_failed = true;
+    now.has_failed = __syncthreads_or(fails);
+    if (now.has_failed && threadIdx.x == REPORTER) {
+        state_of(program).has_failed = true;
         uncached(program.report->failed) = now.calls;
     }
 }
@@ -87,7 +113,7 @@ DEVICE void send_signal(const sv_bell_set &bells)
     uint64_t *bell = bell_of(bells);
     if (bell == nullptr)
         return;
-    __threadfence_system();
+    release();
     store_signal(bell, bells.signal);
 }
 
@@ -98,14 +124,16 @@ DEVICE void fetch(const sv_program &program, char *const *address)
         state_of(program).fetched = uintptr_t(uncached(*address));
 }
 
+/* Small copies that are side by side begin at different warps. */
 DEVICE void copy_part(const sv_program &program, const sv_gpu_copy &copy, uint32_t part,
-                      uint32_t parts)
+                      uint32_t parts, uint32_t index)
 {
     const uintptr_t to = copy.to != nullptr ? uintptr_t(copy.to) : state_of(program).fetched;
     const uintptr_t from = copy.from != nullptr ? uintptr_t(copy.from) : state_of(program).fetched;
     const uint64_t row_tiles = (copy.run_bytes + TILE_BYTES - 1) / TILE_BYTES;
+    const uint32_t warp = (threadIdx.x / LANES + index * uint32_t(row_tiles)) % BLOCK_WARPS;
 #pragma unroll 1
-    for (uint64_t tile = part * BLOCK_WARPS + threadIdx.x / LANES; tile < copy.rows * row_tiles;
+    for (uint64_t tile = part * BLOCK_WARPS + warp; tile < copy.rows * row_tiles;
          tile += parts * BLOCK_WARPS) {
         const uint64_t row = copy.rows == 1 ? 0 : tile / row_tiles;
         const uint64_t at = (tile - row * row_tiles) * TILE_BYTES;
@@ -182,18 +210,18 @@ DEVICE void fill_with_nan(const sv_program_guard &guard)
 /* The host reads the ticket first, and may then let go of the buffers. */
 DEVICE void end_call(const sv_program &program, uint64_t ticket, const progress &now)
 {
-    if (threadIdx.x != 0)
+    if (threadIdx.x != REPORTER)
         return;
     uncached(program.report->ended) = now.calls;
     if (ticket == 0)
         return;
-    __threadfence_system();
+    release();
     uncached(now.has_failed ? program.report->failed_ticket : program.report->good_ticket) = ticket;
 }
 
-DEVICE void act(const sv_program &program, const sv_program_action &action, uint32_t part,
-                progress &now)
+DEVICE void act(const sv_program &program, uint32_t index, uint32_t part, progress &now)
 {
+    const sv_program_action &action = program.actions[index];
     const uint32_t parts = max(action.parts, 1);
     const bool has_failed = now.has_failed;
     if (action.kind == SV_ACTION_BEGIN)
@@ -207,7 +235,7 @@ DEVICE void act(const sv_program &program, const sv_program_action &action, uint
     else if (action.kind == SV_ACTION_SIGNAL && !has_failed)
         send_signal(action.bells);
     else if (action.kind == SV_ACTION_COPY && !has_failed)
-        copy_part(program, action.copy, part, parts);
+        copy_part(program, action.copy, part, parts, index);
     else if (action.kind == SV_ACTION_FETCH && !has_failed)
         fetch(program, action.address);
     else if (action.kind == SV_ACTION_SUM && !has_failed)
@@ -230,37 +258,71 @@ DEVICE void seek(const sv_program &program, cursor &at, uint32_t part)
     }
 }
 
-__global__ void __launch_bounds__(SV_GPU_LIST_THREADS, 1)
-    sv_run_program(const __grid_constant__ sv_program program)
+/* Whether a block's threads must meet after this action, before the next. A wait ends with that. */
+DEVICE bool needs_barrier(const sv_program &program, uint32_t index, const progress &now)
 {
-    __shared__ progress now;
-    __shared__ uint32_t taken;
-    state *counters = static_cast<state *>(program.state);
-    const bool is_alone = gridDim.x == 1, leads = threadIdx.x == 0;
-    for (cursor at = {};;) {
-        if (leads)
-            taken = is_alone ? 0 : atomicAdd(&counters->taken, 1);
-        __syncthreads();
-        const uint32_t part = taken;
-        if (part >= program.parts)
-            break;
-        seek(program, at, part);
-        if (leads) {
-            while (at.awaited > 0 && state_of(program).done < at.awaited)
-                continue;
-            __threadfence();
-            now = { state_of(program).has_failed, state_of(program).calls };
-        }
-        uint32_t action = at.action;
-        do {
+    const sv_program_action &action = program.actions[index], &next = program.actions[index + 1];
+    if (action.kind == SV_ACTION_BEGIN)
+        return next.kind == SV_ACTION_SIGNAL;
+    if (action.kind == SV_ACTION_GUARD)
+        return now.has_failed;
+    return action.kind != SV_ACTION_AWAIT && action.kind != SV_ACTION_SIGNAL && !next.is_beside;
+}
+
+DEVICE void run_part(const sv_program &program, uint32_t index, uint32_t part, progress now)
+{
+#pragma unroll 1
+    for (;; index++) {
+        act(program, index, part, now);
+        if (index + 1 == program.count || program.actions[index + 1].parts != 0)
+            return;
+        if (needs_barrier(program, index, now))
             __syncthreads();
-            act(program, program.actions[action++], part - at.first, now);
-        } while (action < program.count && program.actions[action].parts == 0);
+    }
+}
+
+/* All threads fetch the program at once. Action by action, each would miss the constant cache. */
+DEVICE void load_program(sv_program &program, const sv_program &given)
+{
+    const uint32_t bytes = offsetof(sv_program, actions) + given.count * sizeof(sv_program_action);
+    if (threadIdx.x * sizeof(uint64_t) < bytes)
+        reinterpret_cast<uint64_t *>(&program)[threadIdx.x] =
+            reinterpret_cast<const uint64_t *>(&given)[threadIdx.x];
+}
+
+__global__ void __launch_bounds__(SV_GPU_LIST_THREADS, 1)
+    sv_run_program(const __grid_constant__ sv_program given)
+{
+    __shared__ sv_program program;
+    __shared__ progress now;
+    __shared__ cursor found;
+    __shared__ uint32_t taken;
+    state *counters = static_cast<state *>(given.state);
+    const bool is_alone = gridDim.x == 1, leads = threadIdx.x == SV_GPU_LIST_THREADS - 1;
+    load_program(program, given);
+    if (!is_alone)
+        __syncthreads();
+    cursor at = {};
+    for (;;) {
+        if (leads) {
+            taken = is_alone ? 0 : atomicAdd(&counters->taken, 1);
+            if (!is_alone && taken < given.parts) {
+                seek(program, at, taken);
+                while (acquire_on_gpu(&counters->done) < at.awaited)
+                    continue;
+            }
+            found = at;
+            now = { state_of(given).has_failed, state_of(given).calls };
+        }
+        __syncthreads();
+        if (taken >= given.parts)
+            break;
+        run_part(program, found.action, taken - found.first, now);
         if (is_alone)
             return;
         __syncthreads();
         if (leads) {
-            __threadfence_system();
+            asm volatile("fence.acq_rel.gpu;" ::: "memory"); /* a signal's own fence widens it */
             atomicAdd(&counters->done, 1);
         }
     }

@@ -305,6 +305,16 @@ void sv_runtime_unlock(struct sv_runtime *runtime)
     pthread_mutex_unlock(&engine->mutex);
 }
 
+void sv_runtime_unlock_quietly(struct sv_runtime *runtime)
+{
+    pthread_mutex_unlock(&runtime->engine.mutex);
+}
+
+bool sv_runtime_is_awaited(const struct sv_runtime *runtime)
+{
+    return runtime->engine.waiter != SV_WAITER_NONE;
+}
+
 void sv_runtime_unlock_briefly(struct sv_runtime *runtime)
 {
     struct sv_engine *engine = &runtime->engine;

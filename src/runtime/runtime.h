@@ -38,6 +38,10 @@ void sv_runtime_lock(struct sv_runtime *runtime);
 /* Make one pass, so that what the caller queued is on its way, and unlock. */
 void sv_runtime_unlock(struct sv_runtime *runtime);
 
+/* Unlock with no pass, for a caller that has queued nothing, or only what a poller is looking for
+ * anyway. It has not waited since it took the lock. */
+void sv_runtime_unlock_quietly(struct sv_runtime *runtime);
+
 /* Hold the lock until the end of the enclosing block. */
 #define SV_LOCK_GUARD(runtime)                                                                     \
     struct sv_runtime *guarded __attribute__((cleanup(sv_lock_guard_end))) = (runtime);            \
@@ -55,6 +59,8 @@ void sv_runtime_unlock_briefly(struct sv_runtime *runtime);
 /* Make passes until ready(argument), or until deadline_ns or an interrupt and then return false. */
 bool sv_runtime_wait(struct sv_runtime *runtime, bool (*ready)(void *), void *argument,
                      uint64_t deadline_ns);
+
+bool sv_runtime_is_awaited(const struct sv_runtime *runtime); /* a thread is in that wait */
 
 /* Have a pass made soon. It needs no lock, and never waits. */
 void sv_runtime_poke(struct sv_runtime *runtime);
@@ -233,6 +239,23 @@ static inline void sv_doorbell_open(union sv_doorbell *bell)
 static inline void sv_doorbell_close(union sv_doorbell *bell)
 {
     __atomic_store_n(&bell->signal, 0, __ATOMIC_RELEASE);
+}
+
+/* Close one that a program has signalled, or return false. */
+static inline bool sv_doorbell_take(union sv_doorbell *bell)
+{
+    bool is_open = __atomic_load_n(&bell->signal, __ATOMIC_ACQUIRE) != 0;
+    if (is_open)
+        sv_doorbell_close(bell);
+    return is_open;
+}
+
+/* For a program: first[i * stride] for each bit i of the mask. */
+static inline struct sv_bell_set sv_doorbell_set(union sv_doorbell *first, uint64_t mask,
+                                                 uint32_t stride)
+{
+    struct sv_bell_set bells = { &first->word, mask, stride, SV_DOORBELL_OPEN };
+    return bells;
 }
 
 /* In place of a stream that could not be given the ring. */

@@ -333,9 +333,9 @@ int fake_capture_wait(struct sv_gpu *gpu, void *stream, void *event)
     return capture_event(stream, event, NULL);
 }
 
-int fake_capture_record(struct sv_gpu *gpu, void *event, void *stream)
+int fake_capture_record(struct sv_gpu *gpu, void *event, void *stream, void **node_p)
 {
-    (void)gpu;
+    (void)gpu, (void)node_p;
     return capture_event(stream, NULL, event);
 }
 

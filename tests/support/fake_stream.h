@@ -36,7 +36,7 @@ int fake_graph_launch(struct sv_gpu *gpu, void *graph, void *stream);
 void fake_graph_close(struct sv_gpu *gpu, void *graph);
 int fake_capture_id(struct sv_gpu *gpu, void *stream, uint64_t *id_p);
 int fake_capture_wait(struct sv_gpu *gpu, void *stream, void *event);
-int fake_capture_record(struct sv_gpu *gpu, void *event, void *stream);
+int fake_capture_record(struct sv_gpu *gpu, void *event, void *stream, void **node_p);
 
 int fake_event_open(struct sv_gpu *gpu, void **event_p);
 void fake_event_close(struct sv_gpu *gpu, void *event);
