@@ -27,7 +27,7 @@ void sv_group_close(struct sv_group *group);
 int sv_group_size(const struct sv_group *group);  /* how many members it has */
 int sv_group_index(const struct sv_group *group); /* this worker's place in the list */
 
-/* The group's own cudaStream_t, for SV_ENDS_ON_GROUP_STREAM.
+/* The group's own cudaStream_t, on which its collectives on GPU memory run.
  * Ownership: the group's; do not destroy it.
  * Returns:   SV_ENODEV if the node has no GPU. */
 int sv_group_stream(struct sv_group *group, void **stream_p);
@@ -107,9 +107,10 @@ struct sv_collective {
  * on, the GPU messages of that peer, direction and tag count in the order in which streams come to
  * them.
  *
- * Where a host has two of the members and all can use NCCL, reductions, all-gathers and broadcasts
- * of GPU memory go through it. Then every member must give GPU memory to such a call, a group runs
- * them one after another, and the node's other posts of GPU memory may block until they end.
+ * Where all members have a GPU, any other collective on GPU memory is enqueued whole on the group's
+ * stream, and can be captured; docs/gpu-collectives.md has the rules. Every member must give it GPU
+ * memory. The group's first waits for all members. If one fails, it and those behind it leave NaN
+ * in floating-point outputs, and the next post returns the error if a stream has waited for any.
  * Ownership:  collective is copied; its buffers are borrowed until the task ends.
  * Completion: this member's output is filled, and its input may be used again. */
 int sv_group_post(struct sv_group *group, const struct sv_collective *collective,

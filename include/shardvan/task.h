@@ -31,13 +31,14 @@ int sv_task_test(struct sv_task *task);
  *          missing and what they have posted instead. */
 int sv_task_wait(struct sv_task *task, uint64_t timeout_ms);
 
-/* Make later work on a CUDA stream follow the task's end. This waits on the host, as sv_task_wait
+/* Make later work on a CUDA stream follow the task's end. For a task that its post has enqueued
+ * (group.h, store.h) this returns at once. For any other it waits on the host, as sv_task_wait
  * does, for as long as the process has GPU work to launch, for any task or for a server of its own.
  * If nothing is left to launch before the task ends, the stream waits in the host's place.
  * Then the node's next post of GPU memory waits for the task, and the node's timeout cancels it. A
  * failure releases the stream, and the next post to that group or tensor returns it.
  * Returns: the task's error, if it has failed by then; SV_ETIMEDOUT, which does not end the task;
- *          SV_EINVAL if the stream is being captured. */
+ *          SV_EINVAL if the stream is being captured, and the task was not. */
 int sv_task_wait_stream(struct sv_task *task, void *stream);
 
 /* Have callback run exactly once when the task has ended, or soon if it has already. It gets the
