@@ -13,10 +13,12 @@ enum {
 /* Set in the test's own process, so that all its jobs' processes have it. */
 static unsigned death_delay_us;
 
+/* The loss of a server that it embeds may be heard of first. */
 static void assert_victim_is_lost(int status)
 {
-    assert_fails(status, SV_EPEERLOST, "worker 1");
-    assert_blames(SV_ROLE_WORKER, VICTIM);
+    bool names_server = placement->embeds && strstr(sv_last_error(), "server 1") != NULL;
+    assert_fails(status, SV_EPEERLOST, names_server ? "server 1" : "worker 1");
+    assert_blames(names_server ? SV_ROLE_SERVER : SV_ROLE_WORKER, VICTIM);
 }
 
 /* The victim takes part in a few replays and one call, at most. The others have more enqueued, in
