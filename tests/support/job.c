@@ -331,6 +331,9 @@ void job_copy(struct worker *worker, bool on_gpu, void *to, const void *from, ui
         memcpy(to, from, bytes);
         return;
     }
+    /* A copy of pageable memory that waits for its stream holds up other threads' CUDA calls. */
+    if (worker->is_thread)
+        assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
     struct sv_gpu_copy copy = { to, from, bytes, 1, bytes, bytes };
     assert_ok(worker->gpu->ops->copy(worker->gpu, worker->stream, &copy));
     assert_ok(worker->gpu->ops->stream_sync(worker->gpu, worker->stream));
