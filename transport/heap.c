@@ -16,6 +16,9 @@
 #define MIN_SLAB_BYTES (4 * SV_MIB)
 #define LARGE_SCRATCH_SLAB_BYTES (32 * SV_MIB) /* these are never freed, so leave room */
 #define MAX_GROWTH_BYTES SV_GIB
+/* Pinning takes 0.4 ms for each MiB, so a pinned slab has room for a burst of allocations. */
+#define PINNED_SLAB_SPANS 16
+#define MAX_PINNED_GROWTH_BYTES (400 * SV_MIB)
 #define KEPT_BYTES (64 * SV_MIB) /* a heap this small keeps its empty slabs */
 
 struct sv_slab {
@@ -155,6 +158,9 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     bool is_large_scratch = kind == SV_HEAP_SCRATCH && span >= MIN_SLAB_BYTES;
     if (is_large_scratch)
         growth = sv_max(growth, LARGE_SCRATCH_SLAB_BYTES);
+    if (kind == SV_HEAP_PINNED)
+        growth = sv_max(growth, sv_min(span, MAX_PINNED_GROWTH_BYTES / PINNED_SLAB_SPANS) *
+                                    PINNED_SLAB_SPANS);
     uint64_t ample = growth;
     if (kind != SV_HEAP_GPU)
         SV_TRY(make_room(transport, kind, span, &ample));

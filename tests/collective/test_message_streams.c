@@ -308,6 +308,22 @@ START_TEST(all_members_may_send_a_buffer_and_then_receive_into_it)
 }
 END_TEST
 
+static void post_a_burst(struct worker *worker)
+{
+    struct member me = member_of(worker);
+    struct buffer data = on_gpu(&me, SV_MIB / sizeof(float), 0);
+    for (int i = 0; i < 15; i++)
+        send_on(&me, data);
+    SV_LOCK_GUARD(worker->node->member.runtime);
+    ck_assert_ptr_null(sv_heap_slab(worker->node->member.transport, SV_HEAP_PINNED, 1));
+}
+
+START_TEST(only_the_first_message_of_a_burst_pins_memory)
+{
+    job_run(plan_on("A"), post_a_burst);
+}
+END_TEST
+
 static void mix_memories(struct worker *worker)
 {
     struct member me = member_of(worker);
@@ -992,6 +1008,7 @@ int main(int argc, char **argv)
                      other_messages_end_while_a_stream_is_parked,
                      a_receive_follows_the_work_before_its_post_whichever_stream_waits_for_it,
                      all_members_may_send_a_buffer_and_then_receive_into_it,
+                     only_the_first_message_of_a_burst_pins_memory,
                      each_end_chooses_its_memory_and_a_huge_message_is_left_to_the_engine,
                      the_host_waits_in_the_streams_place_while_the_engine_has_gpu_work,
                      a_failure_gives_nan_and_an_error_at_the_next_call_and_the_ends_stay_in_step,
