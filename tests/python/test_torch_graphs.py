@@ -1,6 +1,8 @@
 """Calls that are captured in CUDA graphs."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import ranks
@@ -8,7 +10,8 @@ import shardvan as sv
 import shardvan.torch
 import torch
 import torch.distributed as dist
-from cuda_calls import Calls, run
+from cuda_calls import PATIENCE, Calls, run
+from shardvan.torch._process_group import ProcessGroup
 
 pytestmark = [ranks.needs_gpu, pytest.mark.gpu]
 
@@ -76,33 +79,83 @@ def test_every_call_can_be_captured_and_mixed_with_eager_ones(hosts):
     run(check, hosts)
 
 
+class Decoder:
+    """One of two ranks of a tensor-parallel model, which also computes the whole for comparison.
+
+    Each token comes from the one before. The numbers are whole, so all sums are exact.
+    """
+
+    def __init__(self, rank, group=None):
+        torch.manual_seed(0)
+        shapes = (128, 256), (2, 256, 256), (2, 256, 256), (2, 256, 64)
+        self.weights = [torch.randint(-2, 3, shape).float().cuda() for shape in shapes]
+        self.rank, self.group, self.tokens = rank, group, torch.arange(16, device="cuda")
+        self.steps, self.wrong = torch.zeros(2, dtype=torch.int64, device="cuda")
+
+    def step(self, is_async=True, communicates=True):
+        (table, up, down, head), rank, work = self.weights, self.rank, None
+        x = table[self.tokens]
+        hidden, logits = (x @ up[rank]).relu() @ down[rank], x.new_zeros(2, len(x), 64)
+        if communicates:
+            dist.all_reduce(hidden, group=self.group)
+        mine = hidden % 7 @ head[rank]
+        if communicates:
+            work = dist.all_gather_into_tensor(logits, mine, self.group, is_async)
+        whole = ((x @ up).relu() @ down).sum(0)
+        expected = whole % 7 @ head
+        assert work is None or work.wait()
+        self.wrong.add_((hidden.ne(whole).sum() + logits.ne(expected).sum()) * communicates)
+        self.tokens.copy_((expected.transpose(0, 1).flatten(1).argmax(1) + self.steps) % 128)
+        self.steps.add_(1)
+
+    def replay(self, graph, times):
+        for _ in range(times):
+            graph.replay()
+        assert (self.steps.item(), self.wrong.item()) == (times + 1, 0)
+
+
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
-def test_a_tensor_parallel_decode_step_replays_with_every_result_right(hosts):
-    """Each token comes from the one before. The numbers are whole, so all sums are exact."""
-    replays, words, width = 10_000, 128, 256
+def test_a_decode_step_replays_in_processes(hosts):
+    """Processes take turns at one GPU, so each replay takes milliseconds."""
 
     def check(rank):
-        torch.manual_seed(0)
-        shapes = (words, width), (2, width, width), (2, width, width), (2, width, words // 2)
-        table, up, down, head = (torch.randint(-2, 3, shape).float().cuda() for shape in shapes)
-        tokens = torch.arange(16, device="cuda")
-        steps, wrong = torch.zeros(2, dtype=torch.int64, device="cuda")
-
-        def step():
-            x = table[tokens]
-            hidden = (x @ up[rank]).relu() @ down[rank]
-            dist.all_reduce(hidden)
-            logits = x.new_empty(2, len(x), words // 2)
-            work = dist.all_gather_into_tensor(logits, hidden % 7 @ head[rank], async_op=True)
-            whole = ((x @ up).relu() @ down).sum(0)
-            expected = whole % 7 @ head
-            work.wait()
-            wrong.add_(hidden.ne(whole).sum() + logits.ne(expected).sum())
-            tokens.copy_((logits.transpose(0, 1).flatten(1).argmax(1) + steps.add_(1)) % words)
-
-        graph = captured(step)
-        for _ in range(replays):
-            graph.replay()
-        assert (steps.item(), wrong.item()) == (replays + 1, 0)
+        decoder = Decoder(rank)
+        decoder.replay(captured(decoder.step), 200)
 
     run(check, hosts)
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_decode_step_replays_ten_thousand_times_in_threads(hosts):
+    """Only the replays overlap: anything that waits for the GPU would hold up the other rank."""
+    job = {"scheduler": f"127.0.0.1:{ranks.free_port()}", "workers": 2, "servers": 0}
+
+    def join(rank):
+        node = sv.Node(rank=rank, gpu=0, host_id=hosts[rank], timeout=PATIENCE, **job)
+        return ProcessGroup(node.group(), timedelta(seconds=PATIENCE), None, "ranks")
+
+    def meet(group, x):
+        dist.all_reduce(x, group=group, async_op=True).wait(timedelta(seconds=PATIENCE))
+
+    def replay(decoder, graph, stream):
+        with torch.cuda.stream(stream):
+            decoder.replay(graph, 10_000)
+
+    def work():
+        streams, graphs = [torch.cuda.Stream() for _ in hosts], []
+        with sv.Scheduler(**job), ThreadPoolExecutor() as threads:
+            groups = list(threads.map(join, range(2)))
+            decoders = [Decoder(rank, group) for rank, group in enumerate(groups)]
+            list(threads.map(meet, groups, torch.ones(2, 1, device="cuda")))
+            for decoder, stream in zip(decoders, streams, strict=True):
+                torch.cuda.synchronize()
+                with torch.cuda.stream(stream):
+                    decoder.step(communicates=False)
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+                    decoder.step(is_async=False)
+                graphs.append(graph)
+            list(threads.map(replay, decoders, graphs, streams))
+            for group in groups:
+                group._group.node.close()
+
+    ranks.run_processes([(work, {"CUDA_DEVICE_MAX_CONNECTIONS": "32"})])

@@ -30,6 +30,7 @@ def conflicts(staging: Staging, ordered: Order | None) -> list[Enqueued]:
         call
         for call, its in held.copy().items()
         if (call.order is not ordered or call.lane is not COLLECTIVES)
+        and (not call.has_ended or call.event is not None or call.owes_copy or call.is_captured)
         and staging.footprint.conflicts(its.footprint)
     ]
 
