@@ -35,9 +35,8 @@ int sv_board_create(int seats, struct sv_board **board_p, struct sv_board_name *
     randombytes_buf(&board->cookie, sizeof(board->cookie));
     board->cookie |= 1;
     for (struct sv_seat *seat = board->seats; seat < board->seats + seats; seat++)
-        for (int slot = 0; slot < SV_ROOM_SLOTS; slot++)
-            for (int place = 0; place < seats; place++)
-                sv_doorbell_open(&seat->vacant[slot][place]);
+        for (int place = 0; place < seats; place++)
+            sv_doorbell_open_slots(&seat->vacant[place]);
     *name = (struct sv_board_name){ id, board->cookie };
     return SV_OK;
 }
@@ -95,11 +94,9 @@ const struct sv_error *sv_board_reason(const struct sv_board *board, int seats,
 
 void sv_seat_release(struct sv_seat *seat)
 {
-    for (int slot = 0; slot < SV_ROOM_SLOTS; slot++) {
-        for (int place = 0; place < SV_MAX_HOST_WORKERS; place++) {
-            sv_doorbell_fail(&seat->filled[slot][place]);
-            sv_doorbell_fail(&seat->vacant[slot][place]);
-        }
+    for (int place = 0; place < SV_MAX_HOST_WORKERS; place++) {
+        sv_doorbell_fail(&seat->filled[place]);
+        sv_doorbell_fail(&seat->vacant[place]);
     }
     for (int slot = 0; slot < SV_RING_SLOTS; slot++)
         sv_doorbell_fail(&seat->results[slot]);

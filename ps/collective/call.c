@@ -212,6 +212,19 @@ static void *end_event(const struct sv_operation *operation)
     return call->state == SV_CALL_ENQUEUED || call->state == SV_CALL_HALTED ? call->event : NULL;
 }
 
+struct sv_end sv_call_end(const struct sv_call *call)
+{
+    const struct sv_pipeline *pipeline = call->pipeline;
+    bool takes_turns = pipeline->waiting == SV_WAIT_ON_STREAM;
+    return (struct sv_end){ call->event, takes_turns ? &pipeline->seat->report.passed : NULL,
+                            (uint32_t)call->ticket };
+}
+
+static struct sv_end end(const struct sv_operation *operation)
+{
+    return sv_call_end(call_of(operation));
+}
+
 static bool is_ahead(const struct sv_operation *operation)
 {
     const struct sv_call *call = call_of(operation);
@@ -232,6 +245,9 @@ static void release(struct sv_operation *operation)
     struct sv_pipeline *pipeline = call->pipeline;
     struct sv_gpu *gpu = pipeline->member->gpu;
     DL_DELETE(pipeline->calls, call);
+    for (size_t i = 0; i < SV_COUNT_OF(call->users); i++)
+        if (call->users[i] != NULL)
+            --*call->users[i];
     if (call->event != NULL &&
         sv_buffer_append(&pipeline->groups->spare_events, &call->event, sizeof(void *)) != SV_OK)
         gpu->ops->event_close(gpu, call->event);
@@ -253,5 +269,6 @@ const struct sv_operation_ops sv_call_ops = { .bytes = sizeof(struct sv_call),
                                               .inspect = inspect,
                                               .explain = explain,
                                               .end_event = end_event,
+                                              .end = end,
                                               .is_ahead = is_ahead,
                                               .release = release };

@@ -148,6 +148,8 @@ static int retire_if_broken(struct sv_group *group, bool *is_shared_p)
     }
     (void)sv_scope_check(group->groups->tasks, &group->scope);
     pipeline->has_told_program = true;
+    uint64_t number = next_call(pipeline) + pipeline->refusals++; /* for members with no graphs */
+    sv_exchange_abandon(group, pipeline->base + number, 0, pipeline->why);
     return sv_fail_with(sv_error_prefix(
         sv_error_clone(pipeline->why), "%s",
         group->is_of_writers
@@ -266,6 +268,9 @@ static int follow(const struct sv_pipeline *pipeline, void *follower, void *lead
     return gpu->ops->stream_wait_event(gpu, follower, pipeline->fork);
 }
 
+/* Where processes take turns at the GPU, the call goes on the caller's own stream. A graph gives
+ * work of another priority a queue of its own, and waits between queues keep the GPU from the
+ * others. */
 static int capture(struct sv_script *script, struct sv_pipeline *pipeline)
 {
     const struct sv_collective *collective = &script->call->collective;
@@ -273,15 +278,19 @@ static int capture(struct sv_script *script, struct sv_pipeline *pipeline)
     uint64_t id;
     SV_TRY(follow(pipeline, pipeline->stream, collective->stream));
     SV_TRY(gpu->ops->capture_id(gpu, pipeline->stream, &id));
+    if (pipeline->waiting == SV_WAIT_ON_STREAM)
+        script->stream = collective->stream;
+    SV_TRY(follow(pipeline, script->stream, pipeline->stream));
     if (pipeline->record_node == NULL || id != pipeline->capture) {
         pipeline->record_node = NULL;
-        SV_TRY(gpu->ops->capture_wait(gpu, pipeline->stream, pipeline->last));
+        SV_TRY(gpu->ops->capture_wait(gpu, script->stream, pipeline->last));
     }
     pipeline->has_capture = true;
     pipeline->capture = id;
     SV_TRY(sv_script_write(script, 0, pipeline->waiting));
-    SV_TRY(gpu->ops->capture_record(gpu, pipeline->last, pipeline->stream, &pipeline->record_node));
-    if (collective->ends_on != SV_ENDS_ON_GROUP_STREAM)
+    SV_TRY(gpu->ops->capture_record(gpu, pipeline->last, script->stream, &pipeline->record_node));
+    SV_TRY(follow(pipeline, pipeline->stream, script->stream));
+    if (collective->ends_on != SV_ENDS_ON_GROUP_STREAM && script->stream != collective->stream)
         SV_TRY(follow(pipeline, collective->stream, pipeline->stream));
     return script->has_halted ? sv_comm_await(pipeline->comm) : SV_OK;
 }
@@ -301,7 +310,8 @@ static int enqueue(struct sv_script *script, struct sv_call *call)
     SV_TRY(gpu->ops->event_record(gpu, call->event, pipeline->stream));
     if (call->collective.ends_on != SV_ENDS_ON_CALLER_STREAM)
         return SV_OK;
-    return gpu->ops->stream_wait_event(gpu, call->collective.stream, call->event);
+    struct sv_end end = sv_call_end(call);
+    return sv_stream_await_end(gpu, call->collective.stream, &end);
 }
 
 /* --- Posting. These take the lock from their caller, and give it up. --- */
@@ -312,6 +322,7 @@ static void script_start(struct sv_script *script, const struct sv_group *group,
     script->pipeline = call->pipeline;
     script->group = group;
     script->call = call;
+    script->stream = call->pipeline->stream;
 }
 
 /* The engine may meet it in any replay, so a call that needs it stays with its pipeline. */
@@ -353,14 +364,16 @@ static void join_pipeline(struct sv_group *group, struct sv_call *call)
     sv_pipeline_note_parking(pipeline, call->is_parked);
     pipeline->is_posting = false;
     bool has_model = call->ordered.model != NULL;
-    sv_operation_define(
-        &call->operation,
-        &(struct sv_operation_uses){
-            .in = has_model ? call->ordered.in : range_of(group, &call->collective, false),
-            .out = has_model ? call->ordered.out : range_of(group, &call->collective, true),
-            .scope = &group->scope,
-            .order = SV_ORDER_COLLECTIVE,
-            .writes = true });
+    struct sv_operation_uses uses = {
+        .in = has_model ? call->ordered.in : range_of(group, &call->collective, false),
+        .out = has_model ? call->ordered.out : range_of(group, &call->collective, true),
+        .scope = &group->scope,
+        .order = SV_ORDER_COLLECTIVE,
+        .writes = true
+    };
+    sv_operation_define(&call->operation, &uses);
+    call->users[0] = sv_buffers_use(pipeline->member->buffers, uses.in.start, uses.in.end);
+    call->users[1] = sv_buffers_use(pipeline->member->buffers, uses.out.start, uses.out.end);
 }
 
 static int post_eagerly(struct sv_group *group, struct sv_task *task, struct sv_task **task_p)

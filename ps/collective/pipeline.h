@@ -33,7 +33,6 @@
 #include "ps/local/local.h"
 
 #define SV_RING_SLOTS 4
-#define SV_ROOM_SLOTS 2
 #define SV_ROOM_BYTES (64 * SV_MIB)
 #define SV_OPENING_ROUNDS                                                                          \
     2 /* they have the first call's number, and the first segments' places                         \
@@ -98,10 +97,9 @@ int sv_group_call_sequence(struct sv_group *group, const int *ranks, int count,
 
 struct sv_seat {
     struct sv_program_report report;
-    /* The doorbells that its stream waits at, which only its own engine fails. By slot and place:
+    /* The doorbells that its stream waits at, which only its own engine fails. By place:
      * that member has put bytes in this one's room; this one may put bytes in that member's. */
-    union sv_doorbell filled[SV_ROOM_SLOTS][SV_MAX_HOST_WORKERS];
-    union sv_doorbell vacant[SV_ROOM_SLOTS][SV_MAX_HOST_WORKERS];
+    union sv_doorbell filled[SV_MAX_HOST_WORKERS], vacant[SV_MAX_HOST_WORKERS];
     union sv_doorbell results[SV_RING_SLOTS];
     /* Those that its stream opens for its engine. */
     union sv_doorbell arrival, segments[SV_RING_SLOTS];
@@ -202,6 +200,7 @@ struct sv_pipeline {
     bool is_captured;
     struct sv_call *captured; /* between hosts */
     bool has_exchanges;       /* it has had a call that needs the engine */
+    uint64_t refusals;        /* of calls, since it failed after a capture */
     int parked_calls;
     enum sv_parked parked;
     struct sv_task *exchange; /* the engine's part in one call, or NULL */
@@ -277,6 +276,7 @@ struct sv_call {
     char name[SV_GROUP_NAME_BYTES];
     uint64_t ticket, number;
     void *event;
+    uint64_t *users[2]; /* of the buffers from sv_alloc or sv_register that it has, or NULL */
     _Atomic enum sv_call_state state;
     bool is_parked, is_told; /* the second: its round has been failed for the others */
     bool has_passed, is_ordered;
@@ -295,6 +295,8 @@ const char *sv_call_format(const struct sv_call *call,
 /* Prefix the error with the call, as that number among the group's. */
 void sv_call_describe(const struct sv_call *call, uint64_t number, struct sv_error *error);
 
+struct sv_end sv_call_end(const struct sv_call *call); /* once it is enqueued; needs no lock */
+
 /* End the calls that the stream has passed. Returns whether there were any. */
 bool sv_calls_poll(struct sv_pipeline *pipeline);
 bool sv_calls_are_pending(const struct sv_pipeline *pipeline);
@@ -308,7 +310,8 @@ struct sv_script {
     const struct sv_pipeline *pipeline;
     const struct sv_group *group;
     const struct sv_call *call;
-    uint64_t turns;  /* how many exchanges it has had; they take the rooms' slots in turn */
+    void *stream;
+    uint64_t turns; /* at the rooms' slots so far, which is the same on all of the host's members */
     bool must_greet; /* the next is with every neighbour, so that all compare signatures */
     bool has_halted; /* NCCL has failed */
 };

@@ -176,10 +176,10 @@ int sv_script_write(struct sv_script *script, uint64_t ticket, enum sv_waiting w
 {
     const struct sv_pipeline *pipeline = script->pipeline;
     struct sv_writer *writer = &script->writer;
-    sv_writer_start(writer,
-                    &(struct sv_writer_spec){ pipeline->member->gpu, pipeline->stream, waiting,
-                                              pipeline->program_state, &pipeline->seat->report,
-                                              &pipeline->board->alarm, pipeline->max_blocks });
+    sv_writer_start(writer, &(struct sv_writer_spec){
+                                pipeline->member->gpu, script->stream, waiting,
+                                pipeline->program_state, &pipeline->seat->report,
+                                &pipeline->board->alarm, pipeline->max_blocks, SV_ROOM_BYTES / 2 });
     script->turns = 0;
     script->has_halted = false;
     /* NCCL would park the stream for a late neighbour, even while the caller waits in its place. */
@@ -191,6 +191,6 @@ int sv_script_write(struct sv_script *script, uint64_t ticket, enum sv_waiting w
         write_model(script);
     else
         write_collective(script);
-    SV_WRITE(writer, END, .ticket = ticket);
+    SV_WRITE(writer, END, .turn = script->turns % 2, .ticket = ticket);
     return sv_writer_flush(writer);
 }

@@ -262,6 +262,14 @@ void sv_span_close(struct sv_buffers *buffers, struct sv_span *span)
     *span = (struct sv_span){ 0 };
 }
 
+uint64_t *sv_buffers_use(struct sv_buffers *buffers, uintptr_t start, uintptr_t end)
+{
+    struct sv_user_buffer *buffer = start < end ? find_overlap(buffers, (char *)start, 1) : NULL;
+    if (buffer != NULL)
+        buffer->users++;
+    return sv_user_buffer_users(buffer);
+}
+
 uint64_t *sv_user_buffer_users(struct sv_user_buffer *buffer)
 {
     return buffer != NULL ? &buffer->users : NULL;

@@ -48,6 +48,8 @@ void sv_span_close(struct sv_buffers *buffers, struct sv_span *span);
 
 /* The buffer's count of users, which keeps sv_free off it while it is above 0. NULL gives NULL. */
 uint64_t *sv_user_buffer_users(struct sv_user_buffer *buffer);
+/* Raise that count for the buffer that these addresses begin in, and return it; or NULL. */
+uint64_t *sv_buffers_use(struct sv_buffers *buffers, uintptr_t start, uintptr_t end);
 bool sv_user_buffer_is_registered(const struct sv_user_buffer *buffer);
 
 /* Keep a stopped peer that has the span mapped away from the caller's memory: detach its pages, and

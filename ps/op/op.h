@@ -53,6 +53,16 @@ struct sv_operation_facts {
     const struct sv_task *inner;
 };
 
+/* Where a stream can wait for an operation that is enqueued on another. A stream that waits for an
+ * event keeps its process's time slice, and one that waits at a flag does not. */
+struct sv_end {
+    void *event;
+    uint32_t *flag; /* if not NULL, in place of the event: pinned, and to reach the value */
+    uint32_t value;
+};
+
+int sv_stream_await_end(struct sv_gpu *gpu, void *stream, const struct sv_end *end); /* no lock */
+
 /* Only bytes and advance are required. A parent's first child describes and names it. */
 struct sv_operation_ops {
     size_t bytes; /* of the kind's struct, which begins with an sv_operation and starts zeroed */
@@ -78,6 +88,7 @@ struct sv_operation_ops {
     /* For a task's only item or its parent, if that is enqueued on a stream: the event that follows
      * it there, or NULL until that has been recorded. */
     void *(*end_event)(const struct sv_operation *operation);
+    struct sv_end (*end)(const struct sv_operation *operation); /* optional, once there is one */
     /* For the same: whether it is known that its stream has yet to pass it. */
     bool (*is_ahead)(const struct sv_operation *operation);
     /* For a task's only item or its parent: sv_task_wait_stream, once that has checked the stream.

@@ -66,6 +66,12 @@ static int check_stream(const struct sv_task *task, void *stream)
     return SV_OK;
 }
 
+int sv_stream_await_end(struct sv_gpu *gpu, void *stream, const struct sv_end *end)
+{
+    return end->flag != NULL ? gpu->ops->stream_wait_flag(gpu, stream, end->flag, end->value)
+                             : gpu->ops->stream_wait_event(gpu, stream, end->event);
+}
+
 static void *end_event_of(const struct sv_operation *operation)
 {
     bool has_one = operation != NULL && operation->ops->end_event != NULL;
@@ -91,11 +97,13 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
     if (first != NULL && first->ops->wait_stream != NULL)
         return first->ops->wait_stream(first, stream);
     sv_runtime_lock(member->runtime);
-    void *event = sv_task_has_ended(task) ? NULL : end_event_of(sv_task_item(task, 0));
+    void *event = sv_task_has_ended(task) ? NULL : end_event_of(first);
     if (event != NULL) {
         sv_task_note_unwatched(task);
+        struct sv_end end =
+            first->ops->end != NULL ? first->ops->end(first) : (struct sv_end){ .event = event };
         sv_runtime_unlock_quietly(member->runtime);
-        return member->gpu->ops->stream_wait_event(member->gpu, stream, event);
+        return sv_stream_await_end(member->gpu, stream, &end);
     }
     int status = sv_task_await(task, has_ended_or_may_park, task);
     if (status == SV_OK && !sv_task_has_ended(task))

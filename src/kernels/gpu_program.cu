@@ -15,16 +15,16 @@ constexpr uint32_t LOOKS_PER_ALARM = 16;
 
 struct state {
     uint32_t taken, done, left; /* parts, and blocks; the last to leave zeroes all three */
-    uint32_t has_failed;
+    uint32_t has_failed, turn;
     uint64_t calls;
     uintptr_t fetched;
 };
 static_assert(sizeof(state) <= SV_PROGRAM_STATE_BYTES);
 static_assert(sizeof(sv_program) <= SV_GPU_LIST_THREADS * sizeof(uint64_t));
 
-/* A thread's copy of the state's has_failed and calls. */
+/* A thread's copy of the state's has_failed, turn and calls. */
 struct progress {
-    uint32_t has_failed;
+    uint32_t has_failed, turn;
     uint64_t calls;
 };
 
@@ -65,10 +65,19 @@ DEVICE uint64_t *bell_of(const sv_bell_set &bells)
     return has_one ? bells.first + uint64_t(threadIdx.x) * bells.stride : nullptr;
 }
 
-/* Only the half with the signal, so that a failure stays. */
-DEVICE void store_signal(uint64_t *bell, uint32_t signal)
+DEVICE uint32_t slot_of(const sv_program_action &action, const progress &now)
 {
-    uncached(*reinterpret_cast<uint32_t *>(bell)) = signal;
+    return action.slotted != SV_SLOTTED_NO ? (action.turn + now.turn) % 2 : 0;
+}
+
+/* Only the signal, so that a failure stays. */
+DEVICE void store_signal(uint64_t *bell, const sv_program_action &action, uint32_t slot,
+                         uint32_t signal)
+{
+    if (action.slotted != SV_SLOTTED_NO)
+        uncached(reinterpret_cast<uint16_t *>(bell)[slot]) = signal;
+    else
+        uncached(*reinterpret_cast<uint32_t *>(bell)) = signal;
 }
 
 DEVICE void begin_call(const sv_program &program, const sv_program_action &action, progress &now)
@@ -89,17 +98,19 @@ DEVICE bool is_alarm_due(const sv_program &program, const progress &now)
 }
 
 /* Each read crosses PCIe, so another warp makes the one look at the alarm that is always due. */
-DEVICE void await(const sv_program &program, const sv_bell_set &bells, progress &now)
+DEVICE void await(const sv_program &program, const sv_program_action &action, progress &now)
 {
-    uint64_t *bell = bell_of(bells);
+    uint64_t *bell = bell_of(action.bells);
+    const uint32_t slot = slot_of(action, now), shift = slot * SV_SLOT_SIGNAL_BITS;
+    const uint64_t others = action.slotted != SV_SLOTTED_NO ? 0xffff0000U >> shift : 0;
     bool fails = threadIdx.x == REPORTER && is_alarm_due(program, now);
     if (bell != nullptr) {
         uint64_t word;
-        for (uint32_t looks = 1; (word = acquire(bell)) == 0; looks++)
+        for (uint32_t looks = 1; (word = acquire(bell) & ~others) == 0; looks++)
             if (looks % LOOKS_PER_ALARM == 0 && is_alarm_due(program, now))
                 break;
-        fails = word != bells.signal;
-        store_signal(bell, 0);
+        fails = word != action.bells.signal << shift;
+        store_signal(bell, action, slot, 0);
     }
     now.has_failed = __syncthreads_or(fails);
     if (now.has_failed && threadIdx.x == REPORTER) {
@@ -108,13 +119,13 @@ DEVICE void await(const sv_program &program, const sv_bell_set &bells, progress 
     }
 }
 
-DEVICE void send_signal(const sv_bell_set &bells)
+DEVICE void send_signal(const sv_program_action &action, const progress &now)
 {
-    uint64_t *bell = bell_of(bells);
+    uint64_t *bell = bell_of(action.bells);
     if (bell == nullptr)
         return;
     release();
-    store_signal(bell, bells.signal);
+    store_signal(bell, action, slot_of(action, now), action.bells.signal);
 }
 
 /* By one thread, because blocks that read one place across PCIe take 1.5 us each, in turn. */
@@ -125,11 +136,16 @@ DEVICE void fetch(const sv_program &program, char *const *address)
 }
 
 /* Small copies that are side by side begin at different warps. */
-DEVICE void copy_part(const sv_program &program, const sv_gpu_copy &copy, uint32_t part,
-                      uint32_t parts, uint32_t index)
+DEVICE void copy_part(const sv_program &program, uint32_t index, uint64_t offset, uint32_t part,
+                      uint32_t parts)
 {
-    const uintptr_t to = copy.to != nullptr ? uintptr_t(copy.to) : state_of(program).fetched;
-    const uintptr_t from = copy.from != nullptr ? uintptr_t(copy.from) : state_of(program).fetched;
+    const sv_gpu_copy &copy = program.actions[index].copy;
+    uintptr_t to = copy.to != nullptr ? uintptr_t(copy.to) : state_of(program).fetched;
+    uintptr_t from = copy.from != nullptr ? uintptr_t(copy.from) : state_of(program).fetched;
+    if (program.actions[index].slotted == SV_SLOTTED_TARGET)
+        to += offset;
+    else
+        from += offset;
     const uint64_t row_tiles = (copy.run_bytes + TILE_BYTES - 1) / TILE_BYTES;
     const uint32_t warp = (threadIdx.x / LANES + index * uint32_t(row_tiles)) % BLOCK_WARPS;
 #pragma unroll 1
@@ -145,6 +161,7 @@ DEVICE void copy_part(const sv_program &program, const sv_gpu_copy &copy, uint32
 /* A sum, as gpu_combine.cuh takes it. */
 struct terms {
     const sv_program_sum &sum;
+    const char *others;
     uint32_t in_count, divisor;
     sv_combine combine;
     bool divide;
@@ -153,42 +170,45 @@ struct terms {
 DEVICE sv_operand operand_of(const terms &job, uint32_t index)
 {
     const sv_program_sum &sum = job.sum;
-    return { const_cast<char *>(index == sum.own ? sum.own_term : sum.terms + index * sum.stride) };
+    const char *other = job.others + (index - (index > sum.own)) * sum.stride;
+    return { const_cast<char *>(index == sum.own ? sum.own_term : other) };
 }
 
 template <typename T>
-DEVICE void sum_as(const sv_program_sum &sum, uint64_t count, uint32_t part, uint32_t parts)
+DEVICE void sum_as(const terms &job, uint64_t count, uint32_t part, uint32_t parts)
 {
     constexpr int N = SV_GPU_VECTOR_BYTES / sizeof(T);
-    const terms job = { sum, sum.term_count, sum.divisor, sv_combine(sum.combine),
-                        sum.op == SV_OP_AVG && sum.divisor > 1 };
 #pragma unroll 1
     for (uint64_t at = (part * blockDim.x + threadIdx.x) * N; at < count;
          at += parts * blockDim.x * N) {
         const place where = { 0, int64_t(at), 0, int(min(count - at, uint64_t(N))) };
         if constexpr (std::is_same_v<T, uint8_t>)
-            store({ sum.out }, where, combine_bits<N>(job, where));
+            store({ job.sum.out }, where, combine_bits<N>(job, where));
         else
-            store({ sum.out }, where, narrow<T, N>(combine_inputs<T, N>(job, where)));
+            store({ job.sum.out }, where, narrow<T, N>(combine_inputs<T, N>(job, where)));
     }
 }
 
-DEVICE void sum_part(const sv_program_sum &sum, uint32_t part, uint32_t parts)
+DEVICE void sum_part(const sv_program_sum &sum, uint64_t offset, uint32_t part, uint32_t parts)
 {
+    const terms job = {
+        sum,         sum.terms + offset,      sum.term_count,
+        sum.divisor, sv_combine(sum.combine), sum.op == SV_OP_AVG && sum.divisor > 1
+    };
     if (sum.combine >= SV_COMBINE_AND)
-        sum_as<uint8_t>(sum, sum.count * sum.element_bytes, part, parts);
+        sum_as<uint8_t>(job, sum.count * sum.element_bytes, part, parts);
     else if (sum.dtype == SV_FLOAT32)
-        sum_as<float>(sum, sum.count, part, parts);
+        sum_as<float>(job, sum.count, part, parts);
     else if (sum.dtype == SV_FLOAT16)
-        sum_as<__half>(sum, sum.count, part, parts);
+        sum_as<__half>(job, sum.count, part, parts);
     else if (sum.dtype == SV_BFLOAT16)
-        sum_as<__nv_bfloat16>(sum, sum.count, part, parts);
+        sum_as<__nv_bfloat16>(job, sum.count, part, parts);
     else if (sum.dtype == SV_FLOAT64)
-        sum_as<double>(sum, sum.count, part, parts);
+        sum_as<double>(job, sum.count, part, parts);
     else if (sum.dtype == SV_INT32)
-        sum_as<int32_t>(sum, sum.count, part, parts);
+        sum_as<int32_t>(job, sum.count, part, parts);
     else
-        sum_as<int64_t>(sum, sum.count, part, parts);
+        sum_as<int64_t>(job, sum.count, part, parts);
 }
 
 /* Elements are aligned to their size, so a byte's address gives its place in the pattern. */
@@ -208,38 +228,43 @@ DEVICE void fill_with_nan(const sv_program_guard &guard)
 }
 
 /* The host reads the ticket first, and may then let go of the buffers. */
-DEVICE void end_call(const sv_program &program, uint64_t ticket, const progress &now)
+DEVICE void end_call(const sv_program &program, const sv_program_action &action, progress &now)
 {
+    const uint64_t ticket = action.ticket;
+    now.turn += action.turn;
     if (threadIdx.x != REPORTER)
         return;
+    state_of(program).turn = now.turn;
     uncached(program.report->ended) = now.calls;
     if (ticket == 0)
         return;
     release();
     uncached(now.has_failed ? program.report->failed_ticket : program.report->good_ticket) = ticket;
+    uncached(program.report->passed) = ticket;
 }
 
 DEVICE void act(const sv_program &program, uint32_t index, uint32_t part, progress &now)
 {
     const sv_program_action &action = program.actions[index];
     const uint32_t parts = max(action.parts, 1);
+    const uint64_t offset = slot_of(action, now) * program.slot_bytes;
     const bool has_failed = now.has_failed;
     if (action.kind == SV_ACTION_BEGIN)
         begin_call(program, action, now);
     else if (action.kind == SV_ACTION_END)
-        end_call(program, action.ticket, now);
+        end_call(program, action, now);
     else if (action.kind == SV_ACTION_GUARD && has_failed)
         fill_with_nan(action.guard);
     else if (action.kind == SV_ACTION_AWAIT && !has_failed)
-        await(program, action.bells, now);
+        await(program, action, now);
     else if (action.kind == SV_ACTION_SIGNAL && !has_failed)
-        send_signal(action.bells);
+        send_signal(action, now);
     else if (action.kind == SV_ACTION_COPY && !has_failed)
-        copy_part(program, action.copy, part, parts, index);
+        copy_part(program, index, offset, part, parts);
     else if (action.kind == SV_ACTION_FETCH && !has_failed)
         fetch(program, action.address);
     else if (action.kind == SV_ACTION_SUM && !has_failed)
-        sum_part(action.sum, part, parts);
+        sum_part(action.sum, offset, part, parts);
 }
 
 /* How far a block has read the program. */
@@ -312,7 +337,7 @@ __global__ void __launch_bounds__(SV_GPU_LIST_THREADS, 1)
                     continue;
             }
             found = at;
-            now = { state_of(given).has_failed, state_of(given).calls };
+            now = { state_of(given).has_failed, state_of(given).turn, state_of(given).calls };
         }
         __syncthreads();
         if (taken >= given.parts)

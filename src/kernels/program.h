@@ -31,6 +31,7 @@ struct sv_program_report {
     uint64_t note[SV_CALL_NOTE_WORDS];   /* of the last that began before any had failed */
     uint64_t failed;                     /* the first call that has, or 0 */
     uint64_t good_ticket, failed_ticket; /* of the last call that had one and ended so */
+    uint32_t passed, unused; /* the lower half of either, for another stream to wait at */
 };
 
 /* GPU memory for the kernel alone. It starts zeroed. */
@@ -44,8 +45,8 @@ struct sv_bell_set {
     uint32_t signal; /* odd, so that it opens a doorbell */
 };
 
-/* A reduction with the bits of reduce.h, of adjacent elements of one dtype. Term i is at
- * terms + i * stride, except that term `own` is at own_term. */
+/* A reduction with the bits of reduce.h, of adjacent elements of one dtype. Term `own` is at
+ * own_term, and the others are in order at `terms`, stride bytes apart. */
 struct sv_program_sum {
     void *out; /* the same elements as a term, or apart from all */
     const char *terms, *own_term;
@@ -75,12 +76,24 @@ enum sv_action_kind {
     SV_ACTION_END,   /* report the call's end, also after a failure; and the ticket unless 0 */
 };
 
+/* Calls may take turns at two slots, of which each has half of a doorbell's signal and a place of
+ * its own in memory. A graph cannot know whose turn it is, so the state does. */
+enum sv_slotted {
+    SV_SLOTTED_NO,
+    SV_SLOTTED,        /* the doorbells, a copy's source, or a sum's other terms */
+    SV_SLOTTED_TARGET, /* a copy's */
+};
+#define SV_SLOT_SIGNAL_BITS 16
+
 struct sv_program_action {
     uint8_t kind;
     bool is_beside; /* a copy or sum that may run together with the one just before it */
     /* For the launcher to set: how many thread blocks share it. With 0, the one block that ran the
      * action before it goes on to this. */
     uint16_t parts;
+    uint8_t slotted;
+    /* A slotted action has slot (turn + the state's turn) % 2. An END adds it to the state's. */
+    uint8_t turn;
     union {
         uint64_t note[SV_CALL_NOTE_WORDS];
         struct sv_bell_set bells;
@@ -98,6 +111,7 @@ struct sv_program {
     void *state;
     struct sv_program_report *report;
     const uint64_t *alarm; /* pinned: the first call that is to fail, or 0 */
+    uint64_t slot_bytes;   /* from the first slot's memory to the second's */
     uint32_t max_blocks;   /* each keeps a multiprocessor from other work, also in a wait */
     uint32_t count;
     uint32_t parts; /* for the launcher to set: those of all actions */

@@ -220,6 +220,7 @@ union sv_doorbell {
 };
 
 #define SV_DOORBELL_OPEN 1U
+#define SV_DOORBELL_OPEN_SLOTS (SV_DOORBELL_OPEN | SV_DOORBELL_OPEN << SV_SLOT_SIGNAL_BITS)
 
 /* Put a wait on the stream, until the doorbell is open or has failed. A stream whose queue is full
  * blocks these two until passes have done more, so call them without the lock. */
@@ -233,6 +234,12 @@ int sv_doorbell_ring(struct sv_runtime *runtime, union sv_doorbell *bell, void *
 static inline void sv_doorbell_open(union sv_doorbell *bell)
 {
     __atomic_store_n(&bell->signal, SV_DOORBELL_OPEN, __ATOMIC_RELEASE);
+}
+
+/* The same for both slots of a program's; see sv_slotted. */
+static inline void sv_doorbell_open_slots(union sv_doorbell *bell)
+{
+    __atomic_store_n(&bell->signal, SV_DOORBELL_OPEN_SLOTS, __ATOMIC_RELEASE);
 }
 
 /* Close it, and clear a ring. */
@@ -325,6 +332,7 @@ struct sv_writer_spec {
     struct sv_program_report *report;
     const uint64_t *alarm;
     uint32_t max_blocks;
+    uint64_t slot_bytes;
 };
 
 /* Only src/runtime touches its fields. */

@@ -16,6 +16,7 @@ void sv_writer_start(struct sv_writer *writer, const struct sv_writer_spec *spec
     program->report = spec->report;
     program->alarm = spec->alarm;
     program->max_blocks = spec->max_blocks;
+    program->slot_bytes = spec->slot_bytes;
     program->count = 0;
 }
 
@@ -44,10 +45,11 @@ static int await_on_host(const union sv_doorbell *bell)
     return SV_OK;
 }
 
-/* Until the stream is idle, a doorbell may be open from its last use. */
+/* Until the stream is idle, a doorbell may be open from its last use. Either slot ends
+ * the wait. They are used in turn, so the kernel seldom has to wait on for the other. */
 static int await_outside_kernel(struct sv_writer *writer, const struct sv_bell_set *bells)
 {
-    const union sv_doorbell passable = { .signal = SV_DOORBELL_OPEN, .failed = 1 };
+    const union sv_doorbell passable = { .signal = SV_DOORBELL_OPEN_SLOTS, .failed = 1 };
     struct sv_gpu *gpu = writer->spec.gpu;
     void *stream = writer->spec.stream;
     SV_TRY(sv_writer_flush(writer));

@@ -41,7 +41,7 @@ static void bench_open(struct bench *b, enum sv_waiting waiting)
     b->state = rig_upload(&b->rig, b->seen, SV_PROGRAM_STATE_BYTES);
     sv_writer_start(&b->writer,
                     &(struct sv_writer_spec){ b->rig.gpu, b->rig.stream, waiting, b->state,
-                                              &b->shared->report, &b->shared->alarm, 32 });
+                                              &b->shared->report, &b->shared->alarm, 32, SV_MIB });
 }
 
 static void bench_close(struct bench *b)
@@ -103,7 +103,8 @@ static void add_sum(struct bench *b, enum sv_dtype dtype, enum sv_op op, uint64_
         .sum = { b->to + at, b->from, b->from + own_at, stride, count, terms, own, dtype, op, 3 });
     struct sv_operand in[9], out = { b->expected + at, 0, dtype };
     for (uint64_t i = 0; i < terms; i++)
-        in[i] = (struct sv_operand){ b->source + (i == own ? own_at : i * stride), 0, dtype };
+        in[i] = (struct sv_operand){ b->source + (i == own ? own_at : (i - (i > own)) * stride), 0,
+                                     dtype };
     sv_reduce_cpu(sv_isa_best(),
                   &(struct sv_reduction){ dtype, op, 3, 1, count, terms, 1, in, .out = &out });
 }
@@ -169,6 +170,40 @@ START_TEST(a_graph_reads_what_the_host_wrote_before_each_signal)
 }
 END_TEST
 
+/* The graph copies its slot of `from` to its slot of `to`. */
+START_TEST(replays_of_one_graph_take_turns_at_two_slots)
+{
+    struct bench b;
+    void *graph;
+    bench_open(&b, SV_WAIT_ON_STREAM);
+    struct sv_bell_set go = { &b.shared->go[0].word, 1, 1, 7 };
+    struct sv_bell_set done = { &b.shared->done.word, 1, 1, 9 };
+    char *between = b.to + 4 * SV_MIB;
+    assert_ok(b.rig.ops->capture_begin(b.rig.gpu, b.rig.stream));
+    SV_WRITE(&b.writer, BEGIN, .note = { 0 });
+    SV_WRITE(&b.writer, AWAIT, .slotted = SV_SLOTTED, .bells = go);
+    SV_WRITE(&b.writer, COPY, .slotted = SV_SLOTTED, .copy = { between, b.from, 1000, 1 });
+    SV_WRITE(&b.writer, COPY, .slotted = SV_SLOTTED_TARGET, .copy = { b.to, between, 1000, 1 });
+    SV_WRITE(&b.writer, SIGNAL, .slotted = SV_SLOTTED, .turn = 1, .bells = done);
+    SV_WRITE(&b.writer, END, .turn = 1);
+    assert_ok(sv_writer_flush(&b.writer));
+    assert_ok(b.rig.ops->capture_end(b.rig.gpu, b.rig.stream, &graph));
+    for (uint64_t i = 0; i < 3; i++) {
+        uint64_t slot = i % 2;
+        b.shared->go[0].signal = 7U << slot * SV_SLOT_SIGNAL_BITS;
+        assert_ok(b.rig.ops->graph_launch(b.rig.gpu, graph, b.rig.stream));
+        memcpy(b.expected + slot * SV_MIB, b.source + slot * SV_MIB, 1000);
+        memcpy(b.expected + 4 * SV_MIB, b.source + slot * SV_MIB, 1000);
+        check(&b);
+        ck_assert_uint_eq(b.shared->done.word, 9U << !slot * SV_SLOT_SIGNAL_BITS);
+        ck_assert_uint_eq(b.shared->go[0].word, 0);
+        sv_doorbell_close(&b.shared->done);
+    }
+    b.rig.ops->graph_close(b.rig.gpu, graph);
+    bench_close(&b);
+}
+END_TEST
+
 START_TEST(a_failed_call_and_all_later_ones_give_nan_and_signal_nothing)
 {
     for (int cause = 0; cause < 3; cause++) {
@@ -189,7 +224,7 @@ START_TEST(a_failed_call_and_all_later_ones_give_nan_and_signal_nothing)
         for (uint64_t at = 2; at < bytes + 4; at += 2)
             memcpy(b.expected + at, &(uint16_t){ 0x7fc0 }, 2);
         check(&b);
-        const struct sv_program_report wanted = { 3, 3, { 12, 2, 3, 4 }, 2, 11, 13 };
+        const struct sv_program_report wanted = { 3, 3, { 12, 2, 3, 4 }, 2, 11, 13, 13, 0 };
         ck_assert_mem_eq(&b.shared->report, &wanted, sizeof(wanted));
         ck_assert_uint_eq(b.shared->done.word, 0);
         bench_close(&b);
@@ -202,5 +237,6 @@ int main(void)
     rig_skip_unless(NULL);
     return SUITE_RUN("program", copies_of_any_shape_follow_each_other, sums_have_the_cpus_bits,
                      a_graph_reads_what_the_host_wrote_before_each_signal,
+                     replays_of_one_graph_take_turns_at_two_slots,
                      a_failed_call_and_all_later_ones_give_nan_and_signal_nothing);
 }

@@ -9,57 +9,70 @@
 
 struct state {
     uint64_t calls;
+    uint32_t turn;
     bool has_failed;
     char *fetched;
 };
 
-static union sv_doorbell *bell_of(const struct fake_run *run, const struct sv_bell_set *bells,
-                                  uint64_t left)
+/* A doorbell's signal, or one slot's half of it. */
+static void *signal_of(const struct fake_run *run, const struct sv_program_action *action,
+                       uint32_t slot, uint64_t left)
 {
-    uint64_t *word = bells->first + (uint64_t)__builtin_ctzll(left) * bells->stride;
-    return run->reach(word, sizeof(*word));
+    uint64_t *word = action->bells.first + (uint64_t)__builtin_ctzll(left) * action->bells.stride;
+    return (uint16_t *)run->reach(word, sizeof(*word)) + slot;
 }
 
-static void signal_all(const struct fake_run *run, const struct sv_bell_set *bells, uint32_t signal)
+static void signal_all(const struct fake_run *run, const struct sv_program_action *action,
+                       uint32_t slot, uint32_t signal)
 {
-    for (uint64_t left = bells->mask; left != 0; left &= left - 1)
-        STORE(bell_of(run, bells, left)->signal, signal);
+    for (uint64_t left = action->bells.mask; left != 0; left &= left - 1)
+        if (action->slotted != SV_SLOTTED_NO)
+            STORE(*(uint16_t *)signal_of(run, action, slot, left), signal);
+        else
+            STORE(*(uint32_t *)signal_of(run, action, slot, left), signal);
 }
 
-static bool await(const struct fake_run *run, const struct sv_bell_set *bells, struct state *state)
+static bool await(const struct fake_run *run, const struct sv_program_action *action, uint32_t slot,
+                  struct state *state)
 {
     uint64_t alarm = LOAD(*run->program.alarm);
     bool is_due = alarm != 0 && alarm <= state->calls, fails = is_due;
-    for (uint64_t left = bells->mask; left != 0 && !is_due; left &= left - 1) {
-        union sv_doorbell *bell = bell_of(run, bells, left);
-        uint32_t signal = LOAD(bell->signal), failed = LOAD(bell->failed);
+    for (uint64_t left = action->bells.mask; left != 0 && !is_due; left &= left - 1) {
+        union sv_doorbell *bell = signal_of(run, action, 0, left);
+        uint32_t signal = action->slotted != SV_SLOTTED_NO
+                              ? LOAD(*(uint16_t *)signal_of(run, action, slot, left))
+                              : LOAD(bell->signal);
+        uint32_t failed = LOAD(bell->failed);
         if (signal == 0 && failed == 0)
             return false;
-        fails |= signal != bells->signal || failed != 0;
+        fails |= signal != action->bells.signal || failed != 0;
     }
-    signal_all(run, bells, 0);
+    signal_all(run, action, slot, 0);
     state->has_failed = fails;
     if (fails)
         STORE(run->program.report->failed, state->calls);
     return true;
 }
 
-static void copy(const struct fake_run *run, const struct sv_gpu_copy *what, char *fetched)
+static void copy(const struct fake_run *run, const struct sv_program_action *action,
+                 uint64_t offset, char *fetched)
 {
-    uint64_t bytes = what->run_bytes;
-    char *to = what->to != NULL ? what->to : fetched;
-    const char *from = what->from != NULL ? what->from : fetched;
+    const struct sv_gpu_copy *what = &action->copy;
+    uint64_t bytes = what->run_bytes, to_offset = action->slotted == SV_SLOTTED_TARGET ? offset : 0;
+    char *to = what->to != NULL ? (char *)what->to + to_offset : fetched;
+    const char *from = what->from != NULL ? (const char *)what->from + offset - to_offset : fetched;
     for (uint64_t row = 0; row < what->rows; row++)
         memcpy(run->reach(to + row * what->to_stride, bytes),
                run->reach(from + row * what->from_stride, bytes), bytes);
 }
 
-static void add(const struct fake_run *run, const struct sv_program_sum *sum)
+static void add(const struct fake_run *run, const struct sv_program_sum *sum, uint64_t offset)
 {
     uint64_t bytes = sum->count * sv_dtype_size(sum->dtype);
     struct sv_operand in[UINT8_MAX], out = { run->reach(sum->out, bytes), 0, sum->dtype };
     for (uint32_t i = 0; i < sum->term_count; i++) {
-        const char *term = i == sum->own ? sum->own_term : sum->terms + i * sum->stride;
+        const char *term = i == sum->own ? sum->own_term
+                                         : sum->terms + offset + (i - (i > sum->own)) * sum->stride;
         in[i] = (struct sv_operand){ run->reach(term, bytes), 0, sum->dtype };
     }
     struct sv_reduction reduction = { .dtype = sum->dtype,
@@ -88,24 +101,29 @@ static bool act(const struct fake_run *run, const struct sv_program_action *acti
     struct state *state = run->reach(run->program.state, SV_PROGRAM_STATE_BYTES);
     struct sv_program_report *report = run->reach(run->program.report, sizeof(*report));
     bool works = !state->has_failed;
+    uint32_t slot = action->slotted != SV_SLOTTED_NO ? (action->turn + state->turn) % 2 : 0;
+    uint64_t offset = slot * run->program.slot_bytes;
     if (action->kind == SV_ACTION_BEGIN) {
         for (int i = 0; i < SV_CALL_NOTE_WORDS && works; i++)
             STORE(report->note[i], action->note[i]);
         STORE(report->begun, ++state->calls);
     } else if (action->kind == SV_ACTION_END) {
         STORE(report->ended, state->calls);
-        if (action->ticket != 0)
+        state->turn += action->turn;
+        if (action->ticket != 0) {
             STORE(*(works ? &report->good_ticket : &report->failed_ticket), action->ticket);
+            STORE(report->passed, action->ticket);
+        }
     } else if (action->kind == SV_ACTION_AWAIT && works) {
-        return await(run, &action->bells, state);
+        return await(run, action, slot, state);
     } else if (action->kind == SV_ACTION_SIGNAL && works) {
-        signal_all(run, &action->bells, action->bells.signal);
+        signal_all(run, action, slot, action->bells.signal);
     } else if (action->kind == SV_ACTION_COPY && works && !run->is_hollow) {
-        copy(run, &action->copy, state->fetched);
+        copy(run, action, offset, state->fetched);
     } else if (action->kind == SV_ACTION_FETCH && works) {
         state->fetched = *(char **)run->reach(action->address, sizeof(char *));
     } else if (action->kind == SV_ACTION_SUM && works && !run->is_hollow) {
-        add(run, &action->sum);
+        add(run, &action->sum, offset);
     } else if (action->kind == SV_ACTION_GUARD && !works && !run->is_hollow) {
         fill(run, &action->guard);
     }
