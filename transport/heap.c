@@ -149,6 +149,11 @@ static int slab_pin(struct sv_transport *transport, struct sv_slab *slab, bool m
     return status;
 }
 
+static uint64_t burst_bytes(uint64_t span)
+{
+    return sv_min(span, MAX_PINNED_GROWTH_BYTES / PINNED_SLAB_SPANS) * PINNED_SLAB_SPANS;
+}
+
 /* Add a slab with room for span, as the heap's first hole. */
 static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uint64_t span,
                      bool may_unlock)
@@ -159,8 +164,7 @@ static int slab_open(struct sv_transport *transport, enum sv_heap_kind kind, uin
     if (is_large_scratch)
         growth = sv_max(growth, LARGE_SCRATCH_SLAB_BYTES);
     if (kind == SV_HEAP_PINNED)
-        growth = sv_max(growth, sv_min(span, MAX_PINNED_GROWTH_BYTES / PINNED_SLAB_SPANS) *
-                                    PINNED_SLAB_SPANS);
+        growth = sv_max(growth, burst_bytes(span));
     uint64_t ample = growth;
     if (kind != SV_HEAP_GPU)
         SV_TRY(make_room(transport, kind, span, &ample));
@@ -205,7 +209,11 @@ static int allocate(struct sv_transport *transport, enum sv_heap_kind kind, uint
         return sv_fail(SV_ENOMEM, "%" PRIu64 " bytes are more than any machine has", bytes);
     struct sv_heap *heap = &transport->heaps[kind];
     uint64_t span = sv_round_up(sv_max(bytes, 1), ALLOCATION_ALIGN);
-    struct sv_extent *hole = heap->holes;
+    /* The first allocation of a size pays for the burst, even if a hole would do for itself. */
+    bool begins_burst =
+        kind == SV_HEAP_PINNED && span > heap->longest_span && heap->bytes < burst_bytes(span);
+    heap->longest_span = sv_max(heap->longest_span, span);
+    struct sv_extent *hole = begins_burst ? NULL : heap->holes;
     while (hole != NULL && (hole->span < span || hole->slab->region->detached_pages != NULL))
         hole = hole->next_hole;
     SV_TRY(hole != NULL ? slab_claim(transport, hole->slab, hole->start + span)

@@ -78,6 +78,7 @@ struct sv_heap {
     struct sv_slab *slabs;
     struct sv_extent *holes;
     uint64_t bytes;
+    uint64_t longest_span; /* that it has been asked for */
 };
 
 struct sv_transport {

@@ -308,14 +308,25 @@ START_TEST(all_members_may_send_a_buffer_and_then_receive_into_it)
 }
 END_TEST
 
+static size_t count_pinned_slabs(struct worker *worker)
+{
+    SV_LOCK_GUARD(worker->node->member.runtime);
+    size_t count = 0;
+    while (sv_heap_slab(worker->node->member.transport, SV_HEAP_PINNED, count) != NULL)
+        count++;
+    return count;
+}
+
 static void post_a_burst(struct worker *worker)
 {
     struct member me = member_of(worker);
     struct buffer data = on_gpu(&me, SV_MIB / sizeof(float), 0);
+    send_on(&me, (struct buffer){ data.data, SMALL, true });
+    send_on(&me, data);
+    size_t slabs = count_pinned_slabs(worker);
     for (int i = 0; i < 15; i++)
         send_on(&me, data);
-    SV_LOCK_GUARD(worker->node->member.runtime);
-    ck_assert_ptr_null(sv_heap_slab(worker->node->member.transport, SV_HEAP_PINNED, 1));
+    ck_assert_uint_eq(count_pinned_slabs(worker), slabs);
 }
 
 START_TEST(only_the_first_message_of_a_burst_pins_memory)
