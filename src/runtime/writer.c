@@ -47,12 +47,17 @@ static int await_on_host(const union sv_doorbell *bell)
 
 /* Until the stream is idle, a doorbell may be open from its last use. Either slot ends
  * the wait. They are used in turn, so the kernel seldom has to wait on for the other. */
-static int await_outside_kernel(struct sv_writer *writer, const struct sv_bell_set *bells)
+static int await_outside_kernel(struct sv_writer *writer, const struct sv_program_action *action)
 {
+    const struct sv_bell_set *bells = &action->bells;
+    const struct sv_program *program = &writer->program;
     const union sv_doorbell passable = { .signal = SV_DOORBELL_OPEN_SLOTS, .failed = 1 };
     struct sv_gpu *gpu = writer->spec.gpu;
     void *stream = writer->spec.stream;
-    SV_TRY(sv_writer_flush(writer));
+    /* A call's first wait at a slot is only for the call before it, and so can save a launch. */
+    bool comes_first = action->slotted != SV_SLOTTED_NO && program->count == 1 &&
+                       program->actions[0].kind == SV_ACTION_BEGIN;
+    SV_TRY(comes_first ? writer->status : sv_writer_flush(writer));
     if (writer->spec.waiting == SV_WAIT_ON_HOST)
         SV_TRY(gpu->ops->stream_sync(gpu, stream));
     for (uint64_t left = bells->mask; left != 0; left &= left - 1) {
@@ -88,7 +93,7 @@ void sv_writer_add(struct sv_writer *writer, const struct sv_program_action *act
     if (is_empty(action))
         return;
     if (waits && action->bells.mask != 0 && writer->spec.waiting != SV_WAIT_IN_KERNEL)
-        writer->status = await_outside_kernel(writer, &action->bells);
+        writer->status = await_outside_kernel(writer, action);
     if (program->count == SV_PROGRAM_ACTIONS)
         (void)sv_writer_flush(writer);
     if (program->count == 0 && !waits && action->kind != SV_ACTION_BEGIN)
