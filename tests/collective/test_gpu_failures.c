@@ -275,6 +275,25 @@ static void after_a_failed_replay_every_replay_gives_nan(struct worker *worker,
     assert_goes_on(worker, kept);
 }
 
+/* Worker 0 alone has captured a call, and so cannot go on. The others would, and wait for it. */
+static void one_member_that_has_captured_ends_the_group_for_all(struct worker *worker,
+                                                                const struct team *kept)
+{
+    struct team team = team_warm(worker, placement->members);
+    struct exercise sum = { .count = worker->rank == 1 ? 999 : 1000 };
+    exercise_open(worker, &team, &sum);
+    if (worker->rank == 0)
+        graph_close(worker, exercises_capture(worker, &team, &sum, 1));
+    for (int call = 0; call < 4; call++, sum.collective.count = 999) {
+        job_meet(worker, team.size);
+        assert_fails(exercise_try(&team, &sum), SV_EMISMATCH, "999");
+    }
+    job_meet(worker, team.size);
+    exercise_close(worker, &sum);
+    team_close(worker, &team);
+    assert_goes_on(worker, kept);
+}
+
 /* Only for a while, since starting NCCL may take longer. Returns the timeout that it had. */
 static uint64_t swap_timeout(struct worker *worker, uint64_t timeout_ms)
 {
@@ -381,6 +400,7 @@ static void run_checks(void)
         CHECK(aborting_a_group_releases_the_streams_of_all_who_wait),
         CHECK(a_group_closes_while_the_stream_of_another_is_parked, .needs_processes = true),
         CHECK(after_a_failed_replay_every_replay_gives_nan),
+        CHECK(one_member_that_has_captured_ends_the_group_for_all),
         CHECK(the_timeout_releases_the_streams_and_names_the_late),
         CHECK(gpu_memory_does_not_meet_host_memory),
         CHECK(recovering_releases_the_streams_and_the_group_starts_afresh),
