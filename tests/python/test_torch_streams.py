@@ -114,6 +114,25 @@ def test_the_host_does_not_wait_for_a_busy_stream(hosts):
     run(check, hosts)
 
 
+def test_the_calls_of_a_lone_rank_keep_their_order():
+    def check(rank):
+        ones, x = torch.ones(2, MIB, device="cuda")
+        first, second, third = (torch.cuda.Stream() for _ in range(3))
+        for fill in x.copy_, lambda given: dist.all_gather_into_tensor(x, given, async_op=True):
+            x.zero_().clone()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(first):
+                torch.cuda._sleep(100_000_000)
+                fill(ones)
+            with torch.cuda.stream(first if fill == x.copy_ else second):
+                work = dist.all_reduce(x, async_op=True)
+            with torch.cuda.stream(third):
+                work.wait()
+                assert x.clone().eq(1).all()
+
+    run(check, "a")
+
+
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
 def test_frees_new_kernels_and_late_peers_hang_nothing(hosts):
     functions = ["erf", "acos", "asin", "atan", "sinh", "cosh", "tan", "log1p", "expm1"]

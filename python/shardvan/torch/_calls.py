@@ -202,6 +202,10 @@ class Calls:
         self._collectives += 1
         if buffer.gpu != _arrays.HOST:
             streams = self._streams or self._open_streams()
+            if group._size == 1 and streams.can_skip(tensor):
+                work = Work(None, [tensor], self._timeout)
+                work._future = streams.future_of_stream([tensor]) if opts.asyncOp else None
+                return work
             post = partial(group._post, _ALL_REDUCE, buffer.size, buffer, buffer, op=op)
             call = streams.start(COLLECTIVES, Staging(tensor), [post], self._timeout, opts.asyncOp)
             return StreamWork(streams, call, [tensor], False)

@@ -9,10 +9,13 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
+from torch import Tensor
+
 from .. import _clock
 from .._errors import Cancelled, Error, Invalid
 from . import _cuda
 from ._order import COLLECTIVES, NO_TENSORS, Call, Lane, Order, like
+from ._overlap import Footprint
 from ._staging import Staging
 
 _holding: dict[Enqueued, Staging] = {}  # this process's calls that hold their tensors
@@ -33,6 +36,14 @@ def conflicts(staging: Staging, ordered: Order | None) -> list[Enqueued]:
         and (not call.has_ended or call.event is not None or call.owes_copy or call.is_captured)
         and staging.footprint.conflicts(its.footprint)
     ]
+
+
+def is_in_use(tensor: Tensor) -> bool:
+    """Whether a call that no stream has waited for may have any of the tensor's memory."""
+    if not _holding:
+        return False
+    footprint = Footprint([], [tensor])
+    return any(footprint.conflicts(its.footprint) for its in _holding.copy().values())
 
 
 class Enqueued(Call):

@@ -83,6 +83,20 @@ class Streams:
                 self._calls[call] = None
         return call
 
+    def can_skip(self, tensor: torch.Tensor) -> bool:
+        """In a group of one, whether reducing it in place has no call to follow or to capture."""
+        if self._closing.is_set() or _cuda.is_capturing():
+            return False
+        if self._ended:
+            self._sweep()
+        return not _enqueued.is_in_use(tensor)
+
+    def future_of_stream(self, outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
+        """A future that is complete, with an event after the current stream's work."""
+        future: torch.futures.Future[Any] = _cuda.Future(self._devices)
+        future.set_result(outputs)
+        return future
+
     def reported(self, error: Cancelled) -> BaseException:
         """What to raise for a post that has failed. The calls after it start afresh."""
         cause = _enqueued.with_cause(self._order, error)
@@ -106,7 +120,7 @@ class Streams:
             self._post(call, staging, posts, Enqueue(call.origin, Enqueue.ENDS_ON_CALLER_STREAM))
             staging.copy_back()
             call.joined = call.origin
-        elif earlier or call.is_captured:
+        elif earlier:
             with self._stream_lock, self._aside(self._open_stream(), earlier):
                 call.hold(staging)
                 how = Enqueue(self._handle, Enqueue.ENDS_ON_GROUP_STREAM)
@@ -116,7 +130,7 @@ class Streams:
         else:
             call.hold(staging)
             self._post(call, staging, posts, Enqueue(call.origin, Enqueue.ENDS_ON_GROUP_STREAM))
-            if staging.copies:
+            if staging.copies or call.is_captured:
                 with self._stream_lock, _cuda.Using(self._open_stream()):
                     try:
                         staging.copy_back()
@@ -174,19 +188,15 @@ class Streams:
 
     def future(self, call: Enqueued, outputs: list[torch.Tensor]) -> torch.futures.Future[Any]:
         """A future that is complete, with an event that follows the call."""
-        future: torch.futures.Future[Any] = _cuda.Future(self._devices)
         is_apart = _cuda.is_capturing() or call.is_captured or call.joined is not None
         with self._stream_lock:
             if call is self._last and not is_apart:
                 with _cuda.Using(self._stream):
-                    future.set_result(outputs)
-                return future
+                    return self.future_of_stream(outputs)
         if call.joined == _cuda.current_handle(self._gpu):
-            future.set_result(outputs)
-        else:
-            with self._aside(_cuda.spare(self._gpu), [call]):
-                future.set_result(outputs)
-        return future
+            return self.future_of_stream(outputs)
+        with self._aside(_cuda.spare(self._gpu), [call]):
+            return self.future_of_stream(outputs)
 
     def _sweep(self) -> None:
         """Let go of the calls that have ended, as far as their copies have too."""
