@@ -180,7 +180,7 @@ static void describe(const struct sv_operation *operation, struct sv_error *erro
 
 static void inspect(const struct sv_operation *operation, struct sv_operation_facts *facts)
 {
-    const struct sv_call *call = call_of(operation), *first = call;
+    const struct sv_call *call = call_of(operation), *first;
     const struct sv_pipeline *pipeline = call->pipeline;
     *facts =
         (struct sv_operation_facts){ call->is_ordered ? "push_pull"

@@ -207,7 +207,7 @@ static void abandon(struct sv_group *group, const struct inner *empty, uint64_t 
 static struct inner empty_round(struct sv_sequence *sequence, uint64_t segment, const int *ranks,
                                 int size)
 {
-    return (struct inner){ .frame = { sequence, segment },
+    return (struct inner){ .frame = { sequence, .segment = segment },
                            .ranks = ranks,
                            .holders = ranks,
                            .size = size,

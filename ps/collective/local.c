@@ -33,7 +33,7 @@ static struct exchange exchange_of(struct sv_script *script, const struct sv_swa
 
 void sv_script_copy(struct sv_script *script, void *to, const void *from, uint64_t bytes)
 {
-    SV_WRITE(&script->writer, COPY, .copy = { to, from, bytes, 1 });
+    SV_WRITE(&script->writer, COPY, .copy = { to, from, bytes, .rows = 1 });
 }
 
 static uint64_t bytes_with(const struct exchange *exchange, int place, bool sends)
@@ -116,7 +116,7 @@ static void put(const struct exchange *exchange, uint64_t chunk)
                      .turn = turn_of(exchange, chunk),
                      .copy = { cell(exchange, place, exchange->own),
                                exchange->swaps[place].from + chunk * exchange->cell_bytes, bytes,
-                               1 });
+                               .rows = 1 });
     }
     meet_at_cells(exchange, chunk, mask, true);
 }
@@ -157,7 +157,7 @@ static void take(const struct exchange *exchange, uint64_t chunk)
                      .turn = turn_of(exchange, chunk),
                      .copy = { swap->to + at,
                                is_own ? swap->from + at : cell(exchange, exchange->own, place),
-                               bytes, 1 });
+                               bytes, .rows = 1 });
     }
     use_bells(exchange, chunk, mask, false, true, 0);
 }

@@ -97,7 +97,7 @@ int sv_task_wait_stream(struct sv_task *task, void *stream)
     if (first != NULL && first->ops->wait_stream != NULL)
         return first->ops->wait_stream(first, stream);
     sv_runtime_lock(member->runtime);
-    void *event = sv_task_has_ended(task) ? NULL : end_event_of(first);
+    void *event = first == NULL || sv_task_has_ended(task) ? NULL : end_event_of(first);
     if (event != NULL) {
         sv_task_note_unwatched(task);
         struct sv_end end =

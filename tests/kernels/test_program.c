@@ -98,9 +98,9 @@ static void add_sum(struct bench *b, enum sv_dtype dtype, enum sv_op op, uint64_
     uint64_t stride = 256 * SV_KIB, own_at = ARENA_BYTES / 2 + below(b, 3) * size;
     uint8_t terms = (uint8_t)(1 + below(b, 9)), own = (uint8_t)below(b, terms);
     at += below(b, 3) * size;
-    SV_WRITE(
-        &b->writer, SUM, .is_beside = true,
-        .sum = { b->to + at, b->from, b->from + own_at, stride, count, terms, own, dtype, op, 3 });
+    SV_WRITE(&b->writer, SUM, .is_beside = true,
+             .sum = { b->to + at, b->from, b->from + own_at, stride, count, terms, own, dtype, op,
+                      .divisor = 3 });
     struct sv_operand in[9], out = { b->expected + at, 0, dtype };
     for (uint64_t i = 0; i < terms; i++)
         in[i] = (struct sv_operand){ b->source + (i == own ? own_at : (i - (i > own)) * stride), 0,
@@ -130,7 +130,7 @@ static void write_call(struct bench *b, uint64_t bytes, uint64_t ticket)
 {
     SV_WRITE(&b->writer, BEGIN, .note = { ticket, 2, 3, 4 });
     SV_WRITE(&b->writer, AWAIT, .bells = { &b->shared->go[0].word, 3, 2, 7 });
-    SV_WRITE(&b->writer, COPY, .copy = { b->to + 2, b->source, bytes, 1 });
+    SV_WRITE(&b->writer, COPY, .copy = { b->to + 2, b->source, bytes, .rows = 1 });
     SV_WRITE(&b->writer, SIGNAL, .bells = { &b->shared->done.word, 1, 1, 9 });
     SV_WRITE(&b->writer, GUARD,
              .guard = { b->to + 2, bytes, .pattern = sv_dtype_nan(SV_BFLOAT16) });
@@ -182,8 +182,9 @@ START_TEST(replays_of_one_graph_take_turns_at_two_slots)
     assert_ok(b.rig.ops->capture_begin(b.rig.gpu, b.rig.stream));
     SV_WRITE(&b.writer, BEGIN, .note = { 0 });
     SV_WRITE(&b.writer, AWAIT, .slotted = SV_SLOTTED, .bells = go);
-    SV_WRITE(&b.writer, COPY, .slotted = SV_SLOTTED, .copy = { between, b.from, 1000, 1 });
-    SV_WRITE(&b.writer, COPY, .slotted = SV_SLOTTED_TARGET, .copy = { b.to, between, 1000, 1 });
+    SV_WRITE(&b.writer, COPY, .slotted = SV_SLOTTED, .copy = { between, b.from, 1000, .rows = 1 });
+    SV_WRITE(&b.writer, COPY, .slotted = SV_SLOTTED_TARGET,
+             .copy = { b.to, between, 1000, .rows = 1 });
     SV_WRITE(&b.writer, SIGNAL, .slotted = SV_SLOTTED, .turn = 1, .bells = done);
     SV_WRITE(&b.writer, END, .turn = 1);
     assert_ok(sv_writer_flush(&b.writer));
