@@ -26,7 +26,7 @@ KIB, MIB = UNITS["K"], UNITS["M"]
 MAIN_CALLS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send"]
 OTHER_CALLS = ["broadcast", "reduce", "gather", "scatter", "all_to_all_uneven"]
 LIST_CALLS = ["reduce_scatter_list", "all_gather_list", "all_to_all_list"]
-CALLS = 7  # in a burst
+CALLS = {"host_time": 15, "whole_time": 7}  # in a burst
 HOST_SIZES, WHOLE_SIZES = [4 * KIB, MIB, 25 * MIB], [4 * KIB, MIB, 64 * MIB]
 GRAPH_SIZES = [16 * KIB, 256 * KIB, 4 * MIB, 64 * MIB]
 GRAPH_LENGTHS = 20, 1  # calls in a graph, as peers/graph_ranks.cu has them
@@ -51,7 +51,7 @@ def time_bursts(
     rows = [ranks.row(line, name, count, style) for ranks in jobs]
     for _, (ranks, row) in product(range(turns), zip(jobs, rows, strict=True)):
         with ranks.trial(row):
-            ranks.expect(f"prepare {name} {count} {CALLS} {style}", "ready")
+            ranks.expect(f"prepare {name} {count} {CALLS[line]} {style}", "ready")
             row.results.append(ranks.measure(line))
             ranks.expect("check", "right")
     return rows

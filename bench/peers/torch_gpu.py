@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from transformer import Size, Trainer
 
-# The lengths of the kernel that keeps the stream busy: about 10 and 200 ms.
-CALLS_CYCLES, STEP_CYCLES = 20_000_000, 400_000_000
+# The lengths of the kernel that keeps the stream busy: about 15 and 200 ms.
+CALLS_CYCLES, STEP_CYCLES = 30_000_000, 400_000_000
 CPU_SIZE = Size(layers=2, width=64, words=256, tokens=16, batch=2)
 STYLES: dict[str, Callable[[Any], object]] = {
     "blocking": lambda start: start(async_op=False),
