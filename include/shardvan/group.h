@@ -24,6 +24,11 @@ void sv_group_abort(struct sv_group *group);
  * Threads: no other call on the group may be running. */
 void sv_group_close(struct sv_group *group);
 
+/* Give the group's tasks and streams this timeout in place of the node's; SV_WAIT_DEFAULT restores
+ * that. It counts for default waits, and for how long a stream waits in vain before it is released.
+ */
+void sv_group_set_timeout(struct sv_group *group, uint64_t timeout_ms);
+
 int sv_group_size(const struct sv_group *group);  /* how many members it has */
 int sv_group_index(const struct sv_group *group); /* this worker's place in the list */
 

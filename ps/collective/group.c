@@ -188,6 +188,12 @@ int sv_groups_of_writers(struct sv_groups *groups, const struct sv_ordered *orde
     return add(groups, ordered->writers, ordered->writer_count, &kind, group_p);
 }
 
+void sv_group_set_timeout(struct sv_group *group, uint64_t timeout_ms)
+{
+    SV_LOCK_GUARD(group->groups->member->runtime);
+    sv_scope_set_timeout(&group->scope, timeout_ms);
+}
+
 int sv_group_size(const struct sv_group *group)
 {
     return group->size;

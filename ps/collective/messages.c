@@ -33,9 +33,8 @@ void sv_message_limit_wait(const struct sv_messages *messages, struct sv_task *t
         return;
     uint64_t now_ns = sv_runtime_recent_ns(member->runtime);
     uint64_t waited_ms = (now_ns - sv_min(*since_ns_p, now_ns)) / SV_NS_PER_MS;
-    if (waited_ms < member->settings.timeout_ms) {
-        sv_runtime_wake_at(member->runtime,
-                           sv_deadline_ns(member->settings.timeout_ms - waited_ms));
+    if (waited_ms < sv_task_timeout_ms(task)) {
+        sv_runtime_wake_at(member->runtime, sv_deadline_ns(sv_task_timeout_ms(task) - waited_ms));
         return;
     }
     *since_ns_p = SV_NEVER;

@@ -38,6 +38,12 @@ static uint64_t first_unended(const struct sv_seat *seat)
     return sv_board_read(&seat->report.ended) + 1;
 }
 
+static uint64_t timeout_ms_of(const struct sv_pipeline *pipeline)
+{
+    return sv_scope_timeout_ms(pipeline->groups->tasks,
+                               pipeline->group != NULL ? &pipeline->group->scope : NULL);
+}
+
 static int seat_count(const struct sv_pipeline *pipeline)
 {
     return pipeline->hosts.team.count;
@@ -182,7 +188,7 @@ static void raise_for_timeout(struct sv_pipeline *pipeline)
     const struct sv_member *member = pipeline->member;
     struct sv_error *why = sv_error_new(
         SV_ECANCELED, SV_PEER_FORMAT " cancelled it after its stream had waited for %g s",
-        SV_PEER_ARGS(member->self), (double)member->settings.timeout_ms / 1000);
+        SV_PEER_ARGS(member->self), (double)timeout_ms_of(pipeline) / 1000);
     sv_pipeline_blame_late(pipeline, why);
     if (why->blamed_count == 0 && pipeline->exchange != NULL && pipeline->inquiry == NULL)
         pipeline->inquiry = sv_inquiry_begin(pipeline->exchange);
@@ -215,7 +221,7 @@ static void keep_watch(struct sv_pipeline *pipeline, bool has_worked)
     pipeline->progress = begun + ended;
     bool is_live = pipeline->state != SV_PIPELINE_RELEASED;
     if (is_live && begun > ended &&
-        (now_ns - pipeline->active_ns) / SV_NS_PER_MS >= member->settings.timeout_ms)
+        (now_ns - pipeline->active_ns) / SV_NS_PER_MS >= timeout_ms_of(pipeline))
         raise_for_timeout(pipeline);
     else
         sv_inquiry_end(&pipeline->inquiry, NULL);

@@ -104,6 +104,7 @@ struct sv_operation_ops {
 struct sv_scope {
     struct sv_scope *outer; /* which includes these operations too */
     size_t operations, writers;
+    uint64_t timeout_ms; /* or 0 for the node's */
     /* A failure that has released a stream, so that the program has not heard of it. The next task
      * in this scope returns it, unless the workers have recovered since. */
     const struct sv_error *unreported;
@@ -323,6 +324,11 @@ bool sv_operation_await_room(struct sv_operation *operation, int server);
 
 void sv_scope_nest(struct sv_scope *scope, struct sv_scope *outer);
 void sv_scope_close(struct sv_scope *scope); /* it has no operations */
+
+/* The timeout of its tasks' default waits. A NULL scope has the node's. */
+void sv_scope_set_timeout(struct sv_scope *scope, uint64_t timeout_ms);
+uint64_t sv_scope_timeout_ms(const struct sv_tasks *tasks, const struct sv_scope *scope);
+uint64_t sv_task_timeout_ms(const struct sv_task *task); /* that of its first item's */
 
 /* Have its next task return a failure that the program has not heard of. */
 void sv_scope_note_failure(const struct sv_tasks *tasks, struct sv_scope *scope,

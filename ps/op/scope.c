@@ -55,6 +55,26 @@ void sv_scope_visit(struct sv_tasks *tasks, const struct sv_scope *scope,
     }
 }
 
+void sv_scope_set_timeout(struct sv_scope *scope, uint64_t timeout_ms)
+{
+    scope->timeout_ms = timeout_ms;
+}
+
+uint64_t sv_scope_timeout_ms(const struct sv_tasks *tasks, const struct sv_scope *scope)
+{
+    return scope != NULL && scope->timeout_ms != 0 ? scope->timeout_ms
+                                                   : tasks->member->settings.timeout_ms;
+}
+
+/* The scope of a task that has ended may be gone. */
+uint64_t sv_task_timeout_ms(const struct sv_task *task)
+{
+    const struct sv_operation *first = task->unended > 0 ? sv_task_item(task, 0) : NULL;
+    bool is_in_scope = first != NULL &&
+                       (first->parent != NULL ? first->parent : first)->state != SV_OPERATION_ENDED;
+    return sv_scope_timeout_ms(task->tasks, is_in_scope ? first->uses.scope : NULL);
+}
+
 void sv_scope_note_failure(const struct sv_tasks *tasks, struct sv_scope *scope,
                            const struct sv_error *error)
 {

@@ -15,7 +15,7 @@ void sv_task_cancel_overdue(struct sv_task *task)
         member->self, SV_ECANCELED,
         SV_PEER_FORMAT " cancelled it after its stream had waited for %g s; check that the others "
                        "post it, or raise SHARDVAN_TIMEOUT",
-        SV_PEER_ARGS(member->self), (double)member->settings.timeout_ms / 1000);
+        SV_PEER_ARGS(member->self), (double)sv_task_timeout_ms(task) / 1000);
     SV_EACH_OPERATION(operation, task)
         sv_operation_cancel(operation, why);
 }
@@ -35,7 +35,7 @@ bool sv_tasks_cancel_overdue(struct sv_tasks *tasks)
 int sv_task_await(struct sv_task *task, bool (*ready)(void *), void *argument)
 {
     const struct sv_member *member = task->tasks->member;
-    uint64_t timeout_ms = member->settings.timeout_ms;
+    uint64_t timeout_ms = sv_task_timeout_ms(task);
     if (!ready(argument) &&
         !sv_runtime_wait(member->runtime, ready, argument, sv_deadline_ns(timeout_ms)))
         return sv_task_explain_timeout(task, timeout_ms);
@@ -144,7 +144,7 @@ bool sv_task_may_follow(const struct sv_task *task)
 int sv_task_follow_and_unlock(struct sv_task *task, void *stream, bool needs_pass)
 {
     const struct sv_member *member = task->tasks->member;
-    uint64_t timeout_ms = member->settings.timeout_ms;
+    uint64_t timeout_ms = sv_task_timeout_ms(task);
     struct following following;
     following.operation = sv_task_next(task, NULL);
     bool waits = !has_all_events(&following);

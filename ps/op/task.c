@@ -228,7 +228,7 @@ static int wait_locked(struct sv_task *task, uint64_t timeout_ms)
     bool is_default = timeout_ms == SV_WAIT_DEFAULT;
     sv_tasks_note_wait(task->tasks);
     if (is_default)
-        timeout_ms = task->tasks->member->settings.timeout_ms;
+        timeout_ms = sv_task_timeout_ms(task);
     if (await_end(task, timeout_ms, is_default))
         return sv_fail_with(task->error);
     return sv_task_explain_timeout(task, timeout_ms);

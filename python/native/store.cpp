@@ -174,6 +174,12 @@ void abort_group(Member &self, Group &group)
     self.run([&] { return sv_group_abort(use.pointer), SV_OK; });
 }
 
+void set_group_timeout(Member &self, Group &group, uint64_t timeout_ms)
+{
+    GroupUse use(self, &group);
+    self.run([&] { return sv_group_set_timeout(use.pointer, timeout_ms), SV_OK; });
+}
+
 void close_group(Member &self, Group &group)
 {
     GroupUse use(self, &group);
@@ -329,6 +335,7 @@ void bind_store(nb::module_ &module, nb::class_<Member> &member)
         .def("post", post)
         .def("open_group", open_group, "ranks"_a.none())
         .def("abort_group", abort_group)
+        .def("set_group_timeout", set_group_timeout)
         .def("close_group", close_group)
         .def("group_stream", group_stream)
         .def("review", review)

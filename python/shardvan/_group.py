@@ -81,6 +81,11 @@ class Group:
         """The group's own cudaStream_t, which can be made to wait for its tasks."""
         return self.node._native.group_stream(self._handle)
 
+    def set_timeout(self, timeout: float | None) -> None:
+        """Give the group's waits and streams these seconds in place of the node's; or None."""
+        timeout_ms = 0 if timeout is None else _arguments.milliseconds(timeout)
+        self.node._native.set_group_timeout(self._handle, timeout_ms)
+
     def close(self) -> None:
         """Cancel this worker's tasks in the group, wait until they have ended, and free the group.
 

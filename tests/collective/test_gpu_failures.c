@@ -294,16 +294,6 @@ static void one_member_that_has_captured_ends_the_group_for_all(struct worker *w
     assert_goes_on(worker, kept);
 }
 
-/* Only for a while, since starting NCCL may take longer. Returns the timeout that it had. */
-static uint64_t swap_timeout(struct worker *worker, uint64_t timeout_ms)
-{
-    struct sv_member *member = &worker->node->member;
-    SV_LOCK_GUARD(member->runtime);
-    uint64_t before = member->settings.timeout_ms;
-    member->settings.timeout_ms = timeout_ms;
-    return before;
-}
-
 /* Worker 1 comes only when the others have given up. They wait for their streams alone. */
 static void the_timeout_releases_the_streams_and_names_the_late(struct worker *worker,
                                                                 const struct team *team)
@@ -316,9 +306,9 @@ static void the_timeout_releases_the_streams_and_names_the_late(struct worker *w
         exercise_post(team, &sum);
     job_meet(worker, team->size);
     if (worker->rank != 1) {
-        uint64_t usual_ms = swap_timeout(worker, SHORT_TIMEOUT_MS);
+        sv_group_set_timeout(team->group, SHORT_TIMEOUT_MS);
         exercise_check_failed(worker, &sum);
-        swap_timeout(worker, usual_ms);
+        sv_group_set_timeout(team->group, SV_WAIT_DEFAULT);
         assert_fails(sv_task_wait(sum.task, SV_WAIT_DEFAULT), SV_ECANCELED, "posted by worker 1");
         assert_blames(SV_ROLE_WORKER, 1);
     }

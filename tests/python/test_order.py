@@ -26,6 +26,21 @@ def test_a_call_sees_the_output_of_an_earlier_one_that_is_still_in_flight(device
     assert run_job(work, 2, 2, **gpu) == [0, 0]
 
 
+def test_a_group_has_a_timeout_of_its_own():
+    def work(node):
+        group = node.group()
+        if node.rank == 0:
+            group.set_timeout(0.05)
+            task = group.barrier()
+            with pytest.raises(sv.Timeout, match=r"after 0\.05 s.*worker 1"):
+                task.wait()
+            group.set_timeout(None)
+        node.barrier()
+        (task if node.rank == 0 else group.barrier()).wait()
+
+    run_job(work, 2, 1)
+
+
 def test_messages_meet_by_tag():
     def work(node):
         group = node.group()

@@ -98,7 +98,7 @@ class Calls:
         self._timeout = _seconds(timeout)
         self._timeout_ms = _arguments.milliseconds(self._timeout)
         if self._streams is not None:
-            self._streams.timeout = self._timeout
+            self._streams.set_timeout(self._timeout)
 
     def shutdown(self) -> None:
         self._close(False, "the process group has been destroyed")

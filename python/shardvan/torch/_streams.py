@@ -31,6 +31,7 @@ from ._order import COLLECTIVES, NO_TENSORS, Call, Lane, Order, Post
 from ._staging import Staging
 
 _TICK = 0.1  # seconds between two rounds of the watchdog
+_GRACE = 1.0  # seconds that it gets for a call that is overdue
 
 
 def refuse_capture(what: str) -> None:
@@ -42,7 +43,8 @@ class Streams:
     """Made by a group's first call on CUDA tensors."""
 
     def __init__(self, group: Group, order: Order, timeout: float) -> None:
-        self._group, self._order, self.timeout = group, order, timeout
+        self._group, self._order = group, order
+        self.set_timeout(timeout)
         self._gpu = group.node._gpu
         self._handle = group.stream
         self._stream = _cuda.external(self._handle, self._gpu)
@@ -58,6 +60,11 @@ class Streams:
         self._watchdog = threading.Thread(target=self._watch, name="shardvan-watchdog", daemon=True)
         self._watchdog.start()
         group.node._before_close.add(self.close)
+
+    def set_timeout(self, seconds: float) -> None:
+        """The library's own limit is for replays, so the watchdog gets to the other calls first."""
+        self.timeout = seconds
+        self._group.set_timeout(seconds + _GRACE)
 
     def start(
         self, lane: Lane, staging: Staging, posts: list[Post], seconds: float, is_async: bool
