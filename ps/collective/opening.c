@@ -287,6 +287,11 @@ static int take_seat(struct opening *opening)
     return SV_OK;
 }
 
+static bool has_alarm(void *pipeline)
+{
+    return sv_board_read(&((const struct sv_pipeline *)pipeline)->board->alarm) != 0;
+}
+
 static int start_nccl(struct opening *opening)
 {
     struct sv_pipeline *pipeline = opening->pipeline;
@@ -296,6 +301,7 @@ static int start_nccl(struct opening *opening)
                                  sv_sequence_id(opening->group->sequence),
                                  pipeline->base + 1,
                                  .giving_up = sv_pipeline_give_up,
+                                 .has_failed = has_alarm,
                                  .owner = pipeline };
     SV_TRY(sv_comm_open(sv_store_local(pipeline->groups->store), &spec, &pipeline->comm));
     return unlocked(opening, await_comm);

@@ -103,7 +103,8 @@ static bool has_unread_departure(const struct sv_comm *comm)
 static bool has_stuck_abort(const struct sv_comm *comm, uint64_t now_ns)
 {
     uint64_t patience_ns = comm->member->settings.heartbeat_ms * SV_NS_PER_MS;
-    return comm->local->aborts > 0 && now_ns >= comm->local->aborting_since_ns + patience_ns;
+    return comm->local->aborts > 0 && now_ns >= comm->local->aborting_since_ns + patience_ns &&
+           (comm->has_failed == NULL || comm->has_failed(comm->owner));
 }
 
 /* Passes that leave a departure unread are held up, most likely by a kernel that waits in vain. */
@@ -252,6 +253,7 @@ int sv_comm_open(struct sv_local *local, const struct sv_comm_spec *spec, struct
                               .size = spec->count,
                               .changed = spec->changed,
                               .giving_up = spec->giving_up,
+                              .has_failed = spec->has_failed,
                               .owner = spec->owner,
                               .break_at_ns = SV_NEVER,
                               .abort_at_ns = SV_NEVER };

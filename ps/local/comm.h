@@ -24,6 +24,7 @@ struct sv_comm {
     struct sv_peer *peers[SV_MAX_HOST_WORKERS];
     void (*changed)(void *owner);
     void (*giving_up)(void *owner);
+    bool (*has_failed)(void *owner);
     void *owner;
     _Atomic bool is_captured;
     _Atomic bool

@@ -85,6 +85,9 @@ struct sv_comm_spec {
     /* Optional, from its own thread: its kernels are about to leave garbage in their outputs. The
      * owner then lasts until it has ended. */
     void (*giving_up)(void *owner);
+    /* Optional, likewise: whether any member has failed a call, as far as the owner can tell with
+     * no pass. Until then, another communicator's abort may wait for its kernels for any time. */
+    bool (*has_failed)(void *owner);
     void *owner;
 };
 

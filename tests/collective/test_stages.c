@@ -1,4 +1,6 @@
 /* The values and the costs of collectives that go through the hosts' stages. */
+#include <unistd.h>
+
 #include "ps/node/internal.h"
 #include "tests/collective/placements.h"
 
@@ -190,6 +192,27 @@ START_TEST(members_that_disagree_see_both_sides_and_the_next_operation_succeeds)
 }
 END_TEST
 
+/* The closed group's communicator is aborted half a second later, behind the waiting stream. */
+static void come_late_after_a_close(struct worker *worker)
+{
+    struct team team = team_warm(worker, "01"), closed = team_warm(worker, "10");
+    struct exercise sum = { .count = 100 };
+    exercise_open(worker, &team, &sum);
+    team_close(worker, &closed);
+    if (worker->rank == 0)
+        usleep((worker->opts.heartbeat_ms + 1000) * 1000);
+    exercise_post(&team, &sum);
+    exercise_finish(worker, &sum);
+}
+
+START_TEST(closing_a_group_does_not_fail_another_that_waits_for_a_late_member)
+{
+    struct job_plan plan = plan_on("AA");
+    plan.heartbeat_ms = 2000;
+    job_run(plan, come_late_after_a_close);
+}
+END_TEST
+
 int main(int argc, char **argv)
 {
     if (!job_choose_van(argc, argv))
@@ -200,5 +223,6 @@ int main(int argc, char **argv)
                      a_bucket_takes_sixteen_nccl_calls_at_most_and_stays_on_its_rail,
                      an_operation_may_have_more_segments_than_a_caller_enqueues,
                      sixteen_bit_floats_add_in_float32_and_a_mean_keeps_their_range,
-                     members_that_disagree_see_both_sides_and_the_next_operation_succeeds);
+                     members_that_disagree_see_both_sides_and_the_next_operation_succeeds,
+                     closing_a_group_does_not_fail_another_that_waits_for_a_late_member);
 }
