@@ -179,7 +179,8 @@ void sv_call_refuse(struct sv_group *group, const struct sv_error *why)
         (void)refuse_next(group, why);
 }
 
-static int open_pipeline(struct sv_group *group)
+/* Once all members have come, waiting for the work that was enqueued before holds none up. */
+static int open_pipeline(struct sv_group *group, bool captures)
 {
     struct sv_groups *groups = group->groups;
     struct sv_pipeline *pipeline;
@@ -193,6 +194,8 @@ static int open_pipeline(struct sv_group *group)
     DL_APPEND(groups->pipelines, pipeline);
     group->pipeline = pipeline;
     int status = sv_pipeline_open(pipeline);
+    if (status == SV_OK && !captures)
+        sv_pipelines_free_spent(groups);
     pipeline->is_posting = false;
     if (group->pipeline == NULL) { /* another thread has begun an epoch */
         sv_pipeline_raise(pipeline, 0, sv_epoch_why_cancelling(groups->member));
@@ -235,9 +238,11 @@ static int plan_segments(struct sv_group *group, struct sv_call *call)
 }
 
 /* On success the pipeline is_posting. *is_shared_p says whether the others caused a failure. */
-static int find_pipeline(struct sv_group *group, struct sv_call *call, bool *is_shared_p)
+static int find_pipeline(struct sv_group *group, struct sv_call *call, bool captures,
+                         bool *is_shared_p)
 {
     SV_TRY(sv_group_check_open(group));
+    call->number = last_number(group) + 1; /* for an error's text; an epoch may begin in a wait */
     SV_TRY(retire_if_broken(group, is_shared_p));
     if (sv_scope_check(group->groups->tasks, &group->scope) != SV_OK)
         return refuse_next(group, sv_error_caught());
@@ -246,7 +251,7 @@ static int find_pipeline(struct sv_group *group, struct sv_call *call, bool *is_
     if (!group->has_met)
         SV_TRY(sv_group_meet_on_gpus(group, call));
     if (group->pipeline == NULL)
-        SV_TRY(open_pipeline(group));
+        SV_TRY(open_pipeline(group, captures));
     *is_shared_p = false;
     struct sv_pipeline *pipeline = call->pipeline = group->pipeline;
     pipeline->is_posting = true;
@@ -463,7 +468,7 @@ static int post(struct sv_group *group, const struct sv_collective *collective,
     bool is_for_rounds = ordered == NULL && !all_have_gpus(group);
     int status = is_for_rounds ? sv_fail(SV_EINVAL, "only a group whose members all have GPUs can "
                                                     "be captured in a graph")
-                               : find_pipeline(group, call, &is_shared);
+                               : find_pipeline(group, call, captures, &is_shared);
     if (status == SV_OK)
         return captures ? post_captured(group, call, task_p) : post_eagerly(group, task, task_p);
     if (!captures) {

@@ -4,6 +4,7 @@
 #include <sodium.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <utlist.h>
 
 #include "ps/collective/pipeline.h"
 
@@ -367,6 +368,18 @@ int sv_pipeline_grow_ring(struct sv_pipeline *pipeline, uint64_t bytes)
     return SV_OK;
 }
 
+void sv_pipeline_detach(struct sv_pipeline *pipeline)
+{
+    DL_DELETE(pipeline->groups->pipelines, pipeline);
+    for (struct sv_ring *ring = pipeline->ring; ring != NULL; ring = ring->next)
+        sv_region_close(pipeline->member->transport, ring->region);
+    for (struct sv_call *call; (call = pipeline->captured) != NULL; sv_call_free(call))
+        pipeline->captured = call->next;
+    sv_comm_close(pipeline->comm);
+    sv_group_hosts_close(&pipeline->hosts);
+    sv_inquiry_end(&pipeline->inquiry, NULL);
+}
+
 /* The first free waits until the stream has passed all that uses the rest. */
 void sv_pipeline_free(struct sv_pipeline *pipeline)
 {
@@ -380,20 +393,14 @@ void sv_pipeline_free(struct sv_pipeline *pipeline)
         gpu->ops->free(gpu, pipeline->room);
     for (struct sv_ring *ring; (ring = pipeline->ring) != NULL; free(ring)) {
         pipeline->ring = ring->next;
-        sv_region_close(pipeline->member->transport, ring->region);
         gpu->ops->unpin(gpu, ring->data);
         free(ring->data);
     }
-    for (struct sv_call *call; (call = pipeline->captured) != NULL; sv_call_free(call))
-        pipeline->captured = call->next;
     if (pipeline->has_pinned_board)
         gpu->ops->unpin(gpu, pipeline->board);
     sv_board_detach(pipeline->board);
     gpu->ops->event_close(gpu, pipeline->fork);
     gpu->ops->event_close(gpu, pipeline->last);
-    sv_comm_close(pipeline->comm);
-    sv_group_hosts_close(&pipeline->hosts);
-    sv_inquiry_end(&pipeline->inquiry, NULL);
     sv_error_free(pipeline->why);
     free(pipeline);
 }

@@ -261,8 +261,23 @@ static bool can_free(const struct sv_pipeline *pipeline)
 {
     return (pipeline->state == SV_PIPELINE_OPENING || pipeline->state == SV_PIPELINE_RELEASED) &&
            !pipeline->is_posting && pipeline->calls == NULL && pipeline->exchange == NULL &&
-           (pipeline->comm == NULL || sv_comm_has_ended(pipeline->comm)) &&
-           sv_runtime_parked(pipeline->member->runtime) == SV_PARKED_NO;
+           (pipeline->comm == NULL || sv_comm_has_ended(pipeline->comm));
+}
+
+void sv_pipelines_free_spent(struct sv_groups *groups)
+{
+    struct sv_runtime *runtime = groups->member->runtime;
+    while (sv_runtime_parked(runtime) == SV_PARKED_MAYBE) {
+        struct sv_pipeline *pipeline = groups->pipelines;
+        while (pipeline != NULL && !(is_spent(pipeline) && can_free(pipeline)))
+            pipeline = pipeline->next;
+        if (pipeline == NULL)
+            return;
+        sv_pipeline_detach(pipeline);
+        sv_runtime_unlock(runtime);
+        sv_pipeline_free(pipeline);
+        sv_runtime_lock(runtime);
+    }
 }
 
 static struct sv_groups *groups_of(struct sv_module *module)
@@ -277,8 +292,9 @@ static bool poll_pipelines(struct sv_module *module)
     struct sv_pipeline *pipeline, *next;
     DL_FOREACH_SAFE(groups->pipelines, pipeline, next) {
         worked |= sv_pipeline_poll(pipeline);
-        if (is_spent(pipeline) && can_free(pipeline)) {
-            DL_DELETE(groups->pipelines, pipeline);
+        if (is_spent(pipeline) && can_free(pipeline) &&
+            sv_runtime_parked(groups->member->runtime) == SV_PARKED_NO) {
+            sv_pipeline_detach(pipeline);
             sv_pipeline_free(pipeline);
         } else if (is_spent(pipeline)) {
             sv_runtime_wake_at(groups->member->runtime, sv_deadline_ns(IDLE_LOOK_MS));
@@ -387,8 +403,10 @@ void sv_pipelines_close(struct sv_groups *groups)
 {
     struct sv_gpu *gpu = groups->member->gpu;
     struct sv_pipeline *pipeline, *next;
-    DL_FOREACH_SAFE(groups->pipelines, pipeline, next)
+    DL_FOREACH_SAFE(groups->pipelines, pipeline, next) {
+        sv_pipeline_detach(pipeline);
         sv_pipeline_free(pipeline);
+    }
     void **events = (void **)sv_buffer_data(&groups->spare_events);
     for (size_t i = 0; i < sv_buffer_bytes(&groups->spare_events) / sizeof(*events); i++)
         gpu->ops->event_close(gpu, events[i]);

@@ -225,6 +225,10 @@ bool sv_pipeline_poll(struct sv_pipeline *pipeline);
 void sv_pipeline_enter(struct sv_pipeline *pipeline, enum sv_pipeline_state state);
 void sv_pipeline_note_parking(struct sv_pipeline *pipeline, int change); /* of parked_calls */
 
+/* Free the pipelines that no pass may free, since a graph could be waiting for the engine. It gives
+ * up the lock, and waits for every stream if there are any. */
+void sv_pipelines_free_spent(struct sv_groups *groups);
+
 /* Append which of the host's members have yet to begin the call that its stream is in, if any. */
 void sv_pipeline_blame_late(const struct sv_pipeline *pipeline, struct sv_error *error);
 
@@ -240,7 +244,10 @@ int sv_pipeline_open(struct sv_pipeline *pipeline);
 /* Give it a new ring of at least this size. */
 int sv_pipeline_grow_ring(struct sv_pipeline *pipeline, uint64_t bytes);
 
-/* It waits for every stream of the process. No thread is in a call of its communicator. */
+/* Take it out of the runtime. No thread is in a call of its communicator. */
+void sv_pipeline_detach(struct sv_pipeline *pipeline);
+
+/* After that. It waits for every stream of the process, and needs no lock. */
 void sv_pipeline_free(struct sv_pipeline *pipeline);
 
 /* --- call.c: a call, and its task --- */

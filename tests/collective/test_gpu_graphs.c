@@ -1,6 +1,7 @@
 /* Collectives on GPU memory are captured in graphs, and replayed among eager calls. */
 #include <unistd.h>
 
+#include "ps/collective/pipeline.h"
 #include "tests/collective/placements.h"
 
 static void refill_all(struct worker *worker, const struct team *team,
@@ -238,6 +239,32 @@ static void a_graph_may_fork_to_the_streams_of_two_groups(struct worker *worker,
     team_close(worker, &teams[1]);
 }
 
+static int count_pipelines(const struct team *team)
+{
+    const struct sv_groups *groups = team->group->groups;
+    SV_LOCK_GUARD(groups->member->runtime);
+    int count = 0;
+    for (const struct sv_pipeline *each = groups->pipelines; each != NULL; each = each->next)
+        count++;
+    return count;
+}
+
+/* With NCCL a closed group's memory stays until the abort, and so for a moment in any case. */
+static void closed_groups_do_not_pile_up_beside_a_captured_one(struct worker *worker,
+                                                               const struct team *team)
+{
+    if (placement->local_reduce != NULL)
+        return;
+    struct exercise sum = { .count = 100 };
+    exercise_open(worker, team, &sum);
+    graph_close(worker, exercises_capture(worker, team, &sum, 1));
+    exercise_close(worker, &sum);
+    int before = count_pipelines(team);
+    for (int i = 0; i < 3; i++)
+        sv_group_close(team_warm(worker, placement->members).group);
+    ck_assert_int_le(count_pipelines(team), before + 1);
+}
+
 static void run_checks(void)
 {
     static const struct check checks[] = {
@@ -248,6 +275,7 @@ static void run_checks(void)
         CHECK(replays_run_back_to_back_with_no_help_from_their_caller),
         CHECK(graphs_replay_in_any_order_that_the_members_share),
         CHECK(a_graph_may_fork_to_the_streams_of_two_groups),
+        CHECK(closed_groups_do_not_pile_up_beside_a_captured_one, .needs_processes = true),
         { 0 },
     };
     checks_run(placement_plan(), checks);
