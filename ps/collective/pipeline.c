@@ -267,7 +267,8 @@ static bool can_free(const struct sv_pipeline *pipeline)
 void sv_pipelines_free_spent(struct sv_groups *groups)
 {
     struct sv_runtime *runtime = groups->member->runtime;
-    while (sv_runtime_parked(runtime) == SV_PARKED_MAYBE) {
+    while (sv_runtime_parked(runtime) == SV_PARKED_MAYBE &&
+           sv_member_may_park(groups->member, false)) {
         struct sv_pipeline *pipeline = groups->pipelines;
         while (pipeline != NULL && !(is_spent(pipeline) && can_free(pipeline)))
             pipeline = pipeline->next;

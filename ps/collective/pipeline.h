@@ -226,7 +226,8 @@ void sv_pipeline_enter(struct sv_pipeline *pipeline, enum sv_pipeline_state stat
 void sv_pipeline_note_parking(struct sv_pipeline *pipeline, int change); /* of parked_calls */
 
 /* Free the pipelines that no pass may free, since a graph could be waiting for the engine. It gives
- * up the lock, and waits for every stream if there are any. */
+ * up the lock, and waits for every stream if there are any. So it does nothing while an engine
+ * has CUDA calls to make. */
 void sv_pipelines_free_spent(struct sv_groups *groups);
 
 /* Append which of the host's members have yet to begin the call that its stream is in, if any. */
