@@ -341,10 +341,12 @@ static int post_captured(struct sv_group *group, struct sv_call *call, struct sv
     sv_pipeline_note_parking(pipeline, 0);
     if (is_kept)
         LL_PREPEND(pipeline->captured, call);
+    int status = is_kept ? sv_watchdog_start(pipeline) : SV_OK;
     sv_runtime_unlock(pipeline->member->runtime);
     struct sv_script script;
     script_start(&script, group, call);
-    int status = capture(&script, pipeline);
+    if (status == SV_OK)
+        status = capture(&script, pipeline);
     if (!is_kept)
         sv_call_free(call);
     pipeline->is_posting = false;

@@ -371,6 +371,7 @@ int sv_pipeline_grow_ring(struct sv_pipeline *pipeline, uint64_t bytes)
 void sv_pipeline_detach(struct sv_pipeline *pipeline)
 {
     DL_DELETE(pipeline->groups->pipelines, pipeline);
+    sv_watchdog_stop(pipeline);
     for (struct sv_ring *ring = pipeline->ring; ring != NULL; ring = ring->next)
         sv_region_close(pipeline->member->transport, ring->region);
     for (struct sv_call *call; (call = pipeline->captured) != NULL; sv_call_free(call))

@@ -239,6 +239,7 @@ bool sv_pipeline_poll(struct sv_pipeline *pipeline)
 {
     if (pipeline->state == SV_PIPELINE_OPENING)
         return false;
+    atomic_store_explicit(&pipeline->watchdog.was_polled, true, memory_order_relaxed);
     bool worked = review_alarm(pipeline);
     if (pipeline->has_exchanges && pipeline->group != NULL)
         worked |= sv_exchange_poll(pipeline);

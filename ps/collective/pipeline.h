@@ -27,6 +27,10 @@
 #ifndef SV_PS_COLLECTIVE_PIPELINE_H
 #define SV_PS_COLLECTIVE_PIPELINE_H
 
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+
 #include <string.h>
 
 #include "ps/collective/internal.h"
@@ -164,6 +168,14 @@ enum sv_pipeline_state {
     SV_PIPELINE_RELEASED, /* nothing holds its stream, and its communicator is being aborted */
 };
 
+struct sv_watchdog {
+    bool is_running;
+    pthread_t thread;
+    sem_t ending;
+    uint64_t look_ms;
+    _Atomic bool was_polled; /* since it last looked */
+};
+
 struct sv_pipeline {
     /* None of these changes once it is open, so a caller reads them as it enqueues. */
     const struct sv_member *member;
@@ -198,9 +210,10 @@ struct sv_pipeline {
     uint64_t tickets;      /* how many calls have been posted, not counting captures */
     struct sv_call *calls; /* of those, the ones whose tasks have yet to end, in order */
     bool is_captured;
-    struct sv_call *captured; /* between hosts */
-    bool has_exchanges;       /* it has had a call that needs the engine */
-    uint64_t refusals;        /* of calls, since it failed after a capture */
+    struct sv_call *captured;    /* between hosts */
+    bool has_exchanges;          /* it has had a call that needs the engine */
+    struct sv_watchdog watchdog; /* it runs once one of those has been captured */
+    uint64_t refusals;           /* of calls, since it failed after a capture */
     int parked_calls;
     enum sv_parked parked;
     struct sv_task *exchange; /* the engine's part in one call, or NULL */
@@ -250,6 +263,11 @@ void sv_pipeline_detach(struct sv_pipeline *pipeline);
 
 /* After that. It waits for every stream of the process, and needs no lock. */
 void sv_pipeline_free(struct sv_pipeline *pipeline);
+
+/* --- watchdog.c --- */
+
+int sv_watchdog_start(struct sv_pipeline *pipeline); /* unless it runs */
+void sv_watchdog_stop(struct sv_pipeline *pipeline);
 
 /* --- call.c: a call, and its task --- */
 

@@ -182,16 +182,10 @@ static int reduce_on_gpu(struct sv_chunk *chunk, const struct sv_reduction *redu
      * stays on the first, in order. */
     bool aside = block->spec.stored == NULL && !block->spec.is_serial &&
                  block->exec->kernels_launched++ % 2 == 1;
-    void *stream;
-    SV_TRY(sv_runtime_stream(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN, &stream));
-    int status = member->gpu->ops->reduce(member->gpu, stream, reduction);
-    if (status == SV_OK)
-        status = sv_fence_start(member->runtime, &chunk->fence, stream, on_reduced_on_gpu);
-    if (status == SV_OK)
-        return SV_EAGAIN;
-    const struct sv_error *error = sv_error_caught();
-    member->gpu->ops->stream_sync(member->gpu, stream);
-    return sv_fail_with(error);
+    SV_TRY(sv_launch_start(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN,
+                           &(struct sv_launch){ .reduction = reduction }, &chunk->fence,
+                           on_reduced_on_gpu));
+    return SV_EAGAIN;
 }
 
 static void reduce(struct sv_chunk *chunk)

@@ -41,8 +41,8 @@ struct sv_team {
     struct sv_peer *leader; /* the member of index 0 */
     struct sv_comm *comm;
     void *stream;
-    struct sv_allocation *room;         /* for the terms of a share; calls use it in turn */
-    struct sv_local_share *failed_call; /* NCCL may still start it, so it ends after the abort */
+    struct sv_allocation *room;          /* for the terms of a share; calls use it in turn */
+    struct sv_local_share *failed_calls; /* NCCL may yet start them, so they end after the abort */
     uint64_t open_stages;
     struct sv_team *next;
 };
@@ -80,7 +80,8 @@ struct sv_local_share {
     uint64_t unanswered;                 /* of its posts */
     struct sv_share_buffer sent, result; /* the team's sum or mean, and the answer in the output */
     struct sv_allocation *scratch;       /* holds what is sent, unless the output does */
-    struct sv_fence fence;               /* of its call */
+    struct sv_local_share *next_failed;
+    struct sv_fence fence; /* of its call */
     struct sv_local_share *prev, *next;
 };
 

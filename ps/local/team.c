@@ -13,16 +13,22 @@ struct sv_team *sv_team_find(const struct sv_local *local, const struct sv_team_
     return team;
 }
 
+static void end_failed_calls(struct sv_team *team)
+{
+    struct sv_gpu *gpu = team->local->member->gpu;
+    if (team->failed_calls == NULL || !sv_comm_has_ended(team->comm))
+        return;
+    gpu->ops->stream_sync(gpu, team->stream);
+    for (struct sv_local_share *share; (share = team->failed_calls) != NULL;) {
+        team->failed_calls = share->next_failed;
+        sv_share_end_call(share, false);
+    }
+}
+
 static void on_comm_changed(void *owner)
 {
     struct sv_team *team = owner;
-    struct sv_gpu *gpu = team->local->member->gpu;
-    struct sv_local_share *failed_call = team->failed_call;
-    if (failed_call != NULL && sv_comm_has_ended(team->comm)) {
-        gpu->ops->stream_sync(gpu, team->stream);
-        team->failed_call = NULL;
-        sv_share_end_call(failed_call, false);
-    }
+    end_failed_calls(team);
     struct sv_local_stage *stage;
     SV_DICT_EACH(stage, &team->local->running) {
         if (stage->team == team && sv_comm_error(team->comm) != NULL)
@@ -81,25 +87,37 @@ int sv_team_get(struct sv_local *local, uint64_t members, struct sv_team **team_
     return status;
 }
 
+/* For the error that has just been returned. */
+static void fail_call(struct sv_team *team, struct sv_local_share *share)
+{
+    sv_comm_fail(team->comm);
+    LL_APPEND2(team->failed_calls, share, next_failed);
+}
+
 /* A call that has been aborted reaches its fence too. */
 static void on_called(struct sv_fence *fence, const struct sv_error *error)
 {
     struct sv_local_share *share = SV_CONTAINER_OF(fence, struct sv_local_share, fence);
-    struct sv_comm *comm = share->stage->team->comm;
-    if (sv_fail_with(error) != SV_OK)
-        sv_comm_fail(comm);
-    sv_share_end_call(share, error == NULL && sv_comm_is_intact(comm));
+    struct sv_team *team = share->stage->team;
+    if (sv_fail_with(error) == SV_OK) {
+        sv_share_end_call(share, sv_comm_is_intact(team->comm));
+        return;
+    }
+    fail_call(team, share);
+    end_failed_calls(team);
+}
+
+static int enqueue(void *share)
+{
+    return sv_share_enqueue(share);
 }
 
 void sv_team_call(struct sv_team *team, struct sv_local_share *share)
 {
-    sv_assert(team->failed_call == NULL);
-    if (sv_share_enqueue(share) == SV_OK &&
-        sv_fence_start(team->local->member->runtime, &share->fence, team->stream, on_called) ==
-            SV_OK)
-        return;
-    sv_comm_fail(team->comm);
-    team->failed_call = share;
+    struct sv_launch launch = { .enqueue = enqueue, .argument = share };
+    if (sv_launch_start_on(team->local->member->runtime, team->stream, &launch, &share->fence,
+                           on_called) != SV_OK)
+        fail_call(team, share);
 }
 
 /* A member cannot know whether the others' team still works, so all start afresh in each epoch. */

@@ -66,7 +66,8 @@ bool sv_reducings_poll(struct sv_runtime *runtime, bool is_busy)
 /* On the host this is not memcpy, which sees only one chunk of a large buffer: it would write
  * through the cache, and use a string instruction that some processors run at a third of the speed
  * when misaligned. */
-static int copy_by_kernel(struct sv_runtime *runtime, const struct sv_copy *copy, void *stream)
+int sv_copy_start(struct sv_runtime *runtime, const struct sv_copy *copy, struct sv_fence *fence,
+                  sv_fence_done *done)
 {
     const struct sv_gpu_copy *what = &copy->what;
     struct sv_operand from = { (void *)what->from, what->from_stride, SV_UINT8 };
@@ -74,27 +75,14 @@ static int copy_by_kernel(struct sv_runtime *runtime, const struct sv_copy *copy
     struct sv_reduction reduction = sv_conversion(&from, &to, what->run_bytes);
     reduction.rows = what->rows;
     reduction.bypass_cache = copy->to_cold;
-    if (copy->by_kernel)
-        return runtime->gpu->ops->reduce(runtime->gpu, stream, &reduction);
-    sv_runtime_reduce(runtime, &reduction, true);
-    return SV_OK;
-}
-
-int sv_copy_start(struct sv_runtime *runtime, const struct sv_copy *copy, struct sv_fence *fence,
-                  sv_fence_done *done)
-{
-    if (!copy->to_gpu && !copy->from_gpu)
-        return copy_by_kernel(runtime, copy, NULL);
-    void *stream;
-    int status =
-        sv_runtime_stream(runtime, copy->to_gpu ? SV_STREAM_TO_GPU : SV_STREAM_TO_HOST, &stream);
-    if (status == SV_OK)
-        status = copy->by_kernel ? copy_by_kernel(runtime, copy, stream)
-                                 : runtime->gpu->ops->copy(runtime->gpu, stream, &copy->what);
-    if (status == SV_OK)
-        status = sv_fence_start(runtime, fence, stream, done);
-    if (status == SV_OK)
-        return SV_EAGAIN;
-    sv_runtime_sync_streams(runtime); /* part of it may be under way */
-    return status;
+    if (!copy->to_gpu && !copy->from_gpu) {
+        sv_runtime_reduce(runtime, &reduction, true);
+        return SV_OK;
+    }
+    struct sv_launch launch = copy->by_kernel
+                                  ? (struct sv_launch){ .reduction = &reduction }
+                                  : (struct sv_launch){ .copies = what, .copy_count = 1 };
+    SV_TRY(sv_launch_start(runtime, copy->to_gpu ? SV_STREAM_TO_GPU : SV_STREAM_TO_HOST, &launch,
+                           fence, done));
+    return SV_EAGAIN;
 }

@@ -5,21 +5,49 @@
 /* A GPU cannot wake a sleeping thread cheaply, so the engine looks this often while one works. */
 #define POLL_NS (50 * SV_NS_PER_US)
 
-int sv_runtime_stream(struct sv_runtime *runtime, enum sv_stream_kind kind, void **stream_p)
+static bool may_replay(const struct sv_runtime *runtime)
+{
+    return runtime->parked[SV_PARKED_MAYBE] > 0;
+}
+
+static int test(struct sv_runtime *runtime, struct sv_fence *fence)
+{
+    if (fence->errand != NULL)
+        return sv_errand_test(runtime, fence);
+    /* Without memory or a thread for the errand, testing here is better than never. */
+    if (may_replay(runtime) && sv_errand_start(runtime, fence, NULL) == SV_OK)
+        return SV_EAGAIN;
+    return runtime->gpu->ops->event_test(runtime->gpu, fence->event);
+}
+
+static int open_stream(struct sv_runtime *runtime, enum sv_stream_kind kind)
 {
     struct sv_gpu *gpu = runtime->gpu;
-    if (runtime->streams[kind] == NULL)
-        SV_TRY(gpu->ops->stream_open(gpu, &runtime->streams[kind]));
+    return runtime->streams[kind] == NULL ? gpu->ops->stream_open(gpu, &runtime->streams[kind])
+                                          : SV_OK;
+}
+
+int sv_runtime_stream(struct sv_runtime *runtime, enum sv_stream_kind kind, void **stream_p)
+{
+    sv_launcher_flush(runtime);
+    SV_TRY(open_stream(runtime, kind));
     *stream_p = runtime->streams[kind];
     return SV_OK;
 }
 
 void sv_runtime_sync_streams(struct sv_runtime *runtime)
 {
+    sv_launcher_flush(runtime);
     /* A failure here reaches whoever waits for the work, through its fence. */
     for (int kind = 0; kind < SV_STREAM_COUNT; kind++)
         if (runtime->streams[kind] != NULL)
             runtime->gpu->ops->stream_sync(runtime->gpu, runtime->streams[kind]);
+    /* The next poll is to find their fences finished, so the launcher looks at them now. */
+    struct sv_fence *fence;
+    DL_FOREACH(runtime->fences, fence)
+        if (fence->errand != NULL || may_replay(runtime))
+            (void)test(runtime, fence);
+    sv_launcher_flush(runtime);
 }
 
 static void *take_spare_event(struct sv_runtime *runtime)
@@ -33,7 +61,7 @@ static void *take_spare_event(struct sv_runtime *runtime)
 
 static void spare_event(struct sv_runtime *runtime, void *event)
 {
-    if (sv_buffer_append(&runtime->spare_events, &event, sizeof(event)) != SV_OK)
+    if (event != NULL && sv_buffer_append(&runtime->spare_events, &event, sizeof(event)) != SV_OK)
         runtime->gpu->ops->event_close(runtime->gpu, event);
 }
 
@@ -41,6 +69,7 @@ void sv_streams_close(struct sv_runtime *runtime)
 {
     struct sv_gpu *gpu = runtime->gpu;
     sv_runtime_sync_streams(runtime);
+    sv_launcher_stop(runtime);
     for (void *event; (event = take_spare_event(runtime)) != NULL;)
         gpu->ops->event_close(gpu, event);
     sv_buffer_free(&runtime->spare_events);
@@ -49,17 +78,16 @@ void sv_streams_close(struct sv_runtime *runtime)
             gpu->ops->stream_close(gpu, runtime->streams[kind]);
 }
 
-int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *stream,
-                   sv_fence_done *done)
+static int start(struct sv_runtime *runtime, struct sv_fence *fence, void *stream,
+                 const struct sv_launch *launch, bool is_errand, sv_fence_done *done)
 {
-    struct sv_gpu *gpu = runtime->gpu;
     fence->stream = stream;
     fence->event = take_spare_event(runtime);
-    if (fence->event == NULL)
-        SV_TRY(gpu->ops->event_open(gpu, &fence->event));
-    int status = gpu->ops->event_record(gpu, fence->event, stream);
+    fence->errand = NULL;
+    int status = is_errand ? sv_errand_start(runtime, fence, launch)
+                           : sv_launch_run(runtime->gpu, stream, launch, &fence->event);
     if (status != SV_OK) {
-        gpu->ops->event_close(gpu, fence->event);
+        spare_event(runtime, fence->event);
         return status;
     }
     fence->done = done;
@@ -69,18 +97,43 @@ int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *str
     return SV_OK;
 }
 
+/* Beside a graph, the streams for the work that follows are opened here, where the program waits
+ * for its post, rather than in a later pass. */
+int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *stream,
+                   sv_fence_done *done)
+{
+    for (int kind = 0; kind < SV_STREAM_COUNT && may_replay(runtime); kind++)
+        SV_TRY(open_stream(runtime, (enum sv_stream_kind)kind));
+    return start(runtime, fence, stream, &(struct sv_launch){ 0 }, false, done);
+}
+
+int sv_launch_start_on(struct sv_runtime *runtime, void *stream, const struct sv_launch *launch,
+                       struct sv_fence *fence, sv_fence_done *done)
+{
+    bool is_errand = may_replay(runtime) || !sv_launcher_is_idle(runtime); /* to keep the order */
+    return start(runtime, fence, stream, launch, is_errand, done);
+}
+
+int sv_launch_start(struct sv_runtime *runtime, enum sv_stream_kind kind,
+                    const struct sv_launch *launch, struct sv_fence *fence, sv_fence_done *done)
+{
+    SV_TRY(open_stream(runtime, kind));
+    return sv_launch_start_on(runtime, runtime->streams[kind], launch, fence, done);
+}
+
 void sv_fence_cancel(struct sv_runtime *runtime, struct sv_fence *fence)
 {
     sv_assert(fence->done != NULL); /* it is pending */
     fence->done = NULL;
     DL_DELETE(runtime->fences, fence);
+    if (fence->errand != NULL)
+        sv_errand_end(runtime, fence);
     spare_event(runtime, fence->event);
 }
 
 /* Work on a stream finishes in order, so a fence behind a pending one is not asked. */
 static struct sv_fence *first_finished(struct sv_runtime *runtime, int *status_p)
 {
-    struct sv_gpu *gpu = runtime->gpu;
     void *busy[SV_STREAM_COUNT + 4];
     size_t busy_count = 0;
     struct sv_fence *fence;
@@ -90,7 +143,7 @@ static struct sv_fence *first_finished(struct sv_runtime *runtime, int *status_p
             i++;
         if (i < busy_count)
             continue;
-        *status_p = gpu->ops->event_test(gpu, fence->event);
+        *status_p = test(runtime, fence);
         if (*status_p != SV_EAGAIN)
             return fence;
         if (busy_count < SV_COUNT_OF(busy))

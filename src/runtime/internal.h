@@ -61,6 +61,16 @@ struct sv_callback_queue {
     bool ending;       /* the thread ends once there are none */
 };
 
+/* Its mutex is taken after the runtime's lock. */
+struct sv_launcher {
+    bool running; /* the thread exists */
+    pthread_t thread;
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    struct sv_errand *queue; /* the first stays in it while it runs */
+    bool ending;
+};
+
 struct sv_runtime {
     const struct sv_settings *settings;
     struct sv_gpu *gpu;
@@ -73,6 +83,7 @@ struct sv_runtime {
     uint32_t busy_passes; /* that had other work while reducings were queued */
     void *streams[SV_STREAM_COUNT];
     struct sv_fence *fences;
+    struct sv_launcher launcher;
     struct sv_buffer spare_events;
     struct sv_doorbell_pool *pool; /* of those that are lent; NULL until the first is */
     int parked[SV_PARKED_YES + 1]; /* how many doorbells are in each state but SV_PARKED_NO */
@@ -89,6 +100,21 @@ bool sv_reducings_poll(struct sv_runtime *runtime, bool is_busy);
 
 /* fence.c */
 void sv_streams_close(struct sv_runtime *runtime);
+
+/* launcher.c. Launch the work, and record *event_p after it, which is opened if it is NULL. After
+ * an error none of the work is still under way. */
+int sv_launch_run(struct sv_gpu *gpu, void *stream, const struct sv_launch *launch, void **event_p);
+
+bool sv_launcher_is_idle(struct sv_runtime *runtime);
+void sv_launcher_flush(struct sv_runtime *runtime); /* wait until it has nothing queued */
+void sv_launcher_stop(struct sv_runtime *runtime);
+
+/* An errand has the fence's event until its end. launch is NULL if that has been recorded. A test
+ * answers as the event's last one did, and asks for the next. */
+int sv_errand_start(struct sv_runtime *runtime, struct sv_fence *fence,
+                    const struct sv_launch *launch);
+int sv_errand_test(struct sv_runtime *runtime, struct sv_fence *fence);
+void sv_errand_end(struct sv_runtime *runtime, struct sv_fence *fence);
 
 /* doorbell.c */
 void sv_doorbells_close(struct sv_runtime *runtime);

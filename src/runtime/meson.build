@@ -1,2 +1,2 @@
 sources += files('callback.c', 'compute.c', 'doorbell.c', 'engine.c', 'fence.c',
-  'parking.c', 'runtime.c', 'writer.c')
+  'launcher.c', 'parking.c', 'runtime.c', 'writer.c')

@@ -19,6 +19,8 @@ int sv_runtime_open(const struct sv_settings *settings, struct sv_gpu *gpu,
     sv_runtime_count_gpu(runtime, 1);
     pthread_mutex_init(&runtime->callbacks.mutex, NULL);
     pthread_cond_init(&runtime->callbacks.changed, NULL);
+    pthread_mutex_init(&runtime->launcher.mutex, NULL);
+    pthread_cond_init(&runtime->launcher.changed, NULL);
 
     struct sv_engine *engine = &runtime->engine;
     pthread_mutex_init(&engine->mutex, NULL);

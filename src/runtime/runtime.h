@@ -166,6 +166,7 @@ enum sv_stream_kind {
     SV_STREAM_COUNT,
 };
 
+/* For work without a fence. It follows all that has been launched. */
 int sv_runtime_stream(struct sv_runtime *runtime, enum sv_stream_kind kind, void **stream_p);
 void sv_runtime_sync_streams(struct sv_runtime *runtime); /* wait for all of them */
 
@@ -175,12 +176,33 @@ typedef void sv_fence_done(struct sv_fence *fence, const struct sv_error *error)
 struct sv_fence {
     sv_fence_done *done;
     void *event, *stream;
+    struct sv_errand *errand; /* while the launcher makes its CUDA calls */
     struct sv_fence *prev, *next;
 };
 
 /* On an error `done` does not run. */
 int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *stream,
                    sv_fence_done *done);
+
+/* GPU work: copies, a reduction, or what a function enqueues. That may run later, on another thread
+ * and without the lock. */
+struct sv_launch {
+    const struct sv_gpu_copy *copies;
+    size_t copy_count;
+    const struct sv_reduction *reduction;
+    int (*enqueue)(void *argument);
+    void *argument;
+};
+
+/* Put work on one of the runtime's streams, with a fence after it. Its description may be reused on
+ * return. After an error `done` does not run, and none of the work is under way. */
+int sv_launch_start(struct sv_runtime *runtime, enum sv_stream_kind kind,
+                    const struct sv_launch *launch, struct sv_fence *fence, sv_fence_done *done);
+
+/* The same on another stream of the library's. Only `enqueue` knows what is under way after its own
+ * error. */
+int sv_launch_start_on(struct sv_runtime *runtime, void *stream, const struct sv_launch *launch,
+                       struct sv_fence *fence, sv_fence_done *done);
 
 /* Withdraw a fence whose `done` has not run. */
 void sv_fence_cancel(struct sv_runtime *runtime, struct sv_fence *fence);

@@ -275,6 +275,49 @@ static void after_a_failed_replay_every_replay_gives_nan(struct worker *worker,
     assert_goes_on(worker, kept);
 }
 
+static uint64_t swap_heartbeat(struct sv_member *member, uint64_t heartbeat_ms)
+{
+    SV_LOCK_GUARD(member->runtime);
+    uint64_t before = member->settings.heartbeat_ms;
+    member->settings.heartbeat_ms = heartbeat_ms;
+    return before;
+}
+
+/* Worker 0 holds its lock, as a pass does whose allocation is held up by the free. Before that, its
+ * replay outlasts the same time for a late peer. One placement will do for so slow a check. */
+static void a_replay_fails_if_a_free_keeps_its_engine_from_it(struct worker *worker,
+                                                              const struct team *kept)
+{
+    if (strcmp(placement->name, "a_host_each") != 0)
+        return;
+    struct sv_member *member = &worker->node->member;
+    struct team team = team_warm(worker, placement->members);
+    struct exercise sum = { .count = 1000 };
+    exercise_open(worker, &team, &sum);
+    uint64_t heartbeat_ms = swap_heartbeat(member, 1000); /* the capture reads it */
+    void *graph = exercises_capture(worker, &team, &sum, 1);
+    swap_heartbeat(member, heartbeat_ms);
+    job_meet(worker, team.size);
+    if (worker->rank == 1)
+        usleep(1500000);
+    graph_launch(worker, graph);
+    exercise_check(worker, &sum);
+    job_meet(worker, team.size);
+    if (worker->rank == 0)
+        sv_runtime_lock(member->runtime);
+    graph_launch(worker, graph);
+    gpu_free_something(worker);
+    if (worker->rank == 0)
+        sv_runtime_unlock(member->runtime);
+    exercise_check_failed(worker, &sum);
+    assert_fails(exercise_try(&team, &sum), SV_ECANCELED, "worker 0 could not serve it");
+    job_meet(worker, team.size);
+    graph_close(worker, graph);
+    exercise_close(worker, &sum);
+    team_close(worker, &team);
+    assert_goes_on(worker, kept);
+}
+
 /* Worker 0 alone has captured a call, and so cannot go on. The others would, and wait for it. */
 static void one_member_that_has_captured_ends_the_group_for_all(struct worker *worker,
                                                                 const struct team *kept)
@@ -390,6 +433,7 @@ static void run_checks(void)
         CHECK(aborting_a_group_releases_the_streams_of_all_who_wait),
         CHECK(a_group_closes_while_the_stream_of_another_is_parked, .needs_processes = true),
         CHECK(after_a_failed_replay_every_replay_gives_nan),
+        CHECK(a_replay_fails_if_a_free_keeps_its_engine_from_it),
         CHECK(one_member_that_has_captured_ends_the_group_for_all),
         CHECK(the_timeout_releases_the_streams_and_names_the_late),
         CHECK(gpu_memory_does_not_meet_host_memory),

@@ -266,6 +266,38 @@ static void pushes_and_sums_go_on_side_by_side_in_either_order(struct worker *wo
     }
 }
 
+/* Worker 0's replay and free wait for the others, who come late. Its engine must serve the replay,
+ * although the free holds up the CUDA calls for its push. An earlier push has grown its heaps. */
+static void a_free_may_wait_for_a_replay_beside_a_push(struct worker *worker,
+                                                       const struct team *all)
+{
+    (void)all;
+    struct team team = team_warm(worker, placement->members);
+    struct exercise sum = { .count = 30000 }, push = { .seed = 9, .count = 1000 };
+    exercise_open(worker, &team, &sum);
+    exercise_open(worker, &team, &push);
+    struct sv_item item = push_of(worker, &push);
+    struct sv_task *earlier = job_post(worker, &item);
+    assert_ok(sv_task_wait(earlier, SV_WAIT_DEFAULT));
+    sv_task_free(earlier);
+    exercise_refill(worker, &team, &push, 1);
+    stream_sync(worker, worker->stream);
+    void *graph = exercises_capture(worker, &team, &sum, 1);
+    job_meet(worker, team.size);
+    if (worker->rank != 0)
+        usleep(20000);
+    push.task = job_post(worker, &item);
+    graph_launch(worker, graph);
+    gpu_free_something(worker);
+    assert_ok(sv_task_wait(push.task, SV_WAIT_DEFAULT));
+    exercise_check(worker, &sum);
+    exercise_finish(worker, &push);
+    job_meet(worker, team.size);
+    graph_close(worker, graph);
+    exercise_close(worker, &sum);
+    team_close(worker, &team);
+}
+
 static void run_checks(void)
 {
     static const struct check checks[] = {
@@ -279,6 +311,7 @@ static void run_checks(void)
         CHECK(a_post_may_wait_for_a_free_on_another_thread, .needs_processes = true),
         CHECK(a_message_passes_a_parked_sum, .needs_processes = true),
         CHECK(pushes_and_sums_go_on_side_by_side_in_either_order, .needs_processes = true),
+        CHECK(a_free_may_wait_for_a_replay_beside_a_push, .needs_processes = true),
         { 0 },
     };
     checks_run(placement_plan(), checks);

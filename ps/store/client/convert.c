@@ -46,16 +46,12 @@ static void on_converted(struct sv_fence *fence, const struct sv_error *error)
     sv_operation_wake(&round->operation);
 }
 
-/* status is that of putting the work on the stream, where some of it may be even on an error. */
-static int await_gpu(struct sv_round *round, void *stream, int status)
+static int convert_on_gpu(struct sv_round *round, const struct sv_launch *launch)
 {
-    const struct sv_member *member = round->sequence->store->member;
-    if (status == SV_OK)
-        status = sv_fence_start(member->runtime, &round->fence, stream, on_converted);
-    if (status != SV_OK)
-        member->gpu->ops->stream_sync(member->gpu, stream);
-    round->is_converting = status == SV_OK;
-    return status;
+    SV_TRY(sv_launch_start(round->sequence->store->member->runtime, SV_STREAM_MAIN, launch,
+                           &round->fence, on_converted));
+    round->is_converting = true;
+    return SV_OK;
 }
 
 /* Relays round their sums, and so spare the terms. */
@@ -86,9 +82,7 @@ int sv_round_narrow(struct sv_round *round)
         sv_runtime_reduce(member->runtime, &copy, true);
         return SV_OK;
     }
-    void *stream;
-    SV_TRY(sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream));
-    return await_gpu(round, stream, member->gpu->ops->reduce(member->gpu, stream, &copy));
+    return convert_on_gpu(round, &(struct sv_launch){ .reduction = &copy });
 }
 
 static uint64_t one_in(enum sv_dtype dtype)
@@ -102,24 +96,23 @@ static uint64_t one_in(enum sv_dtype dtype)
 
 int sv_round_fill(struct sv_round *round)
 {
-    const struct sv_member *member = round->sequence->store->member;
     const struct sv_span *out = &round->out;
     if (round->takes == NULL || !round->takes->own->takes_identity || out->bytes == 0)
         return SV_OK;
     round->identity_bits = round->takes->op == SV_OP_PROD ? one_in(out->dtype) : 0;
-    void *stream = NULL;
-    if (round->on_gpu)
-        SV_TRY(sv_runtime_stream(member->runtime, SV_STREAM_MAIN, &stream));
-    int status = SV_OK;
+    struct sv_gpu_copy copies[65]; /* each but the first doubles the bytes */
+    size_t count = 0;
     /* One element, and then what is there already, again and again. */
-    for (uint64_t done = 0, bytes; done < out->bytes && status == SV_OK; done += bytes) {
+    for (uint64_t done = 0, bytes; done < out->bytes; done += bytes) {
         bytes = done > 0 ? sv_min(done, out->bytes - done) : sv_dtype_size(out->dtype);
         const void *from = done > 0 ? (const void *)out->data : &round->identity_bits;
         struct sv_gpu_copy copy = { out->data + done, from, bytes, 1, bytes, bytes };
         if (round->on_gpu)
-            status = member->gpu->ops->copy(member->gpu, stream, &copy);
+            copies[count++] = copy;
         else
             memcpy(copy.to, copy.from, bytes);
     }
-    return round->on_gpu ? await_gpu(round, stream, status) : SV_OK;
+    return round->on_gpu
+               ? convert_on_gpu(round, &(struct sv_launch){ .copies = copies, .copy_count = count })
+               : SV_OK;
 }
