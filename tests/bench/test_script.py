@@ -163,7 +163,7 @@ class Options(Case):
             "--exchange --rdma": "not allowed with",
             "--targets --train": "not allowed with",
             "--targets fast": "invalid choice",
-            "--device cpu": "--device needs --exchange or --torch or --finetune",
+            "--device cpu": "--device needs --exchange or --torch or --gpu or --finetune",
             "--send 0 --recv 0": "--send needs --exchange",
             "--exchange --send 8": "both --send and --recv",
             "--from-json run": "--from-json needs --plot or --network",

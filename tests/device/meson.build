@@ -10,8 +10,8 @@ test('signals-stand-ins',
 if have_cuda
   test('gpu_open', executable('test_gpu_open', 'test_gpu_open.c', dependencies: testing,
     link_args: '-Wl,--wrap=' + ',--wrap='.join(['cudaGetDeviceCount', 'cudaDeviceGetPCIBusId',
-      'cudaDeviceGetAttribute', 'cudaDeviceFlushGPUDirectRDMAWrites', 'sv_cuda_enter',
-      'sv_cuda_leave'])), suite: 'unit')
+      'cudaGetDeviceProperties', 'cudaGetDeviceProperties_v2', 'cudaDeviceGetAttribute',
+      'cudaDeviceFlushGPUDirectRDMAWrites', 'sv_cuda_enter', 'sv_cuda_leave'])), suite: 'unit')
   test('gpu', executable('test_gpu', 'test_gpu.c', dependencies: gpu_rig),
     suite: 'gpu', timeout: 180)
 else

@@ -65,20 +65,24 @@ START_TEST(a_server_keeps_a_buffer_mapped_until_the_program_frees_it)
 }
 END_TEST
 
-/* Each member maps the other's buffer, and adds to it a slab of scratch memory at most. */
+/* Each member has 64 MiB for the group and maps the other's, but never the other's buffer. */
 static void free_after_a_collective(struct worker *worker)
 {
+    const uint64_t group_bytes = 2 * (64 * SV_MIB);
+    struct sv_group *group = group_of_all(worker);
     void *data;
     assert_ok(worker->gpu->ops->alloc(worker->gpu, BUFFER_BYTES, &data));
-    sum(group_of_all(worker), data, SUM_COUNT);
-    ck_assert_uint_ge(fake_gpu_held_bytes(getpid()), 2 * BUFFER_BYTES);
-    job_meet(worker, 2);
+    sum(group, data, SUM_COUNT);
     worker->gpu->ops->free(worker->gpu, data);
-    await_held_at_most(getpid(), 16 * SV_MIB);
+    ck_assert_uint_ge(fake_gpu_held_bytes(getpid()), group_bytes);
+    ck_assert_uint_le(fake_gpu_held_bytes(getpid()), group_bytes + SV_MIB);
+    job_meet(worker, 2);
+    sv_group_close(group);
+    await_held_at_most(getpid(), 0);
     job_meet(worker, 2);
 }
 
-START_TEST(a_member_keeps_anothers_buffer_mapped_until_the_program_frees_it)
+START_TEST(a_group_keeps_no_buffer_and_gives_its_memory_back_when_it_closes)
 {
     job_run(
         (struct job_plan){ .workers = 2, .servers = 1, .worker_gpus = true, .local_reduce = "off" },
@@ -221,7 +225,7 @@ int main(int argc, char **argv)
     if (!job_choose_van(argc, argv))
         return SUITE_SKIPPED;
     return SUITE_RUN("frees on a GPU", a_server_keeps_a_buffer_mapped_until_the_program_frees_it,
-                     a_member_keeps_anothers_buffer_mapped_until_the_program_frees_it,
+                     a_group_keeps_no_buffer_and_gives_its_memory_back_when_it_closes,
                      a_large_buffer_stays_mapped_only_from_its_second_task,
                      sv_free_returns_an_empty_slab, deleting_a_tensor_returns_a_servers_slab,
                      an_open_channel_keeps_no_freed_buffer_mapped,

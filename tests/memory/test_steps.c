@@ -7,6 +7,7 @@
 #include "tests/device/rig.h"
 #include "tests/support/fake_gpu.h"
 #include "tests/support/job.h"
+#include "tests/support/stop.h"
 
 #define ON_STAND_INS (sv_gpu_backend == &fake_gpu_ops)
 #define STEPS 3
@@ -100,7 +101,7 @@ static void offer_many_steps(struct worker *worker)
     assert_ok(sv_task_finish(job_post(worker, &small))); /* makes the link */
     uint64_t staged_before = job_stats(worker).staged_bytes;
     fill(worker, &item, 1);
-    kill(worker->pids->servers[0], SIGSTOP);
+    stop_process(worker->pids->servers[0]);
     struct sv_task *task = job_post(worker, &item);
     ck_assert_int_eq(sv_task_wait(task, 100), SV_ETIMEDOUT);
     kill(worker->pids->servers[0], SIGCONT);
