@@ -85,7 +85,7 @@ static int start(struct sv_runtime *runtime, struct sv_fence *fence, void *strea
     fence->event = take_spare_event(runtime);
     fence->errand = NULL;
     int status = is_errand ? sv_errand_start(runtime, fence, launch)
-                           : sv_launch_run(runtime->gpu, stream, launch, &fence->event);
+                           : sv_launch_enqueue(runtime->gpu, stream, launch, &fence->event);
     if (status != SV_OK) {
         spare_event(runtime, fence->event);
         return status;

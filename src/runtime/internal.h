@@ -103,7 +103,8 @@ void sv_streams_close(struct sv_runtime *runtime);
 
 /* launcher.c. Launch the work, and record *event_p after it, which is opened if it is NULL. After
  * an error none of the work is still under way. */
-int sv_launch_run(struct sv_gpu *gpu, void *stream, const struct sv_launch *launch, void **event_p);
+int sv_launch_enqueue(struct sv_gpu *gpu, void *stream, const struct sv_launch *launch,
+                      void **event_p);
 
 bool sv_launcher_is_idle(struct sv_runtime *runtime);
 void sv_launcher_flush(struct sv_runtime *runtime); /* wait until it has nothing queued */

@@ -24,7 +24,8 @@ struct sv_errand {
     struct sv_buffer copies, operands;
 };
 
-int sv_launch_run(struct sv_gpu *gpu, void *stream, const struct sv_launch *launch, void **event_p)
+int sv_launch_enqueue(struct sv_gpu *gpu, void *stream, const struct sv_launch *launch,
+                      void **event_p)
 {
     int status = launch->enqueue != NULL ? launch->enqueue(launch->argument) : SV_OK;
     for (size_t i = 0; i < launch->copy_count && status == SV_OK; i++)
@@ -54,7 +55,7 @@ static void run_errand(struct sv_gpu *gpu, struct sv_errand *errand)
 {
     int status = errand->has_launched
                      ? SV_OK
-                     : sv_launch_run(gpu, errand->stream, &errand->launch, &errand->event);
+                     : sv_launch_enqueue(gpu, errand->stream, &errand->launch, &errand->event);
     errand->has_launched = true;
     errand->status = status == SV_OK ? gpu->ops->event_test(gpu, errand->event) : status;
     if (errand->status != SV_EAGAIN)
