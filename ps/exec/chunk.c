@@ -182,9 +182,9 @@ static int reduce_on_gpu(struct sv_chunk *chunk, const struct sv_reduction *redu
      * stays on the first, in order. */
     bool aside = block->spec.stored == NULL && !block->spec.is_serial &&
                  block->exec->kernels_launched++ % 2 == 1;
-    SV_TRY(sv_launch_start(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN,
-                           &(struct sv_launch){ .reduction = reduction }, &chunk->fence,
-                           on_reduced_on_gpu));
+    SV_TRY(sv_gpu_work_start(member->runtime, aside ? SV_STREAM_ASIDE : SV_STREAM_MAIN,
+                             &(struct sv_gpu_work){ .reduction = reduction }, &chunk->fence,
+                             on_reduced_on_gpu));
     return SV_EAGAIN;
 }
 

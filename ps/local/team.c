@@ -114,9 +114,9 @@ static int enqueue(void *share)
 
 void sv_team_call(struct sv_team *team, struct sv_local_share *share)
 {
-    struct sv_launch launch = { .enqueue = enqueue, .argument = share };
-    if (sv_launch_start_on(team->local->member->runtime, team->stream, &launch, &share->fence,
-                           on_called) != SV_OK)
+    struct sv_gpu_work work = { .enqueue = enqueue, .argument = share };
+    if (sv_gpu_work_start_on(team->local->member->runtime, team->stream, &work, &share->fence,
+                             on_called) != SV_OK)
         fail_call(team, share);
 }
 

@@ -79,10 +79,10 @@ int sv_copy_start(struct sv_runtime *runtime, const struct sv_copy *copy, struct
         sv_runtime_reduce(runtime, &reduction, true);
         return SV_OK;
     }
-    struct sv_launch launch = copy->by_kernel
-                                  ? (struct sv_launch){ .reduction = &reduction }
-                                  : (struct sv_launch){ .copies = what, .copy_count = 1 };
-    SV_TRY(sv_launch_start(runtime, copy->to_gpu ? SV_STREAM_TO_GPU : SV_STREAM_TO_HOST, &launch,
-                           fence, done));
+    struct sv_gpu_work work = copy->by_kernel
+                                  ? (struct sv_gpu_work){ .reduction = &reduction }
+                                  : (struct sv_gpu_work){ .copies = what, .copy_count = 1 };
+    SV_TRY(sv_gpu_work_start(runtime, copy->to_gpu ? SV_STREAM_TO_GPU : SV_STREAM_TO_HOST, &work,
+                             fence, done));
     return SV_EAGAIN;
 }

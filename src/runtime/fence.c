@@ -79,13 +79,13 @@ void sv_streams_close(struct sv_runtime *runtime)
 }
 
 static int start(struct sv_runtime *runtime, struct sv_fence *fence, void *stream,
-                 const struct sv_launch *launch, bool is_errand, sv_fence_done *done)
+                 const struct sv_gpu_work *work, bool is_errand, sv_fence_done *done)
 {
     fence->stream = stream;
     fence->event = take_spare_event(runtime);
     fence->errand = NULL;
-    int status = is_errand ? sv_errand_start(runtime, fence, launch)
-                           : sv_launch_enqueue(runtime->gpu, stream, launch, &fence->event);
+    int status = is_errand ? sv_errand_start(runtime, fence, work)
+                           : sv_gpu_work_enqueue(runtime->gpu, stream, work, &fence->event);
     if (status != SV_OK) {
         spare_event(runtime, fence->event);
         return status;
@@ -104,21 +104,21 @@ int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *str
 {
     for (int kind = 0; kind < SV_STREAM_COUNT && may_replay(runtime); kind++)
         SV_TRY(open_stream(runtime, (enum sv_stream_kind)kind));
-    return start(runtime, fence, stream, &(struct sv_launch){ 0 }, false, done);
+    return start(runtime, fence, stream, &(struct sv_gpu_work){ 0 }, false, done);
 }
 
-int sv_launch_start_on(struct sv_runtime *runtime, void *stream, const struct sv_launch *launch,
-                       struct sv_fence *fence, sv_fence_done *done)
+int sv_gpu_work_start_on(struct sv_runtime *runtime, void *stream, const struct sv_gpu_work *work,
+                         struct sv_fence *fence, sv_fence_done *done)
 {
     bool is_errand = may_replay(runtime) || !sv_launcher_is_idle(runtime); /* to keep the order */
-    return start(runtime, fence, stream, launch, is_errand, done);
+    return start(runtime, fence, stream, work, is_errand, done);
 }
 
-int sv_launch_start(struct sv_runtime *runtime, enum sv_stream_kind kind,
-                    const struct sv_launch *launch, struct sv_fence *fence, sv_fence_done *done)
+int sv_gpu_work_start(struct sv_runtime *runtime, enum sv_stream_kind kind,
+                      const struct sv_gpu_work *work, struct sv_fence *fence, sv_fence_done *done)
 {
     SV_TRY(open_stream(runtime, kind));
-    return sv_launch_start_on(runtime, runtime->streams[kind], launch, fence, done);
+    return sv_gpu_work_start_on(runtime, runtime->streams[kind], work, fence, done);
 }
 
 void sv_fence_cancel(struct sv_runtime *runtime, struct sv_fence *fence)

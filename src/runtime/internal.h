@@ -103,17 +103,17 @@ void sv_streams_close(struct sv_runtime *runtime);
 
 /* launcher.c. Launch the work, and record *event_p after it, which is opened if it is NULL. After
  * an error none of the work is still under way. */
-int sv_launch_enqueue(struct sv_gpu *gpu, void *stream, const struct sv_launch *launch,
-                      void **event_p);
+int sv_gpu_work_enqueue(struct sv_gpu *gpu, void *stream, const struct sv_gpu_work *work,
+                        void **event_p);
 
 bool sv_launcher_is_idle(struct sv_runtime *runtime);
 void sv_launcher_flush(struct sv_runtime *runtime); /* wait until it has nothing queued */
 void sv_launcher_stop(struct sv_runtime *runtime);
 
-/* An errand has the fence's event until its end. launch is NULL if that has been recorded. A test
+/* An errand has the fence's event until its end. work is NULL if that has been recorded. A test
  * answers as the event's last one did, and asks for the next. */
 int sv_errand_start(struct sv_runtime *runtime, struct sv_fence *fence,
-                    const struct sv_launch *launch);
+                    const struct sv_gpu_work *work);
 int sv_errand_test(struct sv_runtime *runtime, struct sv_fence *fence);
 void sv_errand_end(struct sv_runtime *runtime, struct sv_fence *fence);
 

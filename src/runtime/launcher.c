@@ -18,25 +18,25 @@ struct sv_errand {
     const struct sv_error *error;
     struct sv_errand *prev, *next;
 
-    struct sv_launch launch; /* it points to what follows */
+    struct sv_gpu_work work; /* it points to what follows */
     struct sv_reduction reduction;
     struct sv_stepping stepping;
     struct sv_buffer copies, operands;
 };
 
-int sv_launch_enqueue(struct sv_gpu *gpu, void *stream, const struct sv_launch *launch,
-                      void **event_p)
+int sv_gpu_work_enqueue(struct sv_gpu *gpu, void *stream, const struct sv_gpu_work *work,
+                        void **event_p)
 {
-    int status = launch->enqueue != NULL ? launch->enqueue(launch->argument) : SV_OK;
-    for (size_t i = 0; i < launch->copy_count && status == SV_OK; i++)
-        status = gpu->ops->copy(gpu, stream, &launch->copies[i]);
-    if (status == SV_OK && launch->reduction != NULL)
-        status = gpu->ops->reduce(gpu, stream, launch->reduction);
+    int status = work->enqueue != NULL ? work->enqueue(work->argument) : SV_OK;
+    for (size_t i = 0; i < work->copy_count && status == SV_OK; i++)
+        status = gpu->ops->copy(gpu, stream, &work->copies[i]);
+    if (status == SV_OK && work->reduction != NULL)
+        status = gpu->ops->reduce(gpu, stream, work->reduction);
     if (status == SV_OK && *event_p == NULL)
         status = gpu->ops->event_open(gpu, event_p);
     if (status == SV_OK)
         status = gpu->ops->event_record(gpu, *event_p, stream);
-    if (status == SV_OK || (launch->copy_count == 0 && launch->reduction == NULL))
+    if (status == SV_OK || (work->copy_count == 0 && work->reduction == NULL))
         return status;
     const struct sv_error *error = sv_error_caught();
     gpu->ops->stream_sync(gpu, stream); /* part of it may be under way */
@@ -55,7 +55,7 @@ static void run_errand(struct sv_gpu *gpu, struct sv_errand *errand)
 {
     int status = errand->has_launched
                      ? SV_OK
-                     : sv_launch_enqueue(gpu, errand->stream, &errand->launch, &errand->event);
+                     : sv_gpu_work_enqueue(gpu, errand->stream, &errand->work, &errand->event);
     errand->has_launched = true;
     errand->status = status == SV_OK ? gpu->ops->event_test(gpu, errand->event) : status;
     if (errand->status != SV_EAGAIN)
@@ -104,14 +104,14 @@ static void enqueue(struct sv_launcher *launcher, struct sv_errand *errand)
     pthread_cond_broadcast(&launcher->changed);
 }
 
-static int keep_launch(struct sv_errand *errand, const struct sv_launch *launch)
+static int keep_work(struct sv_errand *errand, const struct sv_gpu_work *work)
 {
-    const struct sv_reduction *reduction = launch->reduction;
-    if (launch->copy_count > 0)
-        SV_TRY(sv_buffer_append(&errand->copies, launch->copies,
-                                launch->copy_count * sizeof(*launch->copies)));
-    errand->launch = *launch;
-    errand->launch.copies = (const void *)sv_buffer_data(&errand->copies);
+    const struct sv_reduction *reduction = work->reduction;
+    if (work->copy_count > 0)
+        SV_TRY(sv_buffer_append(&errand->copies, work->copies,
+                                work->copy_count * sizeof(*work->copies)));
+    errand->work = *work;
+    errand->work.copies = (const void *)sv_buffer_data(&errand->copies);
     if (reduction == NULL)
         return SV_OK;
     SV_TRY(sv_buffer_append(&errand->operands, reduction->in,
@@ -126,12 +126,12 @@ static int keep_launch(struct sv_errand *errand, const struct sv_launch *launch)
         errand->stepping = *reduction->stepping;
         errand->reduction.stepping = &errand->stepping;
     }
-    errand->launch.reduction = &errand->reduction;
+    errand->work.reduction = &errand->reduction;
     return SV_OK;
 }
 
 int sv_errand_start(struct sv_runtime *runtime, struct sv_fence *fence,
-                    const struct sv_launch *launch)
+                    const struct sv_gpu_work *work)
 {
     struct sv_launcher *launcher = &runtime->launcher;
     if (!launcher->running)
@@ -141,8 +141,8 @@ int sv_errand_start(struct sv_runtime *runtime, struct sv_fence *fence,
     SV_TRY(sv_calloc(&errand, 1));
     *errand = (struct sv_errand){ .stream = fence->stream,
                                   .event = fence->event,
-                                  .has_launched = launch == NULL };
-    int status = launch != NULL ? keep_launch(errand, launch) : SV_OK;
+                                  .has_launched = work == NULL };
+    int status = work != NULL ? keep_work(errand, work) : SV_OK;
     if (status != SV_OK) {
         errand_free(errand);
         return status;

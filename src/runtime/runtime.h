@@ -186,7 +186,7 @@ int sv_fence_start(struct sv_runtime *runtime, struct sv_fence *fence, void *str
 
 /* GPU work: copies, a reduction, or what a function enqueues. That may run later, on another thread
  * and without the lock. */
-struct sv_launch {
+struct sv_gpu_work {
     const struct sv_gpu_copy *copies;
     size_t copy_count;
     const struct sv_reduction *reduction;
@@ -196,13 +196,13 @@ struct sv_launch {
 
 /* Put work on one of the runtime's streams, with a fence after it. Its description may be reused on
  * return. After an error `done` does not run, and none of the work is under way. */
-int sv_launch_start(struct sv_runtime *runtime, enum sv_stream_kind kind,
-                    const struct sv_launch *launch, struct sv_fence *fence, sv_fence_done *done);
+int sv_gpu_work_start(struct sv_runtime *runtime, enum sv_stream_kind kind,
+                      const struct sv_gpu_work *work, struct sv_fence *fence, sv_fence_done *done);
 
 /* The same on another stream of the library's. Only `enqueue` knows what is under way after its own
  * error. */
-int sv_launch_start_on(struct sv_runtime *runtime, void *stream, const struct sv_launch *launch,
-                       struct sv_fence *fence, sv_fence_done *done);
+int sv_gpu_work_start_on(struct sv_runtime *runtime, void *stream, const struct sv_gpu_work *work,
+                         struct sv_fence *fence, sv_fence_done *done);
 
 /* Withdraw a fence whose `done` has not run. */
 void sv_fence_cancel(struct sv_runtime *runtime, struct sv_fence *fence);

@@ -46,10 +46,10 @@ static void on_converted(struct sv_fence *fence, const struct sv_error *error)
     sv_operation_wake(&round->operation);
 }
 
-static int convert_on_gpu(struct sv_round *round, const struct sv_launch *launch)
+static int convert_on_gpu(struct sv_round *round, const struct sv_gpu_work *work)
 {
-    SV_TRY(sv_launch_start(round->sequence->store->member->runtime, SV_STREAM_MAIN, launch,
-                           &round->fence, on_converted));
+    SV_TRY(sv_gpu_work_start(round->sequence->store->member->runtime, SV_STREAM_MAIN, work,
+                             &round->fence, on_converted));
     round->is_converting = true;
     return SV_OK;
 }
@@ -82,7 +82,7 @@ int sv_round_narrow(struct sv_round *round)
         sv_runtime_reduce(member->runtime, &copy, true);
         return SV_OK;
     }
-    return convert_on_gpu(round, &(struct sv_launch){ .reduction = &copy });
+    return convert_on_gpu(round, &(struct sv_gpu_work){ .reduction = &copy });
 }
 
 static uint64_t one_in(enum sv_dtype dtype)
@@ -112,7 +112,7 @@ int sv_round_fill(struct sv_round *round)
         else
             memcpy(copy.to, copy.from, bytes);
     }
-    return round->on_gpu
-               ? convert_on_gpu(round, &(struct sv_launch){ .copies = copies, .copy_count = count })
-               : SV_OK;
+    return round->on_gpu ? convert_on_gpu(round, &(struct sv_gpu_work){ .copies = copies,
+                                                                        .copy_count = count })
+                         : SV_OK;
 }
