@@ -265,7 +265,7 @@ static uint64_t most_of(const struct sv_comm_part *parts, int places)
 void sv_local_combine(struct sv_script *script, const struct sv_comm_part *parts, const char *in,
                       char *out, bool divides)
 {
-    struct sv_swap swaps[SV_MAX_HOST_WORKERS];
+    struct sv_swap swaps[SV_MAX_HOST_WORKERS] = { 0 };
     struct exchange exchange = exchange_of(script, swaps);
     uint64_t size = sv_dtype_size(script->call->collective.dtype);
     for (int place = 0; place < exchange.places; place++)
@@ -282,7 +282,7 @@ void sv_local_combine(struct sv_script *script, const struct sv_comm_part *parts
 void sv_local_spread(struct sv_script *script, const struct sv_comm_part *parts, const char *own,
                      char *out)
 {
-    struct sv_swap swaps[SV_MAX_HOST_WORKERS];
+    struct sv_swap swaps[SV_MAX_HOST_WORKERS] = { 0 };
     struct exchange exchange = exchange_of(script, swaps);
     uint64_t size = sv_dtype_size(script->call->collective.dtype);
     for (int place = 0; place < exchange.places; place++)

@@ -269,9 +269,8 @@ static void breach_the_order(struct worker *worker, const char *one, const struc
     struct sv_task *task = job_post(worker, &play->item);
     if (has_met && worker->rank != 2)
         job_meet(worker, 3);
-    ck_assert_int_eq(sv_task_finish(task), SV_EMISMATCH);
-    ck_assert_msg(strstr(sv_last_error(), one) && strstr(sv_last_error(), other), "%s",
-                  sv_last_error());
+    assert_fails(sv_task_finish(task), SV_EMISMATCH, one);
+    assert_error_says(other);
     if (has_met)
         check_nan(worker, play);
     run(worker, &plays[1], 1);
