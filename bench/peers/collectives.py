@@ -74,7 +74,7 @@ def all_to_all_uneven(rank: int, inputs: Inputs) -> Call:
     output, quarter = blank(inputs[0]), len(inputs[0]) // 4
     splits = [[quarter, 3 * quarter], [3 * quarter, quarter]]
     start = partial(dist.all_to_all_single, output, inputs[rank], splits[rank], splits[rank])
-    parts = [inputs[peer].split(splits[peer])[rank] for peer in range(2)]
+    parts = [torch.split(inputs[peer], splits[peer])[rank] for peer in range(2)]
     return Call(start, output, torch.cat(parts))
 
 

@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from statistics import median
 from typing import Any
 
@@ -54,8 +54,9 @@ class Rank:
         """Launch a long kernel. The result tells whether it has ended."""
         if not self.on_gpu:
             return lambda: False
-        torch.cuda._sleep(cycles)
-        return torch.cuda.current_stream().record_event().query
+        torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+        has_ended: Callable[[], bool] = torch.cuda.current_stream().record_event().query
+        return has_ended
 
     def _time_each(self, work: list[Callable[[], object]]) -> str:
         """The mean time of each, until the GPU has finished."""
@@ -91,7 +92,7 @@ class Rank:
         return json.dumps({"p50_us": typical(times), "most_us": max(times)})
 
     def whole_time(self) -> str:
-        return self._time_each([lambda c=call: self.style(c.start) for call in self.calls[1:]])
+        return self._time_each([partial(self.style, call.start) for call in self.calls[1:]])
 
     def check(self) -> str:
         calls, self.calls = self.calls, []
@@ -99,7 +100,7 @@ class Rank:
         return "right" if right else "a wrong result"
 
     def allocator(self) -> str:
-        segments = torch.cuda.memory_snapshot() if self.on_gpu else []
+        segments = torch.cuda.memory_snapshot() if self.on_gpu else []  # type: ignore[no-untyped-call]
         return "expandable" if any(each["is_expandable"] for each in segments) else "default"
 
     def build(self, name: str, layers: str, steps: str) -> str:

@@ -42,7 +42,8 @@ class Block(nn.Module):
         query, key, value = (each.transpose(1, 2) for each in heads.unbind(2))
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.after_attention(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        fed: Tensor = self.mlp(x)
+        return x + fed
 
 
 class Decoder(nn.Module):
@@ -60,6 +61,12 @@ class Decoder(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
 
 
+def gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        raise ValueError("a parameter has no gradient")
+    return parameter.grad
+
+
 class Trainer:
     """Weights and AdamW are in float32, and the arithmetic in bfloat16: by FSDP2's mixed precision,
     or else by autocast. Each rank repeats a random batch of its own."""
@@ -75,11 +82,12 @@ class Trainer:
         self.autocasts = True
         for text in texts:
             self._backward(text)
-        expected = [each.grad / len(texts) for each in decoder.parameters()]
+        expected = [gradient_of(each) / len(texts) for each in decoder.parameters()]
         decoder.zero_grad()
         if wrapper == "ddp":
-            options = {"process_group": group, "gradient_as_bucket_view": True, "init_sync": False}
-            self.model = DistributedDataParallel(decoder, **options)
+            self.model = DistributedDataParallel(
+                decoder, process_group=group, gradient_as_bucket_view=True, init_sync=False
+            )
         elif wrapper == "fsdp2":
             mesh = DeviceMesh.from_group(group, device)
             policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
@@ -91,8 +99,8 @@ class Trainer:
 
     def _backward(self, text: Tensor) -> Tensor:
         with torch.autocast(self.device, torch.bfloat16, self.autocasts):
-            loss = self.model(text)
-        loss.backward()
+            loss: Tensor = self.model(text)
+        torch.autograd.backward(loss)
         return loss.detach()
 
     def _check_gradients(self, expected: list[Tensor], group: dist.ProcessGroup) -> None:
@@ -100,7 +108,7 @@ class Trainer:
         self._backward(self.text)
         errors = []
         for parameter, mean in zip(self.model.parameters(), expected, strict=True):
-            found = parameter.grad
+            found = gradient_of(parameter)
             if isinstance(found, DTensor):
                 found, mean = found.to_local(), mean.chunk(group.size())[group.rank()]
             errors.append((found - mean).norm() / mean.norm())

@@ -308,6 +308,27 @@ static int start_nccl(struct opening *opening)
     return unlocked(opening, await_comm);
 }
 
+/* A graph can hold up the abort of its own communicator for as long as it exists. */
+static bool have_aborts_ended(void *argument)
+{
+    const struct sv_groups *groups = argument;
+    const struct sv_pipeline *each;
+    DL_FOREACH(groups->pipelines, each)
+        if (each->state >= SV_PIPELINE_ALARMED && each->comm != NULL && !each->is_captured &&
+            !sv_comm_has_ended(each->comm))
+            return false;
+    return true;
+}
+
+/* An abort frees memory. If it did so between two launches of a post, that post would return only
+ * when the other members had posted theirs. */
+static void await_aborts(const struct sv_pipeline *pipeline)
+{
+    const struct sv_member *member = pipeline->member;
+    (void)sv_runtime_wait(member->runtime, have_aborts_ended, pipeline->groups,
+                          sv_deadline_ns(member->settings.heartbeat_ms));
+}
+
 /* Once the members have met, the others expect the first call. */
 static int finish(struct opening *opening)
 {
@@ -317,6 +338,8 @@ static int finish(struct opening *opening)
         status = unlocked(opening, equip);
     if (status == SV_OK && pipeline->hosts.sharing == SV_SHARING_NCCL)
         status = start_nccl(opening);
+    if (status == SV_OK)
+        await_aborts(pipeline);
     if (status != SV_OK) {
         sv_pipeline_raise(pipeline, 1, sv_error_caught());
         sv_exchange_abandon(opening->group, pipeline->base + 1, SV_OPENING_ROUNDS,

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "ps/node/internal.h"
+#include "src/device/nccl.h"
 #include "tests/collective/placements.h"
 
 enum {
@@ -318,6 +319,44 @@ static void a_replay_fails_if_a_free_keeps_its_engine_from_it(struct worker *wor
     assert_goes_on(worker, kept);
 }
 
+static const struct sv_nccl_ops *nccl_ops;
+static _Atomic int slow_aborts;
+
+static void abort_slowly(struct sv_nccl *nccl)
+{
+    nccl_ops->abort(nccl);
+    usleep(300000); /* NCCL releases its kernels first, and frees later */
+    slow_aborts++;
+}
+
+/* An abort frees memory, which would hold up a later post until the others had made theirs. */
+static void the_call_after_a_failure_leaves_no_abort_behind(struct worker *worker,
+                                                            const struct team *team)
+{
+    if (strcmp(placement->name, "one_host_with_nccl") != 0)
+        return;
+    static struct sv_gpu_ops slow_gpu_ops;
+    static struct sv_nccl_ops slow_nccl_ops;
+    struct sv_gpu *gpu = worker->node->member.gpu;
+    const struct sv_gpu_ops *ops = gpu->ops;
+    nccl_ops = ops->nccl;
+    slow_nccl_ops = *nccl_ops;
+    slow_nccl_ops.abort = abort_slowly;
+    slow_gpu_ops = *ops;
+    slow_gpu_ops.nccl = &slow_nccl_ops;
+    gpu->ops = &slow_gpu_ops;
+    struct exercise sum = { .count = worker->rank == 1 ? 999 : 1000 };
+    exercise_open(worker, team, &sum);
+    assert_fails(exercise_try(team, &sum), SV_EMISMATCH, "999");
+    struct exercise next = sum;
+    next.collective.count = 999;
+    assert_ok(exercise_try(team, &next));
+    ck_assert_int_eq(slow_aborts, 1);
+    gpu->ops = ops;
+    job_meet(worker, team->size);
+    exercise_close(worker, &sum);
+}
+
 /* Worker 0 alone has captured a call, and so cannot go on. The others would, and wait for it. */
 static void one_member_that_has_captured_ends_the_group_for_all(struct worker *worker,
                                                                 const struct team *kept)
@@ -424,6 +463,7 @@ static void a_call_ends_with_its_epoch(struct worker *worker, const struct team 
 static void run_checks(void)
 {
     static const struct check checks[] = {
+        CHECK(the_call_after_a_failure_leaves_no_abort_behind), /* first: it counts all aborts */
         CHECK(members_that_disagree_see_both_sides),
         CHECK(parts_of_an_uneven_all_to_all_must_agree),
         CHECK(a_cancel_leaves_nan_in_every_call_behind_it_and_spares_inputs),

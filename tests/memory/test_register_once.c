@@ -147,7 +147,8 @@ static void repeat_calls(struct worker *worker)
             calls[i](worker, pool + (size_t)round * 256, SMALL_COUNT, round);
             after_first = round == 0 ? registrations : after_first;
         }
-        ck_assert_int_gt(after_first, before);
+        /* A collective passes through its group's pinned memory. */
+        ck_assert_int_eq(after_first > before, calls[i] == push_pull);
         ck_assert_int_eq(registrations, after_first);
         ck_assert_uint_eq(job_stats(worker).staged_bytes, staged_bytes);
     }

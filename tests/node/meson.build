@@ -10,7 +10,8 @@ foreach van, suite : long_suite_of_van
 endforeach
 
 if have_cuda
-  wrapped = ['cudaGetDeviceCount', 'cudaGetDevice', 'cudaDeviceGetPCIBusId']
+  wrapped = ['cudaGetDeviceCount', 'cudaGetDevice', 'cudaDeviceGetPCIBusId',
+    'cudaGetDeviceProperties', 'cudaGetDeviceProperties_v2']
   test('nearest-nic', executable('test_nearest_nic', 'test_nearest_nic.c', dependencies: job_rig,
     link_args: '-Wl,--wrap=' + ',--wrap='.join(wrapped)), suite: 'rdma', timeout: 300)
 endif

@@ -502,7 +502,11 @@ static int fake_reduce(struct sv_gpu *gpu, void *stream, const struct sv_reducti
 
 static void *reach(const void *data, uint64_t bytes)
 {
-    if (!lies_in(&allocations, data, bytes))
+    const char *at = data, *end = at + bytes; /* it may go on through adjacent mappings */
+    for (const struct allocation *found; !lies_in(&allocations, at, (uint64_t)(end - at)) &&
+                                         (found = find_in(&allocations, at)) != NULL;)
+        at = found->seen + found->bytes;
+    if (!lies_in(&allocations, at, (uint64_t)(end - at)))
         require_pinned("what a kernel uses outside GPU memory", data, bytes, 1);
     return fake_gpu_bytes(data);
 }
