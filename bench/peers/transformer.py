@@ -42,8 +42,8 @@ class Block(nn.Module):
         query, key, value = (each.transpose(1, 2) for each in heads.unbind(2))
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.after_attention(mixed.transpose(1, 2).flatten(2))
-        fed: Tensor = self.mlp(x)
-        return x + fed
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class Decoder(nn.Module):
