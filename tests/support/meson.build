@@ -5,8 +5,8 @@ suite_lib = static_library('suite', 'stop.c', 'suite.c', 'fake_gpu.c', 'fake_ncc
 testing = declare_dependency(link_with: suite_lib, dependencies: [internal, check, verbs])
 if get_option('b_sanitize') == 'thread'
   testing = declare_dependency(dependencies: testing,
-    link_whole: static_library('ring-order', 'ring_order.c', dependencies: internal),
-    link_args: '-Wl,--wrap=sv_shm_ring_put,--wrap=sv_shm_ring_peek')
+    link_whole: static_library('race-aids', 'ring_order.c', 'segments.c', dependencies: internal),
+    link_args: '-Wl,--wrap=sv_shm_ring_put,--wrap=sv_shm_ring_peek,--wrap=shmat')
 endif
 gpu_stand_ins = files('stand_ins.c')
 
