@@ -243,14 +243,11 @@ static void release(struct sv_operation *operation)
     if (call->prev == NULL)
         return;
     struct sv_pipeline *pipeline = call->pipeline;
-    struct sv_gpu *gpu = pipeline->member->gpu;
     DL_DELETE(pipeline->calls, call);
     for (size_t i = 0; i < SV_COUNT_OF(call->users); i++)
         if (call->users[i] != NULL)
             --*call->users[i];
-    if (call->event != NULL &&
-        sv_buffer_append(&pipeline->groups->spare_events, &call->event, sizeof(void *)) != SV_OK)
-        gpu->ops->event_close(gpu, call->event);
+    sv_runtime_spare_event(pipeline->member->runtime, call->event);
 }
 
 void sv_call_free(struct sv_call *call)

@@ -356,11 +356,7 @@ static int post_captured(struct sv_group *group, struct sv_call *call, struct sv
 static void join_pipeline(struct sv_group *group, struct sv_call *call)
 {
     struct sv_pipeline *pipeline = call->pipeline;
-    struct sv_buffer *events = &group->groups->spare_events;
-    if (sv_buffer_bytes(events) > 0) {
-        memcpy(&call->event, sv_buffer_data(events), sizeof(call->event));
-        sv_buffer_consume(events, sizeof(call->event));
-    }
+    call->event = sv_runtime_take_event(pipeline->member->runtime);
     group->calls++;
     call->ticket = ++pipeline->tickets;
     call->is_parked = (group->size > 1 || needs_engine(call)) &&

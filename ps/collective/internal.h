@@ -40,7 +40,6 @@ struct sv_groups {
     struct sv_store *store;
     struct sv_group *open;
     struct sv_pipeline *pipelines; /* also those that are retired, and yet to be freed */
-    struct sv_buffer spare_events; /* of calls that have ended, oldest first */
     struct sv_dict counts;   /* how many groups of each list of ranks this worker has opened */
     pthread_mutex_t opening; /* held, outside the runtime's lock, to add a group of writers */
     struct sv_matcher matcher;

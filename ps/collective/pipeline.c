@@ -403,14 +403,9 @@ void sv_groups_stop(struct sv_groups *groups)
 
 void sv_pipelines_close(struct sv_groups *groups)
 {
-    struct sv_gpu *gpu = groups->member->gpu;
     struct sv_pipeline *pipeline, *next;
     DL_FOREACH_SAFE(groups->pipelines, pipeline, next) {
         sv_pipeline_detach(pipeline);
         sv_pipeline_free(pipeline);
     }
-    void **events = (void **)sv_buffer_data(&groups->spare_events);
-    for (size_t i = 0; i < sv_buffer_bytes(&groups->spare_events) / sizeof(*events); i++)
-        gpu->ops->event_close(gpu, events[i]);
-    sv_buffer_free(&groups->spare_events);
 }

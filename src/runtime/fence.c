@@ -50,7 +50,7 @@ void sv_runtime_sync_streams(struct sv_runtime *runtime)
     sv_launcher_flush(runtime);
 }
 
-static void *take_spare_event(struct sv_runtime *runtime)
+void *sv_runtime_take_event(struct sv_runtime *runtime)
 {
     if (sv_buffer_bytes(&runtime->spare_events) == 0)
         return NULL;
@@ -59,7 +59,7 @@ static void *take_spare_event(struct sv_runtime *runtime)
     return event;
 }
 
-static void spare_event(struct sv_runtime *runtime, void *event)
+void sv_runtime_spare_event(struct sv_runtime *runtime, void *event)
 {
     if (event != NULL && sv_buffer_append(&runtime->spare_events, &event, sizeof(event)) != SV_OK)
         runtime->gpu->ops->event_close(runtime->gpu, event);
@@ -70,7 +70,7 @@ void sv_streams_close(struct sv_runtime *runtime)
     struct sv_gpu *gpu = runtime->gpu;
     sv_runtime_sync_streams(runtime);
     sv_launcher_stop(runtime);
-    for (void *event; (event = take_spare_event(runtime)) != NULL;)
+    for (void *event; (event = sv_runtime_take_event(runtime)) != NULL;)
         gpu->ops->event_close(gpu, event);
     sv_buffer_free(&runtime->spare_events);
     for (int kind = 0; kind < SV_STREAM_COUNT; kind++)
@@ -82,12 +82,12 @@ static int start(struct sv_runtime *runtime, struct sv_fence *fence, void *strea
                  const struct sv_gpu_work *work, bool is_errand, sv_fence_done *done)
 {
     fence->stream = stream;
-    fence->event = take_spare_event(runtime);
+    fence->event = sv_runtime_take_event(runtime);
     fence->errand = NULL;
     int status = is_errand ? sv_errand_start(runtime, fence, work)
                            : sv_gpu_work_enqueue(runtime->gpu, stream, work, &fence->event);
     if (status != SV_OK) {
-        spare_event(runtime, fence->event);
+        sv_runtime_spare_event(runtime, fence->event);
         return status;
     }
     fence->done = done;
@@ -128,7 +128,7 @@ void sv_fence_cancel(struct sv_runtime *runtime, struct sv_fence *fence)
     DL_DELETE(runtime->fences, fence);
     if (fence->errand != NULL)
         sv_errand_end(runtime, fence);
-    spare_event(runtime, fence->event);
+    sv_runtime_spare_event(runtime, fence->event);
 }
 
 /* Work on a stream finishes in order, so a fence behind a pending one is not asked. */

@@ -170,6 +170,11 @@ enum sv_stream_kind {
 int sv_runtime_stream(struct sv_runtime *runtime, enum sv_stream_kind kind, void **stream_p);
 void sv_runtime_sync_streams(struct sv_runtime *runtime); /* wait for all of them */
 
+/* Events are used again, oldest first. Taking makes no CUDA call, and gives NULL if none is spare.
+ * Sparing ignores NULL. */
+void *sv_runtime_take_event(struct sv_runtime *runtime);
+void sv_runtime_spare_event(struct sv_runtime *runtime, void *event);
+
 /* A callback for when the work now on a stream has finished. */
 struct sv_fence;
 typedef void sv_fence_done(struct sv_fence *fence, const struct sv_error *error);
