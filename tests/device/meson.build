@@ -8,7 +8,8 @@ test('signals-stand-ins',
   suite: 'unit')
 
 if have_cuda
-  test('gpu_open', executable('test_gpu_open', 'test_gpu_open.c', dependencies: testing,
+  test('gpu_open', executable('test_gpu_open', 'test_gpu_open.c', 'properties.c',
+    dependencies: testing,
     link_args: '-Wl,--wrap=' + ',--wrap='.join(['cudaGetDeviceCount', 'cudaDeviceGetPCIBusId',
       'cudaGetDeviceProperties', 'cudaGetDeviceProperties_v2', 'cudaDeviceGetAttribute',
       'cudaDeviceFlushGPUDirectRDMAWrites', 'sv_cuda_enter', 'sv_cuda_leave'])), suite: 'unit')

@@ -24,17 +24,6 @@ cudaError_t __wrap_cudaDeviceGetPCIBusId(char *text, int bytes, int index)
     return cudaSuccess;
 }
 
-/* In CUDA 12 the name is a macro for one that ends in _v2. */
-#define PASTE(prefix, name) prefix##name
-#define WRAPPER(name) PASTE(__wrap_, name)
-
-__typeof__(cudaGetDeviceProperties) WRAPPER(cudaGetDeviceProperties);
-cudaError_t WRAPPER(cudaGetDeviceProperties)(struct cudaDeviceProp *properties, int index)
-{
-    *properties = (struct cudaDeviceProp){ .uuid.bytes[15] = (char)(index + 1) };
-    return cudaSuccess;
-}
-
 START_TEST(the_bus_id_is_the_configured_gpus_as_sysfs_spells_it)
 {
     const char *const spelled[] = { "0000:1b:00.0", "0000:cb:00.0", "10de1:0a:1f.7",

@@ -12,7 +12,8 @@ endforeach
 if have_cuda
   wrapped = ['cudaGetDeviceCount', 'cudaGetDevice', 'cudaDeviceGetPCIBusId',
     'cudaGetDeviceProperties', 'cudaGetDeviceProperties_v2']
-  test('nearest-nic', executable('test_nearest_nic', 'test_nearest_nic.c', dependencies: job_rig,
+  test('nearest-nic', executable('test_nearest_nic', 'test_nearest_nic.c',
+    '../device/properties.c', dependencies: job_rig,
     link_args: '-Wl,--wrap=' + ',--wrap='.join(wrapped)), suite: 'rdma', timeout: 300)
 endif
 

@@ -41,17 +41,6 @@ cudaError_t __wrap_cudaDeviceGetPCIBusId(char *text, int bytes, int index)
     return cudaSuccess;
 }
 
-/* In CUDA 12 the name is a macro for one that ends in _v2. */
-#define PASTE(prefix, name) prefix##name
-#define WRAPPER(name) PASTE(__wrap_, name)
-
-__typeof__(cudaGetDeviceProperties) WRAPPER(cudaGetDeviceProperties);
-cudaError_t WRAPPER(cudaGetDeviceProperties)(struct cudaDeviceProp *properties, int index)
-{
-    *properties = (struct cudaDeviceProp){ .uuid.bytes[0] = (char)index };
-    return cudaSuccess;
-}
-
 /* The library finds the bus id; the memory is the fake GPU's. */
 static int open_gpu(int index, struct sv_gpu **gpu_p)
 {
