@@ -17,12 +17,14 @@ endforeach
 test('messages-gpu', messages, args: ['shm', 'gpu'], suite: 'gpu', timeout: 300)
 test('messages-stand-ins', executable('test_messages_stand_ins', 'test_messages.c', 'exercise.c',
   gpu_stand_ins, dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 300)
-stream_sources = ['test_message_streams.c']
-message_streams = executable('test_message_streams', stream_sources,
-  dependencies: [job_rig, gpu_rig])
-test('message-streams-gpu', message_streams, args: ['shm', 'gpu'], suite: 'gpu', timeout: 300)
-test('message-streams-stand-ins', executable('test_message_streams_stand_ins', stream_sources,
-  gpu_stand_ins, dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job', timeout: 300)
+foreach name : ['streams', 'places', 'graphs']
+  program = 'test_message_' + name
+  test('message-' + name + '-gpu', executable(program, program + '.c',
+    dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'gpu', timeout: 300)
+  test('message-' + name + '-stand-ins', executable(program + '_stand_ins', program + '.c',
+    gpu_stand_ins, dependencies: [job_rig, gpu_rig]), args: ['shm', 'gpu'], suite: 'job',
+    timeout: 300)
+endforeach
 # Each of these runs its checks in one job for each placement of the members.
 placement_rig = declare_dependency(dependencies: [job_rig, gpu_rig],
   link_with: static_library('placement-rig', 'placements.c', 'exercise.c', dependencies: testing))
